@@ -1,0 +1,81 @@
+"""What the JSON formats share: a kind, a version, and errors that name the field."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from elastic.errors import InputError
+from elastic.files import StrPath, atomic_writer, open_text
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Document(Record):
+    """A stored file. Subclasses set the defaults of `kind` and `format_version`."""
+
+    kind: str
+    format_version: int
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """Read and check a file of this kind."""
+        path = Path(path)
+        content = cls._checked(path, _read_json(path))
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"])) or "the content"
+            raise InputError(
+                f"{path}, field {field}: {first['msg'].removeprefix('Value error, ')}. "
+                "Correct the field, or make the file again."
+            ) from None
+
+    def save(self, path: StrPath) -> None:
+        """Write the file atomically. JSON of another kind or a newer version is never replaced."""
+        path = Path(path)
+        try:
+            existing = _read_json(path)
+        except InputError:
+            pass  # absent or damaged: there is nothing to lose
+        else:
+            self._checked(path, existing)
+        with atomic_writer(path) as stream:
+            stream.write(self.model_dump_json(indent=1) + "\n")
+
+    @classmethod
+    def _checked(cls, path: Path, content: Any) -> Any:
+        kind = cls.model_fields["kind"].default
+        newest = cls.model_fields["format_version"].default
+        version = content.get("format_version") if isinstance(content, dict) else None
+        if not isinstance(version, int) or version < 1:
+            raise InputError(
+                f"{path}: not a {kind} file of elastic's, since it has no valid format_version. "
+                "Use another file or name."
+            )
+        if version > newest:
+            raise InputError(
+                f"{path}: its format_version is {version}, newer than the {newest} that this "
+                "release reads. Upgrade elastic."
+            )
+        if content.get("kind", kind) != kind:
+            raise InputError(
+                f"{path}: a {content['kind']} file, where a {kind} file belongs. "
+                "Use another file or name."
+            )
+        return content
+
+
+def _read_json(path: Path) -> Any:
+    with open_text(path) as stream:
+        try:
+            return json.load(stream)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {error.lineno}: the JSON is truncated or damaged ({error.msg}). "
+                "Restore the file, or delete it and make it again."
+            ) from None

@@ -1,0 +1,136 @@
+"""The measurement file that `elastic profile` writes."""
+
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from elastic.profiles.documents import Document, Record
+
+MAX_GPUS = 1_000_000
+
+Device: TypeAlias = Literal["cuda", "cpu"]
+Precision: TypeAlias = Literal["fp32", "tf32", "bf16", "fp16"]
+FailureKind: TypeAlias = Literal["out_of_memory", "crash", "hang"]
+Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
+
+
+class Workload(Record):
+    """What was trained, and how."""
+
+    model: str
+    dataset: str
+    synthetic_data: bool
+    """Random tensors of the dataset's shape were timed, not its images."""
+    image_size: PositiveInt
+    classes: PositiveInt
+    precision: Precision
+    channels_last: bool
+    compile: bool
+    threads: PositiveInt
+    loader_workers: int
+    memory_limit_bytes: PositiveInt | None = None
+
+
+class Hardware(Record):
+    device: Device
+    device_name: str
+    device_memory_bytes: int | None = None
+    backend: str
+    cpu_name: str
+    cpu_cores: int
+
+
+class Setup(Record):
+    """Everything that must be equal for two timings to belong in one file."""
+
+    workload: Workload
+    hardware: Hardware
+    versions: dict[str, str]
+
+    def differences(self, other: "Setup") -> list[str]:
+        """A phrase for each field that differs, giving this value and then the other."""
+        theirs = other.model_dump()
+        return [
+            f"{field} was {ours.get(field)} and is now {theirs[part].get(field)}"
+            for part, ours in self.model_dump().items()
+            for field in ours | theirs[part]
+            if ours.get(field) != theirs[part].get(field)
+        ]
+
+
+class Point(Record):
+    """One configuration's timings, in seconds. What was not measured is None."""
+
+    gpus: Count
+    nodes: Count = 1
+    local_batch: Count
+    step_time: PositiveFloat
+    """The median; the next three fields add up to it."""
+    compute_time: NonNegativeFloat | None = None
+    sync_time: NonNegativeFloat | None = None
+    data_time: NonNegativeFloat | None = None
+    step_time_iqr: NonNegativeFloat | None = None
+    samples_per_s: PositiveFloat | None = None
+    device: Device | None = None
+    steady: bool | None = None
+    weights_agree: bool | None = None
+    peak_memory_bytes: int | None = None
+    """On the fullest GPU."""
+    power_w: float | None = None
+    """Summed over the GPUs, as `step_energy_j` is."""
+    step_energy_j: float | None = None
+    utilisation: float | None = None
+    warnings: tuple[str, ...] = ()
+    step_times: tuple[float, ...] = ()
+    data_times: tuple[float, ...] = ()
+    no_sync_step_times: tuple[float, ...] = ()
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.nodes > self.gpus:
+            raise ValueError("there are more nodes than gpus")
+        if (self.sync_time or 0) >= self.step_time:
+            raise ValueError("sync_time must be less than step_time")
+        return self
+
+
+class AllReduce(Record):
+    """An all-reduce timed by itself. Bandwidths are as nccl-tests defines them."""
+
+    gpus: Count
+    nodes: Count = 1
+    size_bytes: PositiveInt
+    time_s: PositiveFloat
+    algbw_gb_per_s: float
+    busbw_gb_per_s: float
+    times_s: tuple[float, ...] = ()
+
+
+class Failure(Record):
+    gpus: Count
+    nodes: Count = 1
+    local_batch: Count
+    kind: FailureKind
+    message: str
+
+
+class BatchLimit(Record):
+    """The bracket around the largest local batch that fits one device."""
+
+    fits: int = 0
+    too_large: int | None = None
+
+
+class Measurements(Document):
+    """Timings of one workload on one kind of hardware. A CSV gives the points alone."""
+
+    kind: Literal["measurements"] = "measurements"
+    format_version: int = 1
+    name: str = ""
+    setup: Setup | None = None
+    parameters: PositiveInt | None = None
+    gradient_bytes: PositiveInt | None = None
+    batch_limit: BatchLimit | None = None
+    points: tuple[Point, ...]
+    failures: tuple[Failure, ...] = ()
+    all_reduce: tuple[AllReduce, ...] = ()

@@ -1,0 +1,6 @@
+"""Users' tables, as they really save them. Every reader of CSV goes through here."""
+
+from elastic.tables.layout import read_table
+from elastic.tables.table import Floats, Ints, Table
+
+__all__ = ["Floats", "Ints", "Table", "read_table"]
