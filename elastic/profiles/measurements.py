@@ -134,3 +134,8 @@ class Measurements(Document):
     points: tuple[Point, ...]
     failures: tuple[Failure, ...] = ()
     all_reduce: tuple[AllReduce, ...] = ()
+
+
+def device_count(count: int, device: Device | None) -> str:
+    """`2 GPUs`, or `2 CPU workers`: CPU timings are never shown as a GPU's."""
+    return f"{count} {'CPU worker' if device == 'cpu' else 'GPU'}{'' if count == 1 else 's'}"

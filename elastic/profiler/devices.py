@@ -1,0 +1,105 @@
+"""All that differs between a GPU and a CPU worker."""
+
+import gc
+import re
+import sys
+import time
+from typing import Any
+
+import psutil
+import torch
+
+from elastic.profiles.measurements import Workload
+
+_CPU_MEMORY_SHARE = 0.8
+# The last is all that oneDNN says when it cannot get scratch space.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(no|')t allocate memory|alloc_failed|bad_alloc|create a primitive$", re.I
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
+        _OUT_OF_MEMORY.search(str(error))
+    )
+
+
+class Cpu:
+    """A CPU worker, timed by the wall clock."""
+
+    least_timing_s = 1.0
+    uuid: str | None = None
+
+    def __init__(self, workload: Workload, workers: int) -> None:
+        self.torch = torch.device("cpu")
+        if sys.platform == "linux":
+            import resource
+
+            # Past this limit an allocation fails. Without one, the kernel would kill something.
+            share_bytes = int(_CPU_MEMORY_SHARE * psutil.virtual_memory().available / workers)
+            limit = psutil.Process().memory_info().data + (
+                workload.memory_limit_bytes or share_bytes
+            )
+            _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            if hard == resource.RLIM_INFINITY or limit < hard:
+                resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+    def mark(self) -> Any:
+        """This moment in the device's queue of work."""
+        return time.perf_counter()
+
+    def between_s(self, start: Any, end: Any) -> float:
+        """Waits for `end` if the device has not yet reached it."""
+        return float(end - start)
+
+    def tune_kernels(self, enabled: bool) -> None:
+        pass
+
+    def reset_peak_memory(self) -> None:
+        pass
+
+    def peak_memory_bytes(self) -> int | None:
+        return None
+
+    def release_memory(self) -> None:
+        gc.collect()
+
+
+class Gpu:
+    """A CUDA GPU, timed by events so that the host runs ahead as it does in real training."""
+
+    least_timing_s = 2.0  # NVML's power reading can be a one-second average
+
+    def __init__(self, workload: Workload, index: int) -> None:
+        self.torch = torch.device("cuda", index)
+        torch.cuda.set_device(self.torch)
+        card = torch.cuda.get_device_properties(index)
+        self.uuid: str | None = str(card.uuid)
+        if workload.memory_limit_bytes:
+            share = min(1.0, workload.memory_limit_bytes / card.total_memory)
+            torch.cuda.set_per_process_memory_fraction(share, index)
+        # cuDNN uses TF32 unless told not to, which would make fp32 a false label.
+        torch.backends.cudnn.allow_tf32 = workload.precision != "fp32"
+        torch.backends.cuda.matmul.allow_tf32 = workload.precision != "fp32"
+
+    def mark(self) -> Any:
+        event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        event.record()
+        return event
+
+    def between_s(self, start: Any, end: Any) -> float:
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    def tune_kernels(self, enabled: bool) -> None:
+        torch.backends.cudnn.benchmark = enabled
+
+    def reset_peak_memory(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+
+    def peak_memory_bytes(self) -> int | None:
+        return torch.cuda.max_memory_allocated()
+
+    def release_memory(self) -> None:
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,76 @@
+"""The measurement file of a run in progress: saved at every change, and never mixed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from elastic.errors import InputError
+from elastic.profiles.measurements import AllReduce, Failure, Measurements, Point, Setup
+
+
+class Journal:
+    def __init__(self, path: Path, name: str, setup: Setup, *, overwrite: bool) -> None:
+        self.path = path
+        # With `overwrite`, the old file stays until there is a point to put in its place.
+        self._replacing = overwrite and path.exists()
+        if overwrite or not path.exists():
+            self.measurements = Measurements(name=name, setup=setup, points=())
+            return
+        self.measurements = Measurements.load(path)
+        before = self.measurements.setup
+        if changes := before.differences(setup) if before else ["it records none"]:
+            raise InputError(
+                f"{path} was measured with another setup: {'; '.join(changes)}. "
+                "Give another --name to keep both, or --overwrite to start again."
+            )
+
+    def update(self, **fields: Any) -> None:
+        self.measurements = self.measurements.model_copy(update=fields)
+        if self.measurements.points or not self._replacing:
+            self.measurements.save(self.path)
+
+    def add_point(self, point: Point) -> None:
+        points = sorted((*self.measurements.points, point), key=lambda p: (p.gpus, p.local_batch))
+        self.update(points=tuple(points), failures=self._failures_except(point))
+
+    def add_failure(self, failure: Failure) -> None:
+        self.update(failures=(*self._failures_except(failure), failure))
+
+    def add_all_reduce(self, timing: AllReduce) -> None:
+        self.update(all_reduce=(*self.measurements.all_reduce, timing))
+
+    def _failures_except(self, at: Point | Failure) -> tuple[Failure, ...]:
+        return tuple(
+            failure
+            for failure in self.measurements.failures
+            if (failure.gpus, failure.local_batch) != (at.gpus, at.local_batch)
+        )
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Keep a second run from writing the same file. The lock ends with the process."""
+    import fcntl  # absent on Windows, where the other commands still work
+
+    lock_path = path.with_name(f".{path.name}.lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = lock_path.open("w")
+    except OSError as error:
+        raise InputError(
+            f"{path.parent}: cannot be written ({error.strerror}). Choose another --profiles folder."
+        ) from None
+    with lock:
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    f"Another `elastic profile` is writing {path}. "
+                    "Wait for it, or give another --name."
+                ) from None
+        try:
+            yield
+        finally:
+            lock_path.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""Which batch sizes and message sizes to measure. Nothing here touches a worker."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from elastic.profiles.measurements import BatchLimit, Point
+
+SMALLEST_BATCH = 2  # batch normalisation cannot train on one sample
+_LARGEST_BATCH = 65_536
+_BRACKET = 1 / 16
+_RUNGS = 6
+_MEMORY_MARGIN = 0.9
+
+
+def next_trial(limit: BatchLimit) -> int | None:
+    """The next batch to try in the search for the largest: double, then bisect to within 1/16."""
+    if limit.too_large is None:
+        return max(SMALLEST_BATCH, 2 * limit.fits) if limit.fits < _LARGEST_BATCH else None
+    if limit.too_large - limit.fits <= max(1, _BRACKET * limit.fits):
+        return None
+    return (limit.fits + limit.too_large) // 2
+
+
+def batch_ladder(limit: BatchLimit | None, cuda: bool) -> list[int]:
+    """Powers of two, topped by a batch near the largest that fits if that is known."""
+    if limit is None or not limit.fits:
+        top = 256 if cuda else 64
+    else:
+        # Several ranks, or tuned kernels, need a little more memory than the trial did.
+        top = max(min(limit.fits, 2 * SMALLEST_BATCH), int(_MEMORY_MARGIN * limit.fits))
+        top -= top % 8 if top > 32 else 0
+    powers = [2**power for power in range(1, top.bit_length()) if 2**power <= top / 1.2]
+    return [*powers, top][-_RUNGS:]
+
+
+def farthest(candidates: Collection[int], measured: Collection[int]) -> int:
+    """The batch farthest, by ratio, from all that are measured."""
+    return max(candidates, key=lambda batch: min(abs(math.log(batch / m)) for m in measured))
+
+
+def guess_step_s(points: Sequence[Point], local_batch: int) -> float:
+    """A cautious guess from the nearest point, good enough to share out the budget."""
+    if not points:
+        return 0.0
+    near = min(points, key=lambda p: (abs(math.log(local_batch / p.local_batch)), -p.gpus))
+    return near.step_time * max(1.0, local_batch / near.local_batch)
+
+
+def message_sizes_bytes(gradient_bytes: int, cuda: bool) -> list[int]:
+    """The gradient's size first, then from latency-bound messages to bandwidth-bound ones."""
+    powers = (12, 15, 18, 21, 24, 26, 28) if cuda else (12, 16, 20, 24)
+    return list(dict.fromkeys([gradient_bytes, *(2**power for power in powers)]))

@@ -1,0 +1,59 @@
+"""What the user asks the profiler to do."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from elastic.errors import InputError, suggest
+from elastic.files import StrPath
+from elastic.profiles.measurements import Precision
+
+DeviceChoice = Literal["auto", "cuda", "cpu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `elastic profile`. None means the default for the device."""
+
+    model: str
+    dataset: str
+    name: str | None = None
+    gpus: Sequence[int] | None = None
+    batch_sizes: Sequence[int] | None = None
+    device: DeviceChoice = "auto"
+    budget_s: float | None = None
+    precision: Precision = "fp32"
+    channels_last: bool | None = None
+    compile: bool = False
+    data_root: StrPath | None = None
+    download: bool = False
+    image_size: int | None = None
+    threads: int = 1
+    loader_workers: int | None = None
+    memory_limit_gb: float | None = None
+    find_largest_batch: bool | None = None
+    timeout_s: float | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        for option, value, known in (
+            ("--device", self.device, get_args(DeviceChoice)),
+            ("--precision", self.precision, get_args(Precision)),
+        ):
+            if value not in known:
+                raise InputError(f"{option} {value} is unknown. {suggest(value, known)}")
+        for option, counts in (("--gpus", self.gpus), ("--batch-sizes", self.batch_sizes)):
+            if counts is not None and not (counts and 1 <= min(counts) <= max(counts) <= 10**9):
+                raise InputError(f"{option} needs whole numbers from 1 up, such as 1,2,4.")
+        for option, amount in (
+            ("--budget", self.budget_s),
+            ("--timeout", self.timeout_s),
+            ("--memory-limit", self.memory_limit_gb),
+            ("--image-size", self.image_size),
+            ("--threads", self.threads),
+        ):
+            if amount is not None and not 0 < amount < math.inf:
+                raise InputError(f"{option} must be a number above zero, not {amount}.")
+        if (self.loader_workers or 0) < 0:
+            raise InputError("--loader-workers cannot be negative. Use 0 to load in the worker.")

@@ -1,0 +1,90 @@
+"""Where measurements and profiles are kept, and how a name finds one."""
+
+import re
+from pathlib import Path
+
+from elastic.errors import InputError, suggest
+from elastic.files import StrPath
+from elastic.profiles.profile import Profile
+
+DEFAULT_DIRECTORY = Path("profiles")
+_BUNDLED = Path(__file__).parent / "bundled"
+_MEASUREMENTS = ".measurements"
+_LONGEST_NAME_BYTES = 200
+
+
+class ProfileStore:
+    """A folder of the user's own profiles, with the bundled ones behind it."""
+
+    def __init__(self, directory: StrPath = DEFAULT_DIRECTORY) -> None:
+        self.directory = Path(directory)
+
+    def own_names(self) -> list[str]:
+        return _names(self.directory)
+
+    def bundled_names(self) -> list[str]:
+        return _names(_BUNDLED)
+
+    def find(self, name: str) -> str | None:
+        """The stored name that `name` means; letter case matters only between two that exist."""
+        names = self.own_names() + self.bundled_names()
+        if name in names:
+            return name
+        alike = {known for known in names if known.casefold() == name.casefold()}
+        return alike.pop() if len(alike) == 1 else None
+
+    def load(self, name: str) -> Profile:
+        found = self.find(name)
+        if found is None:
+            raise InputError(f"{name!r} {self.explain_missing(name)}")
+        folder = self.directory if found in self.own_names() else _BUNDLED
+        # A renamed file is known by its new name.
+        return Profile.load(folder / f"{found}.json").model_copy(update={"name": found})
+
+    def save(self, profile: Profile) -> Path:
+        path = self.path(profile.name)
+        profile.save(path)
+        return path
+
+    def explain_missing(self, name: str) -> str:
+        """The cause and the fix, to follow the name in an error."""
+        if name in map(name_of, self.measurement_files()):
+            return "has measurements but no profile yet. Run `elastic fit`."
+        known = self.own_names() + self.bundled_names()
+        return f"is not a profile in {self.directory}, nor a bundled one. {suggest(name, known)}"
+
+    def path(self, name: str) -> Path:
+        return self.directory / f"{_checked(name)}.json"
+
+    def measurements_path(self, name: str) -> Path:
+        return self.directory / f"{_checked(name)}{_MEASUREMENTS}.json"
+
+    def measurement_files(self) -> list[Path]:
+        return sorted(
+            path
+            for suffix in (".json", ".csv")
+            for path in self.directory.glob(f"[!.]*{_MEASUREMENTS}{suffix}")
+        )
+
+
+def name_of(measurements: Path) -> str:
+    """A measurement file's stem, less any `.measurements`."""
+    return measurements.stem.removesuffix(_MEASUREMENTS)
+
+
+def _names(folder: Path) -> list[str]:
+    stems = (path.stem for path in folder.glob("[!.]*.json"))
+    return sorted(stem for stem in stems if not stem.endswith(_MEASUREMENTS))
+
+
+def _checked(name: str) -> str:
+    if (
+        not name.strip()
+        or re.search(r"^\.|[/\\\x00-\x1f]|\.measurements$", name)
+        or len(name.encode(errors="replace")) > _LONGEST_NAME_BYTES
+    ):
+        raise InputError(
+            f"{name!r} cannot name a profile. Give a short --name with no slash, no dot at its "
+            f"start and no {_MEASUREMENTS} at its end."
+        )
+    return name
