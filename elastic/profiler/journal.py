@@ -59,7 +59,7 @@ def exclusive(path: Path) -> Iterator[None]:
         lock = lock_path.open("w")
     except OSError as error:
         raise InputError(
-            f"{path.parent}: cannot be written ({error.strerror}). Choose another --profiles folder."
+            f"{path.parent}: cannot be written ({error.strerror}). Choose other --profiles."
         ) from None
     with lock:
         with suppress(OSError):  # some network file systems have no locks

@@ -36,7 +36,7 @@ class Rank:
         self.device = Gpu(self._workload, start.rank) if cuda else Cpu(self._workload, start.ranks)
         dist.init_process_group(
             self._hardware.backend,
-            store=dist.FileStore(start.rendezvous, start.ranks),
+            store=dist.FileStore(start.rendezvous, start.ranks),  # type: ignore[attr-defined]
             rank=start.rank,
             world_size=start.ranks,
             timeout=timedelta(days=1),  # the parent decides what counts as a hang

@@ -93,7 +93,11 @@ def _gpu_counts(settings: Settings, cuda: bool) -> list[int]:
 def _check_precision(settings: Settings, cuda: bool) -> None:
     if not cuda and settings.precision in ("tf32", "fp16"):
         raise InputError(f"--precision {settings.precision} needs a GPU. On CPU use fp32 or bf16.")
-    if cuda and settings.precision in ("tf32", "bf16") and torch.cuda.get_device_capability()[0] < 8:
+    if (
+        cuda
+        and settings.precision in ("tf32", "bf16")
+        and torch.cuda.get_device_capability()[0] < 8
+    ):
         raise InputError(
             f"--precision {settings.precision} needs an Ampere GPU or newer. Use fp16 or fp32."
         )
@@ -103,7 +107,11 @@ def _hardware(cuda: bool, gpus: int) -> Hardware:
     cpu_name = _cpu_name()
     if not cuda:
         return Hardware(
-            device="cpu", device_name=cpu_name, backend="gloo", cpu_name=cpu_name, cpu_cores=_cores()
+            device="cpu",
+            device_name=cpu_name,
+            backend="gloo",
+            cpu_name=cpu_name,
+            cpu_cores=_cores(),
         )
     cards = [torch.cuda.get_device_properties(index) for index in range(gpus)]
     if len(names := {card.name for card in cards}) > 1:

@@ -22,7 +22,12 @@ class Sweep:
     """Everything measured at one GPU count."""
 
     def __init__(
-        self, settings: Settings, resolved: Resolved, journal: Journal, observer: Observer, gpus: int
+        self,
+        settings: Settings,
+        resolved: Resolved,
+        journal: Journal,
+        observer: Observer,
+        gpus: int,
     ) -> None:
         self._settings = settings
         self._setup = resolved.setup

@@ -1,6 +1,7 @@
 """What the JSON formats share: a kind, a version, and errors that name the field."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer, open_text
+
+_NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 
 class Record(BaseModel):
@@ -45,7 +48,7 @@ class Document(Record):
         else:
             self._checked(path, existing)
         with atomic_writer(path) as stream:
-            stream.write(self.model_dump_json(indent=1) + "\n")
+            stream.write(_NUMBER_LIST.sub(_one_line, self.model_dump_json(indent=2)) + "\n")
 
     @classmethod
     def _checked(cls, path: Path, content: Any) -> Any:
@@ -79,3 +82,7 @@ def _read_json(path: Path) -> Any:
                 f"{path}, line {error.lineno}: the JSON is truncated or damaged ({error.msg}). "
                 "Restore the file, or delete it and make it again."
             ) from None
+
+
+def _one_line(numbers: re.Match[str]) -> str:
+    return "[" + " ".join(numbers[0][1:-1].split()) + "]"

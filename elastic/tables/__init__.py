@@ -1,6 +1,6 @@
 """Users' tables, as they really save them. Every reader of CSV goes through here."""
 
 from elastic.tables.layout import read_table
-from elastic.tables.table import Floats, Ints, Table
+from elastic.tables.table import Floats, Ints, Table, nan_as_none
 
-__all__ = ["Floats", "Ints", "Table", "read_table"]
+__all__ = ["Floats", "Ints", "Table", "nan_as_none", "read_table"]

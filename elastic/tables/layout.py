@@ -18,7 +18,9 @@ _HEADER_SEARCH_LINES = 100
 _TOTALS = {"total", "totals", "grand_total", "sum"}
 
 
-def read_table(path: Path, spellings: Mapping[str, Sequence[str]]) -> Table:
+def read_table(
+    path: Path, spellings: Mapping[str, Sequence[str]], max_rows: int = MAX_ROWS
+) -> Table:
     """Read the columns named in `spellings`, which also gives each one's other names."""
     with open_text(path) as stream:
         top = list(islice(stream, _HEADER_SEARCH_LINES))
@@ -26,17 +28,21 @@ def read_table(path: Path, spellings: Mapping[str, Sequence[str]]) -> Table:
             raise InputError(f"{path}: the file is empty. It needs a header and at least one row.")
         try:
             header_line, separator, header = _find_header(top, spellings)
-            rows = _data_rows(path, chain(top[header_line:], stream), separator, header_line, header)
+            rows = _data_rows(
+                path, chain(top[header_line:], stream), separator, header_line, header
+            )
             positions = _locate(path, header, spellings)
             lines = array("q")
             columns: dict[str, list[str]] = {name: [] for name in positions}
             appenders = [(columns[name].append, at) for name, at in positions.items()]
-            for line, row in rows:
+            for line, row in islice(rows, max_rows + 1):
                 lines.append(line)
                 for append, at in appenders:
                     append(row[at])
         except csv.Error as error:
             raise InputError(f"{path}: not a readable table ({error}). Save it as CSV.") from None
+    if len(lines) > max_rows:
+        raise InputError(f"{path}: over the limit of {max_rows:,} rows. Split the file.")
     labels = {name: header[at].strip() for name, at in positions.items()}
     return Table(path, separator, header, labels, columns, lines)
 
@@ -101,8 +107,6 @@ def _data_rows(
                     f"{path}, line {start}: {len(row)} cells under a header of {width}. Give the "
                     f"row one cell a column, and quote any that holds {separator!r}."
                 )
-        if line > MAX_ROWS + header_line:
-            raise InputError(f"{path}: over the limit of {MAX_ROWS:,} rows. Split the file.")
         last = row
         yield start, row
     if _plain(last[0]) in _TOTALS:

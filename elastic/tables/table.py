@@ -1,5 +1,6 @@
 """Typed access to a table's columns, with errors that name the file, line and column."""
 
+import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ Ints: TypeAlias = NDArray[np.int64]
 
 MAX_COUNT = 10**9
 _MAX_MAGNITUDE = 1e18
+
+
+def nan_as_none(values: Floats) -> list[float | None]:
+    return [None if math.isnan(value) else value for value in values.tolist()]
 
 
 @dataclass
@@ -102,12 +107,17 @@ class Table:
         self.reject(values > MAX_COUNT, column, f"is over the limit of {MAX_COUNT:,}. Correct it.")
         return np.nan_to_num(values, nan=default or 0).astype(np.int64)
 
-    def timestamps(self, column: str) -> Floats:
-        """Seconds since 1970, NaN for an empty cell. A stamp with no zone counts as UTC."""
+    def timestamps(self, *columns: str) -> list[Floats]:
+        """Seconds since 1970, NaN for an empty cell. A stamp with no zone counts as UTC.
+
+        The columns are read together, so that one may settle whether the day comes first.
+        """
         try:
-            return parse_timestamps(self.text(column))
+            seconds = parse_timestamps([cell for column in columns for cell in self.text(column)])
         except CellError as error:
-            raise self.error(error.row, column, error.problem) from None
+            place, row = divmod(error.row, len(self))
+            raise self.error(row, columns[place], error.problem) from None
+        return np.split(seconds, len(columns))
 
     @cached_property
     def _decimal_mark(self) -> str | None:

@@ -1,0 +1,50 @@
+"""The `elastic` command."""
+
+import io
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from elastic import ElasticError, InputError, __version__
+from elastic.commands import fit, predict, profile, replay
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (profile.profile, fit.fit, predict.predict, replay.replay):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"elastic {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Measure how training scales over GPUs, and what elastic scheduling would buy a cluster."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits 0 on success, 2 on bad input, 1 on any other failure and 130 when interrupted."""
+    # Slurm and `kill` send SIGTERM; it gets the same tidy exit as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="elastic")
+    except ElasticError as error:
+        from elastic.report import terminal
+
+        terminal.tell(str(error), "error", "bold red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

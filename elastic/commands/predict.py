@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from elastic.commands import options
+
+
+def predict(
+    name: Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")],
+    at: Annotated[Path, Option(metavar="FILE", help="A CSV of gpus, nodes, local_batch.")],
+    profiles: options.Profiles = options.PROFILES,
+    as_json: options.AsJson = False,
+) -> None:
+    """Predict step times, with 90% intervals and what each one rests on."""
+    from elastic.profiles import ProfileStore, read_configurations
+    from elastic.report import terminal
+    from elastic.report.profiles import print_predictions
+
+    profile = ProfileStore(profiles).load(name)
+    gpus, nodes, local_batch = read_configurations(at)
+    columns = {"gpus": gpus, "nodes": nodes, "local_batch": local_batch}
+    columns |= vars(profile.predict(gpus, nodes, local_batch))
+    values = zip(*(column.tolist() for column in columns.values()), strict=True)
+    rows = [dict(zip(columns, row, strict=True)) for row in values]
+    if profile.device == "cpu":
+        terminal.warn(f"{profile.name} was measured on CPU workers, so these are CPU times.")
+    if as_json:
+        terminal.print_json(rows)
+    else:
+        print_predictions(profile, rows)

@@ -1,0 +1,111 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from elastic.commands import options
+
+
+def profile(
+    model: Annotated[str, Option(metavar="NAME", help="A torchvision classifier, as resnet50.")],
+    dataset: Annotated[
+        str, Option(metavar="NAME", help="food101, cifar100, or an ImageFolder directory.")
+    ],
+    name: Annotated[
+        str | None, Option(show_default="MODEL-DATASET", help="The name to save under.")
+    ] = None,
+    profiles: options.Profiles = options.PROFILES,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Start again in place of resuming.")
+    ] = False,
+    as_json: options.AsJson = False,
+    gpus: Annotated[str | None, Option(metavar="1,2,4", help="GPU counts, or CPU workers.")] = None,
+    batch_sizes: Annotated[
+        str | None, Option(metavar="8,16", help="Local batches, all to be measured.")
+    ] = None,
+    device: Annotated[
+        Literal["auto", "cuda", "cpu"], Option(help="auto takes the GPUs if there are any.")
+    ] = "auto",
+    budget: Annotated[
+        float | None,
+        Option(metavar="SECONDS", show_default="600, or 180 on CPU", help="About how long to run."),
+    ] = None,
+    find_largest_batch: Annotated[
+        bool | None,
+        Option(
+            "--find-largest-batch/--no-find-largest-batch",
+            show_default="on a GPU, unless --batch-sizes is given",
+            help="Search for the largest batch that fits.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        Option(
+            metavar="SECONDS",
+            show_default="120, or 900 with --compile",
+            help="So long with no progress is a hang.",
+        ),
+    ] = None,
+    precision: Annotated[
+        Literal["fp32", "tf32", "bf16", "fp16"], Option(help="bf16 and fp16 use autocast.")
+    ] = "fp32",
+    channels_last: Annotated[
+        bool | None,
+        Option(
+            "--channels-last/--no-channels-last",
+            show_default="on a GPU",
+            help="The NHWC memory layout.",
+        ),
+    ] = None,
+    compiled: Annotated[bool, Option("--compile", help="Use torch.compile.")] = False,
+    threads: Annotated[int, Option(help="CPU threads for each worker.")] = 1,
+    memory_limit: Annotated[
+        float | None, Option(metavar="GB", help="Memory for each worker.")
+    ] = None,
+    data_root: Annotated[
+        Path | None, Option(metavar="DIR", show_default="data", help="Where the dataset is.")
+    ] = None,
+    download: Annotated[bool, Option("--download", help="Fetch food101 or cifar100.")] = False,
+    image_size: Annotated[
+        int | None, Option(metavar="PIXELS", help="The side of each image.")
+    ] = None,
+    loader_workers: Annotated[int | None, Option(help="Loader processes for each worker.")] = None,
+) -> None:
+    """Time real data-parallel training over GPU counts and batch sizes."""
+    from elastic import profiler
+    from elastic.report import terminal
+    from elastic.report.measurements import ProgressDisplay, print_measurements
+
+    settings = profiler.Settings(
+        model=model,
+        dataset=dataset,
+        name=name,
+        gpus=options.counts("--gpus", gpus),
+        batch_sizes=options.counts("--batch-sizes", batch_sizes),
+        device=device,
+        budget_s=budget,
+        precision=precision,
+        channels_last=channels_last,
+        compile=compiled,
+        data_root=data_root,
+        download=download,
+        image_size=image_size,
+        threads=threads,
+        loader_workers=loader_workers,
+        memory_limit_gb=memory_limit,
+        find_largest_batch=find_largest_batch,
+        timeout_s=timeout,
+        overwrite=overwrite,
+    )
+    display = ProgressDisplay()
+    try:
+        with display.live:
+            run = profiler.profile(settings, profiles, display)
+    except KeyboardInterrupt:
+        terminal.tell("Stopped. Every finished point is saved, and a rerun resumes.")
+        raise
+    if as_json:
+        terminal.print_json(run.measurements.model_dump(mode="json"))
+    else:
+        print_measurements(run.measurements)
+    terminal.tell(f"Saved {run.path}. Next: elastic fit")

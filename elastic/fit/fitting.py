@@ -1,0 +1,112 @@
+"""From measurements to a profile."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from elastic.errors import InputError
+from elastic.files import StrPath
+from elastic.fit.assumed import assume_communication
+from elastic.fit.posterior import MOST_KNOTS, fit_model
+from elastic.fit.rows import merge_repeats, rows_of
+from elastic.fit.validation import cross_validate, outliers
+from elastic.profiles.equations import Layout
+from elastic.profiles.measurements import Measurements
+from elastic.profiles.profile import Coverage, Profile, layout_of
+from elastic.profiles.readers import read_measurements
+from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore, name_of
+
+_GRADIENT_BYTES_PER_PARAMETER = 4
+
+
+def fit(
+    measurements: Measurements,
+    *,
+    name: str | None = None,
+    source: str = "measurements",
+    parameters: float | None = None,
+    coefficients_only: bool = False,
+) -> Profile:
+    """Fit a scaling model. Repeated configurations count once, at their median.
+
+    With `coefficients_only` the profile keeps no row and no curve through the rows, so it can
+    be shared where the measurements cannot.
+    """
+    if not measurements.points:
+        raise InputError(f"{source}: there are no points to fit. Run `elastic profile` again.")
+    if parameters is not None and not 1 <= parameters <= 1e15:
+        raise InputError(f"--parameters must be a count such as 25600000, not {parameters:g}.")
+    points = merge_repeats(measurements.points)
+    rows = rows_of(points)
+    most_knots = 1 if coefficients_only else MOST_KNOTS
+    model = fit_model(rows, most_knots)
+    coverage = _coverage(rows.at)
+    communication = assume_communication(
+        coverage,
+        _GRADIENT_BYTES_PER_PARAMETER * parameters if parameters else measurements.gradient_bytes,
+        compute_s=float(model.times_s(layout_of(1, 1, coverage.max_local_batch)[0])[0][0]),
+    )
+    flagged = (
+        point.model_copy(update={"outlier": far})
+        for point, far in zip(points, outliers(rows, model).tolist(), strict=True)
+    )
+    setup = measurements.setup
+    return Profile(
+        name=measurements.name if name is None else name,
+        source=source,
+        device=setup.hardware.device if setup else measurements.points[0].device,
+        setup=setup,
+        coverage=coverage,
+        validation=cross_validate(rows, most_knots),
+        model=model,
+        points=() if coefficients_only else tuple(flagged),
+        **communication._asdict(),
+    )
+
+
+def fit_files(
+    files: Sequence[StrPath] = (),
+    profiles: StrPath = DEFAULT_DIRECTORY,
+    *,
+    name: str | None = None,
+    parameters: float | None = None,
+) -> list[Profile]:
+    """Fit each file, or every measurement file in `profiles`, and save the profiles there.
+
+    Nothing is saved unless every file can be fitted.
+    """
+    store = ProfileStore(profiles)
+    paths = [Path(file) for file in files] or store.measurement_files()
+    if not paths:
+        raise InputError(
+            f"There are no measurement files in {store.directory}. Run `elastic profile` first, "
+            "or name a CSV: elastic fit FILE."
+        )
+    if name is not None and len(paths) > 1:
+        raise InputError(f"--name names one profile, and there are {len(paths)} files. Give one.")
+    by_name: dict[str, Path] = {}
+    for path in paths:
+        chosen = name_of(path) if name is None else name
+        if by_name.setdefault(chosen, path) != path:
+            raise InputError(
+                f"{by_name[chosen]} and {path} would both become {store.path(chosen)}. "
+                "Fit them one at a time, with --name."
+            )
+    fitted = [
+        fit(read_measurements(path), name=chosen, source=path.name, parameters=parameters)
+        for chosen, path in by_name.items()
+    ]
+    for profile in fitted:
+        store.save(profile)
+    return fitted
+
+
+def _coverage(at: Layout) -> Coverage:
+    return Coverage(
+        min_local_batch=int(at.local_batch.min()),
+        max_local_batch=int(at.local_batch.max()),
+        min_gpus=int(at.gpus.min()),
+        max_gpus_per_node=at.per_node.max(),
+        max_gpus_on_one_node=int(at.gpus[at.nodes == 1].max(initial=0)),
+        max_gpus_across_nodes=int(at.gpus[at.nodes > 1].max(initial=0)),
+        max_nodes=int(at.nodes.max()),
+    )

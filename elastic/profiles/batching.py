@@ -1,0 +1,65 @@
+"""How a global batch becomes passes on each GPU."""
+
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from elastic.tables import Floats, Ints
+
+# (gpus, nodes, local batch) -> (step time, the part of it that communication adds), in seconds.
+StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]
+Counts = TypeVar("Counts", int, Ints)
+
+_SPREAD_BATCHES = 16
+_ONE_PASS_BATCHES = 16
+
+
+def split_batch(batch: Counts, gpus: Counts | int, max_local_batch: int) -> tuple[Counts, Counts]:
+    """The samples of one pass on one GPU, and the fewest passes that fit in memory."""
+    per_gpu = -(-batch // gpus)
+    passes = -(-per_gpu // max_local_batch)
+    return -(-per_gpu // passes), passes
+
+
+def iteration_s(step_s: Floats, sync_s: Floats, passes: Ints) -> Floats:
+    """Gradients are accumulated, so only the last pass communicates."""
+    return step_s + (passes - 1) * (step_s - sync_s)
+
+
+def throughput(
+    times: StepTimes,
+    local_range: tuple[int, int],
+    gpus: ArrayLike,
+    nodes: ArrayLike,
+    batch: ArrayLike,
+) -> Floats:
+    """Samples a second at a global batch. A local batch below the range is timed at its least."""
+    least, most = local_range
+    batches = np.asarray(batch, dtype=np.int64)
+    local_batch, passes = split_batch(batches, np.asarray(gpus, dtype=np.int64), most)
+    step_s, sync_s = times(gpus, nodes, np.maximum(local_batch, least))
+    return batches / iteration_s(step_s, sync_s, passes)
+
+
+def is_runnable(batch: Ints, gpus: Ints, local_range: tuple[int, int]) -> NDArray[np.bool_]:
+    """Whether every GPU gets a sample, and the local batch stays within the range."""
+    least, most = local_range
+    return (split_batch(batch, gpus, most)[0] >= least) & (batch >= gpus)
+
+
+def candidate_batches(
+    gpus: Ints, batch_range: tuple[int, int], local_range: tuple[int, int]
+) -> Ints:
+    """Global batches worth comparing, a row for each GPU count. Some may not be runnable."""
+    low, high = batch_range
+    if low == high:
+        return np.full((len(gpus), 1), low)
+    counts = gpus[:, None]
+    spread = np.geomspace(low, high, _SPREAD_BATCHES).round().astype(np.int64) // counts
+    one_pass = np.geomspace(*local_range, _ONE_PASS_BATCHES).round().astype(np.int64)
+    full_passes = local_range[1] * np.maximum(1, spread // local_range[1])
+    per_gpu = np.hstack([spread, full_passes, np.tile(one_pass, (len(gpus), 1))])
+    batches = np.hstack([per_gpu * counts, np.full_like(counts, high)])
+    return np.sort(np.clip(batches, low, high), axis=1)

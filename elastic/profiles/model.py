@@ -1,0 +1,98 @@
+"""A fitted scaling model as it is stored, with its uncertainty."""
+
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from pydantic import Field, PositiveFloat, model_validator
+
+from elastic.profiles import equations
+from elastic.profiles.documents import Record
+from elastic.profiles.equations import Coefficients, Layout
+from elastic.profiles.surface import Linearised, Surface, axes
+from elastic.tables import Floats
+
+# The fit's noise is Student's t with 4 degrees of freedom. This widens its scale to the sigma
+# of a normal with a similar 90% interval.
+_HEAVY_TAILS = 1.25
+# Past the last knot there is no data to learn a correction's pace from, so assume a faster one.
+_UNSEEN_DRIFT = 3.0
+
+
+class Correction(Record):
+    knots: tuple[PositiveFloat, ...] = Field(min_length=1)
+    rises: tuple[float, ...]
+    scale: PositiveFloat
+    """The standard deviation of its change over one unit of log distance."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.rises) != len(self.knots) - 1 or any(a >= b for a, b in pairwise(self.knots)):
+            raise ValueError("knots must increase, with one rise between each pair")
+        return self
+
+
+class ScalingModel(Record):
+    reference_batch: PositiveFloat
+    coefficients: dict[str, float]
+    corrections: dict[str, Correction]
+    step_noise: PositiveFloat
+    """The scale of run-to-run variation in log step time."""
+    network_noise: PositiveFloat
+    """The same in log network time, which counts as far as the network is exposed."""
+    covariance: tuple[tuple[float, ...], ...]
+    """Of the unconstrained coefficients and then the rises, in the order of the fields above."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if set(self.coefficients) != set(Coefficients._fields):
+            raise ValueError(f"coefficients must be {', '.join(Coefficients._fields)}")
+        if unknown := set(self.corrections) - set(axes(Layout(*np.ones((3, 1))))):
+            raise ValueError(f"there is no correction {unknown.pop()}")
+        with np.errstate(all="ignore"):
+            if not np.isfinite(self._unknowns).all():
+                raise ValueError("a coefficient is outside its range")
+        size = len(self._unknowns)
+        if len(self.covariance) != size or any(len(row) != size for row in self.covariance):
+            raise ValueError(f"covariance must be {size} by {size}")
+        return self
+
+    def times_s(self, at: Layout) -> tuple[Floats, Floats]:
+        """Step time, and the compute time within it."""
+        return self._surface(at).times_s(self._unknowns)
+
+    def log_sigmas(self, at: Layout) -> tuple[Floats, Floats]:
+        """Standard deviations of log step time: of the fitted curve, and of one run about it."""
+        step = self.linearise(at)
+        variance = np.einsum("ij,ij->i", step.by_unknown @ self.posterior(), step.by_unknown)
+        return np.sqrt(np.maximum(variance, 0) + self._drift(at, step)), self.noise(step)
+
+    def linearise(self, at: Layout) -> Linearised:
+        return self._surface(at).linearise(self._unknowns)[0]
+
+    def posterior(self) -> Floats:
+        return np.array(self.covariance)
+
+    def noise(self, step: Linearised) -> Floats:
+        scale: Floats = np.hypot(self.step_noise, self.network_noise * step.by_log_network)
+        return _HEAVY_TAILS * scale
+
+    def _drift(self, at: Layout, step: Linearised) -> Floats:
+        """The variance that corrections gather beyond their outermost knots."""
+        variance = np.zeros(len(at.gpus))
+        along = axes(at)
+        for name, correction in self.corrections.items():
+            values, applies = along[name]
+            inside = np.clip(values, correction.knots[0], correction.knots[-1])
+            weight = step.by_log_network if name.startswith("network") else step.by_log_compute
+            variance += applies * (weight * correction.scale) ** 2 * np.abs(np.log(values / inside))
+        return _UNSEEN_DRIFT * variance
+
+    def _surface(self, at: Layout) -> Surface:
+        knots = {name: correction.knots for name, correction in self.corrections.items()}
+        return Surface(at, knots, self.reference_batch)
+
+    @property
+    def _unknowns(self) -> Floats:
+        rises = [rise for correction in self.corrections.values() for rise in correction.rises]
+        return np.concatenate([equations.to_free(Coefficients(**self.coefficients)), rises])

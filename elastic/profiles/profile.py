@@ -1,0 +1,215 @@
+"""A profile: what is known of how one workload scales. It evaluates with NumPy alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+
+from elastic.errors import InputError
+from elastic.profiles.batching import throughput
+from elastic.profiles.documents import Document, Record
+from elastic.profiles.equations import Layout
+from elastic.profiles.link import Link
+from elastic.profiles.measurements import Count, Device, Setup
+from elastic.profiles.model import ScalingModel
+from elastic.profiles.noise import NoiseTable
+from elastic.tables import Floats
+
+Z90 = 1.645
+_LEAST_EXPOSED = 0.1  # of an assumed all-reduce, when the backward pass hides all that it can
+_CHUNK_ROWS = 10_000  # derivatives take a few kB a row
+
+
+class Coverage(Record):
+    """How far the measurements reach. A zero means that there were none of that kind."""
+
+    min_local_batch: Count
+    max_local_batch: Count
+    min_gpus: Count
+    max_gpus_per_node: PositiveFloat
+    max_gpus_on_one_node: int
+    max_gpus_across_nodes: int
+    max_nodes: Count
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min_local_batch > self.max_local_batch:
+            raise ValueError("min_local_batch is above max_local_batch")
+        return self
+
+
+class Observation(Record):
+    """A measured configuration: the median of its repeats."""
+
+    gpus: Count
+    nodes: Count
+    local_batch: Count
+    step_time: PositiveFloat
+    sync_time: NonNegativeFloat | None = None
+    repeats: Count = 1
+    outlier: bool = False
+    """So far from the other rows that the model's time is used in its place."""
+
+
+class Validation(Record):
+    """Absolute error of step time on configurations that each fold's fit did not see."""
+
+    points: int
+    folds: int
+    mean_error: float
+    worst_error: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Arrays in the shape of the inputs. `low` to `high` is a 90% interval, in seconds."""
+
+    step_time: Floats
+    low: Floats
+    high: Floats
+    basis: NDArray[np.str_]
+
+
+class Profile(Document):
+    kind: Literal["profile"] = "profile"
+    format_version: int = 1
+    name: str
+    source: str
+    device: Device | None = None
+    setup: Setup | None = None
+    coverage: Coverage
+    validation: Validation | None = None
+    assumptions: tuple[str, ...] = ()
+    gradient_bytes: PositiveFloat
+    inside_node: Link | None = None
+    """Stands in for the model on several GPUs of one node, where it was not measured."""
+    across_nodes: Link | None = None
+    noise: NoiseTable | None = None
+    model: ScalingModel
+    points: tuple[Observation, ...] = ()
+
+    @property
+    def local_range(self) -> tuple[int, int]:
+        """The least and the largest local batch that were measured."""
+        return self.coverage.min_local_batch, self.coverage.max_local_batch
+
+    def step_time(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Floats:
+        """Seconds for one step. The arguments broadcast."""
+        return self.step_and_sync_time(gpus, nodes, local_batch)[0]
+
+    def step_and_sync_time(
+        self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike
+    ) -> tuple[Floats, Floats]:
+        """Seconds for one step, and the part of them that communication adds."""
+        at, shape = layout_of(gpus, nodes, local_batch)
+        fitted_at, assumed_s, _ = self._assume(at)
+        step_s, compute_s = self._fitted_times_s(fitted_at)
+        step_s = step_s + assumed_s
+        return step_s.reshape(shape), np.maximum(step_s - compute_s, 0).reshape(shape)
+
+    def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        """Samples a second at a global batch, with gradient accumulation where it is needed."""
+        return throughput(self.step_and_sync_time, self.local_range, gpus, nodes, batch)
+
+    def predict(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Prediction:
+        """Step times with their intervals, and what each one rests on."""
+        at, shape = layout_of(gpus, nodes, local_batch)
+        fitted_at, assumed_s, doubt = self._assume(at)
+        step_s, _ = self._fitted_times_s(fitted_at)
+        spread = np.exp(Z90 * self._log_sigma(fitted_at))
+        basis = np.select(
+            [assumed_s > 0, self._observed(at) >= 0, self._is_covered(at)],
+            ["assumed", "measured", "interpolated"],
+            "extrapolated",
+        )
+        return Prediction(
+            step_time=(step_s + assumed_s).reshape(shape),
+            low=(step_s / spread + _LEAST_EXPOSED * assumed_s / doubt).reshape(shape),
+            high=(step_s * spread + assumed_s * doubt).reshape(shape),
+            basis=basis.reshape(shape),
+        )
+
+    def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
+        """Split each row into what the fit can answer, and an assumed all-reduce with its doubt."""
+        gpus, nodes = at.gpus, at.nodes
+        assumed_s, doubt = np.zeros(len(gpus)), np.ones(len(gpus))
+        if link := self.across_nodes:
+            rows = nodes > 1
+            assumed_s[rows] = link.all_reduce_s(self.gradient_bytes, at.take(rows))
+            doubt[rows] = link.doubt
+            gpus, nodes = at.per_node, np.ones(len(gpus))
+        if link := self.inside_node:
+            rows = (gpus > 1) & (nodes == 1)
+            node = Layout(gpus, nodes, at.local_batch).take(rows)
+            inside_s = link.all_reduce_s(self.gradient_bytes, node)
+            if not self.across_nodes:
+                # One node is no slower than the measured pair of nodes.
+                apart_s, _ = self.model.times_s(node._replace(nodes=2 * node.nodes))
+                alone_s, _ = self.model.times_s(node._replace(gpus=node.nodes))
+                inside_s = np.clip(apart_s - alone_s, _LEAST_EXPOSED * inside_s, inside_s)
+            # A time across nodes already includes the hops inside each.
+            assumed_s[rows] = np.maximum(assumed_s[rows], inside_s)
+            doubt[rows] = np.maximum(doubt[rows], link.doubt)
+            gpus = np.where(rows, 1.0, gpus)
+        return Layout(gpus, nodes, at.local_batch), assumed_s, doubt
+
+    def _fitted_times_s(self, at: Layout) -> tuple[Floats, Floats]:
+        """Step and compute time: as measured where they were, and from the model elsewhere."""
+        step_s, compute_s = self.model.times_s(at)
+        observed = self._observed(at)
+        for row in np.flatnonzero(observed >= 0):
+            point = self.points[observed[row]]
+            step_s[row] = point.step_time
+            if point.sync_time is not None:
+                compute_s[row] = point.step_time - point.sync_time
+            elif point.gpus == 1:
+                compute_s[row] = point.step_time
+        return step_s, compute_s
+
+    def _log_sigma(self, at: Layout) -> Floats:
+        sigma = np.empty(len(at.gpus))
+        for start in range(0, len(sigma), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
+            sigma[rows] = np.hypot(*self.model.log_sigmas(at.take(rows)))
+        return sigma
+
+    def _observed(self, at: Layout) -> NDArray[np.intp]:
+        """Each row's place in `points`, or -1."""
+        rows = zip(*(column.tolist() for column in at), strict=True)
+        return np.fromiter((self._places.get(row, -1) for row in rows), np.intp, len(at.gpus))
+
+    @cached_property
+    def _places(self) -> dict[tuple[float, ...], int]:
+        return {
+            (point.gpus, point.nodes, point.local_batch): place
+            for place, point in enumerate(self.points)
+            if not point.outlier
+        }
+
+    def _is_covered(self, at: Layout) -> NDArray[np.bool_]:
+        reach = self.coverage
+        most_gpus = np.where(at.nodes > 1, reach.max_gpus_across_nodes, reach.max_gpus_on_one_node)
+        covered: NDArray[np.bool_] = (
+            (reach.min_local_batch <= at.local_batch)
+            & (at.local_batch <= reach.max_local_batch)
+            & (reach.min_gpus <= at.gpus)
+            & (at.gpus <= most_gpus)
+            & (at.nodes <= reach.max_nodes)
+            & (at.per_node <= reach.max_gpus_per_node)
+        )
+        return covered
+
+
+def layout_of(
+    gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike
+) -> tuple[Layout, tuple[int, ...]]:
+    """The checked inputs as flat arrays, and the shape that they broadcast to."""
+    arrays = np.broadcast_arrays(*(np.asarray(x, dtype=float) for x in (gpus, nodes, local_batch)))
+    at = Layout(*(array.ravel() for array in arrays))
+    valid = (at.nodes >= 1) & (at.gpus >= at.nodes) & (at.local_batch >= 1)
+    if not (valid & np.isfinite(at.gpus + at.local_batch)).all():
+        raise InputError("gpus, nodes and local_batch must be at least 1, and nodes at most gpus.")
+    return at, arrays[0].shape

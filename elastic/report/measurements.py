@@ -1,0 +1,137 @@
+"""A profiling run: its progress, and the tables at its end."""
+
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from elastic.profiler import Observer
+from elastic.profiles.measurements import Device, Failure, Measurements, Point, Setup, device_count
+from elastic.report import terminal
+from elastic.report.units import figure, percent, short_time, size
+
+
+class ProgressDisplay(Observer):
+    """A line for each point on standard error, under a live status line on a terminal."""
+
+    def __init__(self) -> None:
+        screen = terminal.console(stderr=True)
+        self.live = Progress(
+            SpinnerColumn(),
+            TimeElapsedColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=screen,
+            transient=True,
+            refresh_per_second=2,  # drawing takes CPU time from the workers
+            disable=not screen.is_terminal,
+        )
+        self._task = self.live.add_task("", total=None)
+        self._device: Device | None = None
+
+    def started(self, measurements: Measurements, budget_s: float | None) -> None:
+        if setup := measurements.setup:
+            self._device = setup.hardware.device
+            within = f", for up to about {budget_s:g} s" if budget_s else ""
+            terminal.tell(f"Profiling {describe(setup)}{within}.")
+        if count := len(measurements.points):
+            terminal.tell(f"Resuming, with {count} point{'s' * (count > 1)} already measured.")
+
+    def working(self, activity: str) -> None:
+        self.live.update(self._task, description=activity)
+
+    def measured(self, point: Point) -> None:
+        speed = f"{short_time(point.step_time)} a step, {figure(point.samples_per_s)} samples/s"
+        terminal.tell(f"{self._where(point)}: {speed}")
+        for warning in point.warnings:
+            terminal.warn(f"{self._where(point)}: {warning}")
+
+    def failed(self, failure: Failure) -> None:
+        terminal.warn(f"{self._where(failure)}: {_cause(failure)}")
+
+    def warning(self, message: str) -> None:
+        terminal.warn(message)
+
+    def _where(self, at: Point | Failure) -> str:
+        return f"{device_count(at.gpus, self._device)}, batch {at.local_batch}"
+
+
+def describe(setup: Setup) -> str:
+    workload, hardware = setup.workload, setup.hardware
+    data = f"synthetic {workload.dataset}" if workload.synthetic_data else workload.dataset
+    where = f"CPU ({hardware.device_name})" if hardware.device == "cpu" else hardware.device_name
+    compiled = ", compiled" if workload.compile else ""
+    return (
+        f"{workload.model} on {data} ({workload.image_size} px, {workload.precision}{compiled}), "
+        f"on {where}"
+    )
+
+
+def print_measurements(measurements: Measurements) -> None:
+    setup = measurements.setup
+    device = setup.hardware.device if setup else None
+    workers = "CPU\nworkers" if device == "cpu" else "GPUs"
+    if setup:
+        terminal.say(f"Measured: {describe(setup)}", "bold")
+    terminal.print_table(
+        [workers, "local\nbatch", "step", "IQR", "samples/s", "compute", "comm.", "data"],
+        (
+            [
+                str(p.gpus),
+                str(p.local_batch),
+                short_time(p.step_time) + ("*" if p.steady is False else ""),
+                _share(p.step_time_iqr, p),
+                figure(p.samples_per_s),
+                *(_share(part_s, p) for part_s in (p.compute_time, p.sync_time, p.data_time)),
+            ]
+            for p in measurements.points
+        ),
+    )
+    if any(point.steady is False for point in measurements.points):
+        terminal.say("* Its time ran out before the median was steady to 1%.")
+    if device == "cuda":
+        terminal.print_table(
+            [workers, "local\nbatch", "peak memory", "power, W", "J a step", "utilisation"],
+            (
+                [
+                    str(p.gpus),
+                    str(p.local_batch),
+                    size(p.peak_memory_bytes),
+                    figure(p.power_w),
+                    figure(p.step_energy_j),
+                    percent(p.utilisation, 0),
+                ]
+                for p in measurements.points
+            ),
+        )
+    if measurements.all_reduce:
+        terminal.print_table(
+            [workers, "all-reduce of", "time", "algbw, GB/s", "busbw, GB/s"],
+            (
+                [
+                    str(t.gpus),
+                    ("gradients, " * (t.size_bytes == measurements.gradient_bytes))
+                    + size(t.size_bytes),
+                    short_time(t.time_s),
+                    figure(t.algbw_gb_per_s),
+                    figure(t.busbw_gb_per_s),
+                ]
+                for t in sorted(measurements.all_reduce, key=lambda t: (t.gpus, t.size_bytes))
+            ),
+        )
+    if limit := measurements.batch_limit:
+        beyond = f"{limit.too_large} does not" if limit.too_large else "no larger one was tried"
+        terminal.say(f"Largest local batch found to fit: {limit.fits} ({beyond}).")
+    terminal.print_notes(
+        "Failed:",
+        (
+            f"{device_count(f.gpus, device)}, batch {f.local_batch}: {_cause(f)}"
+            for f in measurements.failures
+        ),
+    )
+
+
+def _share(part_s: float | None, point: Point) -> str:
+    return "" if part_s is None else percent(part_s / point.step_time, 0)
+
+
+def _cause(failure: Failure) -> str:
+    if failure.kind == "out_of_memory":
+        return "out of memory, so larger batches are left out"
+    return f"{failure.kind}: {failure.message}"

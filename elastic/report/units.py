@@ -1,0 +1,36 @@
+"""Figures with their units. None, for what was not measured, gives an empty cell."""
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, or all of a large number's whole ones."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def short_time(time_s: float | None) -> str:
+    if time_s is None:
+        return ""
+    return f"{figure(time_s)} s" if time_s >= 0.9995 else f"{1e3 * time_s:.3g} ms"
+
+
+def long_time(time_s: float | None) -> str:
+    if time_s is None:
+        return ""
+    for unit, unit_s, from_s in (("days", 86_400, 172_800), ("h", 3600, 3600), ("min", 60, 120)):
+        if time_s >= from_s:
+            return f"{time_s / unit_s:,.1f} {unit}"
+    return f"{time_s:.3g} s"
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return "" if share is None else f"{share:.{digits}%}"
+
+
+def size(size_bytes: float | None) -> str:
+    if size_bytes is None:
+        return ""
+    for unit, unit_bytes in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size_bytes >= unit_bytes:
+            return f"{figure(size_bytes / unit_bytes)} {unit}"
+    return f"{size_bytes:.0f} B"

@@ -1,0 +1,27 @@
+"""Replaying job logs on a simulated cluster."""
+
+from elastic.sched.cluster import Cluster, PolicyError
+from elastic.sched.engine import Decision
+from elastic.sched.job import Job
+from elastic.sched.logs import decision_log, write_jobs
+from elastic.sched.outcome import JobResults, Metrics
+from elastic.sched.policy import Policy
+from elastic.sched.replaying import Outcome, replay
+from elastic.sched.scaling import Option, Request, Scaling
+
+__all__ = [
+    "Cluster",
+    "Decision",
+    "Job",
+    "JobResults",
+    "Metrics",
+    "Option",
+    "Outcome",
+    "Policy",
+    "PolicyError",
+    "Request",
+    "Scaling",
+    "decision_log",
+    "replay",
+    "write_jobs",
+]

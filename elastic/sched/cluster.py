@@ -1,0 +1,141 @@
+"""The cluster as a policy sees and changes it. It refuses to be overbooked."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from operator import index
+from typing import Literal, TypeAlias
+
+from elastic.errors import InputError
+from elastic.sched.job import Job
+from elastic.sched.nodes import Nodes, Placement
+
+Admission: TypeAlias = Literal["queue", "drop"]
+
+
+class PolicyError(InputError):
+    """A policy asked for something that the rules forbid."""
+
+
+class Cluster:
+    """Changes show at once, and are charged when the round ends: one that is undone is free.
+
+    The engine holds the cluster, never the reverse, so that no path leads from here to a job's
+    length or its true speed.
+    """
+
+    def __init__(
+        self,
+        *,
+        gpus: int,
+        gpus_per_node: int,
+        restart_delay_s: float,
+        interval_s: float,
+        admission: Admission,
+        remaining_samples: Callable[[Job], float] | None,
+    ) -> None:
+        self.gpus = gpus
+        self.gpus_per_node = gpus_per_node
+        self.restart_delay_s = restart_delay_s
+        self.interval_s = interval_s
+        self.admission = admission
+        self.now_s = 0.0
+        self.arrived: Sequence[Job] = ()
+        """Jobs submitted since the last round, in order."""
+        self.departed: Sequence[Job] = ()
+        """Jobs that finished since the last round. Their GPUs are already free."""
+        self.rescaled: Sequence[Job] = ()
+        """Running jobs whose `scaling` changed since the last round, as training went on."""
+        self._remaining_samples = remaining_samples
+        self._nodes = Nodes(gpus, gpus_per_node)
+        self._jobs: dict[Job, None] = {}
+        self._before: dict[Job, tuple[int, Placement, int]] = {}
+        self._reasons: dict[Job, str] = {}
+        self._wake_s = math.inf
+
+    @property
+    def jobs(self) -> Collection[Job]:
+        """Every job that is waiting or running, in order of arrival."""
+        return self._jobs.keys()
+
+    @property
+    def free_gpus(self) -> int:
+        return self._nodes.total_free
+
+    def free_by_node(self) -> list[int]:
+        return self._nodes.free.copy()
+
+    def gpu_seconds(self, job: Job) -> float:
+        """The service that a job has had so far, restarts included."""
+        gpus = self._before[job][0] if job in self._before else job._gpus
+        return job._gpu_seconds + gpus * (self.now_s - job._placed_s)
+
+    def remaining_samples(self, job: Job) -> float:
+        """The work left, at the base batch. Only for a policy that sets `knows_lengths`."""
+        if self._remaining_samples is None:
+            raise PolicyError("Only a policy that sets knows_lengths = True may see the work left.")
+        return self._remaining_samples(job)
+
+    def run(
+        self, job: Job, gpus: int | Mapping[int, int], batch: int | None = None, *, reason: str
+    ) -> None:
+        """Run a job on a count of GPUs, or on the GPUs given for each node.
+
+        A count that the job already holds keeps its placement; any other is packed onto the
+        fewest nodes. The batch stays as it is unless one is given.
+        """
+        nodes = self._nodes
+        if isinstance(gpus, int) or not isinstance(gpus, Mapping):
+            placement, count = None, index(gpus)
+        else:
+            placement = self._checked(job, gpus)
+            count = sum(held for _, held in placement)
+        batch = job._batch if batch is None else index(batch)
+        if not job._scaling.allows(count, batch):
+            raise PolicyError(
+                f"Job {job._job_id} cannot run batch {batch} on {count} GPUs. Keep to its "
+                f"{job._request}, and to its profile's local batches: see job.scaling.options."
+            )
+        if count > nodes.total_free + job._gpus:
+            raise PolicyError(
+                f"Job {job._job_id} cannot have {count} GPUs: it holds {job._gpus}, and "
+                f"{nodes.total_free} are free. Shrink or preempt another job first."
+            )
+        self._touch(job, reason)
+        if placement is not None:
+            nodes.release(job._placement)
+            nodes.take(placement)
+            job._placement = placement
+        elif count != job._gpus:
+            nodes.release(job._placement)
+            job._placement = nodes.take_packed(count)
+        job._gpus, job._batch = count, batch
+
+    def preempt(self, job: Job, *, reason: str) -> None:
+        """Take all of a job's GPUs. It keeps its progress."""
+        self._touch(job, reason)
+        self._nodes.release(job._placement)
+        job._gpus, job._placement = 0, ()
+
+    def wake_at(self, time_s: float) -> None:
+        """Ask for a round no later than this. The wish lasts until the next round."""
+        if not time_s > self.now_s:
+            raise PolicyError(f"Cannot wake at {time_s}: it is already {self.now_s}.")
+        self._wake_s = min(self._wake_s, time_s)
+
+    def _touch(self, job: Job, reason: str) -> None:
+        if job not in self._jobs:
+            raise PolicyError(f"Job {job._job_id} has finished or was dropped; it cannot change.")
+        if job not in self._before:
+            self._before[job] = job._gpus, job._placement, job._batch
+        self._reasons[job] = reason
+
+    def _checked(self, job: Job, wanted: Mapping[int, int]) -> Placement:
+        free, held = self._nodes.free, dict(job._placement)
+        placement = tuple(sorted((index(node), index(n)) for node, n in wanted.items() if n))
+        for node, count in placement:
+            if not (0 <= node < len(free) and 0 < count <= free[node] + held.get(node, 0)):
+                raise PolicyError(
+                    f"Job {job._job_id} cannot have {count} GPUs on node {node}: "
+                    "they are not free, or there is no such node."
+                )
+        return placement

@@ -1,0 +1,174 @@
+"""The event loop: arrivals, completions, and rounds of the policy between them."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from elastic.profiles.batching import split_batch
+from elastic.sched.cluster import Admission, Cluster, PolicyError
+from elastic.sched.job import Job
+from elastic.sched.nodes import Placement
+from elastic.sched.policy import Policy
+from elastic.sched.progress import SAME_TIME_S, Progress
+from elastic.sched.workload import Workload
+from elastic.tables import nan_as_none
+
+_REPORT_EVERY_JOBS = 2000
+
+
+class Decision(NamedTuple):
+    """A change of one job's GPUs or batch. The placement is empty on preemption."""
+
+    time: float
+    job_id: str
+    placement: Placement
+    batch: int
+    local_batch: int
+    reason: str
+
+
+class Engine:
+    """Replays one workload. The lists hold the results by job, in order of arrival."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        policy: Policy,
+        *,
+        gpus: int,
+        gpus_per_node: int,
+        restart_delay_s: float,
+        interval_s: float,
+        admission: Admission,
+        on_decision: Callable[[Decision], None] | None,
+        on_progress: Callable[[int, int], None] | None,
+    ) -> None:
+        count = len(workload.rows)
+        self.start_s = [math.nan] * count
+        self.finish_s = [math.nan] * count
+        self.gpu_seconds = [0.0] * count
+        self.restarts = [0] * count
+
+        self._workload = workload
+        self._policy = policy
+        self._interval_s = interval_s
+        self._drops = admission == "drop"
+        self._on_decision = on_decision
+        self._on_progress = on_progress
+        self._now_s = -math.inf
+        self._progress = Progress(workload, restart_delay_s)
+        self._cluster = Cluster(
+            gpus=gpus,
+            gpus_per_node=gpus_per_node,
+            restart_delay_s=restart_delay_s,
+            interval_s=interval_s,
+            admission=admission,
+            remaining_samples=self._remaining_samples if policy.knows_lengths else None,
+        )
+
+    def run(self) -> None:
+        cluster, progress, active = self._cluster, self._progress, self._cluster._jobs
+        incoming = self._incoming()
+        arrival = next(incoming, None)
+        while arrival or active:
+            arrival_s = arrival._submit_s if arrival else math.inf
+            finish_s = progress.next_finish_s()
+            now_s = min(arrival_s, finish_s, cluster._wake_s)
+            if now_s == math.inf:
+                raise PolicyError(
+                    f"The policy left {len(active)} jobs waiting on an idle cluster, with no "
+                    "arrival to come. Run them, or call cluster.wake_at."
+                )
+            if self._interval_s:
+                now_s = self._next_tick_s(now_s)
+            elif arrival_s <= now_s + SAME_TIME_S:
+                now_s = arrival_s
+
+            departed, arrived = [], []
+            while finish_s <= now_s + SAME_TIME_S:
+                departed.append(self._finish(progress.finish_next(), min(finish_s, now_s)))
+                finish_s = progress.next_finish_s()
+            while arrival and arrival._submit_s <= now_s + SAME_TIME_S:
+                now_s = max(now_s, arrival._submit_s)
+                active[arrival] = None
+                arrived.append(arrival)
+                arrival = next(incoming, None)
+
+            self._now_s = cluster.now_s = now_s
+            cluster.arrived, cluster.departed = arrived, departed
+            cluster.rescaled = progress.enter_phases(now_s)
+            cluster._wake_s = math.inf
+            self._policy.schedule(cluster)
+            if cluster._before:
+                self._commit(now_s)
+            if self._drops:
+                for job in arrived:
+                    if not job._gpus:
+                        del active[job]
+
+    def _next_tick_s(self, event_s: float) -> float:
+        """The first multiple of the interval, after the last round, that needs a round."""
+        if self._cluster._jobs and not self._policy.event_driven:
+            event_s = self._now_s
+        event_s = min(event_s, self._progress.next_phase_s())
+        tick = math.ceil((event_s - SAME_TIME_S) / self._interval_s)
+        while tick * self._interval_s <= self._now_s + SAME_TIME_S:
+            tick += 1
+        return tick * self._interval_s
+
+    def _incoming(self) -> Iterator[Job]:
+        """Jobs are made as they arrive, so memory follows the active ones."""
+        trace, rows = self._workload.trace, self._workload.rows
+        for index, (row, submit_s, deadline_s, pace) in enumerate(
+            zip(
+                rows.tolist(),
+                trace.submit_time[rows].tolist(),
+                nan_as_none(trace.deadline[rows]),
+                self._progress.paces,
+                strict=True,
+            )
+        ):
+            if self._on_progress and not index % _REPORT_EVERY_JOBS:
+                self._on_progress(index, len(rows))
+            job_id, user = trace.job_id[row], trace.user[row]
+            yield Job(index, job_id, user, submit_s, deadline_s, pace.request, pace.scalings[0])
+
+    def _finish(self, job: Job, finish_s: float) -> Job:
+        job._gpu_seconds += job._gpus * (finish_s - job._placed_s)
+        self.finish_s[job._index], self.gpu_seconds[job._index] = finish_s, job._gpu_seconds
+        self._cluster._nodes.release(job._placement)
+        del self._cluster._jobs[job]
+        job._gpus, job._placement, job._placed_s = 0, (), finish_s
+        return job
+
+    def _commit(self, now_s: float) -> None:
+        """Charge for what the round changed."""
+        cluster = self._cluster
+        changed = []
+        for job, (gpus, placement, batch) in cluster._before.items():
+            moved = job._placement != placement
+            if moved:
+                job._gpu_seconds += gpus * (now_s - job._placed_s)
+                job._placed_s = now_s
+                if job._gpus and math.isnan(self.start_s[job._index]):
+                    self.start_s[job._index] = now_s
+                elif job._gpus:
+                    self.restarts[job._index] += 1
+            if moved or (gpus and job._batch != batch):
+                self._progress.change(job, now_s, moved=moved)
+                changed.append((job._gpus > gpus, job))
+        if self._on_decision:
+            # Releases first, so that whoever follows the log sees GPUs freed before they are taken.
+            for _, job in sorted(changed, key=lambda change: change[0]):
+                self._on_decision(self._decision(job, now_s))
+        cluster._before.clear()
+        cluster._reasons.clear()
+
+    def _decision(self, job: Job, now_s: float) -> Decision:
+        most = self._progress.paces[job._index].local_range[1]
+        local_batch = split_batch(job._batch, job._gpus, most)[0] if job._gpus else 0
+        reason = self._cluster._reasons[job]
+        return Decision(now_s, job._job_id, job._placement, job._batch, local_batch, reason)
+
+    def _remaining_samples(self, job: Job) -> float:
+        return self._progress.remaining_samples(job, self._now_s)

@@ -1,0 +1,83 @@
+"""What happened to each job, and the figures that sum it up."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastic.tables import Floats, Ints
+
+
+@dataclass(frozen=True, eq=False)
+class JobResults:
+    """A column for each field, in the trace's row order. A time that never came is NaN."""
+
+    job_id: list[str]
+    status: NDArray[np.str_]
+    """`completed`, `dropped` or `skipped`."""
+    submit_time: Floats
+    start_time: Floats
+    finish_time: Floats
+    gpu_seconds: Floats
+    restarts: Ints
+    length_s: Floats
+    """Run time on the requested GPUs and batch."""
+    one_gpu_length_s: Floats
+    deadline: Floats
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Times are over the completed jobs, and are None if there are none."""
+
+    jobs: int
+    completed: int
+    dropped: int
+    skipped: int
+    avg_jct_s: float | None
+    p50_jct_s: float | None
+    p99_jct_s: float | None
+    avg_queue_s: float | None
+    p99_queue_s: float | None
+    makespan_s: float
+    gpu_hours: float
+    utilisation: float | None
+    sjs_efficiency: float | None
+    drop_ratio: float
+    restarts: int
+
+
+def measure(jobs: JobResults, gpus: int) -> Metrics:
+    done, arrived = jobs.status == "completed", jobs.status != "skipped"
+    completed, dropped = int(done.sum()), int((arrived & ~done).sum())
+    jct_s = (jobs.finish_time - jobs.submit_time)[done]
+    queue_s = (jobs.start_time - jobs.submit_time)[done]
+    gpu_seconds = float(jobs.gpu_seconds.sum())
+    makespan_s = 0.0
+    if completed:
+        makespan_s = float(jobs.finish_time[done].max() - jobs.submit_time[arrived].min())
+    return Metrics(
+        jobs=len(jobs.job_id),
+        completed=completed,
+        dropped=dropped,
+        skipped=len(jobs.job_id) - completed - dropped,
+        avg_jct_s=_ratio(jct_s.sum(), completed),
+        p50_jct_s=_percentile(jct_s, 50),
+        p99_jct_s=_percentile(jct_s, 99),
+        avg_queue_s=_ratio(queue_s.sum(), completed),
+        p99_queue_s=_percentile(queue_s, 99),
+        makespan_s=makespan_s,
+        gpu_hours=gpu_seconds / 3600,
+        utilisation=_ratio(gpu_seconds, gpus * makespan_s),
+        sjs_efficiency=_ratio(jobs.one_gpu_length_s[done].sum(), gpu_seconds),
+        drop_ratio=_ratio(dropped, completed + dropped) or 0.0,
+        restarts=int(jobs.restarts.sum()),
+    )
+
+
+def _ratio(top: float, bottom: float) -> float | None:
+    return float(top / bottom) if bottom else None
+
+
+def _percentile(values: Floats, percent: float) -> float | None:
+    return float(np.percentile(values, percent)) if values.size else None

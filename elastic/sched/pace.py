@@ -1,0 +1,93 @@
+"""How fast jobs really run. Only the engine holds these."""
+
+from bisect import bisect_right
+from functools import cached_property
+
+import numpy as np
+
+from elastic.profiles import batching
+from elastic.profiles.profile import Profile
+from elastic.sched.scaling import Request, Scaling, Throughputs
+from elastic.sched.truth import TruthTable
+
+
+class Course:
+    """Shares of a job's work against shares of its run time, at one batch.
+
+    They differ when statistical efficiency changes as training goes on.
+    """
+
+    def __init__(self, work_ends: tuple[float, ...], phase_costs: list[float]) -> None:
+        self.samples_per_sample = sum(phase_costs)
+        self.work = [0.0, *work_ends]
+        self.time = [0.0, *(np.cumsum(phase_costs)[:-1] / self.samples_per_sample).tolist(), 1.0]
+
+    def time_share(self, work_share: float) -> float:
+        return _interpolate(work_share, self.work, self.time)
+
+    def work_share(self, time_share: float) -> float:
+        return _interpolate(time_share, self.time, self.work)
+
+
+class Pace:
+    """The real speeds of all the jobs with one request, and what policies are told of them."""
+
+    def __init__(
+        self, request: Request, profile: Profile, truth: TruthTable | None, gpus_per_node: int
+    ) -> None:
+        self.request = request
+        self.noise = noise = profile.noise
+        self.local_range = profile.local_range
+        self._truth = truth
+        self._predicted = predicted = Throughputs(request, profile, gpus_per_node)
+        self.scalings = (
+            [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]
+            if noise
+            else [Scaling(predicted)]
+        )
+        self._courses: dict[int, Course] = {}
+        self._sample_s: dict[tuple[int, int, int], float] = {}
+        packed_nodes = -(-request.gpus // gpus_per_node)
+        self.requested_sample_s = self.sample_s(request.gpus, packed_nodes, request.batch)
+
+    def sample_s(self, gpus: int, nodes: int, batch: int) -> float:
+        """Seconds for each sample of the job's work, if the whole job ran this way."""
+        key = gpus, nodes, batch
+        if key not in self._sample_s:
+            samples = self.course(batch).samples_per_sample if self.noise else 1.0
+            self._sample_s[key] = samples / self._throughput(gpus, nodes, batch)
+        return self._sample_s[key]
+
+    def course(self, batch: int) -> Course:
+        if batch not in self._courses:
+            noise = self.noise
+            ends, costs = (
+                (noise.ends, noise.phase_costs(batch).tolist()) if noise else ((1.0,), [1.0])
+            )
+            self._courses[batch] = Course(ends, costs)
+        return self._courses[batch]
+
+    @cached_property
+    def one_gpu_sample_s(self) -> float:
+        """`sample_s` on one GPU, at the best allowed batch for each phase."""
+        request = self.request
+        if request.min_batch == request.max_batch:
+            return self.sample_s(1, 1, request.batch)
+        batches, rates = (row[0] for row in self._predicted.menu_at(1, 1))
+        batches = np.unique(batches[rates > 0] if rates.any() else request.batch)
+        costs = self.noise.phase_costs(batches) if self.noise else np.ones((1, len(batches)))
+        throughputs = [self._throughput(1, 1, batch) for batch in batches.tolist()]
+        return float((costs / throughputs).min(axis=1).sum())
+
+    def _throughput(self, gpus: int, nodes: int, batch: int) -> float:
+        if self._truth is None:
+            return self._predicted.at(gpus, nodes, batch)
+        times = self._truth.step_and_sync_time
+        return float(batching.throughput(times, self.local_range, gpus, nodes, batch))
+
+
+def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:
+    """`np.interp` for one value, without its overhead."""
+    right = bisect_right(xs, x, 1, len(xs) - 1)
+    x0, y0 = xs[right - 1], ys[right - 1]
+    return y0 + (ys[right] - y0) * (x - x0) / (xs[right] - x0)

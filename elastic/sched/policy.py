@@ -1,0 +1,19 @@
+"""The interface of a scheduling policy."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from elastic.sched.cluster import Cluster
+
+
+class Policy(ABC):
+    """Decides who runs where. One instance serves one replay."""
+
+    knows_lengths: ClassVar[bool] = False
+    """Whether the policy is told the work that each job has left. The results say so."""
+    event_driven: ClassVar[bool] = False
+    """Whether to skip ticks of `--interval` with no arrival, finish, rescaling or wake-up."""
+
+    @abstractmethod
+    def schedule(self, cluster: Cluster) -> None:
+        """One round: look at the cluster, and call its `run` and `preempt`."""

@@ -1,0 +1,159 @@
+"""Replaying a trace under a policy."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from elastic.errors import InputError, suggest
+from elastic.files import StrPath
+from elastic.profiles.measurements import MAX_GPUS
+from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
+from elastic.sched.assumptions import assumptions_of
+from elastic.sched.cluster import Admission
+from elastic.sched.engine import Decision, Engine
+from elastic.sched.outcome import JobResults, Metrics, measure
+from elastic.sched.policies import load_policy
+from elastic.sched.policy import Policy
+from elastic.sched.workload import DEMAND_PERCENTILE, Workload, prepare, size_for_demand
+from elastic.tables import Floats
+from elastic.traces.assignment import assign_profiles
+from elastic.traces.trace import Trace
+
+_LEAST_INTERVAL_S = 1e-3
+_MOST_DELAY_S = 1e9
+
+
+@dataclass(frozen=True)
+class Outcome:
+    policy: str
+    gpus: int
+    gpus_per_node: int
+    restart_delay_s: float
+    interval_s: float
+    admission: Admission
+    seed: int
+    metrics: Metrics
+    jobs: JobResults
+    skipped_by_reason: dict[str, int]
+    jobs_by_profile: dict[str, int]
+    assumptions: list[str]
+    warnings: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        """What `elastic replay --json` prints: the metrics, then the other fields but `jobs`."""
+        rest = {key: value for key, value in vars(self).items() if key not in ("metrics", "jobs")}
+        return asdict(self.metrics) | rest
+
+
+def replay(
+    trace: Trace,
+    policy: str | Policy = "greedy",
+    *,
+    gpus: int | None = None,
+    gpus_per_node: int = 8,
+    restart_delay_s: float = 30.0,
+    interval_s: float = 0.0,
+    admission: Admission = "queue",
+    profiles: StrPath = DEFAULT_DIRECTORY,
+    truth: StrPath | None = None,
+    seed: int = 0,
+    on_decision: Callable[[Decision], None] | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> Outcome:
+    """Simulate a cluster. With no `gpus`, its size is chosen from the trace's demand.
+
+    `on_progress` is told now and then how many jobs have arrived, and how many there are.
+    """
+    _check(gpus, gpus_per_node, restart_delay_s, interval_s, admission, seed)
+    scheduler = load_policy(policy) if isinstance(policy, str) else policy
+    assignment = assign_profiles(trace, ProfileStore(profiles), seed)
+    assumptions = assignment.assumptions
+    if gpus is None:
+        gpus = size_for_demand(trace, assignment, gpus_per_node)
+        sized = (
+            f"No --gpus was given, so the cluster has {gpus:,}: whole nodes that hold the largest "
+            f"job, and meet the trace's demand {DEMAND_PERCENTILE}% of the time."
+        )
+        assumptions = [sized, *assumptions]
+    workload = prepare(trace, assignment, gpus, gpus_per_node, Path(truth) if truth else None)
+    setting: dict[str, Any] = {
+        "gpus": gpus,
+        "gpus_per_node": gpus_per_node,
+        "restart_delay_s": restart_delay_s,
+        "interval_s": interval_s,
+        "admission": admission,
+    }
+    engine = Engine(
+        workload, scheduler, **setting, on_decision=on_decision, on_progress=on_progress
+    )
+    engine.run()
+
+    jobs = _results(workload, engine)
+    skipped = {"no GPU": trace.gpus == 0, "larger than the cluster": trace.gpus > gpus}
+    counts = np.bincount(assignment.of_job[workload.rows], minlength=len(assignment.profiles))
+    by_profile = zip(
+        (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
+    )
+    return Outcome(
+        policy=policy if isinstance(policy, str) else type(policy).__name__,
+        **setting,
+        seed=seed,
+        metrics=measure(jobs, gpus),
+        jobs=jobs,
+        skipped_by_reason={why: int(rows.sum()) for why, rows in skipped.items() if rows.any()},
+        jobs_by_profile=dict(sorted(by_profile)),
+        assumptions=assumptions + assumptions_of(workload, assignment.profiles, scheduler),
+        warnings=[*trace.warnings, *assignment.warnings],
+    )
+
+
+def _check(
+    gpus: int | None,
+    gpus_per_node: int,
+    delay_s: float,
+    interval_s: float,
+    admission: str,
+    seed: int,
+) -> None:
+    for option, count in (("--gpus", gpus), ("--gpus-per-node", gpus_per_node)):
+        if count is not None and not 1 <= count <= MAX_GPUS:
+            raise InputError(f"{option} must be from 1 to {MAX_GPUS:,}, not {count}.")
+    for option, time_s in (("--restart-delay", delay_s), ("--interval", interval_s)):
+        if not 0 <= time_s <= _MOST_DELAY_S:
+            raise InputError(f"{option} must be from 0 to {_MOST_DELAY_S:.0e} s, not {time_s:g}.")
+    if 0 < interval_s < _LEAST_INTERVAL_S:
+        raise InputError("--interval is under a millisecond. Use 0 to schedule at every event.")
+    if admission not in get_args(Admission):
+        known = suggest(admission, get_args(Admission))
+        raise InputError(f"--admission {admission} is unknown. {known}")
+    if seed < 0:
+        raise InputError(f"--seed must be 0 or more, not {seed}.")
+
+
+def _results(workload: Workload, engine: Engine) -> JobResults:
+    trace = workload.trace
+
+    def by_row(values: Sequence[float] | Floats, otherwise: float = math.nan) -> Floats:
+        column = np.full(len(trace), otherwise)
+        column[workload.rows] = values
+        return column
+
+    finish_s, length_s = by_row(engine.finish_s), by_row(workload.length_s)
+    return JobResults(
+        job_id=trace.job_id,
+        status=np.select(
+            [np.isnan(length_s), np.isnan(finish_s)], ["skipped", "dropped"], "completed"
+        ),
+        submit_time=trace.submit_time,
+        start_time=by_row(engine.start_s),
+        finish_time=finish_s,
+        gpu_seconds=by_row(engine.gpu_seconds, 0.0),
+        restarts=by_row(engine.restarts, 0.0).astype(np.int64),
+        length_s=length_s,
+        one_gpu_length_s=by_row(workload.one_gpu_length_s()),
+        deadline=trace.deadline,
+    )

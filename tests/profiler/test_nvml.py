@@ -1,0 +1,76 @@
+"""Telemetry, against a fake NVML with a clock of its own."""
+
+import threading
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from elastic.profiler import nvml
+
+
+class FakeNvml:
+    """Two GPUs. The one named `b` draws 300 W, though its power reading says 250 W."""
+
+    def __init__(self, monkeypatch, broken=(), error=pynvml.NVML_ERROR_NOT_SUPPORTED):
+        self.now_s = 100.0
+        self.polled = threading.Event()
+        watts = {"GPU-a": 50, "GPU-b": 300}
+
+        def refuse(*_):
+            raise pynvml.NVMLError(error)
+
+        def utilisation(handle):
+            self.polled.set()
+            return refuse() if "utilisation" in broken else SimpleNamespace(gpu=80)
+
+        queries = {
+            "nvmlInit": lambda: None,
+            "nvmlSystemGetDriverVersion": lambda: "580.1",
+            "nvmlDeviceGetHandleByUUID": lambda uuid: uuid if uuid in watts else refuse(),
+            "nvmlDeviceGetTotalEnergyConsumption": lambda h: int(1000 * watts[h] * self.now_s),
+            "nvmlDeviceGetPowerUsage": lambda h: 1000 * (watts[h] - 50),
+            "nvmlDeviceGetUtilizationRates": utilisation,
+        }
+        for name, query in queries.items():
+            monkeypatch.setattr(pynvml, name, refuse if name in broken else query)
+        monkeypatch.setattr(nvml, "time", SimpleNamespace(monotonic=lambda: self.now_s))
+
+    def watch(self, uuid, window_s=2.0):
+        with nvml.watch(uuid) as telemetry:
+            assert self.polled.wait(30)
+            self.now_s += window_s
+        return telemetry
+
+
+def test_power_comes_from_the_energy_counter_of_the_gpu_with_that_uuid(monkeypatch):
+    assert FakeNvml(monkeypatch).watch("b") == nvml.Telemetry(power_w=300, utilisation=0.8)
+    assert nvml.driver_version() == "580.1"
+
+
+def test_a_window_too_short_for_the_counter_uses_the_power_readings(monkeypatch):
+    assert FakeNvml(monkeypatch).watch("b", window_s=0.3).power_w == 250
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        pynvml.NVML_ERROR_NOT_SUPPORTED,
+        pynvml.NVML_ERROR_NO_PERMISSION,
+        pynvml.NVML_ERROR_GPU_IS_LOST,
+    ],
+)
+def test_each_reading_may_be_absent(monkeypatch, error):
+    counter, power = "nvmlDeviceGetTotalEnergyConsumption", "nvmlDeviceGetPowerUsage"
+    assert FakeNvml(monkeypatch, [counter], error).watch("b") == nvml.Telemetry(250, 0.8)
+    assert FakeNvml(monkeypatch, ["utilisation"], error).watch("b") == nvml.Telemetry(300, None)
+    assert FakeNvml(monkeypatch, [counter, power], error).watch("b") == nvml.Telemetry(None, 0.8)
+
+
+def test_a_missing_library_stops_nothing(monkeypatch):
+    broken = ["nvmlInit", "nvmlDeviceGetHandleByUUID", "nvmlSystemGetDriverVersion"]
+    FakeNvml(monkeypatch, broken, pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    with nvml.watch("b") as telemetry:
+        pass
+    assert telemetry == nvml.Telemetry(None, None)
+    assert nvml.driver_version() is None

@@ -1,0 +1,105 @@
+"""What is checked before a worker starts."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+
+from elastic import InputError
+from elastic.profiler import Settings, datasets, models
+from elastic.profiler.journal import Journal, exclusive
+from elastic.profiler.setup import resolve
+from elastic.profiles import Measurements, Point
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        (("--model", "resnet5"), "Did you mean resnet50"),
+        (("--model", "fcn_resnet50"), "not a torchvision classifier"),
+        (("--dataset", "food"), "Did you mean food101"),
+        (("--data-root", "."), "no readable copy of food101"),
+        (("--dataset", "."), "not an ImageFolder"),
+        (("--gpus", "1,x"), "--gpus 1,x"),
+        (("--gpus", "0"), "--gpus"),
+        (("--gpus", "100000"), "at most"),
+        (("--batch-sizes", "-2"), "--batch-sizes"),
+        (("--budget", "0"), "--budget"),
+        (("--precision", "fp16"), "needs a GPU"),
+        (("--model", "alexnet", "--image-size", "32"), "63 or more"),
+        (("--name", "../up"), "cannot name a profile"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(elastic, options, phrase):
+    command = ("profile", "--model", "resnet18", "--dataset", "food101", "--device", "cpu")
+    assert elastic(*command, *options).refused(phrase)
+    assert not list(Path().iterdir())
+
+
+def test_asking_for_cuda_without_a_gpu_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="no CUDA GPU"):
+        resolve(Settings(model="resnet18", dataset="food101", device="cuda"))
+
+
+def test_food101_loads_from_the_default_location(food101):
+    food101.rename("data")
+    source = datasets.locate("food101", None, download=False)
+    image, label = datasets.open_images(source, 224)[5]
+    assert (source.classes, image.shape, label) == (2, (3, 224, 224), 1)
+
+
+def test_any_image_folder_loads(food101):
+    images = food101 / "food-101" / "images"
+    for dataset, root in [(str(images), None), ("images", images.parent), ("imagefolder", images)]:
+        source = datasets.locate(dataset, root, download=False)
+        assert (source.name, len(datasets.open_images(source, 32))) == ("images", 6)
+
+
+def test_cifar100_loads_and_is_resized_for_alexnet(monkeypatch, write):
+    class Unchecked(torchvision.datasets.CIFAR100):
+        def _check_integrity(self):
+            return True
+
+        def _load_meta(self):
+            self.classes = list(range(100))
+
+    monkeypatch.setattr(torchvision.datasets, "CIFAR100", Unchecked)
+    batch = {"data": np.zeros((4, 3072), np.uint8), "fine_labels": [7, 8, 9, 10]}
+    write("root/cifar-100-python/train", "").write_bytes(pickle.dumps(batch))
+    resolved = resolve(
+        Settings(model="alexnet", dataset="cifar100", data_root="root", device="cpu")
+    )
+    workload = resolved.setup.workload
+    assert (workload.image_size, workload.synthetic_data) == (64, False)
+    image, label = datasets.open_images(resolved.source, workload.image_size)[1]
+    assert (image.shape, label) == ((3, 64, 64), 8)
+
+
+@pytest.mark.parametrize("name", ["alexnet", "googlenet", "inception_v3", "vit_b_32", "maxvit_t"])
+def test_unusual_classifiers_give_every_parameter_a_gradient(name):
+    side = models.input_size(name, 32, None)
+    model = models.build_model(name, 100, side)
+    models.loss_of(model(torch.randn(2, 3, side, side)), torch.tensor([0, 99])).backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+def test_overwrite_keeps_the_old_file_until_there_is_a_new_point():
+    setup = resolve(Settings(model="resnet18", dataset="food101", device="cpu")).setup
+    path = Path("m.measurements.json")
+    Journal(path, "m", setup, overwrite=False).add_point(Point(gpus=1, local_batch=2, step_time=1))
+    journal = Journal(path, "m", setup, overwrite=True)
+    journal.update(parameters=5)
+    assert Measurements.load(path).points[0].local_batch == 2
+    journal.add_point(Point(gpus=1, local_batch=4, step_time=1))
+    assert [point.local_batch for point in Measurements.load(path).points] == [4]
+
+
+def test_two_runs_cannot_write_one_file():
+    path = Path("m.measurements.json")
+    with exclusive(path), pytest.raises(InputError, match="Another"), exclusive(path):
+        pass
+    assert not list(Path().iterdir())

@@ -1,0 +1,155 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toys import measurements
+
+from elastic import InputError
+from elastic.fit import fit
+from elastic.profiles import Profile, ProfileStore
+
+GRID = np.array(
+    [
+        (nodes * per_node, nodes, batch)
+        for nodes in (1, 2, 3, 4, 8)
+        for per_node in (1, 2, 4, 8)
+        for batch in (8, 16, 32, 64, 128)
+    ]
+)
+
+
+def pollux_form(gpus, nodes, batch):
+    compute = 0.02 + 0.002 * batch
+    network = np.where(nodes > 1, 0.1 + 0.001 * (gpus - 2), 0.02 + 0.001 * (gpus - 2)) * (gpus > 1)
+    return np.hypot(compute, network), compute
+
+
+def additive_form(gpus, nodes, batch):
+    compute = np.maximum(0.05, 0.01 + 0.002 * batch)
+    return compute + np.where(nodes > 1, 0.08, 0.01) * 2 * (gpus - 1) / gpus, compute
+
+
+def sample(form, count=30, noise=0.0, seed=0, sync=True):
+    random = np.random.default_rng(seed)
+    at = GRID[[0, 2, 4, *random.choice(np.arange(5, len(GRID)), count - 3, replace=False)]]
+    step, compute = np.array(form(*at.T)) * np.exp(noise * random.normal(size=count))
+    return [
+        (*where, s, max(0, s - c) if sync else None)
+        for where, s, c in zip(at.tolist(), step, compute, strict=True)
+    ]
+
+
+def error(profile, form):
+    return np.abs(profile.step_time(*GRID.T) / form(*GRID.T)[0] - 1)
+
+
+@pytest.mark.parametrize("sync", [True, False])
+@pytest.mark.parametrize("form", [pollux_form, additive_form])
+def test_known_models_are_recovered(form, sync):
+    profile = fit(measurements(sample(form, sync=sync)))
+    assert error(profile, form).mean() < 0.015
+    assert profile.validation.mean_error < 0.05
+
+
+def test_cross_validation_scores_rows_that_the_fit_did_not_see():
+    profile = fit(measurements(sample(additive_form, noise=0.1)))
+    assert 0.05 < profile.validation.mean_error < 0.2
+    assert fit(measurements([(1, 1, 8, 0.1), (1, 1, 16, 0.2)])).validation is None
+
+
+def test_an_outlier_is_flagged_and_does_not_bend_the_fit():
+    rows = sample(pollux_form, noise=0.01)
+    *where, step_s, sync_s = rows[10]
+    rows[10] = (*where, 3 * step_s, 3 * sync_s)
+    profile = fit(measurements(rows))
+    assert [(p.gpus, p.nodes, p.local_batch) for p in profile.points if p.outlier] == [tuple(where)]
+    assert profile.step_time(*where) == pytest.approx(step_s, rel=0.05)
+    assert profile.predict(*where).basis == "interpolated"
+
+
+def test_repeats_count_at_their_median_and_row_order_does_not_matter():
+    rows = [(1, 1, 8, 0.1), (1, 1, 8, 0.11), (1, 1, 8, 0.9), (1, 1, 16, 0.2), (2, 1, 8, 0.13)]
+    profile = fit(measurements(rows))
+    assert (profile.points[0].repeats, profile.step_time(1, 1, 8)) == (3, 0.11)
+    assert fit(measurements(rows[::-1])) == profile
+
+
+def test_each_prediction_says_what_it_rests_on():
+    profile = fit(
+        measurements([(g, 1, b, b / 100 + 0.02 * (g > 1)) for g in (1, 4) for b in (8, 32)])
+    )
+    prediction = profile.predict([4, 2, 4, 8, 8], [1, 1, 1, 1, 2], [8, 16, 64, 8, 8])
+    assert prediction.basis.tolist() == [
+        *("measured", "interpolated", "extrapolated", "extrapolated", "assumed")
+    ]
+    assert prediction.step_time[0] == 0.1
+
+
+@pytest.mark.parametrize("step_s", [1e-3, 0.1, 30])
+def test_one_gpu_data_never_predicts_free_communication(step_s):
+    profile = fit(measurements([(1, 1, 16, step_s / 2, 0), (1, 1, 32, step_s, 0)]))
+    prediction = profile.predict([2, 8, 16], [1, 1, 2], 32)
+    assert prediction.basis.tolist() == ["assumed"] * 3
+    assert 1.05 * step_s < prediction.step_time[0] < prediction.step_time[1]
+    assert prediction.step_time[1] < prediction.step_time[2] < 3 * step_s
+    assert "assumed" in profile.assumptions[0]
+
+
+def test_a_parameter_count_sets_the_assumed_all_reduce():
+    # 1 GB over 10 GB/s, sent once between two GPUs, and one hop of 20 microseconds.
+    profile = fit(measurements([(1, 1, 32, 0.5)]), parameters=250e6)
+    assert profile.step_time(2, 1, 32) == pytest.approx(0.5 + 0.1 + 2e-5)
+
+
+def test_an_unmeasured_node_is_assumed_no_slower_than_the_measured_network():
+    rows = [(n, n, b, b / 100 + 0.01 * (n > 1)) for n in (1, 2, 4) for b in (8, 32)]
+    profile = fit(measurements(rows), parameters=10e6)
+    assert profile.predict(2, 1, 8).basis == "assumed"
+    assert 0.08 < profile.step_time(2, 1, 8) <= 0.091
+
+
+configurations = st.tuples(st.integers(1, 10**6), st.integers(1, 10**6), st.integers(1, 10**9)).map(
+    lambda c: (max(c[:2]), min(c[:2]), c[2])
+)
+
+
+@settings(max_examples=40)
+@given(
+    rows=st.lists(st.tuples(configurations, st.floats(1e-7, 1e7)), min_size=1, max_size=8),
+    asked=st.lists(configurations, min_size=1, max_size=20),
+)
+def test_any_valid_input_gives_positive_finite_ordered_times(rows, asked):
+    profile = fit(measurements([(*where, step_s) for where, step_s in rows]))
+    p = profile.predict(*np.array(asked).T)
+    assert ((p.low > 0) & (p.low <= p.step_time) & (p.step_time <= p.high)).all()
+    assert np.isfinite(p.high).all()
+
+
+def test_impossible_configurations_are_refused():
+    profile = ProfileStore().load("t4-bert")
+    for where in [(2, 3, 8), (0, 0, 8), (1, 1, 0), (np.nan, 1, 8)]:
+        with pytest.raises(InputError, match="at least 1"):
+            profile.step_time(*where)
+
+
+def test_a_saved_profile_predicts_exactly_the_same():
+    profile = fit(measurements(sample(pollux_form, noise=0.03)))
+    profile.save("toy.json")
+    assert json.loads(Path("toy.json").read_text())["format_version"] == 1
+    loaded = Profile.load("toy.json")
+    assert loaded == profile
+    assert loaded.predict(*GRID.T).high.tolist() == profile.predict(*GRID.T).high.tolist()
+
+
+def test_bundled_profiles_hold_coefficients_and_credit_but_no_rows():
+    store = ProfileStore()
+    profiles = [store.load(name) for name in store.bundled_names()]
+    assert {profile.name.split("-")[0] for profile in profiles} >= {"t4", "a100"}
+    for profile in profiles:
+        if profile.setup is None:
+            assert "github.com" in profile.source
+            assert not profile.points
+            assert not any(correction.rises for correction in profile.model.corrections.values())
