@@ -176,7 +176,9 @@ class Rank:
     def _warm_up(self, run: Round) -> None:
         # DDP regroups its buckets in its second step, and prefetched batches hide a slow loader.
         steps = (1 if self._has_trained else 2) + PREFETCH_BATCHES * self._workload.loader_workers
-        steps += self._hardware.device == "cuda"  # the first step there is spent choosing kernels
+        if self._hardware.device == "cuda":
+            self._heartbeat("choosing kernels")
+            run(1)  # its seconds must not count as time for the clocks to rise
         spent_s = 0.0
         while steps > 0 or spent_s < _WARM_UP_S:
             self._heartbeat("warming up")

@@ -1,5 +1,6 @@
 """One rank's training loop: its batches, and a step of forward, backward and optimizer."""
 
+import gc
 import itertools
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -51,6 +52,9 @@ class Trainer:
         """Start DDP anew after an error inside a step, which leaves its reducer half way."""
         self._model.zero_grad()
         del self._forward, self._ddp
+        if self._workload.compile:
+            torch.compiler.reset()
+        gc.collect()  # the old reducer's hooks go with it
         self._ddp = self._forward = DistributedDataParallel(self._model)
 
     def step(self, batch: Batch, *, sync: bool = True) -> None:

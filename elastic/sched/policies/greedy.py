@@ -95,9 +95,9 @@ class Greedy(Policy):
         weight = left_s**-_PRIORITY_EXPONENT * (1 + (now_s - job.submit_s) / _PATIENCE_S) ** 0.5
         horizon_s = min(_HORIZON_S, left_s / max(1.0, entry.speed))
         restart_share = delay_s / (delay_s + horizon_s)
-        entry.keep_value = weight * entry.speed
+        entry.keep_value = weight * (entry.speed or -0.5)
         entry.move_weight = weight * (1 - restart_share) / _LEAST_GAIN
-        entry.stop_value = -entry.keep_value * restart_share
+        entry.stop_value = -weight * (0.5 + entry.speed * restart_share)
         self._market.quote(entry)
         entry.review_s = now_s + max(_NEW_JOB_S, now_s - job.submit_s)
         heappush(self._reviews, (entry.review_s, job.index, entry))

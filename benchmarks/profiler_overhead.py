@@ -1,0 +1,115 @@
+"""The profiler's step times beside a bare DDP training loop's, in the same run.
+
+A machine's speed drifts, so the two take turns: the bare loop runs each batch just after the
+profiler has, while the profiler's workers idle.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+import torchvision
+
+from elastic.profiler import Observer, Settings, profile
+
+WARM_UP_STEPS = 2
+
+
+def bare_loop(rank, workers, model_name, cuda, rendezvous, requests, answers):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = (
+        "lo0" if sys.platform == "darwin" else "lo"
+    )
+    torch.set_num_threads(1)
+    device = torch.device("cuda", rank) if cuda else torch.device("cpu")
+    if cuda:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    backend = "nccl" if cuda else "gloo"
+    dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=workers)
+    model = torchvision.models.get_model(model_name, num_classes=101).to(device)
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+    def train(images, labels, steps):
+        edges_s = [time.perf_counter()]
+        for _ in range(steps):
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+            edges_s.append(time.perf_counter())
+        if not cuda:
+            return statistics.median(end - start for start, end in pairwise(edges_s))
+        torch.cuda.synchronize()  # the host runs ahead, so only the total means anything
+        return (time.perf_counter() - edges_s[0]) / steps
+
+    while True:
+        batch, side, steps = requests[rank].get()
+        images = torch.randn(batch, 3, side, side, device=device)
+        labels = torch.randint(101, [batch], device=device)
+        train(images, labels, WARM_UP_STEPS)
+        step_s = train(images, labels, steps)
+        if rank == 0:
+            answers.put(step_s)
+
+
+class TakeTurns(Observer):
+    def __init__(self, side, requests, answers):
+        self.side, self.requests, self.answers, self.ratios = side, requests, answers, []
+
+    def measured(self, point):
+        for queue in self.requests:
+            queue.put((point.local_batch, self.side, len(point.step_times)))
+        self.ratios.append(point.step_time / self.answers.get(timeout=600))
+
+
+def compare(model, cuda, workers, pairs):
+    side, first_batch = (224, 64) if cuda else (32, 4)
+    context = torch.multiprocessing.get_context("spawn")
+    turns = TakeTurns(side, [context.Queue() for _ in range(workers)], context.Queue())
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = workers, model, cuda, f"{folder}/store", turns.requests, turns.answers
+        bare = torch.multiprocessing.spawn(bare_loop, arguments, workers, join=False, daemon=True)
+        settings = Settings(
+            model=model,
+            dataset="food101",
+            image_size=side,
+            channels_last=False,
+            gpus=[workers],
+            batch_sizes=range(first_batch, first_batch + pairs),
+            budget_s=(6 if cuda else 1.5) * pairs + 10,
+        )
+        try:
+            setup = profile(settings, folder, turns).measurements.setup
+        finally:
+            for process in bare.processes:
+                process.kill()
+    low, middle, high = statistics.quantiles(turns.ratios, n=4)
+    print(
+        f"{model}, {workers} x {setup.hardware.device} ({setup.hardware.device_name}), torch "
+        f"{setup.versions['torch']}: profiler / bare loop = {middle:.3f} "
+        f"(median of {pairs} pairs; quartiles {low:.3f} to {high:.3f})"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="resnet18")
+    parser.add_argument("--pairs", type=int, default=40)
+    options = parser.parse_args()
+    # Left alone, glibc returns freed tensors to the kernel in some processes and not in others,
+    # and the page faults that follow are worth several percent of a CPU step.
+    os.environ["MALLOC_TRIM_THRESHOLD_"] = os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**30)
+    cuda = torch.cuda.is_available()
+    for workers in range(1, min(2, torch.cuda.device_count() if cuda else 2) + 1):
+        compare(options.model, cuda, workers, options.pairs)
+
+
+if __name__ == "__main__":
+    main()
