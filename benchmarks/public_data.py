@@ -2,7 +2,9 @@
 
 import csv
 import math
+import random
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -42,6 +44,18 @@ def pollux_table(upstream: Path, model: str) -> Measurements:
         if model != "yolov3" or local_batch <= _YOLO_LARGEST_BATCH
     ]
     return Measurements(name=model, points=points)
+
+
+def sparse_draw(points: Sequence[Point], seed: int, count: int = 24) -> list[Point]:
+    """Three one-GPU rows, and then rows at random: 5 on one node for each 16 on several."""
+    points = sorted(points, key=lambda p: (p.gpus, p.nodes, p.local_batch))
+    alone = [p for p in points if p.gpus == 1]
+    ends = [alone[0], alone[len(alone) // 2], alone[-1]]
+    one_node = [p for p in points if p.nodes == 1 and p.gpus > 1]
+    several = [p for p in points if p.nodes > 1]
+    on_one = min(len(one_node), round((count - 3) * 5 / 21))
+    draw = random.Random(seed)
+    return [*ends, *draw.sample(one_node, on_one), *draw.sample(several, count - 3 - on_one)]
 
 
 def a100_table(path: Path) -> Measurements:

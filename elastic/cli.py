@@ -1,6 +1,7 @@
 """The `elastic` command."""
 
 import io
+import os
 import signal
 import sys
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from elastic import ElasticError, InputError, __version__
-from elastic.commands import fit, predict, profile, replay
+from elastic.commands import advise, fit, plan, predict, profile, replay, show
 
 app = typer.Typer(
     add_completion=False,
@@ -16,7 +17,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (profile.profile, fit.fit, predict.predict, replay.replay):
+for command in (
+    profile.profile,
+    fit.fit,
+    show.show,
+    predict.predict,
+    plan.plan,
+    advise.advise,
+    replay.replay,
+):
     app.command()(command)
 
 
@@ -39,6 +48,8 @@ def main(arguments: list[str] | None = None) -> None:
     """Exits 0 on success, 2 on bad input, 1 on any other failure and 130 when interrupted."""
     # Slurm and `kill` send SIGTERM; it gets the same tidy exit as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Our matrices are small: more threads only spin, and take cores from whatever is being timed.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

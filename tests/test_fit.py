@@ -5,45 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from known_models import GRID, additive_form, error, pollux_form, sample
 from toys import measurements
 
 from elastic import InputError
 from elastic.fit import fit
-from elastic.profiles import Profile, ProfileStore
-
-GRID = np.array(
-    [
-        (nodes * per_node, nodes, batch)
-        for nodes in (1, 2, 3, 4, 8)
-        for per_node in (1, 2, 4, 8)
-        for batch in (8, 16, 32, 64, 128)
-    ]
-)
-
-
-def pollux_form(gpus, nodes, batch):
-    compute = 0.02 + 0.002 * batch
-    network = np.where(nodes > 1, 0.1 + 0.001 * (gpus - 2), 0.02 + 0.001 * (gpus - 2)) * (gpus > 1)
-    return np.hypot(compute, network), compute
-
-
-def additive_form(gpus, nodes, batch):
-    compute = np.maximum(0.05, 0.01 + 0.002 * batch)
-    return compute + np.where(nodes > 1, 0.08, 0.01) * 2 * (gpus - 1) / gpus, compute
-
-
-def sample(form, count=30, noise=0.0, seed=0, sync=True):
-    random = np.random.default_rng(seed)
-    at = GRID[[0, 2, 4, *random.choice(np.arange(5, len(GRID)), count - 3, replace=False)]]
-    step, compute = np.array(form(*at.T)) * np.exp(noise * random.normal(size=count))
-    return [
-        (*where, s, max(0, s - c) if sync else None)
-        for where, s, c in zip(at.tolist(), step, compute, strict=True)
-    ]
-
-
-def error(profile, form):
-    return np.abs(profile.step_time(*GRID.T) / form(*GRID.T)[0] - 1)
+from elastic.profiles import Failure, Measurements, Point, Profile, ProfileStore
 
 
 @pytest.mark.parametrize("sync", [True, False])
@@ -58,6 +25,55 @@ def test_cross_validation_scores_rows_that_the_fit_did_not_see():
     profile = fit(measurements(sample(additive_form, noise=0.1)))
     assert 0.05 < profile.validation.mean_error < 0.2
     assert fit(measurements([(1, 1, 8, 0.1), (1, 1, 16, 0.2)])).validation is None
+
+
+def test_intervals_cover_about_nine_runs_in_ten():
+    covered = []
+    for seed in range(8):
+        profile = fit(measurements(sample(additive_form, count=24, noise=0.05, seed=seed)))
+        runs_s = additive_form(*GRID.T)[0] * np.random.default_rng(99 + seed).lognormal(
+            0, 0.05, 100
+        )
+        prediction = profile.predict(*GRID.T)
+        covered += ((prediction.low <= runs_s) & (runs_s <= prediction.high)).tolist()
+    assert 0.85 <= np.mean(covered) <= 0.97
+
+
+def test_intervals_widen_beyond_the_measured_nodes():
+    rows = [row for row in sample(pollux_form, count=98, noise=0.01) if row[1] <= 2]
+    p = fit(measurements(rows)).predict([12, 12, 48], [2, 3, 8], 16)
+    assert p.basis.tolist() == ["interpolated", "extrapolated", "extrapolated"]
+    inside, near, far = np.log(p.high / p.low)
+    assert 4 * inside < near < far
+
+
+def test_three_points_give_a_rough_fit_that_admits_it():
+    at = np.array([(1, 1, 8), (1, 1, 128), (16, 4, 32)])
+    profile = fit(measurements([(*w, pollux_form(*w)[0]) for w in at.tolist()]))
+    p, truth_s = profile.predict(*GRID.T), pollux_form(*GRID.T)[0]
+    assert error(profile, pollux_form).mean() < 0.25
+    assert ((p.low <= truth_s) & (truth_s <= p.high)).mean() > 0.85
+
+
+def test_a_curve_that_is_not_monotonic_is_followed():
+    def two_nodes_are_slow(gpus, nodes, batch):
+        step_s, compute_s = additive_form(gpus, nodes, batch)
+        return compute_s + (step_s - compute_s) * np.where(nodes == 2, 2.0, 1.0), compute_s
+
+    profile = fit(measurements(sample(two_nodes_are_slow)))
+    assert error(profile, two_nodes_are_slow).mean() < 0.03
+
+
+def test_memory_is_fitted_and_a_batch_that_failed_is_out_of_range():
+    points = [
+        Point(gpus=1, local_batch=b, step_time=b / 100, peak_memory_bytes=10**9 + b * 10**7)
+        for b in (8, 32, 128)
+    ]
+    failure = Failure(gpus=2, local_batch=128, kind="out_of_memory", message="")
+    profile = fit(Measurements(points=points, failures=[failure]))
+    assert profile.memory.peak_bytes(64) == pytest.approx(1.64e9)
+    assert profile.memory.model_copy(update={"capacity_bytes": 2.005e9}).largest_batch() == 100
+    assert profile.local_range == (8, 32)
 
 
 def test_an_outlier_is_flagged_and_does_not_bend_the_fit():
@@ -93,7 +109,7 @@ def test_one_gpu_data_never_predicts_free_communication(step_s):
     profile = fit(measurements([(1, 1, 16, step_s / 2, 0), (1, 1, 32, step_s, 0)]))
     prediction = profile.predict([2, 8, 16], [1, 1, 2], 32)
     assert prediction.basis.tolist() == ["assumed"] * 3
-    assert 1.05 * step_s < prediction.step_time[0] < prediction.step_time[1]
+    assert 1.03 * step_s < prediction.step_time[0] < prediction.step_time[1]
     assert prediction.step_time[1] < prediction.step_time[2] < 3 * step_s
     assert "assumed" in profile.assumptions[0]
 

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -18,9 +18,25 @@ def fit(
     name: Annotated[
         str | None, Option(show_default="the file's stem", help="The profile's name.")
     ] = None,
+    noise: Annotated[
+        Path | None, Option(metavar="FILE", help="A CSV of progress, batch, noise_scale.")
+    ] = None,
+    network: Annotated[
+        list[str] | None,
+        Option(
+            metavar="LOG",
+            help="For GPU counts that were not measured: an nccl-tests log, a measurement file, "
+            "or a preset such as nvlink-h100 or ethernet-100g. May be repeated.",
+        ),
+    ] = None,
     parameters: Annotated[
         float | None,
         Option(metavar="COUNT", help="The model's parameters, each with a 4-byte gradient."),
+    ] = None,
+    gpus_per_node: Annotated[int | None, Option(help="For a table with no nodes column.")] = None,
+    values: Annotated[
+        Literal["steps_per_s", "samples_per_s", "step_time", "step_time_ms"] | None,
+        Option(show_default="steps_per_s", help="What the cells of a wide table are."),
     ] = None,
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,
@@ -29,11 +45,20 @@ def fit(
     from elastic.fit import fit_files
     from elastic.profiles import ProfileStore
     from elastic.report import terminal
-    from elastic.report.profiles import fit_summary, print_fit
+    from elastic.report.profiles import print_fit, summary
 
-    fitted = fit_files(files or (), profiles, name=name, parameters=parameters)
+    fitted = fit_files(
+        files or (),
+        profiles,
+        name=name,
+        noise=noise,
+        networks=network or (),
+        parameters=parameters,
+        gpus_per_node=gpus_per_node,
+        values=values,
+    )
     if as_json:
-        terminal.print_json([fit_summary(profile) for profile in fitted])
+        terminal.print_json([summary(profile) for profile in fitted])
     for profile in fitted:
         if not as_json:
             print_fit(profile)

@@ -15,7 +15,7 @@ def predict(
     """Predict step times, with 90% intervals and what each one rests on."""
     from elastic.profiles import ProfileStore, read_configurations
     from elastic.report import terminal
-    from elastic.report.profiles import print_predictions
+    from elastic.report.profiles import print_predictions, warn_if_cpu
 
     profile = ProfileStore(profiles).load(name)
     gpus, nodes, local_batch = read_configurations(at)
@@ -23,8 +23,7 @@ def predict(
     columns |= vars(profile.predict(gpus, nodes, local_batch))
     values = zip(*(column.tolist() for column in columns.values()), strict=True)
     rows = [dict(zip(columns, row, strict=True)) for row in values]
-    if profile.device == "cpu":
-        terminal.warn(f"{profile.name} was measured on CPU workers, so these are CPU times.")
+    warn_if_cpu(profile)
     if as_json:
         terminal.print_json(rows)
     else:

@@ -23,6 +23,9 @@ def profile(
     batch_sizes: Annotated[
         str | None, Option(metavar="8,16", help="Local batches, all to be measured.")
     ] = None,
+    full_grid: Annotated[
+        bool, Option("--full-grid", help="Measure every default batch, not only the informative.")
+    ] = False,
     device: Annotated[
         Literal["auto", "cuda", "cpu"], Option(help="auto takes the GPUs if there are any.")
     ] = "auto",
@@ -82,6 +85,7 @@ def profile(
         name=name,
         gpus=options.counts("--gpus", gpus),
         batch_sizes=options.counts("--batch-sizes", batch_sizes),
+        full_grid=full_grid,
         device=device,
         budget_s=budget,
         precision=precision,

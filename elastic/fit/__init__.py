@@ -1,5 +1,19 @@
-"""Fitting scaling models to measurements."""
+"""Fitting scaling models, choosing what to measure, and advice."""
 
+from elastic.fit.advice import Advice, advise
+from elastic.fit.choices import Choice, Estimate
 from elastic.fit.fitting import fit, fit_files
+from elastic.fit.planning import Configuration, plan
+from elastic.fit.recommendation import Recommendation
 
-__all__ = ["fit", "fit_files"]
+__all__ = [
+    "Advice",
+    "Choice",
+    "Configuration",
+    "Estimate",
+    "Recommendation",
+    "advise",
+    "fit",
+    "fit_files",
+    "plan",
+]

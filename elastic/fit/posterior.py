@@ -8,6 +8,7 @@ import numpy as np
 from elastic.fit import priors
 from elastic.fit.rows import Rows
 from elastic.profiles import equations
+from elastic.profiles.equations import Layout
 from elastic.profiles.model import Correction, ScalingModel
 from elastic.profiles.surface import COEFFICIENTS, Surface, axes
 from elastic.tables import Floats
@@ -19,9 +20,21 @@ _STUDENT_DOF = 4.0
 _HALVINGS = 6
 
 
-def fit_model(rows: Rows, most_knots: int = MOST_KNOTS) -> ScalingModel:
-    """The same rows always give the same model."""
-    fit = _Fit(rows, most_knots)
+def fit_model(
+    rows: Rows,
+    most_knots: int = MOST_KNOTS,
+    *,
+    reach: Layout | None = None,
+    prior_only: bool = False,
+) -> ScalingModel:
+    """The same rows always give the same model.
+
+    Corrections also get knots along `reach`. With `prior_only` the rows set only the time scales.
+    """
+    span = rows.at if reach is None else Layout(*np.concatenate([rows.at, reach], axis=1))
+    fit = _Fit(rows, span, most_knots)
+    if prior_only:
+        return fit.model()
     for iteration in range(_ITERATIONS):
         # Extra noise, fading out, keeps rows from being disowned while the curve is still far off.
         fit.improve(slack=0.5 * 0.45**iteration, rescale=iteration >= _SETTLING_ITERATIONS)
@@ -31,10 +44,10 @@ def fit_model(rows: Rows, most_knots: int = MOST_KNOTS) -> ScalingModel:
 class _Fit:
     """Observations are each row's log step time and, where sync time is known, log compute time."""
 
-    def __init__(self, rows: Rows, most_knots: int) -> None:
+    def __init__(self, rows: Rows, span: Layout, most_knots: int) -> None:
         self._knots = {
             name: _choose_knots(values[applies], most_knots)
-            for name, (values, applies) in axes(rows.at).items()
+            for name, (values, applies) in axes(span).items()
         }
         self._reference_batch = float(rows.at.local_batch.max())
         self._surface = Surface(rows.at, self._knots, self._reference_batch)
@@ -52,7 +65,7 @@ class _Fit:
 
         self._unknowns, self._scales = self._prior_mean, self._prior_scales
         self._noise = self._prior_noise
-        self._covariance = np.zeros((len(self._unknowns),) * 2)
+        self._covariance = np.diag(1 / self._prior_precision())
         self._curve_variance = np.zeros(len(self._observed))
 
     def improve(self, *, slack: float, rescale: bool) -> None:
@@ -68,8 +81,7 @@ class _Fit:
         # Student's t as reweighted least squares: the farther a row, the less it pulls.
         surprise = (residual**2 + self._curve_variance) / variance
         weight = (_STUDENT_DOF + 1) / (_STUDENT_DOF + surprise) / variance
-        sigma = np.concatenate([self._coefficient_sigma, self._scales[self._correction_of_rise]])
-        precision = sigma**-2
+        precision = self._prior_precision()
         curvature = jacobian.T @ (jacobian * weight[:, None]) + np.diag(precision)
         self._covariance = np.linalg.inv(curvature)
         pull = jacobian.T @ (weight * residual) - precision * (self._unknowns - self._prior_mean)
@@ -109,6 +121,11 @@ class _Fit:
             network_noise=self._noise[1],
             covariance=tuple(map(tuple, self._covariance.round(10).tolist())),
         )
+
+    def _prior_precision(self) -> Floats:
+        sigma = np.concatenate([self._coefficient_sigma, self._scales[self._correction_of_rise]])
+        precision: Floats = sigma**-2
+        return precision
 
     def _stack(self, for_step: Floats, for_compute: Floats) -> Floats:
         return np.concatenate([for_step, for_compute[self._split]])

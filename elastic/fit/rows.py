@@ -1,7 +1,7 @@
 """Measured points as the arrays that a fit works on."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -40,10 +40,18 @@ def merge_repeats(points: Sequence[Point]) -> list[Observation]:
                 local_batch=local_batch,
                 step_time=step_s,
                 sync_time=step_s * median(shares) if shares else None,
+                data_time=_median_of(p.data_time for p in same),
+                peak_memory_bytes=_median_of(p.peak_memory_bytes for p in same),
+                power_w=_median_of(p.power_w for p in same),
                 repeats=len(same),
             )
         )
     return observations
+
+
+def _median_of(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
 
 
 def rows_of(points: Sequence[Observation]) -> Rows:

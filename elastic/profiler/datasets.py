@@ -21,13 +21,14 @@ class Source:
     name: str
     kind: str
     classes: int
+    samples: int
     image_size: int
     root: Path | None = None
 
 
 _NAMED = {
-    "food101": Source("food101", "food101", classes=101, image_size=224),
-    "cifar100": Source("cifar100", "cifar100", classes=100, image_size=32),
+    "food101": Source("food101", "food101", classes=101, samples=75_750, image_size=224),
+    "cifar100": Source("cifar100", "cifar100", classes=100, samples=50_000, image_size=32),
 }
 
 
@@ -54,7 +55,7 @@ def locate(dataset: str, data_root: Path | None, *, download: bool) -> Source:
                 "leave --data-root out to time random tensors of the same shape."
             ) from None
         return named
-    return replace(source, classes=len(images.classes))
+    return replace(source, classes=len(images.classes), samples=len(images))
 
 
 def _locate_folder(dataset: str, data_root: Path | None) -> Source:
@@ -70,12 +71,12 @@ def _locate_folder(dataset: str, data_root: Path | None) -> Source:
     folder = folder.resolve()
     root = folder / "train" if (folder / "train").is_dir() else folder
     try:
-        classes = len(datasets.ImageFolder(root).classes)
+        images = datasets.ImageFolder(root)
     except FileNotFoundError as error:
         raise InputError(
             f"{root} is not an ImageFolder ({error}). It needs one subfolder of images a class."
         ) from None
-    return Source(folder.name, _IMAGE_FOLDER, classes, image_size=224, root=root)
+    return Source(folder.name, _IMAGE_FOLDER, len(images.classes), len(images), 224, root)
 
 
 def open_images(source: Source, image_size: int, *, download: bool = False) -> Any:

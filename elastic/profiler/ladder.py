@@ -1,7 +1,7 @@
 """Which batch sizes and message sizes to measure. Nothing here touches a worker."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from elastic.profiles.measurements import BatchLimit, Point
 
@@ -31,11 +31,6 @@ def batch_ladder(limit: BatchLimit | None, cuda: bool) -> list[int]:
         top -= top % 8 if top > 32 else 0
     powers = [2**power for power in range(1, top.bit_length()) if 2**power <= top / 1.2]
     return [*powers, top][-_RUNGS:]
-
-
-def farthest(candidates: Collection[int], measured: Collection[int]) -> int:
-    """The batch farthest, by ratio, from all that are measured."""
-    return max(candidates, key=lambda batch: min(abs(math.log(batch / m)) for m in measured))
 
 
 def guess_step_s(points: Sequence[Point], local_batch: int) -> float:

@@ -147,16 +147,7 @@ class Rank:
 
         reduce(2)
         times_s, _ = self._repeat("timing", reduce, _ALL_REDUCE_S / 3, _ALL_REDUCE_S)
-        time_s = statistics.median(times_s)
-        algbw = size_bytes / time_s / 1e9
-        return AllReduce(
-            gpus=self._ranks,
-            size_bytes=size_bytes,
-            time_s=time_s,
-            algbw_gb_per_s=algbw,
-            busbw_gb_per_s=algbw * 2 * (self._ranks - 1) / self._ranks,
-            times_s=tuple(times_s),
-        )
+        return AllReduce.timed(self._ranks, 1, size_bytes, statistics.median(times_s), times_s)
 
     def _train(
         self, batches: Iterator[Batch], count: int, *, sync: bool = True

@@ -49,14 +49,14 @@ def profile(
 
     with exclusive(path):
         journal = Journal(path, name, setup, overwrite=settings.overwrite)
-        observer.started(journal.measurements, None if settings.batch_sizes else budget_s)
+        observer.started(journal.measurements, None if settings.whole_grid else budget_s)
         _explain(setup, observer)
         # A count of several ranks is timed twice over; the first also hosts the search.
         weights = [2 if gpus > 1 or search else 1 for gpus in counts]
         short = []
         for index, gpus in enumerate(counts):
             now_s = time.monotonic()
-            if settings.batch_sizes and settings.budget_s is None:
+            if settings.whole_grid and settings.budget_s is None:
                 share_s = float("inf")
             else:
                 share_s = (ends_s - now_s) * weights[index] / sum(weights[index:])

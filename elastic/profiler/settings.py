@@ -21,6 +21,7 @@ class Settings:
     name: str | None = None
     gpus: Sequence[int] | None = None
     batch_sizes: Sequence[int] | None = None
+    full_grid: bool = False
     device: DeviceChoice = "auto"
     budget_s: float | None = None
     precision: Precision = "fp32"
@@ -35,6 +36,11 @@ class Settings:
     find_largest_batch: bool | None = None
     timeout_s: float | None = None
     overwrite: bool = False
+
+    @property
+    def whole_grid(self) -> bool:
+        """Whether every point is measured, however long it takes and however good the fit is."""
+        return self.full_grid or self.batch_sizes is not None
 
     def __post_init__(self) -> None:
         for option, value, known in (

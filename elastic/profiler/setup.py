@@ -50,6 +50,7 @@ def resolve(settings: Settings) -> Resolved:
         synthetic_data=source.root is None,
         image_size=models.input_size(model, source.image_size, settings.image_size),
         classes=source.classes,
+        epoch_samples=source.samples,
         precision=settings.precision,
         channels_last=cuda if settings.channels_last is None else settings.channels_last,
         compile=settings.compile,

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from elastic.fit.planning import Configuration, Planner
 from elastic.profiler import ladder
 from elastic.profiler.group import WorkerError, WorkerGroup
 from elastic.profiler.journal import Journal
@@ -13,6 +14,7 @@ from elastic.profiler.setup import Resolved
 from elastic.profiles.measurements import BatchLimit, Failure, Point, device_count
 
 _LEAST_POINTS = 2
+_GOOD_ENOUGH = 0.03  # as a standard deviation, so a 90% interval of about 5%
 _POINT_S = 10.0
 _POINT_STEPS = 10
 _QUICKEST_POINT_S = 3.0
@@ -31,6 +33,7 @@ class Sweep:
     ) -> None:
         self._settings = settings
         self._setup = resolved.setup
+        self._gpu_counts = resolved.gpu_counts
         self._cuda = resolved.setup.hardware.device == "cuda"
         self._journal = journal
         self._observer = observer
@@ -83,14 +86,22 @@ class Sweep:
         candidates = self._candidates()
         if not candidates:
             return None
-        if self._settings.batch_sizes or not (self._journal.measurements.points or self._tried):
+        if self._settings.whole_grid or not (self._journal.measurements.points or self._tried):
             return candidates[0]
         now_s = time.monotonic()
         measured = [point.local_batch for point in self._points()]
         affordable = [b for b in candidates if now_s + self._cost_s(b) <= share_ends_s]
         if measured and affordable:
-            return ladder.farthest(affordable, measured)
+            return affordable[-1] if len(measured) < _LEAST_POINTS else self._planned(affordable)
         return candidates[0] if self.is_short() and now_s < budget_ends_s else None
+
+    def _planned(self, batches: list[int]) -> int | None:
+        """The most informative batch, or None once the fit is sure enough of them all."""
+        among = [Configuration(self._gpus, 1, batch) for batch in batches]
+        grid = [(gpus, 1, batch) for gpus in self._gpu_counts for batch in self._ladder()]
+        planner = Planner(grid, self._journal.measurements.points)
+        pick = planner.pick([where for where in among if planner.doubt(where) > _GOOD_ENOUGH])
+        return pick.local_batch if pick else None
 
     def _cost_s(self, local_batch: int) -> float:
         step_s = ladder.guess_step_s(self._journal.measurements.points, local_batch)
@@ -98,7 +109,7 @@ class Sweep:
         return (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
 
     def _allowance_s(self, local_batch: int, share_ends_s: float) -> float:
-        if self._settings.batch_sizes:
+        if self._settings.whole_grid:
             to_come = len(self._candidates())
         else:
             to_come = max(1, _LEAST_POINTS - len(self._points()))

@@ -20,6 +20,8 @@ class Link(Record):
     """One for each of `gpus_per_node`: more GPUs a node may bring more network cards."""
     doubt: float = Field(ge=1)
     """The factor by which the time may be wrong, either way."""
+    left_out_error: float | None = None
+    """With several sets of timings: the mean error on each, when built from the others."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -33,6 +35,13 @@ class Link(Record):
         transfer_s = ring_factor(at.gpus) * size_bytes / (1e9 * self._busbw(at.per_node))
         time_s: Floats = self.latency_s * np.log2(at.gpus) + transfer_s
         return time_s
+
+    def doubt_at(self, at: Layout) -> Floats:
+        """More doubt outside the table: across nodes, bandwidth may follow the GPUs a node."""
+        known = np.clip(at.per_node, self.gpus_per_node[0], self.gpus_per_node[-1])
+        distance = np.abs(np.log(at.per_node / known))
+        doubt: Floats = self.doubt * np.exp(np.where(at.nodes > 1, distance, distance / 2))
+        return doubt
 
     def _busbw(self, per_node: Floats) -> Floats:
         """Log-log interpolation. Outside the table the end's trend goes on, at most linearly."""

@@ -1,5 +1,6 @@
 """The measurement file that `elastic profile` writes."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -23,6 +24,7 @@ class Workload(Record):
     """Random tensors of the dataset's shape were timed, not its images."""
     image_size: PositiveInt
     classes: PositiveInt
+    epoch_samples: PositiveInt
     precision: Precision
     channels_last: bool
     compile: bool
@@ -105,6 +107,21 @@ class AllReduce(Record):
     busbw_gb_per_s: float
     times_s: tuple[float, ...] = ()
 
+    @classmethod
+    def timed(
+        cls, gpus: int, nodes: int, size_bytes: int, time_s: float, times_s: Sequence[float] = ()
+    ) -> Self:
+        algbw = size_bytes / time_s / 1e9
+        return cls(
+            gpus=gpus,
+            nodes=nodes,
+            size_bytes=size_bytes,
+            time_s=time_s,
+            algbw_gb_per_s=algbw,
+            busbw_gb_per_s=algbw * 2 * (gpus - 1) / gpus,
+            times_s=tuple(times_s),
+        )
+
 
 class Failure(Record):
     gpus: Count
@@ -134,8 +151,10 @@ class Measurements(Document):
     points: tuple[Point, ...]
     failures: tuple[Failure, ...] = ()
     all_reduce: tuple[AllReduce, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    """What had to be assumed to read a table."""
 
 
-def device_count(count: int, device: Device | None) -> str:
+def device_count(count: int, device: str | None) -> str:
     """`2 GPUs`, or `2 CPU workers`: CPU timings are never shown as a GPU's."""
     return f"{count} {'CPU worker' if device == 'cpu' else 'GPU'}{'' if count == 1 else 's'}"

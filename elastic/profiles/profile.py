@@ -14,6 +14,7 @@ from elastic.profiles.documents import Document, Record
 from elastic.profiles.equations import Layout
 from elastic.profiles.link import Link
 from elastic.profiles.measurements import Count, Device, Setup
+from elastic.profiles.memory import MemoryModel
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
 from elastic.tables import Floats
@@ -49,6 +50,9 @@ class Observation(Record):
     local_batch: Count
     step_time: PositiveFloat
     sync_time: NonNegativeFloat | None = None
+    data_time: NonNegativeFloat | None = None
+    peak_memory_bytes: NonNegativeFloat | None = None
+    power_w: NonNegativeFloat | None = None
     repeats: Count = 1
     outlier: bool = False
     """So far from the other rows that the model's time is used in its place."""
@@ -78,6 +82,7 @@ class Profile(Document):
     format_version: int = 1
     name: str
     source: str
+    fitted_by: str
     device: Device | None = None
     setup: Setup | None = None
     coverage: Coverage
@@ -87,14 +92,17 @@ class Profile(Document):
     inside_node: Link | None = None
     """Stands in for the model on several GPUs of one node, where it was not measured."""
     across_nodes: Link | None = None
+    safe_batch: Count | None = None
+    """The largest measured local batch below one that ran out of memory."""
+    memory: MemoryModel | None = None
     noise: NoiseTable | None = None
     model: ScalingModel
     points: tuple[Observation, ...] = ()
 
     @property
     def local_range(self) -> tuple[int, int]:
-        """The least and the largest local batch that were measured."""
-        return self.coverage.min_local_batch, self.coverage.max_local_batch
+        """The least and the largest local batch that were measured and fit in memory."""
+        return self.coverage.min_local_batch, self.safe_batch or self.coverage.max_local_batch
 
     def step_time(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Floats:
         """Seconds for one step. The arguments broadcast."""
@@ -139,7 +147,7 @@ class Profile(Document):
         if link := self.across_nodes:
             rows = nodes > 1
             assumed_s[rows] = link.all_reduce_s(self.gradient_bytes, at.take(rows))
-            doubt[rows] = link.doubt
+            doubt[rows] = link.doubt_at(at.take(rows))
             gpus, nodes = at.per_node, np.ones(len(gpus))
         if link := self.inside_node:
             rows = (gpus > 1) & (nodes == 1)
@@ -151,8 +159,8 @@ class Profile(Document):
                 alone_s, _ = self.model.times_s(node._replace(gpus=node.nodes))
                 inside_s = np.clip(apart_s - alone_s, _LEAST_EXPOSED * inside_s, inside_s)
             # A time across nodes already includes the hops inside each.
+            doubt[rows] = np.where(inside_s > assumed_s[rows], link.doubt_at(node), doubt[rows])
             assumed_s[rows] = np.maximum(assumed_s[rows], inside_s)
-            doubt[rows] = np.maximum(doubt[rows], link.doubt)
             gpus = np.where(rows, 1.0, gpus)
         return Layout(gpus, nodes, at.local_batch), assumed_s, doubt
 

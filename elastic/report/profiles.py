@@ -4,16 +4,60 @@ from typing import Any
 
 import numpy as np
 
+from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import Profile, layout_of
 from elastic.report import terminal
 from elastic.report.measurements import describe
-from elastic.report.units import percent, short_time
+from elastic.report.units import percent, short_time, size
 
 _ROWS_SHOWN = 30
 
 
-def devices_heading(profile: Profile) -> str:
-    return "CPU\nworkers" if profile.device == "cpu" else "GPUs"
+def devices_heading(device: str | None) -> str:
+    return "CPU\nworkers" if device == "cpu" else "GPUs"
+
+
+def warn_if_cpu(profile: Profile) -> None:
+    if profile.device == "cpu":
+        terminal.warn(f"{profile.name} was measured on CPU workers, so these are CPU times.")
+
+
+def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
+    """Each profile, with whether it is bundled."""
+    terminal.print_table(
+        ["name", "from", "device", "measured\nup to", "local\nbatches", "error"],
+        (
+            [
+                profile.name,
+                "bundled" if bundled else "yours",
+                {"cpu": "CPU", "cuda": "GPU", None: "not stated"}[profile.device],
+                _reach(profile),
+                "{}-{}".format(*profile.local_range),
+                percent(profile.validation.mean_error) if profile.validation else "",
+            ]
+            for profile, bundled in profiles
+        ),
+        left=3,
+    )
+
+
+def print_profile(profile: Profile) -> None:
+    print_fit(profile)
+    facts = [
+        f"Source: {profile.source}; fitted by {profile.fitted_by}",
+        "Measured up to {}, on {} node(s), at local batches {} to {}".format(
+            _reach(profile), profile.coverage.max_nodes, *profile.local_range
+        ),
+    ]
+    if setup := profile.setup:
+        for title, part in setup.model_dump(exclude_none=True).items():
+            facts.append(f"{title.title()}: {', '.join(f'{k} {v}' for k, v in part.items())}")
+    terminal.print_notes("Provenance:", facts)
+
+
+def _reach(profile: Profile) -> str:
+    most = max(profile.coverage.max_gpus_on_one_node, profile.coverage.max_gpus_across_nodes)
+    return device_count(most, profile.device)
 
 
 def print_fit(profile: Profile) -> None:
@@ -25,7 +69,7 @@ def print_fit(profile: Profile) -> None:
         at, _ = layout_of(*np.array([(p.gpus, p.nodes, p.local_batch) for p in shown]).T)
         terminal.print_table(
             [
-                devices_heading(profile),
+                devices_heading(profile.device),
                 *("nodes", "local\nbatch", "measured\nstep", "fitted\nstep"),
                 *("fitted\ncompute", "fitted\ncomm.", "error"),
             ],
@@ -52,17 +96,41 @@ def print_fit(profile: Profile) -> None:
             f"Outliers, where predictions follow the model and not the row: {len(far)}. As (gpus, "
             f"nodes, local_batch): {', '.join(far[:10])}{', ...' * (len(far) > 10)}"
         )
+    _print_other_models(profile)
     terminal.print_notes("Assumed:", profile.assumptions)
 
 
-def fit_summary(profile: Profile) -> dict[str, Any]:
+def _print_other_models(profile: Profile) -> None:
+    if memory := profile.memory:
+        fixed, each = size(memory.fixed_bytes), size(memory.sample_bytes)
+        largest = memory.largest_batch()
+        limit = f"; the largest local batch is predicted to be {largest:,}" if largest else ""
+        terminal.say(f"Peak memory: {fixed} + {each} a sample{limit}.")
+    if noise := profile.noise:
+        worth = 1 / float(noise.phase_costs(noise.max_batch).sum())
+        terminal.say(
+            f"Statistical efficiency: a sample at batch {noise.max_batch:,} is worth "
+            f"{percent(worth, 0)} of one at batch {noise.base_batch:,}, over the whole run."
+        )
+    for where, link in (
+        ("inside a node", profile.inside_node),
+        ("across nodes", profile.across_nodes),
+    ):
+        if link and link.left_out_error is not None:
+            error = percent(link.left_out_error)
+            terminal.say(f"Network model {where}: {error} error on each log when it is left out.")
+
+
+def summary(profile: Profile) -> dict[str, Any]:
     fields = {"name", "source", "device", "coverage", "validation", "assumptions"}
-    return profile.model_dump(mode="json", include=fields)
+    return profile.model_dump(
+        mode="json", include=fields | {"memory", "inside_node", "across_nodes"}
+    )
 
 
 def print_predictions(profile: Profile, rows: list[dict[str, Any]]) -> None:
     terminal.print_table(
-        [devices_heading(profile), "nodes", "local batch", "step", "90% interval", "basis"],
+        [devices_heading(profile.device), "nodes", "local batch", "step", "90% interval", "basis"],
         (
             [
                 *(str(row[name]) for name in ("gpus", "nodes", "local_batch")),

@@ -47,14 +47,19 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int
     """The first `left` columns are text; the rest are figures. A column with none is left out."""
     cells = list(rows)
     shown = [at for at in range(len(headers)) if any(row[at] for row in cells)]
-    table = Table(box=box.SIMPLE_HEAD, show_header=any(headers), pad_edge=False)
+    table = Table(
+        box=box.SIMPLE_HEAD, collapse_padding=True, show_header=any(headers), pad_edge=False
+    )
     for at in shown:
         table.add_column(
             Text(headers[at]), justify="left" if at < left else "right", overflow="fold"
         )
     for row in cells:
         table.add_row(*(plain(row[at]) for at in shown))
-    console().print(table)
+    # A folded figure is unreadable, so a narrow terminal gets long lines instead.
+    screen = console()
+    screen.width = max(screen.width, _PIPE_WIDTH)
+    screen.print(table)
 
 
 def print_notes(title: str, notes: Iterable[str]) -> None:

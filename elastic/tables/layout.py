@@ -19,9 +19,16 @@ _TOTALS = {"total", "totals", "grand_total", "sum"}
 
 
 def read_table(
-    path: Path, spellings: Mapping[str, Sequence[str]], max_rows: int = MAX_ROWS
+    path: Path,
+    spellings: Mapping[str, Sequence[str]],
+    max_rows: int = MAX_ROWS,
+    *,
+    numbered: bool = False,
 ) -> Table:
-    """Read the columns named in `spellings`, which also gives each one's other names."""
+    """Read the columns named in `spellings`, which also gives each one's other names.
+
+    With `numbered`, columns headed by a whole number are read too, under that number.
+    """
     with open_text(path) as stream:
         top = list(islice(stream, _HEADER_SEARCH_LINES))
         if not any(line.strip() for line in top):
@@ -31,6 +38,9 @@ def read_table(
             rows = _data_rows(
                 path, chain(top[header_line:], stream), separator, header_line, header
             )
+            if numbered:
+                numbers = filter(str.isdecimal, map(_plain, header))
+                spellings = {**spellings, **dict.fromkeys(numbers, ())}
             positions = _locate(path, header, spellings)
             lines = array("q")
             columns: dict[str, list[str]] = {name: [] for name in positions}
@@ -50,8 +60,8 @@ def read_table(
 def _plain(name: str) -> str:
     """`Submit Time (s)`, `submit-time` and `SubmitTime` are all `submit_time`."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", name))
-    name = re.sub(r"[\W_]+", "_", name.lower()).strip("_")
-    return re.sub(r"(?<!samples)_(s|sec|seconds)$", "", name)
+    name = re.sub(r"[\W_]+", "_", name.lower().replace("/", " per ")).strip("_")
+    return re.sub(r"(?<!_per)_(s|sec|seconds)$", "", name)
 
 
 def _find_header(

@@ -1,0 +1,76 @@
+import re
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+from elastic.commands import options
+from elastic.errors import InputError
+
+_UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
+
+
+def advise(
+    name: Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")],
+    samples: Annotated[float | None, Option(help="The work: samples to train on.")] = None,
+    epochs: Annotated[float | None, Option(help="The work, if elastic profiled it.")] = None,
+    deadline: Annotated[
+        str | None, Option(metavar="TIME", help="Finish within this: seconds, 90m, 12h or 2d.")
+    ] = None,
+    budget: Annotated[float | None, Option(metavar="MONEY", help="Spend at most this.")] = None,
+    min_efficiency: Annotated[
+        float | None,
+        Option(metavar="SHARE", show_default="0.7 with no other goal", help="Of linear speed-up."),
+    ] = None,
+    gpus: Annotated[
+        str | None, Option(metavar="1,2,4", show_default="powers of two", help="Counts to compare.")
+    ] = None,
+    gpus_per_node: Annotated[int | None, Option(show_default="as measured, or 8")] = None,
+    batch: Annotated[int | None, Option(help="Fix the global batch.")] = None,
+    min_batch: Annotated[int | None, Option(help="The least global batch.")] = None,
+    max_batch: Annotated[int | None, Option(help="The largest global batch.")] = None,
+    price: Annotated[
+        float | None, Option(metavar="MONEY", show_default="2", help="Of a GPU-hour.")
+    ] = None,
+    gpu_watts: Annotated[
+        float | None, Option(show_default="as measured, or 300", help="One GPU's power.")
+    ] = None,
+    profiles: options.Profiles = options.PROFILES,
+    as_json: options.AsJson = False,
+) -> None:
+    """Recommend a GPU count and a batch for a deadline, a budget or an efficiency floor."""
+    from elastic import fit
+    from elastic.profiles import ProfileStore
+    from elastic.report import terminal
+    from elastic.report.advice import print_advice
+    from elastic.report.profiles import warn_if_cpu
+
+    if batch is not None and (min_batch, max_batch) != (None, None):
+        raise InputError("--batch fixes the batch, so it cannot go with a range. Drop one.")
+    profile = ProfileStore(profiles).load(name)
+    advice = fit.advise(
+        profile,
+        samples=samples,
+        epochs=epochs,
+        gpus=options.counts("--gpus", gpus),
+        gpus_per_node=gpus_per_node,
+        min_batch=min_batch if batch is None else batch,
+        max_batch=max_batch if batch is None else batch,
+        price_per_gpu_hour=price,
+        gpu_watts=gpu_watts,
+        deadline_s=None if deadline is None else _seconds(deadline),
+        budget=budget,
+        min_efficiency=min_efficiency,
+    )
+    warn_if_cpu(profile)
+    if as_json:
+        terminal.print_json(asdict(advice))
+    else:
+        print_advice(advice)
+
+
+def _seconds(text: str) -> float:
+    parts = re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d+)?) *([a-z]*)", text.strip().lower())
+    if not parts or parts[2] not in _UNIT_S:
+        raise InputError(f"--deadline {text} is not a time. Write it as 3600, 90m, 12h or 2d.")
+    return float(parts[1]) * _UNIT_S[parts[2]]

@@ -1,0 +1,136 @@
+"""How many GPUs, and what batch?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from elastic.errors import InputError
+from elastic.fit.choices import Choice, best_run, priced
+from elastic.fit.recommendation import Goal, Recommendation, recommend
+from elastic.profiles.measurements import MAX_GPUS
+from elastic.profiles.profile import Profile
+
+_DEFAULT_MOST_GPUS = 64
+_DEFAULT_SAMPLES = 1e6
+_DEFAULT_PRICE = 2.0
+_DEFAULT_WATTS = 300.0
+_STILL_HELPS = 1.1
+
+
+@dataclass(frozen=True)
+class Advice:
+    profile: str
+    device: str | None
+    samples: float
+    price_per_gpu_hour: float
+    choices: list[Choice]
+    recommendation: Recommendation
+    stops_helping_at: int | None
+    """No larger count is 10% faster than this one. None if the largest count still gains."""
+    assumptions: list[str]
+
+
+def advise(
+    profile: Profile,
+    *,
+    samples: float | None = None,
+    epochs: float | None = None,
+    gpus: Sequence[int] | None = None,
+    gpus_per_node: int | None = None,
+    min_batch: int | None = None,
+    max_batch: int | None = None,
+    price_per_gpu_hour: float | None = None,
+    gpu_watts: float | None = None,
+    deadline_s: float | None = None,
+    budget: float | None = None,
+    min_efficiency: float | None = None,
+) -> Advice:
+    """The best batch at each GPU count, and one recommendation for the goals that are given."""
+    _check_positive(
+        {"--samples": samples, "--epochs": epochs, "--gpus": min(gpus) if gpus else None}
+        | {"--gpus-per-node": gpus_per_node, "--min-batch": min_batch, "--max-batch": max_batch}
+        | {"--price": price_per_gpu_hour, "--gpu-watts": gpu_watts, "--deadline": deadline_s}
+        | {"--budget": budget, "--min-efficiency": min_efficiency}
+    )
+    said: list[str] = []
+    samples = _work(profile, samples, epochs, said)
+    price = price_per_gpu_hour or _DEFAULT_PRICE
+    if price_per_gpu_hour is None:
+        said.append(f"A GPU-hour is assumed to cost {price:g} (--price).")
+    if not (gpu_watts or profile.device == "cpu" or any(p.power_w for p in profile.points)):
+        gpu_watts = _DEFAULT_WATTS
+        said.append(
+            f"Power was not measured. A GPU is assumed to draw {gpu_watts:g} W (--gpu-watts)."
+        )
+    reach = profile.coverage
+    if gpus_per_node is None:
+        gpus_per_node = max(reach.max_gpus_on_one_node, math.ceil(reach.max_gpus_per_node))
+        gpus_per_node = gpus_per_node if reach.max_nodes > 1 else max(gpus_per_node, 8)
+        said.append(f"A node is assumed to have {gpus_per_node} GPUs (--gpus-per-node).")
+    if profile.noise is None and not (min_batch and min_batch == max_batch):
+        said.append(
+            "There is no noise table, so a sample is assumed to be worth the same at every batch. "
+            "That flatters large batches: cap them with --max-batch, or fit with --noise."
+        )
+
+    most = max(_DEFAULT_MOST_GPUS, reach.max_gpus_across_nodes)
+    counts = sorted(set(gpus or [2**power for power in range(most.bit_length())]))
+    if counts[-1] > MAX_GPUS:
+        raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
+    runs = {
+        count: best_run(profile, count, -(-count // gpus_per_node), min_batch, max_batch, samples)
+        for count in {1, *counts}
+    }
+    alone = runs[1]
+    if alone is None or not any(runs[count] for count in counts):
+        raise InputError(
+            f"No allowed batch splits into the local batches that were measured, "
+            f"{profile.local_range[0]} to {profile.local_range[1]}. Widen the batch range."
+        )
+    if left_out := [str(count) for count in counts if not runs[count]]:
+        said.append(
+            f"Counts of {', '.join(left_out)} are left out: every allowed batch would split "
+            f"below the least measured local batch, {profile.local_range[0]}."
+        )
+    choices = [
+        priced(profile, count, run, alone, price, gpu_watts)
+        for count in counts
+        if (run := runs[count])
+    ]
+    if any(choice.basis == "assumed" for choice in choices):
+        said += profile.assumptions
+    best_s = min(choice.time_s.value for choice in choices)
+    enough = next(choice for choice in choices if choice.time_s.value <= _STILL_HELPS * best_s)
+    return Advice(
+        profile=profile.name,
+        device=profile.device,
+        samples=samples,
+        price_per_gpu_hour=price,
+        choices=choices,
+        recommendation=recommend(choices, Goal(deadline_s, budget, min_efficiency)),
+        stops_helping_at=None if enough is choices[-1] else enough.gpus,
+        assumptions=said,
+    )
+
+
+def _check_positive(options: dict[str, float | None]) -> None:
+    for option, value in options.items():
+        if value is not None and not 0 < value <= 1e18:
+            raise InputError(f"{option} must be a number above zero, not {value:g}.")
+
+
+def _work(profile: Profile, samples: float | None, epochs: float | None, said: list[str]) -> float:
+    if samples and epochs:
+        raise InputError("--samples and --epochs both give the work. Drop one.")
+    if samples:
+        return samples
+    if profile.setup:
+        if epochs is None:
+            said.append("The work is assumed to be one epoch (--epochs, --samples).")
+        return (epochs or 1) * profile.setup.workload.epoch_samples
+    if epochs:
+        raise InputError(
+            f"--epochs needs the dataset's size, which {profile.name} lacks. Use --samples."
+        )
+    said.append(f"The work is assumed to be {_DEFAULT_SAMPLES:,.0f} samples (--samples).")
+    return _DEFAULT_SAMPLES

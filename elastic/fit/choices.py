@@ -1,0 +1,139 @@
+"""The best way to train on one GPU count, and what it takes."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from elastic.errors import InputError
+from elastic.profiles import batching
+from elastic.profiles.profile import Observation, Profile
+
+Bound: TypeAlias = Literal["compute", "communication", "data loading"]
+
+_DATA_BOUND_SHARE = 0.2
+# A local batch that is neither measured nor a power of two must be faster by this to be advised.
+_ODD_BATCH_PENALTY = 1.03
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A prediction, and the ends that the step time's 90% interval gives it."""
+
+    value: float
+    low: float
+    high: float
+
+    def times(self, factor: float) -> "Estimate":
+        return Estimate(factor * self.value, factor * self.low, factor * self.high)
+
+
+@dataclass(frozen=True)
+class Choice:
+    gpus: int
+    nodes: int
+    batch: int
+    local_batch: int
+    passes: int
+    basis: str
+    speedup: Estimate
+    """Over one GPU at its own best batch."""
+    efficiency: Estimate
+    time_s: Estimate
+    cost: Estimate
+    energy_kwh: Estimate | None
+    peak_memory_bytes: float | None
+    compute_share: float
+    communication_share: float
+    data_share: float
+    bound: Bound
+
+
+class Run(NamedTuple):
+    nodes: int
+    batch: int
+    local_batch: int
+    passes: int
+    time_s: Estimate
+    basis: str
+    communication_share: float
+
+
+def best_run(
+    profile: Profile, gpus: int, nodes: int, least: int | None, most: int | None, samples: float
+) -> Run | None:
+    noise, local_range = profile.noise, profile.local_range
+    if least and most and least > most:
+        raise InputError("--min-batch is above --max-batch. Correct one.")
+    most = most or max(least or 1, noise.max_batch if noise else gpus * local_range[1])
+    least = least or min(most, noise.base_batch if noise else local_range[0])
+    if most > 10**12:
+        raise InputError("A batch must be at most 10^12.")
+    batches = batching.candidate_batches(np.array([gpus]), (least, most), local_range)[0]
+    plain = gpus * np.array([p.local_batch for p in profile.points] + [2**n for n in range(31)])
+    batches = np.union1d(batches, plain[(least <= plain) & (plain <= most)])
+    batches = batches[batching.is_runnable(batches, np.array(gpus), local_range)]
+    if not batches.size:
+        return None
+    needed = samples * (noise.phase_costs(batches).sum(axis=0) if noise else 1.0)
+    times_s = needed / profile.throughput(gpus, nodes, batches)
+    best = np.argmin(times_s * np.where(np.isin(batches, plain), 1, _ODD_BATCH_PENALTY))
+    batch, time_s = int(batches[best]), float(times_s[best])
+
+    local_batch, passes = batching.split_batch(batch, gpus, local_range[1])
+    step = profile.predict(gpus, nodes, local_batch)
+    sync_s = profile.step_and_sync_time(gpus, nodes, local_batch)[1]
+    iteration_s = float(batching.iteration_s(step.step_time, sync_s, np.array(passes)))
+    low, high = (time_s * float(end / step.step_time) for end in (step.low, step.high))
+    estimate, basis = Estimate(time_s, low, high), str(step.basis)
+    return Run(nodes, batch, local_batch, passes, estimate, basis, float(sync_s) / iteration_s)
+
+
+def priced(
+    profile: Profile, gpus: int, run: Run, alone: Run, price: float, watts: float | None
+) -> Choice:
+    time_s, alone_s = run.time_s, alone.time_s.value
+    speedup = Estimate(alone_s / time_s.value, alone_s / time_s.high, alone_s / time_s.low)
+    if gpus == 1:
+        speedup = Estimate(1.0, 1.0, 1.0)
+
+    data_share = 0.0
+    if near := _nearest([p for p in profile.points if p.data_time is not None], gpus, run):
+        busy_s = near.step_time - (near.sync_time or 0)
+        data_share = (1 - run.communication_share) * min(1, (near.data_time or 0) / busy_s)
+    if not watts and (near := _nearest([p for p in profile.points if p.power_w], gpus, run)):
+        watts = (near.power_w or 0) / near.gpus
+    compute_share = 1 - run.communication_share - data_share
+    bound: Bound = "compute"
+    # Loaders work ahead of the GPU, so any sizeable wait means that they set the pace.
+    if data_share > max(_DATA_BOUND_SHARE, run.communication_share):
+        bound = "data loading"
+    elif run.communication_share > compute_share:
+        bound = "communication"
+    return Choice(
+        gpus=gpus,
+        nodes=run.nodes,
+        batch=run.batch,
+        local_batch=run.local_batch,
+        passes=run.passes,
+        basis=run.basis,
+        speedup=speedup,
+        efficiency=speedup.times(1 / gpus),
+        time_s=time_s,
+        cost=time_s.times(gpus * price / 3600),
+        energy_kwh=time_s.times(gpus * watts / 3.6e6) if watts else None,
+        peak_memory_bytes=profile.memory.peak_bytes(run.local_batch) if profile.memory else None,
+        compute_share=compute_share,
+        communication_share=run.communication_share,
+        data_share=data_share,
+        bound=bound,
+    )
+
+
+def _nearest(points: list[Observation], gpus: int, run: Run) -> Observation | None:
+    def distance(point: Observation) -> float:
+        per_node = point.gpus / point.nodes / (gpus / run.nodes)
+        return abs(math.log(per_node)) + abs(math.log(point.local_batch / run.local_batch))
+
+    return min(points, key=distance, default=None)

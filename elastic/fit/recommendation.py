@@ -1,0 +1,60 @@
+"""Picking one GPU count for a deadline, a budget or an efficiency floor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from elastic.errors import InputError
+from elastic.fit.choices import Choice
+
+_DEFAULT_EFFICIENCY = 0.7
+
+
+class Goal(NamedTuple):
+    deadline_s: float | None
+    budget: float | None
+    min_efficiency: float | None
+
+    def shortfall(self, choice: Choice, *, cautious: bool) -> float:
+        """The factor by which the worst-met goal is missed; at most 1 if all are met."""
+        time_s = choice.time_s.high if cautious else choice.time_s.value
+        cost = choice.cost.high if cautious else choice.cost.value
+        return max(
+            time_s / self.deadline_s if self.deadline_s else 0,
+            cost / self.budget if self.budget else 0,
+            (self.min_efficiency or 0) / choice.efficiency.value,
+        )
+
+    def in_words(self) -> str:
+        clauses = (
+            self.deadline_s and "meets the deadline",
+            self.budget and "stays within the budget",
+            self.min_efficiency and f"is at least {self.min_efficiency:.0%} efficient",
+        )
+        return " and ".join(clause for clause in clauses if clause)
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    gpus: int
+    batch: int
+    meets_goal: bool
+    reason: str
+
+
+def recommend(choices: Sequence[Choice], goal: Goal) -> Recommendation:
+    """With a deadline the cheapest that meets every goal, and otherwise the fastest."""
+    if (goal.min_efficiency or 0) > 1:
+        raise InputError(f"--min-efficiency is a share, such as 0.8, not {goal.min_efficiency:g}.")
+    if not any(goal):
+        goal = goal._replace(min_efficiency=_DEFAULT_EFFICIENCY)
+    timed = bool(goal.deadline_s or goal.budget)
+    for cautious in (True, False):
+        if fitting := [c for c in choices if goal.shortfall(c, cautious=cautious) <= 1]:
+            best = min(fitting, key=lambda c: (c.cost if goal.deadline_s else c.time_s).value)
+            margin = "even at" if cautious else "but not at"
+            reason = f"the {'cheapest' if goal.deadline_s else 'fastest'} that {goal.in_words()}"
+            reason += f", {margin} the slow end of its interval" if timed else ""
+            return Recommendation(best.gpus, best.batch, True, reason)
+    best = min(choices, key=lambda choice: goal.shortfall(choice, cautious=False))
+    return Recommendation(best.gpus, best.batch, False, f"none {goal.in_words()}; this is nearest")

@@ -1,0 +1,71 @@
+"""The answer of `elastic advise`."""
+
+from collections.abc import Callable
+
+from elastic.fit import Advice, Estimate
+from elastic.profiles.measurements import device_count
+from elastic.report import terminal
+from elastic.report.profiles import devices_heading
+from elastic.report.units import figure, long_time, percent
+
+
+def print_advice(advice: Advice) -> None:
+    pick = advice.recommendation
+    chosen = next(choice for choice in advice.choices if choice.gpus == pick.gpus)
+    terminal.say(
+        f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
+        "bold",
+    )
+    terminal.say(
+        f"That is predicted to take {long_time(chosen.time_s.value)} for {advice.samples:,.0f} "
+        f"samples (basis: {chosen.basis}). It is bound by {chosen.bound} "
+        f"({percent(chosen.compute_share, 0)} compute, "
+        f"{percent(chosen.communication_share, 0)} communication, "
+        f"{percent(chosen.data_share, 0)} waiting for data)."
+    )
+    if advice.stops_helping_at:
+        enough = device_count(advice.stops_helping_at, advice.device)
+        terminal.say(f"More than {enough} stop helping: no larger count is 10% faster.")
+    elif len(advice.choices) > 1:
+        terminal.say(f"More still help at {device_count(advice.choices[-1].gpus, advice.device)}.")
+    heading = devices_heading(advice.device)
+    counts = [f"{'> ' * (choice is chosen)}{choice.gpus}" for choice in advice.choices]
+    terminal.print_table(
+        [heading, "batch", "local\nbatch", "speed-up", "efficiency", "bound by", "basis"],
+        (
+            [
+                count,
+                f"{c.batch:,}",
+                f"{c.local_batch:,}" + f" x {c.passes}" * (c.passes > 1),
+                _with_interval(c.speedup, lambda times: f"{times:.1f}"),
+                _with_interval(c.efficiency, lambda share: percent(share, 0)),
+                c.bound.replace("communication", "comm.").replace(" loading", ""),
+                c.basis,
+            ]
+            for count, c in zip(counts, advice.choices, strict=True)
+        ),
+    )
+    terminal.print_table(
+        [heading, "time", "cost", "energy, kWh"],
+        (
+            [
+                count,
+                _with_interval(c.time_s, long_time),
+                _with_interval(c.cost, figure),
+                _with_interval(c.energy_kwh, figure),
+            ]
+            for count, c in zip(counts, advice.choices, strict=True)
+        ),
+    )
+    terminal.say("All figures are predicted. In brackets are their 90% intervals.")
+    terminal.print_notes("Assumed:", advice.assumptions)
+
+
+def _with_interval(estimate: Estimate | None, spell: Callable[[float], str]) -> str:
+    if estimate is None:
+        return ""
+    value, low, high = map(spell, (estimate.value, estimate.low, estimate.high))
+    unit = value.lstrip("0123456789.,")
+    if low.endswith(unit) and high.endswith(unit):
+        low, high = low.removesuffix(unit), high.removesuffix(unit)
+    return value if estimate.low == estimate.high else f"{value} ({low}-{high})"
