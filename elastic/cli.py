@@ -1,5 +1,6 @@
 """The `elastic` command."""
 
+import gc
 import io
 import os
 import signal
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from elastic import ElasticError, InputError, __version__
-from elastic.commands import advise, fit, plan, predict, profile, replay, show
+from elastic.commands import advise, fit, generate, plan, predict, profile, replay, show
 
 app = typer.Typer(
     add_completion=False,
@@ -25,6 +26,7 @@ for command in (
     plan.plan,
     advise.advise,
     replay.replay,
+    generate.generate,
 ):
     app.command()(command)
 
@@ -50,6 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Our matrices are small: more threads only spin, and take cores from whatever is being timed.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # a replay makes millions of short-lived tuples, and no cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -104,10 +104,10 @@ def test_an_unknown_profile_is_an_error_with_the_nearest_name(elastic, write, mi
 
 
 def test_a_logs_own_model_name_only_warns(elastic, write):
-    trace = write("t.csv", "submit_time,duration,gpus,model_name\n0,9,1,gpt2\n0,9,1,t4-ncf\n")
+    trace = write("t.csv", "submit_time,duration,gpus,model_name\n0,9,1,GPT-2\n0,9,1,t4-ncf\n")
     result = elastic("replay", trace, "--json")
     assert result.json["jobs_by_profile"] == {"a100-gpt2": 1, "t4-ncf": 1}
-    assert "1 jobs name a model that has no profile" in result.err
+    assert "The model of 1 job has no profile" in result.err
 
 
 def test_jobs_with_no_profile_draw_from_the_bundled_ones_by_seed(elastic, write):
@@ -116,7 +116,7 @@ def test_jobs_with_no_profile_draw_from_the_bundled_ones_by_seed(elastic, write)
     assert first == again
     assert first["jobs_by_profile"] != other["jobs_by_profile"]
     shown = elastic("replay", trace).out
-    assert "from the bundled profiles" in shown
+    assert "from the bundled GPU profiles" in shown
     assert f"the cluster has {first['gpus']}" in shown
 
 
@@ -172,3 +172,26 @@ def test_torch_is_imported_only_to_profile(write, arguments):
     imported = {line.rpartition("|")[2].strip() for line in stderr.splitlines()}
     assert "elastic.cli" in imported
     assert not imported & {"torch", "pynvml", "pandas"}
+
+
+def test_fit_passes_over_a_run_that_measured_nothing(elastic, write):
+    write("profiles/good.measurements.csv", TIMINGS)
+    write("profiles/none.measurements.json", '{"format_version": 1, "points": []}')
+    result = elastic("fit", "--json")
+    assert [profile["name"] for profile in result.json] == ["good"]
+    assert "none.measurements.json has no points" in result.err
+
+
+def test_fit_says_when_it_replaces_another_files_profile(elastic, write, mine):
+    assert "warning" not in elastic("fit", "mine.csv").err
+    assert "fitted from mine.csv" in elastic("fit", write("b.csv", TIMINGS), "--name", "mine").err
+
+
+def test_a_profile_may_be_given_by_its_path(elastic, mine):
+    assert len(elastic("predict", mine, "--at", "mine.csv", "--json").json) == 4
+
+
+def test_a_misspelt_optional_column_is_named(elastic, write):
+    trace = write("t.csv", "submit_time,duration,gpus,max_gpu,state\n0,9,1,1,done\n")
+    (warning,) = elastic("replay", trace, "--json").json["warnings"]
+    assert warning == "The column max_gpu is not used. If it is max_gpus, rename it."

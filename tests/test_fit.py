@@ -11,6 +11,7 @@ from toys import measurements
 from elastic import InputError
 from elastic.fit import fit
 from elastic.profiles import Failure, Measurements, Point, Profile, ProfileStore
+from elastic.profiles.profile import layout_of
 
 
 @pytest.mark.parametrize("sync", [True, False])
@@ -74,6 +75,13 @@ def test_memory_is_fitted_and_a_batch_that_failed_is_out_of_range():
     assert profile.memory.peak_bytes(64) == pytest.approx(1.64e9)
     assert profile.memory.model_copy(update={"capacity_bytes": 2.005e9}).largest_batch() == 100
     assert profile.local_range == (8, 32)
+
+
+def test_workers_that_slow_each_others_compute_are_not_taken_for_outliers():
+    rows = [(1, 1, 2, 1.0, 0), (1, 1, 8, 3.7, 0), (2, 1, 2, 2.3, 0.4), (2, 1, 8, 6.4, 0.3)]
+    profile = fit(measurements(rows))
+    at, _ = layout_of([1, 1, 2, 2], 1, [2, 8, 2, 8])
+    assert profile.model.times_s(at)[0] == pytest.approx([row[3] for row in rows], rel=0.06)
 
 
 def test_an_outlier_is_flagged_and_does_not_bend_the_fit():

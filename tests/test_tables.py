@@ -22,6 +22,8 @@ CLEAN = "job_id,submit_time,duration,gpus\na,0,1200.5,2\nb,60,30,1\n"
         CLEAN.replace("\n", "\n\n , ,,\n"),
         CLEAN + CLEAN.splitlines()[0],
         "Jobs, by submit_time\n\n# exported today\n" + CLEAN,
+        "# job_id,submit_time,duration,gpus,batch\n" + CLEAN,
+        "# " + CLEAN,
         "```csv\n" + CLEAN + "```\n",
         "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
         "Job ID,Submit Time (s),DURATION,NumGpus\na,0,1200.5,2\nb,60,30,1",
@@ -127,6 +129,9 @@ def test_input_past_a_limit_is_refused(write):
         read_trace("huge.csv")
 
 
-def test_spreadsheet_day_numbers_get_a_warning(write):
-    trace = read_trace(write("t.csv", "submit_time,duration,gpus\n45352.41,600,1\n45353.5,60,1\n"))
+@pytest.mark.parametrize("days", [(45352.41, 45353.5), (20240131, 20240201)])
+def test_day_numbers_get_a_warning(write, days):
+    trace = read_trace(
+        write("t.csv", "submit_time,duration,gpus\n{},600,1\n{},6,1\n".format(*days))
+    )
     assert "day numbers" in trace.warnings[0]

@@ -30,4 +30,5 @@ def save_toy_profiles(folder):
     # A sample at batch 400 is worth 1/2 in the first half of the work, and 4/5 in the second.
     phases = [NoiseScale(batches=(100, 400), scales=(scale, scale)) for scale in (200, 1100)]
     noise = NoiseTable(ends=(0.5, 1.0), phases=phases)
+    store.save(chatty.model_copy(update={"name": "chatty-noisy", "noise": noise}))
     store.save(store.load("linear").model_copy(update={"name": "noisy", "noise": noise}))

@@ -4,6 +4,9 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from elastic.commands import options
+from elastic.errors import InputError
+
+_MULTIPLES = {"k": "e3", "m": "e6", "b": "e9"}
 
 
 def fit(
@@ -30,8 +33,10 @@ def fit(
         ),
     ] = None,
     parameters: Annotated[
-        float | None,
-        Option(metavar="COUNT", help="The model's parameters, each with a 4-byte gradient."),
+        str | None,
+        Option(
+            metavar="COUNT", help="The model's parameters, as 25.6M. Each has a 4-byte gradient."
+        ),
     ] = None,
     gpus_per_node: Annotated[int | None, Option(help="For a table with no nodes column.")] = None,
     values: Annotated[
@@ -53,9 +58,10 @@ def fit(
         name=name,
         noise=noise,
         networks=network or (),
-        parameters=parameters,
+        parameters=None if parameters is None else _count(parameters),
         gpus_per_node=gpus_per_node,
         values=values,
+        on_warning=terminal.warn,
     )
     if as_json:
         terminal.print_json([summary(profile) for profile in fitted])
@@ -63,3 +69,11 @@ def fit(
         if not as_json:
             print_fit(profile)
         terminal.tell(f"Saved {ProfileStore(profiles).path(profile.name)}")
+
+
+def _count(text: str) -> float:
+    exponent = _MULTIPLES.get(text[-1:].lower())
+    try:
+        return float(text[:-1] + exponent if exponent else text)
+    except ValueError:
+        raise InputError(f"--parameters {text} is not a count. Write 25600000 or 25.6M.") from None

@@ -11,7 +11,14 @@ def replay(
     trace: Annotated[
         Path, Argument(metavar="TRACE", help="A CSV with at least submit_time, duration, gpus.")
     ],
-    policy: Annotated[str, Option(metavar="NAME", help="greedy or fifo.")] = "greedy",
+    policy: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="greedy, greedy-srpt, fifo, backfill, tiresias, optimus, dp, dp-fixed-batch, "
+            "or your own as module:Class.",
+        ),
+    ] = "greedy",
     gpus: Annotated[
         int | None, Option(show_default="from the trace's demand", help="The cluster's size.")
     ] = None,
@@ -68,7 +75,7 @@ def replay(
     for warning in outcome.warnings:
         terminal.warn(warning)
     for why, count in outcome.skipped_by_reason.items():
-        terminal.warn(f"{count:,} of {len(jobs):,} jobs were skipped: {why}.")
+        terminal.warn(f"Skipped {count:,} of {len(jobs):,} jobs: {why}.")
     if jobs_out:
         sched.write_jobs(outcome.jobs, jobs_out)
     if as_json:

@@ -13,8 +13,8 @@ from elastic.profiles.profile import Observation, Profile
 Bound: TypeAlias = Literal["compute", "communication", "data loading"]
 
 _DATA_BOUND_SHARE = 0.2
-# A local batch that is neither measured nor a power of two must be faster by this to be advised.
-_ODD_BATCH_PENALTY = 1.03
+# A power of two must beat a measured local batch by this, and any other batch must beat that.
+_WORTH_A_CHANGE = 1.025
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,16 @@ def best_run(
     if most > 10**12:
         raise InputError("A batch must be at most 10^12.")
     batches = batching.candidate_batches(np.array([gpus]), (least, most), local_range)[0]
-    plain = gpus * np.array([p.local_batch for p in profile.points] + [2**n for n in range(31)])
+    measured = gpus * np.array([point.local_batch for point in profile.points], dtype=np.int64)
+    plain = np.concatenate([measured, gpus * 2 ** np.arange(31)])
     batches = np.union1d(batches, plain[(least <= plain) & (plain <= most)])
     batches = batches[batching.is_runnable(batches, np.array(gpus), local_range)]
     if not batches.size:
         return None
     needed = samples * (noise.phase_costs(batches).sum(axis=0) if noise else 1.0)
     times_s = needed / profile.throughput(gpus, nodes, batches)
-    best = np.argmin(times_s * np.where(np.isin(batches, plain), 1, _ODD_BATCH_PENALTY))
+    oddness = 2 - np.isin(batches, plain) - np.isin(batches, measured)
+    best = np.argmin(times_s * _WORTH_A_CHANGE**oddness)
     batch, time_s = int(batches[best]), float(times_s[best])
 
     local_batch, passes = batching.split_batch(batch, gpus, local_range[1])

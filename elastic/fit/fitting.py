@@ -1,7 +1,9 @@
 """From measurements to a profile."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from elastic import __version__
 from elastic.errors import InputError
@@ -89,6 +91,7 @@ def fit_files(
     parameters: float | None = None,
     gpus_per_node: int | None = None,
     values: Speed | None = None,
+    on_warning: Callable[[str], None] = lambda message: None,
 ) -> list[Profile]:
     """Fit each file, or every measurement file in `profiles`, and save the profiles there.
 
@@ -114,19 +117,24 @@ def fit_files(
                 f"{by_name[chosen]} and {path} would both become {store.path(chosen)}. "
                 "Fit them one at a time, with --name."
             )
-    fitted = [
-        fit(
-            read_measurements(path, gpus_per_node=gpus_per_node, values=values),
-            name=chosen,
-            source=path.name,
-            noise=noise,
-            networks=networks,
-            parameters=parameters,
-        )
-        for chosen, path in by_name.items()
-    ]
+    fitted = []
+    for chosen, path in by_name.items():
+        measurements = read_measurements(path, gpus_per_node=gpus_per_node, values=values)
+        if not (measurements.points or files) and len(paths) > 1:
+            on_warning(f"{path} has no points, so it is passed over.")
+            continue
+        given: dict[str, Any] = {"noise": noise, "networks": networks, "parameters": parameters}
+        fitted.append(fit(measurements, name=chosen, source=path.name, **given))
     for profile in fitted:
+        with suppress(InputError):
+            if (old := Profile.load(store.path(profile.name)).source) != profile.source:
+                on_warning(f"This replaces the profile {profile.name} that was fitted from {old}.")
         store.save(profile)
+        if profile.validation and profile.validation.is_poor:
+            on_warning(
+                f"The points of {profile.name} predict each other poorly. "
+                "Measure more of them, on a machine that is doing nothing else."
+            )
     return fitted
 
 

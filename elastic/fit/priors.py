@@ -26,12 +26,14 @@ SCALE_WEIGHT_ROWS = 3.0
 def coefficient_prior(rows: Rows) -> tuple[Floats, Floats]:
     """Mean and standard deviation of each unconstrained coefficient (for a time, of its log)."""
     least, batch, inside, across = np.log(_magnitudes_s(rows))
+    # Only sync times can tell slower compute from communication.
+    split = (~np.isnan(rows.sync_s) & (rows.at.per_node > 1)).any()
     prior = Coefficients(
         launch_s=(least - 0.7, 1.0),
         fixed_s=(least - 1.0, 1.2),
         batch_s=(batch, 1.0),
         batch_exponent=(1.0, 0.1),
-        crowding_exponent=(0.0, 0.03),
+        crowding_exponent=(0.0, 0.3 if split else 0.03),
         straggler_exponent=(0.0, 0.015),
         node_ring_s=(inside - 1.0, 1.5),
         node_tree_s=(inside - 2.0, 1.5),

@@ -94,6 +94,14 @@ def open_images(source: Source, image_size: int, *, download: bool = False) -> A
         ]
     )
     if source.kind == _IMAGE_FOLDER:
-        return datasets.ImageFolder(source.root, transform=transform)
-    named = datasets.CIFAR100 if source.kind == "cifar100" else datasets.Food101
-    return named(source.root, transform=transform, download=download)
+        return datasets.ImageFolder(source.root, transform=transform, loader=_load_image)
+    if source.kind == "cifar100":
+        return datasets.CIFAR100(source.root, transform=transform, download=download)
+    return datasets.Food101(source.root, transform=transform, download=download, loader=_load_image)
+
+
+def _load_image(path: str) -> Any:
+    try:
+        return datasets.folder.default_loader(path)
+    except OSError:
+        raise OSError(f"{path} is not a readable image. Replace or delete it.") from None

@@ -21,8 +21,10 @@ def _end_with_parent(scratch: str) -> None:
 def _failure(error: Exception) -> Failed:
     from elastic.profiler.devices import is_out_of_memory
 
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    return Failed("out_of_memory" if is_out_of_memory(error) else "crash", summary[-1000:])
+    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+    # A data loader wraps its error in a traceback, whose last line is the cause.
+    summary = lines[-1] if "Original Traceback" in str(error) else lines[0]
+    return Failed("out_of_memory" if is_out_of_memory(error) else "crash", summary[:1000])
 
 
 def _serve(parent: Connection) -> None:

@@ -79,7 +79,7 @@ def _read_json(path: Path) -> Any:
             return json.load(stream)
         except json.JSONDecodeError as error:
             raise InputError(
-                f"{path}, line {error.lineno}: the JSON is truncated or damaged ({error.msg}). "
+                f"{path}, line {error.lineno}: the JSON is truncated or damaged. "
                 "Restore the file, or delete it and make it again."
             ) from None
 

@@ -20,6 +20,7 @@ from elastic.profiles.noise import NoiseTable
 from elastic.tables import Floats
 
 Z90 = 1.645
+_POOR_ERROR = 0.25
 _LEAST_EXPOSED = 0.1  # of an assumed all-reduce, when the backward pass hides all that it can
 _CHUNK_ROWS = 10_000  # derivatives take a few kB a row
 
@@ -65,6 +66,10 @@ class Validation(Record):
     folds: int
     mean_error: float
     worst_error: float
+
+    @property
+    def is_poor(self) -> bool:
+        return self.mean_error > _POOR_ERROR
 
 
 @dataclass(frozen=True)

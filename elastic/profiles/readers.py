@@ -18,8 +18,8 @@ _LEAST_STEP_S, _MOST_STEP_S = 1e-7, 1e7
 _WIDE_GPUS_PER_NODE = 8
 
 _CONFIGURATION = {
-    "gpus": ("gpu", "num_gpus", "num_gpu", "n_gpus", "num_replicas", "world_size"),
-    "nodes": ("num_nodes", "n_nodes", "nnodes"),
+    "gpus": ("gpu", "num_gpus", "num_gpu", "n_gpus", "gpu_count", "num_replicas", "world_size"),
+    "nodes": ("num_nodes", "n_nodes", "node_count", "nnodes"),
     "local_batch": ("local_batch_size", "local_bsz", "per_gpu_batch", "batch_per_gpu"),
     "batch": ("global_batch", "global_batch_size", "total_batch_size"),
     "batch_size": (),
@@ -76,7 +76,7 @@ def read_measurements(
         *(c.tolist() for c in columns.values()), *map(nan_as_none, extras.values()), strict=True
     )
     points = (Point(**dict(zip([*columns, *extras], row, strict=True))) for row in rows)
-    assumptions = []
+    assumptions = list(table.warnings)
     if table.labels[speed].lower() == "throughput":
         assumptions.append("The table's throughput is taken as samples a second over all GPUs.")
     return Measurements(name=name_of(path), points=tuple(points), assumptions=tuple(assumptions))

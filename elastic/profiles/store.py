@@ -34,7 +34,10 @@ class ProfileStore:
         return alike.pop() if len(alike) == 1 else None
 
     def load(self, name: str) -> Profile:
+        """By name, or by the path of its file."""
         found = self.find(name)
+        if found is None and name.lower().endswith(".json"):
+            return Profile.load(name)
         if found is None:
             raise InputError(f"{name!r} {self.explain_missing(name)}")
         folder = self.directory if found in self.own_names() else _BUNDLED

@@ -23,30 +23,36 @@ class ProgressDisplay(Observer):
             disable=not screen.is_terminal,
         )
         self._task = self.live.add_task("", total=None)
+        self._saved = 0
         self._device: Device | None = None
 
     def started(self, measurements: Measurements, budget_s: float | None) -> None:
         if setup := measurements.setup:
             self._device = setup.hardware.device
-            within = f", for up to about {budget_s:g} s" if budget_s else ""
-            terminal.tell(f"Profiling {describe(setup)}{within}.")
-        if count := len(measurements.points):
-            terminal.tell(f"Resuming, with {count} point{'s' * (count > 1)} already measured.")
+            within = f", with a budget of {budget_s:g} s" if budget_s else ""
+            self._tell(f"Profiling {describe(setup)}{within}.")
+        self._saved = len(measurements.points)
+        if count := self._saved:
+            self._tell(f"Resuming, with {count} point{'s' * (count > 1)} already measured.")
 
     def working(self, activity: str) -> None:
-        self.live.update(self._task, description=activity)
+        self.live.update(self._task, description=f"{self._saved} saved. {activity}")
 
     def measured(self, point: Point) -> None:
+        self._saved += 1
         speed = f"{short_time(point.step_time)} a step, {figure(point.samples_per_s)} samples/s"
-        terminal.tell(f"{self._where(point)}: {speed}")
+        self._tell(f"{self._where(point)}: {speed}")
         for warning in point.warnings:
-            terminal.warn(f"{self._where(point)}: {warning}")
+            self.warning(f"{self._where(point)}: {warning}")
 
     def failed(self, failure: Failure) -> None:
-        terminal.warn(f"{self._where(failure)}: {_cause(failure)}")
+        self.warning(f"{self._where(failure)}: {_cause(failure)}")
 
     def warning(self, message: str) -> None:
-        terminal.warn(message)
+        terminal.warn(message, self.live.console)
+
+    def _tell(self, text: str) -> None:
+        terminal.tell(text, screen=self.live.console)
 
     def _where(self, at: Point | Failure) -> str:
         return f"{device_count(at.gpus, self._device)}, batch {at.local_batch}"

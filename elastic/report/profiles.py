@@ -92,10 +92,8 @@ def print_fit(profile: Profile) -> None:
     else:
         terminal.say("Cross-validated error: unknown, since that takes three points or more.")
     if far := [f"({p.gpus}, {p.nodes}, {p.local_batch})" for p in points if p.outlier]:
-        terminal.say(
-            f"Outliers, where predictions follow the model and not the row: {len(far)}. As (gpus, "
-            f"nodes, local_batch): {', '.join(far[:10])}{', ...' * (len(far) > 10)}"
-        )
+        listed = ", ".join(far[:10]) + f", and {len(far) - 10} more" * (len(far) > 10)
+        terminal.say(f"Outliers (gpus, nodes, local batch), where the model is used: {listed}.")
     _print_other_models(profile)
     terminal.print_notes("Assumed:", profile.assumptions)
 

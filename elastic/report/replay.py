@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from elastic.report import terminal
-from elastic.report.units import long_time, percent
+from elastic.report.units import figure, long_time, percent
 from elastic.sched import Outcome
 
 
@@ -45,6 +45,10 @@ def print_outcome(outcome: Outcome) -> None:
         ("SJS efficiency", "" if m.sjs_efficiency is None else f"{m.sjs_efficiency:.3f}", ""),
         ("Drop ratio", percent(m.drop_ratio), ""),
         ("Restarts", f"{m.restarts:,}", ""),
+        ("Slowdown, median", figure(m.p50_slowdown), ""),
+        ("  99th percentile", figure(m.p99_slowdown), ""),
+        ("  worst", figure(m.max_slowdown), f"job {(m.worst_job or '')[:36]}"),
+        ("Deadlines met", f"{m.deadlines_met:,} of {m.deadlines:,}" if m.deadlines else "", ""),
     ]
     terminal.print_table(["", "", ""], (row for row in rows if row[1]), left=1)
     terminal.print_notes("Assumed:", outcome.assumptions)

@@ -29,14 +29,14 @@ def say(text: str, style: str = "") -> None:
     console().print(plain(text, style), soft_wrap=True)
 
 
-def tell(text: str, label: str = "", style: str = "") -> None:
-    """A line on standard error."""
+def tell(text: str, label: str = "", style: str = "", screen: Console | None = None) -> None:
+    """A line on standard error. Under a live display, give that display's `screen`."""
     line = Text.assemble((f"{label}: " if label else "", style), plain(text))
-    console(stderr=True).print(line, soft_wrap=True)
+    (screen or console(stderr=True)).print(line, soft_wrap=True)
 
 
-def warn(text: str) -> None:
-    tell(text, "warning", "yellow")
+def warn(text: str, screen: Console | None = None) -> None:
+    tell(text, "warning", "yellow", screen)
 
 
 def print_json(content: Any) -> None:

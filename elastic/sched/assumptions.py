@@ -7,24 +7,29 @@ import numpy as np
 from elastic.profiles.profile import Profile
 from elastic.sched.policy import Policy
 from elastic.sched.workload import Workload
+from elastic.traces.trace import job_count
 
 
 def assumptions_of(workload: Workload, profiles: Sequence[Profile], policy: Policy) -> list[str]:
     trace, rows, paces = workload.trace, workload.rows, workload.paces
     no_noise = [p.noise is None and p.request.min_batch < p.request.max_batch for p in paces]
     about_jobs = {
-        "give no batch. Each is assumed to fill its GPUs at its profile's largest local batch": (
-            trace.batch[rows] == 0
-        ),
-        "give no GPU range. An elastic policy may run them on any count that their batch allows": (
+        "No batch is given for {}. Each is assumed to fill its GPUs at its profile's largest "
+        "local batch": (trace.batch[rows] == 0),
+        "No GPU range is given for {}. Any count that suits the batch is allowed": (
             (trace.min_gpus[rows] == 0) & (trace.max_gpus[rows] == 0)
         ),
-        "have a batch range and no noise table. A sample is assumed to be worth the same at "
-        "every batch, which flatters large ones": np.array(no_noise, bool)[workload.pace_of_job],
+        "There is a batch range but no noise table for {}. A sample is assumed to be worth the "
+        "same at every batch, which flatters large ones": np.array(no_noise, bool)[
+            workload.pace_of_job
+        ],
     }
     about_profiles = {
         "Measured on CPU workers, and standing in for GPUs": [
             profile.name for profile in profiles if profile.device == "cpu"
+        ],
+        "Cross-validated error is over 25% in": [
+            p.name for p in profiles if p.validation and p.validation.is_poor
         ],
         "Communication inside a node is assumed, not measured, in": [
             profile.name for profile in profiles if profile.inside_node
@@ -33,7 +38,9 @@ def assumptions_of(workload: Workload, profiles: Sequence[Profile], policy: Poli
             profile.name for profile in profiles if profile.across_nodes
         ],
     }
-    said = [f"{jobs.sum():,} jobs {what}." for what, jobs in about_jobs.items() if jobs.any()]
+    said = [
+        what.format(job_count(jobs.sum())) + "." for what, jobs in about_jobs.items() if jobs.any()
+    ]
     said += [
         f"{what}: {', '.join(sorted(names))}." for what, names in about_profiles.items() if names
     ]

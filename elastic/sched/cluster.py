@@ -31,7 +31,7 @@ class Cluster:
         restart_delay_s: float,
         interval_s: float,
         admission: Admission,
-        remaining_samples: Callable[[Job], float] | None,
+        work_left: Callable[[Job], tuple[float, float]] | None,
     ) -> None:
         self.gpus = gpus
         self.gpus_per_node = gpus_per_node
@@ -45,7 +45,7 @@ class Cluster:
         """Jobs that finished since the last round. Their GPUs are already free."""
         self.rescaled: Sequence[Job] = ()
         """Running jobs whose `scaling` changed since the last round, as training went on."""
-        self._remaining_samples = remaining_samples
+        self._work_left = work_left
         self._nodes = Nodes(gpus, gpus_per_node)
         self._jobs: dict[Job, None] = {}
         self._before: dict[Job, tuple[int, Placement, int]] = {}
@@ -71,19 +71,34 @@ class Cluster:
 
     def remaining_samples(self, job: Job) -> float:
         """The work left, at the base batch. Only for a policy that sets `knows_lengths`."""
-        if self._remaining_samples is None:
-            raise PolicyError("Only a policy that sets knows_lengths = True may see the work left.")
-        return self._remaining_samples(job)
+        return self._told(job)[0]
+
+    def remaining_s(self, job: Job) -> float:
+        """The same, as seconds on the job's requested GPUs and batch."""
+        return self._told(job)[1]
+
+    def can_spread(self, gpus: int, nodes: int) -> bool:
+        """Whether that many free GPUs can be had on exactly that many nodes."""
+        return self._nodes.can_spread(gpus, nodes)
+
+    def is_free(self, placement: Placement) -> bool:
+        return all(self._nodes.free[node] >= gpus for node, gpus in placement)
 
     def run(
-        self, job: Job, gpus: int | Mapping[int, int], batch: int | None = None, *, reason: str
+        self,
+        job: Job,
+        gpus: int | Mapping[int, int],
+        batch: int | None = None,
+        *,
+        reason: str,
+        nodes: int | None = None,
     ) -> None:
         """Run a job on a count of GPUs, or on the GPUs given for each node.
 
-        A count that the job already holds keeps its placement; any other is packed onto the
-        fewest nodes. The batch stays as it is unless one is given.
+        A count is packed onto the fewest nodes, or spread over exactly `nodes`. If the job holds
+        that already, its placement is kept. The batch stays as it is unless one is given.
         """
-        nodes = self._nodes
+        pool = self._nodes
         if isinstance(gpus, int) or not isinstance(gpus, Mapping):
             placement, count = None, index(gpus)
         else:
@@ -95,19 +110,25 @@ class Cluster:
                 f"Job {job._job_id} cannot run batch {batch} on {count} GPUs. Keep to its "
                 f"{job._request}, and to its profile's local batches: see job.scaling.options."
             )
-        if count > nodes.total_free + job._gpus:
+        if count > pool.total_free + job._gpus:
             raise PolicyError(
                 f"Job {job._job_id} cannot have {count} GPUs: it holds {job._gpus}, and "
-                f"{nodes.total_free} are free. Shrink or preempt another job first."
+                f"{pool.total_free} are free. Shrink or preempt another job first."
             )
         self._touch(job, reason)
         if placement is not None:
-            nodes.release(job._placement)
-            nodes.take(placement)
+            pool.release(job._placement)
+            pool.take(placement)
             job._placement = placement
-        elif count != job._gpus:
-            nodes.release(job._placement)
-            job._placement = nodes.take_packed(count)
+        elif count != job._gpus or nodes not in (None, len(job._placement)):
+            pool.release(job._placement)
+            if nodes is None:
+                job._placement = pool.take_packed(count)
+            elif pool.can_spread(count, nodes):
+                job._placement = pool.take_spread(count, nodes)
+            else:
+                pool.take(job._placement)
+                raise PolicyError(f"Job {job._job_id} cannot have {count} GPUs on {nodes} nodes.")
         job._gpus, job._batch = count, batch
 
     def preempt(self, job: Job, *, reason: str) -> None:
@@ -121,6 +142,11 @@ class Cluster:
         if not time_s > self.now_s:
             raise PolicyError(f"Cannot wake at {time_s}: it is already {self.now_s}.")
         self._wake_s = min(self._wake_s, time_s)
+
+    def _told(self, job: Job) -> tuple[float, float]:
+        if self._work_left is None:
+            raise PolicyError("Only a policy that sets knows_lengths = True may see the work left.")
+        return self._work_left(job)
 
     def _touch(self, job: Job, reason: str) -> None:
         if job not in self._jobs:

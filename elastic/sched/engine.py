@@ -63,7 +63,7 @@ class Engine:
             restart_delay_s=restart_delay_s,
             interval_s=interval_s,
             admission=admission,
-            remaining_samples=self._remaining_samples if policy.knows_lengths else None,
+            work_left=self._work_left if policy.knows_lengths else None,
         )
 
     def run(self) -> None:
@@ -170,5 +170,5 @@ class Engine:
         reason = self._cluster._reasons[job]
         return Decision(now_s, job._job_id, job._placement, job._batch, local_batch, reason)
 
-    def _remaining_samples(self, job: Job) -> float:
-        return self._progress.remaining_samples(job, self._now_s)
+    def _work_left(self, job: Job) -> tuple[float, float]:
+        return self._progress.work_left(job, self._now_s)

@@ -39,6 +39,39 @@ class Nodes:
                 return tuple(taken)
             gpus -= count
 
+    def take_spread(self, gpus: int, count: int) -> Placement:
+        """Take GPUs on exactly `count` nodes, the fullest that will do. See `can_spread`."""
+        taken, set_aside = [], []
+        for left in range(count, 0, -1):
+            share = -(-gpus // left)
+            fitting = self._levels >> share
+            level = share + (fitting & -fitting).bit_length() - 1
+            nodes = self._nodes_at[level]
+            node = (nodes & -nodes).bit_length() - 1
+            held = level if level <= gpus - left else gpus - left + 1
+            taken.append((node, held))
+            gpus -= held
+            if held < level and left > 1:  # hide the rest, so that the node is not picked twice
+                set_aside.append((node, level - held))
+                held = level
+            self.add(node, -held)
+        for node, rest in set_aside:
+            self.add(node, rest)
+        taken.sort()
+        return tuple(taken)
+
+    def can_spread(self, gpus: int, count: int) -> bool:
+        """Whether `count` nodes each have a GPU free, and `gpus` between them."""
+        if count == 1:
+            return gpus > 0 and self._levels >> gpus != 0
+        levels, room, left = self._levels & ~1, 0, count
+        while levels:
+            level = levels.bit_length() - 1
+            if (nodes := self._nodes_at[level].bit_count()) >= left:
+                return 0 < count <= gpus <= room + level * left
+            room, left, levels = room + level * nodes, left - nodes, levels ^ (1 << level)
+        return False
+
     def take(self, placement: Placement) -> None:
         for node, count in placement:
             self.add(node, -count)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from elastic.sched.progress import SAME_TIME_S
 from elastic.tables import Floats, Ints
+
+_SHORTEST_JOB_S = 10.0  # or jobs that die at once would set every percentile of slowdown
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,13 @@ class Metrics:
     sjs_efficiency: float | None
     drop_ratio: float
     restarts: int
+    p50_slowdown: float | None
+    p95_slowdown: float | None
+    p99_slowdown: float | None
+    max_slowdown: float | None
+    worst_job: str | None
+    deadlines: int
+    deadlines_met: int
 
 
 def measure(jobs: JobResults, gpus: int) -> Metrics:
@@ -52,6 +62,7 @@ def measure(jobs: JobResults, gpus: int) -> Metrics:
     completed, dropped = int(done.sum()), int((arrived & ~done).sum())
     jct_s = (jobs.finish_time - jobs.submit_time)[done]
     queue_s = (jobs.start_time - jobs.submit_time)[done]
+    slowdown = jct_s / np.maximum(jobs.length_s[done], _SHORTEST_JOB_S)
     gpu_seconds = float(jobs.gpu_seconds.sum())
     makespan_s = 0.0
     if completed:
@@ -72,6 +83,13 @@ def measure(jobs: JobResults, gpus: int) -> Metrics:
         sjs_efficiency=_ratio(jobs.one_gpu_length_s[done].sum(), gpu_seconds),
         drop_ratio=_ratio(dropped, completed + dropped) or 0.0,
         restarts=int(jobs.restarts.sum()),
+        p50_slowdown=_percentile(slowdown, 50),
+        p95_slowdown=_percentile(slowdown, 95),
+        p99_slowdown=_percentile(slowdown, 99),
+        max_slowdown=_percentile(slowdown, 100),
+        worst_job=jobs.job_id[np.flatnonzero(done)[slowdown.argmax()]] if completed else None,
+        deadlines=int((arrived & ~np.isnan(jobs.deadline)).sum()),
+        deadlines_met=int((jobs.finish_time <= jobs.deadline + SAME_TIME_S).sum()),
     )
 
 

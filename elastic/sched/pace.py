@@ -73,7 +73,7 @@ class Pace:
         request = self.request
         if request.min_batch == request.max_batch:
             return self.sample_s(1, 1, request.batch)
-        batches, rates = (row[0] for row in self._predicted.menu_at(1, 1))
+        batches, rates = (row[0] for row in self._predicted.menu(((1, 1),)))
         batches = np.unique(batches[rates > 0] if rates.any() else request.batch)
         costs = self.noise.phase_costs(batches) if self.noise else np.ones((1, len(batches)))
         throughputs = [self._throughput(1, 1, batch) for batch in batches.tolist()]

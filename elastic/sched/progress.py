@@ -95,9 +95,12 @@ class Progress:
                 entered.append(job)
         return entered
 
-    def remaining_samples(self, job: Job, now_s: float) -> float:
-        samples = self._length_s[job._index] / self.paces[job._index].requested_sample_s
-        return samples * (1 - self._share_done(job, now_s))
+    def work_left(self, job: Job, now_s: float) -> tuple[float, float]:
+        """As samples, and as seconds at the job's request."""
+        pace, length_s = self.paces[job._index], self._length_s[job._index]
+        done = self._share_done(job, now_s)
+        elapsed = pace.course(pace.request.batch).time_share(done) if pace.noise else done
+        return length_s / pace.requested_sample_s * (1 - done), length_s * (1 - elapsed)
 
     def _share_done(self, job: Job, now_s: float) -> float:
         stint = self._stints.get(job)

@@ -1,7 +1,7 @@
 """What a policy may know of a job's speed: the profile's predictions, within the job's ranges."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -9,6 +9,9 @@ from elastic.profiles import batching
 from elastic.profiles.noise import NoiseScale
 from elastic.profiles.profile import Profile
 from elastic.tables import Floats, Ints
+
+Layouts: TypeAlias = tuple[tuple[int, int], ...]
+"""Pairs of a GPU count and a node count."""
 
 
 class Request(NamedTuple):
@@ -37,12 +40,12 @@ class Throughputs:
 
     def __init__(self, request: Request, profile: Profile, gpus_per_node: int) -> None:
         self.request = request
-        self.gpus_per_node = gpus_per_node
         self.local_range = profile.local_range
+        self._gpus_per_node = gpus_per_node
         # With the noise table, a job's noise scale would tell how far along the job is.
         self._profile = profile.model_copy(update={"noise": None})
         self._exact: dict[tuple[int, int, int], float] = {}
-        self._menus: dict[tuple[int, int], tuple[Ints, Floats]] = {}
+        self._menus: dict[Layouts, tuple[Ints, Floats]] = {}
 
     def at(self, gpus: int, nodes: int, batch: int) -> float:
         key = gpus, nodes, batch
@@ -50,28 +53,28 @@ class Throughputs:
             self._exact[key] = float(self._profile.throughput(gpus, nodes, batch))
         return self._exact[key]
 
-    def menu_at(self, gpus: int, nodes: int) -> tuple[Ints, Floats]:
-        if (gpus, nodes) not in self._menus:
-            self._menus[gpus, nodes] = self._menu(np.array([gpus]), np.array([nodes]))
-        return self._menus[gpus, nodes]
+    def menu(self, layouts: Layouts) -> tuple[Ints, Floats]:
+        """Candidate batches, a row for each layout, and their throughput: 0 if not allowed."""
+        if layouts not in self._menus:
+            request, (gpus, nodes) = self.request, np.array(layouts).T[:, :, None]
+            batch_range = request.min_batch, request.max_batch
+            batches = batching.candidate_batches(gpus[:, 0], batch_range, self.local_range)
+            if request.min_batch < request.max_batch:
+                batches = np.hstack([batches, np.full_like(gpus, request.batch)])
+            allowed = batching.is_runnable(batches, gpus, self.local_range)
+            allowed |= (gpus == request.gpus) & (batches == request.batch)
+            self._menus[layouts] = batches, allowed * self._profile.throughput(gpus, nodes, batches)
+        return self._menus[layouts]
 
     @cached_property
-    def packed(self) -> tuple[Ints, Ints, Ints, Floats]:
-        """Every allowed GPU count with its fewest nodes, and the menu for each."""
-        gpus = np.arange(self.request.min_gpus, self.request.max_gpus + 1)
-        nodes = -(-gpus // self.gpus_per_node)
-        return gpus, nodes, *self._menu(gpus, nodes)
+    def packed(self) -> Layouts:
+        counts = range(self.request.min_gpus, self.request.max_gpus + 1)
+        return tuple((gpus, -(-gpus // self._gpus_per_node)) for gpus in counts)
 
-    def _menu(self, gpus: Ints, nodes: Ints) -> tuple[Ints, Floats]:
-        """Candidate batches, a row for each GPU count, and their throughput: 0 if not allowed."""
-        request, counts = self.request, gpus[:, None]
-        batch_range = request.min_batch, request.max_batch
-        batches = batching.candidate_batches(gpus, batch_range, self.local_range)
-        if request.min_batch < request.max_batch:
-            batches = np.hstack([batches, np.full_like(counts, request.batch)])
-        allowed = batching.is_runnable(batches, counts, self.local_range)
-        allowed |= (counts == request.gpus) & (batches == request.batch)
-        return batches, allowed * self._profile.throughput(counts, nodes[:, None], batches)
+    @cached_property
+    def at_fixed_batch(self) -> "Throughputs":
+        request = self.request._replace(min_batch=self.request.batch, max_batch=self.request.batch)
+        return Throughputs(request, self._profile, self._gpus_per_node)
 
 
 class Scaling:
@@ -83,13 +86,13 @@ class Scaling:
         self._throughputs = throughputs
         self._noise = noise
         self._base_batch = base_batch
-        self._best: dict[tuple[int, int], Option | None] = {}
 
     def allows(self, gpus: int, batch: int) -> bool:
         """Whether this is the job's request, or else within its ranges and its profile's."""
-        request, (least, most) = self._throughputs.request, self._throughputs.local_range
+        request = self._throughputs.request
         if gpus == request.gpus and batch == request.batch:
             return True
+        least, most = self._throughputs.local_range
         return (
             request.min_gpus <= gpus <= min(request.max_gpus, batch)
             and request.min_batch <= batch <= request.max_batch
@@ -103,25 +106,35 @@ class Scaling:
             return throughput
         return throughput * float(self._noise.efficiency(batch, self._base_batch))
 
-    def best(self, gpus: int, nodes: int) -> Option | None:
-        """The best allowed batch on these GPUs, or None if the job cannot use that many."""
-        if (gpus, nodes) not in self._best:
-            request = self._throughputs.request
-            options = []
-            if request.min_gpus <= gpus <= request.max_gpus:
-                menu = self._throughputs.menu_at(gpus, nodes)
-                options = self._options(np.array([gpus]), np.array([nodes]), *menu)
-            self._best[gpus, nodes] = options[0] if options else None
-        return self._best[gpus, nodes]
-
     @cached_property
     def options(self) -> tuple[Option, ...]:
         """Each GPU count that the job can use, rising, at its best batch on the fewest nodes."""
-        return tuple(self._options(*self._throughputs.packed))
+        return self.options_on(self._throughputs.packed)
 
-    def _options(self, gpus: Ints, nodes: Ints, batches: Ints, rates: Floats) -> list[Option]:
+    def options_on(self, layouts: Layouts) -> tuple[Option, ...]:
+        """The best allowed batch for each (gpus, nodes), less those that the job cannot use."""
+        request = self._throughputs.request
+        return tuple(
+            option
+            for option in self._best_on(layouts)
+            if option.goodput and request.min_gpus <= option.gpus <= request.max_gpus
+        )
+
+    @cached_property
+    def one_gpu_goodput(self) -> float:
+        """At the best allowed batch, even if the job may not run on one GPU: the unit of speed."""
+        (alone,) = self._best_on(((1, 1),))
+        return alone.goodput or self.goodput(1, 1, self._throughputs.request.batch)
+
+    @cached_property
+    def at_fixed_batch(self) -> "Scaling":
+        """The same, if the job had to keep its requested batch."""
+        return Scaling(self._throughputs.at_fixed_batch, self._noise, self._base_batch)
+
+    def _best_on(self, layouts: Layouts) -> list[Option]:
+        batches, rates = self._throughputs.menu(layouts)
         if self._noise is not None:
             rates = rates * self._noise.efficiency(batches, self._base_batch)
-        best = np.arange(len(gpus)), rates.argmax(axis=1)
-        columns = (column.tolist() for column in (gpus, nodes, batches[best], rates[best]))
-        return [Option(*row) for row in zip(*columns, strict=True) if row[-1] > 0]
+        best = np.arange(len(layouts)), rates.argmax(axis=1)
+        rows = zip(layouts, batches[best].tolist(), rates[best].tolist(), strict=True)
+        return [Option(gpus, nodes, batch, goodput) for (gpus, nodes), batch, goodput in rows]

@@ -2,5 +2,6 @@
 
 from elastic.tables.layout import read_table
 from elastic.tables.table import Floats, Ints, Table, nan_as_none
+from elastic.tables.writer import write_table
 
-__all__ = ["Floats", "Ints", "Table", "nan_as_none", "read_table"]
+__all__ = ["Floats", "Ints", "Table", "nan_as_none", "read_table", "write_table"]

@@ -61,7 +61,7 @@ def _parse_number(row: int, cell: str, file_mark: str | None) -> float:
     }
     values = set(readings.values())
     if not values:
-        raise CellError(row, "is not a number. Write digits only, with no unit.")
+        raise CellError(row, "is not a number. Write it with no unit, and a time in seconds.")
     if len(values) == 1:
         return values.pop()
     if file_mark is None:

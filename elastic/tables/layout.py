@@ -5,6 +5,7 @@ import re
 import unicodedata
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from itertools import chain, islice
 from pathlib import Path
 
@@ -54,7 +55,24 @@ def read_table(
     if len(lines) > max_rows:
         raise InputError(f"{path}: over the limit of {max_rows:,} rows. Split the file.")
     labels = {name: header[at].strip() for name, at in positions.items()}
-    return Table(path, separator, header, labels, columns, lines)
+    warnings = tuple(_near_misses(header, positions, spellings))
+    return Table(path, separator, header, labels, columns, lines, warnings)
+
+
+def _near_misses(
+    header: Sequence[str], positions: Mapping[str, int], spellings: Mapping[str, Sequence[str]]
+) -> Iterator[str]:
+    """A misspelt optional column would otherwise change the result without a word."""
+    absent = {
+        name: ours
+        for ours in spellings
+        if ours not in positions
+        for name in (ours, *spellings[ours])
+    }
+    for at, cell in enumerate(header):
+        close = get_close_matches(_plain(cell), absent, n=1, cutoff=0.85)
+        if close and at not in positions.values():
+            yield f"The column {cell.strip()} is not used. If it is {absent[close[0]]}, rename it."
 
 
 def _plain(name: str) -> str:
@@ -75,7 +93,13 @@ def _find_header(
         if line.strip()
         for separator in _SEPARATORS
     )
-    return max(readings, key=lambda r: (len(known & set(map(_plain, r[2]))), len(r[2]) > 1))
+
+    def merit(reading: tuple[int, str, list[str]]) -> tuple[bool, int, bool]:
+        cells = reading[2]
+        found = len(known & set(map(_plain, cells)))
+        return found > 1 and not cells[0].startswith("#"), found, len(cells) > 1
+
+    return max(readings, key=merit)
 
 
 def _locate(

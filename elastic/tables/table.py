@@ -36,6 +36,7 @@ class Table:
     """Our name for a column -> the file's."""
     columns: dict[str, list[str]]
     lines: Sequence[int]
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -51,7 +52,7 @@ class Table:
             found = ", ".join(name.strip() for name in self.header if name.strip())
             raise InputError(
                 f"{self.path}: no column {', and no column '.join(missing)}. "
-                f"The header has: {found[:300]}. Add or rename a column."
+                f"The header has: {found[:300]}. Add or rename a column; times must be in seconds."
             )
         if not len(self):
             raise InputError(f"{self.path}: there are no rows below the header. Add some.")

@@ -1,6 +1,8 @@
-"""Job logs."""
+"""Job logs in, and generated workloads out."""
 
+from elastic.traces.generator import generate
 from elastic.traces.reader import read_trace, trace_from_columns
 from elastic.traces.trace import Trace
+from elastic.traces.writer import write_trace
 
-__all__ = ["Trace", "read_trace", "trace_from_columns"]
+__all__ = ["Trace", "generate", "read_trace", "trace_from_columns", "write_trace"]

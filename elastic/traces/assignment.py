@@ -11,9 +11,9 @@ from elastic.errors import InputError
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import ProfileStore
 from elastic.tables import Ints
-from elastic.traces.trace import Trace
+from elastic.traces.trace import Trace, job_count
 
-_NAMES_SHOWN = 5
+_NAMES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Assignment:
 def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
     """A job that names no profile draws one, evenly, from the user's own or else the bundled."""
     own = store.own_names()
-    pool = own or store.bundled_names()
+    pool = own or [name for name in store.bundled_names() if store.load(name).device != "cpu"]
     named = {name: _named(trace, store, name) for name in dict.fromkeys(trace.profile) if name}
     models = Counter(
         m for m, name in zip(trace.model, trace.profile, strict=True) if m and not name
@@ -50,18 +50,21 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
 
     assumptions, warnings = [], []
     if drawn:
-        whose = f"your profiles in {store.directory}" if own else "the bundled profiles"
+        whose = (
+            "your own" if own else f"the bundled GPU profiles, since {store.directory}/ has none"
+        )
         assumptions.append(
-            f"{drawn:,} jobs name no profile. Each is assumed to scale like one drawn evenly "
-            f"(seed {seed}) from {whose}: {', '.join(pool)}."
+            f"No profile is named for {job_count(drawn)}. Each is assumed to scale like one drawn "
+            f"evenly (seed {seed}) from {whose}: {', '.join(pool)}."
         )
     if stand_ins:
-        pairs = [f"{model} as {name}" for model, name in stand_ins.items()]
+        pairs = [f"{model} like {name}" for model, name in stand_ins.items()]
         more = f", and {len(pairs) - _NAMES_SHOWN:,} more" if len(pairs) > _NAMES_SHOWN else ""
+        assumptions.append(f"Models are assumed to scale: {', '.join(pairs[:_NAMES_SHOWN])}{more}.")
         warnings.append(
-            f"{sum(models[model] for model in stand_ins):,} jobs name a model that has no profile. "
-            f"Assumed instead: {', '.join(pairs[:_NAMES_SHOWN])}{more}. "
-            "Fit a profile under the model's name to replace one."
+            f"The model of {job_count(sum(models[model] for model in stand_ins))} has no profile, "
+            f"so one is assumed: {', '.join(list(stand_ins)[:_NAMES_SHOWN])}{more}. "
+            "Fit a profile under the model's name to replace it."
         )
     return Assignment(
         [store.load(name) for name in places], np.array(of_job), assumptions, warnings
@@ -79,6 +82,11 @@ def _named(trace: Trace, store: ProfileStore, name: str) -> str:
 
 def _stand_in(model: str, pool: list[str], seed: int) -> str:
     """One profile for all of a model's jobs, with the model in its name if the pool has one."""
-    model = model.casefold()
-    choices = [name for name in pool if model in re.split(r"[-_ ]", name.casefold())] or pool
+    model = re.sub(r"[\W_]", "", model.casefold())
+
+    def is_named(profile: str) -> bool:
+        words = re.split(r"[\W_]", profile.casefold())
+        return any(len(word) > 2 and model.startswith(word) for word in words)
+
+    choices = list(filter(is_named, pool)) or pool
     return choices[zlib.crc32(f"{seed} {model}".encode()) % len(choices)]

@@ -19,7 +19,7 @@ _COLUMNS = {
     "submit_time": ("submission_time", "submit", "arrival_time"),
     "duration": ("run_time", "runtime"),
     "samples": (),
-    "gpus": ("num_gpu", "num_gpus", "gpu_num", "n_gpus", "gpu"),
+    "gpus": ("num_gpu", "num_gpus", "gpu_num", "n_gpus", "gpu_count", "gpu"),
     "batch": ("batch_size", "global_batch", "global_batch_size"),
     "profile": (),
     "model": ("model_name", "application"),
@@ -30,6 +30,7 @@ _COLUMNS = {
     "deadline": (),
 }
 _SPREADSHEET_DAYS = (36_526, 73_050)  # the years 2000 to 2099
+_COMPACT_DATES = (2000_01_01, 2099_12_31)
 
 
 def read_trace(path: StrPath) -> Trace:
@@ -61,13 +62,13 @@ def _trace_of(table: Table) -> Trace:
     min_batch, max_batch = _range(table, "batch", batch)
     job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
 
-    warnings = []
+    warnings = list(table.warnings)
     if repeats := len(job_ids) - len(set(job_ids)):
-        warnings.append(f"{repeats:,} rows repeat a job_id. Each row is replayed as its own job.")
+        warnings.append(f"{repeats:,} of the rows repeat a job_id. Each is a job of its own.")
     if _looks_like_days(submit_s, duration_s):
         warnings.append(
-            "submit_time is read as seconds, but it looks like spreadsheet day numbers. "
-            "If so, format that column as dates and save the file again."
+            "submit_time is read as seconds, but it looks like day numbers. "
+            "If so, write them as 2024-01-31 13:45:00."
         )
     return Trace(
         source=str(table.path),
@@ -132,6 +133,8 @@ def _range(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
 
 def _looks_like_days(submit_s: Floats, duration_s: Floats) -> bool:
     first, last = submit_s.min(), submit_s.max()
+    if _COMPACT_DATES[0] <= first <= last <= _COMPACT_DATES[1]:
+        return bool(((submit_s % 100 <= 31) & (submit_s % 10_000 <= 1231)).all())
     return bool(
         _SPREADSHEET_DAYS[0] <= first < last <= _SPREADSHEET_DAYS[1]
         and (submit_s % 1 > 0).any()

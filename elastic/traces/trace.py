@@ -34,3 +34,7 @@ class Trace:
 
     def __len__(self) -> int:
         return len(self.job_id)
+
+
+def job_count(count: int) -> str:
+    return f"{count:,} job{'' if count == 1 else 's'}"

@@ -59,6 +59,14 @@ def test_any_image_folder_loads(food101):
         assert (source.name, len(datasets.open_images(source, 32))) == ("images", 6)
 
 
+def test_a_damaged_image_is_named(food101):
+    images = food101 / "food-101" / "images"
+    damaged = images / "pho" / "0.jpg"
+    damaged.write_bytes(damaged.read_bytes()[:-30])
+    with pytest.raises(OSError, match=r"pho/0\.jpg is not a readable image"):
+        datasets.open_images(datasets.locate(str(images), None, download=False), 32)[0]
+
+
 def test_cifar100_loads_and_is_resized_for_alexnet(monkeypatch, write):
     class Unchecked(torchvision.datasets.CIFAR100):
         def _check_integrity(self):

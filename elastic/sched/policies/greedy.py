@@ -1,114 +1,115 @@
-"""GPUs by marginal weighted goodput, net of restart cost. It never sees a job's length."""
+"""GPUs by marginal weighted goodput, net of restart cost. docs/policies.md explains it."""
 
+import math
+from bisect import bisect_right
+from collections import defaultdict
 from heapq import heappop, heappush
-from typing import NamedTuple, cast
 
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.market import Bidder, Market
+from elastic.sched.policies.contender import Contender
+from elastic.sched.policies.curves import Curve, curve_of
+from elastic.sched.policies.lifetimes import PRIORITY_EXPONENT, Lifetimes
+from elastic.sched.policies.market import Market
 from elastic.sched.policy import Policy
 from elastic.sched.scaling import Scaling
 
-_PRIORITY_EXPONENT = 0.45
-_NEW_JOB_S = 600.0
-_HORIZON_S = 900.0
-_PATIENCE_S = 4 * 3600.0
-_LEAST_GAIN = 1.02
-
-
-class _Curve(NamedTuple):
-    """The GPU counts worth having, and their speed in units of the smallest count's one GPU."""
-
-    counts: list[int]
-    speeds: list[float]
-    unit_goodput: float
-
-
-class _Entry(Bidder):
-    __slots__ = ("job", "review_s", "since_s", "speed", "work_s")
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job.index)
-        self.job = job
-        self.work_s = self.speed = self.review_s = 0.0
-        self.since_s = job.submit_s
+_LEAST_LEFT_S = 60.0
+_SHORTEST_RUN_S = 60.0  # no job bids for a speed at which it would be over in less
+_HORIZON_S = 300.0  # the longest that a new placement is counted on to repay its restart
+_WORTH_A_MOVE = 1.1
+_START_BONUS = 5.0  # as a speed-up: running at all is worth much more than one more GPU
+_HEADROOM_SHARE = 0.04
 
 
 class Greedy(Policy):
     event_driven = True
 
     def __init__(self) -> None:
-        self._market = Market()
-        self._entries: dict[Job, _Entry] = {}
-        self._reviews: list[tuple[float, int, _Entry]] = []
-        self._curves: dict[Scaling, _Curve] = {}
+        self._market: Market[Contender] | None = None
+        self._contenders: dict[Job, Contender] = {}
+        self._reviews: list[tuple[float, int, Contender]] = []
+        self._curves: dict[Scaling, Curve] = {}
+        self._lifetimes: dict[str, Lifetimes] = defaultdict(Lifetimes)
+
+    def work_left_s(self, contender: Contender, cluster: Cluster) -> float:
+        """In one-GPU seconds: a guess from how far jobs of this profile have got before."""
+        return contender.lifetimes.left_s(contender.bin)
 
     def schedule(self, cluster: Cluster) -> None:
-        entries, reviews = self._entries, self._reviews
-        for job in cluster.departed:
-            self._forget(job)
-        for job in cluster.arrived:
-            entries[job] = _Entry(job)
-            self._appraise(entries[job], cluster)
-        while reviews and reviews[0][0] <= cluster.now_s:
-            due_s, _, entry = heappop(reviews)
-            if entry.review_s == due_s:
-                self._appraise(entry, cluster)
+        if self._market is None:
+            nodes = int(_HEADROOM_SHARE * cluster.gpus / cluster.gpus_per_node)
+            self._market = Market(headroom=nodes * cluster.gpus_per_node)
+        market, contenders, reviews = self._market, self._contenders, self._reviews
 
-        traded = cast("list[_Entry]", self._market.trade(cluster.free_gpus))
-        self._place([entry for entry in traded if entry.gpus != entry.held], cluster)
+        for job in cluster.departed:
+            finished = self._forget(job, market)
+            finished.account(job.placed_s)
+            finished.lifetimes.end(finished.bin)
+        for job in cluster.arrived:
+            contenders[job] = Contender(job, self._lifetimes[job.request.profile])
+            self._appraise(contenders[job], cluster, market)
+        for job in cluster.rescaled:
+            contenders[job].retune(cluster)
+            self._appraise(contenders[job], cluster, market)
+        while reviews and reviews[0][0] <= cluster.now_s:
+            due_s, _, contender = heappop(reviews)
+            if contender.review_s == due_s:
+                self._appraise(contender, cluster, market)
+
+        if changed := market.trade(cluster.free_gpus):
+            self._place(changed, cluster, market)
         if cluster.admission == "drop":
             for job in cluster.arrived:
                 if not job.gpus:
-                    self._forget(job)
+                    self._forget(job, market)
         while reviews and reviews[0][0] != reviews[0][2].review_s:
             heappop(reviews)
         if reviews:
             cluster.wake_at(reviews[0][0])
 
-    def _forget(self, job: Job) -> None:
-        entry = self._entries.pop(job)
-        entry.review_s = -1e300
-        self._market.withdraw(entry)
+    def _place(self, changed: list[Contender], cluster: Cluster, market: Market[Contender]) -> None:
+        changed.sort(key=lambda contender: -contender.move_weight)
+        before = [contender.job.placement for contender in changed]
+        for contender in changed:
+            if contender.held:
+                cluster.preempt(contender.job, reason="other jobs gain more from its GPUs")
+        for contender, old in zip(changed, before, strict=True):
+            if contender.gpus:
+                contender.place(cluster, old)
+            self._appraise(contender, cluster, market)
 
-    def _place(self, changed: list[_Entry], cluster: Cluster) -> None:
-        for entry in changed:
-            cluster.preempt(entry.job, reason="other jobs gain more from its GPUs")
-        for entry in sorted(changed, key=lambda entry: -entry.gpus):
-            job = entry.job
-            if entry.gpus:
-                option = job.scaling.best(entry.gpus, -(-entry.gpus // cluster.gpus_per_node))
-                assert option
-                cluster.run(job, entry.gpus, option.batch, reason="best marginal goodput")
-            self._appraise(entry, cluster)
+    def _appraise(self, contender: Contender, cluster: Cluster, market: Market[Contender]) -> None:
+        """Work out anew what GPUs are worth to a job, and when to look at it again."""
+        job, now_s, delay_s = contender.job, cluster.now_s, cluster.restart_delay_s
+        gpus, scaling = job.gpus, job.scaling
+        if (curve := self._curves.get(scaling)) is None:
+            curve = self._curves[scaling] = curve_of(job, cluster.gpus, cluster.gpus_per_node)
+        contender.counts, contender.speeds, contender.layouts = curve
+        contender.account(now_s)
+        left_s = _LEAST_LEFT_S + self.work_left_s(contender, cluster)
+        contender.useful = bisect_right(curve.speeds, left_s / _SHORTEST_RUN_S) or 1
+        weight = left_s**-PRIORITY_EXPONENT
 
-    def _appraise(self, entry: _Entry, cluster: Cluster) -> None:
-        job, now_s, delay_s = entry.job, cluster.now_s, cluster.restart_delay_s
-        entry.work_s += entry.speed * (now_s - entry.since_s)
-        entry.since_s = now_s
-        entry.counts, entry.speeds, unit = self._curve(job.scaling)
-        entry.held = entry.gpus = job.gpus
-        entry.speed = 0.0
-        if job.gpus:
-            entry.speed = job.scaling.goodput(job.gpus, len(job.placement), job.batch) / unit
-        left_s = _NEW_JOB_S + entry.work_s
-        weight = left_s**-_PRIORITY_EXPONENT * (1 + (now_s - job.submit_s) / _PATIENCE_S) ** 0.5
-        horizon_s = min(_HORIZON_S, left_s / max(1.0, entry.speed))
-        restart_share = delay_s / (delay_s + horizon_s)
-        entry.keep_value = weight * (entry.speed or -0.5)
-        entry.move_weight = weight * (1 - restart_share) / _LEAST_GAIN
-        entry.stop_value = -weight * (0.5 + entry.speed * restart_share)
-        self._market.quote(entry)
-        entry.review_s = now_s + max(_NEW_JOB_S, now_s - job.submit_s)
-        heappush(self._reviews, (entry.review_s, job.index, entry))
+        if gpus:
+            contender.since_s = max(now_s, job.placed_s + delay_s)
+            speed = scaling.goodput(gpus, len(job.placement), job.batch) / scaling.one_gpu_goodput
+            lost = delay_s / (delay_s + min(_HORIZON_S, left_s / speed))
+        else:
+            speed = lost = 0.0
+        urgency, review_s = contender.urgency(now_s, delay_s)
+        contender.held, contender.speed = gpus, speed
+        contender.keep_value = weight * speed
+        contender.move_weight = weight * (1 - lost) / _WORTH_A_MOVE
+        contender.stop_value = -weight * (_START_BONUS + speed * lost) - urgency
+        contender.settle(gpus)
+        market.quote(contender)
+        if not now_s < contender.review_s <= review_s:
+            contender.review_s = review_s
+            heappush(self._reviews, (review_s, contender.order, contender))
 
-    def _curve(self, scaling: Scaling) -> _Curve:
-        if scaling not in self._curves:
-            first = scaling.options[0]
-            curve = self._curves[scaling] = _Curve([], [], first.goodput / first.gpus)
-            for option in scaling.options:
-                speed = option.goodput / curve.unit_goodput
-                if not curve.speeds or speed > _LEAST_GAIN * curve.speeds[-1]:
-                    curve.counts.append(option.gpus)
-                    curve.speeds.append(speed)
-        return self._curves[scaling]
+    def _forget(self, job: Job, market: Market[Contender]) -> Contender:
+        contender = self._contenders.pop(job)
+        contender.review_s = -math.inf
+        market.withdraw(contender)
+        return contender

@@ -1,0 +1,101 @@
+"""Whole `elastic replay` processes, timed beside a plain SimPy FIFO replay in the same run."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from pollux_workloads import prepare, workload
+from public_data import POLLUX_MODELS, rows
+
+from elastic.traces import write_trace
+
+SIMPY = [sys.executable, str(Path(__file__).resolve().with_name("simpy_fifo.py"))]
+REPLAY = [sys.executable, "-m", "elastic", "replay", "--json"]
+
+
+def measure(*command):
+    """Wall seconds and peak resident GB of one process."""
+    began_s = time.perf_counter()
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"failed: {command}")
+    return time.perf_counter() - began_s, usage.ru_maxrss / (
+        1e9 if sys.platform == "darwin" else 1e6
+    )
+
+
+def beside_simpy(title, philly, gpus, arguments, repeats):
+    """SimPy runs before and after each repeat, since a machine's speed drifts."""
+    baseline_s, ours_s = [measure(*SIMPY, philly, gpus)[0]], []
+    for _ in range(repeats):
+        ours_s.append(measure(*REPLAY, *arguments)[0])
+        baseline_s.append(measure(*SIMPY, philly, gpus)[0])
+    ours, baseline = statistics.median(ours_s), statistics.median(baseline_s)
+    print(f"| {title} | {ours / baseline:.2f}× | {ours:.1f} | {baseline:.1f} |", flush=True)
+
+
+def repeated(philly, path, copies, jobs_a_copy):
+    """The log's first jobs over and over, each copy starting as the last one's arrivals end."""
+    jobs = rows(philly)[:jobs_a_copy]
+    times_s = [int(job["submit_time"]) for job in jobs]
+    with path.open("w") as stream:
+        stream.write("submit_time,run_time,gpu_num\n")
+        for copy in range(copies):
+            shift_s = copy * (max(times_s) - min(times_s))
+            for job, time_s in zip(jobs, times_s, strict=True):
+                stream.write(f"{time_s + shift_s},{job['run_time']},{job['gpu_num']}\n")
+    return path
+
+
+def pollux_arguments(upstream, folder):
+    facts = {model: prepare(upstream, model, folder) for model in POLLUX_MODELS}
+    with (folder / "pollux.csv").open("w") as stream:
+        write_trace(workload(upstream / "workloads" / "workload-1.csv", facts), stream)
+    cluster = "--gpus", 64, "--gpus-per-node", 4, "--interval", 60
+    tables = "--profiles", folder / "profiles", "--truth", folder / "truth"
+    return folder / "pollux.csv", *cluster, *tables
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument(
+        "--part", choices=["simpy", "growth"], nargs="+", default=["simpy", "growth"]
+    )
+    options = parser.parse_args()
+    philly = options.data / "traces" / "philly-attempts.csv"
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        bundled = "--profiles", folder / "none"
+        if "simpy" in options.part:
+            print("| Replay | Time over SimPy's | Ours, s | SimPy, s |\n|---|---|---|---|")
+            for gpus in (1536, 1024):
+                for policy, repeats in (("fifo", 3), ("greedy", 1)):
+                    arguments = philly, "--gpus", gpus, "--policy", policy, *bundled
+                    beside_simpy(
+                        f"Philly, {gpus:,} GPUs, `{policy}`", philly, gpus, arguments, repeats
+                    )
+            arguments = pollux_arguments(options.data / "pollux" / "upstream", folder)
+            beside_simpy("Pollux workload 1, `greedy`", philly, 1536, arguments, 2)
+        if "growth" in options.part:
+            paths = [repeated(philly, folder / f"{n}.csv", n, 100_000) for n in (1, 10)]
+            for policy in ("fifo", "greedy"):
+                (small_s, _), (large_s, peak_gb) = (
+                    measure(*REPLAY, path, "--gpus", 1536, "--policy", policy, *bundled)
+                    for path in paths
+                )
+                print(
+                    f"{policy}: a million jobs take {large_s / small_s:.1f}× the time of 100,000 "
+                    f"({large_s:.0f} s), and {peak_gb:.2f} GB",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

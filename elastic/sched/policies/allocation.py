@@ -1,0 +1,36 @@
+"""For policies that work out every job's GPU count anew in each round."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.scaling import Option
+
+
+def admit(
+    cluster: Cluster, options_of: Callable[[Job], Sequence[Option]]
+) -> tuple[dict[Job, Sequence[Option]], int]:
+    """Jobs in order of arrival while each can have its fewest GPUs, and the GPUs then left.
+
+    Running jobs arrived before waiting ones, so they always stay in.
+    """
+    menus, room = {}, cluster.gpus
+    for job in cluster.jobs:
+        options = options_of(job)
+        if options[0].gpus <= room:
+            menus[job], room = options, room - options[0].gpus
+        elif cluster.admission == "queue":
+            break
+    return menus, room
+
+
+def apply(cluster: Cluster, chosen: Mapping[Job, Option], reason: str) -> None:
+    """Give each job its option. One whose count is unchanged stays where it is."""
+    moving = [job for job, option in chosen.items() if option.gpus != job.gpus]
+    for job in moving:
+        cluster.preempt(job, reason=reason)
+    for job in sorted(moving, key=lambda job: -chosen[job].gpus):
+        cluster.run(job, chosen[job].gpus, chosen[job].batch, reason=reason)
+    for job, option in chosen.items():
+        if option.batch != job.batch:
+            cluster.run(job, option.gpus, option.batch, reason="a better batch for its GPUs")

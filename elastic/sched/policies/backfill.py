@@ -1,0 +1,74 @@
+"""EASY backfilling: the stand-in for a Slurm cluster, with exact run times as its estimates."""
+
+from bisect import bisect_left, insort
+
+import numpy as np
+
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.policy import Policy
+
+
+class Backfill(Policy):
+    """First come, first served; a later job may start early if it cannot delay the first."""
+
+    knows_lengths = True
+    event_driven = True
+
+    def __init__(self) -> None:
+        self._waiting: dict[int, Job] = {}
+        # GPUs and run time by job index, so that a long queue is searched at NumPy's speed.
+        self._needs = np.full((2, 1024), np.inf)
+        self._head = self._tail = 0
+        self._ends: list[tuple[float, int, int]] = []
+        self._end_of: dict[Job, tuple[float, int, int]] = {}
+
+    def schedule(self, cluster: Cluster) -> None:
+        for job in cluster.departed:
+            del self._ends[bisect_left(self._ends, self._end_of.pop(job))]
+        for job in cluster.arrived:
+            if job.index == self._needs.shape[1]:
+                self._needs = np.hstack([self._needs, np.full_like(self._needs, np.inf)])
+            run_s = cluster.restart_delay_s + cluster.remaining_s(job)
+            self._needs[:, job.index] = job.request.gpus, run_s
+            self._waiting[job.index], self._tail = job, job.index + 1
+
+        while self._head < self._tail:
+            if first := self._waiting.get(self._head):
+                if first.request.gpus <= cluster.free_gpus:
+                    self._start(first, cluster, "first in the queue")
+                elif cluster.admission == "queue":
+                    self._backfill(first, cluster)
+                    return
+                else:
+                    del self._waiting[self._head]
+            self._head += 1
+
+    def _backfill(self, first: Job, cluster: Cluster) -> None:
+        if not cluster.free_gpus:
+            return
+        # The first job's reservation: when enough will be free, and how many more than enough.
+        spare, shadow_s = cluster.free_gpus - first.request.gpus, cluster.now_s
+        for end_s, _, released in self._ends:
+            if spare >= 0 and end_s > shadow_s:
+                break
+            spare, shadow_s = spare + released, max(shadow_s, end_s)
+
+        at = self._head + 1
+        while cluster.free_gpus and at < self._tail:
+            gpus, run_s = self._needs[:, at : self._tail]
+            in_time = run_s <= shadow_s - cluster.now_s
+            fits = (gpus <= cluster.free_gpus) & (in_time | (gpus <= spare))
+            if not fits[found := int(fits.argmax())]:
+                return
+            job = self._waiting[at + found]
+            spare -= 0 if in_time[found] else job.request.gpus
+            self._start(job, cluster, f"backfilled, since it cannot delay job {first.job_id}")
+            at += found + 1
+
+    def _start(self, job: Job, cluster: Cluster, reason: str) -> None:
+        cluster.run(job, job.request.gpus, reason=reason)
+        end = cluster.now_s + float(self._needs[1, job.index]), job.index, job.gpus
+        insort(self._ends, self._end_of.setdefault(job, end))
+        self._needs[0, job.index] = np.inf
+        del self._waiting[job.index]

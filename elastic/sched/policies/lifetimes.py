@@ -1,0 +1,64 @@
+"""How much work a job has left, guessed from the work it has done and from its kind's past."""
+
+import math
+
+import numpy as np
+
+from elastic.tables import Floats
+
+PRIORITY_EXPONENT = 0.45
+_FIRST_EDGE_S = 60.0
+_BIN_RATIO = 1.25
+_BINS = 80
+_EDGES_S = np.r_[0, _FIRST_EDGE_S * _BIN_RATIO ** np.arange(_BINS)]
+_MIDDLES_S = (_EDGES_S[:-1] + _EDGES_S[1:]) / 2
+# From the middle of one bin (row) to an end in another; in its own bin, half a width is left.
+_LEFT_S = np.maximum(_MIDDLES_S - _MIDDLES_S[:, None], np.diff(_EDGES_S)[:, None] / 2)
+_PRIORITIES = _LEFT_S**-PRIORITY_EXPONENT
+# Until jobs teach otherwise, this share of them ends in each bin: a heavy-tailed Pareto.
+_PRIOR_HAZARD = 0.08
+_PRIOR_JOBS = 0.25
+
+
+def bin_of(work_s: float) -> int:
+    if work_s < _FIRST_EDGE_S:
+        return 0
+    return min(_BINS - 1, 1 + int(math.log(work_s / _FIRST_EDGE_S, _BIN_RATIO)))
+
+
+class Lifetimes:
+    """A life table over bins of work, in one-GPU seconds. Unfinished jobs count as survivors."""
+
+    def __init__(self) -> None:
+        self._survived_to = [0] * _BINS
+        self._ended_in = [0] * _BINS
+        self._news = self._seen = 0
+        self._left_s = self._estimate()
+
+    def advance(self, before: int, after: int) -> None:
+        """A job has worked through the bins from `before` up to, not including, `after`."""
+        for passed in range(before, after):
+            self._survived_to[passed] += 1
+        self._news += 1
+
+    def end(self, at: int) -> None:
+        self._ended_in[at] += 1
+        self._news += 1
+
+    def left_s(self, at: int) -> float:
+        """The work left to a job in this bin, averaged so that its priority is the expected one."""
+        if self._news > self._seen // 8:
+            self._seen, self._news = self._seen + self._news, 0
+            self._left_s = self._estimate()
+        return self._left_s[at]
+
+    def _estimate(self) -> list[float]:
+        ended = np.array(self._ended_in)
+        hazard = (ended + _PRIOR_JOBS * _PRIOR_HAZARD) / (ended + self._survived_to + _PRIOR_JOBS)
+        hazard[-1] = 1
+        alive: Floats = np.r_[1, np.cumprod(1 - hazard[:-1])]
+        ends_in = np.triu(alive * hazard / alive[:, None])
+        left_s: list[float] = (
+            (ends_in * _PRIORITIES).sum(axis=1) ** (-1 / PRIORITY_EXPONENT)
+        ).tolist()
+        return left_s

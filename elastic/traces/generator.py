@@ -1,0 +1,87 @@
+"""Seeded workloads, with Poisson arrivals scaled to a cluster."""
+
+import math
+from typing import Any, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from elastic.errors import InputError, suggest
+from elastic.files import StrPath
+from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
+from elastic.tables import Floats
+from elastic.traces.mixes import JobClass, Mix, job_classes
+from elastic.traces.reader import trace_from_columns
+from elastic.traces.trace import Trace
+
+Arrivals: TypeAlias = Literal["low", "high", "bursty"]
+
+MAX_JOBS = 2_000_000
+# Offered load: one-GPU work arriving, over the cluster's GPUs. Bursty takes turns at the two.
+_LOADS = {"low": (0.5,), "high": (1.5,), "bursty": (1.5, 0.5)}
+_BURST_S = 1800.0
+_LENGTH_S = (600.0, 3000.0)
+_REQUESTS = (1, 2, 4, 8)
+_MAX_GPUS = 32
+
+
+def generate(
+    *,
+    gpus: int = 40,
+    arrivals: Arrivals = "bursty",
+    mix: Mix = "t4",
+    hours: float = 2.0,
+    seed: int = 0,
+    profiles: StrPath = DEFAULT_DIRECTORY,
+) -> Trace:
+    """Equal shares of four classes of job, each 10 to 50 minutes long on one GPU."""
+    for option, value, known in (("--arrivals", arrivals, _LOADS), ("--mix", mix, get_args(Mix))):
+        if value not in known:
+            raise InputError(f"{option} {value} is unknown. {suggest(value, known)}")
+    if not (gpus >= 1 and 0 < hours < math.inf and seed >= 0):
+        raise InputError("--gpus and --hours must be above zero, and --seed at least zero.")
+    rates = np.array(_LOADS[arrivals]) * gpus / np.mean(_LENGTH_S)
+    if rates.mean() * hours * 3600 > MAX_JOBS:
+        raise InputError(f"That is over the limit of {MAX_JOBS:,} jobs. Lower --gpus or --hours.")
+
+    random = np.random.default_rng(seed)
+    submit_s = _arrival_times_s(rates, hours * 3600, random)
+    if not (count := len(submit_s)):
+        raise InputError("No job arrives in that time. Raise --hours or --gpus.")
+    classes = job_classes(mix, ProfileStore(profiles))
+    shapes = [_shape(kind, asked) for kind in classes for asked in _REQUESTS if asked <= gpus]
+    jobs = [shapes[at] for at in random.integers(len(shapes), size=count)]
+    lengths_s = random.uniform(*_LENGTH_S, size=count)
+    return trace_from_columns(
+        job_id=(f"{job['class']}-{number}" for number, job in enumerate(jobs, 1)),
+        submit_time=submit_s.round(1),
+        samples=np.round(lengths_s * [job["samples_per_s"] for job in jobs]),
+        **{
+            name: [job[name] for job in jobs]
+            for name in ("profile", "gpus", "batch", "max_gpus", "min_batch", "max_batch")
+        },
+    )
+
+
+def _arrival_times_s(rates: Floats, span_s: float, random: np.random.Generator) -> Floats:
+    """A Poisson process whose rate steps through `rates`, by thinning one at the highest."""
+    times_s = np.sort(random.uniform(0, span_s, random.poisson(rates.max() * span_s)))
+    rate_then = rates[(times_s // _BURST_S).astype(int) % len(rates)]
+    kept: Floats = times_s[random.uniform(0, rates.max(), len(times_s)) < rate_then]
+    return kept
+
+
+def _shape(kind: JobClass, gpus: int) -> dict[str, Any]:
+    """A job asks for half-full GPUs. An elastic one may go from that on one GPU to full on 8."""
+    least_local, most_local = kind.profile.local_range
+    local_batch = max(least_local, most_local // 2)
+    batch = gpus * local_batch
+    return {
+        "class": kind.name,
+        "samples_per_s": float(kind.profile.throughput(1, 1, most_local)),
+        "profile": kind.profile.name,
+        "gpus": gpus,
+        "batch": batch,
+        "max_gpus": _MAX_GPUS,
+        "min_batch": local_batch if kind.is_elastic else batch,
+        "max_batch": max(_REQUESTS) * most_local if kind.is_elastic else batch,
+    }
