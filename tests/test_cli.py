@@ -195,3 +195,17 @@ def test_a_misspelt_optional_column_is_named(elastic, write):
     trace = write("t.csv", "submit_time,duration,gpus,max_gpu,state\n0,9,1,1,done\n")
     (warning,) = elastic("replay", trace, "--json").json["warnings"]
     assert warning == "The column max_gpu is not used. If it is max_gpus, rename it."
+
+
+def test_a_model_takes_a_bundled_namesake_before_an_unrelated_profile(elastic, write, mine):
+    trace = write("t.csv", "submit_time,duration,gpus,model\n0,9,1,vgg16\n0,9,1,unheard-of\n")
+    assert elastic("replay", trace, "--json").json["jobs_by_profile"] == {
+        "a100-vgg16": 1,
+        "mine": 1,
+    }
+
+
+def test_a_parameter_count_that_lost_its_unit_is_refused(elastic, write):
+    table = write("m.csv", TIMINGS)
+    assert elastic("fit", table, "--parameters", "25.6").refused("such as 25.6M")
+    assert "102.4 MB" in elastic("fit", table, "--parameters", "25.6M").out

@@ -168,6 +168,12 @@ def test_a_saved_profile_predicts_exactly_the_same():
     assert loaded.predict(*GRID.T).high.tolist() == profile.predict(*GRID.T).high.tolist()
 
 
+def test_a_profile_without_rows_is_no_less_sure_inside_its_range():
+    rows = measurements(sample(pollux_form, noise=0.02))
+    whole, bare = (fit(rows, coefficients_only=only).predict(8, 1, 128) for only in (False, True))
+    assert bare.high / bare.low == pytest.approx(whole.high / whole.low, rel=0.1)
+
+
 def test_bundled_profiles_hold_coefficients_and_credit_but_no_rows():
     store = ProfileStore()
     profiles = [store.load(name) for name in store.bundled_names()]

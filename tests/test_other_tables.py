@@ -19,6 +19,8 @@ def rows(path, **options):
         "gpus,nodes,local_batch,images/sec\n1,1,64,128\n16,2,4,256\n",
         "gpus,nodes,batch,it/s\n1,1,64,2\n16,2,64,4\n",
         "global_batch_size,1,2,16,32\n64,2,0,4,\n",
+        "batch,1.0,16 GPUs\n64,2,4\n",
+        "batch,1E+00,gpus=16\n64,2,4\n",
         "A100 runs\nlocal_batch;1;16\n64;2,0;\n4;;4\n",
     ],
 )
@@ -32,6 +34,7 @@ def test_options_say_what_a_table_does_not(write):
         read_measurements(wide)
     assert rows(wide, values="samples_per_s", gpus_per_node=4)[-1] == (8, 2, 32, 0.25)
     long = write("long.csv", "gpus,local_batch,step_time\n16,8,1\n")
+    assert "on one node" in read_measurements(long).assumptions[0]
     assert (rows(long), rows(long, gpus_per_node=8)) == ([(16, 1, 8, 1)], [(16, 2, 8, 1)])
 
 

@@ -45,6 +45,7 @@ def one_at_a_time(cluster):
         ({0: 4, 1: -1}, 2, "-1 GPUs on node 1"),
         (1, 2, "cannot run batch 400 on 1 GPUs"),
         (0, 2, "on 0 GPUs"),
+        (2.0, 2, "must be ints"),
     ],
 )
 def test_overbooking_and_leaving_a_range_are_refused(play, first, second, message):
@@ -72,6 +73,8 @@ def test_a_finished_job_cannot_run_again(play):
 def test_a_policy_that_never_starts_a_job_is_told_so(play):
     with pytest.raises(PolicyError, match="2 jobs waiting on an idle cluster"):
         play(lambda cluster: None)
+    with pytest.raises(PolicyError, match="2 jobs waiting on an idle cluster"):
+        play(lambda cluster: cluster.wake_at(cluster.now_s + 60))
 
 
 def test_a_job_is_read_only(play):

@@ -70,7 +70,7 @@ def assume_communication(
         if not was_measured:
             assumptions.append(
                 f"No run {where} was measured. Such steps are assumed to add, with no overlap, "
-                f"an all-reduce over {links[where].source}."
+                f"an all-reduce of {gradient_bytes / 1e6:,.1f} MB over {links[where].source}."
             )
             continue
         del links[where]
@@ -78,7 +78,7 @@ def assume_communication(
             assumptions.append(f"Runs {where} were measured, so --network is not used for them.")
     if links and not size_known:
         assumptions.append(
-            f"The gradients' size is unknown. It is assumed to be {gradient_bytes / 1e6:,.1f} MB, "
+            "The gradients' size is unknown. It is assumed to be "
             "what 10 GB/s carries in a tenth of a step. --parameters gives the real size."
         )
     return Communication(gradient_bytes, links.get(_INSIDE), links.get(_ACROSS), assumptions)

@@ -41,8 +41,8 @@ def fit(
     """
     if not measurements.points:
         raise InputError(f"{source}: there are no points to fit. Measure some, or remove it.")
-    if parameters is not None and not 1 <= parameters <= 1e15:
-        raise InputError(f"--parameters must be a count such as 25600000, not {parameters:g}.")
+    if parameters is not None and not (1 <= parameters <= 1e15 and parameters % 1 == 0):
+        raise InputError(f"--parameters must be a count such as 25.6M, not {parameters:g}.")
     points = merge_repeats(measurements.points)
     rows = rows_of(points)
     most_knots = 1 if coefficients_only else MOST_KNOTS

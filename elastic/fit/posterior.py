@@ -49,6 +49,9 @@ class _Fit:
             name: _choose_knots(values[applies], most_knots)
             for name, (values, applies) in axes(span).items()
         }
+        self._ends = {
+            name: _choose_knots(v[applies], 2) for name, (v, applies) in axes(span).items()
+        }
         self._reference_batch = float(rows.at.local_batch.max())
         self._surface = Surface(rows.at, self._knots, self._reference_batch)
         self._split = ~np.isnan(rows.sync_s) & (rows.at.gpus > 1)
@@ -113,6 +116,7 @@ class _Fit:
                 name: Correction(
                     knots=knots,
                     rises=rises[self._correction_of_rise == place].tolist(),
+                    span=(self._ends[name][0], self._ends[name][-1]),
                     scale=self._scales[place],
                 )
                 for place, (name, knots) in enumerate(self._knots.items())

@@ -27,8 +27,8 @@ class Goal(NamedTuple):
 
     def in_words(self) -> str:
         clauses = (
-            self.deadline_s and "meets the deadline",
-            self.budget and "stays within the budget",
+            self.deadline_s and f"meets the deadline of {self.deadline_s:,.0f} s",
+            self.budget and f"stays within the budget of {self.budget:g}",
             self.min_efficiency and f"is at least {self.min_efficiency:.0%} efficient",
         )
         return " and ".join(clause for clause in clauses if clause)

@@ -15,13 +15,15 @@ from elastic.tables import Floats
 # The fit's noise is Student's t with 4 degrees of freedom. This widens its scale to the sigma
 # of a normal with a similar 90% interval.
 _HEAVY_TAILS = 1.25
-# Past the last knot there is no data to learn a correction's pace from, so assume a faster one.
+# Past the measurements there is nothing to learn a correction's pace from, so assume a faster one.
 _UNSEEN_DRIFT = 3.0
 
 
 class Correction(Record):
     knots: tuple[PositiveFloat, ...] = Field(min_length=1)
     rises: tuple[float, ...]
+    span: tuple[PositiveFloat, PositiveFloat]
+    """The least and the largest value that was measured."""
     scale: PositiveFloat
     """The standard deviation of its change over one unit of log distance."""
 
@@ -78,12 +80,12 @@ class ScalingModel(Record):
         return _HEAVY_TAILS * scale
 
     def _drift(self, at: Layout, step: Linearised) -> Floats:
-        """The variance that corrections gather beyond their outermost knots."""
+        """The variance that corrections gather beyond what was measured."""
         variance = np.zeros(len(at.gpus))
         along = axes(at)
         for name, correction in self.corrections.items():
             values, applies = along[name]
-            inside = np.clip(values, correction.knots[0], correction.knots[-1])
+            inside = np.clip(values, *correction.span)
             weight = step.by_log_network if name.startswith("network") else step.by_log_compute
             variance += applies * (weight * correction.scale) ** 2 * np.abs(np.log(values / inside))
         return _UNSEEN_DRIFT * variance

@@ -15,7 +15,7 @@ Speed: TypeAlias = Literal["steps_per_s", "samples_per_s", "step_time", "step_ti
 
 MAX_POINTS = 20_000
 _LEAST_STEP_S, _MOST_STEP_S = 1e-7, 1e7
-_WIDE_GPUS_PER_NODE = 8
+_USUAL_GPUS_PER_NODE = 8
 
 _CONFIGURATION = {
     "gpus": ("gpu", "num_gpus", "num_gpu", "n_gpus", "gpu_count", "num_replicas", "world_size"),
@@ -77,6 +77,11 @@ def read_measurements(
     )
     points = (Point(**dict(zip([*columns, *extras], row, strict=True))) for row in rows)
     assumptions = list(table.warnings)
+    if "nodes" not in table and gpus_per_node is None and gpus.max() > _USUAL_GPUS_PER_NODE:
+        assumptions.append(
+            f"There is no nodes column, so up to {gpus.max()} GPUs are taken to be on one node. "
+            "If they were not, fit again with --gpus-per-node."
+        )
     if table.labels[speed].lower() == "throughput":
         assumptions.append("The table's throughput is taken as samples a second over all GPUs.")
     return Measurements(name=name_of(path), points=tuple(points), assumptions=tuple(assumptions))
@@ -126,16 +131,24 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
         step_s = _step_s(table, column, values or "steps_per_s", cells, batch)
         if values is None:
             _check_slower_with_batch(table, batch[present], step_s[present])
-        nodes = -(-gpus // (gpus_per_node or _WIDE_GPUS_PER_NODE))
+        nodes = -(-gpus // (gpus_per_node or _USUAL_GPUS_PER_NODE))
         points += [
             Point(gpus=gpus, nodes=nodes, local_batch=-(-samples // gpus), step_time=time_s)
             for samples, time_s in zip(batch[present].tolist(), step_s[present], strict=True)
         ]
     assumptions = []
+    if unused := [
+        cell for cell in map(str.strip, table.header) if cell not in ("", *table.labels.values())
+    ]:
+        assumptions.append(
+            f"These columns are not GPU counts, and are not used: {', '.join(unused)}."
+        )
     if values is None:
         assumptions.append("The table's cells are taken as iterations a second (see --values).")
     if gpus_per_node is None and any(point.nodes > 1 for point in points):
-        assumptions.append(f"A node is taken to have {_WIDE_GPUS_PER_NODE} GPUs (--gpus-per-node).")
+        assumptions.append(
+            f"A node is taken to have {_USUAL_GPUS_PER_NODE} GPUs (--gpus-per-node)."
+        )
     name = name_of(table.path)
     return Measurements(name=name, points=tuple(points), assumptions=tuple(assumptions))
 

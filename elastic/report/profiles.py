@@ -104,7 +104,7 @@ def _print_other_models(profile: Profile) -> None:
         largest = memory.largest_batch()
         limit = f"; the largest local batch is predicted to be {largest:,}" if largest else ""
         terminal.say(f"Peak memory: {fixed} + {each} a sample{limit}.")
-    if noise := profile.noise:
+    if (noise := profile.noise) and noise.max_batch > noise.base_batch:
         worth = 1 / float(noise.phase_costs(noise.max_batch).sum())
         terminal.say(
             f"Statistical efficiency: a sample at batch {noise.max_batch:,} is worth "
@@ -116,7 +116,7 @@ def _print_other_models(profile: Profile) -> None:
     ):
         if link and link.left_out_error is not None:
             error = percent(link.left_out_error)
-            terminal.say(f"Network model {where}: {error} error on each log when it is left out.")
+            terminal.say(f"Network model {where}: {error} mean error on a left-out log.")
 
 
 def summary(profile: Profile) -> dict[str, Any]:

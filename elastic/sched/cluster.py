@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from operator import index
+from numbers import Integral
 from typing import Literal, TypeAlias
 
 from elastic.errors import InputError
@@ -49,7 +49,6 @@ class Cluster:
         self._nodes = Nodes(gpus, gpus_per_node)
         self._jobs: dict[Job, None] = {}
         self._before: dict[Job, tuple[int, Placement, int]] = {}
-        self._reasons: dict[Job, str] = {}
         self._wake_s = math.inf
 
     @property
@@ -99,12 +98,14 @@ class Cluster:
         that already, its placement is kept. The batch stays as it is unless one is given.
         """
         pool = self._nodes
-        if isinstance(gpus, int) or not isinstance(gpus, Mapping):
-            placement, count = None, index(gpus)
-        else:
+        if type(gpus) is int:
+            placement, count = None, gpus
+        elif isinstance(gpus, Mapping):
             placement = self._checked(job, gpus)
             count = sum(held for _, held in placement)
-        batch = job._batch if batch is None else index(batch)
+        else:
+            placement, count = None, _whole(gpus)
+        batch = job._batch if batch is None else _whole(batch)
         if not job._scaling.allows(count, batch):
             raise PolicyError(
                 f"Job {job._job_id} cannot run batch {batch} on {count} GPUs. Keep to its "
@@ -121,7 +122,8 @@ class Cluster:
             pool.take(placement)
             job._placement = placement
         elif count != job._gpus or nodes not in (None, len(job._placement)):
-            pool.release(job._placement)
+            if job._gpus:
+                pool.release(job._placement)
             if nodes is None:
                 job._placement = pool.take_packed(count)
             elif pool.can_spread(count, nodes):
@@ -153,11 +155,11 @@ class Cluster:
             raise PolicyError(f"Job {job._job_id} has finished or was dropped; it cannot change.")
         if job not in self._before:
             self._before[job] = job._gpus, job._placement, job._batch
-        self._reasons[job] = reason
+        job._reason = reason
 
     def _checked(self, job: Job, wanted: Mapping[int, int]) -> Placement:
         free, held = self._nodes.free, dict(job._placement)
-        placement = tuple(sorted((index(node), index(n)) for node, n in wanted.items() if n))
+        placement = tuple(sorted((_whole(node), _whole(n)) for node, n in wanted.items() if n))
         for node, count in placement:
             if not (0 <= node < len(free) and 0 < count <= free[node] + held.get(node, 0)):
                 raise PolicyError(
@@ -165,3 +167,9 @@ class Cluster:
                     "they are not free, or there is no such node."
                 )
         return placement
+
+
+def _whole(count: object) -> int:
+    if not isinstance(count, int | Integral):
+        raise PolicyError(f"GPUs, nodes and batches must be ints, not {count!r}.")
+    return int(count)

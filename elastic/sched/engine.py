@@ -14,6 +14,7 @@ from elastic.sched.workload import Workload
 from elastic.tables import nan_as_none
 
 _REPORT_EVERY_JOBS = 2000
+_MOST_IDLE_ROUNDS = 100_000
 
 
 class Decision(NamedTuple):
@@ -68,39 +69,45 @@ class Engine:
 
     def run(self) -> None:
         cluster, progress, active = self._cluster, self._progress, self._cluster._jobs
-        incoming = self._incoming()
-        arrival = next(incoming, None)
-        while arrival or active:
-            arrival_s = arrival._submit_s if arrival else math.inf
-            finish_s = progress.next_finish_s()
-            now_s = min(arrival_s, finish_s, cluster._wake_s)
-            if now_s == math.inf:
-                raise PolicyError(
-                    f"The policy left {len(active)} jobs waiting on an idle cluster, with no "
-                    "arrival to come. Run them, or call cluster.wake_at."
-                )
+        schedule, next_finish_s, never = self._policy.schedule, progress.next_finish_s, math.inf
+        arrivals = self._arrivals()
+        arrival_s, arrival = next(arrivals)
+        finish_s, idle_rounds = never, 0
+        while active or arrival_s != never:
+            now_s = finish_s if finish_s < cluster._wake_s else cluster._wake_s
+            if arrival_s <= now_s + SAME_TIME_S:
+                now_s = arrival_s
+            if finish_s == arrival_s == never:
+                idle_rounds += 1
+                if now_s == never or idle_rounds > _MOST_IDLE_ROUNDS:
+                    raise PolicyError(
+                        f"The policy left {len(active)} jobs waiting on an idle cluster, with no "
+                        "arrival to come. It must run them."
+                    )
             if self._interval_s:
                 now_s = self._next_tick_s(now_s)
-            elif arrival_s <= now_s + SAME_TIME_S:
-                now_s = arrival_s
 
-            departed, arrived = [], []
-            while finish_s <= now_s + SAME_TIME_S:
-                departed.append(self._finish(progress.finish_next(), min(finish_s, now_s)))
-                finish_s = progress.next_finish_s()
-            while arrival and arrival._submit_s <= now_s + SAME_TIME_S:
-                now_s = max(now_s, arrival._submit_s)
+            departed, arrived, until_s = [], [], now_s + SAME_TIME_S
+            while finish_s <= until_s:
+                job = progress.finish_next()
+                self._finish(job, finish_s if finish_s < now_s else now_s)
+                departed.append(job)
+                finish_s = next_finish_s()
+            while arrival_s <= until_s and arrival:
+                if arrival_s > now_s:
+                    now_s = arrival_s
                 active[arrival] = None
                 arrived.append(arrival)
-                arrival = next(incoming, None)
+                arrival_s, arrival = next(arrivals)
 
             self._now_s = cluster.now_s = now_s
-            cluster.arrived, cluster.departed = arrived, departed
-            cluster.rescaled = progress.enter_phases(now_s)
-            cluster._wake_s = math.inf
-            self._policy.schedule(cluster)
+            cluster.arrived, cluster.departed, cluster._wake_s = arrived, departed, never
+            cluster.rescaled = progress.enter_phases(now_s) if progress.phase_ends else ()
+            schedule(cluster)
             if cluster._before:
                 self._commit(now_s)
+                if (finish_s := next_finish_s()) != never:
+                    idle_rounds = 0
             if self._drops:
                 for job in arrived:
                     if not job._gpus:
@@ -110,13 +117,14 @@ class Engine:
         """The first multiple of the interval, after the last round, that needs a round."""
         if self._cluster._jobs and not self._policy.event_driven:
             event_s = self._now_s
-        event_s = min(event_s, self._progress.next_phase_s())
+        if phase_ends := self._progress.phase_ends:
+            event_s = min(event_s, phase_ends[0][0])
         tick = math.ceil((event_s - SAME_TIME_S) / self._interval_s)
         while tick * self._interval_s <= self._now_s + SAME_TIME_S:
             tick += 1
         return tick * self._interval_s
 
-    def _incoming(self) -> Iterator[Job]:
+    def _arrivals(self) -> Iterator[tuple[float, Job | None]]:
         """Jobs are made as they arrive, so memory follows the active ones."""
         trace, rows = self._workload.trace, self._workload.rows
         for index, (row, submit_s, deadline_s, pace) in enumerate(
@@ -131,15 +139,16 @@ class Engine:
             if self._on_progress and not index % _REPORT_EVERY_JOBS:
                 self._on_progress(index, len(rows))
             job_id, user = trace.job_id[row], trace.user[row]
-            yield Job(index, job_id, user, submit_s, deadline_s, pace.request, pace.scalings[0])
+            job = Job(index, job_id, user, submit_s, deadline_s, pace.request, pace.scalings[0])
+            yield submit_s, job
+        yield math.inf, None
 
-    def _finish(self, job: Job, finish_s: float) -> Job:
+    def _finish(self, job: Job, finish_s: float) -> None:
         job._gpu_seconds += job._gpus * (finish_s - job._placed_s)
         self.finish_s[job._index], self.gpu_seconds[job._index] = finish_s, job._gpu_seconds
         self._cluster._nodes.release(job._placement)
         del self._cluster._jobs[job]
         job._gpus, job._placement, job._placed_s = 0, (), finish_s
-        return job
 
     def _commit(self, now_s: float) -> None:
         """Charge for what the round changed."""
@@ -155,20 +164,19 @@ class Engine:
                 elif job._gpus:
                     self.restarts[job._index] += 1
             if moved or (gpus and job._batch != batch):
-                self._progress.change(job, now_s, moved=moved)
-                changed.append((job._gpus > gpus, job))
+                self._progress.change(job, now_s, moved)
+                if self._on_decision:
+                    changed.append((job._gpus > gpus, job))
         if self._on_decision:
             # Releases first, so that whoever follows the log sees GPUs freed before they are taken.
             for _, job in sorted(changed, key=lambda change: change[0]):
                 self._on_decision(self._decision(job, now_s))
         cluster._before.clear()
-        cluster._reasons.clear()
 
     def _decision(self, job: Job, now_s: float) -> Decision:
         most = self._progress.paces[job._index].local_range[1]
         local_batch = split_batch(job._batch, job._gpus, most)[0] if job._gpus else 0
-        reason = self._cluster._reasons[job]
-        return Decision(now_s, job._job_id, job._placement, job._batch, local_batch, reason)
+        return Decision(now_s, job._job_id, job._placement, job._batch, local_batch, job._reason)
 
     def _work_left(self, job: Job) -> tuple[float, float]:
         return self._progress.work_left(job, self._now_s)

@@ -23,6 +23,7 @@ class Job:
         "_job_id",
         "_placed_s",
         "_placement",
+        "_reason",
         "_request",
         "_scaling",
         "_submit_s",
@@ -65,6 +66,7 @@ class Job:
         self._batch = request.batch
         self._placement: Placement = ()
         self._gpu_seconds = 0.0
+        self._reason = ""
 
     def __repr__(self) -> str:
         return f"Job({self._job_id!r}, gpus={self._gpus}, batch={self._batch})"

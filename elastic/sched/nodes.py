@@ -1,5 +1,6 @@
 """Which GPUs are free, and where a job would go."""
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 Placement: TypeAlias = tuple[tuple[int, int], ...]
@@ -32,7 +33,7 @@ class Nodes:
             nodes = self._nodes_at[level]
             node = (nodes & -nodes).bit_length() - 1
             count = gpus if fitting else level
-            self.add(node, -count)
+            self.release(((node, -count),))
             taken.append((node, count))
             if fitting:
                 taken.sort()
@@ -54,9 +55,8 @@ class Nodes:
             if held < level and left > 1:  # hide the rest, so that the node is not picked twice
                 set_aside.append((node, level - held))
                 held = level
-            self.add(node, -held)
-        for node, rest in set_aside:
-            self.add(node, rest)
+            self.release(((node, -held),))
+        self.release(set_aside)
         taken.sort()
         return tuple(taken)
 
@@ -73,20 +73,17 @@ class Nodes:
         return False
 
     def take(self, placement: Placement) -> None:
-        for node, count in placement:
-            self.add(node, -count)
+        self.release([(node, -count) for node, count in placement])
 
-    def release(self, placement: Placement) -> None:
+    def release(self, placement: Iterable[tuple[int, int]]) -> None:
+        nodes_at, free = self._nodes_at, self.free
         for node, count in placement:
-            self.add(node, count)
-
-    def add(self, node: int, count: int) -> None:
-        nodes_at, bit = self._nodes_at, 1 << node
-        before = self.free[node]
-        self.free[node] = after = before + count
-        self.total_free += count
-        nodes_at[before] ^= bit
-        if not nodes_at[before]:
-            self._levels ^= 1 << before
-        nodes_at[after] |= bit
-        self._levels |= 1 << after
+            before, bit = free[node], 1 << node
+            free[node] = after = before + count
+            self.total_free += count
+            nodes_at[before] = others = nodes_at[before] ^ bit
+            if not others:
+                self._levels ^= 1 << before
+            if not (others := nodes_at[after]):
+                self._levels |= 1 << after
+            nodes_at[after] = others | bit

@@ -46,7 +46,8 @@ def parse_numbers(
     # Spreadsheets that separate by semicolons are the ones that write a thousand as 1.000.
     if separator == "," or (separator != ";" and file_mark() != ","):
         with suppress(ValueError):
-            return np.array([float(cell or "nan") for cell in cells])
+            filled = [cell or "nan" for cell in cells] if "" in cells else cells
+            return np.fromiter(map(float, filled), float, len(cells))
     mark = file_mark()
     return np.array([_parse_number(row, cell.strip(), mark) for row, cell in enumerate(cells)])
 
@@ -61,7 +62,9 @@ def _parse_number(row: int, cell: str, file_mark: str | None) -> float:
     }
     values = set(readings.values())
     if not values:
-        raise CellError(row, "is not a number. Write it with no unit, and a time in seconds.")
+        raise CellError(
+            row, "is not a number. Write it with no unit (a time in seconds), or leave it out."
+        )
     if len(values) == 1:
         return values.pop()
     if file_mark is None:

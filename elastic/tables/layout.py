@@ -16,6 +16,7 @@ from elastic.tables.table import Table
 MAX_ROWS = 5_000_000
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
+_COUNT_HEADING = re.compile(r"(?:gpus?\W*_?)?(\d+(?:\.\d*)?(?:e\+?\d+)?)[\sx_]*(?:gpus?)?", re.I)
 _TOTALS = {"total", "totals", "grand_total", "sum"}
 
 
@@ -39,10 +40,10 @@ def read_table(
             rows = _data_rows(
                 path, chain(top[header_line:], stream), separator, header_line, header
             )
+            names = [(numbered and _count_in(cell)) or _plain(cell) for cell in header]
             if numbered:
-                numbers = filter(str.isdecimal, map(_plain, header))
-                spellings = {**spellings, **dict.fromkeys(numbers, ())}
-            positions = _locate(path, header, spellings)
+                spellings = {**spellings, **dict.fromkeys(filter(str.isdecimal, names), ())}
+            positions = _locate(path, names, spellings)
             lines = array("q")
             columns: dict[str, list[str]] = {name: [] for name in positions}
             appenders = [(columns[name].append, at) for name, at in positions.items()]
@@ -102,10 +103,15 @@ def _find_header(
     return max(readings, key=merit)
 
 
+def _count_in(name: str) -> str | None:
+    """`8`, `8.0` and `8 GPUs` are all `8`."""
+    number = _COUNT_HEADING.fullmatch(name.strip())
+    return str(int(float(number[1]))) if number and float(number[1]).is_integer() else None
+
+
 def _locate(
-    path: Path, header: Sequence[str], spellings: Mapping[str, Sequence[str]]
+    path: Path, names: Sequence[str], spellings: Mapping[str, Sequence[str]]
 ) -> dict[str, int]:
-    names = [_plain(cell) for cell in header]
     positions = {}
     for ours, others in spellings.items():
         found = next((name for name in (ours, *others) if name in names), None)
@@ -127,7 +133,7 @@ def _data_rows(
     line, last = header_line, [""]
     for row in reader:
         start, line = line + 1, header_line + reader.line_num
-        if not "".join(row).strip() or row == header:
+        if not (row and (row[0].strip() or "".join(row).strip())) or row == header:
             continue
         if line > start and any(part.count(separator) >= width - 1 > 0 for part in row):
             raise InputError(

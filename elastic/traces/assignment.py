@@ -28,13 +28,16 @@ class Assignment:
 def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
     """A job that names no profile draws one, evenly, from the user's own or else the bundled."""
     own = store.own_names()
-    pool = own or [name for name in store.bundled_names() if store.load(name).device != "cpu"]
+    bundled = [name for name in store.bundled_names() if not name.startswith("cpu-")]
+    pool = own or bundled
     named = {name: _named(trace, store, name) for name in dict.fromkeys(trace.profile) if name}
     models = Counter(
         m for m, name in zip(trace.model, trace.profile, strict=True) if m and not name
     )
     matched = {model: store.find(model) for model in models}
-    stand_ins = {model: _stand_in(model, pool, seed) for model in models if not matched[model]}
+    stand_ins = {
+        model: _stand_in(model, pool, bundled, seed) for model in models if not matched[model]
+    }
     draws = np.random.default_rng(seed).integers(len(pool), size=len(trace)).tolist()
 
     places: dict[str, int] = {}
@@ -80,13 +83,13 @@ def _named(trace: Trace, store: ProfileStore, name: str) -> str:
     )
 
 
-def _stand_in(model: str, pool: list[str], seed: int) -> str:
-    """One profile for all of a model's jobs, with the model in its name if the pool has one."""
+def _stand_in(model: str, pool: list[str], bundled: list[str], seed: int) -> str:
+    """One profile for all of a model's jobs, with the model in its name if there is one."""
     model = re.sub(r"[\W_]", "", model.casefold())
 
     def is_named(profile: str) -> bool:
         words = re.split(r"[\W_]", profile.casefold())
         return any(len(word) > 2 and model.startswith(word) for word in words)
 
-    choices = list(filter(is_named, pool)) or pool
+    choices = list(filter(is_named, pool)) or list(filter(is_named, bundled)) or pool
     return choices[zlib.crc32(f"{seed} {model}".encode()) % len(choices)]
