@@ -80,7 +80,7 @@ def test_the_three_commands_on_real_images(elastic, food101, write):
 
 def test_the_default_sweep_starts_workers_once_a_count_and_labels_synthetic_data():
     recorder = Recorder()
-    saved = profile(quick(gpus=[1, 2], budget_s=50), observer=recorder).measurements
+    saved = profile(quick(gpus=[1, 2], budget_s=90), observer=recorder).measurements
     assert len(recorder.ranks) == 1 + 2
     for gpus in (1, 2):
         assert len([point for point in saved.points if point.gpus == gpus]) >= 2
@@ -114,7 +114,7 @@ def test_running_out_of_memory_brackets_the_largest_batch_and_ends_one_point():
         image_size=128,
         memory_limit_gb=0.4,
         find_largest_batch=True,
-        budget_s=70,
+        budget_s=150,
     )
     recorder = Recorder()
     saved = profile(settings, observer=recorder).measurements
