@@ -47,10 +47,12 @@ def print_outcome(outcome: Outcome) -> None:
         ("Restarts", f"{m.restarts:,}", ""),
         ("Slowdown, median", figure(m.p50_slowdown), ""),
         ("  99th percentile", figure(m.p99_slowdown), ""),
-        ("  worst", figure(m.max_slowdown), f"job {(m.worst_job or '')[:36]}"),
+        ("  worst", figure(m.max_slowdown), ""),
         ("Deadlines met", f"{m.deadlines_met:,} of {m.deadlines:,}" if m.deadlines else "", ""),
     ]
     terminal.print_table(["", "", ""], (row for row in rows if row[1]), left=1)
+    if m.worst_job is not None:
+        terminal.say(f"The worst slowdown is job {m.worst_job}'s.")
     terminal.print_notes("Assumed:", outcome.assumptions)
 
 
