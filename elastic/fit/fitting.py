@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from elastic import __version__
 from elastic.errors import InputError
@@ -123,8 +122,16 @@ def fit_files(
         if not (measurements.points or files) and len(paths) > 1:
             on_warning(f"{path} has no points, so it is passed over.")
             continue
-        given: dict[str, Any] = {"noise": noise, "networks": networks, "parameters": parameters}
-        fitted.append(fit(measurements, name=chosen, source=path.name, **given))
+        fitted.append(
+            fit(
+                measurements,
+                name=chosen,
+                source=path.name,
+                noise=noise,
+                networks=networks,
+                parameters=parameters,
+            )
+        )
     for profile in fitted:
         with suppress(InputError):
             if (old := Profile.load(store.path(profile.name)).source) != profile.source:

@@ -45,13 +45,9 @@ class _Fit:
     """Observations are each row's log step time and, where sync time is known, log compute time."""
 
     def __init__(self, rows: Rows, span: Layout, most_knots: int) -> None:
-        self._knots = {
-            name: _choose_knots(values[applies], most_knots)
-            for name, (values, applies) in axes(span).items()
-        }
-        self._ends = {
-            name: _choose_knots(v[applies], 2) for name, (v, applies) in axes(span).items()
-        }
+        seen = {name: values[applies] for name, (values, applies) in axes(span).items()}
+        self._knots = {name: _choose_knots(values, most_knots) for name, values in seen.items()}
+        self._ends = {name: _choose_knots(values, 2) for name, values in seen.items()}
         self._reference_batch = float(rows.at.local_batch.max())
         self._surface = Surface(rows.at, self._knots, self._reference_batch)
         self._split = ~np.isnan(rows.sync_s) & (rows.at.gpus > 1)

@@ -1,6 +1,7 @@
 """Where measurements and profiles are kept, and how a name finds one."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from elastic.errors import InputError, suggest
@@ -25,17 +26,22 @@ class ProfileStore:
     def bundled_names(self) -> list[str]:
         return _names(_BUNDLED)
 
-    def find(self, name: str) -> str | None:
-        """The stored name that `name` means; letter case matters only between two that exist."""
-        names = self.own_names() + self.bundled_names()
-        if name in names:
-            return name
-        alike = {known for known in names if known.casefold() == name.casefold()}
-        return alike.pop() if len(alike) == 1 else None
+    def find(self, names: Iterable[str]) -> dict[str, str]:
+        """The stored name that each of these means, for those that mean one.
+
+        Letter case matters only between two that exist.
+        """
+        stored = {*self.own_names(), *self.bundled_names()}
+        found = {}
+        for name in names:
+            alike = [known for known in stored if known.casefold() == name.casefold()]
+            if name in stored or len(alike) == 1:
+                found[name] = name if name in stored else alike[0]
+        return found
 
     def load(self, name: str) -> Profile:
         """By name, or by the path of its file."""
-        found = self.find(name)
+        found = self.find([name]).get(name)
         if found is None and name.lower().endswith(".json"):
             return Profile.load(name)
         if found is None:

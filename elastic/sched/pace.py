@@ -59,12 +59,10 @@ class Pace:
         return self._sample_s[key]
 
     def course(self, batch: int) -> Course:
+        """Only for a profile with a noise table: without one, work and time go in step."""
         if batch not in self._courses:
-            noise = self.noise
-            ends, costs = (
-                (noise.ends, noise.phase_costs(batch).tolist()) if noise else ((1.0,), [1.0])
-            )
-            self._courses[batch] = Course(ends, costs)
+            assert self.noise
+            self._courses[batch] = Course(self.noise.ends, self.noise.phase_costs(batch).tolist())
         return self._courses[batch]
 
     @cached_property

@@ -30,13 +30,13 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
     own = store.own_names()
     bundled = [name for name in store.bundled_names() if not name.startswith("cpu-")]
     pool = own or bundled
-    named = {name: _named(trace, store, name) for name in dict.fromkeys(trace.profile) if name}
+    named = _named(trace, store)
     models = Counter(
         m for m, name in zip(trace.model, trace.profile, strict=True) if m and not name
     )
-    matched = {model: store.find(model) for model in models}
+    matched = store.find(models)
     stand_ins = {
-        model: _stand_in(model, pool, bundled, seed) for model in models if not matched[model]
+        model: _stand_in(model, pool, bundled, seed) for model in models if model not in matched
     }
     draws = np.random.default_rng(seed).integers(len(pool), size=len(trace)).tolist()
 
@@ -46,7 +46,7 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
         if name:
             chosen = named[name]
         elif model:
-            chosen = matched[model] or stand_ins[model]
+            chosen = matched.get(model) or stand_ins[model]
         else:
             chosen, drawn = pool[draw], drawn + 1
         of_job.append(places.setdefault(chosen, len(places)))
@@ -74,13 +74,16 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
     )
 
 
-def _named(trace: Trace, store: ProfileStore, name: str) -> str:
-    if found := store.find(name):
-        return found
-    line = trace.lines[trace.profile.index(name)]
-    raise InputError(
-        f"{trace.source}, line {line}, column profile: {name!r} {store.explain_missing(name)}"
-    )
+def _named(trace: Trace, store: ProfileStore) -> dict[str, str]:
+    """The stored name for each one in the profile column, where an unknown one is an error."""
+    names = [name for name in dict.fromkeys(trace.profile) if name]
+    found = store.find(names)
+    for name in names:
+        if name not in found:
+            line = trace.lines[trace.profile.index(name)]
+            problem = store.explain_missing(name)
+            raise InputError(f"{trace.source}, line {line}, column profile: {name!r} {problem}")
+    return found
 
 
 def _stand_in(model: str, pool: list[str], bundled: list[str], seed: int) -> str:

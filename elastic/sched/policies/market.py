@@ -125,13 +125,13 @@ class Market(Generic[B]):
     def _buy(self, buyer: B, price: float, *, may_displace: bool) -> bool:
         gpus, target, available = buyer.gpus, buyer.wanted, self._available(buyer)
         missing = target - gpus - available
-        if missing <= 0 or not (
-            may_displace and self._make_room(buyer, missing, price * (target - gpus))
-        ):
-            if missing > 0:
-                price, target = buyer.best_purchase(available)
-                if price <= 0:
-                    return False
+        gain = price * (target - gpus)
+        displaced = missing > 0 and may_displace and self._make_room(buyer, missing, gain)
+        if missing > 0 and not displaced:
+            price, target = buyer.best_purchase(available)
+            if price <= 0:
+                return False
+        if not displaced:
             # It would go on buying until the next bidder's turn, so take all those steps at once.
             rival = -min(0.0, self._starters.lowest(), self._eager.lowest(), self._patient.lowest())
             most = max(min(gpus + available, buyer.counts[buyer.useful - 1]), gpus + self._spare)
