@@ -52,7 +52,7 @@ def print_outcome(outcome: Outcome) -> None:
     ]
     terminal.print_table(["", "", ""], (row for row in rows if row[1]), left=1)
     if m.worst_job is not None:
-        terminal.say(f"The worst slowdown is job {m.worst_job}'s.")
+        terminal.say(f"Job with the worst slowdown: {m.worst_job}")
     terminal.print_notes("Assumed:", outcome.assumptions)
 
 
