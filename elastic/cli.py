@@ -10,7 +10,18 @@ from typing import Annotated
 import typer
 
 from elastic import ElasticError, InputError, __version__
-from elastic.commands import advise, fit, generate, plan, predict, profile, replay, show
+from elastic.commands import (
+    advise,
+    compare,
+    fit,
+    generate,
+    inspect,
+    plan,
+    predict,
+    profile,
+    replay,
+    show,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -26,7 +37,9 @@ for command in (
     predict.predict,
     plan.plan,
     advise.advise,
+    inspect.inspect,
     replay.replay,
+    compare.compare,
     generate.generate,
 ):
     app.command()(command)
@@ -57,7 +70,7 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="elastic")
+        app(arguments, prog_name="elastic", obj=sys.argv[1:] if arguments is None else arguments)
     except ElasticError as error:
         from elastic.report import terminal
 

@@ -1,34 +1,65 @@
 """Opening users' files, and writing ours so that none is ever left half written."""
 
+import io
 import os
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO, TypeAlias
 
+from xopen import xopen
+
 from elastic.errors import InputError
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 512 * 10**6
+STANDARD_INPUT = Path("-")
+
+
+def shown(path: Path) -> str:
+    """A file's name, as messages give it."""
+    return "standard input" if path == STANDARD_INPUT else str(path)
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a UTF-8 file for reading; whatever prevents that becomes an `InputError`."""
+    """A file of UTF-8, compressed or not, as a stream that can seek. `-` is standard input."""
     try:
-        if (size_bytes := path.stat().st_size) > MAX_FILE_BYTES:
-            raise InputError(
-                f"{path}: {size_bytes / 1e6:,.0f} MB is over the limit of "
-                f"{MAX_FILE_BYTES / 1e6:.0f} MB. Split the file, or drop unused columns."
-            )
-        with path.open(encoding="utf-8-sig", newline="") as stream:
-            yield stream
+        yield io.TextIOWrapper(io.BytesIO(_content(path)), encoding="utf-8-sig", newline="")
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text. Save it as plain text in UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from None
+        raise InputError(
+            f"{shown(path)}: not UTF-8 text. Save it as plain text in UTF-8. It may be compressed "
+            "with gzip, bzip2, xz or zstd, but not be a workbook or a zip archive."
+        ) from None
+
+
+def _content(path: Path) -> bytes:
+    """All at once, so that what unpacks to too much is refused before any of it is parsed."""
+    over = (
+        f"is over the limit of {MAX_FILE_BYTES / 1e6:.0f} MB. "
+        "Split the file, or drop unused columns."
+    )
+    if path == STANDARD_INPUT and sys.stdin.isatty():
+        raise InputError("standard input is a terminal. Pipe a file in, or name one.")
+    try:
+        size_bytes = 0 if path == STANDARD_INPUT else path.stat().st_size
+        if size_bytes <= MAX_FILE_BYTES:
+            with xopen(str(path), "rb", threads=0) as stream:
+                content = stream.read(MAX_FILE_BYTES + 1)
+    except Exception as error:  # each decompressor has errors of its own
+        if cause := getattr(error, "strerror", None):
+            raise InputError(f"{shown(path)}: cannot be read ({cause}). Check the path.") from None
+        raise InputError(
+            f"{shown(path)}: cannot be unpacked ({error}). Copy it again, or correct its suffix."
+        ) from None
+    if size_bytes > MAX_FILE_BYTES:
+        raise InputError(f"{path}: {size_bytes / 1e6:,.0f} MB {over}")
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{shown(path)}: its text {over}")
+    return content
 
 
 @contextmanager

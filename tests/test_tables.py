@@ -81,7 +81,8 @@ def test_timestamps_count_from_the_first(write, first, second):
         ("0,1,5,1", "line 2: 4 cells under a header of 3"),
         ("0,1,1\n5,1", "line 3: 2 cells"),
         ("0,1,1\nTotal,1,1", "looks like totals"),
-        ("0,12 min,1", "line 2, column duration: '12 min' is not a number"),
+        ("0,12 mo,1", "line 2, column duration: '12 mo' is not a number"),
+        ("0,5:30,1", "hours and minutes, or minutes and seconds"),
         ("0,inf,1", "too large"),
         ("0,,1", "an empty cell leaves the job with no work"),
         ("0,-5,1", "line 2, column duration: '-5' is negative"),
@@ -103,7 +104,7 @@ def test_what_is_wrong_or_ambiguous_is_named(write, rows, message):
     [
         ("", "empty"),
         ("submit_time,gpus\n0,1\n", "no column duration or samples.*has: submit_time, gpus"),
-        ("submit_time,duration (ms),gpus\n0,1,1\n", "no column duration"),
+        ("submit_time,duration (weeks),gpus\n0,1,1\n", "no column duration"),
         ("submit_time,duration,gpus,GPUs\n0,1,1,2\n", "two columns are named gpus"),
         ("submit_time,duration,gpus,max_gpus\n0,1,4,2\n", "max_gpus: '2' is below gpus"),
         ("submit_time,duration,gpus,min_batch,max_batch\n0,1,1,9,8\n", "above max_batch"),

@@ -1,16 +1,15 @@
-import re
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from elastic.commands import options
 from elastic.errors import InputError
 
-_UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
-
 
 def advise(
+    context: Context,
     name: Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")],
     samples: Annotated[float | None, Option(help="The work: samples to train on.")] = None,
     epochs: Annotated[float | None, Option(help="The work, if elastic profiled it.")] = None,
@@ -35,6 +34,7 @@ def advise(
     gpu_watts: Annotated[
         float | None, Option(show_default="as measured, or 300", help="One GPU's power.")
     ] = None,
+    report: options.Report = None,
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,
 ) -> None:
@@ -47,6 +47,7 @@ def advise(
 
     if batch is not None and (min_batch, max_batch) != (None, None):
         raise InputError("--batch fixes the batch, so it cannot go with a range. Drop one.")
+    options.check_outputs(Path(name), profiles / f"{name}.json", report=report)
     profile = ProfileStore(profiles).load(name)
     advice = fit.advise(
         profile,
@@ -58,7 +59,7 @@ def advise(
         max_batch=max_batch if batch is None else batch,
         price_per_gpu_hour=price,
         gpu_watts=gpu_watts,
-        deadline_s=None if deadline is None else _seconds(deadline),
+        deadline_s=None if deadline is None else options.seconds("--deadline", deadline),
         budget=budget,
         min_efficiency=min_efficiency,
     )
@@ -67,10 +68,8 @@ def advise(
         terminal.print_json(asdict(advice))
     else:
         print_advice(advice)
+    if report:
+        from elastic.report.html import write_advice_report
 
-
-def _seconds(text: str) -> float:
-    parts = re.fullmatch(r"(\d*\.?\d+(?:e[+-]?\d+)?) *([a-z]*)", text.strip().lower())
-    if not parts or parts[2] not in _UNIT_S:
-        raise InputError(f"--deadline {text} is not a time. Write it as 3600, 90m, 12h or 2d.")
-    return float(parts[1]) * _UNIT_S[parts[2]]
+        write_advice_report(advice, profile, report, command=options.command_line(context))
+        terminal.tell(f"Saved {report}")

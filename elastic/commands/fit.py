@@ -1,15 +1,13 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from elastic.commands import options
-from elastic.errors import InputError
-
-_MULTIPLES = {"k": "e3", "m": "e6", "b": "e9"}
 
 
 def fit(
+    context: Context,
     files: Annotated[
         list[Path] | None,
         Argument(
@@ -43,6 +41,7 @@ def fit(
         Literal["steps_per_s", "samples_per_s", "step_time", "step_time_ms"] | None,
         Option(show_default="steps_per_s", help="What the cells of a wide table are."),
     ] = None,
+    report: options.Report = None,
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,
 ) -> None:
@@ -52,13 +51,15 @@ def fit(
     from elastic.report import terminal
     from elastic.report.profiles import print_fit, summary
 
+    inputs = [*(files or ProfileStore(profiles).measurement_files()), *map(Path, network or ())]
+    options.check_outputs(*inputs, *filter(None, [noise]), report=report)
     fitted = fit_files(
         files or (),
         profiles,
         name=name,
         noise=noise,
         networks=network or (),
-        parameters=None if parameters is None else _count(parameters),
+        parameters=None if parameters is None else options.amount("--parameters", parameters),
         gpus_per_node=gpus_per_node,
         values=values,
         on_warning=terminal.warn,
@@ -69,11 +70,8 @@ def fit(
         if not as_json:
             print_fit(profile)
         terminal.tell(f"Saved {ProfileStore(profiles).path(profile.name)}")
+    if report:
+        from elastic.report.html import write_fit_report
 
-
-def _count(text: str) -> float:
-    exponent = _MULTIPLES.get(text[-1:].lower())
-    try:
-        return float(text[:-1] + exponent if exponent else text)
-    except ValueError:
-        raise InputError(f"--parameters {text} is not a count. Write 25600000 or 25.6M.") from None
+        write_fit_report(fitted, report, command=options.command_line(context))
+        terminal.tell(f"Saved {report}")

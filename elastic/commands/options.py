@@ -1,34 +1,107 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the readers of their values."""
 
+import os
+import re
+import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, TypeVar
 
-import typer
+from typer import Context, Option
 
 from elastic.errors import InputError
 
-PROFILES = Path("profiles")
+T = TypeVar("T")
 
-Profiles = Annotated[
-    Path, typer.Option(metavar="DIR", help="The folder of measurements and profiles.")
+PROFILES = Path("profiles")
+_MULTIPLES = {"k": "e3", "m": "e6", "b": "e9"}
+
+Profiles = Annotated[Path, Option(metavar="DIR", help="The folder of measurements and profiles.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+Report = Annotated[
+    Path | None, Option(metavar="FILE", help="Write a page of charts, as one HTML file.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+GpusPerNode = Annotated[int, Option(help="The last node may have fewer.")]
+Interval = Annotated[
+    float, Option(metavar="SECONDS", help="Between a policy's rounds; 0 is at every event.")
+]
+Admission = Annotated[
+    Literal["queue", "drop"], Option(help="What becomes of a job that cannot start at once.")
+]
+Workers = Annotated[int | None, Option(show_default="all cores", help="Processes to run at once.")]
+Dask = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers instead.")
+]
+Journal = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        show_default="your cache folder, until the sweep ends",
+        help="Keep finished runs here, and reuse them.",
+    ),
+]
+
+
+def command_line(context: Context) -> str:
+    """As a shell would take it again."""
+    return shlex.join(["elastic", *context.obj])
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def counts(option: str, text: str | None) -> list[int] | None:
-    if text is None:
-        return None
+    return None if text is None else _listed(option, text, int, "whole numbers. Write it as 1,2,4")
+
+
+def numbers(option: str, text: str) -> list[float]:
+    return _listed(option, text, float, "numbers. Write it as 1,0.5")
+
+
+def _listed(option: str, text: str, read: Callable[[str], T], like: str) -> list[T]:
     try:
-        return [int(part) for part in text.split(",")]
+        return [read(part) for part in text.split(",")]
     except ValueError:
-        raise InputError(
-            f"{option} {text} is not a list of whole numbers. Write it as 1,2,4."
-        ) from None
+        raise InputError(f"{option} {text} is not a list of {like}.") from None
 
 
-def check_outputs(source: Path, **outputs: Path | None) -> None:
+def field_names(text: str | None) -> list[str] | None:
+    """As sacct's --format takes them, where each may have a width: JobName%30."""
+    return [re.sub(r"%-?\d+$", "", name) for name in text.split(",")] if text else None
+
+
+def amount(option: str, text: str) -> float:
+    exponent = _MULTIPLES.get(text[-1:].lower())
+    try:
+        return float(text[:-1] + exponent if exponent else text)
+    except ValueError:
+        raise InputError(f"{option} {text} is not a count. Write 25600000 or 25.6M.") from None
+
+
+def seconds(option: str, text: str) -> float:
+    from elastic.tables.times import spelled_s
+
+    if (time_s := spelled_s(text + "s" * (not text.strip()[-1:].isalpha()))) is None:
+        raise InputError(f"{option} {text} is not a time. Write it as 3600, 90m, 12h or 2d.")
+    return time_s
+
+
+def pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> dict[str, str]:
+    """Repeats of `--option KEY=VALUE`, or a list of them. A value with no key gets `bare`."""
+    found = {}
+    for value in values or ():
+        for pair in re.split(r",(?=[^,]+=)", value):
+            key, _, meaning = (part.strip() for part in pair.rpartition("="))
+            if not ((key or bare) and meaning):
+                raise InputError(f"{option} {pair} is not a pair. Write it as {like}.")
+            found[key or bare] = meaning
+    return found
+
+
+def check_outputs(*sources: Path, **outputs: Path | None) -> None:
     """Refuse, before any work, a path that would fail or would destroy another file of the run."""
-    taken = {source.resolve()}
+    taken = {source.resolve() for source in sources}
     for name, path in outputs.items():
         if path is None:
             continue
@@ -37,4 +110,7 @@ def check_outputs(source: Path, **outputs: Path | None) -> None:
             raise InputError(f"{option} is a folder. Name a file.")
         if path.resolve() in taken:
             raise InputError(f"{option} would overwrite another file of this run. Choose another.")
+        folder = next(parent for parent in path.resolve().parents if parent.exists())
+        if not (path.exists() or (folder.is_dir() and os.access(folder, os.W_OK))):
+            raise InputError(f"{option} cannot be written under {folder}. Choose another path.")
         taken.add(path.resolve())

@@ -1,16 +1,17 @@
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Context, Option
 
 from elastic.commands import options
+from elastic.commands.log_options import Log, reads_a_log
 
 
+@reads_a_log
 def replay(
-    trace: Annotated[
-        Path, Argument(metavar="TRACE", help="A CSV with at least submit_time, duration, gpus.")
-    ],
+    context: Context,
+    source: Log,
     policy: Annotated[
         str,
         Option(
@@ -22,41 +23,44 @@ def replay(
     gpus: Annotated[
         int | None, Option(show_default="from the trace's demand", help="The cluster's size.")
     ] = None,
-    gpus_per_node: Annotated[int, Option(help="The last node may have fewer.")] = 8,
-    interval: Annotated[
-        float, Option(metavar="SECONDS", help="Between the policy's rounds; 0 is at every event.")
-    ] = 0.0,
+    gpus_per_node: options.GpusPerNode = 8,
+    interval: options.Interval = 0.0,
     restart_delay: Annotated[
         float, Option(metavar="SECONDS", help="A new placement makes no progress for so long.")
     ] = 30.0,
-    admission: Annotated[
-        Literal["queue", "drop"], Option(help="What becomes of a job that cannot start at once.")
-    ] = "queue",
+    admission: options.Admission = "queue",
+    elastic_share: Annotated[
+        float, Option(metavar="SHARE", help="Of the jobs, those that may be resized.")
+    ] = 1.0,
+    mix: Annotated[
+        str,
+        Option(metavar="NAME", help="For jobs that name no profile: even, best, worst, or a+b."),
+    ] = "even",
     truth: Annotated[
         Path | None,
         Option(metavar="DIR", help="Measurement tables, named by profile, that set real speeds."),
     ] = None,
-    seed: Annotated[int, Option(help="For drawing the profiles of jobs that name none.")] = 0,
+    seed: Annotated[int, Option(help="For drawing profiles, and the elastic jobs.")] = 0,
     jobs_out: Annotated[
         Path | None, Option(metavar="FILE", help="Write each job's result, as CSV.")
     ] = None,
     decisions_out: Annotated[
         Path | None, Option(metavar="FILE", help="Write each decision, as JSON Lines.")
     ] = None,
+    report: options.Report = None,
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,
 ) -> None:
     """Replay a job log on a simulated cluster under a scheduling policy."""
     from elastic import sched
     from elastic.report import terminal
-    from elastic.report.replay import print_outcome, progress_bar
-    from elastic.traces import read_trace
+    from elastic.report.replay import print_outcome, warn_about_log
 
-    options.check_outputs(trace, jobs_out=jobs_out, decisions_out=decisions_out)
-    jobs = read_trace(trace)
+    options.check_outputs(source.log, jobs_out=jobs_out, decisions_out=decisions_out, report=report)
+    jobs = source.read(profiles)
     with (
         sched.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,
-        progress_bar("Replaying") as on_progress,
+        terminal.progress_bar("Replaying") as on_progress,
     ):
         outcome = sched.replay(
             jobs,
@@ -66,19 +70,26 @@ def replay(
             restart_delay_s=restart_delay,
             interval_s=interval,
             admission=admission,
+            elastic_share=elastic_share,
+            mix=mix,
             profiles=profiles,
             truth=truth,
             seed=seed,
+            timeline=report is not None,
             on_decision=on_decision,
             on_progress=on_progress,
         )
-    for warning in outcome.warnings:
-        terminal.warn(warning)
-    for why, count in outcome.skipped_by_reason.items():
-        terminal.warn(f"Skipped {count:,} of {len(jobs):,} jobs: {why}.")
+    warn_about_log(outcome.warnings, outcome.skipped_by_reason, len(jobs))
     if jobs_out:
         sched.write_jobs(outcome.jobs, jobs_out)
     if as_json:
         terminal.print_json(outcome.summary())
     else:
         print_outcome(outcome)
+    if report:
+        from elastic.report.html import write_replay_report
+
+        write_replay_report(
+            outcome, report, source=jobs.source, command=options.command_line(context)
+        )
+        terminal.tell(f"Saved {report}")

@@ -110,7 +110,7 @@ def _configurations(
 def _require_batch(table: Table, *also: str | tuple[str, ...]) -> None:
     if "batch_size" in table and not ("batch" in table or "local_batch" in table):
         raise InputError(
-            f"{table.path}: column {table.labels['batch_size']} could be for one GPU or for all. "
+            f"{table.source}: column {table.labels['batch_size']} could be for one GPU or for all. "
             "Rename it local_batch or global_batch."
         )
     table.require(("local_batch", "batch"), *also)
@@ -124,7 +124,7 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
     for column in filter(str.isdecimal, table.columns):
         gpus = int(column)
         if not 1 <= gpus <= MAX_GPUS:
-            raise InputError(f"{table.path}: column {column} is not a GPU count. Remove it.")
+            raise InputError(f"{table.source}: column {column} is not a GPU count. Remove it.")
         cells = table.non_negative(column, optional=True)
         cells[cells == 0] = np.nan  # how these tables mark a run that was not made
         batch, present = batches * gpus if is_local else batches, ~np.isnan(cells)
@@ -149,15 +149,15 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
         assumptions.append(
             f"A node is taken to have {_USUAL_GPUS_PER_NODE} GPUs (--gpus-per-node)."
         )
-    name = name_of(table.path)
+    name = name_of(Path(table.source))
     return Measurements(name=name, points=tuple(points), assumptions=tuple(assumptions))
 
 
 def _check_slower_with_batch(table: Table, batch: Ints, step_s: Floats) -> None:
     if len(batch) > 1 and step_s[batch.argmax()] < 0.85 * step_s[batch.argmin()]:
         raise InputError(
-            f"{table.path}: the cells rise with the batch, so they cannot be iterations a second. "
-            "Say what they are with --values samples_per_s or --values step_time."
+            f"{table.source}: the cells rise with the batch, so they cannot be iterations a "
+            "second. Say what they are with --values samples_per_s or --values step_time."
         )
 
 

@@ -76,6 +76,23 @@ class ProfileStore:
         )
 
 
+class RememberingStore(ProfileStore):
+    """Keeps what it has read, so that a copy gives the same on a machine without the folder."""
+
+    def __init__(self, directory: StrPath = DEFAULT_DIRECTORY) -> None:
+        super().__init__(directory)
+        self._own_names = super().own_names()
+        self.loaded: dict[str, Profile] = {}
+
+    def own_names(self) -> list[str]:
+        return self._own_names
+
+    def load(self, name: str) -> Profile:
+        if name not in self.loaded:
+            self.loaded[name] = super().load(name)
+        return self.loaded[name]
+
+
 def name_of(measurements: Path) -> str:
     """A measurement file's stem, less any `.measurements`."""
     return measurements.stem.removesuffix(_MEASUREMENTS)

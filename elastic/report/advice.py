@@ -5,34 +5,49 @@ from collections.abc import Callable
 from elastic.fit import Advice, Estimate
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
+from elastic.report.grid import Grid
 from elastic.report.profiles import devices_heading
 from elastic.report.units import figure, long_time, percent
 
+PREDICTED = "All figures are predicted. In brackets are their 90% intervals."
+
 
 def print_advice(advice: Advice) -> None:
+    first, *rest = verdict(advice)
+    terminal.say(first, "bold")
+    for sentence in rest:
+        terminal.say(sentence)
+    for grid in advice_grids(advice):
+        terminal.print_table(*grid)
+    terminal.say(PREDICTED)
+    terminal.print_notes("Assumed:", advice.assumptions)
+
+
+def verdict(advice: Advice) -> list[str]:
     pick = advice.recommendation
     chosen = next(choice for choice in advice.choices if choice.gpus == pick.gpus)
-    terminal.say(
+    said = [
         f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
-        "bold",
-    )
-    terminal.say(
         f"That is predicted to take {long_time(chosen.time_s.value)} for {advice.samples:,.0f} "
         f"samples (basis: {chosen.basis}). It is bound by {chosen.bound} "
         f"({percent(chosen.compute_share, 0)} compute, "
         f"{percent(chosen.communication_share, 0)} communication, "
-        f"{percent(chosen.data_share, 0)} waiting for data)."
-    )
+        f"{percent(chosen.data_share, 0)} waiting for data).",
+    ]
     if advice.stops_helping_at:
         enough = device_count(advice.stops_helping_at, advice.device)
-        terminal.say(f"More than {enough} stop helping: no larger count is 10% faster.")
+        said.append(f"More than {enough} stop helping: no larger count is 10% faster.")
     elif len(advice.choices) > 1:
-        terminal.say(f"More still help at {device_count(advice.choices[-1].gpus, advice.device)}.")
-    heading = devices_heading(advice.device)
-    counts = [f"{'> ' * (choice is chosen)}{choice.gpus}" for choice in advice.choices]
-    terminal.print_table(
+        said.append(f"More still help at {device_count(advice.choices[-1].gpus, advice.device)}.")
+    return said
+
+
+def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
+    heading, pick = devices_heading(advice.device), advice.recommendation.gpus
+    rows = [(f"{'use ' * (c.gpus == pick)}{c.gpus}", c) for c in advice.choices]
+    speeds = Grid(
         [heading, "batch", "local\nbatch", "speed-up", "efficiency", "bound by", "basis"],
-        (
+        [
             [
                 count,
                 f"{c.batch:,}",
@@ -42,23 +57,22 @@ def print_advice(advice: Advice) -> None:
                 c.bound.replace("communication", "comm.").replace(" loading", ""),
                 c.basis,
             ]
-            for count, c in zip(counts, advice.choices, strict=True)
-        ),
+            for count, c in rows
+        ],
     )
-    terminal.print_table(
+    costs = Grid(
         [heading, "time", "cost", "energy, kWh"],
-        (
+        [
             [
                 count,
                 _with_interval(c.time_s, long_time),
                 _with_interval(c.cost, figure),
                 _with_interval(c.energy_kwh, figure),
             ]
-            for count, c in zip(counts, advice.choices, strict=True)
-        ),
+            for count, c in rows
+        ],
     )
-    terminal.say("All figures are predicted. In brackets are their 90% intervals.")
-    terminal.print_notes("Assumed:", advice.assumptions)
+    return speeds, costs
 
 
 def _with_interval(estimate: Estimate | None, spell: Callable[[float], str]) -> str:

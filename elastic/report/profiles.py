@@ -60,9 +60,21 @@ def _reach(profile: Profile) -> str:
     return device_count(most, profile.device)
 
 
+def origin_of(profile: Profile) -> str:
+    return describe(profile.setup) if profile.setup else profile.source
+
+
+def accuracy_of(profile: Profile) -> str:
+    if not (check := profile.validation):
+        return "Cross-validated error: unknown, since that takes three points or more."
+    return (
+        f"Cross-validated error: {percent(check.mean_error)} on average, "
+        f"{percent(check.worst_error)} at worst ({check.points:,} points, {check.folds} folds)."
+    )
+
+
 def print_fit(profile: Profile) -> None:
-    origin = describe(profile.setup) if profile.setup else profile.source
-    terminal.say(f"{profile.name}: {origin}", "bold")
+    terminal.say(f"{profile.name}: {origin_of(profile)}", "bold")
     if points := profile.points:
         picks = np.linspace(0, len(points) - 1, min(len(points), _ROWS_SHOWN)).round().astype(int)
         shown = [points[pick] for pick in picks]
@@ -84,13 +96,7 @@ def print_fit(profile: Profile) -> None:
         )
         if len(shown) < len(points):
             terminal.say(f"{len(shown)} of {len(points):,} configurations are shown.")
-    if check := profile.validation:
-        terminal.say(
-            f"Cross-validated error: {percent(check.mean_error)} on average, "
-            f"{percent(check.worst_error)} at worst ({check.points:,} points, {check.folds} folds)."
-        )
-    else:
-        terminal.say("Cross-validated error: unknown, since that takes three points or more.")
+    terminal.say(accuracy_of(profile))
     if far := [f"({p.gpus}, {p.nodes}, {p.local_batch})" for p in points if p.outlier]:
         listed = ", ".join(far[:10]) + f", and {len(far) - 10} more" * (len(far) > 10)
         terminal.say(f"Outliers (gpus, nodes, local batch), where the model is used: {listed}.")

@@ -1,34 +1,56 @@
 """The outcome of a replay."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
 from elastic.report import terminal
+from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time, percent
 from elastic.sched import Outcome
 
+_RULES = {
+    "fifo": "runs jobs as they asked, strictly in order",
+    "backfill": "stands for a Slurm cluster: jobs run as they asked, in order, and short ones "
+    "fill gaps",
+    "tiresias": "runs jobs as they asked, and pauses long ones for new ones",
+    "optimus": "resizes jobs to shorten their remaining times",
+    "dp": "resizes jobs, and their batches, for the most total speed-up",
+    "dp-fixed-batch": "resizes jobs for the most total speed-up",
+    "greedy": "is elastic: it grows, shrinks and pauses jobs, giving each GPU where it helps most",
+    "greedy-srpt": "is greedy, told how much work each job has left",
+}
 
-@contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback of (done, total) that draws a bar, if standard error is a terminal."""
-    screen = terminal.console(stderr=True)
-    if not screen.is_terminal:
-        yield None
-        return
-    from rich.progress import Progress
 
-    with Progress(console=screen, transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+def glossary(policies: Iterable[str]) -> str:
+    """For a reader who has only the page."""
+    return " ".join(f"The policy {name} {_RULES[name]}." for name in policies if name in _RULES)
+
+
+def warn_about_log(warnings: Iterable[str], skipped: Mapping[str, int], jobs: int) -> None:
+    for warning in [*warnings, *skip_notes(skipped, jobs)]:
+        terminal.warn(warning)
+
+
+def skip_notes(skipped: Mapping[str, int], jobs: int) -> list[str]:
+    return [f"Skipped {count:,} of {jobs:,} jobs: {why}." for why, count in skipped.items()]
 
 
 def print_outcome(outcome: Outcome) -> None:
-    m = outcome.metrics
-    terminal.say(
+    terminal.say(setting_of(outcome), "bold")
+    terminal.print_table(*metrics_grid(outcome))
+    if outcome.metrics.worst_job is not None:
+        terminal.say(f"Job with the worst slowdown: {outcome.metrics.worst_job}")
+    terminal.print_notes("Assumed:", outcome.assumptions)
+
+
+def setting_of(outcome: Outcome) -> str:
+    return (
         f"Simulated: {outcome.policy} on {outcome.gpus:,} GPUs, {outcome.gpus_per_node} a node, "
-        f"with a restart delay of {outcome.restart_delay_s:g} s",
-        "bold",
+        f"with a restart delay of {outcome.restart_delay_s:g} s"
     )
+
+
+def metrics_grid(outcome: Outcome) -> Grid:
+    m = outcome.metrics
     rows = [
         ("Jobs", f"{m.jobs:,}", ""),
         ("  completed", f"{m.completed:,}", ""),
@@ -39,6 +61,7 @@ def print_outcome(outcome: Outcome) -> None:
         _time_row("  99th percentile", m.p99_jct_s),
         _time_row("Queueing time, average", m.avg_queue_s),
         _time_row("  99th percentile", m.p99_queue_s),
+        _time_row("Waiting, with pauses, average", m.avg_wait_s),
         _time_row("Makespan", m.makespan_s),
         ("GPU-hours", f"{m.gpu_hours:,.{1 if m.gpu_hours >= 10 else 3}f}", ""),
         ("Utilisation", percent(m.utilisation), ""),
@@ -50,10 +73,7 @@ def print_outcome(outcome: Outcome) -> None:
         ("  worst", figure(m.max_slowdown), ""),
         ("Deadlines met", f"{m.deadlines_met:,} of {m.deadlines:,}" if m.deadlines else "", ""),
     ]
-    terminal.print_table(["", "", ""], (row for row in rows if row[1]), left=1)
-    if m.worst_job is not None:
-        terminal.say(f"Job with the worst slowdown: {m.worst_job}")
-    terminal.print_notes("Assumed:", outcome.assumptions)
+    return Grid(["", "", ""], [row for row in rows if row[1]], left=1)
 
 
 def _time_row(label: str, time_s: float | None) -> tuple[str, str, str]:

@@ -3,7 +3,9 @@
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich import box
@@ -11,8 +13,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+from elastic.report.grid import Grid
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 200
+_LOG_EVERY_S = 60
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -21,8 +26,12 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, highlight=False, width=None if stream.isatty() else _PIPE_WIDTH)
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda code: repr(code[0])[1:-1], text)
+
+
 def plain(text: str, style: str = "") -> Text:
-    return Text(_CONTROL.sub(lambda code: repr(code[0])[1:-1], text), style)
+    return Text(printable(text), style)
 
 
 def say(text: str, style: str = "") -> None:
@@ -46,13 +55,15 @@ def print_json(content: Any) -> None:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
     """The first `left` columns are text; the rest are figures. A column with none is left out."""
     cells = list(rows)
-    shown = [at for at in range(len(headers)) if any(row[at] for row in cells)]
+    shown = Grid(headers, cells).filled_columns()
     table = Table(
         box=box.SIMPLE_HEAD, collapse_padding=True, show_header=any(headers), pad_edge=False
     )
     for at in shown:
         table.add_column(
-            Text(headers[at]), justify="left" if at < left else "right", overflow="fold"
+            Text("\n".join(map(printable, headers[at].split("\n")))),
+            justify="left" if at < left else "right",
+            overflow="fold",
         )
     for row in cells:
         table.add_row(*(plain(row[at]) for at in shown))
@@ -67,3 +78,35 @@ def print_notes(title: str, notes: Iterable[str]) -> None:
         say(title, "bold")
         for line in lines:
             say(f"- {line}")
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A callback of (done, total). It draws a bar on a terminal, and elsewhere logs at times."""
+    screen = console(stderr=True)
+    if not screen.is_terminal:
+        yield _progress_log(label)
+        return
+    from rich import progress
+
+    columns = (
+        label,
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=screen, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _progress_log(label: str) -> Callable[[int, int], None]:
+    last_s = time.monotonic()
+
+    def log(done: int, total: int) -> None:
+        nonlocal last_s
+        if time.monotonic() - last_s >= _LOG_EVERY_S:
+            last_s = time.monotonic()
+            tell(f"{label}: {done:,} of {total:,}")
+
+    return log

@@ -27,6 +27,17 @@ def percent(share: float | None, digits: int = 1) -> str:
     return "" if share is None else f"{share:.{digits}%}"
 
 
+def change(share: float | None) -> str:
+    """A difference from a baseline. Only nothing left at all is -100%."""
+    if share is None:
+        return ""
+    if share >= 9:
+        return f"{share + 1:,.0f}x"
+    return f"{max(share, -0.99) if share > -1 else share:+.0%}".replace("-0%", "+0%").replace(
+        "+0%", "0%"
+    )
+
+
 def size(size_bytes: float | None) -> str:
     if size_bytes is None:
         return ""

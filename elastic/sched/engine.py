@@ -1,6 +1,7 @@
 """The event loop: arrivals, completions, and rounds of the policy between them."""
 
 import math
+from array import array
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -43,12 +44,16 @@ class Engine:
         admission: Admission,
         on_decision: Callable[[Decision], None] | None,
         on_progress: Callable[[int, int], None] | None,
+        keeps_holdings: bool = False,
     ) -> None:
         count = len(workload.rows)
         self.start_s = [math.nan] * count
         self.finish_s = [math.nan] * count
         self.gpu_seconds = [0.0] * count
         self.restarts = [0] * count
+        self.waited_s = [0.0] * count
+        self.holdings = array("d") if keeps_holdings else None
+        """Fours of a job's index, a start, an end, and the GPUs that it held between them."""
 
         self._workload = workload
         self._policy = policy
@@ -146,6 +151,8 @@ class Engine:
     def _finish(self, job: Job, finish_s: float) -> None:
         job._gpu_seconds += job._gpus * (finish_s - job._placed_s)
         self.finish_s[job._index], self.gpu_seconds[job._index] = finish_s, job._gpu_seconds
+        if self.holdings is not None:
+            self.holdings.extend((job._index, job._placed_s, finish_s, job._gpus))
         self._cluster._nodes.release(job._placement)
         del self._cluster._jobs[job]
         job._gpus, job._placement, job._placed_s = 0, (), finish_s
@@ -157,7 +164,12 @@ class Engine:
         for job, (gpus, placement, batch) in cluster._before.items():
             moved = job._placement != placement
             if moved:
-                job._gpu_seconds += gpus * (now_s - job._placed_s)
+                if not gpus:
+                    self.waited_s[job._index] += now_s - job._placed_s
+                else:
+                    job._gpu_seconds += gpus * (now_s - job._placed_s)
+                    if self.holdings is not None:
+                        self.holdings.extend((job._index, job._placed_s, now_s, gpus))
                 job._placed_s = now_s
                 if job._gpus and math.isnan(self.start_s[job._index]):
                     self.start_s[job._index] = now_s

@@ -1,6 +1,6 @@
 """What happened to each job, and the figures that sum it up."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from elastic.sched.progress import SAME_TIME_S
 from elastic.tables import Floats, Ints
 
 _SHORTEST_JOB_S = 10.0  # or jobs that die at once would set every percentile of slowdown
+_MOST_QUANTILES = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class JobResults:
     """Run time on the requested GPUs and batch."""
     one_gpu_length_s: Floats
     deadline: Floats
+    waited_s: Floats = field(default_factory=lambda: np.zeros(0))
+    """All the time that a job held no GPU: before its start, and while preempted."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Metrics:
     worst_job: str | None
     deadlines: int
     deadlines_met: int
+    avg_wait_s: float | None = None
+    p99_wait_s: float | None = None
 
 
 def measure(jobs: JobResults, gpus: int) -> Metrics:
@@ -90,6 +95,8 @@ def measure(jobs: JobResults, gpus: int) -> Metrics:
         worst_job=jobs.job_id[np.flatnonzero(done)[slowdown.argmax()]] if completed else None,
         deadlines=int((arrived & ~np.isnan(jobs.deadline)).sum()),
         deadlines_met=int((jobs.finish_time <= jobs.deadline + SAME_TIME_S).sum()),
+        avg_wait_s=_ratio(jobs.waited_s[done].sum(), completed),
+        p99_wait_s=_percentile(jobs.waited_s[done], 99),
     )
 
 
@@ -99,3 +106,15 @@ def _ratio(top: float, bottom: float) -> float | None:
 
 def _percentile(values: Floats, percent: float) -> float | None:
     return float(np.percentile(values, percent)) if values.size else None
+
+
+def completion_quantiles_s(jobs: JobResults) -> list[float]:
+    """Completion times at even steps of rank: every job's, in a short log."""
+    return quantiles_of((jobs.finish_time - jobs.submit_time)[jobs.status == "completed"])
+
+
+def quantiles_of(values: Floats) -> list[float]:
+    count = min(len(values), _MOST_QUANTILES)
+    ranks = -(-np.arange(1, count + 1) * len(values) // max(count, 1))
+    quantiles: list[float] = np.sort(values)[ranks - 1].tolist()
+    return quantiles

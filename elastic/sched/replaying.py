@@ -14,11 +14,13 @@ from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.assumptions import assumptions_of
 from elastic.sched.cluster import Admission
+from elastic.sched.demand import size_for_demand
 from elastic.sched.engine import Decision, Engine
 from elastic.sched.outcome import JobResults, Metrics, measure
 from elastic.sched.policies import load_policy
 from elastic.sched.policy import Policy
-from elastic.sched.workload import DEMAND_PERCENTILE, Workload, prepare, size_for_demand
+from elastic.sched.timeline import Timeline, timeline_of
+from elastic.sched.workload import Workload, prepare
 from elastic.tables import Floats
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.trace import Trace
@@ -42,11 +44,15 @@ class Outcome:
     jobs_by_profile: dict[str, int]
     assumptions: list[str]
     warnings: list[str]
+    elastic_share: float = 1.0
+    mix: str = "even"
+    timeline: Timeline | None = None
+    """Only if the replay was asked for one."""
 
     def summary(self) -> dict[str, Any]:
-        """What `elastic replay --json` prints: the metrics, then the other fields but `jobs`."""
-        rest = {key: value for key, value in vars(self).items() if key not in ("metrics", "jobs")}
-        return asdict(self.metrics) | rest
+        """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
+        bulky = ("metrics", "jobs", "timeline")
+        return asdict(self.metrics) | {k: v for k, v in vars(self).items() if k not in bulky}
 
 
 def replay(
@@ -58,9 +64,12 @@ def replay(
     restart_delay_s: float = 30.0,
     interval_s: float = 0.0,
     admission: Admission = "queue",
-    profiles: StrPath = DEFAULT_DIRECTORY,
+    elastic_share: float = 1.0,
+    mix: str = "even",
+    profiles: StrPath | ProfileStore = DEFAULT_DIRECTORY,
     truth: StrPath | None = None,
     seed: int = 0,
+    timeline: bool = False,
     on_decision: Callable[[Decision], None] | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Outcome:
@@ -68,18 +77,24 @@ def replay(
 
     `on_progress` is told now and then how many jobs have arrived, and how many there are.
     """
-    _check(gpus, gpus_per_node, restart_delay_s, interval_s, admission, seed)
+    check_setting(gpus, gpus_per_node, restart_delay_s, interval_s, admission, elastic_share, seed)
     scheduler = load_policy(policy) if isinstance(policy, str) else policy
-    assignment = assign_profiles(trace, ProfileStore(profiles), seed)
-    assumptions = assignment.assumptions
+    store = profiles if isinstance(profiles, ProfileStore) else ProfileStore(profiles)
+    assignment = assign_profiles(trace, store, seed, mix)
+    assumptions = [*trace.assumptions, *assignment.assumptions]
     if gpus is None:
-        gpus = size_for_demand(trace, assignment, gpus_per_node)
-        sized = (
-            f"No --gpus was given, so the cluster has {gpus:,}: whole nodes that hold the largest "
-            f"job, and meet the trace's demand {DEMAND_PERCENTILE}% of the time."
+        gpus, why = size_for_demand(trace, assignment, gpus_per_node)
+        assumptions.insert(0, why)
+    is_rigid = None
+    if elastic_share < 1:
+        # With one seed, the elastic jobs of a smaller share are among those of a larger.
+        is_rigid = trace.dealt(np.random.default_rng([seed, 1]).random) >= elastic_share
+        assumptions.append(
+            f"Only {elastic_share:.0%} of jobs, drawn by the seed, may be resized. The others run "
+            "as they asked, though a policy may pause them."
         )
-        assumptions = [sized, *assumptions]
-    workload = prepare(trace, assignment, gpus, gpus_per_node, Path(truth) if truth else None)
+    truth = Path(truth) if truth else None
+    workload = prepare(trace, assignment, gpus, gpus_per_node, truth, is_rigid)
     setting: dict[str, Any] = {
         "gpus": gpus,
         "gpus_per_node": gpus_per_node,
@@ -88,12 +103,16 @@ def replay(
         "admission": admission,
     }
     engine = Engine(
-        workload, scheduler, **setting, on_decision=on_decision, on_progress=on_progress
+        workload,
+        scheduler,
+        **setting,
+        on_decision=on_decision,
+        on_progress=on_progress,
+        keeps_holdings=timeline,
     )
     engine.run()
 
     jobs = _results(workload, engine)
-    skipped = {"no GPU": trace.gpus == 0, "larger than the cluster": trace.gpus > gpus}
     counts = np.bincount(assignment.of_job[workload.rows], minlength=len(assignment.profiles))
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
@@ -104,19 +123,23 @@ def replay(
         seed=seed,
         metrics=measure(jobs, gpus),
         jobs=jobs,
-        skipped_by_reason={why: int(rows.sum()) for why, rows in skipped.items() if rows.any()},
+        skipped_by_reason=trace.skipped_by_reason(gpus),
         jobs_by_profile=dict(sorted(by_profile)),
         assumptions=assumptions + assumptions_of(workload, assignment.profiles, scheduler),
         warnings=[*trace.warnings, *assignment.warnings],
+        elastic_share=elastic_share,
+        mix=mix,
+        timeline=timeline_of(jobs, workload.rows, engine.holdings) if engine.holdings else None,
     )
 
 
-def _check(
+def check_setting(
     gpus: int | None,
     gpus_per_node: int,
     delay_s: float,
     interval_s: float,
     admission: str,
+    elastic_share: float,
     seed: int,
 ) -> None:
     for option, count in (("--gpus", gpus), ("--gpus-per-node", gpus_per_node)):
@@ -130,6 +153,10 @@ def _check(
     if admission not in get_args(Admission):
         known = suggest(admission, get_args(Admission))
         raise InputError(f"--admission {admission} is unknown. {known}")
+    if not 0 <= elastic_share <= 1:
+        raise InputError(
+            f"--elastic-share must be from 0 to 1, such as 0.5, not {elastic_share:g}."
+        )
     if seed < 0:
         raise InputError(f"--seed must be 0 or more, not {seed}.")
 
@@ -156,4 +183,5 @@ def _results(workload: Workload, engine: Engine) -> JobResults:
         length_s=length_s,
         one_gpu_length_s=by_row(workload.one_gpu_length_s()),
         deadline=trace.deadline,
+        waited_s=by_row(engine.waited_s, 0.0),
     )

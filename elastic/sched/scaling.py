@@ -63,7 +63,11 @@ class Throughputs:
                 batches = np.hstack([batches, np.full_like(gpus, request.batch)])
             allowed = batching.is_runnable(batches, gpus, self.local_range)
             allowed |= (gpus == request.gpus) & (batches == request.batch)
-            self._menus[layouts] = batches, allowed * self._profile.throughput(gpus, nodes, batches)
+            rates = self._profile.throughput(gpus, nodes, batches)
+            self._menus[layouts] = batches, allowed * rates
+            if request.min_batch == request.max_batch:  # `at` will be asked for these, one by one
+                for layout, rate in zip(layouts, rates[:, 0].tolist(), strict=True):
+                    self._exact.setdefault((*layout, request.min_batch), rate)
         return self._menus[layouts]
 
     @cached_property

@@ -6,17 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from elastic.errors import InputError
-from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import Profile
 from elastic.sched.pace import Pace
 from elastic.sched.scaling import Request
 from elastic.sched.truth import TruthTable
-from elastic.tables import Floats, Ints
+from elastic.tables import Bools, Floats, Ints
 from elastic.traces.assignment import Assignment
-from elastic.traces.reader import MAX_TIME_S
+from elastic.traces.clock import MAX_TIME_S
 from elastic.traces.trace import Trace
-
-DEMAND_PERCENTILE = 90
 
 
 @dataclass(frozen=True)
@@ -38,9 +35,15 @@ class Workload:
 
 
 def prepare(
-    trace: Trace, assignment: Assignment, gpus: int, gpus_per_node: int, truth: Path | None
+    trace: Trace,
+    assignment: Assignment,
+    gpus: int,
+    gpus_per_node: int,
+    truth: Path | None = None,
+    is_rigid: Bools | None = None,
 ) -> Workload:
-    rows = np.flatnonzero((trace.gpus > 0) & (trace.gpus <= gpus))
+    """`is_rigid` marks the rows that may run only as they asked, whatever their ranges."""
+    rows = np.flatnonzero(trace.runs_on(gpus))
     rows = rows[np.argsort(trace.submit_time[rows], kind="stable")]
     fields = (
         assignment.of_job,
@@ -50,6 +53,7 @@ def prepare(
         trace.max_gpus,
         trace.min_batch,
         trace.max_batch,
+        np.zeros(len(trace), bool) if is_rigid is None else is_rigid,
     )
     places: dict[tuple[int, ...], int] = {}
     keys = zip(*(field[rows].tolist() for field in fields), strict=True)
@@ -82,11 +86,14 @@ def _complete(
     max_gpus: int,
     min_batch: int,
     max_batch: int,
+    is_rigid: int,
 ) -> Request:
     """Fill in the zeros, which are what the trace does not say."""
     least_local, most_local = profile.local_range
     if not batch:
         batch = max(min_batch, min(gpus * most_local, max_batch or gpus * most_local))
+    if is_rigid:
+        min_gpus, max_gpus, min_batch, max_batch = gpus, gpus, batch, batch
     max_batch = max_batch or batch
     # On more GPUs than this, even the largest batch splits below the profile's range.
     usable_gpus = max_batch if least_local == 1 else (max_batch - 1) // (least_local - 1)
@@ -99,21 +106,3 @@ def _complete(
         min_batch=min_batch or batch,
         max_batch=max_batch,
     )
-
-
-def size_for_demand(trace: Trace, assignment: Assignment, gpus_per_node: int) -> int:
-    """Whole nodes that hold the largest job, and the demand for 90% of the time that there is any.
-
-    Demand is the GPUs that would be in use if no job ever waited.
-    """
-    workload = prepare(trace, assignment, MAX_GPUS, gpus_per_node, None)
-    starts_s, gpus = trace.submit_time[workload.rows], trace.gpus[workload.rows]
-    times_s = np.concatenate([starts_s, starts_s + workload.length_s])
-    order = np.argsort(times_s, kind="stable")
-    demand = np.cumsum(np.concatenate([gpus, -gpus])[order])[:-1]
-    busy_s = np.diff(times_s[order]) * (demand > 0)
-    size = int(gpus.max(initial=1))
-    if busy_s.any():
-        usual = np.percentile(demand, DEMAND_PERCENTILE, weights=busy_s, method="inverted_cdf")
-        size = max(size, int(usual))
-    return min(MAX_GPUS, -(-size // gpus_per_node) * gpus_per_node)

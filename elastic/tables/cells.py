@@ -1,7 +1,6 @@
-"""Numbers and dates in their local spellings. What could mean two things is refused."""
+"""Numbers in their local spellings. What could mean two things is refused."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
@@ -16,13 +15,16 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 _GROUPING = {".": re.compile(r"[,\s']"), ",": re.compile(r"[.\s']")}
-_BLANKS = {"", "na", "n/a", "nan", "none", "null"}
-_ZONE = re.compile(r":\d\d(\.\d+)?\s*(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$")
+_BLANKS = {"", "na", "n/a", "nan", "nat", "none", "null", "unknown"}
 
 
 class CellError(Exception):
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = row, problem
+
+
+def is_blank(cell: str) -> bool:
+    return cell.strip().lower() in _BLANKS
 
 
 def looks_numeric(cell: str) -> bool:
@@ -62,9 +64,7 @@ def _parse_number(row: int, cell: str, file_mark: str | None) -> float:
     }
     values = set(readings.values())
     if not values:
-        raise CellError(
-            row, "is not a number. Write it with no unit (a time in seconds), or leave it out."
-        )
+        raise CellError(row, "is not a number. Write it with no unit, or leave it out.")
     if len(values) == 1:
         return values.pop()
     if file_mark is None:
@@ -74,33 +74,3 @@ def _parse_number(row: int, cell: str, file_mark: str | None) -> float:
             "no thousands separators, and commas between the columns.",
         )
     return readings[file_mark]
-
-
-def parse_timestamps(cells: Sequence[str]) -> NDArray[np.float64]:
-    """Seconds since 1970, NaN where blank. All cells must share one spelling."""
-    import pandas as pd  # slow to import, and most tables have no dates
-    from pandas.tseries.api import guess_datetime_format
-
-    filled = np.array([cell.lower() not in _BLANKS for cell in cells])
-    first = int(filled.argmax())
-    spellings = ["ISO8601"]
-    if not re.match(r"\d{4}\D", cells[first]):
-        with warnings.catch_warnings(action="ignore"):
-            guesses = (guess_datetime_format(cells[first], dayfirst=d) for d in (False, True))
-            spellings = sorted({guess for guess in guesses if guess}) or spellings
-
-    def read(spelling: str) -> NDArray[np.float64]:
-        stamps = pd.to_datetime(list(cells), format=spelling, utc=True, errors="coerce")
-        return np.array((stamps - pd.Timestamp(0, tz="UTC")).total_seconds(), dtype=float)
-
-    readings = sorted(map(read, spellings), key=lambda seconds: np.isnan(seconds).sum())
-    best, other = readings[0], readings[-1]
-    advice = "Write every date as 2024-01-31 13:45:00."
-    if (unread := filled & np.isnan(best)).any():
-        raise CellError(int(unread.argmax()), f"is not a date in the column's spelling. {advice}")
-    if not np.isnan(other[filled]).any() and (differs := filled & (best != other)).any():
-        raise CellError(int(differs.argmax()), f"could be day first or month first. {advice}")
-    zoned = np.array([bool(_ZONE.search(cell)) for cell in cells])
-    if zoned.any() and (bare := filled & ~zoned).any():
-        raise CellError(int(bare.argmax()), "has no time zone, and other rows do. Add it.")
-    return best

@@ -1,23 +1,34 @@
 """Finding the separator, the header and the data rows of a delimited file."""
 
 import csv
-import re
-import unicodedata
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from difflib import get_close_matches
-from itertools import chain, islice
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from elastic.errors import InputError
-from elastic.files import open_text
+from elastic.files import open_text, shown
+from elastic.tables.headings import Headings, plain
 from elastic.tables.table import Table
 
 MAX_ROWS = 5_000_000
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
-_COUNT_HEADING = re.compile(r"(?:gpus?\W*_?)?(\d+(?:\.\d*)?(?:e\+?\d+)?)[\sx_]*(?:gpus?)?", re.I)
-_TOTALS = {"total", "totals", "grand_total", "sum"}
+_TOTALS = {"total", "totals", "grandtotal", "sum"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    header: list[str]
+    separator: str
+    header_line: int
+    """0 if the file has none."""
+    quoted: bool = True
+    """If not, a quote is text like any other, and a cell may hold the separator."""
+    free_text: int | None = None
+    """The column that a row's surplus cells belong to."""
 
 
 def read_table(
@@ -31,123 +42,138 @@ def read_table(
 
     With `numbered`, columns headed by a whole number are read too, under that number.
     """
+    source, headings = shown(path), Headings(spellings, numbered=numbered)
     with open_text(path) as stream:
-        top = list(islice(stream, _HEADER_SEARCH_LINES))
-        if not any(line.strip() for line in top):
-            raise InputError(f"{path}: the file is empty. It needs a header and at least one row.")
-        try:
-            header_line, separator, header = _find_header(top, spellings)
-            rows = _data_rows(
-                path, chain(top[header_line:], stream), separator, header_line, header
+        layout = find_layout(source, stream, headings.known())
+        return read_rows(source, stream, layout, headings, max_rows)
+
+
+def find_layout(
+    source: str, stream: TextIO, known: Collection[str], header: Sequence[str] | None = None
+) -> Layout:
+    """The line and separator that reveal the most known columns. Titles above it are skipped.
+
+    Given the `header` of a file that has none, only the separator is left to find.
+    """
+    stream.seek(0)
+    top = list(islice(stream, _HEADER_SEARCH_LINES))
+    if not any(line.strip() for line in top):
+        raise InputError(f"{source}: the file is empty. It needs a header and at least one row.")
+    try:
+        layouts = [
+            Layout(next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark, number)
+            for number, line in enumerate(top, 1)
+            if line.strip()
+            for mark in _SEPARATORS
+        ]
+    except csv.Error as error:
+        raise _unreadable(source, error) from None
+    if header:
+        return _under(source, list(header), layouts)
+
+    def merit(layout: Layout) -> tuple[int, ...]:
+        found = len(set(map(plain, layout.header)).intersection(known))
+        is_plain, cells = not layout.header[0].startswith("#"), len(layout.header)
+        return found > 1 and is_plain, found, cells > 1, -layout.header_line, cells
+
+    return max(layouts, key=merit)
+
+
+def _under(source: str, header: list[str], layouts: Sequence[Layout]) -> Layout:
+    """The separator that gives as many cells as this header has, from the first such row on."""
+    for fitting in layouts:
+        if len(fitting.header) >= len(header) and not any(fitting.header[len(header) :]):
+            first = next(
+                layout
+                for layout in layouts
+                if layout.separator == fitting.separator and 2 * len(layout.header) > len(header)
             )
-            names = [(numbered and _count_in(cell)) or _plain(cell) for cell in header]
-            if numbered:
-                spellings = {**spellings, **dict.fromkeys(filter(str.isdecimal, names), ())}
-            positions = _locate(path, names, spellings)
-            lines = array("q")
-            columns: dict[str, list[str]] = {name: [] for name in positions}
-            appenders = [(columns[name].append, at) for name, at in positions.items()]
-            for line, row in islice(rows, max_rows + 1):
-                lines.append(line)
-                for append, at in appenders:
-                    append(row[at])
-        except csv.Error as error:
-            raise InputError(f"{path}: not a readable table ({error}). Save it as CSV.") from None
-    if len(lines) > max_rows:
-        raise InputError(f"{path}: over the limit of {max_rows:,} rows. Split the file.")
-    labels = {name: header[at].strip() for name, at in positions.items()}
-    warnings = tuple(_near_misses(header, positions, spellings))
-    return Table(path, separator, header, labels, columns, lines, warnings)
-
-
-def _near_misses(
-    header: Sequence[str], positions: Mapping[str, int], spellings: Mapping[str, Sequence[str]]
-) -> Iterator[str]:
-    """A misspelt optional column would otherwise change the result without a word."""
-    absent = {
-        name: ours
-        for ours in spellings
-        if ours not in positions
-        for name in (ours, *spellings[ours])
-    }
-    for at, cell in enumerate(header):
-        close = get_close_matches(_plain(cell), absent, n=1, cutoff=0.85)
-        if close and at not in positions.values():
-            yield f"The column {cell.strip()} is not used. If it is {absent[close[0]]}, rename it."
-
-
-def _plain(name: str) -> str:
-    """`Submit Time (s)`, `submit-time` and `SubmitTime` are all `submit_time`."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", name))
-    name = re.sub(r"[\W_]+", "_", name.lower().replace("/", " per ")).strip("_")
-    return re.sub(r"(?<!_per)_(s|sec|seconds)$", "", name)
-
-
-def _find_header(
-    top: Sequence[str], spellings: Mapping[str, Sequence[str]]
-) -> tuple[int, str, list[str]]:
-    """The line and separator that reveal the most known columns. Titles above it are skipped."""
-    known = {name for ours, others in spellings.items() for name in (ours, *others)}
-    readings = (
-        (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-        for number, line in enumerate(top, 1)
-        if line.strip()
-        for separator in _SEPARATORS
+            repeats_it = list(map(plain, first.header[: len(header)])) == list(map(plain, header))
+            return Layout(header, first.separator, first.header_line - (not repeats_it))
+    width = max(len(layout.header) for layout in layouts[: len(_SEPARATORS)])
+    raise InputError(
+        f"{source}: --columns names {len(header)} fields, but line {layouts[0].header_line} has "
+        f"{width}. Name every field, in order."
     )
 
-    def merit(reading: tuple[int, str, list[str]]) -> tuple[bool, int, bool]:
-        cells = reading[2]
-        found = len(known & set(map(_plain, cells)))
-        return found > 1 and not cells[0].startswith("#"), found, len(cells) > 1
 
-    return max(readings, key=merit)
+def read_rows(
+    source: str, stream: TextIO, layout: Layout, headings: Headings, max_rows: int = MAX_ROWS
+) -> Table:
+    stream.seek(0)
+    if sum(text.count("\n") for text in iter(lambda: stream.read(2**20), "")) > 2 * max_rows + 200:
+        raise _too_long(source, max_rows)  # at once; blank lines may double the count
+    stream.seek(0)
+    rows = _data_rows(source, islice(stream, layout.header_line, None), layout)
+    try:
+        return table_of(source, layout.header, rows, headings, max_rows, layout.separator)
+    except csv.Error as error:
+        raise _unreadable(source, error) from None
 
 
-def _count_in(name: str) -> str | None:
-    """`8`, `8.0` and `8 GPUs` are all `8`."""
-    number = _COUNT_HEADING.fullmatch(name.strip())
-    return str(int(float(number[1]))) if number and float(number[1]).is_integer() else None
-
-
-def _locate(
-    path: Path, names: Sequence[str], spellings: Mapping[str, Sequence[str]]
-) -> dict[str, int]:
-    positions = {}
-    for ours, others in spellings.items():
-        found = next((name for name in (ours, *others) if name in names), None)
-        if found is None:
-            continue
-        if names.count(found) > 1:
-            raise InputError(f"{path}: two columns are named {found}. Rename or remove one.")
-        positions[ours] = names.index(found)
-    return positions
+def table_of(
+    source: str,
+    header: Sequence[str],
+    rows: Iterable[tuple[int, Sequence[str]]],
+    headings: Headings,
+    max_rows: int = MAX_ROWS,
+    separator: str = ",",
+    place: str = "line",
+) -> Table:
+    """The wanted columns of these rows, each of which comes with its number."""
+    positions = headings.locate(source, header)
+    lines = array("q")
+    columns: dict[str, list[str]] = {name: [] for name in positions}
+    appenders = [(columns[name].append, at) for name, at in positions.items()]
+    for line, row in islice(rows, max_rows + 1):
+        lines.append(line)
+        for append, at in appenders:
+            append(row[at])
+    if len(lines) > max_rows:
+        raise _too_long(source, max_rows)
+    labels = {name: header[at].strip() for name, at in positions.items()}
+    warnings = tuple(headings.near_misses(header, positions))
+    return Table(source, separator, header, labels, columns, lines, warnings, place)
 
 
 def _data_rows(
-    path: Path, lines: Iterable[str], separator: str, header_line: int, header: Sequence[str]
+    source: str, lines: Iterable[str], layout: Layout
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with its line number, less blank rows, comments and repeats of the header."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    header, separator = layout.header, layout.separator
+    quote = '"' if layout.quoted else None
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quotechar=quote)
     width = len(header)
     named_width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
-    line, last = header_line, [""]
+    line, last = layout.header_line, [""]
     for row in reader:
-        start, line = line + 1, header_line + reader.line_num
+        start, line = line + 1, layout.header_line + reader.line_num
         if not (row and (row[0].strip() or "".join(row).strip())) or row == header:
             continue
         if line > start and any(part.count(separator) >= width - 1 > 0 for part in row):
             raise InputError(
-                f"{path}, line {start}: a quote opens here and swallows the rows below. Close it."
+                f"{source}, line {start}: a quote opens here and swallows the rows below. Close it."
             )
         if len(row) != width:
             if row[0].startswith(("#", "```")):
                 continue
-            if len(row) < named_width or "".join(row[width:]).strip():
+            if len(row) > width and (at := layout.free_text) is not None:
+                parts = slice(at, at + 1 + len(row) - width)
+                row[parts] = [separator.join(row[parts])]
+            elif len(row) < named_width or "".join(row[width:]).strip():
                 raise InputError(
-                    f"{path}, line {start}: {len(row)} cells under a header of {width}. Give the "
+                    f"{source}, line {start}: {len(row)} cells under a header of {width}. Give the "
                     f"row one cell a column, and quote any that holds {separator!r}."
                 )
         last = row
         yield start, row
-    if _plain(last[0]) in _TOTALS:
-        raise InputError(f"{path}: the last row, {last[0]!r}, looks like totals. Delete it.")
+    if plain(last[0]) in _TOTALS:
+        raise InputError(f"{source}: the last row, {last[0]!r}, looks like totals. Delete it.")
+
+
+def _too_long(source: str, max_rows: int) -> InputError:
+    return InputError(f"{source}: over the limit of {max_rows:,} rows. Split the file.")
+
+
+def _unreadable(source: str, error: csv.Error) -> InputError:
+    return InputError(f"{source}: not a readable table ({error}). Save it as CSV.")

@@ -2,20 +2,24 @@
 
 import math
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
+from itertools import compress, filterfalse, islice
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from elastic.errors import InputError
-from elastic.tables.cells import CellError, decimal_mark, parse_numbers, parse_timestamps
+from elastic.tables.cells import CellError, decimal_mark, is_blank, looks_numeric, parse_numbers
+from elastic.tables.headings import listed
+from elastic.tables.times import parse_durations_s, parse_timestamps
 
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.int64]
+Bools: TypeAlias = NDArray[np.bool_]
 
 MAX_COUNT = 10**9
 _MAX_MAGNITUDE = 1e18
@@ -29,7 +33,7 @@ def nan_as_none(values: Floats) -> list[float | None]:
 class Table:
     """The recognised columns of one file, as text, under our names for them."""
 
-    path: Path
+    source: str
     separator: str
     header: Sequence[str]
     labels: dict[str, str]
@@ -37,6 +41,8 @@ class Table:
     columns: dict[str, list[str]]
     lines: Sequence[int]
     warnings: tuple[str, ...] = ()
+    place: str = "line"
+    """What `lines` counts: lines, or the entries of a JSON list."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -44,29 +50,33 @@ class Table:
     def __contains__(self, column: str) -> bool:
         return column in self.columns
 
-    def require(self, *needs: str | tuple[str, ...]) -> None:
+    def where(self, wanted: Sequence[bool]) -> "Table":
+        """Only these rows."""
+        columns = {name: list(compress(cells, wanted)) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=list(compress(self.lines, wanted)))
+
+    def require(self, *needs: str | tuple[str, ...], fix: str = "Add or rename a column.") -> None:
         """Insist on at least one row and on these columns; a tuple lists alternatives."""
         choices = [(need,) if isinstance(need, str) else need for need in needs]
         missing = [" or ".join(names) for names in choices if not any(n in self for n in names)]
         if missing:
-            found = ", ".join(name.strip() for name in self.header if name.strip())
             raise InputError(
-                f"{self.path}: no column {', and no column '.join(missing)}. "
-                f"The header has: {found[:300]}. Add or rename a column; times must be in seconds."
+                f"{self.source}: no column {', and no column '.join(missing)}. "
+                f"The header has: {listed(self.header)}. {fix}"
             )
         if not len(self):
-            raise InputError(f"{self.path}: there are no rows below the header. Add some.")
+            raise InputError(f"{self.source}: there are no rows below the header. Add some.")
 
     def error(self, row: int, column: str, problem: str) -> InputError:
         """An error about one cell. `problem` follows the cell's text: cause first, then the fix."""
         cell = self.columns[column][row].strip()
         subject = repr(cell[:60]) if cell else "an empty cell"
         return InputError(
-            f"{self.path}, line {self.lines[row]}, column {self.labels[column]}: "
+            f"{self.source}, {self.place} {self.lines[row]}, column {self.labels[column]}: "
             f"{subject} {problem}"
         )
 
-    def reject(self, bad: NDArray[np.bool_], column: str, problem: str) -> None:
+    def reject(self, bad: Bools, column: str, problem: str) -> None:
         """Raise for the first row where `bad` holds."""
         if bad.any():
             raise self.error(int(bad.argmax()), column, problem)
@@ -81,10 +91,8 @@ class Table:
         """Finite numbers. If `optional`, an empty cell or a missing column gives NaN."""
         if optional and column not in self:
             return np.full(len(self), np.nan)
-        try:
-            values = parse_numbers(self.columns[column], self.separator, lambda: self._decimal_mark)
-        except CellError as error:
-            raise self.error(error.row, column, error.problem) from None
+        with self._naming_cells(column):
+            values = self._parse_numbers(self.columns[column])
         if not optional:
             self.reject(np.isnan(values), column, "is not a number. Fill it in, or delete the row.")
         self.reject(np.abs(values) > _MAX_MAGNITUDE, column, "is too large. Correct it.")
@@ -108,17 +116,46 @@ class Table:
         self.reject(values > MAX_COUNT, column, f"is over the limit of {MAX_COUNT:,}. Correct it.")
         return np.nan_to_num(values, nan=default or 0).astype(np.int64)
 
-    def timestamps(self, *columns: str) -> list[Floats]:
-        """Seconds since 1970, NaN for an empty cell. A stamp with no zone counts as UTC.
+    def holds_numbers(self, column: str) -> bool:
+        """Whether a column starts with numbers, and not with dates or other text."""
+        first = list(islice(filterfalse(is_blank, self.columns.get(column, ())), 3))
+        return not first or any(map(looks_numeric, first))
+
+    def durations_s(self, column: str, unit_s: float | None = None) -> Floats:
+        """Lengths of time as people write them; NaN for an empty cell or a missing column.
+
+        `unit_s` is that of a bare number (by default a second), and of the end of `12:30`.
+        """
+        if column not in self:
+            return np.full(len(self), np.nan)
+        with self._naming_cells(column):
+            values = parse_durations_s(self.columns[column], unit_s, self._parse_numbers)
+        self.reject(np.abs(values) > _MAX_MAGNITUDE, column, "is too large. Correct it.")
+        self.reject(values < 0, column, "is negative. Correct it, or delete the row.")
+        return values
+
+    def timestamps(
+        self, *columns: str, date_format: str | None = None, timezone: str | None = None
+    ) -> list[Floats]:
+        """Seconds since 1970, NaN for an empty cell. A stamp with no zone is in `timezone`, or UTC.
 
         The columns are read together, so that one may settle whether the day comes first.
         """
+        cells = [cell for column in columns for cell in self.text(column)]
+        with self._naming_cells(*columns):
+            return np.split(parse_timestamps(cells, date_format, timezone), len(columns))
+
+    @contextmanager
+    def _naming_cells(self, *columns: str) -> Iterator[None]:
+        """Give the place of an error in these columns, laid end to end."""
         try:
-            seconds = parse_timestamps([cell for column in columns for cell in self.text(column)])
+            yield
         except CellError as error:
-            place, row = divmod(error.row, len(self))
-            raise self.error(row, columns[place], error.problem) from None
-        return np.split(seconds, len(columns))
+            column, row = divmod(error.row, len(self))
+            raise self.error(row, columns[column], error.problem) from None
+
+    def _parse_numbers(self, cells: Sequence[str]) -> Floats:
+        return parse_numbers(cells, self.separator, lambda: self._decimal_mark)
 
     @cached_property
     def _decimal_mark(self) -> str | None:

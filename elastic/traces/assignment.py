@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -23,26 +24,37 @@ class Assignment:
     """Each job's place in `profiles`."""
     assumptions: list[str]
     warnings: list[str]
+    is_drawn: bool
+    """Whether the mix decides any job's profile."""
 
 
-def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
-    """A job that names no profile draws one, evenly, from the user's own or else the bundled."""
+def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "even") -> Assignment:
+    """A job that names no profile draws one from the `mix`: see `_pool`."""
     own = store.own_names()
     bundled = [name for name in store.bundled_names() if not name.startswith("cpu-")]
-    pool = own or bundled
+    pool, whose = _pool(mix, store, own, bundled)
     named = _named(trace, store)
+    replayed = (trace.has_work() & (trace.gpus > 0)).tolist()
     models = Counter(
-        m for m, name in zip(trace.model, trace.profile, strict=True) if m and not name
+        model
+        for model, name in compress(zip(trace.model, trace.profile, strict=True), replayed)
+        if model and not name
     )
     matched = store.find(models)
-    stand_ins = {
-        model: _stand_in(model, pool, bundled, seed) for model in models if model not in matched
+    unknown = [model for model, _ in models.most_common() if model not in matched]
+    lookalikes = {
+        model: _lookalikes(model, own) or _lookalikes(model, bundled) for model in unknown
     }
-    draws = np.random.default_rng(seed).integers(len(pool), size=len(trace)).tolist()
+    stand_ins = {model: _pick(model, lookalikes[model] or pool, seed) for model in unknown}
+    random = np.random.default_rng(seed)
+    draws = trace.dealt(lambda count: random.integers(len(pool), size=count)).tolist()
 
     places: dict[str, int] = {}
     of_job, drawn = [], 0
-    for name, model, draw in zip(trace.profile, trace.model, draws, strict=True):
+    for name, model, draw, runs in zip(trace.profile, trace.model, draws, replayed, strict=True):
+        if not runs:
+            of_job.append(0)
+            continue
         if name:
             chosen = named[name]
         elif model:
@@ -53,9 +65,6 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
 
     assumptions, warnings = [], []
     if drawn:
-        whose = (
-            "your own" if own else f"the bundled GPU profiles, since {store.directory}/ has none"
-        )
         assumptions.append(
             f"No profile is named for {job_count(drawn)}. Each is assumed to scale like one drawn "
             f"evenly (seed {seed}) from {whose}: {', '.join(pool)}."
@@ -67,11 +76,43 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int) -> Assignment:
         warnings.append(
             f"The model of {job_count(sum(models[model] for model in stand_ins))} has no profile, "
             f"so one is assumed: {', '.join(list(stand_ins)[:_NAMES_SHOWN])}{more}. "
-            "Fit a profile under the model's name to replace it."
+            "Map it to a profile with --model NAME=PROFILE, or fit one under its name."
         )
-    return Assignment(
-        [store.load(name) for name in places], np.array(of_job), assumptions, warnings
-    )
+    profiles = [store.load(name) for name in places]
+    is_drawn = bool(drawn) or not all(lookalikes.values())
+    return Assignment(profiles, np.array(of_job), assumptions, warnings, is_drawn)
+
+
+def _pool(
+    mix: str, store: ProfileStore, own: list[str], bundled: list[str]
+) -> tuple[list[str], str]:
+    """The profiles to draw from, and what to call them."""
+    if mix == "even" and own:
+        return own, "your own"
+    if mix == "even":
+        return bundled, f"the bundled GPU profiles, since {store.directory}/ has none"
+    if mix in ("best", "worst"):
+        # One or two of the user's own would give no range.
+        names = own if len(own) >= 3 else list(dict.fromkeys(own + bundled))
+        ranked = sorted(names, key=lambda name: _gain(store.load(name)), reverse=mix == "best")
+        return ranked[: len(ranked) // 3], f"the third of the profiles that scale {mix}"
+    names = mix.split("+")
+    found = store.find(names)
+    for name in names:
+        if name not in found:
+            raise InputError(
+                f"--mix takes even, best, worst, or profiles as a+b. "
+                f"{name!r} {store.explain_missing(name)}"
+            )
+    return [found[name] for name in names], "--mix"
+
+
+def _gain(profile: Profile) -> float:
+    """From four times the GPUs at the same batch, for a job that fills one GPU or a node of 8."""
+    gpus = np.array([1, 8])
+    batch = gpus * profile.local_range[1]
+    gains = profile.throughput(4 * gpus, [1, 4], batch) / profile.throughput(gpus, 1, batch)
+    return float(gains.prod())
 
 
 def _named(trace: Trace, store: ProfileStore) -> dict[str, str]:
@@ -86,13 +127,24 @@ def _named(trace: Trace, store: ProfileStore) -> dict[str, str]:
     return found
 
 
-def _stand_in(model: str, pool: list[str], bundled: list[str], seed: int) -> str:
-    """One profile for all of a model's jobs, with the model in its name if there is one."""
-    model = re.sub(r"[\W_]", "", model.casefold())
+def _lookalikes(model: str, profiles: list[str]) -> list[str]:
+    """The profiles with a word that the model's name starts with."""
+    model = _letters(model)
+    return [
+        profile
+        for profile in profiles
+        if any(len(word) > 2 and model.startswith(word) for word in _words(profile))
+    ]
 
-    def is_named(profile: str) -> bool:
-        words = re.split(r"[\W_]", profile.casefold())
-        return any(len(word) > 2 and model.startswith(word) for word in words)
 
-    choices = list(filter(is_named, pool)) or list(filter(is_named, bundled)) or pool
-    return choices[zlib.crc32(f"{seed} {model}".encode()) % len(choices)]
+def _pick(model: str, choices: list[str], seed: int) -> str:
+    """The same one for all of a model's jobs."""
+    return choices[zlib.crc32(f"{seed} {_letters(model)}".encode()) % len(choices)]
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[\W_]", name.casefold())
+
+
+def _letters(name: str) -> str:
+    return "".join(_words(name))

@@ -1,41 +1,32 @@
-"""Reading and checking a trace, so that no bad row reaches a scheduler."""
+"""Reading and checking a job log, so that no bad row reaches a scheduler."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
 from elastic.errors import InputError, suggest
-from elastic.files import StrPath
-from elastic.tables import Floats, Ints, Table, read_table
-from elastic.tables.cells import looks_numeric
-from elastic.traces.trace import Trace
+from elastic.files import StrPath, open_text, shown
+from elastic.tables import Bools, Ints, Table
+from elastic.tables.headings import listed
+from elastic.traces.clock import read_times
+from elastic.traces.formats import read_log
+from elastic.traces.formats.log import STILL_RUNNING, Log
+from elastic.traces.options import SPELLINGS, LogOptions
+from elastic.traces.trace import Trace, job_count
+from elastic.traces.work import by_model, read_work
 
-MAX_TIME_S = 1e11
-
-_COLUMNS = {
-    "job_id": ("jobid", "id"),
-    "user": ("username", "user_name"),
-    "submit_time": ("submission_time", "submit", "arrival_time"),
-    "duration": ("run_time", "runtime"),
-    "samples": (),
-    "gpus": ("num_gpu", "num_gpus", "gpu_num", "n_gpus", "gpu_count", "gpu"),
-    "batch": ("batch_size", "global_batch", "global_batch_size"),
-    "profile": (),
-    "model": ("model_name", "application"),
-    "min_gpus": (),
-    "max_gpus": (),
-    "min_batch": (),
-    "max_batch": (),
-    "deadline": (),
-}
-_SPREADSHEET_DAYS = (36_526, 73_050)  # the years 2000 to 2099
-_COMPACT_DATES = (2000_01_01, 2099_12_31)
+_WHOLE_GPU_MILLI = 1000
 
 
-def read_trace(path: StrPath) -> Trace:
-    """A CSV with at least `submit_time`, `duration` (or `samples`) and `gpus`."""
-    return _trace_of(read_table(Path(path), _COLUMNS))
+def read_trace(path: StrPath, options: LogOptions | None = None) -> Trace:
+    """A job log in any format that docs/logs.md lists. `-` is standard input."""
+    path, options = Path(path), options or LogOptions()
+    with open_text(path) as stream:
+        log = read_log(shown(path), stream, options)
+    return _trace_of(log, options)
 
 
 def trace_from_columns(**columns: Iterable[object]) -> Trace:
@@ -44,82 +35,130 @@ def trace_from_columns(**columns: Iterable[object]) -> Trace:
         name: ["" if value is None else str(value) for value in values]
         for name, values in columns.items()
     }
-    if unknown := sorted(set(cells) - set(_COLUMNS)):
-        raise InputError(f"A trace has no column {unknown[0]}. {suggest(unknown[0], _COLUMNS)}")
+    if unknown := sorted(set(cells) - set(SPELLINGS)):
+        raise InputError(f"A trace has no column {unknown[0]}. {suggest(unknown[0], SPELLINGS)}")
     if len(lengths := {len(column) for column in cells.values()}) != 1:
         raise InputError("A trace needs columns that are all of one length.")
     labels = {name: name for name in cells}
     lines = range(1, lengths.pop() + 1)
-    return _trace_of(Table(Path("trace"), ",", list(cells), labels, cells, lines))
+    return _trace_of(Log(Table("trace", ",", list(cells), labels, cells, lines)), LogOptions())
 
 
-def _trace_of(table: Table) -> Trace:
-    table.require("submit_time", ("duration", "samples"), "gpus")
-    submit_s, deadline_s = _times(table)
-    duration_s, samples = _work(table)
-    gpus, batch = table.counts("gpus", least=0), table.counts("batch", default=0)
+def _trace_of(log: Log, options: LogOptions) -> Trace:
+    table = log.table
+    _require_facts(table, options)
+    times = read_times(log, options)
+    work = read_work(log, times, options)
+    usable = ~np.any([np.zeros(len(table), bool), *work.left_out.values()], axis=0)
+    table.reject(
+        usable & np.isnan(times.submit_s),
+        "submit_time",
+        "is not a time. Fill it in, or delete the row.",
+    )
+    assumptions = [*log.assumptions, *times.assumptions, *work.assumptions]
+    warnings = [*table.warnings, *times.warnings]
+    gpus, batch = _gpus(table, usable, assumptions), table.counts("batch", default=0)
     min_gpus, max_gpus = _range(table, "gpus", gpus)
     min_batch, max_batch = _range(table, "batch", batch)
-    job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
 
-    warnings = list(table.warnings)
-    if repeats := len(job_ids) - len(set(job_ids)):
+    job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
+    if repeats := usable.sum() - len(set(compress(job_ids, usable.tolist()))):
         warnings.append(f"{repeats:,} of the rows repeat a job_id. Each is a job of its own.")
-    if _looks_like_days(submit_s, duration_s):
-        warnings.append(
-            "submit_time is read as seconds, but it looks like day numbers. "
-            "If so, write them as 2024-01-31 13:45:00."
-        )
-    return Trace(
-        source=str(table.path),
+    wait_s = times.start_s - times.submit_s
+    if early := int((wait_s < 0).sum()):
+        warnings.append(f"The log has {job_count(early)} starting before being submitted.")
+    if table.labels["submit_time"] == table.labels.get("start_time"):
+        assumptions.append("Starts stand in for submissions, so the real queueing is not seen.")
+        wait_s[:] = np.nan
+    trace = Trace(
+        source=table.source,
         lines=table.lines,
         job_id=job_ids,
         user=table.text("user"),
-        submit_time=submit_s,
-        duration=duration_s,
-        samples=samples,
-        deadline=deadline_s,
+        submit_time=times.submit_s,
+        duration=work.duration_s,
+        samples=work.samples,
+        deadline=times.deadline_s,
         gpus=gpus,
         batch=batch,
         min_gpus=min_gpus,
         max_gpus=max_gpus,
         min_batch=min_batch,
         max_batch=max_batch,
-        profile=table.text("profile"),
+        profile=_profiles(table, options, warnings),
         model=table.text("model"),
         warnings=tuple(warnings),
+        assumptions=tuple(assumptions),
+        left_out=work.left_out,
+        logged_wait_s=None if np.isnan(wait_s).all() else np.maximum(wait_s, 0),
+        epoch_s=times.epoch_s,
     )
+    if (work.left_out or log.trusts_duration) and not (usable & (gpus > 0)).any():
+        raise nothing_to_replay(trace, log.no_gpu_fix)
+    return trace
 
 
-def _times(table: Table) -> tuple[Floats, Floats]:
-    """Submit times and deadlines: seconds as they stand, or timestamps counted from the first."""
-    sample = table.columns["submit_time"][:3]
-    if any(map(looks_numeric, sample)) or not any(map(str.strip, sample)):
-        submit_s, deadline_s = (
-            table.numbers("submit_time"),
-            table.numbers("deadline", optional=True),
+def nothing_to_replay(
+    trace: Trace, no_gpu_fix: str = Log.no_gpu_fix, gpus: int = 2**62
+) -> InputError:
+    skipped = trace.skipped_by_reason(gpus)
+    fixes = {
+        STILL_RUNNING: "To replay unfinished jobs as far as they got, give --include-running.",
+        "no GPU": f"No job that ran has a GPU. {no_gpu_fix}",
+        "larger than the cluster": "Raise --gpus.",
+    }
+    if "larger than the cluster" in skipped:
+        del fixes["no GPU"]
+    counts = ", ".join(f"{why}: {count:,}" for why, count in skipped.items())
+    fix = " ".join(fixes[why] for why in fixes if why in skipped) or "Export a longer period."
+    return InputError(f"{trace.source}: no job can be replayed ({counts}). {fix}")
+
+
+def _require_facts(table: Table, options: LogOptions) -> None:
+    """One message for all that is missing, with the option that supplies each."""
+    missing = {}
+    if "submit_time" not in table:
+        start = table.labels.get("start_time")
+        missing["submit_time"] = "--column submit_time=" + (
+            f"{start}, which takes starts for submissions" if start else "NAME"
         )
-        table.reject(
-            np.abs(submit_s) > MAX_TIME_S,
-            "submit_time",
-            "is thousands of years in seconds. If it is in milliseconds, divide by 1000.",
+    has_span = "start_time" in table and "end_time" in table
+    if not (has_span or options.samples or "duration" in table or "samples" in table):
+        missing["duration or samples"] = "--column duration=NAME"
+        if "end_time" in table or "start_time" in table:
+            other = "start_time" if "end_time" in table else "end_time"
+            missing["duration or samples"] += f" or --column {other}=NAME"
+        elif "model" in table:
+            missing["duration or samples"] += " or, for each model, --samples MODEL=COUNT"
+    if "gpus" not in table:
+        missing["gpus"] = "--column gpus=NAME"
+    if missing:
+        raise InputError(
+            f"{table.source}: no column {', and no column '.join(missing)}. The header has: "
+            f"{listed(table.header)}. Give {', and '.join(missing.values())}."
         )
-        return submit_s, deadline_s
-    submit_s, deadline_s = table.timestamps("submit_time", "deadline")
-    table.reject(np.isnan(submit_s), "submit_time", "is not a time. Fill it in, or delete the row.")
-    return submit_s - submit_s.min(), deadline_s - submit_s.min()
+    if not len(table):
+        raise InputError(f"{table.source}: there are no rows of jobs. Add some.")
 
 
-def _work(table: Table) -> tuple[Floats, Floats]:
-    duration_s = table.non_negative("duration", optional=True)
-    samples = table.non_negative("samples", optional=True)
+def _gpus(table: Table, usable: Bools, assumptions: list[str]) -> Ints:
+    """A share of one GPU is replayed as all of it."""
+    asked = table.numbers("gpus", optional=True)
     table.reject(
-        np.isnan(duration_s) & np.isnan(samples),
-        "duration" if "duration" in table else "samples",
-        "leaves the job with no work. Give its duration or its samples, or delete the row.",
+        usable & np.isnan(asked), "gpus", "is not a number. Fill it in, or delete the row."
     )
-    table.reject(duration_s > MAX_TIME_S, "duration", "is thousands of years. Give it in seconds.")
-    return duration_s, samples
+    is_share = (asked > 0) & (asked < 1)
+    if is_share.any():
+        cells = np.where(is_share, "1", table.columns["gpus"]).tolist()
+        table = replace(table, columns=table.columns | {"gpus": cells})
+    milli = table.non_negative("gpu_milli", optional=True)
+    is_share |= (asked == 1) & (milli > 0) & (milli < _WHOLE_GPU_MILLI)
+    if count := int((is_share & usable).sum()):
+        assumptions.append(
+            f"A share of a GPU ({job_count(count)}) is replayed as a whole one, which overstates "
+            "demand."
+        )
+    return table.counts("gpus", least=0, default=0)
 
 
 def _range(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
@@ -131,12 +170,15 @@ def _range(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
     return least, most
 
 
-def _looks_like_days(submit_s: Floats, duration_s: Floats) -> bool:
-    first, last = submit_s.min(), submit_s.max()
-    if _COMPACT_DATES[0] <= first <= last <= _COMPACT_DATES[1]:
-        return bool(((submit_s % 100 <= 31) & (submit_s % 10_000 <= 1231)).all())
-    return bool(
-        _SPREADSHEET_DAYS[0] <= first < last <= _SPREADSHEET_DAYS[1]
-        and (submit_s % 1 > 0).any()
-        and (duration_s > last - first).any()
-    )
+def _profiles(table: Table, options: LogOptions, warnings: list[str]) -> list[str]:
+    """The profile column, filled in from `--model`."""
+    named = table.text("profile")
+    if not options.model:
+        return named
+    models = table.text("model")
+    for pattern, profile in options.model.items():
+        if not by_model({pattern: profile}, models):
+            fix = "" if "model" in table else " Name their column with --column model=NAME."
+            warnings.append(f"--model {pattern}={profile} matches none of the log's models.{fix}")
+    mapped = by_model(options.model, models)
+    return [name or mapped.get(model, "") for name, model in zip(named, models, strict=True)]

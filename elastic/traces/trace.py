@@ -1,9 +1,13 @@
 """A job log in memory."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from elastic.tables import Floats, Ints
+import numpy as np
+from numpy.typing import NDArray
+
+from elastic.tables import Bools, Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +35,45 @@ class Trace:
     model: list[str]
     """The log's own name for what a job trains, which need not be a profile's."""
     warnings: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    """What had to be assumed to read the log."""
+    left_out: Mapping[str, Bools] = field(default_factory=dict)
+    """By reason, the rows whose work is not known. No row has two reasons."""
+    logged_wait_s: Floats | None = None
+    """Start less submit, where the log has both."""
+    epoch_s: float | None = None
+    """Time zero of `submit_time` in seconds since 1970, if that is known."""
 
     def __len__(self) -> int:
         return len(self.job_id)
+
+    def has_work(self) -> Bools:
+        known = np.ones(len(self), bool)
+        for rows in self.left_out.values():
+            known &= ~rows
+        return known
+
+    def dealt(self, draw: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
+        """A draw for each row. Left-out rows use none, so a rewritten trace gets the same ones."""
+        known = self.has_work()
+        drawn = draw(int(known.sum()))
+        by_row = np.zeros(len(self), drawn.dtype)
+        by_row[known] = drawn
+        return by_row
+
+    def runs_on(self, gpus: int) -> Bools:
+        """The rows that a cluster of this size replays."""
+        return self.has_work() & (self.gpus > 0) & (self.gpus <= gpus)
+
+    def skipped_by_reason(self, gpus: int) -> dict[str, int]:
+        """How many rows a cluster of this size does not replay."""
+        known = self.has_work()
+        reasons = {
+            **self.left_out,
+            "no GPU": known & (self.gpus == 0),
+            "larger than the cluster": known & (self.gpus > gpus),
+        }
+        return {why: int(rows.sum()) for why, rows in reasons.items() if rows.any()}
 
 
 def job_count(count: int) -> str:

@@ -1,5 +1,6 @@
 """Writing a trace in the native format."""
 
+from itertools import compress
 from typing import Any, TextIO
 
 import numpy as np
@@ -13,7 +14,7 @@ _OPTIONAL_COUNTS = ("batch", "min_gpus", "max_gpus", "min_batch", "max_batch")
 
 
 def write_trace(trace: Trace, stream: TextIO) -> None:
-    """As CSV, less the columns that no job fills."""
+    """As CSV, less the rows whose work is not known, and the columns that no job fills."""
     columns: dict[str, Any] = {
         name: getattr(trace, name) for name in _TEXT if any(getattr(trace, name))
     }
@@ -25,4 +26,5 @@ def write_trace(trace: Trace, stream: TextIO) -> None:
     columns |= {
         name: values.tolist() for name, values in numbers.items() if np.isfinite(values).any()
     }
-    write_table(stream, columns)
+    kept = trace.has_work().tolist()
+    write_table(stream, {name: compress(cells, kept) for name, cells in columns.items()})

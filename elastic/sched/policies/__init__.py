@@ -20,6 +20,10 @@ BUILT_IN = {
 
 
 def load_policy(name: str) -> Policy:
+    return policy_class(name)()
+
+
+def policy_class(name: str) -> type[Policy]:
     """A built-in policy by name, or a user's as `module:Class` or `path/to/file.py:Class`."""
     target = f"{__name__}.{BUILT_IN[name]}" if name in BUILT_IN else name
     module, _, attribute = target.rpartition(":")
@@ -41,4 +45,4 @@ def load_policy(name: str) -> Policy:
             f"--policy {name}: {module} has no class {attribute} that subclasses "
             "elastic.sched.Policy and defines schedule."
         )
-    return found()
+    return found

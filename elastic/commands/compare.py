@@ -1,0 +1,105 @@
+from typing import Annotated
+
+from typer import Context, Option
+
+from elastic.commands import options
+from elastic.commands.log_options import Log, reads_a_log
+
+
+@reads_a_log
+def compare(
+    context: Context,
+    source: Log,
+    policies: Annotated[
+        str,
+        Option("--policies", "--policy", metavar="A,B", help="As replay's --policy takes, or all."),
+    ] = "greedy",
+    baseline: Annotated[
+        str, Option(metavar="NAME", help="The policy that stands for today.")
+    ] = "backfill",
+    gpus: Annotated[
+        str | None,
+        Option(
+            metavar="N,...",
+            show_default="from the log's demand",
+            help="Today's cluster, then any other sizes to try.",
+        ),
+    ] = None,
+    gpus_per_node: options.GpusPerNode = 8,
+    target: Annotated[
+        str,
+        Option(
+            metavar="METRIC[=TIME]",
+            help="What a smaller cluster must meet: avg_jct, p50_jct, p99_jct, avg_wait or "
+            "p99_wait, as the baseline has it today, or within a time, as p99_wait=2h.",
+        ),
+    ] = "avg_jct",
+    search: Annotated[bool, Option(help="Find each policy's smallest cluster.")] = True,
+    elastic_share: Annotated[
+        str,
+        Option(
+            metavar="SHARE,...", help="Of the jobs, those that may be resized. The first leads."
+        ),
+    ] = "1,0.5,0.2",
+    mix: Annotated[
+        str, Option(metavar="NAME,...", help="Profiles for jobs that name none. The first leads.")
+    ] = "even,best,worst",
+    restart_delay: Annotated[
+        str, Option(metavar="SECONDS,...", help="What a new placement costs. The first leads.")
+    ] = "30,300",
+    seeds: Annotated[
+        int | None,
+        Option(show_default="3, or 1 from 20,000 jobs", help="How many draws to average."),
+    ] = None,
+    interval: options.Interval = 0.0,
+    admission: options.Admission = "queue",
+    price: Annotated[
+        float | None, Option(metavar="MONEY", show_default="2", help="Of a GPU-hour.")
+    ] = None,
+    workers: options.Workers = None,
+    dask: options.Dask = None,
+    journal: options.Journal = None,
+    report: options.Report = None,
+    profiles: options.Profiles = options.PROFILES,
+    as_json: options.AsJson = False,
+) -> None:
+    """Say what elastic scheduling would buy a cluster, from its job log."""
+    from elastic.commands.sweeps import execution
+    from elastic.compare import compare as run
+    from elastic.report import terminal
+    from elastic.report.comparison import print_comparison
+    from elastic.report.replay import warn_about_log
+    from elastic.sched.policies import BUILT_IN
+
+    options.check_outputs(source.log, report=report)
+    metric, _, limit = target.partition("=")
+    with execution(workers, dask, journal) as where:
+        found = run(
+            source.read(profiles),
+            list(BUILT_IN) if policies == "all" else options.names(policies),
+            baseline=baseline,
+            gpus=options.counts("--gpus", gpus),
+            gpus_per_node=gpus_per_node,
+            seeds=seeds,
+            elastic_shares=options.numbers("--elastic-share", elastic_share),
+            mixes=options.names(mix),
+            restart_delays_s=options.numbers("--restart-delay", restart_delay),
+            interval_s=interval,
+            admission=admission,
+            target=metric.strip().removesuffix("_s") + "_s",
+            target_s=options.seconds("--target", limit) if limit else None,
+            search=search,
+            price_per_gpu_hour=price,
+            profiles=profiles,
+            execution=where,
+        )
+    warn_about_log(found.warnings, found.skipped_by_reason, found.jobs)
+    if as_json:
+        terminal.print_json(found.summary())
+    else:
+        print_comparison(found)
+    if report:
+        from elastic.report.html import write_comparison_report
+
+        write_comparison_report(found, report, command=options.command_line(context))
+        terminal.tell(f"Saved {report}")

@@ -1,0 +1,97 @@
+"""The options of every command that reads a job log."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from elastic.commands import options
+from elastic.errors import InputError
+
+if TYPE_CHECKING:
+    from elastic.traces import Trace
+
+
+@dataclass(frozen=True)
+class Log:
+    log: Annotated[
+        Path,
+        Argument(
+            metavar="LOG",
+            help="sacct output, CSV, Philly's JSON or SWF, compressed or not. - is standard input.",
+        ),
+    ]
+    column: Annotated[
+        list[str] | None,
+        Option(
+            metavar="OURS=THEIRS", help="The log's name for a column, as gpus=NCPUS. Repeatable."
+        ),
+    ] = None
+    columns: Annotated[
+        str | None, Option(metavar="A,B,C", help="The fields of a file with no header, in order.")
+    ] = None
+    time_unit: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[COLUMN=]UNIT",
+            help="ns, us, ms, s, min, h or d: of one column, or all whose heading names no unit.",
+        ),
+    ] = None
+    date_format: Annotated[
+        str | None, Option(metavar="FORMAT", help="How dates are spelled, as '%d/%m/%Y %H:%M'.")
+    ] = None
+    timezone: Annotated[
+        str | None, Option(metavar="ZONE", help="Of dates that name none, as Europe/Berlin.")
+    ] = None
+    model: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PROFILE", help="The profile of a model; NAME may hold *. Repeatable."),
+    ] = None
+    samples: Annotated[
+        list[str] | None,
+        Option(metavar="[MODEL=]COUNT", help="A job's work, if the log gives none. Repeatable."),
+    ] = None
+    include_running: Annotated[
+        bool, Option("--include-running", help="Replay unfinished jobs as far as they got.")
+    ] = False
+
+    def read(self, profiles: Path) -> "Trace":
+        from elastic.profiles import ProfileStore
+        from elastic.traces import LogOptions, read_trace
+
+        store, models = ProfileStore(profiles), options.pairs("--model", self.model, "NAME=PROFILE")
+        for name, profile in models.items():
+            if not store.find([profile]):
+                problem = store.explain_missing(profile)
+                raise InputError(f"--model {name}={profile}: {profile} {problem}")
+        work = options.pairs("--samples", self.samples, "MODEL=COUNT", bare="*")
+        told = LogOptions(
+            column=options.pairs("--column", self.column, "OURS=THEIRS"),
+            columns=options.field_names(self.columns),
+            time_unit=options.pairs("--time-unit", self.time_unit, "COLUMN=UNIT", bare="*"),
+            date_format=self.date_format,
+            timezone=self.timezone,
+            model=models,
+            samples={name: options.amount("--samples", count) for name, count in work.items()},
+            include_running=self.include_running,
+        )
+        return read_trace(self.log, told)
+
+
+def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `Log` in place of the command's `source` parameter."""
+    fields = inspect.signature(Log).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]
+
+    @functools.wraps(command)
+    def gathered(**values: Any) -> None:
+        command(source=Log(**{name: values.pop(name) for name in fields}), **values)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
+    vars(gathered)["__signature__"] = inspect.Signature(parameters)
+    gathered.__annotations__ = {p.name: p.annotation for p in parameters}
+    return gathered

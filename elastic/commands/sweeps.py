@@ -1,0 +1,23 @@
+"""How a command runs a sweep: with progress shown, and resumable."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from elastic.report import terminal
+from elastic.sweep import Execution
+
+
+@contextmanager
+def execution(workers: int | None, dask: str | None, journal: Path | None) -> Iterator[Execution]:
+    with terminal.progress_bar("Runs") as on_progress:
+        yield Execution(
+            workers=workers,
+            dask=dask,
+            journal=journal or user_cache_path("elastic") / "runs",
+            keeps_journal=journal is not None,
+            on_progress=on_progress,
+            on_notice=terminal.tell,
+        )

@@ -1,0 +1,189 @@
+"""Comparing policies on one log."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from elastic.compare.comparison import Comparison
+from elastic.compare.runs import Inputs, make
+from elastic.compare.scenarios import scenarios_from
+from elastic.compare.study import Cell, Study
+from elastic.errors import InputError, suggest
+from elastic.files import StrPath
+from elastic.profiles.measurements import MAX_GPUS
+from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
+from elastic.sched import Policy, Timeline
+from elastic.sched.cluster import Admission
+from elastic.sched.demand import size_for_demand
+from elastic.sched.inspection import logged_wait_s
+from elastic.sched.policies import policy_class
+from elastic.sched.replaying import check_setting
+from elastic.sweep import Execution, Sweep
+from elastic.traces import Trace
+from elastic.traces.assignment import assign_profiles
+from elastic.traces.reader import nothing_to_replay
+
+TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
+_DEFAULT_PRICE = 2.0
+_OTHER_SIZES = (0.75, 1.25)
+_LARGE_LOG_JOBS = 20_000  # in so many jobs, the draws even out within one seed
+_MOST_RUNS = 100_000
+
+
+def compare(
+    trace: Trace,
+    policies: Sequence[str | type[Policy]] = ("greedy",),
+    *,
+    baseline: str | type[Policy] = "backfill",
+    gpus: int | Sequence[int] | None = None,
+    gpus_per_node: int = 8,
+    seeds: int | None = None,
+    elastic_shares: Sequence[float] = (1.0, 0.5, 0.2),
+    mixes: Sequence[str] = ("even", "best", "worst"),
+    restart_delays_s: Sequence[float] = (30.0, 300.0),
+    interval_s: float = 0.0,
+    admission: Admission = "queue",
+    target: str = "avg_jct_s",
+    target_s: float | None = None,
+    search: bool = True,
+    price_per_gpu_hour: float | None = None,
+    profiles: StrPath = DEFAULT_DIRECTORY,
+    execution: Execution | None = None,
+) -> Comparison:
+    """Replay a log under each policy, and find the smallest cluster on which each meets a target.
+
+    The first of `gpus` is today's cluster. The first elastic share, mix and restart delay make the
+    central scenario. With no `target_s`, the target is what the baseline reaches today.
+    """
+    sizes = [gpus] if isinstance(gpus, int) else list(gpus or ())
+    if not (elastic_shares and mixes and restart_delays_s):
+        raise InputError("--elastic-share, --mix and --restart-delay each need a value.")
+    for size, share, delay_s in product(sizes or [1], elastic_shares, restart_delays_s):
+        check_setting(size, gpus_per_node, delay_s, interval_s, admission, share, seed=0)
+    _check(seeds, target, target_s, price_per_gpu_hour)
+    classes = dict(map(_named_class, [baseline, *policies]))
+    names = list(classes)
+    if len(names) < 2:
+        raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
+
+    store = RememberingStore(profiles)
+    assignment = assign_profiles(trace, store, 0, mixes[0])
+    said, warnings = list[str](), [*trace.warnings, *assignment.warnings]
+    if not sizes:
+        size, why = size_for_demand(trace, assignment, gpus_per_node)
+        sizes, said = [size], [why]
+    today, replayed = sizes[0], trace.runs_on(sizes[0])
+    if not replayed.any():
+        raise nothing_to_replay(trace, gpus=today)
+    largest_job = int(trace.gpus[replayed].max())
+    sizes = _sizes(sizes, largest_job, gpus_per_node, search, warnings)
+    seeds = seeds or (3 if replayed.sum() < _LARGE_LOG_JOBS else 1)
+    if not assignment.is_drawn:
+        mixes = mixes[:1]
+        said.append("Every job's profile is known from its name, so no other mix is tried.")
+    scenarios, cautious = scenarios_from(elastic_shares, mixes, restart_delays_s)
+    cells = [Cell(name, today, one) for name in reversed(names) for one in scenarios]
+    cells += [Cell(name, size, scenarios[0]) for name in reversed(names) for size in sizes]
+    if len(cells) * seeds > _MOST_RUNS:
+        raise InputError(f"That is over the limit of {_MOST_RUNS:,} replays. Lower --seeds.")
+    for mix, seed in product(mixes, range(seeds)):
+        assign_profiles(trace, store, seed, mix)  # so that the store holds all that workers need
+
+    # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
+    same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
+    inputs = Inputs(same_jobs, store, classes, gpus_per_node, interval_s, admission)
+    price = price_per_gpu_hour or _DEFAULT_PRICE
+    searches = [(name, scenarios[0]) for name in names] + [(name, cautious) for name in names[1:]]
+    with Sweep(
+        make, inputs, inputs.digest(), [*classes.values()], execution or Execution()
+    ) as sweep:
+        study = Study(
+            sweep,
+            baseline=names[0],
+            today_gpus=today,
+            central=scenarios[0],
+            seeds=seeds,
+            draws_profiles=assignment.is_drawn,
+            price_per_gpu_hour=price,
+        )
+        study.measure(cells)
+        searches = list(dict.fromkeys(searches)) if search else []
+        smallest = study.smallest(searches, target, target_s, largest_job, gpus_per_node)
+
+    shown = {name: study.shown(name) for name in names}
+    said += _assumptions({name: run["assumptions"] for name, run in shown.items()})
+    if price_per_gpu_hour is None:
+        said.append(f"A GPU-hour is assumed to cost {price:g} (--price).")
+    return Comparison(
+        source=trace.source,
+        jobs=len(trace),
+        skipped=int((~replayed).sum()),
+        skipped_by_reason=trace.skipped_by_reason(today),
+        baseline=names[0],
+        policies=names,
+        gpus=today,
+        sizes=sizes,
+        gpus_per_node=gpus_per_node,
+        seeds=seeds,
+        price_per_gpu_hour=price,
+        target=target,
+        scenarios=scenarios,
+        cautious=cautious,
+        changes={name: study.changes(name, scenarios) for name in names[1:]},
+        smallest=smallest,
+        results=sorted(
+            study.results.values(),
+            key=lambda r: (names.index(r.policy), scenarios.index(r.scenario), r.gpus),
+        ),
+        logged_wait_s=logged_wait_s(trace, np.flatnonzero(replayed)),
+        assumptions=said,
+        warnings=warnings,
+        timelines={name: Timeline(**run["timeline"]) for name, run in shown.items()},
+        jct_quantiles_s={name: run["jct_quantiles_s"] for name, run in shown.items()},
+    )
+
+
+def _check(seeds: int | None, target: str, target_s: float | None, price: float | None) -> None:
+    if seeds is not None and seeds < 1:
+        raise InputError(f"--seeds is how many to run, and must be at least 1, not {seeds}.")
+    if target not in TARGETS:
+        known = suggest(target, (name.removesuffix("_s") for name in TARGETS))
+        raise InputError(f"--target {target.removesuffix('_s')} is unknown. {known}")
+    if target_s is not None and not 0 <= target_s < math.inf:
+        raise InputError(f"--target needs a time of 0 or more, not {target_s:g}.")
+    if price is not None and not 0 < price <= 1e18:
+        raise InputError(f"--price must be a number above zero, not {price:g}.")
+
+
+def _named_class(policy: str | type[Policy]) -> tuple[str, type[Policy]]:
+    return (policy, policy_class(policy)) if isinstance(policy, str) else (policy.__name__, policy)
+
+
+def _sizes(
+    asked: list[int], largest_job: int, gpus_per_node: int, search: bool, warnings: list[str]
+) -> list[int]:
+    if too_small := [f"{size:,}" for size in asked if size < largest_job]:
+        warnings.append(
+            f"A cluster of {' or '.join(too_small)} GPUs is not tried, since the largest job asks "
+            f"for {largest_job:,}. Put it first in --gpus to leave such jobs out at every size."
+        )
+    if len(asked) == 1 and search:
+        nodes = asked[0] / gpus_per_node
+        asked = asked + [round(share * nodes) * gpus_per_node for share in _OTHER_SIZES]
+    return sorted({size for size in asked if largest_job <= size <= MAX_GPUS})
+
+
+def _assumptions(by_policy: dict[str, list[str]]) -> list[str]:
+    """Those of every policy once, and the others with the names of their policies."""
+    said = []
+    for sentence in dict.fromkeys(one for sentences in by_policy.values() for one in sentences):
+        names = [name for name, sentences in by_policy.items() if sentence in sentences]
+        said.append(sentence if len(names) == len(by_policy) else f"{', '.join(names)}: {sentence}")
+    return [
+        *said,
+        "Any job can be paused and resumed, at the cost of the restart delay alone. There are no "
+        "quotas, priorities or partitions, and users submit the same jobs at the same times.",
+    ]

@@ -1,0 +1,140 @@
+"""The page of a comparison."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from elastic.compare import Comparison
+from elastic.files import StrPath
+from elastic.report import comparison as grids
+from elastic.report.html import charts, timelines
+from elastic.report.html.charts import INK, Series, axis, chart, from_zero, label, line
+from elastic.report.html.page import Page, Section, write_page
+from elastic.report.replay import glossary, skip_notes
+from elastic.report.units import change
+from elastic.report.verdict import (
+    TARGET_NAMES,
+    in_words,
+    leader,
+    reality_check,
+    setting_of,
+    verdict,
+)
+
+
+def write_comparison_report(
+    found: Comparison, path: StrPath, *, command: str | None = None
+) -> None:
+    colours = {name: charts.colour_of(place) for place, name in enumerate(found.policies[1:])}
+    colours[found.baseline] = charts.GREY
+    pair = {name: found.timelines[name] for name in (found.baseline, leader(found))}
+    sections = [
+        *([_capacity(found, colours)] if found.smallest or len(found.sizes) > 1 else []),
+        *([_sensitivity(found, colours)] if len(found.scenarios) > 1 else []),
+        Section(
+            f"On today's {found.gpus:,} GPUs",
+            f"In brackets is the change against {found.baseline}. Slowdown is a job's completion "
+            "time over its run time as requested. SJS efficiency is the work done, in one-GPU "
+            "hours, over the GPU-hours held.",
+            grids=[grids.metrics_grid(found)],
+            notes=reality_check(found),
+        ),
+        timelines.completion_section(found.jct_quantiles_s, colours),
+        timelines.queue_section(found.timelines, colours),
+        timelines.holdings_section(pair, found.gpus),
+    ]
+    page = Page(
+        f"What scheduling would buy: {Path(found.source).name}",
+        verdict(found),
+        f"{setting_of(found)} {glossary(found.policies)}",
+        sections,
+        found.assumptions + ["The charts of jobs show the first seed."] * (found.seeds > 1),
+        [*skip_notes(found.skipped_by_reason, found.jobs), *found.warnings],
+    )
+    write_page(page, path, command)
+
+
+def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
+    central, metric = found.scenarios[0], found.target
+    curves = {(name, central): name for name in found.policies}
+    if found.smallest and found.cautious != central:
+        curves[leader(found), found.cautious] = f"{leader(found)}, cautious assumptions"
+    today_s = found.result(found.baseline).metrics[metric] or 0.0
+    target_s = found.smallest[0].target_s if found.smallest else today_s
+    unit, unit_s = charts.time_unit(max(today_s, target_s))
+
+    series: list[Series] = []
+    for (policy, scenario), name in curves.items():
+        results = [r for r in found.results if (r.policy, r.scenario) == (policy, scenario)]
+        times = [(r.metrics[metric] or 0.0) / unit_s for r in results]
+        series.append(
+            line(name, [r.gpus for r in results], times, colours[policy], mode="lines+markers")
+            | {"hovertemplate": f"%{{x:,}} GPUs: %{{y:.3g}} {unit}"}
+        )
+        series[-1]["line"]["dash"] = "solid" if scenario == central else "dot"
+    sizes = [gpus for one in series for gpus in one["x"]]
+    highest = max(time for one in series for time in one["y"])
+    series.append(charts.rule("target", [min(sizes), max(sizes)], target_s / unit_s))
+
+    marks = [(f"today: {found.gpus:,}", found.gpus, today_s, INK, -1)]
+    marks += [
+        (f"{one.gpus:,}", one.gpus, time_s, colours[one.policy], 1)
+        for one in found.smallest
+        if one.gpus and one.policy == leader(found)
+        for time_s in [found.result(one.policy, one.gpus, one.scenario).metrics[metric] or 0.0]
+    ]
+    notes = [
+        {"text": f"{text} GPUs", "x": gpus, "y": time_s / unit_s, "ax": -22 * side, "ay": 34 * side}
+        | {"font": {"color": colour}, "arrowcolor": colour, "arrowhead": 0, "bgcolor": "#fff"}
+        for text, gpus, time_s, colour, side in marks
+    ]
+    # An overloaded cluster's times would flatten the part that matters.
+    top = 1.1 * min(highest, 3 * max(today_s, target_s) / unit_s) or 1
+    y = axis(f"{TARGET_NAMES[metric]}, {unit}", range=[0, max(top, 1.1 * target_s / unit_s)])
+    return Section(
+        "How many GPUs does the same work need?",
+        "Each point is the whole log, replayed on a cluster of that size. A policy meets the "
+        "target where its curve is at or below the dashed line. The table's changes are against "
+        f"{found.baseline} today."
+        + f" The cautious assumptions are: {in_words(found.cautious)}."
+        * (len(curves) > len(colours)),
+        [
+            chart(
+                series,
+                axis("GPUs in the cluster", tickformat=","),
+                y,
+                annotations=notes,
+                height=420,
+            )
+        ],
+        [grids.smallest_grid(found)] if found.smallest else [],
+    )
+
+
+def _sensitivity(found: Comparison, colours: Mapping[str, str]) -> Section:
+    names = [
+        label(grids.scenario_name(found, one), 100).replace(", ", ",<br>")
+        for one in found.scenarios
+    ]
+    series = []
+    for policy in found.policies[1:]:
+        changes = np.array([grids.jct_changes(found, policy, one) for one in found.scenarios])
+        means, low, high = changes[:, 0], changes.min(axis=1), changes.max(axis=1)
+        series.append(
+            {"type": "bar", "orientation": "h", "name": label(policy), "y": names}
+            | {"x": charts.numbers(means), "marker": {"color": colours[policy]}}
+            | {"error_x": charts.error_bars(means, low, high) | {"visible": found.seeds > 1}}
+            | {"text": list(map(change, means)), "insidetextanchor": "start", "textangle": 0}
+            | {"hovertemplate": "%{text}"}
+        )
+    x = from_zero(f"change in average completion time against {found.baseline}", tickformat="+.0%")
+    y = axis("", type="category", autorange="reversed", ticklabelstandoff=8)
+    height = 110 + len(names) * (26 + 18 * len(series))
+    return Section(
+        "How much does the answer rest on assumptions?",
+        "A log does not say which jobs could be resized, how they scale, or what a restart costs. "
+        f"The central assumptions are: {in_words(found.scenarios[0])}. Each other row changes what "
+        "it names. A bar to the left is a gain." + " Whiskers span the seeds." * (found.seeds > 1),
+        [chart(series, x, y, height=height)],
+    )

@@ -1,0 +1,128 @@
+"""A profile's measured points on its fitted curves."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from elastic.profiles import Profile
+from elastic.profiles.measurements import device_count
+from elastic.profiles.profile import Observation
+from elastic.report.html import charts
+from elastic.report.html.charts import Series, chart, line, log_axis
+from elastic.report.html.page import Section
+from elastic.tables import Floats
+
+T = TypeVar("T")
+
+_LAYOUTS_SHOWN, _LAYOUTS_LISTED, _BATCHES_SHOWN = 4, 12, 3
+_CURVE_POINTS = 40
+_LEAST_REACH_GPUS = 8
+
+
+def curve_sections(profile: Profile) -> list[Section]:
+    # With its points, a profile would answer with the measurement at each of them.
+    model = Profile.model_validate(dict(profile) | {"points": ()})
+    sections = [_by_gpus(model, profile.points), _by_batch(model, profile.points)]
+    return [*sections, _errors(model, profile.points)] if len(profile.points) > 2 else sections
+
+
+def _by_gpus(model: Profile, points: Sequence[Observation]) -> Section:
+    reach = model.coverage
+    per_node = max(reach.max_gpus_on_one_node, round(reach.max_gpus_per_node))
+    per_node = per_node if reach.max_nodes > 1 else max(per_node, _LEAST_REACH_GPUS)
+    packed = [p for p in points if p.nodes == -(-p.gpus // per_node)]
+    common = Counter(p.local_batch for p in packed).most_common()
+    often = [batch for batch, count in common if 2 * count >= common[0][1]]
+    batches = _spaced(sorted(often), _BATCHES_SHOWN) or sorted(set(model.local_range))
+    most = max(_LEAST_REACH_GPUS, reach.max_gpus_on_one_node, reach.max_gpus_across_nodes)
+    counts = [*np.geomspace(1, most, _CURVE_POINTS).round(), *(p.gpus for p in packed)]
+    gpus = np.unique(counts)
+
+    series: list[Series] = []
+    for place, batch in enumerate(batches):
+        step = model.predict(gpus, np.ceil(gpus / per_node), batch)
+        rates = gpus * batch / np.array([step.step_time, step.high, step.low])
+        mine = [(p.gpus, p.gpus * batch / p.step_time) for p in packed if p.local_batch == batch]
+        series += _curve(f"local batch {batch:,}", place, gpus, rates, mine)
+    devices = device_count(2, model.device).removeprefix("2 ")
+    y = log_axis("samples a second (logarithmic)", [y for one in series for y in one["y"]])
+    return Section(
+        f"Throughput against {devices}",
+        f"Dots are measured, lines fitted, and bands 90% intervals. Nodes of {per_node} are filled "
+        "in turn.",
+        [chart(series, log_axis(devices, gpus, base=2), y, height=420)],
+    )
+
+
+def _by_batch(model: Profile, points: Sequence[Observation]) -> Section:
+    counts = Counter((p.gpus, p.nodes) for p in points) or Counter([(1, 1)])
+    least_count = counts.most_common(_LAYOUTS_LISTED)[-1][1]
+    layouts = _spaced(sorted(one for one in counts if counts[one] >= least_count), _LAYOUTS_LISTED)
+    shown = _spaced(layouts, _LAYOUTS_SHOWN)
+    least, most = model.coverage.min_local_batch, model.coverage.max_local_batch
+    batches = np.geomspace(max(1, least / 1.2), most * 1.2, _CURVE_POINTS)
+
+    series: list[Series] = []
+    for place, (gpus, nodes) in enumerate([*shown, *(one for one in layouts if one not in shown)]):
+        step = model.predict(gpus, nodes, batches)
+        times_ms = 1e3 * np.array([step.step_time, step.low, step.high])
+        mine = [
+            (p.local_batch, 1e3 * p.step_time) for p in points if (p.gpus, p.nodes) == (gpus, nodes)
+        ]
+        name = device_count(gpus, model.device) + f" on {nodes} nodes" * (nodes > 1)
+        extra = {
+            "visible": (gpus, nodes) in shown or "legendonly",
+            "legendrank": gpus + nodes / 1e6,
+        }
+        series += [one | extra for one in _curve(name, place, batches, times_ms, mine)]
+    y = log_axis("step time, ms (logarithmic)", [y for one in series for y in one["y"]])
+    return Section(
+        "Step time against local batch",
+        "Dots are measured, lines fitted, and bands 90% intervals."
+        + " Click a name to show or hide it." * (len(layouts) > len(shown)),
+        [chart(series, log_axis("local batch", batches, base=2), y, height=440, legend={})],
+    )
+
+
+def _errors(model: Profile, points: Sequence[Observation]) -> Section:
+    gpus, nodes, batch, step_s = np.array(
+        [(p.gpus, p.nodes, p.local_batch, p.step_time) for p in points]
+    ).T
+    error = model.step_time(gpus, nodes, batch) / step_s - 1
+    hover = [
+        f"{device_count(p.gpus, model.device)}, {p.nodes} node(s), local batch {p.local_batch:,}"
+        for p in points
+    ]
+    dots = line("", 1e3 * step_s, error, charts.COLOURS[0], mode="markers", text=hover)
+    dots["hovertemplate"] = "%{text}: %{y:+.1%}<extra></extra>"
+    x = log_axis("measured step time, ms (logarithmic)", 1e3 * step_s)
+    y = charts.from_zero("fitted against measured", tickformat="+.1%")
+    return Section(
+        "The fit at every measured point",
+        "Above zero, the fit is slower than what was measured. It has seen these points, so the "
+        "cross-validated error is the better guide.",
+        [chart([dots], x, y, height=280, showlegend=False)],
+    )
+
+
+def _curve(
+    name: str, place: int, x: ArrayLike, fitted: Floats, measured: Sequence[tuple[float, float]]
+) -> list[Series]:
+    """`fitted` has three rows: the value, and the low and high ends of its interval."""
+    colour, group = charts.colour_of(place), {"legendgroup": name}
+    dots = np.reshape(measured, (-1, 2)).T
+    return [
+        charts.band(x, fitted[1], fitted[2], colour) | group,
+        line(name, x, fitted[0], colour, hovertemplate="fitted: %{y:,.4r} at %{x:,.0f}") | group,
+        line(name, dots[0], dots[1], colour, mode="markers", showlegend=False)
+        | {"hovertemplate": "measured: %{y:,.4r} at %{x:,}"}
+        | group,
+    ]
+
+
+def _spaced(items: list[T], count: int) -> list[T]:
+    places = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
+    return [items[place] for place in places]

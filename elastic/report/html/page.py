@@ -1,0 +1,52 @@
+"""A page of sections, and writing it with all that it needs inside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from elastic import __version__
+from elastic.files import StrPath, atomic_writer
+from elastic.report.grid import Grid
+from elastic.report.html.charts import Chart
+from elastic.report.terminal import printable
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    caption: str = ""
+    """How to read what follows."""
+    charts: Sequence[Chart] = ()
+    grids: Sequence[Grid] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    answer: Sequence[str]
+    basis: str
+    """What the figures are: simulated, predicted or measured, and of what."""
+    sections: Sequence[Section]
+    assumptions: Sequence[str]
+    warnings: Sequence[str] = ()
+
+
+def write_page(page: Page, path: StrPath, command: str | None) -> None:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    text = templates.get_template("page.html").render(
+        page=page, command=command, version=__version__, plotly=get_plotlyjs()
+    )
+    with atomic_writer(Path(path)) as stream:
+        stream.write(text)

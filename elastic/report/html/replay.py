@@ -1,0 +1,48 @@
+"""The page of one replay."""
+
+from pathlib import Path
+
+from elastic.files import StrPath
+from elastic.report.html import charts, timelines
+from elastic.report.html.page import Page, Section, write_page
+from elastic.report.replay import glossary, metrics_grid, setting_of, skip_notes
+from elastic.report.units import long_time, percent
+from elastic.sched import Outcome
+from elastic.sched.outcome import completion_quantiles_s, quantiles_of
+from elastic.traces.trace import job_count
+
+
+def write_replay_report(
+    outcome: Outcome, path: StrPath, *, source: str = "a job log", command: str | None = None
+) -> None:
+    """The charts over time need an outcome of `replay(..., timeline=True)`."""
+    m, policy, jobs = outcome.metrics, outcome.policy, outcome.jobs
+    colours = {policy: charts.colour_of(0)}
+    worst = [f"Job with the worst slowdown: {m.worst_job}"] * (m.worst_job is not None)
+    sections = []
+    if outcome.timeline:
+        sections += [
+            timelines.holdings_section({policy: outcome.timeline}, outcome.gpus),
+            timelines.queue_section({policy: outcome.timeline}, colours),
+        ]
+    answer = ["No job completed."]
+    if m.completed:
+        as_asked_s = quantiles_of(jobs.length_s[jobs.status == "completed"])
+        curves = {policy: completion_quantiles_s(jobs), "run time as requested": as_asked_s}
+        sections.append(timelines.completion_section(curves, colours))
+        answer = [
+            f"Under {policy}, {job_count(m.completed)} completed, in {long_time(m.avg_jct_s)} on "
+            f"average, of which {long_time(m.avg_wait_s)} was waiting.",
+            f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.",
+        ]
+    sections.append(Section("Figures", grids=[metrics_grid(outcome)], notes=worst))
+    warnings = [*skip_notes(outcome.skipped_by_reason, m.jobs), *outcome.warnings]
+    page = Page(
+        f"Replay of {Path(source).name}",
+        answer,
+        f"{setting_of(outcome)}. {glossary([policy])}",
+        sections,
+        outcome.assumptions,
+        warnings,
+    )
+    write_page(page, path, command)

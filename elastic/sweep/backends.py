@@ -1,0 +1,99 @@
+"""Where a sweep's runs happen. Each backend yields (task, result) as runs finish."""
+
+import logging
+import signal
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, CancelledError
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any, TypeAlias
+
+import joblib
+
+from elastic.errors import ElasticError, InputError
+from elastic.sweep.parcel import call
+
+Backend: TypeAlias = Callable[[Sequence[Any]], Generator[tuple[Any, Any], None, None]]
+
+_CONNECT_TIMEOUT_S = 10
+_FIRST_WORKER_TIMEOUT_S = 60
+
+
+@contextmanager
+def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
+    def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
+        parallel = joblib.Parallel(
+            n_jobs=workers,
+            batch_size=1,
+            return_as="generator_unordered",
+            initializer=_leave_interrupts_to_the_parent,
+        )
+        try:
+            yield from parallel(joblib.delayed(call)(parcel, task) for task in tasks)
+        except BrokenExecutor:
+            raise ElasticError(
+                "A worker process died, most likely for lack of memory. "
+                "Run the command again with fewer --workers."
+            ) from None
+
+    yield run
+
+
+def _leave_interrupts_to_the_parent() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@contextmanager
+def on_dask(parcel: bytes, address: str) -> Iterator[Backend]:
+    """Through Dask's own client: joblib's backend waits for ever on a run that Dask gives up."""
+    try:
+        distributed = import_module("distributed")
+    except ImportError:
+        raise InputError(
+            "--dask needs Dask. Install elastic-scaling with its dask extra."
+        ) from None
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # our messages say what failed
+
+    def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
+        futures = [client.submit(call, held, task, pure=False) for task in tasks]
+        try:
+            for future in distributed.as_completed(futures, loop=client.loop):
+                yield future.result()
+        except distributed.KilledWorker:
+            raise ElasticError(
+                "One run killed several Dask workers in turn. Give them more memory."
+            ) from None
+        except (CancelledError, OSError) as error:
+            raise ElasticError(
+                f"The Dask scheduler at {address} was lost ({type(error).__name__}). "
+                "Start it, and run the command again."
+            ) from None
+
+    with _connect(distributed, address) as client:
+        # A task's result can be made again when its worker is lost. Scattered data cannot.
+        held = client.submit(bytes, parcel, pure=False)
+        yield run
+
+
+@contextmanager
+def _connect(distributed: Any, address: str) -> Iterator[Any]:
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"--dask {address}: no scheduler answers ({error}). "
+            "Give the address that `dask scheduler` prints."
+        ) from None
+    with client:
+        try:
+            client.wait_for_workers(1, timeout=_FIRST_WORKER_TIMEOUT_S)
+        except TimeoutError:
+            raise ElasticError(
+                f"The Dask scheduler at {address} got no worker in {_FIRST_WORKER_TIMEOUT_S} s. "
+                "Start some with `dask worker`."
+            ) from None
+        found = client.get_versions(packages=["elastic"])
+        for name, versions in {"scheduler": found["scheduler"], **found["workers"]}.items():
+            if not versions["packages"].get("elastic"):
+                raise ElasticError(f"Dask's {name} cannot import elastic. Install it there.")
+        yield client

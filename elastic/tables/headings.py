@@ -1,0 +1,106 @@
+"""Which of a file's columns is which of ours."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from elastic.errors import InputError
+from elastic.tables.times import UNIT_S
+
+_COUNT_HEADING = re.compile(r"(?:gpus?\W*_?)?(\d+(?:\.\d*)?(?:e\+?\d+)?)[\sx_]*(?:gpus?)?", re.I)
+
+
+def words(name: str) -> list[str]:
+    """`Submit Time (s)` is submit, time, s."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", name))
+    return re.findall(r"[^\W_]+", name.lower().replace("/", " per "))
+
+
+def plain(name: str) -> str:
+    """`Submit Time (s)`, `submit-time` and `SubmitTime` are all `submittime`."""
+    parts = words(name)
+    if parts[1:] and parts[-1] in ("s", "sec", "seconds") and parts[-2] != "per":
+        parts.pop()
+    return "".join(parts)
+
+
+def unit_in(name: str) -> float | None:
+    """The unit of time, in seconds, that ends a heading such as `duration (ms)`."""
+    parts = words(name)
+    return UNIT_S.get(parts[-1]) if parts[1:] else None
+
+
+@dataclass(frozen=True)
+class Headings:
+    """The columns that a reader wants."""
+
+    spellings: Mapping[str, Sequence[str]]
+    """Our name for each -> its other names, the likeliest first."""
+    chosen: Mapping[str, str] = field(default_factory=dict)
+    """Our name -> the file's, where the user has said."""
+    timed: Collection[str] = ()
+    """Ours whose heading may end in a unit of time."""
+    numbered: bool = False
+    """Whether columns headed by a whole number are wanted too, under that number."""
+
+    def known(self) -> set[str]:
+        return {*self._meanings(), *map(plain, self.chosen.values())}
+
+    def locate(self, source: str, header: Sequence[str]) -> dict[str, int]:
+        """The place in the header of each column that it has."""
+        names = [(self.numbered and _count_in(cell)) or plain(cell) for cell in header]
+        unitless = ["".join(words(cell)[:-1]) if unit_in(cell) else "" for cell in header]
+        positions = {ours: self._chosen_place(source, header, ours) for ours in self.chosen}
+        wanted = {ours: (ours, *others) for ours, others in self.spellings.items()}
+        if self.numbered:
+            wanted |= {name: (name,) for name in names if name.isdecimal()}
+        for ours, spellings in wanted.items():
+            places = (
+                [at for at, name in enumerate(candidates) if name == spelling]
+                for candidates in ([names, unitless] if ours in self.timed else [names])
+                for spelling in map(plain, spellings)
+            )
+            if ours in positions or not (found := next(filter(None, places), None)):
+                continue
+            if len(found) > 1:
+                twice = header[found[0]].strip()
+                raise InputError(f"{source}: two columns are named {twice}. Rename or remove one.")
+            positions[ours] = found[0]
+        return positions
+
+    def near_misses(self, header: Sequence[str], positions: Mapping[str, int]) -> Iterator[str]:
+        """A misspelt optional column would otherwise change the result without a word."""
+        absent = {name: ours for name, ours in self._meanings().items() if ours not in positions}
+        for at, cell in enumerate(header):
+            close = get_close_matches(plain(cell), absent, n=1, cutoff=0.85)
+            if close and at not in positions.values():
+                meant = absent[close[0]]
+                yield f"The column {cell.strip()} is not used. If it is {meant}, rename it."
+
+    def _meanings(self) -> dict[str, str]:
+        return {
+            plain(name): ours for ours, others in self.spellings.items() for name in (ours, *others)
+        }
+
+    def _chosen_place(self, source: str, header: Sequence[str], ours: str) -> int:
+        theirs = self.chosen[ours]
+        for same in (str.strip, plain):
+            places = [at for at, cell in enumerate(header) if same(cell) == same(theirs)]
+            if len(places) == 1:
+                return places[0]
+        raise InputError(
+            f"{source}: --column {ours}={theirs} matches {len(places) or 'no'} columns. "
+            f"The header has: {listed(header)}. Name one of them."
+        )
+
+
+def listed(header: Sequence[str]) -> str:
+    return ", ".join(name.strip() for name in header if name.strip())[:600]
+
+
+def _count_in(name: str) -> str | None:
+    """`8`, `8.0` and `8 GPUs` are all `8`."""
+    number = _COUNT_HEADING.fullmatch(name.strip())
+    return str(int(float(number[1]))) if number and float(number[1]).is_integer() else None

@@ -1,0 +1,99 @@
+"""What a user may say about a log, where the log does not say it itself."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
+from elastic.errors import InputError, suggest
+from elastic.tables.headings import Headings
+from elastic.tables.times import UNIT_S
+
+SPELLINGS = {
+    "job_id": ("id", "name"),
+    "user": ("username",),
+    "submit_time": (
+        *("submission_time", "submit", "arrival_time", "submitted_time", "submitted"),
+        *("submitted_at", "creation_time", "create_time", "created_at", "arrival", "time"),
+    ),
+    "start_time": ("start", "started", "started_at", "scheduled_time"),
+    "end_time": ("end", "finish_time", "finished", "finished_at", "ended_at", "deletion_time"),
+    "state": ("status", "pod_phase", "final_status"),
+    "duration": ("run_time", "elapsed", "elapsed_time"),
+    "samples": (),
+    "gpus": ("num_gpu", "num_gpus", "gpu_num", "n_gpus", "gpu_count", "gpu", "num_replicas"),
+    "gpu_milli": (),
+    "batch": ("batch_size", "global_batch", "global_batch_size"),
+    "profile": (),
+    "model": ("model_name", "application"),
+    "min_gpus": (),
+    "max_gpus": (),
+    "min_batch": (),
+    "max_batch": (),
+    "deadline": (),
+}
+CLOCK_COLUMNS = ("submit_time", "start_time", "end_time", "deadline")
+TIME_COLUMNS = (*CLOCK_COLUMNS, "duration")
+
+
+@dataclass(frozen=True)
+class LogOptions:
+    """Each field is a command-line option. Patterns of model names may hold `*` and `?`."""
+
+    column: Mapping[str, str] = field(default_factory=dict)
+    """Our name for a column -> the log's."""
+    columns: Sequence[str] | None = None
+    """The fields of a file with no header."""
+    time_unit: Mapping[str, str] = field(default_factory=dict)
+    """Our name for a column -> the unit of its numbers. `*` is each whose heading names none."""
+    date_format: str | None = None
+    timezone: str | None = None
+    """Of the dates that name none."""
+    model: Mapping[str, str] = field(default_factory=dict)
+    """A pattern of model names -> their profile."""
+    samples: Mapping[str, float] = field(default_factory=dict)
+    """A pattern of model names -> the work of such a job, where the log gives none."""
+    include_running: bool = False
+    """Whether to replay unfinished jobs, for as long as they have run."""
+
+    def __post_init__(self) -> None:
+        for ours in self.column.keys() - SPELLINGS.keys():
+            raise InputError(
+                f"--column {ours}={self.column[ours]}: our name comes first, and {ours} is not "
+                f"one. {suggest(ours, SPELLINGS)}"
+            )
+        for ours, unit in self.time_unit.items():
+            if ours not in ("*", *TIME_COLUMNS):
+                raise InputError(
+                    f"--time-unit: {ours} is not a time. {suggest(ours, TIME_COLUMNS)}"
+                )
+            if unit.lower() not in UNIT_S:
+                raise InputError(f"--time-unit {unit} is unknown. Use ns, us, ms, s, min, h or d.")
+        for count in self.samples.values():
+            if not 0 < count < math.inf:
+                raise InputError(f"--samples must be above zero, not {count:g}.")
+        if self.date_format is not None:
+            _check_date_format(self.date_format)
+        if self.timezone is not None:
+            _check_timezone(self.timezone)
+
+    def headings(self, spellings: Mapping[str, Sequence[str]] = SPELLINGS) -> Headings:
+        return Headings(spellings, chosen=self.column, timed=TIME_COLUMNS)
+
+
+def _check_date_format(spelling: str) -> None:
+    try:
+        datetime.strptime(datetime.now(UTC).strftime(spelling), spelling)
+    except (ValueError, re.error):
+        spelling = ""
+    if "%" not in spelling:
+        raise InputError("--date-format takes strptime's codes. Write it as '%d/%m/%Y %H:%M'.")
+
+
+def _check_timezone(name: str) -> None:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise InputError(f"--timezone {name} is unknown. Write it as Europe/Berlin.") from None

@@ -1,0 +1,131 @@
+"""How much work each row of a log holds, and which rows cannot say."""
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from elastic.tables import Bools, Floats, Table
+from elastic.traces.clock import Times
+from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, STILL_RUNNING, Log
+from elastic.traces.options import LogOptions
+from elastic.traces.trace import job_count
+
+T = TypeVar("T")
+
+_WAITING_STATES = ("pending", "queued", "waiting", "held")
+_RUNNING_STATES = ("running", "suspended")
+_ROUNDING_S = 1.0
+
+
+class Work(NamedTuple):
+    duration_s: Floats
+    samples: Floats
+    left_out: dict[str, Bools]
+    assumptions: list[str]
+
+
+def read_work(log: Log, times: Times, options: LogOptions) -> Work:
+    table, said = log.table, list[str]()
+    samples = table.non_negative("samples", optional=True)
+    duration_s = _run_times_s(log, times, ~np.isnan(samples), options, said)
+    if options.samples:
+        given = by_model(options.samples, table.text("model"))
+        told = np.array([given.get(model, np.nan) for model in table.text("model")])
+        samples = np.where(np.isnan(samples) & np.isnan(duration_s), told, samples)
+
+    started, ended = ~np.isnan(times.start_s), ~np.isnan(times.end_s)
+    unknown = np.isnan(duration_s) & np.isnan(samples)
+    waiting, running = _in_state(table, _WAITING_STATES), _in_state(table, _RUNNING_STATES)
+    never = waiting & ~started
+    if "start_time" in table and started.any():
+        did_nothing = unknown | (duration_s == 0)
+        never |= ~started & (did_nothing if log.trusts_duration else did_nothing | ended)
+    elif "start_time" in table:
+        never |= unknown
+    unfinished = running & ~ended
+    if "end_time" in table and "state" not in table:
+        unfinished |= started & ~ended & unknown
+
+    if options.include_running and (rows := unfinished & ~never).any():
+        last_s = np.nanmax([times.submit_s, times.start_s, times.end_s])
+        duration_s = np.where(rows & unknown, last_s - times.start_s, duration_s)
+        unknown, unfinished = unknown & np.isnan(duration_s), unfinished & ~rows
+        said.append(f"Unfinished jobs ({rows.sum():,}) are replayed for as long as they had run.")
+    if count := int((running & ended & ~never).sum()):
+        said.append(f"Jobs that are marked as running but have an end ({count:,}) run until it.")
+
+    reasons = [
+        *log.left_out.items(),
+        (NEVER_STARTED, never),
+        (STILL_RUNNING, unfinished),
+        (INCOMPLETE, unknown & started & ("end_time" in table)),
+    ]
+    left_out, usable = _one_reason_each(reasons, len(table))
+    _reject_workless(table, unknown & usable, options)
+    return Work(
+        np.where(usable, duration_s, np.nan), np.where(usable, samples, np.nan), left_out, said
+    )
+
+
+def by_model(patterns: Mapping[str, T], models: Iterable[str]) -> dict[str, T]:
+    """For each model, what its own name is given, or else the first pattern that it matches."""
+    found = {}
+    for model in set(models):
+        name = model.casefold()
+        matches = [key for key in patterns if key.casefold() == name]
+        matches += [key for key in patterns if fnmatchcase(name, key.casefold())]
+        if matches:
+            found[model] = patterns[matches[0]]
+    return found
+
+
+def _run_times_s(
+    log: Log, times: Times, has_samples: Bools, options: LogOptions, said: list[str]
+) -> Floats:
+    """End less start where a row has both, since some logs count queueing in their durations."""
+    table, logged_s, span_s = log.table, times.duration_s, times.end_s - times.start_s
+    table.reject(
+        (span_s < 0) & np.isnan(logged_s) & ~has_samples,
+        "end_time",
+        "is before the start. If the clocks went back, give --timezone. If not, correct the row.",
+    )
+    if log.trusts_duration or "duration" in options.column:
+        return np.where(np.isnan(logged_s) & ~has_samples, span_s, logged_s)
+    differs = (span_s >= 0) & (np.abs(span_s - logged_s) > _ROUNDING_S)
+    if differs.any():
+        label = table.labels["duration"]
+        said.append(
+            f"For {job_count(differs.sum())}, {label} is not end less start, so it may count "
+            f"queueing. End less start is used; --column 'duration={label}' overrules that."
+        )
+    return np.where(differs | (np.isnan(logged_s) & ~has_samples), span_s, logged_s)
+
+
+def _in_state(table: Table, states: tuple[str, ...]) -> Bools:
+    if "state" not in table:
+        return np.zeros(len(table), bool)
+    return np.array([state.strip().lower() in states for state in table.columns["state"]], bool)
+
+
+def _one_reason_each(
+    reasons: Iterable[tuple[str, Bools]], count: int
+) -> tuple[dict[str, Bools], Bools]:
+    left_out, usable = dict[str, Bools](), np.ones(count, bool)
+    for why, rows in reasons:
+        if (first_here := rows & usable).any():
+            left_out[why] = first_here | left_out.get(why, False)
+            usable &= ~rows
+    return left_out, usable
+
+
+def _reject_workless(table: Table, rows: Bools, options: LogOptions) -> None:
+    if options.samples and "model" in table:
+        table.reject(rows, "model", "has no work. Give it with --samples MODEL=COUNT.")
+    column = next(name for name in ("duration", "samples", "gpus") if name in table)
+    table.reject(
+        rows,
+        column,
+        "leaves the job with no work. Give its duration or samples, or delete the row.",
+    )
