@@ -11,7 +11,13 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PUBLIC = ["elastic", *(f"elastic.{m}" for m in ("profiler", "profiles", "fit", "traces", "sched"))]
+PUBLIC = [
+    "elastic",
+    *(
+        f"elastic.{m}"
+        for m in ("profiler", "profiles", "fit", "traces", "sched", "compare", "report.html")
+    ),
+]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -22,7 +28,7 @@ def blocks(page, language):
 @each_page
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / file if file else page).read_text()
+        text = (page.parent / file if file else page).read_text(errors="replace")
         headings = {
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.+)", text, re.M)
         }

@@ -10,6 +10,7 @@ import numpy as np
 from elastic.compare.comparison import Comparison
 from elastic.compare.runs import Inputs, make
 from elastic.compare.scenarios import scenarios_from
+from elastic.compare.search import Search
 from elastic.compare.study import Cell, Study
 from elastic.errors import InputError, suggest
 from elastic.files import StrPath
@@ -96,7 +97,6 @@ def compare(
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
     inputs = Inputs(same_jobs, store, classes, gpus_per_node, interval_s, admission)
     price = price_per_gpu_hour or _DEFAULT_PRICE
-    searches = [(name, scenarios[0]) for name in names] + [(name, cautious) for name in names[1:]]
     with Sweep(
         make, inputs, inputs.digest(), [*classes.values()], execution or Execution()
     ) as sweep:
@@ -110,8 +110,8 @@ def compare(
             price_per_gpu_hour=price,
         )
         study.measure(cells)
-        searches = list(dict.fromkeys(searches)) if search else []
-        smallest = study.smallest(searches, target, target_s, largest_job, gpus_per_node)
+        seeker = Search(study, target, target_s, largest_job, gpus_per_node)
+        smallest = seeker.run(names, scenarios[0], cautious) if search else []
 
     shown = {name: study.shown(name) for name in names}
     said += _assumptions({name: run["assumptions"] for name, run in shown.items()})

@@ -59,10 +59,11 @@ class Comparison:
     target: str
     scenarios: list[Scenario]
     """The central one first."""
-    cautious: Scenario
+    cautious: list[Scenario]
     changes: dict[str, dict[str, Change]]
     """By policy and metric, on today's cluster. A metric that is 0 in the baseline has none."""
     smallest: list[Smallest]
+    """In the central scenario, and then in whichever cautious one needs the most GPUs."""
     results: list[Result]
     logged_wait_s: dict[str, float] | None
     assumptions: list[str]

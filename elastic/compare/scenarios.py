@@ -13,16 +13,19 @@ class Scenario:
 
 def scenarios_from(
     shares: Sequence[float], mixes: Sequence[str], delays_s: Sequence[float]
-) -> tuple[list[Scenario], Scenario]:
-    """The first of each list, then one change at a time; and the least favourable of each."""
+) -> tuple[list[Scenario], list[Scenario]]:
+    """All the scenarios: the first of each list, then one change at a time. And the cautious ones.
+
+    Those have the least share and the longest delay, with each mix that could be the least
+    favourable: jobs that scale badly gain little from growing, but lose little from shrinking.
+    """
     central = Scenario(float(shares[0]), mixes[0], float(delays_s[0]))
-    cautious = Scenario(
-        float(min(shares)), "worst" if "worst" in mixes else mixes[0], float(max(delays_s))
-    )
+    extremes = sorted(set(mixes) - {"even"}, reverse=True) or mixes
+    cautious = [Scenario(float(min(shares)), mix, float(max(delays_s))) for mix in extremes]
     tried = [
         *(replace(central, elastic_share=float(share)) for share in shares),
         *(replace(central, mix=mix) for mix in mixes),
         *(replace(central, restart_delay_s=float(delay_s)) for delay_s in delays_s),
-        cautious,
+        *cautious,
     ]
-    return list(dict.fromkeys(tried)), cautious
+    return list(dict.fromkeys(tried)), [one for one in cautious if one != central]

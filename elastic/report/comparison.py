@@ -102,7 +102,7 @@ def scenario_name(found: Comparison, scenario: Scenario) -> str:
         ),
     }
     named = [phrase for phrase, differs in differences.items() if differs]
-    return "cautious: " * (len(named) > 1) + ", ".join(named) or "central"
+    return ", ".join(named) or "central"
 
 
 def size_grid(found: Comparison) -> Grid:

@@ -96,14 +96,23 @@ def _capacity(found: Comparison, smallest: list[Smallest]) -> str:
     sentence = f"It reaches {goal} on {_count(found, central.gpus)}"
     sentence += ", the least that holds the largest job" * central.is_floor
     for one in cautious:
-        sentence += f"; under the most cautious assumptions, on {_count(found, one.gpus)}"
-    tail = change_of(
-        found.result(central.policy, central.gpus).metrics["p99_jct_s"],
-        found.result(found.baseline).metrics["p99_jct_s"],
-    )
-    if tail and tail > _NOTABLE:
-        sentence += f". On {central.gpus:,}, the slowest 1% of jobs take longer ({change(tail)})"
-    return sentence + "."
+        sentence += f"; under cautious assumptions, on {_count(found, one.gpus)}"
+    return f"{sentence}.{_catch(found, central.policy, central.gpus)}"
+
+
+def _catch(found: Comparison, policy: str, gpus: int) -> str:
+    """What meeting one figure on a smaller cluster does to the others."""
+    ours, today = found.result(policy, gpus).metrics, found.result(found.baseline).metrics
+    harms = {
+        "p99_jct_s": "the slowest 1% of jobs take longer ({})",
+        "makespan_s": "a backlog outlasts the log (makespan {})",
+    }
+    said = [
+        harm.format(change(moved))
+        for metric, harm in harms.items()
+        if (moved := change_of(ours[metric], today[metric]) or 0) > _NOTABLE
+    ]
+    return f" But on {gpus:,}, {', and '.join(said)}." if said else ""
 
 
 def _count(found: Comparison, gpus: int | None) -> str:

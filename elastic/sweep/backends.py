@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import joblib
@@ -52,7 +53,9 @@ def on_dask(parcel: bytes, address: str) -> Iterator[Backend]:
         raise InputError(
             "--dask needs Dask. Install elastic-scaling with its dask extra."
         ) from None
-    logging.getLogger("distributed").setLevel(logging.CRITICAL)  # our messages say what failed
+    logging.getLogger("distributed.client").setLevel(
+        logging.CRITICAL
+    )  # our messages say what failed
 
     def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
         futures = [client.submit(call, held, task, pure=False) for task in tasks]
@@ -92,8 +95,12 @@ def _connect(distributed: Any, address: str) -> Iterator[Any]:
                 f"The Dask scheduler at {address} got no worker in {_FIRST_WORKER_TIMEOUT_S} s. "
                 "Start some with `dask worker`."
             ) from None
-        found = client.get_versions(packages=["elastic"])
-        for name, versions in {"scheduler": found["scheduler"], **found["workers"]}.items():
-            if not versions["packages"].get("elastic"):
+
+        def has_elastic() -> bool:  # nested, so that it travels as code
+            return find_spec("elastic") is not None
+
+        found = client.run(has_elastic, on_error="ignore")
+        for name, has_it in {"scheduler": client.run_on_scheduler(has_elastic), **found}.items():
+            if not has_it:
                 raise ElasticError(f"Dask's {name} cannot import elastic. Install it there.")
         yield client

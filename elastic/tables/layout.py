@@ -80,21 +80,20 @@ def find_layout(
 
 
 def _under(source: str, header: list[str], layouts: Sequence[Layout]) -> Layout:
-    """The separator that gives as many cells as this header has, from the first such row on."""
-    for fitting in layouts:
-        if len(fitting.header) >= len(header) and not any(fitting.header[len(header) :]):
-            first = next(
-                layout
-                for layout in layouts
-                if layout.separator == fitting.separator and 2 * len(layout.header) > len(header)
-            )
-            repeats_it = list(map(plain, first.header[: len(header)])) == list(map(plain, header))
-            return Layout(header, first.separator, first.header_line - (not repeats_it))
-    width = max(len(layout.header) for layout in layouts[: len(_SEPARATORS)])
-    raise InputError(
-        f"{source}: --columns names {len(header)} fields, but line {layouts[0].header_line} has "
-        f"{width}. Name every field, in order."
+    """The separator that gives the most cells, from the first line that is not a title."""
+    separator = max(
+        _SEPARATORS, key=lambda s: sum(len(x.header) for x in layouts if x.separator == s)
     )
+    lines = [layout for layout in layouts if layout.separator == separator]
+    first = next((line for line in lines if 2 * len(line.header) > len(header)), lines[0])
+    usual = sorted((line.header for line in lines), key=len)[len(lines) // 2]
+    if len(usual) < len(header) or any(usual[len(header) :]):
+        raise InputError(
+            f"{source}: --columns names {len(header)} fields, but a usual line has {len(usual)}. "
+            "Name every field, in order."
+        )
+    repeats_it = list(map(plain, first.header[: len(header)])) == list(map(plain, header))
+    return Layout(header, separator, first.header_line - (not repeats_it))
 
 
 def read_rows(

@@ -58,8 +58,8 @@ def write_comparison_report(
 def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
     central, metric = found.scenarios[0], found.target
     curves = {(name, central): name for name in found.policies}
-    if found.smallest and found.cautious != central:
-        curves[leader(found), found.cautious] = f"{leader(found)}, cautious assumptions"
+    cautious = [s.scenario for s in found.smallest if s.policy == leader(found)][1:]
+    curves |= {(leader(found), one): f"{leader(found)}, cautious assumptions" for one in cautious}
     today_s = found.result(found.baseline).metrics[metric] or 0.0
     target_s = found.smallest[0].target_s if found.smallest else today_s
     unit, unit_s = charts.time_unit(max(today_s, target_s))
@@ -97,8 +97,10 @@ def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
         "Each point is the whole log, replayed on a cluster of that size. A policy meets the "
         "target where its curve is at or below the dashed line. The table's changes are against "
         f"{found.baseline} today."
-        + f" The cautious assumptions are: {in_words(found.cautious)}."
-        * (len(curves) > len(colours)),
+        + "".join(
+            f" The cautious assumptions ({in_words(one)}) have a target of their own."
+            for one in cautious
+        ),
         [
             chart(
                 series,
