@@ -64,12 +64,12 @@ def advise(
         min_efficiency=min_efficiency,
     )
     warn_if_cpu(profile)
-    if as_json:
-        terminal.print_json(asdict(advice))
-    else:
-        print_advice(advice)
     if report:
         from elastic.report.html import write_advice_report
 
         write_advice_report(advice, profile, report, command=options.command_line(context))
         terminal.tell(f"Saved {report}")
+    if as_json:
+        terminal.print_json(asdict(advice))
+    else:
+        print_advice(advice)

@@ -94,12 +94,12 @@ def compare(
             execution=where,
         )
     warn_about_log(found.warnings, found.skipped_by_reason, found.jobs)
-    if as_json:
-        terminal.print_json(found.summary())
-    else:
-        print_comparison(found)
     if report:
         from elastic.report.html import write_comparison_report
 
         write_comparison_report(found, report, command=options.command_line(context))
         terminal.tell(f"Saved {report}")
+    if as_json:
+        terminal.print_json(found.summary())
+    else:
+        print_comparison(found)

@@ -64,14 +64,14 @@ def fit(
         values=values,
         on_warning=terminal.warn,
     )
+    if report:
+        from elastic.report.html import write_fit_report
+
+        write_fit_report(fitted, report, command=options.command_line(context))
+        terminal.tell(f"Saved {report}")
     if as_json:
         terminal.print_json([summary(profile) for profile in fitted])
     for profile in fitted:
         if not as_json:
             print_fit(profile)
         terminal.tell(f"Saved {ProfileStore(profiles).path(profile.name)}")
-    if report:
-        from elastic.report.html import write_fit_report
-
-        write_fit_report(fitted, report, command=options.command_line(context))
-        terminal.tell(f"Saved {report}")

@@ -29,11 +29,11 @@ def inspect(
     trace = source.read(profiles)
     found = inspect_trace(trace, profiles=profiles)
     warn_about_log(found.warnings, found.skipped_by_reason, found.jobs)
-    if as_json:
-        terminal.print_json(asdict(found))
-    else:
-        print_inspection(found)
     if out:
         with atomic_writer(out) as stream:
             write_trace(trace, stream)
         terminal.tell(f"Saved {out}")
+    if as_json:
+        terminal.print_json(asdict(found))
+    else:
+        print_inspection(found)

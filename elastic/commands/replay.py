@@ -82,10 +82,6 @@ def replay(
     warn_about_log(outcome.warnings, outcome.skipped_by_reason, len(jobs))
     if jobs_out:
         sched.write_jobs(outcome.jobs, jobs_out)
-    if as_json:
-        terminal.print_json(outcome.summary())
-    else:
-        print_outcome(outcome)
     if report:
         from elastic.report.html import write_replay_report
 
@@ -93,3 +89,7 @@ def replay(
             outcome, report, source=jobs.source, command=options.command_line(context)
         )
         terminal.tell(f"Saved {report}")
+    if as_json:
+        terminal.print_json(outcome.summary())
+    else:
+        print_outcome(outcome)

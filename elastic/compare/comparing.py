@@ -23,6 +23,7 @@ from elastic.sched.inspection import logged_wait_s
 from elastic.sched.policies import policy_class
 from elastic.sched.replaying import check_setting
 from elastic.sweep import Execution, Sweep
+from elastic.tables import Bools
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.reader import nothing_to_replay
@@ -65,7 +66,9 @@ def compare(
     for size, share, delay_s in product(sizes or [1], elastic_shares, restart_delays_s):
         check_setting(size, gpus_per_node, delay_s, interval_s, admission, share, seed=0)
     _check(seeds, target, target_s, price_per_gpu_hour)
-    classes = dict(map(_named_class, [baseline, *policies]))
+    classes = dict(
+        map(_named_class, [baseline, *([policies] if isinstance(policies, str) else policies)])
+    )
     names = list(classes)
     if len(names) < 2:
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
@@ -80,6 +83,7 @@ def compare(
     if not replayed.any():
         raise nothing_to_replay(trace, gpus=today)
     largest_job = int(trace.gpus[replayed].max())
+    warnings += _doubts(trace, replayed, store.own_names() * assignment.is_drawn)
     sizes = _sizes(sizes, largest_job, gpus_per_node, search, warnings)
     seeds = seeds or (3 if replayed.sum() < _LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:
@@ -125,6 +129,8 @@ def compare(
         baseline=names[0],
         policies=names,
         gpus=today,
+        is_size_assumed=not gpus,
+        told_lengths=[name for name, kind in classes.items() if kind.knows_lengths],
         sizes=sizes,
         gpus_per_node=gpus_per_node,
         seeds=seeds,
@@ -160,6 +166,22 @@ def _check(seeds: int | None, target: str, target_s: float | None, price: float 
 
 def _named_class(policy: str | type[Policy]) -> tuple[str, type[Policy]]:
     return (policy, policy_class(policy)) if isinstance(policy, str) else (policy.__name__, policy)
+
+
+def _doubts(trace: Trace, replayed: Bools, own_profiles: list[str]) -> list[str]:
+    said = []
+    gpu_s = np.nan_to_num(trace.gpus * trace.duration)
+    if lost_s := gpu_s[~replayed].sum():
+        said.append(
+            f"The jobs larger than the cluster hold {lost_s / gpu_s.sum():.1%} of the log's "
+            "GPU-hours. Is --gpus right?"
+        )
+    if 0 < len(own_profiles) < 3:
+        said.append(
+            f"In the even mix, every job that names no profile scales like "
+            f"{' or '.join(own_profiles)}. For the bundled profiles, give an empty --profiles."
+        )
+    return said
 
 
 def _sizes(

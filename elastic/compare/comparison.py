@@ -52,6 +52,9 @@ class Comparison:
     """The baseline first."""
     gpus: int
     """Today's cluster."""
+    is_size_assumed: bool
+    told_lengths: list[str]
+    """The policies that are told how much work each job has left."""
     sizes: list[int]
     gpus_per_node: int
     seeds: int

@@ -14,37 +14,54 @@ TARGET_NAMES = {
     "avg_wait_s": "average wait",
     "p99_wait_s": "99th-percentile wait",
 }
-_MIX_NAMES = {"even": "all profiles", "best": "best-scaling", "worst": "worst-scaling"}
+_MIX_NAMES = {"even": "an even mix of profiles", "best": "best-scaling", "worst": "worst-scaling"}
 _SAME = 0.005
 _NOTABLE = 0.1
 
 
 def leader(found: Comparison) -> str:
-    """Of the policies, the one that does best on the target's metric."""
-    return min(found.policies[1:], key=lambda name: found.result(name).metrics[found.target] or 0.0)
+    """The policy that does best on the target, of those that a real cluster could run if any."""
+
+    def rank(name: str) -> tuple[bool, float]:
+        return name in found.told_lengths, found.result(name).metrics[found.target] or 0.0
+
+    return min(found.policies[1:], key=rank)
 
 
 def setting_of(found: Comparison) -> str:
     seeds = f"the mean of {found.seeds} seeds" if found.seeds > 1 else "one seed"
+    left_out = ", ".join(f"{why}: {count:,}" for why, count in found.skipped_by_reason.items())
     return (
         f"Simulated: {job_count(found.jobs - found.skipped)} of {Path(found.source).name} on "
         f"{found.gpus:,} GPUs, {found.gpus_per_node} a node; {in_words(found.scenarios[0])}; "
-        f"{seeds}."
+        f"{seeds}." + f" Left out: {found.skipped:,} ({left_out})." * bool(left_out)
     )
 
 
 def verdict(found: Comparison) -> list[str]:
     policy = leader(found)
+    ours, today = (found.result(name).metrics for name in (policy, found.baseline))
     said = [
         f"Against {found.baseline}, {policy} {_effect(found, policy, 'avg_jct_s')}.",
         f"It {_effect(found, policy, 'avg_wait_s')}.",
     ]
+    if ours["dropped"] or today["dropped"]:
+        said.append(
+            f"It drops {percent(ours['drop_ratio'])} of jobs, and {found.baseline} "
+            f"{percent(today['drop_ratio'])}. The other figures are over the jobs that each ran."
+        )
     if smallest := [one for one in found.smallest if one.policy == policy]:
-        said.append(_capacity(found, smallest))
-    if hours := found.changes[policy].get("gpu_hours"):
+        said += _capacity(found, *smallest)
+    if (hours := found.changes[policy].get("gpu_hours")) and abs(hours.central) >= _SAME:
         more = f"{percent(abs(hours.central), 0)} {'more' if hours.central > 0 else 'fewer'}"
-        same = abs(hours.central) < _SAME
-        said.append(f"On today's cluster it holds {'the same' if same else more} GPU-hours.")
+        said.append(f"On {found.gpus:,} GPUs it holds {more} GPU-hours.")
+    if policy in found.told_lengths:
+        said.append("It is told how much work each job has left, which a real scheduler is not.")
+    if found.is_size_assumed:
+        said.append(
+            f"Today's cluster is assumed to have {found.gpus:,} GPUs, from the log's demand. "
+            "Give the real size with --gpus."
+        )
     return said
 
 
@@ -74,30 +91,39 @@ def mix_name(mix: str) -> str:
 def _effect(found: Comparison, policy: str, metric: str) -> str:
     name, moved = TARGET_NAMES[metric], found.changes[policy].get(metric)
     before, after = (long_time(found.result(p).metrics[metric]) for p in (found.baseline, policy))
-    if moved is None:
-        return f"has an {name} of {after}, where {found.baseline} has none"
-    if abs(moved.central) < _SAME:
-        effect = f"leaves the {name} at {after}"
+    if moved is None or abs(moved.central) < _SAME:
+        is_same = moved or before == after
+        effect = (
+            f"leaves the {name} at {after}" if is_same else f"raises the {name} from 0 to {after}"
+        )
     else:
         verb = "cuts" if moved.central < 0 else "raises"
         effect = f"{verb} the {name} from {before} to {after} ({change(moved.central)})"
-    if change(moved.low) == change(moved.high):
+    if moved is None or change(moved.low) == change(moved.high):
         return effect
     return f"{effect}; over the assumptions tried, {change(moved.low)} to {change(moved.high)}"
 
 
-def _capacity(found: Comparison, smallest: list[Smallest]) -> str:
-    central, *cautious = smallest
+def _capacity(found: Comparison, central: Smallest, cautious: Smallest | None = None) -> list[str]:
     goal = f"the target {TARGET_NAMES[found.target]} of {long_time(central.target_s)}"
     if central.target_s == found.result(found.baseline).metrics[found.target]:
         goal = f"today's {TARGET_NAMES[found.target]}"
     if central.gpus is None:
-        return f"On no cluster that was tried does it reach {goal}."
+        return [f"On no cluster that was tried does it reach {goal}."]
     sentence = f"It reaches {goal} on {_count(found, central.gpus)}"
-    sentence += ", the least that holds the largest job" * central.is_floor
-    for one in cautious:
-        sentence += f"; under cautious assumptions, on {_count(found, one.gpus)}"
-    return f"{sentence}.{_catch(found, central.policy, central.gpus)}"
+    sentence += ", the least that holds the largest job replayed" * central.is_floor
+    if cautious and (cautious.gpus is None or cautious.gpus > central.gpus):
+        sentence += f"; under cautious assumptions, on {_count(found, cautious.gpus)}"
+    elif cautious:
+        sentence += ", and needs no more under cautious assumptions"
+    said = [f"{sentence}.{_catch(found, central.policy, central.gpus)}"]
+    if (own := found.smallest[0].gpus) != found.gpus:
+        saving = ""
+        if own:
+            verb = "saves" if central.gpus <= own else "needs another"
+            saving = f", so the change of policy {verb} {abs(own - central.gpus):,}"
+        said.append(f"{found.baseline} itself reaches that on {_count(found, own)}{saving}.")
+    return said
 
 
 def _catch(found: Comparison, policy: str, gpus: int) -> str:

@@ -163,6 +163,9 @@ def _data_rows(
                 raise InputError(
                     f"{source}, line {start}: {len(row)} cells under a header of {width}. Give the "
                     f"row one cell a column, and quote any that holds {separator!r}."
+                    if layout.quoted
+                    else f"{source}, line {start}: {len(row)} cells under a header of {width}. If "
+                    "a job's name holds a bar or a line break, export the log without names."
                 )
         last = row
         yield start, row

@@ -24,6 +24,7 @@ UNIT_S = {
     for name in names.split()
 }
 _ZONE = re.compile(r":\d\d(\.\d+)?\s*(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)$")
+_ZONE_NAME = re.compile(r" (?!GMT)[A-Z]{1,3}[SDE]T$")
 # Slurm's `1-02:03:04`, Python's `1 day, 2:03:04`, and either without its days.
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d)(?::([0-5]\d))?([.,]\d+)?")
 _AMOUNT = re.compile(r"(\d*\.?\d+(?:e[+-]?\d+)?) *([^\W\d]+) *")
@@ -79,6 +80,12 @@ def parse_timestamps(
     filled = ~np.fromiter(map(is_blank, cells), bool, len(cells))
     if not filled.any():
         return np.full(len(cells), np.nan)
+    if timezone:
+        cells = [_ZONE_NAME.sub("", cell) for cell in cells]
+    elif _ZONE_NAME.search(cells[first := int(filled.argmax())]):
+        raise CellError(
+            first, "ends in a zone's short name, which several share. Give it with --timezone."
+        )
     epoch = pd.Timestamp(0, tz="UTC")
 
     def read(spelling: str) -> NDArray[np.float64]:

@@ -13,6 +13,7 @@ from elastic.traces.options import CLOCK_COLUMNS, TIME_COLUMNS, LogOptions
 
 MAX_TIME_S = 1e11
 _LONGEST_LIKELY_S = 20 * 365 * 86_400
+_FLEETING_S, _LASTING_S = 200, 60 * 86_400
 _UNIX_TIMES = (631_152_000, 4_102_444_800)  # 1990 to 2099, as are the next two
 _SPREADSHEET_DAYS = (32_874, 73_050)
 _COMPACT_DATES = (1990_01_01, 2099_12_31)
@@ -73,8 +74,13 @@ def read_times(log: Log, options: LogOptions) -> Times:
         epoch_s = (
             0.0 if _UNIX_TIMES[0] <= known_s.min() <= known_s.max() <= _UNIX_TIMES[1] else None
         )
-        if not units_s["submit_time"]:
-            warnings += _doubts(table.labels["submit_time"], known_s, duration_s)
+        warnings += _doubts(table.labels["submit_time"], known_s, duration_s)
+    if (
+        known_s.size
+        and not (units_s["duration"] or log.trusts_duration)
+        and table.holds_numbers("duration")
+    ):
+        warnings += _doubts_of_length(table.labels.get("duration"), known_s, duration_s)
     counted = ("duration",) if is_dated else TIME_COLUMNS
     said = [
         f"{table.labels[column]} is read in units of {unit_s:g} s."
@@ -95,8 +101,8 @@ def _reject_ages(table: Table, column: str, times_s: Floats) -> None:
     table.reject(
         np.abs(times_s) > MAX_TIME_S,
         column,
-        "is thousands of years in seconds. For milliseconds give --time-unit ms, and for "
-        f"microseconds --time-unit us; for this column alone, --time-unit {column}=ms.",
+        "is thousands of years in seconds. Say if the log has milliseconds (--time-unit ms), "
+        f"microseconds (us) or nanoseconds (ns); for this column alone, --time-unit {column}=UNIT.",
     )
 
 
@@ -117,5 +123,17 @@ def _doubts(label: str, submit_s: Floats, duration_s: Floats) -> list[str]:
         ]
     if last - first > _LONGEST_LIKELY_S:
         years = (last - first) / 365 / 86_400
-        return [f"{doubt} then the log spans {years:,.0f} years. If it is not, give --time-unit."]
+        return [f"As it is read, {label} spans {years:,.0f} years. Check its unit (--time-unit)."]
+    return []
+
+
+def _doubts_of_length(label: str | None, submit_s: Floats, duration_s: Floats) -> list[str]:
+    known_s = duration_s[duration_s > 0]
+    if not known_s.size:
+        return []
+    doubt, fix = f"{label} is read as seconds, but then", "If it is not, give --time-unit duration="
+    if known_s.max() < min(_FLEETING_S, np.ptp(submit_s) / 1000):
+        return [f"{doubt} no job lasts over {known_s.max():g} s. {fix}min, h or d."]
+    if np.median(known_s) > _LASTING_S:
+        return [f"{doubt} most jobs last for months. {fix}ms or us."]
     return []

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from itertools import compress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from elastic.errors import InputError
 from elastic.tables import Bools, Floats, Table
 from elastic.traces.clock import Times
 from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, STILL_RUNNING, Log
@@ -17,6 +19,7 @@ T = TypeVar("T")
 _WAITING_STATES = ("pending", "queued", "waiting", "held")
 _RUNNING_STATES = ("running", "suspended")
 _ROUNDING_S = 1.0
+_UNIT_FACTORS = (60, 1e3, 3600, 1e6, 1e9)
 
 
 class Work(NamedTuple):
@@ -60,6 +63,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
         *log.left_out.items(),
         (NEVER_STARTED, never),
         (STILL_RUNNING, unfinished),
+        ("ends before it starts", unknown & (times.end_s < times.start_s)),
         (INCOMPLETE, unknown & started & ("end_time" in table)),
     ]
     left_out, usable = _one_reason_each(reasons, len(table))
@@ -86,21 +90,28 @@ def _run_times_s(
 ) -> Floats:
     """End less start where a row has both, since some logs count queueing in their durations."""
     table, logged_s, span_s = log.table, times.duration_s, times.end_s - times.start_s
-    table.reject(
-        (span_s < 0) & np.isnan(logged_s) & ~has_samples,
-        "end_time",
-        "is before the start. If the clocks went back, give --timezone. If not, correct the row.",
-    )
+    span_s = np.where(span_s < 0, np.nan, span_s)
     if log.trusts_duration or "duration" in options.column:
         return np.where(np.isnan(logged_s) & ~has_samples, span_s, logged_s)
-    differs = (span_s >= 0) & (np.abs(span_s - logged_s) > _ROUNDING_S)
+    differs = np.abs(span_s - logged_s) > _ROUNDING_S
     if differs.any():
         label = table.labels["duration"]
+        _reject_other_unit(table, logged_s, span_s)
         said.append(
-            f"For {job_count(differs.sum())}, {label} is not end less start, so it may count "
-            f"queueing. End less start is used; --column 'duration={label}' overrules that."
+            f"For {job_count(differs.sum())}, {label} is not end less start, which is used "
+            f"since a duration may count queueing. --column 'duration={label}' overrules that."
         )
     return np.where(differs | (np.isnan(logged_s) & ~has_samples), span_s, logged_s)
+
+
+def _reject_other_unit(table: Table, logged_s: Floats, span_s: Floats) -> None:
+    both = (logged_s > 0) & (span_s > 0)
+    ratio = float(np.median(span_s[both] / logged_s[both])) if both.any() else 1.0
+    if any(abs(max(ratio, 1 / ratio) / factor - 1) < 0.02 for factor in _UNIT_FACTORS):
+        raise InputError(
+            f"{table.source}: end less start is {ratio:.3g} times {table.labels['duration']}, so "
+            "their units differ. Give --time-unit submit_time=UNIT or --time-unit duration=UNIT."
+        )
 
 
 def _in_state(table: Table, states: tuple[str, ...]) -> Bools:
@@ -122,7 +133,8 @@ def _one_reason_each(
 
 def _reject_workless(table: Table, rows: Bools, options: LogOptions) -> None:
     if options.samples and "model" in table:
-        table.reject(rows, "model", "has no work. Give it with --samples MODEL=COUNT.")
+        models = ", ".join(list(dict.fromkeys(compress(table.text("model"), rows)))[:20])
+        table.reject(rows, "model", f"has no work. Give --samples MODEL=COUNT for: {models}.")
     column = next(name for name in ("duration", "samples", "gpus") if name in table)
     table.reject(
         rows,

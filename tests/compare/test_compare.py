@@ -65,7 +65,7 @@ def test_every_size_replays_the_same_jobs():
     assert {result.metrics["completed"] for result in found.results} == {2}
     assert found.skipped_by_reason == {"larger than the cluster": 1}
     assert (found.sizes, found.smallest[0].gpus, found.smallest[0].is_floor) == ([24, 64], 16, True)
-    assert "8 GPUs is not tried" in found.warnings[0]
+    assert "8 GPUs is not tried" in found.warnings[1]
 
 
 def test_dropping_jobs_does_not_meet_a_target():
@@ -182,6 +182,24 @@ def test_the_command_leads_with_the_answer(elastic, write, toy_profiles):
     assert found["policies"] == ["backfill", "fifo", "dp"]
     assert [(one["policy"], one["target_s"]) for one in found["smallest"]][2] == ("dp", 300)
     assert found["smallest"][1]["gpus"] is None
+
+
+def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles):
+    arguments = ["compare", write("log", LOG + "0,500,64,6400,linear\n"), "--workers", 1]
+    arguments += ["--profiles", toy_profiles, "--gpus-per-node", 4, "--elastic-share", 1]
+    idle = elastic(*arguments, "--gpus", 32)
+    assert (
+        "backfill itself reaches that on 4 GPUs (28 fewer), so the change of policy saves 0"
+        in idle.out
+    )
+    assert "Left out: 1 (larger than the cluster: 1)" in idle.out
+    assert "94.1% of the log's GPU-hours" in idle.err
+    guessed = elastic(*arguments, "--no-search", "--policies", "greedy-srpt,dp")
+    answer = guessed.out.partition("\n\n")[0]
+    assert "assumed to have 68 GPUs" in answer
+    assert "dp " in answer
+    dropping = elastic(*arguments, "--no-search", "--admission", "drop", "--gpus", 64)
+    assert "It drops 0.0% of jobs, and backfill 33.3%" in dropping.out
 
 
 @pytest.mark.parametrize(

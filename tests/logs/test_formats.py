@@ -68,6 +68,36 @@ def test_spreadsheet_day_numbers(write):
     assert jobs(log, time_unit={"submit_time": "d"}) == [(0, 90, 2), (21_600, 30, 1)]
 
 
+@pytest.mark.parametrize(
+    ("rows", "fix"), [("0,1.5,1\n864000,9,1", "min, h"), ("0,9e6,1", "ms or us")]
+)
+def test_implausible_durations_get_a_warning(write, rows, fix):
+    log = write("log", f"submit_time,duration,gpus\n{rows}")
+    assert f"--time-unit duration={fix}" in read_trace(log).warnings[0]
+    assert read_trace(log, LogOptions(time_unit={"duration": "s"})).warnings == ()
+
+
+def test_columns_in_different_units_are_refused(write):
+    log = write("log", "submit,start,end,duration,gpus\n0,0,90000,90,2\n60000,60000,90000,30,1")
+    with pytest.raises(InputError, match="units differ"):
+        read_trace(log)
+    assert jobs(log, time_unit={"submit_time": "ms"}) == [(0, 90, 2), (60, 30, 1)]
+
+
+def test_short_names_of_zones_need_the_zone(write):
+    log = write(
+        "log", "submit,duration,gpus\n2024-03-10 01:59:00 PST,90,2\n2024-03-10 03:00:00 PDT,30,1"
+    )
+    with pytest.raises(InputError, match=r"line 2.*--timezone"):
+        read_trace(log)
+    assert jobs(log, timezone="America/Los_Angeles") == [(0, 90, 2), (60, 30, 1)]
+
+
+def test_one_row_that_ends_before_it_starts_is_left_out(write):
+    trace = read_trace(write("log", "submit,start,end,gpus\n1,5,9,1\n1,5,4,1"))
+    assert trace.skipped_by_reason(8) == {"ends before it starts": 1}
+
+
 def test_a_log_that_spans_decades_gets_a_warning(write):
     trace = read_trace(write("log", CLEAN.replace("60,", "5000000000,")))
     assert "spans 159 years" in trace.warnings[0]

@@ -33,6 +33,7 @@ def ran(trace):
     [
         (LOG, []),
         (LOG.replace("\n", "|\n"), []),
+        (LOG.replace("AllocTRES", "ReqTRES").replace(":00|\n", ":00|gres/gpu=9\n"), []),
         (LOG.replace("\n", "\r\n"), []),
         (ROWS, ["--columns", FIELDS]),
         (ROWS, ["--columns", FIELDS.lower().replace("jobname", "jobname%30")]),

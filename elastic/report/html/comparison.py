@@ -44,10 +44,12 @@ def write_comparison_report(
         timelines.queue_section(found.timelines, colours),
         timelines.holdings_section(pair, found.gpus),
     ]
+    if others := [name for name in found.policies if name not in pair]:
+        sections.append(Section("The other policies", notes=[glossary([n]) or n for n in others]))
     page = Page(
         f"What scheduling would buy: {Path(found.source).name}",
         verdict(found),
-        f"{setting_of(found)} {glossary(found.policies)}",
+        f"{setting_of(found)} {glossary(pair)}",
         sections,
         found.assumptions + ["The charts of jobs show the first seed."] * (found.seeds > 1),
         [*skip_notes(found.skipped_by_reason, found.jobs), *found.warnings],
@@ -78,12 +80,12 @@ def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
     series.append(charts.rule("target", [min(sizes), max(sizes)], target_s / unit_s))
 
     marks = [(f"today: {found.gpus:,}", found.gpus, today_s, INK, -1)]
-    marks += [
-        (f"{one.gpus:,}", one.gpus, time_s, colours[one.policy], 1)
-        for one in found.smallest
-        if one.gpus and one.policy == leader(found)
-        for time_s in [found.result(one.policy, one.gpus, one.scenario).metrics[metric] or 0.0]
-    ]
+    ours = [one for one in found.smallest if one.policy == leader(found)]
+    for one in {one.gpus: one for one in reversed(ours)}.values():
+        if one.gpus and one.gpus != found.gpus:
+            time_s = found.result(one.policy, one.gpus, one.scenario).metrics[metric] or 0.0
+            side = 1 if one.scenario == central else -1
+            marks.append((f"{one.gpus:,}", one.gpus, time_s, colours[one.policy], side))
     notes = [
         {"text": f"{text} GPUs", "x": gpus, "y": time_s / unit_s, "ax": -22 * side, "ay": 34 * side}
         | {"font": {"color": colour}, "arrowcolor": colour, "arrowhead": 0, "bgcolor": "#fff"}
@@ -130,9 +132,9 @@ def _sensitivity(found: Comparison, colours: Mapping[str, str]) -> Section:
             | {"text": list(map(change, means)), "insidetextanchor": "start", "textangle": 0}
             | {"hovertemplate": "%{text}"}
         )
-    x = from_zero(f"change in average completion time against {found.baseline}", tickformat="+.0%")
+    x = from_zero(f"change in average completion time against {found.baseline}", tickformat=".0%")
     y = axis("", type="category", autorange="reversed", ticklabelstandoff=8)
-    height = 110 + len(names) * (26 + 18 * len(series))
+    height = 110 + len(names) * max(58, 26 + 18 * len(series))
     return Section(
         "How much does the answer rest on assumptions?",
         "A log does not say which jobs could be resized, how they scale, or what a restart costs. "

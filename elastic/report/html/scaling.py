@@ -22,13 +22,7 @@ def write_fit_report(
     answer, sections, assumptions = list[str](), list[Section](), list[str]()
     for profile in profiles:
         advice = advise(profile)
-        last = advice.choices[-1]
-        answer += [
-            f"{profile.name} is predicted to train {last.speedup.value:.1f} times as fast on "
-            f"{device_count(last.gpus, profile.device)} as on {advice.choices[0].gpus}, at batch "
-            f"{last.batch:,} (basis: {last.basis}).",
-            accuracy_of(profile),
-        ]
+        answer += [_headline(advice), accuracy_of(profile)]
         own = [*curve_sections(profile), split_section(advice), speedup_section(advice)]
         prefix = f"{profile.name}: " * (len(profiles) > 1)
         sections += [replace(section, title=prefix + section.title) for section in own]
@@ -44,6 +38,19 @@ def write_fit_report(
         [f"{profile.name} was {_CPU}." for profile in profiles if profile.device == "cpu"],
     )
     write_page(page, path, command)
+
+
+def _headline(advice: Advice) -> str:
+    """At the largest count that the measurements reach, or else the next."""
+    first, *rest = advice.choices
+    within = [choice for choice in rest if choice.basis in ("measured", "interpolated")]
+    choice = (within[-1:] or rest or [first])[0]
+    gain = choice.speedup.times(1 / first.speedup.value)
+    return (
+        f"{advice.profile} is predicted to train {gain.value:.1f} ({gain.low:.1f} to "
+        f"{gain.high:.1f}) times as fast on {device_count(choice.gpus, advice.device)} as on "
+        f"{first.gpus}, at batch {choice.batch:,} (basis: {choice.basis})."
+    )
 
 
 def write_advice_report(

@@ -84,10 +84,12 @@ def jobs_in(rows: Table) -> Log:
     if "job_id" not in table:
         log.assumptions.append("There is no JobID, so every row is taken for a job, not a step.")
 
-    if "AllocTRES" in table and "duration" in table:
+    if "duration" in table:
         # Older releases give a job that was cancelled in the queue a start, equal to its end.
-        idle = ~(table.durations_s("duration", 1.0) > 0)
-        log.left_out[NEVER_STARTED] = idle & (np.array(table.text("AllocTRES")) == "")
+        got_nothing = np.char.startswith(np.array(table.text("state"), str), "CANCELLED")
+        if "AllocTRES" in table:
+            got_nothing = np.array(table.text("AllocTRES"), str) == ""
+        log.left_out[NEVER_STARTED] = got_nothing & ~(table.durations_s("duration", 1.0) > 0)
     if "job_id" in table and "start_time" in table:
         # Exports of adjoining months both list the jobs that span the boundary.
         keys = list(zip(*map(table.text, ("job_id", "submit_time", "start_time")), strict=True))
