@@ -13,6 +13,7 @@ from elastic import ElasticError, InputError, __version__
 from elastic.commands import (
     advise,
     compare,
+    doctor,
     fit,
     generate,
     inspect,
@@ -31,6 +32,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    doctor.doctor,
     profile.profile,
     fit.fit,
     show.show,

@@ -2,10 +2,12 @@
 
 import io
 import os
+import random
 import sys
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO, TypeAlias
 
@@ -17,6 +19,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 512 * 10**6
 STANDARD_INPUT = Path("-")
+ABANDONED_LOCK_S = 30.0
 
 
 def shown(path: Path) -> str:
@@ -86,3 +89,30 @@ def atomic_writer(path: Path) -> Iterator[TextIO]:
         raise InputError(
             f"{path}: cannot be written ({error.strerror}). Choose another path."
         ) from None
+
+
+@contextmanager
+def briefly_locked(path: Path) -> Iterator[None]:
+    """Around reading, changing and writing a file that other machines may write too.
+
+    The lock is a folder, since making one is atomic even on file systems whose locks are local.
+    """
+    lock, holder, since_s = path.with_name(f".{path.name}.writing"), None, time.monotonic()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        try:
+            lock.mkdir()
+            break
+        except FileExistsError:
+            time.sleep(random.SystemRandom().uniform(0.005, 0.05))
+        # Machines' clocks differ, so a dead holder shows by its lock not changing.
+        with suppress(FileNotFoundError):
+            if (stamp := lock.stat().st_mtime_ns) != holder:
+                holder, since_s = stamp, time.monotonic()
+            elif time.monotonic() - since_s > ABANDONED_LOCK_S:
+                lock.rmdir()
+    try:
+        yield
+    finally:
+        with suppress(FileNotFoundError):
+            lock.rmdir()

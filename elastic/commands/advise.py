@@ -13,6 +13,9 @@ def advise(
     name: Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")],
     samples: Annotated[float | None, Option(help="The work: samples to train on.")] = None,
     epochs: Annotated[float | None, Option(help="The work, if elastic profiled it.")] = None,
+    tokens: Annotated[
+        str | None, Option(metavar="COUNT", help="The work of a language model, as 20B.")
+    ] = None,
     deadline: Annotated[
         str | None, Option(metavar="TIME", help="Finish within this: seconds, 90m, 12h or 2d.")
     ] = None,
@@ -53,6 +56,7 @@ def advise(
         profile,
         samples=samples,
         epochs=epochs,
+        tokens=None if tokens is None else options.amount("--tokens", tokens),
         gpus=options.counts("--gpus", gpus),
         gpus_per_node=gpus_per_node,
         min_batch=min_batch if batch is None else batch,

@@ -45,8 +45,12 @@ def compare(
         str, Option(metavar="NAME,...", help="Profiles for jobs that name none. The first leads.")
     ] = "even,best,worst",
     restart_delay: Annotated[
-        str, Option(metavar="SECONDS,...", help="What a new placement costs. The first leads.")
-    ] = "30,300",
+        str,
+        Option(
+            metavar="SECONDS,...",
+            help="What a new placement costs: seconds, or measured (30 for a profile with none).",
+        ),
+    ] = "measured,300",
     seeds: Annotated[
         int | None,
         Option(show_default="3, or 1 from 20,000 jobs", help="How many draws to average."),
@@ -83,7 +87,10 @@ def compare(
             seeds=seeds,
             elastic_shares=options.numbers("--elastic-share", elastic_share),
             mixes=options.names(mix),
-            restart_delays_s=options.numbers("--restart-delay", restart_delay),
+            restart_delays_s=[
+                None if one == "measured" else options.seconds("--restart-delay", one)
+                for one in options.names(restart_delay)
+            ],
             interval_s=interval,
             admission=admission,
             target=metric.strip().removesuffix("_s") + "_s",

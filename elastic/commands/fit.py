@@ -20,7 +20,12 @@ def fit(
         str | None, Option(show_default="the file's stem", help="The profile's name.")
     ] = None,
     noise: Annotated[
-        Path | None, Option(metavar="FILE", help="A CSV of progress, batch, noise_scale.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            show_default="NAME.noise.csv",
+            help="A CSV of progress, batch, noise_scale.",
+        ),
     ] = None,
     network: Annotated[
         list[str] | None,
@@ -40,6 +45,13 @@ def fit(
     values: Annotated[
         Literal["steps_per_s", "samples_per_s", "step_time", "step_time_ms"] | None,
         Option(show_default="steps_per_s", help="What the cells of a wide table are."),
+    ] = None,
+    strategy: Annotated[
+        Literal["ddp", "fsdp"] | None,
+        Option(show_default="ddp", help="How a table's runs were made."),
+    ] = None,
+    min_gpus: Annotated[
+        int | None, Option(show_default="as measured", help="The fewest GPUs that hold the model.")
     ] = None,
     report: options.Report = None,
     profiles: options.Profiles = options.PROFILES,
@@ -62,6 +74,8 @@ def fit(
         parameters=None if parameters is None else options.amount("--parameters", parameters),
         gpus_per_node=gpus_per_node,
         values=values,
+        strategy=strategy,
+        min_gpus=min_gpus,
         on_warning=terminal.warn,
     )
     if report:

@@ -14,7 +14,7 @@ from elastic.errors import InputError
 T = TypeVar("T")
 
 PROFILES = Path("profiles")
-_MULTIPLES = {"k": "e3", "m": "e6", "b": "e9"}
+_MULTIPLES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
 
 Profiles = Annotated[Path, Option(metavar="DIR", help="The folder of measurements and profiles.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
@@ -27,6 +27,9 @@ Interval = Annotated[
 ]
 Admission = Annotated[
     Literal["queue", "drop"], Option(help="What becomes of a job that cannot start at once.")
+]
+NodeTimeout = Annotated[
+    float, Option(metavar="SECONDS", help="A node that is silent for so long is lost.")
 ]
 Workers = Annotated[int | None, Option(show_default="all cores", help="Processes to run at once.")]
 Dask = Annotated[

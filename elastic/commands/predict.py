@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -19,11 +19,18 @@ def predict(
 
     profile = ProfileStore(profiles).load(name)
     gpus, nodes, local_batch = read_configurations(at)
-    columns = {"gpus": gpus, "nodes": nodes, "local_batch": local_batch}
+    columns: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "local_batch": local_batch}
     columns |= vars(profile.predict(gpus, nodes, local_batch))
+    if profile.tokens_per_sample:
+        tokens = profile.tokens_per_sample * gpus * local_batch
+        columns["tokens_per_s"] = tokens / columns["step_time"]
     values = zip(*(column.tolist() for column in columns.values()), strict=True)
     rows = [dict(zip(columns, row, strict=True)) for row in values]
     warn_if_cpu(profile)
+    if gpus.min() < profile.min_gpus:
+        terminal.warn(
+            f"{name} does not fit in fewer than {profile.min_gpus}, so such rows cannot run."
+        )
     if as_json:
         terminal.print_json(rows)
     else:

@@ -1,16 +1,30 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from elastic.commands import options
 
 
 def profile(
-    model: Annotated[str, Option(metavar="NAME", help="A torchvision classifier, as resnet50.")],
-    dataset: Annotated[
-        str, Option(metavar="NAME", help="food101, cifar100, or an ImageFolder directory.")
+    context: Context,
+    model: Annotated[
+        str,
+        Option(
+            metavar="NAME",
+            help="A torchvision classifier, as resnet50; timm:NAME; hf:NAME; or your own, as "
+            "file.py:factory or module:factory.",
+        ),
     ],
+    dataset: Annotated[
+        str | None, Option(metavar="NAME", help="food101, cifar100, or an ImageFolder directory.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, Option(metavar="TOKENS", show_default="512", help="For a language model.")
+    ] = None,
+    strategy: Annotated[
+        Literal["ddp", "fsdp"], Option(help="fsdp shards the model over the GPUs.")
+    ] = "ddp",
     name: Annotated[
         str | None, Option(show_default="MODEL-DATASET", help="The name to save under.")
     ] = None,
@@ -20,6 +34,13 @@ def profile(
     ] = False,
     as_json: options.AsJson = False,
     gpus: Annotated[str | None, Option(metavar="1,2,4", help="GPU counts, or CPU workers.")] = None,
+    nodes: Annotated[
+        str | None, Option(metavar="1,2,4", help="Node counts, under torchrun or Slurm.")
+    ] = None,
+    gpus_per_node: Annotated[
+        int | None, Option(show_default="the launcher's tasks a node, or all", help="To use.")
+    ] = None,
+    node_timeout: options.NodeTimeout = 60.0,
     batch_sizes: Annotated[
         str | None, Option(metavar="8,16", help="Local batches, all to be measured.")
     ] = None,
@@ -73,9 +94,14 @@ def profile(
         int | None, Option(metavar="PIXELS", help="The side of each image.")
     ] = None,
     loader_workers: Annotated[int | None, Option(help="Loader processes for each worker.")] = None,
+    restart_cost: Annotated[bool, Option(help="Time a checkpoint, a start and a load.")] = True,
+    checkpoint_dir: Annotated[
+        Path | None, Option(metavar="DIR", show_default="--profiles", help="Where to time it.")
+    ] = None,
 ) -> None:
     """Time real data-parallel training over GPU counts and batch sizes."""
     from elastic import profiler
+    from elastic.commands.slurm import spread_over_slurm
     from elastic.report import terminal
     from elastic.report.measurements import ProgressDisplay, print_measurements
 
@@ -100,7 +126,16 @@ def profile(
         find_largest_batch=find_largest_batch,
         timeout_s=timeout,
         overwrite=overwrite,
+        strategy=strategy,
+        seq_len=seq_len,
+        nodes=options.counts("--nodes", nodes),
+        gpus_per_node=gpus_per_node,
+        node_timeout_s=node_timeout,
+        restart_cost=restart_cost,
+        checkpoint_dir=checkpoint_dir,
     )
+    if settings.nodes != [1]:
+        spread_over_slurm(context)
     display = ProgressDisplay()
     try:
         with display.live:
@@ -108,6 +143,12 @@ def profile(
     except KeyboardInterrupt:
         terminal.tell("Stopped. Every finished point is saved, and a rerun resumes.")
         raise
+    except profiler.UserCodeError as error:
+        for line in error.traceback.splitlines():
+            terminal.tell(line)
+        raise
+    if not run.is_writer:
+        return
     if as_json:
         terminal.print_json(run.measurements.model_dump(mode="json"))
     else:

@@ -26,8 +26,13 @@ def replay(
     gpus_per_node: options.GpusPerNode = 8,
     interval: options.Interval = 0.0,
     restart_delay: Annotated[
-        float, Option(metavar="SECONDS", help="A new placement makes no progress for so long.")
-    ] = 30.0,
+        float | None,
+        Option(
+            metavar="SECONDS",
+            show_default="as each profile measured, or 30",
+            help="A new placement makes no progress for so long.",
+        ),
+    ] = None,
     admission: options.Admission = "queue",
     elastic_share: Annotated[
         float, Option(metavar="SHARE", help="Of the jobs, those that may be resized.")

@@ -22,6 +22,7 @@ from elastic.sched.demand import size_for_demand
 from elastic.sched.inspection import logged_wait_s
 from elastic.sched.policies import policy_class
 from elastic.sched.replaying import check_setting
+from elastic.sched.workload import USUAL_RESTART_S
 from elastic.sweep import Execution, Sweep
 from elastic.tables import Bools
 from elastic.traces import Trace
@@ -45,7 +46,7 @@ def compare(
     seeds: int | None = None,
     elastic_shares: Sequence[float] = (1.0, 0.5, 0.2),
     mixes: Sequence[str] = ("even", "best", "worst"),
-    restart_delays_s: Sequence[float] = (30.0, 300.0),
+    restart_delays_s: Sequence[float | None] = (None, 300.0),
     interval_s: float = 0.0,
     admission: Admission = "queue",
     target: str = "avg_jct_s",
@@ -58,7 +59,8 @@ def compare(
     """Replay a log under each policy, and find the smallest cluster on which each meets a target.
 
     The first of `gpus` is today's cluster. The first elastic share, mix and restart delay make the
-    central scenario. With no `target_s`, the target is what the baseline reaches today.
+    central scenario; a delay of None is what each profile measured, or else 30 s.
+    With no `target_s`, the target is what the baseline reaches today.
     """
     sizes = [gpus] if isinstance(gpus, int) else list(gpus or ())
     if not (elastic_shares and mixes and restart_delays_s):
@@ -89,6 +91,8 @@ def compare(
     if not assignment.is_drawn:
         mixes = mixes[:1]
         said.append("Every job's profile is known from its name, so no other mix is tried.")
+    if not any(profile.restart for profile in assignment.profiles):
+        restart_delays_s = [USUAL_RESTART_S if one is None else one for one in restart_delays_s]
     scenarios, cautious = scenarios_from(elastic_shares, mixes, restart_delays_s)
     cells = [Cell(name, today, one) for name in reversed(names) for one in scenarios]
     cells += [Cell(name, size, scenarios[0]) for name in reversed(names) for size in sizes]

@@ -2,7 +2,8 @@
 
 from elastic.fit.advice import Advice, advise
 from elastic.fit.choices import Choice, Estimate
-from elastic.fit.fitting import fit, fit_files
+from elastic.fit.files import fit_files
+from elastic.fit.fitting import fit
 from elastic.fit.planning import Configuration, plan
 from elastic.fit.recommendation import Recommendation
 

@@ -35,6 +35,7 @@ def advise(
     *,
     samples: float | None = None,
     epochs: float | None = None,
+    tokens: float | None = None,
     gpus: Sequence[int] | None = None,
     gpus_per_node: int | None = None,
     min_batch: int | None = None,
@@ -50,10 +51,10 @@ def advise(
         {"--samples": samples, "--epochs": epochs, "--gpus": min(gpus) if gpus else None}
         | {"--gpus-per-node": gpus_per_node, "--min-batch": min_batch, "--max-batch": max_batch}
         | {"--price": price_per_gpu_hour, "--gpu-watts": gpu_watts, "--deadline": deadline_s}
-        | {"--budget": budget, "--min-efficiency": min_efficiency}
+        | {"--budget": budget, "--min-efficiency": min_efficiency, "--tokens": tokens}
     )
     said: list[str] = []
-    samples = _work(profile, samples, epochs, said)
+    samples = _work(profile, samples, epochs, tokens, said)
     price = price_per_gpu_hour or _DEFAULT_PRICE
     if price_per_gpu_hour is None:
         said.append(f"A GPU-hour is assumed to cost {price:g} (--price).")
@@ -74,14 +75,16 @@ def advise(
         )
 
     most = max(_DEFAULT_MOST_GPUS, reach.max_gpus_across_nodes)
-    counts = sorted(set(gpus or [2**power for power in range(most.bit_length())]))
+    counts = _counts(
+        profile, gpus or [profile.min_gpus, *(2**n for n in range(most.bit_length()))], said
+    )
     if counts[-1] > MAX_GPUS:
         raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
     runs = {
         count: best_run(profile, count, -(-count // gpus_per_node), min_batch, max_batch, samples)
-        for count in {1, *counts}
+        for count in {profile.min_gpus, *counts}
     }
-    alone = runs[1]
+    alone = runs[profile.min_gpus]
     if alone is None or not any(runs[count] for count in counts):
         raise InputError(
             f"No allowed batch splits into the local batches that were measured, "
@@ -113,21 +116,42 @@ def advise(
     )
 
 
+def _counts(profile: Profile, wanted: Sequence[int], said: list[str]) -> list[int]:
+    least = profile.min_gpus
+    if max(wanted) < least:
+        raise InputError(f"{profile.name} does not fit in fewer than {least} GPUs. Raise --gpus.")
+    if least > 1:
+        said.append(
+            f"The model does not fit in fewer than {least}, which count as a speed-up of {least}."
+        )
+    return sorted({count for count in wanted if count >= least})
+
+
 def _check_positive(options: dict[str, float | None]) -> None:
     for option, value in options.items():
         if value is not None and not 0 < value <= 1e18:
             raise InputError(f"{option} must be a number above zero, not {value:g}.")
 
 
-def _work(profile: Profile, samples: float | None, epochs: float | None, said: list[str]) -> float:
-    if samples and epochs:
-        raise InputError("--samples and --epochs both give the work. Drop one.")
+def _work(
+    profile: Profile,
+    samples: float | None,
+    epochs: float | None,
+    tokens: float | None,
+    said: list[str],
+) -> float:
+    if sum(map(bool, (samples, epochs, tokens))) > 1:
+        raise InputError("--samples, --epochs and --tokens each give the work. Keep one.")
     if samples:
         return samples
-    if profile.setup:
+    if tokens:
+        if not profile.tokens_per_sample:
+            raise InputError(f"{profile.name} does not count tokens. Use --samples.")
+        return tokens / profile.tokens_per_sample
+    if size := profile.epoch_samples or (profile.setup and profile.setup.workload.epoch_samples):
         if epochs is None:
             said.append("The work is assumed to be one epoch (--epochs, --samples).")
-        return (epochs or 1) * profile.setup.workload.epoch_samples
+        return (epochs or 1) * size
     if epochs:
         raise InputError(
             f"--epochs needs the dataset's size, which {profile.name} lacks. Use --samples."

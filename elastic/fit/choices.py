@@ -38,7 +38,7 @@ class Choice:
     passes: int
     basis: str
     speedup: Estimate
-    """Over one GPU at its own best batch."""
+    """Over one GPU at its own best batch. A model's fewest GPUs count as perfectly efficient."""
     efficiency: Estimate
     time_s: Estimate
     cost: Estimate
@@ -48,6 +48,7 @@ class Choice:
     communication_share: float
     data_share: float
     bound: Bound
+    tokens_per_s: float | None = None
 
 
 class Run(NamedTuple):
@@ -58,15 +59,21 @@ class Run(NamedTuple):
     time_s: Estimate
     basis: str
     communication_share: float
+    samples_per_s: float
 
 
 def best_run(
     profile: Profile, gpus: int, nodes: int, least: int | None, most: int | None, samples: float
 ) -> Run | None:
-    noise, local_range = profile.noise, profile.local_range
+    noise, local_range = (
+        profile.noise,
+        (profile.local_range[0], int(profile.local_range_on(gpus)[1])),
+    )
     if least and most and least > most:
         raise InputError("--min-batch is above --max-batch. Correct one.")
-    most = most or max(least or 1, noise.max_batch if noise else gpus * local_range[1])
+    has_range = noise and noise.max_batch > noise.base_batch
+    usual_most = noise.max_batch if noise and has_range else gpus * local_range[1]
+    most = most or max(least or 1, usual_most, noise.base_batch if noise else 1)
     least = least or min(most, noise.base_batch if noise else local_range[0])
     if most > 10**12:
         raise InputError("A batch must be at most 10^12.")
@@ -86,19 +93,23 @@ def best_run(
     local_batch, passes = batching.split_batch(batch, gpus, local_range[1])
     step = profile.predict(gpus, nodes, local_batch)
     sync_s = profile.step_and_sync_time(gpus, nodes, local_batch)[1]
-    iteration_s = float(batching.iteration_s(step.step_time, sync_s, np.array(passes)))
+    sharded = bool(profile.sharding)
+    iteration_s = batching.iteration_s(step.step_time, sync_s, np.array(passes), sharded=sharded)
+    share = float(sync_s * (passes if sharded else 1) / iteration_s)
     low, high = (time_s * float(end / step.step_time) for end in (step.low, step.high))
     estimate, basis = Estimate(time_s, low, high), str(step.basis)
-    return Run(nodes, batch, local_batch, passes, estimate, basis, float(sync_s) / iteration_s)
+    return Run(
+        nodes, batch, local_batch, passes, estimate, basis, share, float(batch / iteration_s)
+    )
 
 
 def priced(
     profile: Profile, gpus: int, run: Run, alone: Run, price: float, watts: float | None
 ) -> Choice:
-    time_s, alone_s = run.time_s, alone.time_s.value
+    time_s, alone_s = run.time_s, alone.time_s.value * profile.min_gpus
     speedup = Estimate(alone_s / time_s.value, alone_s / time_s.high, alone_s / time_s.low)
-    if gpus == 1:
-        speedup = Estimate(1.0, 1.0, 1.0)
+    if gpus == profile.min_gpus:
+        speedup = Estimate(1.0, 1.0, 1.0).times(gpus)
 
     data_share = 0.0
     if near := _nearest([p for p in profile.points if p.data_time is not None], gpus, run):
@@ -125,11 +136,14 @@ def priced(
         time_s=time_s,
         cost=time_s.times(gpus * price / 3600),
         energy_kwh=time_s.times(gpus * watts / 3.6e6) if watts else None,
-        peak_memory_bytes=profile.memory.peak_bytes(run.local_batch) if profile.memory else None,
+        peak_memory_bytes=profile.memory.peak_bytes(run.local_batch, gpus)
+        if profile.memory
+        else None,
         compute_share=compute_share,
         communication_share=run.communication_share,
         data_share=data_share,
         bound=bound,
+        tokens_per_s=profile.tokens_per_sample and profile.tokens_per_sample * run.samples_per_s,
     )
 
 

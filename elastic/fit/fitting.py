@@ -1,23 +1,22 @@
 """From measurements to a profile."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 from elastic import __version__
 from elastic.errors import InputError
 from elastic.files import StrPath
 from elastic.fit.assumed import assume_communication
-from elastic.fit.memory import fit_memory, safe_batch
+from elastic.fit.bandwidth import bandwidths
+from elastic.fit.memory import batch_limits, fewest_gpus, fit_memory, safe_batch
 from elastic.fit.noise_table import read_noise_table
 from elastic.fit.posterior import MOST_KNOTS, fit_model
 from elastic.fit.rows import merge_repeats, rows_of
 from elastic.fit.validation import cross_validate, outliers
 from elastic.profiles.equations import Layout
-from elastic.profiles.measurements import Measurements
+from elastic.profiles.measurements import Measurements, Sharding, Strategy
 from elastic.profiles.profile import Coverage, Profile, layout_of
-from elastic.profiles.readers import Speed, read_measurements
-from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore, name_of
 
 _GRADIENT_BYTES_PER_PARAMETER = 4
 
@@ -30,6 +29,8 @@ def fit(
     noise: StrPath | None = None,
     networks: Sequence[StrPath] = (),
     parameters: float | None = None,
+    strategy: Strategy | None = None,
+    min_gpus: int | None = None,
     coefficients_only: bool = False,
 ) -> Profile:
     """Fit a scaling model. Repeated configurations count once, at their median.
@@ -48,13 +49,25 @@ def fit(
     model = fit_model(rows, most_knots)
     coverage = _coverage(rows.at)
     middle, _ = layout_of(1, 1, (coverage.min_local_batch * coverage.max_local_batch) ** 0.5)
+    gradient_bytes = (
+        _GRADIENT_BYTES_PER_PARAMETER * parameters if parameters else measurements.gradient_bytes
+    )
+    sharding = _sharding(measurements, strategy, gradient_bytes)
+    traffic_bytes = sharding.traffic_bytes if sharding else gradient_bytes
     communication = assume_communication(
         measurements,
         coverage,
         networks,
-        _GRADIENT_BYTES_PER_PARAMETER * parameters if parameters else measurements.gradient_bytes,
+        traffic_bytes,
         compute_s=float(model.times_s(middle)[0][0]),
     )
+    memory, of_memory = fit_memory(points, measurements, sharding), list[str]()
+    if min_gpus is None:
+        min_gpus, of_memory = fewest_gpus(points, measurements, memory) if sharding else (1, [])
+    elif not 1 <= min_gpus <= coverage.min_gpus:
+        raise InputError(
+            f"--min-gpus must be from 1 to {coverage.min_gpus}, the fewest that were measured."
+        )
     flagged = (
         point.model_copy(update={"outlier": far})
         for point, far in zip(points, outliers(rows, model).tolist(), strict=True)
@@ -70,79 +83,40 @@ def fit(
         validation=cross_validate(rows, most_knots),
         model=model,
         points=() if coefficients_only else tuple(flagged),
-        assumptions=(*measurements.assumptions, *communication.assumptions),
-        gradient_bytes=communication.gradient_bytes,
+        assumptions=(*measurements.assumptions, *communication.assumptions, *of_memory),
+        gradient_bytes=gradient_bytes or communication.gradient_bytes,
         inside_node=communication.inside_node,
         across_nodes=communication.across_nodes,
-        safe_batch=safe_batch(points, measurements),
-        memory=fit_memory(points, measurements),
+        safe_batch=None if sharding else safe_batch(points, measurements),
+        min_gpus=min_gpus,
+        sharding=sharding,
+        batch_limits=batch_limits(points, min_gpus, memory) if sharding else (),
+        restart=max(measurements.restarts, key=lambda restart: restart.total_s, default=None),
+        tokens_per_sample=measurements.tokens_per_sample,
+        epoch_samples=measurements.epoch_samples,
+        bandwidths=tuple(
+            bandwidths(model, points, measurements.all_reduce, traffic_bytes)
+            if traffic_bytes
+            else ()
+        ),
+        memory=memory,
         noise=None if noise is None else read_noise_table(Path(noise)),
     )
 
 
-def fit_files(
-    files: Sequence[StrPath] = (),
-    profiles: StrPath = DEFAULT_DIRECTORY,
-    *,
-    name: str | None = None,
-    noise: StrPath | None = None,
-    networks: Sequence[StrPath] = (),
-    parameters: float | None = None,
-    gpus_per_node: int | None = None,
-    values: Speed | None = None,
-    on_warning: Callable[[str], None] = lambda message: None,
-) -> list[Profile]:
-    """Fit each file, or every measurement file in `profiles`, and save the profiles there.
-
-    Nothing is saved unless every file can be fitted.
-    """
-    store = ProfileStore(profiles)
-    paths = [Path(file) for file in files] or store.measurement_files()
-    if not paths:
-        raise InputError(
-            f"There are no measurement files in {store.directory}. Run `elastic profile` first, "
-            "or name a CSV: elastic fit FILE."
-        )
-    for option, value in (("--name", name), ("--noise", noise), ("--parameters", parameters)):
-        if value is not None and len(paths) > 1:
-            raise InputError(
-                f"{option} is for one model, and there are {len(paths)} files. Give one."
-            )
-    by_name: dict[str, Path] = {}
-    for path in paths:
-        chosen = name_of(path) if name is None else name
-        if by_name.setdefault(chosen, path) != path:
-            raise InputError(
-                f"{by_name[chosen]} and {path} would both become {store.path(chosen)}. "
-                "Fit them one at a time, with --name."
-            )
-    fitted = []
-    for chosen, path in by_name.items():
-        measurements = read_measurements(path, gpus_per_node=gpus_per_node, values=values)
-        if not (measurements.points or files) and len(paths) > 1:
-            on_warning(f"{path} has no points, so it is passed over.")
-            continue
-        fitted.append(
-            fit(
-                measurements,
-                name=chosen,
-                source=path.name,
-                noise=noise,
-                networks=networks,
-                parameters=parameters,
-            )
-        )
-    for profile in fitted:
-        with suppress(InputError):
-            if (old := Profile.load(store.path(profile.name)).source) != profile.source:
-                on_warning(f"This replaces the profile {profile.name} that was fitted from {old}.")
-        store.save(profile)
-        if profile.validation and profile.validation.is_poor:
-            on_warning(
-                f"The points of {profile.name} predict each other poorly. "
-                "Measure more of them, on a machine that is doing nothing else."
-            )
-    return fitted
+def _sharding(
+    measurements: Measurements, strategy: Strategy | None, gradient_bytes: float | None
+) -> Sharding | None:
+    if strategy not in (None, *get_args(Strategy)):
+        raise InputError(f"--strategy {strategy} is unknown. Choose ddp or fsdp.")
+    made_with = "fsdp" if measurements.sharding else "ddp" if measurements.setup else strategy
+    if strategy not in (None, made_with):
+        raise InputError(f"--strategy {strategy}: these are measurements of {made_with}. Drop it.")
+    if measurements.sharding or strategy != "fsdp":
+        return measurements.sharding
+    if gradient_bytes is None:
+        raise InputError("--strategy fsdp needs the model's size. Give it with --parameters.")
+    return Sharding.usual(gradient_bytes)
 
 
 def _coverage(at: Layout) -> Coverage:

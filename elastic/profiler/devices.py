@@ -30,9 +30,9 @@ class Cpu:
     least_timing_s = 1.0
     uuid: str | None = None
 
-    def __init__(self, workload: Workload, workers: int) -> None:
+    def __init__(self, workload: Workload | None, workers: int) -> None:
         self.torch = torch.device("cpu")
-        if sys.platform == "linux":
+        if workload and sys.platform == "linux":
             import resource
 
             # Past this limit an allocation fails. Without one, the kernel would kill something.
@@ -70,11 +70,13 @@ class Gpu:
 
     least_timing_s = 2.0  # NVML's power reading can be a one-second average
 
-    def __init__(self, workload: Workload, index: int) -> None:
+    def __init__(self, workload: Workload | None, index: int) -> None:
         self.torch = torch.device("cuda", index)
         torch.cuda.set_device(self.torch)
         card = torch.cuda.get_device_properties(index)
         self.uuid: str | None = str(card.uuid)
+        if workload is None:
+            return
         if workload.memory_limit_bytes:
             share = min(1.0, workload.memory_limit_bytes / card.total_memory)
             torch.cuda.set_per_process_memory_fraction(share, index)

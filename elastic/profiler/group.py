@@ -1,4 +1,4 @@
-"""The parent's side of a group of workers: start them, watch them, and end them all."""
+"""The parent's side of one node's workers: start them, watch them, and end them all."""
 
 import os
 import signal
@@ -11,29 +11,25 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from elastic.profiler.messages import Done, Failed, Heartbeat, Request, Start
-from elastic.profiles.measurements import FailureKind
-
-if TYPE_CHECKING:
-    from elastic.profiler.setup import Resolved
+from elastic.profiler.layouts import Layout
+from elastic.profiler.messages import Done, Failed, Heartbeat, Job, Meeting, Request, Start
 
 _POLL_S = 0.2
-_LEAST_START_TIMEOUT_S = 300.0  # importing torch from a network disk can take minutes
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class WorkerError(Exception):
-    def __init__(self, kind: FailureKind, message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
+    def __init__(self, failure: Failed) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
 
 
 class _Worker:
-    def __init__(self, rank: int, scratch: Path, threads: int) -> None:
+    def __init__(self, rank: int, scratch: Path, env: dict[str, str]) -> None:
         self.rank = rank
         self._log = scratch / f"rank-{rank}.log"
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
         ours, theirs = socket.socketpair()
         with theirs, self._log.open("wb") as log:
             module = "elastic.profiler.worker"
@@ -44,13 +40,7 @@ class _Worker:
                 stderr=log,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the parent alone
-                env=os.environ
-                | {
-                    "OMP_NUM_THREADS": str(threads),
-                    "GLOO_SOCKET_IFNAME": loopback,
-                    "NCCL_SOCKET_IFNAME": loopback,
-                    "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-                },
+                env=env,
             )
         self.channel = Connection(ours.detach())
 
@@ -85,37 +75,53 @@ class _Worker:
 
 
 class WorkerGroup:
-    """One process a rank. They start on first use, and again after a failure that ended them."""
+    """One process for each of a layout's ranks on this node.
+
+    `watch` is called during every wait, and may end it by raising.
+    """
 
     def __init__(
-        self, resolved: "Resolved", ranks: int, timeout_s: float, heard: Callable[[str], None]
+        self,
+        job: Job,
+        layout: Layout,
+        heard: Callable[[str], None],
+        watch: Callable[[], None],
+        node: int = 0,
+        meeting: Meeting | None = None,
+        interface: str | None = None,
     ) -> None:
-        self.ranks = ranks
-        self.model_size: tuple[int, int] | None = None
-        self._resolved = resolved
-        self._timeout_s = timeout_s
+        self._job = job
+        self._layout = layout
+        self._ranks = layout.ranks_on(node)
+        self._meeting = meeting
+        self._interface = interface
         self._heard = heard
+        self._watch = watch
         self._workers: list[_Worker] = []
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
-    def start(self) -> None:
-        if self._workers:
-            return
+    def _start(self) -> Any:
         self._heard("starting")
-        setup, source = self._resolved.setup, self._resolved.source
         self._scratch = tempfile.TemporaryDirectory(prefix="elastic-", ignore_cleanup_errors=True)
         scratch = Path(self._scratch.name)
-        for rank in range(self.ranks):
-            self._workers.append(_Worker(rank, scratch, setup.workload.threads))
-            self._workers[-1].send(Start(setup, source, rank, self.ranks, str(scratch / "store")))
-        self.model_size = self._answer(max(self._timeout_s, _LEAST_START_TIMEOUT_S))
+        rendezvous = self._meeting or str(scratch / "store")
+        for local_rank, rank in enumerate(self._ranks):
+            self._workers.append(_Worker(rank, scratch, self._environment(rank, local_rank)))
+        # Apart, since a worker may take its time to read, and the others can be importing.
+        for local_rank, worker in enumerate(self._workers):
+            worker.send(Start(self._job, self._layout, worker.rank, local_rank, rendezvous))
+        return self._answer(max(self._job.timeout_s, self._job.start_timeout_s))
 
-    def ask(self, request: Request) -> Any:
-        """Rank 0's answer, once all ranks have answered. Raises `WorkerError` if one cannot."""
-        self.start()
+    def ask(self, request: Request | None) -> Any:
+        """The first rank's answer, once all have answered. Raises `WorkerError` if one cannot.
+
+        The first request is None, which starts the workers.
+        """
+        if request is None:
+            return self._start()
         for worker in self._workers:
             worker.send(request)
-        return self._answer(self._timeout_s)
+        return self._answer(self._job.timeout_s)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -124,6 +130,23 @@ class WorkerGroup:
             self._workers.pop().reap()
         if self._scratch:
             self._scratch.cleanup()
+
+    def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
+        training = self._job.training
+        own = {
+            "OMP_NUM_THREADS": training.workload.threads if training else 1,
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            # For a user's code, which would otherwise read the launcher's.
+            "RANK": rank,
+            "WORLD_SIZE": self._layout.gpus,
+            "LOCAL_RANK": local_rank,
+            "LOCAL_WORLD_SIZE": len(self._ranks),
+        }
+        if self._meeting is None:
+            own |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        elif self._interface and "GLOO_SOCKET_IFNAME" not in os.environ:
+            own["GLOO_SOCKET_IFNAME"] = self._interface
+        return os.environ | {name: str(value) for name, value in own.items()}
 
     def _answer(self, timeout_s: float) -> Any:
         pending = {worker.channel: worker for worker in self._workers}
@@ -139,27 +162,28 @@ class WorkerGroup:
                     case Done(answer):
                         answers[worker.rank] = answer
                         del pending[worker.channel]
-                    case Failed(kind, message, recovered=True):
-                        raise WorkerError(kind, message)
+                    case Failed(recovered=True) as failure:
+                        raise WorkerError(failure)
                     case Failed() as failure:
                         raise self._end(failure)
                     case None:
                         raise self._end(Failed("crash", f"rank {worker.rank} closed its socket"))
             # A data loader that outlives its rank keeps the rank's socket open.
             if death := self._death():
-                raise self._end(Failed("crash", death))
+                raise self._end(Failed("crash", death, is_death=True))
+            self._watch()
             if time.monotonic() - heard_s > timeout_s:
                 hang = f"no progress for {timeout_s:g} s. If steps are that slow, raise --timeout"
                 raise self._end(Failed("hang", hang))
-        return answers[0]
+        return answers[self._ranks[0]]
 
     def _end(self, failure: Failed) -> WorkerError:
         """End the group and name the cause: one rank's death shows first as another's error."""
         time.sleep(_POLL_S)
         if failure.kind != "out_of_memory" and (death := self._death()):
-            failure = Failed("crash", death)
+            failure = Failed("crash", death, is_death=True)
         self.close()
-        return WorkerError(failure.kind, failure.message)
+        return WorkerError(failure)
 
     def _death(self) -> str | None:
         return next(filter(None, (worker.death() for worker in self._workers)), None)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from elastic.errors import InputError
+from elastic.files import briefly_locked
 from elastic.profiles.measurements import AllReduce, Failure, Measurements, Point, Setup
 
 
@@ -14,12 +15,14 @@ class Journal:
         self.path = path
         # With `overwrite`, the old file stays until there is a point to put in its place.
         self._replacing = overwrite and path.exists()
+        self.measurements = Measurements(name=name, setup=setup, points=())
         if overwrite or not path.exists():
-            self.measurements = Measurements(name=name, setup=setup, points=())
             return
-        self.measurements = Measurements.load(path)
-        before = self.measurements.setup
-        if changes := before.differences(setup) if before else ["it records none"]:
+        earlier = Measurements.load(path)
+        changes = earlier.setup.differences(setup) if earlier.setup else ["it records none"]
+        if not changes:
+            self.measurements = earlier
+        elif earlier.points:
             raise InputError(
                 f"{path} was measured with another setup: {'; '.join(changes)}. "
                 "Give another --name to keep both, or --overwrite to start again."
@@ -27,11 +30,22 @@ class Journal:
 
     def update(self, **fields: Any) -> None:
         self.measurements = self.measurements.model_copy(update=fields)
-        if self.measurements.points or not self._replacing:
+        if self._replacing and not self.measurements.points:
+            return
+        with briefly_locked(self.path):
+            if self.path.exists() and not self._replacing:
+                # A training run may have recorded a point since this run began.
+                known = self.measurements.points
+                stored = Measurements.load(self.path).points
+                new = (point for point in stored if point.recorded_on and point not in known)
+                self.measurements = self.measurements.model_copy(update={"points": (*known, *new)})
             self.measurements.save(self.path)
+        self._replacing = False
 
     def add_point(self, point: Point) -> None:
-        points = sorted((*self.measurements.points, point), key=lambda p: (p.gpus, p.local_batch))
+        points = sorted(
+            (*self.measurements.points, point), key=lambda p: (p.gpus, p.nodes, p.local_batch)
+        )
         self.update(points=tuple(points), failures=self._failures_except(point))
 
     def add_failure(self, failure: Failure) -> None:
@@ -44,7 +58,8 @@ class Journal:
         return tuple(
             failure
             for failure in self.measurements.failures
-            if (failure.gpus, failure.local_batch) != (at.gpus, at.local_batch)
+            if (failure.gpus, failure.nodes, failure.local_batch)
+            != (at.gpus, at.nodes, at.local_batch)
         )
 
 

@@ -21,15 +21,16 @@ def next_trial(limit: BatchLimit) -> int | None:
     return (limit.fits + limit.too_large) // 2
 
 
-def batch_ladder(limit: BatchLimit | None, cuda: bool) -> list[int]:
+def batch_ladder(limit: BatchLimit | None, cuda: bool, least: int = SMALLEST_BATCH) -> list[int]:
     """Powers of two, topped by a batch near the largest that fits if that is known."""
     if limit is None or not limit.fits:
-        top = 256 if cuda else 64
+        top = least * (128 if cuda else 32)
     else:
         # Several ranks, or tuned kernels, need a little more memory than the trial did.
         top = max(min(limit.fits, 2 * SMALLEST_BATCH), int(_MEMORY_MARGIN * limit.fits))
         top -= top % 8 if top > 32 else 0
-    powers = [2**power for power in range(1, top.bit_length()) if 2**power <= top / 1.2]
+    powers = [2**power for power in range(top.bit_length()) if least <= 2**power <= top / 1.2]
+    powers = powers or [1] * (top > 1)  # a fit needs two
     return [*powers, top][-_RUNGS:]
 
 
@@ -41,7 +42,9 @@ def guess_step_s(points: Sequence[Point], local_batch: int) -> float:
     return near.step_time * max(1.0, local_batch / near.local_batch)
 
 
-def message_sizes_bytes(gradient_bytes: int, cuda: bool) -> list[int]:
+def message_sizes_bytes(gradient_bytes: int, cuda: bool, *, sharded: bool = False) -> list[int]:
     """The gradient's size first, then from latency-bound messages to bandwidth-bound ones."""
     powers = (12, 15, 18, 21, 24, 26, 28) if cuda else (12, 16, 20, 24)
+    if sharded:  # the gradients need not fit one device
+        gradient_bytes = min(gradient_bytes, 2 ** powers[-1])
     return list(dict.fromkeys([gradient_bytes, *(2**power for power in powers)]))

@@ -1,23 +1,49 @@
 """What the parent and its workers say to each other."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from elastic.profiles.measurements import FailureKind, Setup
+from elastic.profiler.layouts import Layout
+from elastic.profiles.measurements import FailureKind, Hardware, Sharding, Workload
 
 if TYPE_CHECKING:
-    from elastic.profiler.datasets import Source
+    from elastic.profiler.workloads import Blueprint
+
+
+class Training(NamedTuple):
+    workload: Workload
+    blueprint: "Blueprint"
+    checkpoint_dir: Path
+
+
+class Job(NamedTuple):
+    """What all of one node's workers are for."""
+
+    hardware: Hardware
+    training: Training | None
+    """With none, they can only time and check all-reduces."""
+    timeout_s: float
+    start_timeout_s: float = 300.0
+    """Importing torch from a network disk can take minutes."""
+
+
+class Meeting(NamedTuple):
+    """Where the ranks of several nodes find each other."""
+
+    host: str
+    port: int
+    prefix: str
 
 
 @dataclass(frozen=True)
 class Start:
-    """Answered by the model's parameter count and its gradients' size in bytes."""
-
-    setup: Setup
-    source: "Source"
+    job: Job
+    layout: Layout
     rank: int
-    ranks: int
-    rendezvous: str
+    local_rank: int
+    rendezvous: Meeting | str
+    """On one node, a file's path."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +68,29 @@ class TryBatch:
     local_batch: int
 
 
-Request: TypeAlias = TimePoint | TimeAllReduce | TryBatch
+@dataclass(frozen=True)
+class Describe:
+    """Answered by `Facts`."""
+
+
+@dataclass(frozen=True)
+class TimeRestart:
+    """Answered by a `Restart`. Only the parent knows how long the workers took to start."""
+
+    start_s: float
+
+
+Request: TypeAlias = TimePoint | TimeAllReduce | TryBatch | Describe | TimeRestart
+
+
+class Facts(NamedTuple):
+    """Fields of the measurement file that only a built model shows."""
+
+    parameters: int
+    gradient_bytes: int
+    tokens_per_sample: float | None
+    epoch_samples: int | None
+    sharding: Sharding | None
 
 
 @dataclass(frozen=True)
@@ -61,3 +109,16 @@ class Failed:
     message: str
     recovered: bool = False
     """The worker can take another request."""
+    traceback: str | None = None
+    """If the fault is in the user's own code."""
+    is_death: bool = False
+
+    @property
+    def weight(self) -> tuple[bool, ...]:
+        """Of several ranks' failures, the heaviest is the cause and the others follow from it."""
+        return (
+            self.kind == "out_of_memory",
+            self.is_death,
+            bool(self.traceback),
+            self.kind != "hang",
+        )

@@ -38,15 +38,9 @@ def driver_version() -> str | None:
 
 @contextmanager
 def watch(uuid: str | None) -> Iterator[Telemetry]:
-    """Watch the GPU that torch knows by this UUID. The result is filled in on leaving the block.
-
-    NVML numbers the devices differently from CUDA, so only the UUID finds the right one.
-    """
+    """Watch the GPU that torch knows by this UUID. The result is filled in after the block."""
     telemetry = Telemetry()
-    handle = None
-    if uuid is not None:
-        _ask(pynvml.nvmlInit)
-        handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
+    handle = None if uuid is None else _handle(uuid)
     if handle is None:
         yield telemetry
         return
@@ -78,3 +72,74 @@ def watch(uuid: str | None) -> Iterator[Telemetry]:
         telemetry.power_w = statistics.fmean(powers_w)
     if utilisations:
         telemetry.utilisation = statistics.fmean(utilisations)
+
+
+@dataclass(frozen=True)
+class Card:
+    """What NVML says of one GPU. What it will not say is None."""
+
+    used_bytes: int | None = None
+    has_power: bool = False
+    pcie_lanes: tuple[int, int] | None = None
+    """In use, and the most that the card has."""
+
+
+@dataclass(frozen=True)
+class Driver:
+    error: str | None = None
+    """Why NVML does not start."""
+    is_absent: bool = False
+    version: str | None = None
+    cuda_major: int | None = None
+    """The newest CUDA that it runs."""
+    gpus: int = 0
+
+
+def driver() -> Driver:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        absent = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+        return Driver(error=str(error), is_absent=error.value in absent)
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    return Driver(
+        version=driver_version(),
+        cuda_major=cuda and cuda // 1000,
+        gpus=_ask(pynvml.nvmlDeviceGetCount) or 0,
+    )
+
+
+def card(uuid: str) -> Card:
+    if (handle := _handle(uuid)) is None:
+        return Card()
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    lanes = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    most_lanes = _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    return Card(
+        used_bytes=memory and memory.used,
+        has_power=bool(_ask(pynvml.nvmlDeviceGetPowerUsage, handle)),
+        pcie_lanes=(lanes, most_lanes) if lanes and most_lanes else None,
+    )
+
+
+def link(uuid: str, other_uuid: str) -> str:
+    """The way from one GPU to another."""
+    pair = _handle(uuid), _handle(other_uuid)
+    if None in pair:
+        return "an unknown link"
+    status = _ask(pynvml.nvmlDeviceGetP2PStatus, *pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    if status == pynvml.NVML_P2P_STATUS_OK:
+        return "NVLink"
+    if (level := _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, *pair)) is None:
+        return "an unknown link"
+    if level < pynvml.NVML_TOPOLOGY_HOSTBRIDGE:
+        return "a PCIe switch"
+    return (
+        "PCIe across CPU sockets" if level == pynvml.NVML_TOPOLOGY_SYSTEM else "PCIe through a CPU"
+    )
+
+
+def _handle(uuid: str) -> Any:
+    """NVML numbers the devices differently from CUDA, so only the UUID finds the right one."""
+    _ask(pynvml.nvmlInit)
+    return _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")

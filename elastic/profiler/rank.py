@@ -1,89 +1,114 @@
-"""The measurements that one rank makes, in step with the others."""
+"""The measurements of training that one rank makes, in step with the others."""
 
 import statistics
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from elastic.profiler import nvml, steady
-from elastic.profiler.devices import Cpu, Gpu
-from elastic.profiler.messages import Request, Start, TimeAllReduce, TimePoint, TryBatch
-from elastic.profiler.training import PREFETCH_BATCHES, Batch, Trainer
-from elastic.profiles.measurements import AllReduce, Point
-
-T = TypeVar("T")
-# Runs so many repeats, and gives each one's duration and the part of it spent waiting for data.
-Round: TypeAlias = Callable[[int], list[tuple[float, float]]]
+from elastic.profiler import nvml, restart, steady
+from elastic.profiler.collective import Collective, Round
+from elastic.profiler.messages import (
+    Describe,
+    Request,
+    Start,
+    TimePoint,
+    TimeRestart,
+    Training,
+    TryBatch,
+)
+from elastic.profiler.training import Trainer
+from elastic.profiles.measurements import Point, Restart
 
 _WARM_UP_S = 0.5
-_ALL_REDUCE_S = 0.6
 _SYNCED_SHARE = 0.6
 
 
 class Rank:
-    def __init__(self, start: Start, heartbeat: Callable[[str], None]) -> None:
+    def __init__(self, start: Start, training: Training, heartbeat: Callable[[str], None]) -> None:
         self._heartbeat = heartbeat
-        self._ranks = start.ranks
-        self._workload, self._hardware = start.setup.workload, start.setup.hardware
+        self._rank, self._layout, self._ranks = start.rank, start.layout, start.layout.gpus
+        self._training, self._workload = training, training.workload
+        self._hardware = start.job.hardware
         torch.set_num_threads(self._workload.threads)
         torch.manual_seed(start.rank)
-        cuda = self._hardware.device == "cuda"
-        self.device = Gpu(self._workload, start.rank) if cuda else Cpu(self._workload, start.ranks)
-        dist.init_process_group(
-            self._hardware.backend,
-            store=dist.FileStore(start.rendezvous, start.ranks),  # type: ignore[attr-defined]
-            rank=start.rank,
-            world_size=start.ranks,
-            timeout=timedelta(days=1),  # the parent decides what counts as a hang
-            device_id=self.device.torch if cuda else None,
-        )
+        self._all = Collective(start, heartbeat)
+        self.device = self._all.device
         heartbeat("building the model")
-        self.trainer = Trainer(self._workload, start.source, self.device.torch)
+        recipe = training.blueprint.recipe(self._workload, self.device.torch)
+        self._trainer = Trainer(recipe, self._workload, self.device.torch)
         self._has_trained = False
-
-    def model_size(self) -> tuple[int, int]:
-        """Trainable parameters, and the bytes of their gradients."""
-        weights = self.trainer.trainable
-        return sum(w.numel() for w in weights), sum(w.nbytes for w in weights)
+        # What the first trial and the first timed point each took beyond a steady step.
+        self._cold_s: dict[str, float] = {}
 
     def serve(self, request: Request) -> Any:
         self.device.release_memory()
         match request:
             case TimePoint(local_batch, allowance_s):
                 return self._time_point(local_batch, allowance_s)
-            case TimeAllReduce(size_bytes):
-                return self._time_all_reduce(size_bytes)
             case TryBatch(local_batch):
                 return self._try_batch(local_batch)
+            case Describe():
+                return self._trainer.facts()
+            case TimeRestart(start_s):
+                return self._time_restart(start_s)
+        return self._all.serve(request)
+
+    def can_recover(self) -> bool:
+        """From running out of memory. With several ranks, the others are stuck in a collective."""
+        return self._ranks == 1 and self._workload.strategy == "ddp"
+
+    def recover(self) -> None:
+        self.device.release_memory()
+        self._trainer.recover()
 
     def _try_batch(self, local_batch: int) -> None:
         self.device.tune_kernels(False)
-        self.trainer.begin_point(compiled=False)
+        self._trainer.begin_point(compiled=False)
+        source = self._trainer.recipe.batches
+        if random_batches := getattr(self._training.blueprint, "random_batches", None):
+            source = partial(random_batches, self._workload, self.device.torch)
         # Only the second step holds the optimizer's state and the activations at once.
-        self._train(self.trainer.random_batches(local_batch), 2)
+        (first_s, _), (second_s, _) = self._train(self._trainer.batches(local_batch, source), 2)
+        if not self._cold_s:
+            self._cold_s["trial"] = max(0.0, first_s - second_s)
+
+    def _time_restart(self, start_s: float) -> Restart:
+        # Under DDP one rank has it all. Under FSDP each has its own shard.
+        has_part = self._workload.strategy == "fsdp" or not self._rank
+        own = 0.0, 0.0, 0
+        if has_part:
+            tensors, folder = self._trainer.checkpoint(), self._training.checkpoint_dir
+            own = restart.round_trip(tensors, folder, self._heartbeat)
+        saves_s, loads_s, sizes_bytes = zip(*self._all.gather(own), strict=True)
+        return Restart(
+            **self._layout._asdict(),
+            checkpoint_s=max(saves_s),
+            start_s=start_s,
+            load_s=max(loads_s),
+            first_step_s=sum(self._cold_s.values()),
+            checkpoint_bytes=sum(sizes_bytes),
+        )
 
     def _time_point(self, local_batch: int, allowance_s: float) -> Point:
         self.device.tune_kernels(True)
-        self.trainer.begin_point(compiled=self._workload.compile)
-        batches = self.trainer.batches(local_batch)
+        self._trainer.begin_point(compiled=self._workload.compile)
+        batches = self._trainer.batches(local_batch, self._trainer.recipe.batches)
         synced, unsynced = (partial(self._train, batches, sync=sync) for sync in (True, False))
         share = _SYNCED_SHARE if self._ranks > 1 else 1.0
 
-        self._warm_up(synced)
+        first_s = self._warm_up(synced)
         self.device.reset_peak_memory()  # kernel tuning peaks far above steady use
         with nvml.watch(self.device.uuid) as telemetry:
-            steps_s, waits_s = self._repeat(
+            steps_s, waits_s = self._all.repeat(
                 "timing", synced, self.device.least_timing_s, share * allowance_s
             )
         checksums, peaks, powers, utilisations = zip(
-            *self._gather(
+            *self._all.gather(
                 (
-                    self.trainer.checksum(),
+                    self._trainer.checksum(),
                     self.device.peak_memory_bytes(),
                     telemetry.power_w,
                     telemetry.utilisation,
@@ -92,13 +117,14 @@ class Rank:
             strict=True,
         )
         step_s, data_s = statistics.median(steps_s), statistics.median(waits_s)
+        self._cold_s.setdefault("point", max(0.0, first_s - step_s))
 
         # Overlap defeats a timer around the all-reduce, so compare with steps that skip it.
         sync_s, alone_s = 0.0, list[float]()
         if self._ranks > 1:
             if self._workload.compile:
                 unsynced(1)  # this path may compile apart
-            alone_s, alone_waits_s = self._repeat(
+            alone_s, alone_waits_s = self._all.repeat(
                 "timing without communication",
                 unsynced,
                 self.device.least_timing_s / 2,
@@ -113,18 +139,25 @@ class Rank:
         warnings = steady.warnings_for(steps_s)
         if len(set(checksums)) > 1:
             warnings.append("the ranks' weights differ, so this was not valid training.")
+        if (sizes := self._trainer.sizes_seen) and local_batch not in sizes:
+            warnings.append(
+                f"no tensor of the batch has a dimension of {local_batch}. "
+                "Check that the recipe's batches uses the size that it is given."
+            )
+        rate, tokens = self._ranks * local_batch / step_s, self._trainer.recipe.tokens_per_sample
         return Point(
-            gpus=self._ranks,
+            **self._layout._asdict(),
             local_batch=local_batch,
             step_time=step_s,
             compute_time=max(0.0, step_s - data_s - sync_s),
             sync_time=sync_s,
             data_time=data_s,
             step_time_iqr=steady.iqr(steps_s),
-            samples_per_s=self._ranks * local_batch / step_s,
+            samples_per_s=rate,
+            tokens_per_s=tokens and tokens * rate,
             device=self._hardware.device,
             steady=steady.is_steady(steps_s),
-            weights_agree=len(set(checksums)) == 1,
+            weights_agree=None if None in checksums else len(set(checksums)) == 1,
             peak_memory_bytes=None if None in peaks else max(peaks),
             power_w=power_w,
             step_energy_j=None if power_w is None else power_w * step_s,
@@ -135,68 +168,33 @@ class Rank:
             no_sync_step_times=tuple(alone_s),
         )
 
-    def _time_all_reduce(self, size_bytes: int) -> AllReduce:
-        message = torch.zeros(size_bytes // 4, dtype=torch.float32, device=self.device.torch)
-
-        def reduce(count: int) -> list[tuple[float, float]]:
-            marks = [self.device.mark()]
-            for _ in range(count):
-                dist.all_reduce(message)
-                marks.append(self.device.mark())
-            return [(self.device.between_s(*pair), 0.0) for pair in pairwise(marks)]
-
-        reduce(2)
-        times_s, _ = self._repeat("timing", reduce, _ALL_REDUCE_S / 3, _ALL_REDUCE_S)
-        return AllReduce.timed(self._ranks, 1, size_bytes, statistics.median(times_s), times_s)
-
     def _train(
-        self, batches: Iterator[Batch], count: int, *, sync: bool = True
+        self, batches: Iterator[Any], count: int, *, sync: bool = True
     ) -> list[tuple[float, float]]:
         mark, between_s = self.device.mark, self.device.between_s
         edges, loaded = [mark()], []
         for _ in range(count):
             batch = next(batches)
             loaded.append(mark())
-            self.trainer.step(batch, sync=sync)
+            self._trainer.step(batch, sync=sync)
             edges.append(mark())
         return [
             (between_s(start, end), between_s(start, ready))
             for (start, end), ready in zip(pairwise(edges), loaded, strict=True)
         ]
 
-    def _warm_up(self, run: Round) -> None:
-        # DDP regroups its buckets in its second step, and prefetched batches hide a slow loader.
-        steps = (1 if self._has_trained else 2) + PREFETCH_BATCHES * self._workload.loader_workers
-        if self._hardware.device == "cuda":
-            self._heartbeat("choosing kernels")
-            run(1)  # its seconds must not count as time for the clocks to rise
-        spent_s = 0.0
+    def _warm_up(self, run: Round) -> float:
+        """Gives the first step's time."""
+        # DDP regroups its buckets in its second step.
+        steps = 1 if self._has_trained else 2
+        steps += steady.PREFETCH_BATCHES * self._workload.loader_workers
+        self._heartbeat("warming up")
+        first_s = self._all.slowest(run, 1)[0][0]
+        # On a GPU it chooses kernels, and those seconds are not time for the clocks to rise.
+        spent_s, steps = (0.0, steps) if self._hardware.device == "cuda" else (first_s, steps - 1)
         while steps > 0 or spent_s < _WARM_UP_S:
             self._heartbeat("warming up")
-            spent_s += self._slowest(run, 1)[0][0]
+            spent_s += self._all.slowest(run, 1)[0][0]
             steps -= 1
         self._has_trained = True
-
-    def _repeat(
-        self, activity: str, run: Round, least_s: float, most_s: float
-    ) -> tuple[list[float], list[float]]:
-        times_s: list[float] = []
-        waits_s: list[float] = []
-        while count := steady.next_round(times_s, least_s, most_s):
-            self._heartbeat(f"{activity}, {len(times_s)} done")
-            for time_s, wait_s in self._slowest(run, count):
-                times_s.append(time_s)
-                waits_s.append(wait_s)
-        return times_s, waits_s
-
-    def _slowest(self, run: Round, count: int) -> list[list[float]]:
-        """One round, as the slowest rank saw each repeat. Every rank gets the same figures."""
-        dist.barrier()  # or a late rank would look like slow communication
-        timings = torch.tensor(run(count), dtype=torch.float64, device=self.device.torch)
-        dist.all_reduce(timings, op=dist.ReduceOp.MAX)
-        return timings.tolist()
-
-    def _gather(self, value: T) -> list[T]:
-        values = [value] * self._ranks
-        dist.all_gather_object(values, value)
-        return values
+        return first_s

@@ -3,22 +3,31 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from elastic.errors import ElasticError
+from elastic.errors import ElasticError, InputError
 from elastic.files import StrPath
+from elastic.profiler import launch
 from elastic.profiler.journal import Journal, exclusive
+from elastic.profiler.layouts import Layout, layouts_for
+from elastic.profiler.messages import Job, Training
 from elastic.profiler.observer import Observer
+from elastic.profiler.peers import Peers, joined
 from elastic.profiler.settings import Settings
+from elastic.profiler.team import follow
 from elastic.profiles.measurements import Measurements, Setup, device_count
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 
 _DEFAULT_BUDGET_S = {"cpu": 180.0, "cuda": 600.0}
+_LAYOUTS_A_BUDGET = 4
 
 
 @dataclass(frozen=True)
 class ProfileRun:
     path: Path
     measurements: Measurements
+    is_writer: bool = True
+    """Under a launcher, only the first node's first task is. The others' measurements are empty."""
 
 
 def profile(
@@ -26,65 +35,133 @@ def profile(
 ) -> ProfileRun:
     """Time training and save each point to `profiles/NAME.measurements.json`.
 
-    A file from an earlier run with the same setup is continued.
+    A file from an earlier run with the same setup is continued. Under torchrun or srun, every task
+    makes this same call.
     """
-    began_s = time.monotonic()
-    observer = observer or Observer()
+    began_s, observer = time.monotonic(), observer or Observer()
+    allocation = launch.allocation()
+    helper = ProfileRun(Path(profiles), Measurements(points=()), is_writer=False)
+    if allocation.local_rank:
+        return helper
     observer.working("loading PyTorch")
-    from elastic.profiler.setup import resolve
+    with joined(allocation, settings.node_timeout_s) as peers:
+        from elastic.profiler.setup import resolve
+
+        if allocation.node:
+            peers.greetings()  # nodes that download together fail, so the first goes first
+        resolved = resolve(settings, allocation)
+        setup, name = resolved.setup, settings.name or resolved.blueprint.name()
+        path = ProfileStore(profiles).measurements_path(name)
+        training = Training(setup.workload, resolved.blueprint, _checkpoint_dir(settings, path))
+        job = Job(
+            setup.hardware, training, settings.timeout_s or (900 if settings.compile else 120)
+        )
+        peers.say(hello={"gpus": resolved.gpus_per_node, "must_match": _must_match(setup)})
+        if allocation.node:
+            training.checkpoint_dir.mkdir(parents=True, exist_ok=True)
+            follow(job, peers)
+            return helper
+
+        per_node = min([resolved.gpus_per_node, *_gpus_of_others(setup, peers)])
+        layouts = layouts_for(per_node, allocation.nodes, settings.gpus, settings.nodes)
+        if settings.download or allocation.nodes > 1:
+            began_s = time.monotonic()  # waiting for either is not measuring time
+        with exclusive(path):
+            journal = Journal(path, name, setup, overwrite=settings.overwrite)
+            _measure(settings, job, peers, journal, observer, layouts, began_s)
+        if not journal.measurements.points:
+            raise _nothing_measured(journal.measurements, settings)
+    return ProfileRun(path, journal.measurements)
+
+
+def _measure(
+    settings: Settings,
+    job: Job,
+    peers: Peers,
+    journal: Journal,
+    observer: Observer,
+    layouts: list[Layout],
+    began_s: float,
+) -> None:
     from elastic.profiler.sweep import Sweep
 
-    resolved = resolve(settings)
-    setup, counts = resolved.setup, resolved.gpu_counts
-    device = setup.hardware.device
-    name = settings.name or f"{setup.workload.model}-{setup.workload.dataset}"
-    path = ProfileStore(profiles).measurements_path(name)
-    if settings.download:
-        began_s = time.monotonic()  # a download is not measuring time
-    budget_s = settings.budget_s or _DEFAULT_BUDGET_S[device] * (3 if settings.compile else 1)
+    device = job.hardware.device
+    usual_s = _DEFAULT_BUDGET_S[device] * max(1, len(layouts) / _LAYOUTS_A_BUDGET)
+    budget_s = settings.budget_s or usual_s * (3 if settings.compile else 1)
     ends_s = began_s + budget_s
     search = settings.find_largest_batch
     if search is None:
         search = device == "cuda" and settings.batch_sizes is None
+    observer.started(journal.measurements, None if settings.whole_grid else budget_s)
+    _explain(job, settings, observer)
 
-    with exclusive(path):
-        journal = Journal(path, name, setup, overwrite=settings.overwrite)
-        observer.started(journal.measurements, None if settings.whole_grid else budget_s)
-        _explain(setup, observer)
-        # A count of several ranks is timed twice over; the first also hosts the search.
-        weights = [2 if gpus > 1 or search else 1 for gpus in counts]
-        short = []
-        for index, gpus in enumerate(counts):
-            now_s = time.monotonic()
-            if settings.whole_grid and settings.budget_s is None:
-                share_s = float("inf")
-            else:
-                share_s = (ends_s - now_s) * weights[index] / sum(weights[index:])
-            sweep = Sweep(settings, resolved, journal, observer, gpus)
-            sweep.run(
-                share_ends_s=now_s + share_s, budget_ends_s=ends_s, search=search and index == 0
-            )
-            if sweep.is_short():
-                short.append(device_count(gpus, device))
-
-    measurements = journal.measurements
-    if not measurements.points:
-        cause = measurements.failures[-1].message if measurements.failures else "nothing fits"
-        raise ElasticError(f"No point could be measured. The last failure was: {cause}")
-    if short:
+    # A count of several ranks is timed twice over; the first also hosts the search.
+    weights = [2 if layout.gpus > 1 or search else 1 for layout in layouts]
+    short = []
+    for index, layout in enumerate(layouts):
+        now_s = time.monotonic()
+        if settings.whole_grid and settings.budget_s is None:
+            share_s = float("inf")
+        else:
+            share_s = (ends_s - now_s) * weights[index] / sum(weights[index:])
+        sweep = Sweep(settings, job, peers, journal, observer, layouts, layout)
+        searches_here = search and (index == 0 or settings.strategy == "fsdp")
+        sweep.run(share_ends_s=now_s + share_s, budget_ends_s=ends_s, search=searches_here)
+        if sweep.is_short():
+            short.append(device_count(layout.gpus, device, layout.nodes))
+    if short and journal.measurements.points:
         observer.warning(
             f"The budget of {budget_s:g} s ended before two batch sizes were measured on "
             f"{' and '.join(short)}. Run the same command again to go on, or raise --budget."
         )
-    return ProfileRun(path, measurements)
 
 
-def _explain(setup: Setup, observer: Observer) -> None:
-    workload = setup.workload
-    if setup.hardware.device == "cpu":
+def _checkpoint_dir(settings: Settings, measurements: Path) -> Path:
+    if settings.checkpoint_dir is None:
+        return measurements.parent.resolve()
+    if not Path(settings.checkpoint_dir).is_dir():
+        raise InputError(f"--checkpoint-dir {settings.checkpoint_dir} is not a folder. Name one.")
+    return Path(settings.checkpoint_dir).resolve()
+
+
+def _must_match(setup: Setup) -> dict[str, Any]:
+    hardware = setup.hardware
+    device = hardware.device_name if hardware.device == "cuda" else hardware.device
+    workload = setup.workload.model_dump(exclude={"loader_workers"})
+    return workload | {"device": device, "torch": setup.versions["torch"]}
+
+
+def _gpus_of_others(setup: Setup, peers: Peers) -> list[int]:
+    greetings = peers.greetings()
+    for node, hello in greetings.items():
+        for field, ours in _must_match(setup).items():
+            if (theirs := hello["must_match"].get(field)) != ours:
+                raise InputError(
+                    f"The nodes differ: {field} is {ours} on the first, and {theirs} on "
+                    f"{peers.name(node)}. Run the same command and code on alike nodes."
+                )
+    return [hello["gpus"] for hello in greetings.values()]
+
+
+def _nothing_measured(measurements: Measurements, settings: Settings) -> ElasticError:
+    last = measurements.failures[-1] if measurements.failures else None
+    fix = ""
+    if last is None or last.kind == "out_of_memory":
+        more = "--strategy fsdp" if settings.strategy == "ddp" else "more GPUs"
+        fix = f" If the model is too large for one device, try {more}."
+    cause = last.message.rstrip(".") if last else "nothing fits"
+    return ElasticError(f"No point could be measured. The last failure was: {cause}.{fix}")
+
+
+def _explain(job: Job, settings: Settings, observer: Observer) -> None:
+    assert job.training
+    workload = job.training.workload
+    if job.hardware.device == "cpu":
         observer.warning("These are timings of CPU workers. They say nothing about GPU speed.")
-    if workload.synthetic_data:
+    if workload.synthetic_data and workload.classes and settings.dataset:
         observer.warning(
             f"No copy of {workload.dataset} is in ./data, so synthetic tensors of its shape are "
             "timed, with no data loading. Add --download or --data-root to time real images."
         )
+    elif workload.synthetic_data:
+        observer.warning("Synthetic batches are timed, so data loading is left out.")

@@ -7,9 +7,10 @@ from typing import Literal, get_args
 
 from elastic.errors import InputError, suggest
 from elastic.files import StrPath
-from elastic.profiles.measurements import Precision
+from elastic.profiles.measurements import Precision, Strategy
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
+NODE_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +18,7 @@ class Settings:
     """The options of `elastic profile`. None means the default for the device."""
 
     model: str
-    dataset: str
+    dataset: str | None = None
     name: str | None = None
     gpus: Sequence[int] | None = None
     batch_sizes: Sequence[int] | None = None
@@ -36,6 +37,13 @@ class Settings:
     find_largest_batch: bool | None = None
     timeout_s: float | None = None
     overwrite: bool = False
+    strategy: Strategy = "ddp"
+    seq_len: int | None = None
+    nodes: Sequence[int] | None = None
+    gpus_per_node: int | None = None
+    node_timeout_s: float = NODE_TIMEOUT_S
+    restart_cost: bool = True
+    checkpoint_dir: StrPath | None = None
 
     @property
     def whole_grid(self) -> bool:
@@ -46,10 +54,15 @@ class Settings:
         for option, value, known in (
             ("--device", self.device, get_args(DeviceChoice)),
             ("--precision", self.precision, get_args(Precision)),
+            ("--strategy", self.strategy, get_args(Strategy)),
         ):
             if value not in known:
                 raise InputError(f"{option} {value} is unknown. {suggest(value, known)}")
-        for option, counts in (("--gpus", self.gpus), ("--batch-sizes", self.batch_sizes)):
+        for option, counts in (
+            ("--gpus", self.gpus),
+            ("--nodes", self.nodes),
+            ("--batch-sizes", self.batch_sizes),
+        ):
             if counts is not None and not (counts and 1 <= min(counts) <= max(counts) <= 10**9):
                 raise InputError(f"{option} needs whole numbers from 1 up, such as 1,2,4.")
         for option, amount in (
@@ -58,8 +71,13 @@ class Settings:
             ("--memory-limit", self.memory_limit_gb),
             ("--image-size", self.image_size),
             ("--threads", self.threads),
+            ("--seq-len", self.seq_len),
+            ("--gpus-per-node", self.gpus_per_node),
+            ("--node-timeout", self.node_timeout_s),
         ):
             if amount is not None and not 0 < amount < math.inf:
                 raise InputError(f"{option} must be a number above zero, not {amount}.")
         if (self.loader_workers or 0) < 0:
             raise InputError("--loader-workers cannot be negative. Use 0 to load in the worker.")
+        if self.channels_last and self.strategy == "fsdp":
+            raise InputError("FSDP cannot shard weights that are --channels-last. Drop one.")

@@ -1,20 +1,16 @@
 """Resolving the user's settings against this machine."""
 
-import os
-import platform
-import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
-import psutil
 import torch
-import torchvision
 
 from elastic.errors import InputError
-from elastic.profiler import datasets, models, nvml
+from elastic.profiler import machine
+from elastic.profiler.launch import Allocation
 from elastic.profiler.settings import Settings
-from elastic.profiles.measurements import Hardware, Setup, Workload
+from elastic.profiler.workloads import Blueprint, blueprint_for
+from elastic.profiles.measurements import Setup, Workload
 
 _DEFAULT_CPU_WORKERS = 4
 
@@ -22,44 +18,47 @@ _DEFAULT_CPU_WORKERS = 4
 @dataclass(frozen=True)
 class Resolved:
     setup: Setup
-    source: datasets.Source
-    gpu_counts: list[int]
+    blueprint: Blueprint
+    gpus_per_node: int
 
 
-def resolve(settings: Settings) -> Resolved:
+def resolve(settings: Settings, allocation: Allocation = Allocation()) -> Resolved:  # noqa: B008
     """Check everything that can be checked without starting a worker."""
     if sys.platform == "win32":
         raise InputError("Profiling needs Linux or macOS. On Windows, run it under WSL.")
-    model = models.check_model(settings.model)
     cuda = _use_cuda(settings)
-    gpu_counts = _gpu_counts(settings, cuda)
-    hardware = _hardware(cuda, max(gpu_counts))
+    per_node = (
+        _gpus_per_node(settings, allocation) if cuda else _cpus_per_node(settings, allocation)
+    )
+    hardware = machine.hardware(cuda, min(per_node, max(settings.gpus or [per_node])))
     _check_precision(settings, cuda)
-    data_root = None if settings.data_root is None else Path(settings.data_root)
-    source = datasets.locate(settings.dataset, data_root, download=settings.download)
+    blueprint = blueprint_for(settings)
+    fields = blueprint.fields()
 
+    is_stock_classifier = "classes" in fields
     loader_workers = settings.loader_workers
     if loader_workers is None:
         # On CPU, loader processes would take the cores that are being timed.
         spare_cores = hardware.cpu_cores // torch.cuda.device_count() - 1 if cuda else 0
         loader_workers = min(8, max(0, spare_cores))
+    channels_last = settings.channels_last
+    if channels_last is None:
+        channels_last = cuda and is_stock_classifier and settings.strategy == "ddp"
     limit_gb = settings.memory_limit_gb
     workload = Workload(
-        model=model,
-        dataset=source.name,
-        synthetic_data=source.root is None,
-        image_size=models.input_size(model, source.image_size, settings.image_size),
-        classes=source.classes,
-        epoch_samples=source.samples,
+        **fields,
+        strategy=settings.strategy,
         precision=settings.precision,
-        channels_last=cuda if settings.channels_last is None else settings.channels_last,
+        channels_last=channels_last,
         compile=settings.compile,
         threads=settings.threads,
-        loader_workers=loader_workers if source.root else 0,
+        loader_workers=loader_workers * (is_stock_classifier and not fields["synthetic_data"]),
         memory_limit_bytes=None if limit_gb is None else max(1, int(limit_gb * 1e9)),
     )
-    setup = Setup(workload=workload, hardware=hardware, versions=_versions(cuda))
-    return Resolved(setup, source, gpu_counts)
+    versions = machine.versions_of(cuda, blueprint.packages())
+    return Resolved(
+        Setup(workload=workload, hardware=hardware, versions=versions), blueprint, per_node
+    )
 
 
 def _use_cuda(settings: Settings) -> bool:
@@ -73,22 +72,30 @@ def _use_cuda(settings: Settings) -> bool:
     return torch.cuda.is_available()
 
 
-def _gpu_counts(settings: Settings, cuda: bool) -> list[int]:
-    if cuda:
-        most = torch.cuda.device_count()
-    else:
-        most = min(_DEFAULT_CPU_WORKERS, max(2, _cores() // settings.threads))
-    if settings.gpus is None:
-        return sorted({2**power for power in range(most.bit_length())} | {most})
-    asked = max(settings.gpus)
-    if cuda and asked > most:
+def _gpus_per_node(settings: Settings, allocation: Allocation) -> int:
+    """As asked, or one for each of the launcher's tasks; but one task a node takes them all."""
+    present, tasks = torch.cuda.device_count(), allocation.tasks_per_node
+    wanted = settings.gpus_per_node or (tasks if tasks > 1 else present)
+    if wanted > present:
         raise InputError(
-            f"--gpus asks for {asked}, and this machine shows {most}. Ranks cannot share a GPU: "
-            f"use at most {most}, and let `elastic fit` predict the rest."
+            f"A node needs {wanted} GPUs, and this task sees {present}. Lower --gpus-per-node; "
+            "under Slurm, run one task a node, with all of the node's GPUs."
         )
-    if not cuda and asked > (limit := 4 * _cores()):
-        raise InputError(f"--gpus asks for {asked} CPU workers; use at most {limit}, four a core.")
-    return sorted(set(settings.gpus))
+    return wanted
+
+
+def _cpus_per_node(settings: Settings, allocation: Allocation) -> int:
+    wanted = allocation.tasks_per_node
+    if allocation.nodes == wanted == 1:
+        wanted = min(_DEFAULT_CPU_WORKERS, max(2, machine.cores() // settings.threads))
+    needed = -(
+        -max(settings.gpus or [1])
+        // min(allocation.nodes, max(settings.nodes or [allocation.nodes]))
+    )
+    wanted = settings.gpus_per_node or max(wanted, needed)
+    if wanted > (limit := 4 * machine.cores()):
+        raise InputError(f"That is {wanted} CPU workers a node; use at most {limit}, four a core.")
+    return wanted
 
 
 def _check_precision(settings: Settings, cuda: bool) -> None:
@@ -102,57 +109,3 @@ def _check_precision(settings: Settings, cuda: bool) -> None:
         raise InputError(
             f"--precision {settings.precision} needs an Ampere GPU or newer. Use fp16 or fp32."
         )
-
-
-def _hardware(cuda: bool, gpus: int) -> Hardware:
-    cpu_name = _cpu_name()
-    if not cuda:
-        return Hardware(
-            device="cpu",
-            device_name=cpu_name,
-            backend="gloo",
-            cpu_name=cpu_name,
-            cpu_cores=_cores(),
-        )
-    cards = [torch.cuda.get_device_properties(index) for index in range(gpus)]
-    if len(names := {card.name for card in cards}) > 1:
-        raise InputError(
-            f"The GPUs differ ({', '.join(sorted(names))}). "
-            "Choose one kind with CUDA_VISIBLE_DEVICES."
-        )
-    return Hardware(
-        device="cuda",
-        device_name=cards[0].name,
-        device_memory_bytes=cards[0].total_memory,
-        backend="nccl",
-        cpu_name=cpu_name,
-        cpu_cores=_cores(),
-    )
-
-
-def _versions(cuda: bool) -> dict[str, str]:
-    versions = {
-        "python": ".".join(platform.python_version_tuple()[:2]),
-        "torch": str(torch.__version__),
-        "torchvision": torchvision.__version__,
-    }
-    if cuda:
-        versions["cuda"] = str(torch.version.cuda)
-        versions["cudnn"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
-        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
-        if driver := nvml.driver_version():
-            versions["driver"] = driver
-    return versions
-
-
-def _cores() -> int:
-    """The cores that this process may use, which under Slurm or taskset is not all of them."""
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    return psutil.cpu_count() or 1
-
-
-def _cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return named[1].strip() if named else platform.processor() or platform.machine()

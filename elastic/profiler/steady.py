@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+PREFETCH_BATCHES = 2
+"""By each data loader. A warm-up must use them up, or they would hide a slow one."""
 LEAST_SAMPLES = 3
 _STEADY_SAMPLES = 5
 _MOST_SAMPLES = 1000

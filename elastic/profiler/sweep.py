@@ -1,16 +1,18 @@
-"""Spending one group of workers' share of the budget."""
+"""Spending one layout's share of the budget."""
 
 import time
-from typing import Any
 
 from elastic.fit.planning import Configuration, Planner
 from elastic.profiler import ladder
-from elastic.profiler.group import WorkerError, WorkerGroup
+from elastic.profiler.group import WorkerError
 from elastic.profiler.journal import Journal
-from elastic.profiler.messages import Request, TimeAllReduce, TimePoint, TryBatch
+from elastic.profiler.layouts import Layout
+from elastic.profiler.messages import Describe, Job, TimeAllReduce, TimePoint, TimeRestart, TryBatch
 from elastic.profiler.observer import Observer
+from elastic.profiler.peers import Peers
+from elastic.profiler.recipe import UserCodeError
 from elastic.profiler.settings import Settings
-from elastic.profiler.setup import Resolved
+from elastic.profiler.team import Team
 from elastic.profiles.measurements import BatchLimit, Failure, Point, device_count
 
 _LEAST_POINTS = 2
@@ -21,55 +23,69 @@ _QUICKEST_POINT_S = 3.0
 
 
 class Sweep:
-    """Everything measured at one GPU count."""
+    """Everything measured at one count of GPUs and nodes."""
 
     def __init__(
         self,
         settings: Settings,
-        resolved: Resolved,
+        job: Job,
+        peers: Peers,
         journal: Journal,
         observer: Observer,
-        gpus: int,
+        layouts: list[Layout],
+        layout: Layout,
     ) -> None:
         self._settings = settings
-        self._setup = resolved.setup
-        self._gpu_counts = resolved.gpu_counts
-        self._cuda = resolved.setup.hardware.device == "cuda"
+        self._hardware = job.hardware
+        self._cuda = job.hardware.device == "cuda"
+        self._sharded = settings.strategy == "fsdp"
         self._journal = journal
         self._observer = observer
-        self._gpus = gpus
+        self._layouts = layouts
+        self._layout, self._gpus = layout, layout.gpus
         self._subject = ""
         self._tried: set[int] = set()
-        timeout_s = settings.timeout_s or (900.0 if settings.compile else 120.0)
-        self._group = WorkerGroup(resolved, gpus, timeout_s, self._heard)
+        self._team = Team(job, layout, peers, self._heard)
 
     def run(self, *, share_ends_s: float, budget_ends_s: float, search: bool) -> None:
         """Both ends are on the monotonic clock. The first two points may overrun the share."""
+        # The first layout that fits and the last bracket what a restart costs.
+        measurements = self._journal.measurements
+        timed = {Layout(restart.gpus, restart.nodes) for restart in measurements.restarts}
+        wants_restart = self._settings.restart_cost and self._layout not in timed
+        wants_restart &= not timed or self._layout == self._layouts[-1]
+        wants_all_reduces = True
         try:
             if search:
                 self._find_largest_batch(share_ends_s)
             while (local_batch := self._next_batch(share_ends_s, budget_ends_s)) is not None:
-                self._time_point(local_batch, share_ends_s)
-                if len(self._points()) >= _LEAST_POINTS:
+                if self._time_point(local_batch, share_ends_s) and wants_restart:
+                    wants_restart = False
+                    self._time_restart()
+                if len(self._points()) >= _LEAST_POINTS and wants_all_reduces:
+                    wants_all_reduces = False
                     self._time_all_reduces()
-            self._time_all_reduces()
+            if wants_all_reduces:
+                self._time_all_reduces()
         finally:
-            self._group.close()
+            self._team.close()
 
     def is_short(self) -> bool:
         """Whether too few batches were tried to tell how step time grows with the batch."""
         return len(self._points()) < _LEAST_POINTS and bool(self._candidates())
 
     def _points(self) -> list[Point]:
-        return [point for point in self._journal.measurements.points if point.gpus == self._gpus]
+        points = self._journal.measurements.points
+        return [p for p in points if (p.gpus, p.nodes) == self._layout and not p.recorded_on]
 
     def _candidates(self) -> list[int]:
-        measurements = self._journal.measurements
         batches = self._settings.batch_sizes or self._ladder()
+        # More GPUs need more memory each under DDP, and less under FSDP.
         too_large = [
             failure.local_batch
-            for failure in measurements.failures
-            if failure.kind == "out_of_memory" and failure.gpus <= self._gpus
+            for failure in self._journal.measurements.failures
+            if failure.kind == "out_of_memory"
+            and (failure.gpus >= self._gpus if self._sharded else failure.gpus <= self._gpus)
         ]
         done = self._tried | {point.local_batch for point in self._points()}
         return sorted(b for b in set(batches) - done if all(b < limit for limit in too_large))
@@ -77,10 +93,17 @@ class Sweep:
     def _ladder(self) -> list[int]:
         """The batches that fewer GPUs ran, so that each point has one to compare with."""
         measurements = self._journal.measurements
+        limit = measurements.batch_limit
         earlier = {point.local_batch for point in measurements.points if point.gpus < self._gpus}
+        if self._sharded and earlier and limit:
+            earlier.add(2 * max(earlier))  # the shards are smaller here
         if len(earlier) >= _LEAST_POINTS:
             return sorted(earlier)
-        return ladder.batch_ladder(measurements.batch_limit, self._cuda)
+        is_text = measurements.setup and measurements.setup.workload.seq_len
+        least = 1 if is_text else ladder.SMALLEST_BATCH
+        if self._sharded and limit and not limit.fits:
+            limit = None
+        return ladder.batch_ladder(limit, self._cuda, least)
 
     def _next_batch(self, share_ends_s: float, budget_ends_s: float) -> int | None:
         candidates = self._candidates()
@@ -97,8 +120,8 @@ class Sweep:
 
     def _planned(self, batches: list[int]) -> int | None:
         """The most informative batch, or None once the fit is sure enough of them all."""
-        among = [Configuration(self._gpus, 1, batch) for batch in batches]
-        grid = [(gpus, 1, batch) for gpus in self._gpu_counts for batch in self._ladder()]
+        among = [Configuration(*self._layout, batch) for batch in batches]
+        grid = [(*layout, batch) for layout in self._layouts for batch in self._ladder()]
         planner = Planner(grid, self._journal.measurements.points)
         pick = planner.pick([where for where in among if planner.doubt(where) > _GOOD_ENOUGH])
         return pick.local_batch if pick else None
@@ -117,67 +140,91 @@ class Sweep:
         fair_s = (share_ends_s - time.monotonic()) / to_come - 2 * step_s  # less the warm-up
         return min(fair_s, max(_POINT_S, _POINT_STEPS * step_s))
 
-    def _time_point(self, local_batch: int, share_ends_s: float) -> None:
+    def _time_point(self, local_batch: int, share_ends_s: float) -> bool:
         self._subject = f"batch {local_batch}"
         try:
-            self._group.start()
+            self._team.start()
             request = TimePoint(local_batch, self._allowance_s(local_batch, share_ends_s))
-            point: Point = self._ask(request)
+            point = self._with_core_warning(self._team.ask(request))
+            if self._journal.measurements.parameters is None:
+                self._journal.update(**self._team.ask(Describe())._asdict())
         except WorkerError as error:
-            failure = Failure(
-                gpus=self._gpus, local_batch=local_batch, kind=error.kind, message=str(error)
-            )
+            self._stop_for_users_code(error)
+            kind, where = error.failure.kind, self._layout._asdict()
+            failure = Failure(**where, local_batch=local_batch, kind=kind, message=str(error))
             self._journal.add_failure(failure)
             self._observer.failed(failure)
-        else:
-            point = self._with_core_warning(point)
-            self._journal.add_point(point)
-            self._observer.measured(point)
-        self._tried.add(local_batch)
+            return False
+        finally:
+            self._tried.add(local_batch)
+        self._journal.add_point(point)
+        self._observer.measured(point)
+        return True
+
+    def _stop_for_users_code(self, error: WorkerError) -> None:
+        """Every other point would fail in the same way."""
+        if error.failure.traceback:
+            message = f"--model {self._settings.model} failed on {self._where()}, {self._subject}: "
+            raise UserCodeError(message + str(error), error.failure.traceback) from None
 
     def _with_core_warning(self, point: Point) -> Point:
-        threads, cores = self._gpus * self._setup.workload.threads, self._setup.hardware.cpu_cores
-        if threads <= cores:
+        threads = len(self._layout.ranks_on(0)) * self._settings.threads
+        if threads <= (cores := self._hardware.cpu_cores):
             return point
         warning = f"{threads} threads shared {cores} cores, which slows them. Use fewer --gpus."
         return point.model_copy(update={"warnings": (*point.warnings, warning)})
 
+    def _time_restart(self) -> None:
+        self._subject = "restart"
+        try:
+            restart = self._team.ask(TimeRestart(self._team.start_s))
+        except WorkerError as error:
+            self._observer.warning(
+                f"The cost of a restart could not be measured: {error}. "
+                "Give another --checkpoint-dir or a longer --timeout, or --no-restart-cost."
+            )
+        else:
+            self._journal.update(restarts=(*self._journal.measurements.restarts, restart))
+
     def _time_all_reduces(self) -> None:
-        gradient_bytes = self._journal.measurements.gradient_bytes
-        if self._gpus == 1 or not self._points() or gradient_bytes is None:
+        measurements = self._journal.measurements
+        if self._gpus == 1 or not self._points() or not measurements.gradient_bytes:
             return
-        done = {t.size_bytes for t in self._journal.measurements.all_reduce if t.gpus == self._gpus}
-        for size_bytes in ladder.message_sizes_bytes(gradient_bytes, self._cuda):
-            if size_bytes in done:
-                continue
+        done = {t.size_bytes for t in measurements.all_reduce if (t.gpus, t.nodes) == self._layout}
+        sizes_bytes = ladder.message_sizes_bytes(
+            measurements.gradient_bytes, self._cuda, sharded=self._sharded
+        )
+        for size_bytes in (size for size in sizes_bytes if size not in done):
             self._subject = f"all-reduce of {size_bytes / 1e6:.3g} MB"
             try:
-                self._journal.add_all_reduce(self._ask(TimeAllReduce(size_bytes)))
+                self._journal.add_all_reduce(self._team.ask(TimeAllReduce(size_bytes)))
             except WorkerError as error:
                 self._observer.warning(f"The {self._subject} failed: {error}")
                 return
 
     def _find_largest_batch(self, share_ends_s: float) -> None:
+        """On the fewest GPUs that hold any."""
         limit = self._journal.measurements.batch_limit or BatchLimit()
+        if (limit.gpus or self._gpus) != self._gpus:
+            if limit.fits or not self._sharded:
+                return
+            limit = BatchLimit()
         while (trial := ladder.next_trial(limit)) and time.monotonic() < share_ends_s:
             self._subject = f"does batch {trial} fit?"
             try:
-                self._ask(TryBatch(trial))
-                limit = BatchLimit(fits=trial, too_large=limit.too_large)
+                self._team.ask(TryBatch(trial))
+                limit = BatchLimit(fits=trial, too_large=limit.too_large, gpus=self._gpus)
             except WorkerError as error:
-                if error.kind != "out_of_memory":
+                if error.failure.kind != "out_of_memory":
+                    if not limit.fits:
+                        self._stop_for_users_code(error)
                     self._observer.warning(f"The search ended at batch {trial}: {error}")
                     return
-                limit = BatchLimit(fits=limit.fits, too_large=trial)
+                limit = BatchLimit(fits=limit.fits, too_large=trial, gpus=self._gpus)
             self._journal.update(batch_limit=limit)
 
-    def _ask(self, request: Request) -> Any:
-        answer = self._group.ask(request)
-        if self._journal.measurements.parameters is None and self._group.model_size:
-            parameters, gradient_bytes = self._group.model_size
-            self._journal.update(parameters=parameters, gradient_bytes=gradient_bytes)
-        return answer
+    def _where(self) -> str:
+        return device_count(self._gpus, self._hardware.device, self._layout.nodes)
 
     def _heard(self, activity: str) -> None:
-        workers = device_count(self._gpus, self._setup.hardware.device)
-        self._observer.working(f"{workers}, {self._subject}: {activity}")
+        self._observer.working(f"{self._where()}, {self._subject}: {activity}")

@@ -1,107 +1,133 @@
 """One rank's training loop: its batches, and a step of forward, backward and optimizer."""
 
-import gc
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
+from torch import Tensor
 
-from elastic.profiler import datasets, models
-from elastic.profiles.measurements import Workload
+from elastic.profiler.messages import Facts
+from elastic.profiler.recipe import Recipe
+from elastic.profiler.strategies import Ddp, Fsdp, local
+from elastic.profiles.measurements import Sharding, Workload
 
-Batch: TypeAlias = tuple[torch.Tensor, torch.Tensor]
-
-PREFETCH_BATCHES = 2
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Small, so that no architecture diverges: NaNs and denormals change the speed of arithmetic.
 _LEARNING_RATE = 1e-3
 
 
 class Trainer:
-    """A model under DistributedDataParallel, trained by SGD with momentum."""
-
-    def __init__(self, workload: Workload, source: datasets.Source, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, workload: Workload, device: torch.device) -> None:
+        self.recipe = recipe
+        self.sizes_seen: set[int] = set()
+        """The dimensions of the tensors in a point's first batch."""
         self._workload = workload
         self._device = device
-        self._layout = torch.channels_last if workload.channels_last else torch.contiguous_format
-        self._images = datasets.open_images(source, workload.image_size) if source.root else None
-        model = models.build_model(workload.model, workload.classes, workload.image_size)
-        self._model = model.to(device, memory_format=self._layout)  # type: ignore[call-overload]
-        self._ddp = DistributedDataParallel(self._model)
-        self._forward: Any = self._ddp
-        self.trainable = [weight for weight in model.parameters() if weight.requires_grad]
+        self._strategy = (Fsdp if workload.strategy == "fsdp" else Ddp)(recipe, workload, device)
+        self._model = self._strategy.model
+        self._trainable = [weight for weight in self._model.parameters() if weight.requires_grad]
+        self._forward: Any = None
         self._new_optimizer()
 
     def begin_point(self, *, compiled: bool) -> None:
-        """Give every rank the same state again: steps without synchronisation drift apart."""
-        for weight in self.trainable:
-            dist.broadcast(weight.detach(), src=0)
+        self._strategy.agree()
         self._new_optimizer()
-        self._forward = self._ddp
+        self._forward = self._strategy.wrapped
         if compiled:
             # After a few shapes the compiler would silently fall back to eager mode.
             torch.compiler.reset()
-            self._forward = torch.compile(self._ddp, dynamic=False)
+            self._forward = torch.compile(self._forward, dynamic=False)
 
     def recover(self) -> None:
-        """Start DDP anew after an error inside a step, which leaves its reducer half way."""
-        self._model.zero_grad()
-        del self._forward, self._ddp
+        """After running out of memory, which only DDP on one rank can come back from."""
+        assert isinstance(self._strategy, Ddp)
+        self._forward = None
         if self._workload.compile:
             torch.compiler.reset()
-        gc.collect()  # the old reducer's hooks go with it
-        self._ddp = self._forward = DistributedDataParallel(self._model)
+        self._strategy.recover()
 
-    def step(self, batch: Batch, *, sync: bool = True) -> None:
-        images, labels = batch
+    def step(self, batch: Any, *, sync: bool = True) -> None:
         precision = _AUTOCAST.get(self._workload.precision)
         self._optimizer.zero_grad()
-        with nullcontext() if sync else self._ddp.no_sync():
+        with nullcontext() if sync else self._strategy.without_communication():
             with torch.autocast(self._device.type, precision, enabled=precision is not None):
-                loss = models.loss_of(self._forward(images), labels)
+                loss = self.recipe.loss(self._forward, batch)
+            if not isinstance(loss, Tensor):
+                raise TypeError(f"Recipe's loss gave a {type(loss).__name__}, not a tensor")
             self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
         self._scaler.step(self._optimizer)
         self._scaler.update()
 
-    def checksum(self) -> int:
+    def checksum(self) -> int | None:
         """A sum over the weights' bits, equal on ranks whose weights are equal."""
-        return sum(int(weight.detach().view(torch.int32).sum()) for weight in self.trainable)
+        if isinstance(self._strategy, Fsdp):
+            return None
+        return sum(int(w.detach().float().view(torch.int32).sum()) for w in self._trainable)
 
-    def batches(self, local_batch: int) -> Iterator[Batch]:
-        """Endless batches on the device. Each rank draws its own."""
-        if self._images is None:
-            return self.random_batches(local_batch)
-        loaders, count = self._workload.loader_workers, len(self._images)
-        loader = DataLoader(
-            self._images,
-            batch_sampler=(torch.randint(count, [local_batch]).tolist() for _ in itertools.count()),
-            num_workers=loaders,
-            prefetch_factor=PREFETCH_BATCHES if loaders else None,
-            pin_memory=self._device.type == "cuda",
-        )
-        return (
-            (
-                images.to(self._device, non_blocking=True, memory_format=self._layout),
-                labels.to(self._device, non_blocking=True),
-            )
-            for images, labels in loader
+    def batches(self, local_batch: int, source: Callable[[int], Iterable[Any]]) -> Iterator[Any]:
+        """Endless, and on the device."""
+        self.sizes_seen = set()
+        while True:
+            is_empty = True
+            for batch in source(local_batch):
+                if is_empty:
+                    _each_tensor(batch, lambda tensor: self.sizes_seen.update(tensor.shape))
+                is_empty = False
+                yield _each_tensor(batch, self._moved)
+            if is_empty:
+                raise ValueError(f"Recipe's batches gave none of size {local_batch}")
+
+    def facts(self) -> Facts:
+        """Ask after a step, so that the optimizer has its state."""
+        gradient_bytes = _bytes_of(self._trainable)
+        sharding = None
+        if traffic_bytes := self._strategy.traffic_bytes:
+            state_bytes = gradient_bytes + _bytes_of(self._state())
+            sharding = Sharding(traffic_bytes=traffic_bytes, state_bytes=state_bytes)
+        return Facts(
+            parameters=sum(weight.numel() for weight in self._trainable),
+            gradient_bytes=gradient_bytes,
+            tokens_per_sample=self.recipe.tokens_per_sample,
+            epoch_samples=self.recipe.epoch_samples,
+            sharding=sharding,
         )
 
-    def random_batches(self, local_batch: int) -> Iterator[Batch]:
-        side = self._workload.image_size
-        shape = (local_batch, 3, side, side)
-        images = torch.empty(shape, device=self._device, memory_format=self._layout).normal_()
-        labels = torch.randint(self._workload.classes, [local_batch], device=self._device)
-        return itertools.repeat((images, labels))
+    def checkpoint(self) -> list[Tensor]:
+        """This rank's part of what a restart must carry over."""
+        return [local(tensor) for tensor in self._state()]
+
+    def _state(self) -> list[Tensor]:
+        held = (value for state in self._optimizer.state.values() for value in state.values())
+        tensors = (*self._model.parameters(), *self._model.buffers(), *held)
+        return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        is_image = self._workload.channels_last and tensor.ndim == 4
+        layout = torch.channels_last if is_image else torch.preserve_format
+        return tensor.to(self._device, non_blocking=True, memory_format=layout)
 
     def _new_optimizer(self) -> None:
-        self._optimizer = torch.optim.SGD(self.trainable, lr=_LEARNING_RATE, momentum=0.9)
+        if self.recipe.optimizer:
+            self._optimizer = self.recipe.optimizer(self._model)
+        else:
+            self._optimizer = torch.optim.SGD(self._trainable, lr=_LEARNING_RATE, momentum=0.9)
         # From the default scale, the first steps overflow and skip the optimizer.
         self._scaler = torch.amp.GradScaler(
             self._device.type, init_scale=256.0, enabled=self._workload.precision == "fp16"
         )
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _each_tensor(batch: Any, change: Callable[[Tensor], Any]) -> Any:
+    if isinstance(batch, Tensor):
+        return change(batch)
+    if isinstance(batch, Mapping):
+        return {key: _each_tensor(part, change) for key, part in batch.items()}
+    if isinstance(batch, list | tuple):
+        parts = [_each_tensor(part, change) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    return batch

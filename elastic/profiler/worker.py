@@ -1,14 +1,18 @@
 """A worker process: `python -m elastic.profiler.worker SOCKET_FD SCRATCH_FOLDER`."""
 
 import os
+import re
 import shutil
 import signal
 import sys
 import threading
 import traceback
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from elastic.profiler.messages import Done, Failed, Heartbeat, Start
+
+_OF_THE_NETWORK = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)?Error", re.I)
 
 
 def _end_with_parent(scratch: str) -> None:
@@ -18,34 +22,45 @@ def _end_with_parent(scratch: str) -> None:
     os.killpg(0, signal.SIGKILL)  # our own group, so that data loaders go too
 
 
-def _failure(error: Exception) -> Failed:
+def _failure(error: BaseException, start: Start) -> Failed:
     from elastic.profiler.devices import is_out_of_memory
+    from elastic.profiler.workloads.own import OwnCode, users_traceback
 
     lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
     # A data loader wraps its error in a traceback, whose last line is the cause.
-    summary = lines[-1] if "Original Traceback" in str(error) else lines[0]
-    return Failed("out_of_memory" if is_out_of_memory(error) else "crash", summary[:1000])
+    is_wrapped = "Original Traceback" in str(error) or isinstance(error, SyntaxError)
+    summary = (lines[-1] if is_wrapped else lines[0])[:1000]
+    if is_out_of_memory(error):
+        return Failed("out_of_memory", summary)
+    is_own = start.job.training and isinstance(start.job.training.blueprint, OwnCode)
+    if is_own and not _OF_THE_NETWORK.search(summary):
+        return Failed("crash", summary, traceback=users_traceback(error))
+    return Failed("crash", summary)
 
 
-def _serve(parent: Connection) -> None:
-    from elastic.profiler.rank import Rank  # only now: torch takes seconds to import
+def _serve(parent: Connection, start: Start) -> None:
+    from elastic.profiler.collective import Collective  # only now: torch takes seconds to import
+    from elastic.profiler.rank import Rank
 
-    start: Start = parent.recv()
-    rank = Rank(start, lambda activity: parent.send(Heartbeat(activity)))
-    parent.send(Done(rank.model_size()))
+    def heartbeat(activity: str) -> None:
+        parent.send(Heartbeat(activity))
+
+    training = start.job.training
+    rank = Rank(start, training, heartbeat) if training else Collective(start, heartbeat)
+    parent.send(Done(None))
     while True:
         request = parent.recv()
         try:
             parent.send(Done(rank.serve(request)))
             continue
         except Exception as error:
-            failure = _failure(error)
-            # With several ranks the others are now stuck in a collective.
-            if failure.kind != "out_of_memory" or start.ranks > 1:
+            failure = _failure(error, start)
+            if not (
+                failure.kind == "out_of_memory" and isinstance(rank, Rank) and rank.can_recover()
+            ):
                 raise
-        rank.device.release_memory()
-        rank.trainer.recover()
-        parent.send(Failed(failure.kind, failure.message, recovered=True))
+        rank.recover()  # out here, where the error no longer holds the step's tensors
+        parent.send(replace(failure, recovered=True))
 
 
 def main() -> None:
@@ -53,10 +68,11 @@ def main() -> None:
     lifeline = threading.Thread(target=_end_with_parent, args=[scratch], daemon=True)
     lifeline.start()
     parent = Connection(int(socket_fd))
+    start: Start = parent.recv()
     try:
-        _serve(parent)
-    except Exception as error:
-        parent.send(_failure(error))
+        _serve(parent, start)
+    except BaseException as error:  # a user's script may call sys.exit
+        parent.send(_failure(error, start))
     finally:
         lifeline.join()  # an exit would look to the parent like this rank being killed
 

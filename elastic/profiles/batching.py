@@ -1,7 +1,7 @@
 """How a global batch becomes passes on each GPU."""
 
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -10,40 +10,27 @@ from elastic.tables import Floats, Ints
 
 # (gpus, nodes, local batch) -> (step time, the part of it that communication adds), in seconds.
 StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]
+LocalRange: TypeAlias = tuple[int, Any]
+"""The least and the largest local batch. The second may be an array, by GPU count."""
 Counts = TypeVar("Counts", int, Ints)
 
 _SPREAD_BATCHES = 16
 _ONE_PASS_BATCHES = 16
 
 
-def split_batch(batch: Counts, gpus: Counts | int, max_local_batch: int) -> tuple[Counts, Counts]:
+def split_batch(batch: Counts, gpus: Counts | int, max_local_batch: Any) -> tuple[Counts, Counts]:
     """The samples of one pass on one GPU, and the fewest passes that fit in memory."""
     per_gpu = -(-batch // gpus)
     passes = -(-per_gpu // max_local_batch)
     return -(-per_gpu // passes), passes
 
 
-def iteration_s(step_s: Floats, sync_s: Floats, passes: Ints) -> Floats:
-    """Gradients are accumulated, so only the last pass communicates."""
-    return step_s + (passes - 1) * (step_s - sync_s)
+def iteration_s(step_s: Floats, sync_s: Floats, passes: Ints, *, sharded: bool) -> Floats:
+    """Gradients are accumulated, so only the last pass communicates. Under FSDP, each does."""
+    return passes * step_s if sharded else step_s + (passes - 1) * (step_s - sync_s)
 
 
-def throughput(
-    times: StepTimes,
-    local_range: tuple[int, int],
-    gpus: ArrayLike,
-    nodes: ArrayLike,
-    batch: ArrayLike,
-) -> Floats:
-    """Samples a second at a global batch. A local batch below the range is timed at its least."""
-    least, most = local_range
-    batches = np.asarray(batch, dtype=np.int64)
-    local_batch, passes = split_batch(batches, np.asarray(gpus, dtype=np.int64), most)
-    step_s, sync_s = times(gpus, nodes, np.maximum(local_batch, least))
-    return batches / iteration_s(step_s, sync_s, passes)
-
-
-def is_runnable(batch: Ints, gpus: Ints, local_range: tuple[int, int]) -> NDArray[np.bool_]:
+def is_runnable(batch: Ints, gpus: Ints, local_range: LocalRange) -> NDArray[np.bool_]:
     """Whether every GPU gets a sample, and the local batch stays within the range."""
     least, most = local_range
     return (split_batch(batch, gpus, most)[0] >= least) & (batch >= gpus)

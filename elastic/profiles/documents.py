@@ -47,8 +47,11 @@ class Document(Record):
             pass  # absent or damaged: there is nothing to lose
         else:
             self._checked(path, existing)
+        # Every version so far only adds fields, so an older document is a valid newest one.
+        version = type(self).model_fields["format_version"].default
+        text = self.model_copy(update={"format_version": version}).model_dump_json(indent=2)
         with atomic_writer(path) as stream:
-            stream.write(_NUMBER_LIST.sub(_one_line, self.model_dump_json(indent=2)) + "\n")
+            stream.write(_NUMBER_LIST.sub(_one_line, text) + "\n")
 
     @classmethod
     def _checked(cls, path: Path, content: Any) -> Any:

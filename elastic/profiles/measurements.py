@@ -11,6 +11,7 @@ MAX_GPUS = 1_000_000
 
 Device: TypeAlias = Literal["cuda", "cpu"]
 Precision: TypeAlias = Literal["fp32", "tf32", "bf16", "fp16"]
+Strategy: TypeAlias = Literal["ddp", "fsdp"]
 FailureKind: TypeAlias = Literal["out_of_memory", "crash", "hang"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
 
@@ -21,10 +22,14 @@ class Workload(Record):
     model: str
     dataset: str
     synthetic_data: bool
-    """Random tensors of the dataset's shape were timed, not its images."""
-    image_size: PositiveInt
-    classes: PositiveInt
-    epoch_samples: PositiveInt
+    """Random tensors of the dataset's shape were timed, not its samples."""
+    image_size: PositiveInt | None = None
+    classes: PositiveInt | None = None
+    epoch_samples: PositiveInt | None = None
+    seq_len: PositiveInt | None = None
+    definition_digest: str | None = None
+    """Of the user's file, or of a language model's configuration."""
+    strategy: Strategy = "ddp"
     precision: Precision
     channels_last: bool
     compile: bool
@@ -73,7 +78,10 @@ class Point(Record):
     data_time: NonNegativeFloat | None = None
     step_time_iqr: NonNegativeFloat | None = None
     samples_per_s: PositiveFloat | None = None
+    tokens_per_s: PositiveFloat | None = None
     device: Device | None = None
+    recorded_on: str | None = None
+    """The device's name, if the point comes from a `Recorder` in a user's own loop."""
     steady: bool | None = None
     weights_agree: bool | None = None
     peak_memory_bytes: int | None = None
@@ -136,25 +144,65 @@ class BatchLimit(Record):
 
     fits: int = 0
     too_large: int | None = None
+    gpus: Count | None = None
+    """Where it was searched for, which matters to a sharded model."""
+
+
+class Sharding(Record):
+    """What FSDP spreads over the GPUs, and what it costs to do so."""
+
+    traffic_bytes: PositiveFloat
+    """The all-reduce that would move as much as one pass's all-gathers and reduce-scatter do."""
+    state_bytes: PositiveFloat | None = None
+    """Weights, gradients and optimizer state, over all the GPUs."""
+
+    @classmethod
+    def usual(cls, gradient_bytes: float) -> Self:
+        """Two all-gathers and a reduce-scatter, each of them half an all-reduce."""
+        return cls(traffic_bytes=1.5 * gradient_bytes)
+
+
+class Restart(Record):
+    """The time that a job loses in moving to other GPUs."""
+
+    gpus: Count
+    nodes: Count = 1
+    checkpoint_s: NonNegativeFloat
+    start_s: NonNegativeFloat
+    """New processes, imports, the process group and the model."""
+    load_s: NonNegativeFloat
+    first_step_s: NonNegativeFloat
+    """What it takes beyond a steady step."""
+    checkpoint_bytes: int
+
+    @property
+    def total_s(self) -> float:
+        return self.checkpoint_s + self.start_s + self.load_s + self.first_step_s
 
 
 class Measurements(Document):
     """Timings of one workload on one kind of hardware. A CSV gives the points alone."""
 
     kind: Literal["measurements"] = "measurements"
-    format_version: int = 1
+    format_version: int = 2
     name: str = ""
     setup: Setup | None = None
     parameters: PositiveInt | None = None
     gradient_bytes: PositiveInt | None = None
+    tokens_per_sample: PositiveFloat | None = None
+    epoch_samples: PositiveInt | None = None
+    """As the user's own code gives it; a dataset's is in `setup`."""
+    sharding: Sharding | None = None
     batch_limit: BatchLimit | None = None
     points: tuple[Point, ...]
     failures: tuple[Failure, ...] = ()
     all_reduce: tuple[AllReduce, ...] = ()
+    restarts: tuple[Restart, ...] = ()
     assumptions: tuple[str, ...] = ()
     """What had to be assumed to read a table."""
 
 
-def device_count(count: int, device: str | None) -> str:
+def device_count(count: int, device: str | None, nodes: int = 1) -> str:
     """`2 GPUs`, or `2 CPU workers`: CPU timings are never shown as a GPU's."""
-    return f"{count} {'CPU worker' if device == 'cpu' else 'GPU'}{'' if count == 1 else 's'}"
+    kind = "CPU worker" if device == "cpu" else "GPU"
+    return f"{count} {kind}{'' if count == 1 else 's'}" + f" on {nodes} nodes" * (nodes > 1)

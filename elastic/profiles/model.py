@@ -63,6 +63,9 @@ class ScalingModel(Record):
         """Step time, and the compute time within it."""
         return self._surface(at).times_s(self._unknowns)
 
+    def network_s(self, at: Layout) -> Floats:
+        return self._surface(at).network_s(self._unknowns)
+
     def log_sigmas(self, at: Layout) -> tuple[Floats, Floats]:
         """Standard deviations of log step time: of the fitted curve, and of one run about it."""
         step = self.linearise(at)

@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
 from elastic.errors import InputError
-from elastic.profiles.batching import throughput
+from elastic.profiles.batching import LocalRange, StepTimes, iteration_s, split_batch
 from elastic.profiles.documents import Document, Record
 from elastic.profiles.equations import Layout
 from elastic.profiles.link import Link
-from elastic.profiles.measurements import Count, Device, Setup
+from elastic.profiles.measurements import Count, Device, Restart, Setup, Sharding
 from elastic.profiles.memory import MemoryModel
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
@@ -72,6 +72,17 @@ class Validation(Record):
         return self.mean_error > _POOR_ERROR
 
 
+class Bandwidth(Record):
+    """Bus bandwidth, as nccl-tests defines it, at the most GPUs measured on one node or several."""
+
+    gpus: Count
+    nodes: Count
+    fitted_gb_per_s: PositiveFloat
+    """What the fit infers from step times."""
+    timed_gb_per_s: PositiveFloat | None = None
+    """Of an all-reduce by itself, which the fit does not see."""
+
+
 @dataclass(frozen=True)
 class Prediction:
     """Arrays in the shape of the inputs. `low` to `high` is a 90% interval, in seconds."""
@@ -84,7 +95,7 @@ class Prediction:
 
 class Profile(Document):
     kind: Literal["profile"] = "profile"
-    format_version: int = 1
+    format_version: int = 2
     name: str
     source: str
     fitted_by: str
@@ -99,6 +110,15 @@ class Profile(Document):
     across_nodes: Link | None = None
     safe_batch: Count | None = None
     """The largest measured local batch below one that ran out of memory."""
+    min_gpus: Count = 1
+    """The model does not fit in fewer."""
+    sharding: Sharding | None = None
+    batch_limits: tuple[tuple[Count, Count], ...] = ()
+    """For a sharded model: from each GPU count on, the largest local batch known to fit."""
+    restart: Restart | None = None
+    tokens_per_sample: PositiveFloat | None = None
+    epoch_samples: Count | None = None
+    bandwidths: tuple[Bandwidth, ...] = ()
     memory: MemoryModel | None = None
     noise: NoiseTable | None = None
     model: ScalingModel
@@ -108,6 +128,13 @@ class Profile(Document):
     def local_range(self) -> tuple[int, int]:
         """The least and the largest local batch that were measured and fit in memory."""
         return self.coverage.min_local_batch, self.safe_batch or self.coverage.max_local_batch
+
+    def local_range_on(self, gpus: ArrayLike) -> LocalRange:
+        """The same for these GPU counts: sharded over more, a model leaves room for more."""
+        if not self.batch_limits:
+            return self.local_range
+        counts, limits = np.transpose(self.batch_limits)
+        return self.local_range[0], limits[np.searchsorted(counts[1:], gpus, side="right")]
 
     def step_time(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Floats:
         """Seconds for one step. The arguments broadcast."""
@@ -125,7 +152,17 @@ class Profile(Document):
 
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
         """Samples a second at a global batch, with gradient accumulation where it is needed."""
-        return throughput(self.step_and_sync_time, self.local_range, gpus, nodes, batch)
+        return self.throughput_by(self.step_and_sync_time, gpus, nodes, batch)
+
+    def throughput_by(
+        self, times: StepTimes, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike
+    ) -> Floats:
+        """The same from other step times. A local batch below the range is timed at its least."""
+        least, most = self.local_range_on(gpus)
+        batches = np.asarray(batch, dtype=np.int64)
+        local_batch, passes = split_batch(batches, np.asarray(gpus, dtype=np.int64), most)
+        step_s, sync_s = times(gpus, nodes, np.maximum(local_batch, least))
+        return batches / iteration_s(step_s, sync_s, passes, sharded=bool(self.sharding))
 
     def predict(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Prediction:
         """Step times with their intervals, and what each one rests on."""
@@ -148,16 +185,17 @@ class Profile(Document):
     def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
         """Split each row into what the fit can answer, and an assumed all-reduce with its doubt."""
         gpus, nodes = at.gpus, at.nodes
+        size_bytes = self.sharding.traffic_bytes if self.sharding else self.gradient_bytes
         assumed_s, doubt = np.zeros(len(gpus)), np.ones(len(gpus))
         if link := self.across_nodes:
             rows = nodes > 1
-            assumed_s[rows] = link.all_reduce_s(self.gradient_bytes, at.take(rows))
+            assumed_s[rows] = link.all_reduce_s(size_bytes, at.take(rows))
             doubt[rows] = link.doubt_at(at.take(rows))
             gpus, nodes = at.per_node, np.ones(len(gpus))
         if link := self.inside_node:
             rows = (gpus > 1) & (nodes == 1)
             node = Layout(gpus, nodes, at.local_batch).take(rows)
-            inside_s = link.all_reduce_s(self.gradient_bytes, node)
+            inside_s = link.all_reduce_s(size_bytes, node)
             if not self.across_nodes:
                 # One node is no slower than the measured pair of nodes.
                 apart_s, _ = self.model.times_s(node._replace(nodes=2 * node.nodes))

@@ -11,6 +11,7 @@ from elastic.profiles.profile import Profile
 DEFAULT_DIRECTORY = Path("profiles")
 _BUNDLED = Path(__file__).parent / "bundled"
 _MEASUREMENTS = ".measurements"
+_NOISE = ".noise.csv"
 _LONGEST_NAME_BYTES = 200
 
 
@@ -68,6 +69,9 @@ class ProfileStore:
     def measurements_path(self, name: str) -> Path:
         return self.directory / f"{_checked(name)}{_MEASUREMENTS}.json"
 
+    def noise_path(self, name: str) -> Path:
+        return self.directory / f"{_checked(name)}{_NOISE}"
+
     def measurement_files(self) -> list[Path]:
         return sorted(
             path
@@ -96,6 +100,12 @@ class RememberingStore(ProfileStore):
 def name_of(measurements: Path) -> str:
     """A measurement file's stem, less any `.measurements`."""
     return measurements.stem.removesuffix(_MEASUREMENTS)
+
+
+def noise_beside(measurements: Path) -> Path | None:
+    """The noise table that a `Recorder` wrote along with these measurements, if there is one."""
+    path = measurements.with_name(name_of(measurements) + _NOISE)
+    return path if path.is_file() else None
 
 
 def _names(folder: Path) -> list[str]:

@@ -67,6 +67,12 @@ class Surface:
         """Step time and compute time."""
         return self._times_s(unknowns[:COEFFICIENTS], *self._corrections(unknowns))
 
+    def network_s(self, unknowns: Floats) -> Floats:
+        """All of the communication's time, hidden or not."""
+        c = equations.to_coefficients(unknowns[:COEFFICIENTS])
+        time_s: Floats = equations.network_s(c, self._at) * np.exp(self._corrections(unknowns)[1])
+        return time_s
+
     def linearise(self, unknowns: Floats) -> tuple[Linearised, Linearised]:
         """Log step time and log compute time, differentiated in one broadcast evaluation."""
         base = np.r_[unknowns[:COEFFICIENTS], 0.0, 0.0]

@@ -61,13 +61,14 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
         ],
     )
     costs = Grid(
-        [heading, "time", "cost", "energy, kWh"],
+        [heading, "time", "cost", "energy, kWh", "tokens/s"],
         [
             [
                 count,
                 _with_interval(c.time_s, long_time),
                 _with_interval(c.cost, figure),
                 _with_interval(c.energy_kwh, figure),
+                figure(c.tokens_per_s),
             ]
             for count, c in rows
         ],

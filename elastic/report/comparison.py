@@ -7,7 +7,14 @@ from elastic.compare.comparison import change_of
 from elastic.report import terminal
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, long_time, percent
-from elastic.report.verdict import TARGET_NAMES, mix_name, reality_check, setting_of, verdict
+from elastic.report.verdict import (
+    TARGET_NAMES,
+    mix_name,
+    reality_check,
+    restart_name,
+    setting_of,
+    verdict,
+)
 
 _ROWS: list[tuple[str, str, Callable[[float | None], str]]] = [
     ("Completion time, average", "avg_jct_s", long_time),
@@ -97,7 +104,7 @@ def scenario_name(found: Comparison, scenario: Scenario) -> str:
             scenario.elastic_share != central.elastic_share
         ),
         mix_name(scenario.mix): scenario.mix != central.mix,
-        f"restarts of {scenario.restart_delay_s:g} s": (
+        restart_name(scenario.restart_delay_s): (
             scenario.restart_delay_s != central.restart_delay_s
         ),
     }

@@ -2,8 +2,16 @@
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from elastic.profiler import Observer
-from elastic.profiles.measurements import Device, Failure, Measurements, Point, Setup, device_count
+from elastic.profiler.observer import Observer
+from elastic.profiles.measurements import (
+    Device,
+    Failure,
+    Measurements,
+    Point,
+    Restart,
+    Setup,
+    device_count,
+)
 from elastic.report import terminal
 from elastic.report.units import figure, percent, short_time, size
 
@@ -40,8 +48,9 @@ class ProgressDisplay(Observer):
 
     def measured(self, point: Point) -> None:
         self._saved += 1
-        speed = f"{short_time(point.step_time)} a step, {figure(point.samples_per_s)} samples/s"
-        self._tell(f"{self._where(point)}: {speed}")
+        unit = "tokens/s" if point.tokens_per_s else "samples/s"
+        speed = f"{figure(point.tokens_per_s or point.samples_per_s)} {unit}"
+        self._tell(f"{self._where(point)}: {short_time(point.step_time)} a step, {speed}")
         for warning in point.warnings:
             self.warning(f"{self._where(point)}: {warning}")
 
@@ -55,17 +64,35 @@ class ProgressDisplay(Observer):
         terminal.tell(text, screen=self.live.console)
 
     def _where(self, at: Point | Failure) -> str:
-        return f"{device_count(at.gpus, self._device)}, batch {at.local_batch}"
+        return f"{device_count(at.gpus, self._device, at.nodes)}, batch {at.local_batch}"
 
 
 def describe(setup: Setup) -> str:
     workload, hardware = setup.workload, setup.hardware
     data = f"synthetic {workload.dataset}" if workload.synthetic_data else workload.dataset
     where = f"CPU ({hardware.device_name})" if hardware.device == "cpu" else hardware.device_name
-    compiled = ", compiled" if workload.compile else ""
+    details = (
+        workload.image_size and f"{workload.image_size} px",
+        workload.seq_len and f"{workload.seq_len} tokens",
+        workload.precision,
+        workload.compile and "compiled",
+        workload.strategy == "fsdp" and "FSDP",
+    )
+    return f"{workload.model} on {data} ({', '.join(str(d) for d in details if d)}), on {where}"
+
+
+def restart_in_words(restart: Restart, device: str | None) -> str:
+    parts = {
+        f"save {size(restart.checkpoint_bytes)}": restart.checkpoint_s,
+        "start": restart.start_s,
+        "load": restart.load_s,
+        "warm up": restart.first_step_s,
+    }
     return (
-        f"{workload.model} on {data} ({workload.image_size} px, {workload.precision}{compiled}), "
-        f"on {where}"
+        f"A restart on {device_count(restart.gpus, device, restart.nodes)} took "
+        f"{short_time(restart.total_s)}: "
+        + ", ".join(f"{short_time(time_s)} to {part}" for part, time_s in parts.items())
+        + "."
     )
 
 
@@ -73,17 +100,31 @@ def print_measurements(measurements: Measurements) -> None:
     setup = measurements.setup
     device = setup.hardware.device if setup else None
     workers = "CPU\nworkers" if device == "cpu" else "GPUs"
+    is_spread = any(point.nodes > 1 for point in measurements.points)
     if setup:
         terminal.say(f"Measured: {describe(setup)}", "bold")
     terminal.print_table(
-        [workers, "local\nbatch", "step", "IQR", "samples/s", "compute", "comm.", "data"],
+        [
+            workers,
+            "nodes",
+            "local\nbatch",
+            "step",
+            "IQR",
+            "samples/s",
+            "tokens/s",
+            "compute",
+            "comm.",
+            "data",
+        ],
         (
             [
                 str(p.gpus),
+                str(p.nodes) * is_spread,
                 str(p.local_batch),
                 short_time(p.step_time) + ("*" if p.steady is False else ""),
                 _share(p.step_time_iqr, p),
                 figure(p.samples_per_s),
+                figure(p.tokens_per_s),
                 *(_share(part_s, p) for part_s in (p.compute_time, p.sync_time, p.data_time)),
             ]
             for p in measurements.points
@@ -93,10 +134,19 @@ def print_measurements(measurements: Measurements) -> None:
         terminal.say("* Its time ran out before the median was steady to 1%.")
     if device == "cuda":
         terminal.print_table(
-            [workers, "local\nbatch", "peak memory", "power, W", "J a step", "utilisation"],
+            [
+                workers,
+                "nodes",
+                "local\nbatch",
+                "peak memory",
+                "power, W",
+                "J a step",
+                "utilisation",
+            ],
             (
                 [
                     str(p.gpus),
+                    str(p.nodes) * is_spread,
                     str(p.local_batch),
                     size(p.peak_memory_bytes),
                     figure(p.power_w),
@@ -108,26 +158,31 @@ def print_measurements(measurements: Measurements) -> None:
         )
     if measurements.all_reduce:
         terminal.print_table(
-            [workers, "all-reduce of", "time", "algbw, GB/s", "busbw, GB/s"],
+            [workers, "nodes", "all-reduce of", "time", "algbw, GB/s", "busbw, GB/s"],
             (
                 [
                     str(t.gpus),
+                    str(t.nodes) * is_spread,
                     ("gradients, " * (t.size_bytes == measurements.gradient_bytes))
                     + size(t.size_bytes),
                     short_time(t.time_s),
                     figure(t.algbw_gb_per_s),
                     figure(t.busbw_gb_per_s),
                 ]
-                for t in sorted(measurements.all_reduce, key=lambda t: (t.gpus, t.size_bytes))
+                for t in sorted(
+                    measurements.all_reduce, key=lambda t: (t.gpus, t.nodes, t.size_bytes)
+                )
             ),
         )
+    for restart in measurements.restarts:
+        terminal.say(restart_in_words(restart, device))
     if limit := measurements.batch_limit:
         beyond = f"{limit.too_large} does not" if limit.too_large else "no larger one was tried"
         terminal.say(f"Largest local batch found to fit: {limit.fits} ({beyond}).")
     terminal.print_notes(
         "Failed:",
         (
-            f"{device_count(f.gpus, device)}, batch {f.local_batch}: {_cause(f)}"
+            f"{device_count(f.gpus, device, f.nodes)}, batch {f.local_batch}: {_cause(f)}"
             for f in measurements.failures
         ),
     )

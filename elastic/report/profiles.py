@@ -7,8 +7,8 @@ import numpy as np
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import Profile, layout_of
 from elastic.report import terminal
-from elastic.report.measurements import describe
-from elastic.report.units import percent, short_time, size
+from elastic.report.measurements import describe, restart_in_words
+from elastic.report.units import figure, percent, short_time, size
 
 _ROWS_SHOWN = 30
 
@@ -105,12 +105,39 @@ def print_fit(profile: Profile) -> None:
 
 
 def _print_other_models(profile: Profile) -> None:
+    least = device_count(profile.min_gpus, profile.device)
+    if sharding := profile.sharding:
+        state = f" shards {size(sharding.state_bytes)} of state, and" * bool(sharding.state_bytes)
+        terminal.say(
+            f"FSDP{state} moves as much in each pass as an all-reduce of "
+            f"{size(sharding.traffic_bytes)}."
+        )
+    if profile.min_gpus > 1:
+        terminal.say(f"The model needs at least {least}.")
     if memory := profile.memory:
         fixed, each = size(memory.fixed_bytes), size(memory.sample_bytes)
-        largest = memory.largest_batch()
-        limit = f"; the largest local batch is predicted to be {largest:,}" if largest else ""
+        fixed += f" + {size(memory.sharded_bytes)} / GPUs" * bool(memory.sharded_bytes)
+        largest = memory.largest_batch(profile.min_gpus)
+        limit = (
+            f"; the largest local batch on {least} is predicted to be {largest:,}"
+            if largest
+            else ""
+        )
         terminal.say(f"Peak memory: {fixed} + {each} a sample{limit}.")
-    if (noise := profile.noise) and noise.max_batch > noise.base_batch:
+    for found in profile.bandwidths:
+        timed = (
+            f"; an all-reduce alone got {found.timed_gb_per_s:.3g}" if found.timed_gb_per_s else ""
+        )
+        terminal.say(
+            f"Bus bandwidth, {device_count(found.gpus, profile.device, found.nodes)}: "
+            f"{found.fitted_gb_per_s:.3g} GB/s is fitted from the steps{timed}."
+        )
+    if profile.restart:
+        terminal.say(restart_in_words(profile.restart, profile.device))
+    if (noise := profile.noise) and noise.max_batch == noise.base_batch:
+        scales = (f"{phase.scales[0]:,.0f}" for phase in (noise.phases[0], noise.phases[-1]))
+        terminal.say("Gradient noise scale: {} at the start, and {} at the end.".format(*scales))
+    elif noise:
         worth = 1 / float(noise.phase_costs(noise.max_batch).sum())
         terminal.say(
             f"Statistical efficiency: a sample at batch {noise.max_batch:,} is worth "
@@ -127,6 +154,7 @@ def _print_other_models(profile: Profile) -> None:
 
 def summary(profile: Profile) -> dict[str, Any]:
     fields = {"name", "source", "device", "coverage", "validation", "assumptions"}
+    fields |= {"min_gpus", "sharding", "restart", "bandwidths", "tokens_per_sample"}
     return profile.model_dump(
         mode="json", include=fields | {"memory", "inside_node", "across_nodes"}
     )
@@ -134,12 +162,21 @@ def summary(profile: Profile) -> dict[str, Any]:
 
 def print_predictions(profile: Profile, rows: list[dict[str, Any]]) -> None:
     terminal.print_table(
-        [devices_heading(profile.device), "nodes", "local batch", "step", "90% interval", "basis"],
+        [
+            devices_heading(profile.device),
+            "nodes",
+            "local batch",
+            "step",
+            "90% interval",
+            "tokens/s",
+            "basis",
+        ],
         (
             [
                 *(str(row[name]) for name in ("gpus", "nodes", "local_batch")),
                 short_time(row["step_time"]),
                 f"{short_time(row['low'])} to {short_time(row['high'])}",
+                figure(row.get("tokens_per_s")),
                 row["basis"],
             ]
             for row in rows

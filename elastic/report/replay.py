@@ -43,9 +43,15 @@ def print_outcome(outcome: Outcome) -> None:
 
 
 def setting_of(outcome: Outcome) -> str:
+    delay = f"a restart delay of {outcome.restart_delay_s:g} s"
+    if measured := outcome.restart_delay_s_by_profile:
+        others = f", or else {outcome.restart_delay_s:g} s" * (
+            len(measured) < len(outcome.jobs_by_profile)
+        )
+        delay = f"the restart delays that the profiles measured{others}"
     return (
         f"Simulated: {outcome.policy} on {outcome.gpus:,} GPUs, {outcome.gpus_per_node} a node, "
-        f"with a restart delay of {outcome.restart_delay_s:g} s"
+        f"with {delay}"
     )
 
 

@@ -80,8 +80,12 @@ def reality_check(found: Comparison) -> list[str]:
 def in_words(scenario: Scenario) -> str:
     return (
         f"{percent(scenario.elastic_share, 0)} of jobs elastic, "
-        f"{mix_name(scenario.mix)}, restarts of {scenario.restart_delay_s:g} s"
+        f"{mix_name(scenario.mix)}, {restart_name(scenario.restart_delay_s)}"
     )
+
+
+def restart_name(delay_s: float | None) -> str:
+    return "restarts as measured" if delay_s is None else f"restarts of {delay_s:g} s"
 
 
 def mix_name(mix: str) -> str:

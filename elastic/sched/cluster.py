@@ -36,6 +36,7 @@ class Cluster:
         self.gpus = gpus
         self.gpus_per_node = gpus_per_node
         self.restart_delay_s = restart_delay_s
+        """Of a job with no measured one. See `Job.restart_delay_s`."""
         self.interval_s = interval_s
         self.admission = admission
         self.now_s = 0.0

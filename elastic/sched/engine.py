@@ -62,7 +62,7 @@ class Engine:
         self._on_decision = on_decision
         self._on_progress = on_progress
         self._now_s = -math.inf
-        self._progress = Progress(workload, restart_delay_s)
+        self._progress = Progress(workload)
         self._cluster = Cluster(
             gpus=gpus,
             gpus_per_node=gpus_per_node,
@@ -143,9 +143,12 @@ class Engine:
         ):
             if self._on_progress and not index % _REPORT_EVERY_JOBS:
                 self._on_progress(index, len(rows))
-            job_id, user = trace.job_id[row], trace.user[row]
-            job = Job(index, job_id, user, submit_s, deadline_s, pace.request, pace.scalings[0])
-            yield submit_s, job
+            job_id, user, delay_s = trace.job_id[row], trace.user[row], pace.restart_delay_s
+            request, scaling = pace.request, pace.scalings[0]
+            yield (
+                submit_s,
+                Job(index, job_id, user, submit_s, deadline_s, request, scaling, delay_s),
+            )
         yield math.inf, None
 
     def _finish(self, job: Job, finish_s: float) -> None:
@@ -186,7 +189,7 @@ class Engine:
         cluster._before.clear()
 
     def _decision(self, job: Job, now_s: float) -> Decision:
-        most = self._progress.paces[job._index].local_range[1]
+        most = int(self._progress.paces[job._index].profile.local_range_on(job._gpus)[1])
         local_batch = split_batch(job._batch, job._gpus, most)[0] if job._gpus else 0
         return Decision(now_s, job._job_id, job._placement, job._batch, local_batch, job._reason)
 

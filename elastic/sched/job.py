@@ -25,6 +25,7 @@ class Job:
         "_placement",
         "_reason",
         "_request",
+        "_restart_delay_s",
         "_scaling",
         "_submit_s",
         "_user",
@@ -38,6 +39,8 @@ class Job:
     deadline_s: float | None = _read_only("_deadline_s")
     request: Request = _read_only("_request")
     scaling: Scaling = _read_only("_scaling")
+    restart_delay_s: float = _read_only("_restart_delay_s")
+    """What a new placement costs this job."""
     gpus: int = _read_only("_gpus")
     """Held now; 0 while it waits."""
     batch: int = _read_only("_batch")
@@ -54,6 +57,7 @@ class Job:
         deadline_s: float | None,
         request: Request,
         scaling: Scaling,
+        restart_delay_s: float = 0.0,
     ) -> None:
         self._index = index
         self._job_id = job_id
@@ -62,6 +66,7 @@ class Job:
         self._deadline_s = deadline_s
         self._request = request
         self._scaling = scaling
+        self._restart_delay_s = restart_delay_s
         self._gpus = 0
         self._batch = request.batch
         self._placement: Placement = ()

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from elastic.profiles import batching
 from elastic.profiles.profile import Profile
 from elastic.sched.scaling import Request, Scaling, Throughputs
 from elastic.sched.truth import TruthTable
@@ -33,11 +32,17 @@ class Pace:
     """The real speeds of all the jobs with one request, and what policies are told of them."""
 
     def __init__(
-        self, request: Request, profile: Profile, truth: TruthTable | None, gpus_per_node: int
+        self,
+        request: Request,
+        profile: Profile,
+        truth: TruthTable | None,
+        gpus_per_node: int,
+        restart_delay_s: float,
     ) -> None:
         self.request = request
         self.noise = noise = profile.noise
-        self.local_range = profile.local_range
+        self.restart_delay_s = restart_delay_s
+        self.profile = profile
         self._truth = truth
         self._predicted = predicted = Throughputs(request, profile, gpus_per_node)
         self.scalings = (
@@ -81,7 +86,7 @@ class Pace:
         if self._truth is None:
             return self._predicted.at(gpus, nodes, batch)
         times = self._truth.step_and_sync_time
-        return float(batching.throughput(times, self.local_range, gpus, nodes, batch))
+        return float(self.profile.throughput_by(times, gpus, nodes, batch))
 
 
 def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:

@@ -20,8 +20,7 @@ _Stint: TypeAlias = tuple[float, int, Job, int, float, float]
 
 
 class Progress:
-    def __init__(self, workload: Workload, restart_delay_s: float) -> None:
-        self._restart_delay_s = restart_delay_s
+    def __init__(self, workload: Workload) -> None:
         self.paces: list[Pace] = [workload.paces[at] for at in workload.pace_of_job.tolist()]
         self._length_s: list[float] = workload.length_s.tolist()
         has_duration = workload.trace.duration[workload.rows] >= 0
@@ -35,7 +34,7 @@ class Progress:
 
     def change(self, job: Job, now_s: float, moved: bool) -> None:
         """The job now has another placement (or none), or only another batch."""
-        resume_s = now_s + self._restart_delay_s
+        resume_s = now_s + job._restart_delay_s
         if job in self._stints:
             self._done[job] = self._share_done(job, now_s)
             *_, old_resume_s, _ = self._stints.pop(job)

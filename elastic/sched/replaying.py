@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
@@ -20,7 +20,7 @@ from elastic.sched.outcome import JobResults, Metrics, measure
 from elastic.sched.policies import load_policy
 from elastic.sched.policy import Policy
 from elastic.sched.timeline import Timeline, timeline_of
-from elastic.sched.workload import Workload, prepare
+from elastic.sched.workload import USUAL_RESTART_S, Workload, prepare
 from elastic.tables import Floats
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.trace import Trace
@@ -35,6 +35,7 @@ class Outcome:
     gpus: int
     gpus_per_node: int
     restart_delay_s: float
+    """Of the jobs that are not in `restart_delay_s_by_profile`."""
     interval_s: float
     admission: Admission
     seed: int
@@ -46,6 +47,7 @@ class Outcome:
     warnings: list[str]
     elastic_share: float = 1.0
     mix: str = "even"
+    restart_delay_s_by_profile: dict[str, float] = field(default_factory=dict)
     timeline: Timeline | None = None
     """Only if the replay was asked for one."""
 
@@ -61,7 +63,7 @@ def replay(
     *,
     gpus: int | None = None,
     gpus_per_node: int = 8,
-    restart_delay_s: float = 30.0,
+    restart_delay_s: float | None = None,
     interval_s: float = 0.0,
     admission: Admission = "queue",
     elastic_share: float = 1.0,
@@ -75,6 +77,7 @@ def replay(
 ) -> Outcome:
     """Simulate a cluster. With no `gpus`, its size is chosen from the trace's demand.
 
+    With no `restart_delay_s`, a job's is the one measured in its profile, or else 30 s.
     `on_progress` is told now and then how many jobs have arrived, and how many there are.
     """
     check_setting(gpus, gpus_per_node, restart_delay_s, interval_s, admission, elastic_share, seed)
@@ -94,11 +97,11 @@ def replay(
             "as they asked, though a policy may pause them."
         )
     truth = Path(truth) if truth else None
-    workload = prepare(trace, assignment, gpus, gpus_per_node, truth, is_rigid)
+    workload = prepare(trace, assignment, gpus, gpus_per_node, truth, is_rigid, restart_delay_s)
     setting: dict[str, Any] = {
         "gpus": gpus,
         "gpus_per_node": gpus_per_node,
-        "restart_delay_s": restart_delay_s,
+        "restart_delay_s": USUAL_RESTART_S if restart_delay_s is None else restart_delay_s,
         "interval_s": interval_s,
         "admission": admission,
     }
@@ -113,6 +116,16 @@ def replay(
     engine.run()
 
     jobs = _results(workload, engine)
+    measured_s = {
+        profile.name: profile.restart.total_s
+        for profile in assignment.profiles
+        if profile.restart and restart_delay_s is None
+    }
+    if measured_s:
+        each = ", ".join(f"{name} {delay_s:.3g} s" for name, delay_s in measured_s.items())
+        assumptions.append(
+            f"A restart takes as long as its profile measured (--restart-delay): {each}."
+        )
     counts = np.bincount(assignment.of_job[workload.rows], minlength=len(assignment.profiles))
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
@@ -129,6 +142,7 @@ def replay(
         warnings=[*trace.warnings, *assignment.warnings],
         elastic_share=elastic_share,
         mix=mix,
+        restart_delay_s_by_profile=measured_s,
         timeline=timeline_of(jobs, workload.rows, engine.holdings) if engine.holdings else None,
     )
 
@@ -136,7 +150,7 @@ def replay(
 def check_setting(
     gpus: int | None,
     gpus_per_node: int,
-    delay_s: float,
+    delay_s: float | None,
     interval_s: float,
     admission: str,
     elastic_share: float,
@@ -145,7 +159,7 @@ def check_setting(
     for option, count in (("--gpus", gpus), ("--gpus-per-node", gpus_per_node)):
         if count is not None and not 1 <= count <= MAX_GPUS:
             raise InputError(f"{option} must be from 1 to {MAX_GPUS:,}, not {count}.")
-    for option, time_s in (("--restart-delay", delay_s), ("--interval", interval_s)):
+    for option, time_s in (("--restart-delay", delay_s or 0), ("--interval", interval_s)):
         if not 0 <= time_s <= _MOST_DELAY_S:
             raise InputError(f"{option} must be from 0 to {_MOST_DELAY_S:.0e} s, not {time_s:g}.")
     if 0 < interval_s < _LEAST_INTERVAL_S:

@@ -44,6 +44,7 @@ class Throughputs:
         self._gpus_per_node = gpus_per_node
         # With the noise table, a job's noise scale would tell how far along the job is.
         self._profile = profile.model_copy(update={"noise": None})
+        self.local_range_on = self._profile.local_range_on
         self._exact: dict[tuple[int, int, int], float] = {}
         self._menus: dict[Layouts, tuple[Ints, Floats]] = {}
 
@@ -61,7 +62,7 @@ class Throughputs:
             batches = batching.candidate_batches(gpus[:, 0], batch_range, self.local_range)
             if request.min_batch < request.max_batch:
                 batches = np.hstack([batches, np.full_like(gpus, request.batch)])
-            allowed = batching.is_runnable(batches, gpus, self.local_range)
+            allowed = batching.is_runnable(batches, gpus, self.local_range_on(gpus))
             allowed |= (gpus == request.gpus) & (batches == request.batch)
             rates = self._profile.throughput(gpus, nodes, batches)
             self._menus[layouts] = batches, allowed * rates
@@ -96,8 +97,8 @@ class Scaling:
         request = self._throughputs.request
         if gpus == request.gpus and batch == request.batch:
             return True
-        least, most = self._throughputs.local_range
-        return (
+        least, most = self._throughputs.local_range_on(gpus)
+        return bool(
             request.min_gpus <= gpus <= min(request.max_gpus, batch)
             and request.min_batch <= batch <= request.max_batch
             and batching.split_batch(batch, gpus, most)[0] >= least

@@ -15,6 +15,8 @@ from elastic.traces.assignment import Assignment
 from elastic.traces.clock import MAX_TIME_S
 from elastic.traces.trace import Trace
 
+USUAL_RESTART_S = 30.0
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -41,6 +43,7 @@ def prepare(
     gpus_per_node: int,
     truth: Path | None = None,
     is_rigid: Bools | None = None,
+    restart_delay_s: float | None = None,
 ) -> Workload:
     """`is_rigid` marks the rows that may run only as they asked, whatever their ranges."""
     rows = np.flatnonzero(trace.runs_on(gpus))
@@ -62,8 +65,15 @@ def prepare(
     profiles = assignment.profiles
     used = {key[0] for key in places}
     tables = {at: TruthTable.named(truth, profiles[at].name) for at in used} if truth else {}
+    delays_s = [restart_delay_of(profile, restart_delay_s) for profile in profiles]
     paces = [
-        Pace(_complete(profiles[at], gpus, *asked), profiles[at], tables.get(at), gpus_per_node)
+        Pace(
+            _complete(profiles[at], gpus, *asked),
+            profiles[at],
+            tables.get(at),
+            gpus_per_node,
+            delays_s[at],
+        )
         for at, *asked in places
     ]
     sample_s = np.array([pace.requested_sample_s for pace in paces])[pace_of_job]
@@ -75,6 +85,12 @@ def prepare(
             "the job would run for thousands of years. Correct it."
         )
     return Workload(trace, rows, paces, pace_of_job, length_s)
+
+
+def restart_delay_of(profile: Profile, given_s: float | None) -> float:
+    if given_s is not None:
+        return given_s
+    return profile.restart.total_s if profile.restart else USUAL_RESTART_S
 
 
 def _complete(
@@ -89,7 +105,7 @@ def _complete(
     is_rigid: int,
 ) -> Request:
     """Fill in the zeros, which are what the trace does not say."""
-    least_local, most_local = profile.local_range
+    least_local, most_local = map(int, profile.local_range_on(gpus))
     if not batch:
         batch = max(min_batch, min(gpus * most_local, max_batch or gpus * most_local))
     if is_rigid:
@@ -101,7 +117,7 @@ def _complete(
         profile=profile.name,
         gpus=gpus,
         batch=batch,
-        min_gpus=min_gpus or 1,
+        min_gpus=max(min_gpus, profile.min_gpus),
         max_gpus=max(gpus, min(max_gpus or cluster_gpus, cluster_gpus, usable_gpus)),
         min_batch=min_batch or batch,
         max_batch=max_batch,

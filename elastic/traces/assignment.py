@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from functools import cache
 from itertools import compress
 
 import numpy as np
@@ -51,7 +52,9 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
 
     places: dict[str, int] = {}
     of_job, drawn = [], 0
-    for name, model, draw, runs in zip(trace.profile, trace.model, draws, replayed, strict=True):
+    load, misfits = cache(store.load), 0
+    rows = zip(trace.profile, trace.model, trace.gpus.tolist(), draws, replayed, strict=True)
+    for row, (name, model, gpus, draw, runs) in enumerate(rows):
         if not runs:
             of_job.append(0)
             continue
@@ -61,6 +64,15 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
             chosen = matched.get(model) or stand_ins[model]
         else:
             chosen, drawn = pool[draw], drawn + 1
+        if gpus < load(chosen).min_gpus:
+            if name:
+                raise InputError(
+                    f"{trace.source}, line {trace.lines[row]}: the job asks for {gpus} GPUs, and "
+                    f"{chosen} does not fit in fewer than {load(chosen).min_gpus}. "
+                    "Correct its gpus or its profile."
+                )
+            fitting = [one for one in pool if load(one).min_gpus <= gpus] or bundled
+            chosen, misfits = fitting[row % len(fitting)], misfits + 1
         of_job.append(places.setdefault(chosen, len(places)))
 
     assumptions, warnings = [], []
@@ -68,6 +80,11 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
         assumptions.append(
             f"No profile is named for {job_count(drawn)}. Each is assumed to scale like one drawn "
             f"evenly (seed {seed}) from {whose}: {', '.join(pool)}."
+        )
+    if misfits:
+        assumptions.append(
+            f"For {job_count(misfits)}, that profile needs more GPUs than the job ran on, so one "
+            "that fits stands in."
         )
     if stand_ins:
         pairs = [f"{model} like {name}" for model, name in stand_ins.items()]
@@ -78,7 +95,7 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
             f"so one is assumed: {', '.join(list(stand_ins)[:_NAMES_SHOWN])}{more}. "
             "Map it to a profile with --model NAME=PROFILE, or fit one under its name."
         )
-    profiles = [store.load(name) for name in places]
+    profiles = list(map(load, places))
     is_drawn = bool(drawn) or not all(lookalikes.values())
     return Assignment(profiles, np.array(of_job), assumptions, warnings, is_drawn)
 

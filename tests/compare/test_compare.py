@@ -208,7 +208,7 @@ def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles
         (["--policies", "gredy"], "Did you mean greedy"),
         (["--policies", "backfill"], "nothing to compare"),
         (["--elastic-share", "1,50"], "from 0 to 1"),
-        (["--restart-delay", "soon"], "not a list of numbers"),
+        (["--restart-delay", "soon"], "not a time"),
         (["--mix", "even,bset"], "--mix takes"),
         (["--seeds", "0"], "at least 1"),
         (["--seeds", "1000000"], "over the limit"),

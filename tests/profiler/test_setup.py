@@ -9,9 +9,10 @@ import torch
 import torchvision
 
 from elastic import InputError
-from elastic.profiler import Settings, datasets, models
+from elastic.profiler import Settings
 from elastic.profiler.journal import Journal, exclusive
 from elastic.profiler.setup import resolve
+from elastic.profiler.workloads import datasets, models
 from elastic.profiles import Measurements, Point
 
 
@@ -83,7 +84,7 @@ def test_cifar100_loads_and_is_resized_for_alexnet(monkeypatch, write):
     )
     workload = resolved.setup.workload
     assert (workload.image_size, workload.synthetic_data) == (64, False)
-    image, label = datasets.open_images(resolved.source, workload.image_size)[1]
+    image, label = datasets.open_images(resolved.blueprint.source, workload.image_size)[1]
     assert (image.shape, label) == ((3, 64, 64), 8)
 
 

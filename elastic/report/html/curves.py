@@ -38,17 +38,20 @@ def _by_gpus(model: Profile, points: Sequence[Observation]) -> Section:
     often = [batch for batch, count in common if 2 * count >= common[0][1]]
     batches = _spaced(sorted(often), _BATCHES_SHOWN) or sorted(set(model.local_range))
     most = max(_LEAST_REACH_GPUS, reach.max_gpus_on_one_node, reach.max_gpus_across_nodes)
-    counts = [*np.geomspace(1, most, _CURVE_POINTS).round(), *(p.gpus for p in packed)]
+    counts = [*np.geomspace(model.min_gpus, most, _CURVE_POINTS).round(), *(p.gpus for p in packed)]
     gpus = np.unique(counts)
+    unit, each = ("tokens", model.tokens_per_sample) if model.tokens_per_sample else ("samples", 1)
 
     series: list[Series] = []
     for place, batch in enumerate(batches):
         step = model.predict(gpus, np.ceil(gpus / per_node), batch)
-        rates = gpus * batch / np.array([step.step_time, step.high, step.low])
-        mine = [(p.gpus, p.gpus * batch / p.step_time) for p in packed if p.local_batch == batch]
+        rates = gpus * batch * each / np.array([step.step_time, step.high, step.low])
+        mine = [
+            (p.gpus, p.gpus * batch * each / p.step_time) for p in packed if p.local_batch == batch
+        ]
         series += _curve(f"local batch {batch:,}", place, gpus, rates, mine)
     devices = device_count(2, model.device).removeprefix("2 ")
-    y = log_axis("samples a second (logarithmic)", [y for one in series for y in one["y"]])
+    y = log_axis(f"{unit} a second (logarithmic)", [y for one in series for y in one["y"]])
     return Section(
         f"Throughput against {devices}",
         f"Dots are measured, lines fitted, and bands 90% intervals. Nodes of {per_node} are filled "
@@ -72,7 +75,7 @@ def _by_batch(model: Profile, points: Sequence[Observation]) -> Section:
         mine = [
             (p.local_batch, 1e3 * p.step_time) for p in points if (p.gpus, p.nodes) == (gpus, nodes)
         ]
-        name = device_count(gpus, model.device) + f" on {nodes} nodes" * (nodes > 1)
+        name = device_count(gpus, model.device, nodes)
         extra = {
             "visible": (gpus, nodes) in shown or "legendonly",
             "legendrank": gpus + nodes / 1e6,

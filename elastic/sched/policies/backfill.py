@@ -29,7 +29,7 @@ class Backfill(Policy):
         for job in cluster.arrived:
             if job.index == self._needs.shape[1]:
                 self._needs = np.hstack([self._needs, np.full_like(self._needs, np.inf)])
-            run_s = cluster.restart_delay_s + cluster.remaining_s(job)
+            run_s = job.restart_delay_s + cluster.remaining_s(job)
             self._needs[:, job.index] = job.request.gpus, run_s
             self._waiting[job.index], self._tail = job, job.index + 1
 

@@ -81,7 +81,7 @@ class Greedy(Policy):
 
     def _appraise(self, contender: Contender, cluster: Cluster, market: Market[Contender]) -> None:
         """Work out anew what GPUs are worth to a job, and when to look at it again."""
-        job, now_s, delay_s = contender.job, cluster.now_s, cluster.restart_delay_s
+        job, now_s, delay_s = contender.job, cluster.now_s, contender.job.restart_delay_s
         gpus, scaling = job.gpus, job.scaling
         if (curve := self._curves.get(scaling)) is None:
             curve = self._curves[scaling] = curve_of(job, cluster.gpus, cluster.gpus_per_node)

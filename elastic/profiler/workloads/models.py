@@ -13,7 +13,10 @@ def check_model(name: str) -> str:
     """The name as torchvision spells it."""
     known = torchvision.models.list_models(module=torchvision.models)
     if name.lower() not in known:
-        raise InputError(f"--model {name} is not a torchvision classifier. {suggest(name, known)}")
+        raise InputError(
+            f"--model {name} is not a torchvision classifier. {suggest(name, known)} "
+            "Others are timm:NAME, hf:NAME or file.py:factory."
+        )
     return name.lower()
 
 

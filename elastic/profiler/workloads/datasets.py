@@ -30,10 +30,13 @@ _NAMED = {
     "food101": Source("food101", "food101", classes=101, samples=75_750, image_size=224),
     "cifar100": Source("cifar100", "cifar100", classes=100, samples=50_000, image_size=32),
 }
+_LIKE_IMAGENET = Source("imagenet", _IMAGE_FOLDER, classes=1000, samples=1_281_167, image_size=224)
 
 
-def locate(dataset: str, data_root: Path | None, *, download: bool) -> Source:
+def locate(dataset: str | None, data_root: Path | None, *, download: bool) -> Source:
     """Check the data once, before any worker starts: ranks that download together fail."""
+    if dataset is None:
+        return _LIKE_IMAGENET
     root = data_root or DEFAULT_ROOT
     named = _NAMED.get(dataset.lower())
     if named is None:

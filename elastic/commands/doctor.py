@@ -1,0 +1,31 @@
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Context, Exit, Option
+
+from elastic.commands import options
+
+
+def doctor(
+    context: Context,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="An all-reduce that takes so long has hung.")
+    ] = 60.0,
+    node_timeout: options.NodeTimeout = 60.0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Check the GPUs, driver, NCCL, NVML and topology, and try an all-reduce."""
+    from elastic import profiler
+    from elastic.commands.slurm import spread_over_slurm
+    from elastic.report import terminal
+    from elastic.report.checks import print_checks
+
+    spread_over_slurm(context)
+    checks = profiler.doctor(timeout_s=timeout, node_timeout_s=node_timeout)
+    is_healthy = all(check.status != "problem" for check in checks)
+    if checks and as_json:
+        terminal.print_json({"healthy": is_healthy, "checks": list(map(asdict, checks))})
+    elif checks:
+        print_checks(checks)
+    if not is_healthy:
+        raise Exit(1)

@@ -1,0 +1,24 @@
+"""Running a command on every node of the Slurm allocation that it was typed in."""
+
+import os
+import shutil
+import sys
+
+from typer import Context
+
+from elastic.errors import InputError
+from elastic.profiler.launch import srun_prefix
+from elastic.report import terminal
+
+
+def spread_over_slurm(context: Context) -> None:
+    """Become srun, if this is the only process in an allocation of several nodes."""
+    if not (srun := srun_prefix()):
+        return
+    if not shutil.which(srun[0]):
+        raise InputError(
+            "This is a Slurm allocation of several nodes, and srun is not on the path. "
+            "Start the command with srun, or unset SLURM_JOB_NUM_NODES to use this node alone."
+        )
+    terminal.tell(f"Starting on every node, with: {' '.join(srun)}")
+    os.execvp(srun[0], [*srun, sys.executable, "-m", "elastic", *context.obj])

@@ -1,0 +1,91 @@
+"""One rank of a process group, and timing that all the ranks do in step."""
+
+import statistics
+from collections.abc import Callable
+from datetime import timedelta
+from itertools import pairwise
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from elastic.profiler import steady
+from elastic.profiler.devices import Cpu, Gpu
+from elastic.profiler.messages import Request, Start, TimeAllReduce
+from elastic.profiles.measurements import AllReduce
+
+T = TypeVar("T")
+# Runs so many repeats, and gives each one's duration and the part of it spent waiting for data.
+Round: TypeAlias = Callable[[int], list[tuple[float, float]]]
+
+_ALL_REDUCE_S = 0.6
+_NEVER = timedelta(days=1)  # the parent decides what counts as a hang
+
+
+class Collective:
+    def __init__(self, start: Start, heartbeat: Callable[[str], None]) -> None:
+        self.heartbeat = heartbeat
+        self.layout = start.layout
+        hardware, workload = start.job.hardware, start.job.training and start.job.training.workload
+        cuda, neighbours = hardware.device == "cuda", len(start.layout.ranks_on(0))
+        self.device = Gpu(workload, start.local_rank) if cuda else Cpu(workload, neighbours)
+        dist.init_process_group(
+            hardware.backend,
+            store=_store(start),
+            rank=start.rank,
+            world_size=start.layout.gpus,
+            timeout=_NEVER,
+            device_id=self.device.torch if cuda else None,
+        )
+
+    def serve(self, request: Request) -> AllReduce:
+        assert isinstance(request, TimeAllReduce)
+        size_bytes, ranks = request.size_bytes, self.layout.gpus
+        message = torch.ones(max(1, size_bytes // 4), dtype=torch.float32, device=self.device.torch)
+
+        def reduce(count: int) -> list[tuple[float, float]]:
+            marks = [self.device.mark()]
+            for _ in range(count):
+                dist.all_reduce(message)
+                marks.append(self.device.mark())
+            return [(self.device.between_s(*pair), 0.0) for pair in pairwise(marks)]
+
+        reduce(1)
+        if not message.min() == message.max() == ranks:
+            raise RuntimeError(f"an all-reduce of ones over {ranks} ranks gave a wrong sum")
+        message.zero_()
+        reduce(1)
+        times_s, _ = self.repeat("timing", reduce, _ALL_REDUCE_S / 3, _ALL_REDUCE_S)
+        return AllReduce.timed(*self.layout, size_bytes, statistics.median(times_s), times_s)
+
+    def repeat(
+        self, activity: str, run: Round, least_s: float, most_s: float
+    ) -> tuple[list[float], list[float]]:
+        times_s: list[float] = []
+        waits_s: list[float] = []
+        while count := steady.next_round(times_s, least_s, most_s):
+            self.heartbeat(f"{activity}, {len(times_s)} done")
+            for time_s, wait_s in self.slowest(run, count):
+                times_s.append(time_s)
+                waits_s.append(wait_s)
+        return times_s, waits_s
+
+    def slowest(self, run: Round, count: int) -> list[list[float]]:
+        """One round, as the slowest rank saw each repeat. Every rank gets the same figures."""
+        dist.barrier()  # or a late rank would look like slow communication
+        timings = torch.tensor(run(count), dtype=torch.float64, device=self.device.torch)
+        dist.all_reduce(timings, op=dist.ReduceOp.MAX)
+        return timings.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.layout.gpus
+        dist.all_gather_object(values, value)
+        return values
+
+
+def _store(start: Start) -> Any:
+    stores: Any = dist
+    if isinstance(start.rendezvous, str):
+        return stores.FileStore(start.rendezvous, start.layout.gpus)
+    host, port, prefix = start.rendezvous
+    return stores.PrefixStore(prefix, stores.TCPStore(host, port, timeout=_NEVER))

@@ -1,0 +1,79 @@
+"""Checking that this machine, or every node of an allocation, can be profiled on."""
+
+import math
+from dataclasses import asdict
+
+from elastic.errors import InputError
+from elastic.profiler import launch
+from elastic.profiler.checks import Check, checks_of
+from elastic.profiler.group import WorkerError
+from elastic.profiler.layouts import Layout
+from elastic.profiler.messages import Job, TimeAllReduce
+from elastic.profiler.peers import Peers, joined
+from elastic.profiler.settings import NODE_TIMEOUT_S
+from elastic.profiler.team import Team, follow
+from elastic.profiles.measurements import device_count
+
+_MESSAGE_BYTES = {"cpu": 2**22, "cuda": 2**26}
+_FIXES = {
+    (True, "cuda"): "Name the interface that links the nodes in NCCL_SOCKET_IFNAME, check the "
+    "firewall, and try NCCL_IB_DISABLE=1.",
+    (True, "cpu"): "Name the interface that links the nodes in GLOO_SOCKET_IFNAME, and check the "
+    "firewall.",
+    (False, "cuda"): "If it works with NCCL_P2P_DISABLE=1, turn off PCIe ACS or the IOMMU. "
+    "Otherwise check nvidia-smi, and the room in /dev/shm.",
+    (False, "cpu"): "Check that the loopback interface is up, and that the temporary folder can be "
+    "written.",
+}
+
+
+def doctor(*, timeout_s: float = 60.0, node_timeout_s: float = NODE_TIMEOUT_S) -> list[Check]:
+    """Under torchrun or srun every task makes this call, and only the first gets the checks."""
+    if not (0 < timeout_s < math.inf and 0 < node_timeout_s < math.inf):
+        raise InputError("--timeout and --node-timeout must be above zero.")
+    allocation = launch.allocation()
+    if allocation.local_rank:
+        return []
+    try:
+        from elastic.profiler import machine
+        from elastic.profiler.survey import survey
+
+        found = survey()
+    except (ImportError, OSError, RuntimeError) as error:
+        fix = "Install PyTorch again in a new environment, and check the driver with nvidia-smi."
+        return [Check("PyTorch", "problem", f"it does not start: {error}", fix, allocation.node)]
+
+    checks = checks_of(found)
+    hardware = machine.hardware(bool(found.gpus), 1)
+    job = Job(hardware, None, timeout_s, start_timeout_s=timeout_s)
+    with joined(allocation, node_timeout_s) as peers:
+        peers.say(hello={"gpus": len(found.gpus), "checks": list(map(asdict, checks))})
+        if allocation.node:
+            follow(job, peers)
+            return []
+        counts = {len(found.gpus)}
+        for node, hello in peers.greetings().items():
+            checks += [Check(**check | {"node": node}) for check in hello["checks"]]
+            counts.add(hello["gpus"])
+        checks.append(_all_reduce(job, Layout(len(found.gpus) or 2), peers))
+        if len(counts) > 1:
+            finding = f"they have from {min(counts)} to {max(counts)} GPUs"
+            checks.append(Check("nodes", "problem", finding, "Ask for the same GPUs on each."))
+        elif (nodes := allocation.nodes) > 1:
+            checks.append(_all_reduce(job, Layout(nodes * (counts.pop() or 1), nodes), peers))
+    return checks
+
+
+def _all_reduce(job: Job, layout: Layout, peers: Peers) -> Check:
+    device, team = job.hardware.device, Team(job, layout, peers, lambda activity: None)
+    where = f"{device_count(layout.gpus, device, layout.nodes)} over {job.hardware.backend}"
+    try:
+        timing = team.ask(TimeAllReduce(_MESSAGE_BYTES[device]))
+    except WorkerError as error:
+        return Check("all-reduce", "problem", f"{where}: {error}", _FIXES[layout.nodes > 1, device])
+    finally:
+        team.close()
+    speed = f", at a bus bandwidth of {timing.busbw_gb_per_s:.3g} GB/s" * (layout.gpus > 1)
+    return Check(
+        "all-reduce", "ok", f"{where} summed {timing.size_bytes / 1e6:.0f} MB right{speed}"
+    )

@@ -1,0 +1,70 @@
+"""Where torchrun or Slurm has put this process."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_FIRST_PORT, _PORTS = 20_000, 10_000
+_SPECIAL_STEPS = 2**31  # the batch script's and the interactive shell's ids lie above
+
+
+class Allocation(NamedTuple):
+    node: int = 0
+    nodes: int = 1
+    local_rank: int = 0
+    """Of the launcher's tasks on this node. Only the first acts: it starts workers of its own."""
+    tasks_per_node: int = 1
+    host: str = ""
+    port: int = 0
+    has_store: bool = False
+    """Whether the launcher already serves a key-value store at that host and port."""
+    attempt: str = ""
+
+
+def allocation(env: Mapping[str, str] = os.environ) -> Allocation:
+    if "TORCHELASTIC_RUN_ID" in env:
+        return Allocation(
+            node=int(env["GROUP_RANK"]),
+            nodes=int(env["GROUP_WORLD_SIZE"]),
+            local_rank=int(env["LOCAL_RANK"]),
+            tasks_per_node=int(env["LOCAL_WORLD_SIZE"]),
+            host=env["MASTER_ADDR"],
+            port=int(env["MASTER_PORT"]),
+            has_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            attempt=env.get("TORCHELASTIC_RESTART_COUNT", ""),
+        )
+    if not _in_slurm_step(env):
+        return Allocation()
+    nodes, step = int(env["SLURM_STEP_NUM_NODES"]), int(env["SLURM_STEP_ID"])
+    port = _FIRST_PORT + (16 * int(env["SLURM_JOB_ID"]) + step) % _PORTS
+    return Allocation(
+        node=int(env["SLURM_NODEID"]),
+        nodes=nodes,
+        local_rank=int(env["SLURM_LOCALID"]),
+        tasks_per_node=max(1, int(env["SLURM_STEP_NUM_TASKS"]) // nodes),
+        host=env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"]),
+        port=int(env.get("MASTER_PORT", port)),
+    )
+
+
+def srun_prefix(env: Mapping[str, str] = os.environ) -> list[str]:
+    """What spreads a command over a Slurm allocation, if it has several nodes and none has yet."""
+    nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
+    if nodes == 1 or "TORCHELASTIC_RUN_ID" in env or _in_slurm_step(env):
+        return []
+    # From Slurm 22.05, srun does not inherit sbatch's --cpus-per-task.
+    cores = env.get("SLURM_CPUS_ON_NODE") or env.get("SLURM_CPUS_PER_TASK")
+    tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    return ["srun", *tasks, *[f"--cpus-per-task={cores}"] * bool(cores), "--overlap"]
+
+
+def first_host(hosts: str) -> str:
+    """`gpu[07-09,12],login` starts with `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def _in_slurm_step(env: Mapping[str, str]) -> bool:
+    """Not so in an interactive shell, where only one of the step's tasks runs what is typed."""
+    step = env.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in env

@@ -1,0 +1,49 @@
+"""The recorder as a Lightning callback. It needs the `lightning` extra."""
+
+import logging
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
+
+from elastic.profiler.recording.recorder import Recorder
+
+__all__ = ["RecorderCallback"]
+
+
+class RecorderCallback(Callback):
+    """Takes the options of `Recorder`. The trainer and the first batch supply what is not given."""
+
+    def __init__(self, name: str, local_batch: int | None = None, **options: Any) -> None:
+        self._name, self._local_batch, self._options = name, local_batch, options
+        self._recorder: Recorder | None = None
+        self._is_due = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        steps = trainer.estimated_stepping_batches if self._options.get("noise") else math.inf
+        self._known: dict[str, Any] = {
+            "nodes": trainer.num_nodes,
+            "first_step": trainer.global_step,
+            "total_steps": int(steps) if 0 < steps < math.inf else None,
+        }
+        self._is_due = True
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._is_due:
+            self._is_due = False
+            try:
+                size = self._local_batch or extract_batch_size(batch)
+                options = self._known | self._options
+                self._recorder = Recorder(self._name, trainer.optimizers[0], size, **options)
+            except Exception as error:
+                logging.getLogger("elastic").warning("elastic cannot record this run: %s", error)
+        if self._recorder:
+            self._recorder.step()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder:
+            self._recorder.close()
+        self._recorder = None

@@ -1,0 +1,1 @@
+"""Measuring from inside a training loop that is not ours."""

@@ -1,0 +1,148 @@
+"""One recording, on the first rank: what it watches, and when it has something to save."""
+
+import logging
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic.errors import InputError
+from elastic.files import StrPath
+from elastic.profiler import launch, machine, steady
+from elastic.profiler.recording import saving
+from elastic.profiler.recording.noise import NoiseProbe
+from elastic.profiler.recording.timer import StepTimer
+from elastic.profiles.measurements import Measurements, Point, Sharding
+from elastic.profiles.store import ProfileStore
+
+_LOG = logging.getLogger("elastic")
+_SAMPLES_A_SAVE = 50
+
+
+def is_first_rank() -> bool:
+    return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+
+
+class Session:
+    def __init__(
+        self,
+        *,
+        name: str,
+        optimizer: Any,
+        local_batch: int,
+        profiles: StrPath,
+        timed_steps: int,
+        tokens_per_sample: float | None,
+        noise_every: int | None,
+        total_steps: int | None,
+        first_step: int,
+        gpus: int | None,
+        nodes: int | None,
+    ) -> None:
+        optimizer = getattr(
+            optimizer, "optimizer", optimizer
+        )  # as Lightning and Accelerate wrap it
+        weights = [
+            w for group in optimizer.param_groups for w in group["params"] if w.requires_grad
+        ]
+        ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+        self._store, self._name = ProfileStore(Path(profiles).resolve()), name
+        self._store.measurements_path(name)  # a bad name is told now, not in an hour
+        for option, count in {"local_batch": local_batch, "timed_steps": timed_steps}.items():
+            if not (isinstance(count, int) and count >= 1):
+                raise InputError(f"{option} must be a whole number from 1 up, not {count!r}.")
+        self._device = weights[0].device
+        self._where: dict[str, Any] = {
+            "gpus": gpus or ranks,
+            "nodes": nodes or min(gpus or ranks, launch.allocation().nodes),
+            "local_batch": local_batch,
+        }
+        gradient_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+        is_sharded = hasattr(weights[0], "to_local")
+        self._model = Measurements(
+            name=name,
+            parameters=sum(weight.numel() for weight in weights),
+            gradient_bytes=gradient_bytes,
+            tokens_per_sample=tokens_per_sample,
+            sharding=Sharding.usual(gradient_bytes) if is_sharded else None,
+            points=(),
+        )
+        self._timer: StepTimer | None = StepTimer(weights[0], timed_steps)
+        self._probe = None
+        if noise_every and is_sharded:
+            _LOG.warning("elastic cannot estimate the noise scale under FSDP. It records the rest.")
+        elif noise_every:
+            self._probe = NoiseProbe(
+                weights, ranks, local_batch, noise_every, first_step, total_steps
+            )
+        self._has_stepped = False
+        self._hook = optimizer.register_step_post_hook(self._on_optimizer_step)
+
+    def step(self) -> Sequence[Callable[[], None]]:
+        """What is now ready to be saved, which is seldom anything."""
+        has_stepped, self._has_stepped = self._has_stepped, False
+        ready = []
+        if self._timer and self._timer.step(has_stepped):
+            ready.append(partial(self._save_point, self._timer))
+            self._timer = None
+            if not self._probe:
+                self.detach()
+        if self._probe and has_stepped and self._probe.step() == _SAMPLES_A_SAVE:
+            ready.append(partial(self._save_noise, self._probe, self._probe.take()))
+        return ready
+
+    def finish(self) -> Sequence[Callable[[], None]]:
+        self.detach()
+        ready = [partial(self._save_point, self._timer)] if self._timer else []
+        if self._probe:
+            ready.append(partial(self._save_noise, self._probe, self._probe.take(), is_last=True))
+        return ready
+
+    def detach(self) -> None:
+        self._hook.remove()
+        for part in (self._timer, self._probe):
+            if part:
+                part.detach()
+
+    def _on_optimizer_step(self, *_: object) -> None:
+        self._has_stepped = True
+
+    def _save_point(self, timer: StepTimer) -> None:
+        steps_s, others_s = timer.times_s()
+        step_s, cuda = statistics.median(steps_s), self._device.type == "cuda"
+        sync_s = None
+        if others_s and self._where["gpus"] > 1 and not self._model.sharding:
+            sync_s = max(0.0, step_s - statistics.median(others_s))
+        rate, tokens = (
+            self._where["gpus"] * self._where["local_batch"] / step_s,
+            self._model.tokens_per_sample,
+        )
+        point = Point(
+            **self._where,
+            step_time=step_s,
+            sync_time=sync_s,
+            step_time_iqr=steady.iqr(steps_s),
+            samples_per_s=rate,
+            tokens_per_s=tokens and tokens * rate,
+            device="cuda" if cuda else "cpu",
+            recorded_on=torch.cuda.get_device_name(self._device) if cuda else machine.cpu_name(),
+            steady=steady.is_steady(steps_s),
+            step_times=tuple(steps_s),
+            no_sync_step_times=tuple(others_s),
+        )
+        path = saving.add_point(self._store, self._model, point)
+        if path != self._store.measurements_path(self._name):
+            _LOG.warning(
+                "elastic saved this run to %s: the file of %s is damaged, or is of another model "
+                "or device.",
+                path,
+                self._name,
+            )
+
+    def _save_noise(self, probe: NoiseProbe, pending: Any, *, is_last: bool = False) -> None:
+        if table := probe.table(pending, is_last=is_last):
+            saving.put_noise(self._store.noise_path(self._name), table)

@@ -1,0 +1,114 @@
+"""Hugging Face language models, built from their configuration alone."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from elastic.errors import InputError
+from elastic.profiler.recipe import Recipe
+from elastic.profiler.settings import Settings
+from elastic.profiler.workloads import missing_extra, refuse_options
+from elastic.profiles.measurements import Workload
+
+_USUAL_SEQ_LEN = 512
+_LEARNING_RATE = 1e-5
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    source: str
+    config: Any
+    head: str
+    """The `transformers` class that builds it."""
+    seq_len: int
+
+    @classmethod
+    def named(cls, source: str, settings: Settings) -> Self:
+        """A model on the Hub, a folder with a config.json, or an architecture such as `llama`."""
+        refuse_options(settings, "data_root", "download", "image_size", "loader_workers")
+        try:
+            transformers = import_module("transformers")
+        except ImportError as error:
+            raise missing_extra("hf", error) from None
+        try:
+            if source in transformers.CONFIG_MAPPING and not Path(source).exists():
+                config = transformers.AutoConfig.for_model(source)
+            else:
+                config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        except Exception as error:  # the Hub's client has many of its own
+            raise InputError(
+                f"--model hf:{source}: its configuration cannot be read "
+                f"({str(error).strip().splitlines()[0]}). Name a model on the Hub, or a folder "
+                "with a config.json."
+            ) from None
+        text = config.get_text_config()
+        most = getattr(text, "max_position_embeddings", None) or 0
+        if 0 < most < (settings.seq_len or 0):
+            raise InputError(f"{source} takes at most {most} tokens. Lower --seq-len.")
+        text.use_cache = False
+        seq_len = settings.seq_len or min(_USUAL_SEQ_LEN, most if most > 0 else _USUAL_SEQ_LEN)
+        return cls(source, config, _head_of(transformers, config, source), seq_len)
+
+    def name(self) -> str:
+        return f"{Path(self.source).resolve().name}-seq{self.seq_len}"
+
+    def fields(self) -> dict[str, Any]:
+        spelled = json.dumps(self.config.to_diff_dict(), sort_keys=True, default=str)
+        return {
+            "model": f"hf:{self.source}",
+            "dataset": "tokens",
+            "synthetic_data": True,
+            "seq_len": self.seq_len,
+            "definition_digest": hashlib.sha256(spelled.encode()).hexdigest()[:12],
+        }
+
+    def packages(self) -> tuple[str, ...]:
+        return ("transformers",)
+
+    def recipe(self, workload: Workload, device: torch.device) -> Recipe:
+        builder = getattr(import_module("transformers"), self.head)
+        vocabulary = self.config.get_text_config().vocab_size
+
+        def model() -> Any:
+            # Weights stay in fp32, whatever the checkpoint's were: --precision is autocast.
+            return builder.from_config(self.config, dtype=torch.float32)
+
+        def batches(local_batch: int) -> Iterator[torch.Tensor]:
+            shape = local_batch, self.seq_len
+            return itertools.repeat(torch.randint(vocabulary, shape, device=device))
+
+        def loss(model: Any, tokens: torch.Tensor) -> Any:
+            if self.config.is_encoder_decoder:
+                return model(input_ids=tokens, decoder_input_ids=tokens, labels=tokens).loss
+            return model(input_ids=tokens, labels=tokens).loss
+
+        return Recipe(
+            model=model,
+            batches=batches,
+            loss=loss,
+            optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE),
+            tokens_per_sample=self.seq_len,
+        )
+
+
+def _head_of(transformers: Any, config: Any, source: str) -> str:
+    kind = type(config)
+    if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return "AutoModelForSeq2SeqLM"
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    ):
+        return "AutoModelForMaskedLM"
+    if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return "AutoModelForCausalLM"
+    raise InputError(
+        f"--model hf:{source} is not a language model. Describe it in a file of your own, "
+        "and give --model file.py:factory."
+    )

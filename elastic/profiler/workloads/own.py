@@ -1,0 +1,123 @@
+"""A user's own workload: `path/to/file.py:factory` or `module:factory`."""
+
+import hashlib
+import inspect
+import sys
+import traceback
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+import torch
+
+import elastic
+from elastic.errors import InputError
+from elastic.profiler.recipe import Recipe
+from elastic.profiler.settings import Settings
+from elastic.profiler.workloads import refuse_options
+from elastic.profiles.measurements import Workload
+
+_PASSED_ON = ("dataset", "data_root", "seq_len", "image_size")
+_NOT_THE_USERS = (str(Path(elastic.__file__).parent), str(Path(torch.__file__).parent), "<frozen")
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """The parent only finds the file. Nothing of the user's runs outside the workers."""
+
+    file: Path
+    module: str | None
+    factory: str
+    options: dict[str, Any]
+    digest: str
+
+    @classmethod
+    def named(cls, settings: Settings) -> Self:
+        refuse_options(settings, "download", "loader_workers")
+        target, _, factory = settings.model.rpartition(":")
+        if not (target and factory.isidentifier()):
+            raise InputError(
+                f"--model {settings.model} names no function. Write it as path/to/file.py:factory."
+            )
+        is_path = target.endswith(".py")
+        file = Path(target) if is_path else _file_of(target)
+        if file is None or not file.is_file():
+            kind = "file" if is_path else "module"
+            raise InputError(f"--model {settings.model}: there is no {kind} {target}. Correct it.")
+        options = {name: value for name in _PASSED_ON if (value := getattr(settings, name))}
+        digest = hashlib.sha256(file.read_bytes()).hexdigest()[:12]
+        return cls(file.resolve(), None if is_path else target, factory, options, digest)
+
+    def name(self) -> str:
+        parts = self.module or self.file.stem, self.factory, self.options.get("dataset", "")
+        return "-".join(Path(part).name for part in parts if part)
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "model": f"{self.module or self.file.name}:{self.factory}",
+            "dataset": self.options.get("dataset", "its own batches"),
+            "synthetic_data": False,
+            "seq_len": self.options.get("seq_len"),
+            "image_size": self.options.get("image_size"),
+            "definition_digest": self.digest,
+        }
+
+    def packages(self) -> tuple[str, ...]:
+        return ()
+
+    def recipe(self, workload: Workload, device: torch.device) -> Recipe:
+        factory = getattr(self._import(), self.factory, None)
+        if not callable(factory):
+            raise TypeError(f"{self.file} has no function {self.factory}")
+        takes = inspect.signature(factory).parameters
+        # --dataset may be only a label.
+        recipe = factory(**{k: v for k, v in self.options.items() if k != "dataset" or k in takes})
+        if not isinstance(recipe, Recipe):
+            kind = type(recipe).__name__
+            raise TypeError(f"{self.factory} must return an elastic.profiler.Recipe, not a {kind}")
+        return recipe
+
+    def _import(self) -> ModuleType:
+        sys.argv = [str(self.file)]  # a script may parse its arguments as it is imported
+        sys.path[:0] = (
+            [str(Path.cwd())] if self.module else [str(self.file.parent), str(Path.cwd())]
+        )
+        if self.module:
+            return import_module(self.module)
+        # A file called `profile.py` or `code.py` must not be taken for the library's.
+        name = self.file.stem + "_" * (self.file.stem in sys.modules)
+        spec = spec_from_file_location(name, self.file)
+        assert spec is not None
+        assert spec.loader is not None
+        sys.modules[name] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+def _file_of(module: str) -> Path | None:
+    """Found without running the packages above it."""
+    top, *rest = module.split(".")
+    spec = PathFinder.find_spec(top, [str(Path.cwd()), *sys.path]) or (
+        find_spec(top) if top.isidentifier() else None
+    )
+    for part in rest:
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def users_traceback(error: BaseException) -> str:
+    """As Python prints it, from the first frame that is neither ours nor torch's."""
+    told = traceback.TracebackException.from_exception(error)
+    ours = [frame.filename.startswith(_NOT_THE_USERS) or _is_stdlib(frame) for frame in told.stack]
+    del told.stack[: ours.index(False) if False in ours else None]
+    return "".join(told.format())
+
+
+def _is_stdlib(frame: traceback.FrameSummary) -> bool:
+    folder = Path(traceback.__file__).parent
+    return folder in Path(frame.filename).parents[:2]
