@@ -4,6 +4,7 @@ import gc
 import re
 import sys
 import time
+from importlib import import_module
 from typing import Any
 
 import psutil
@@ -34,6 +35,8 @@ class Cpu:
         self.torch = torch.device("cpu")
         if workload and sys.platform == "linux":
             import resource
+
+            import_module("torch._dynamo")  # optimizers will, and it must not count as the model's
 
             # Past this limit an allocation fails. Without one, the kernel would kill something.
             share_bytes = int(_CPU_MEMORY_SHARE * psutil.virtual_memory().available / workers)

@@ -2,7 +2,9 @@
 
 import os
 import re
+import subprocess
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 _FIRST_PORT, _PORTS = 20_000, 10_000
@@ -54,7 +56,8 @@ def srun_prefix(env: Mapping[str, str] = os.environ) -> list[str]:
     if nodes == 1 or "TORCHELASTIC_RUN_ID" in env or _in_slurm_step(env):
         return []
     # From Slurm 22.05, srun does not inherit sbatch's --cpus-per-task.
-    cores = env.get("SLURM_CPUS_ON_NODE") or env.get("SLURM_CPUS_PER_TASK")
+    each = re.findall(r"(?<![x\d])\d+", env.get("SLURM_JOB_CPUS_PER_NODE", ""))  # as 64(x2),32
+    cores = min(map(int, each), default=None)
     tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     return ["srun", *tasks, *[f"--cpus-per-task={cores}"] * bool(cores), "--overlap"]
 
@@ -62,6 +65,17 @@ def srun_prefix(env: Mapping[str, str] = os.environ) -> list[str]:
 def first_host(hosts: str) -> str:
     """`gpu[07-09,12],login` starts with `gpu07`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def address_of(allocation: Allocation, env: Mapping[str, str] = os.environ) -> str:
+    """Of the first node. Slurm's name for one need not be a host's name."""
+    if "MASTER_ADDR" not in env:
+        command = ["scontrol", "show", "node", allocation.host]
+        with suppress(OSError, subprocess.TimeoutExpired):
+            shown = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
+            if found := re.search(r"NodeAddr=(\S+)", shown):
+                return found[1]
+    return allocation.host
 
 
 def _in_slurm_step(env: Mapping[str, str]) -> bool:

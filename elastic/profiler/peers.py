@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from elastic.errors import ElasticError, InputError
-from elastic.profiler.launch import Allocation
+from elastic.profiler.launch import Allocation, address_of
 
 _POLL_S = 0.1
 _JOINING_TIMEOUTS = 5  # nodes start at different times, and may import torch from a slow disk
@@ -136,6 +136,8 @@ def joined(allocation: Allocation, timeout_s: float) -> Iterator[Peers]:
     if allocation.nodes > 1:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each fault prints a C++ stack
         import torch.distributed  # noqa: F401  (here, so that its seconds do not count as silence)
+
+        allocation = allocation._replace(host=address_of(allocation))
     peers = Peers(allocation, timeout_s)
     try:
         yield peers

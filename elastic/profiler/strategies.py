@@ -17,6 +17,8 @@ from elastic.profiler.recipe import Recipe
 from elastic.profiles.measurements import Workload
 
 _WEIGHT_SCALE = 0.02
+_LISTS = (ModuleList, ModuleDict, Sequential)
+_LARGEST_BLOCK = 0.25  # of the weights: a larger one is split, if it has layers of its own
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -156,20 +158,28 @@ def _materialise(model: Module, device: torch.device) -> None:
 def _blocks(model: Module, kinds: tuple[type, ...] | None) -> Iterator[Module]:
     """Those whose weights are all their own: a tied weight must stay with the root."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    total = _size(model)
+
+    def is_block(module: Module, parent: Module) -> bool:
+        if kinds is not None:
+            return isinstance(module, kinds)
+        if not isinstance(parent, ModuleList | Sequential) or isinstance(module, _LISTS):
+            return False
+        is_stack = any(isinstance(part, _LISTS) for part in module.modules())
+        return not (is_stack and _size(module) > _LARGEST_BLOCK * total)
 
     def within(parent: Module) -> Iterator[Module]:
         for child in parent.children():
-            is_listed = isinstance(parent, ModuleList | Sequential)
-            is_list = isinstance(child, ModuleList | ModuleDict | Sequential)
-            if (is_listed and not is_list) if kinds is None else isinstance(child, kinds):
-                yield child
-            else:
-                yield from within(child)
+            yield from [child] if is_block(child, parent) else within(child)
 
     for block in within(model):
         own = Counter(id(weight) for _, weight in block.named_parameters(remove_duplicate=False))
         if own and all(uses[weight] == count for weight, count in own.items()):
             yield block
+
+
+def _size(module: Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
 
 
 def _traffic_bytes(model: Module, blocks: Sequence[Module], halves: bool) -> float:

@@ -5,6 +5,21 @@ import psutil
 import pytest
 from PIL import Image
 
+TINY = """
+import os, torch
+from elastic.profiler import Recipe
+
+def build(width=64, layers=2):
+    return Recipe(
+        model=lambda: torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(layers))),
+        batches=lambda size: [{"x": torch.randn(size, width)}] * 3,
+        loss=lambda model, batch: model(batch["x"]).square().mean(),
+        optimizer=lambda model: torch.optim.Adam(model.parameters(), lr=1e-6),
+        tokens_per_sample=10,
+        epoch_samples=5000,
+    )
+"""
+
 
 @pytest.fixture
 def food101():
@@ -18,6 +33,12 @@ def food101():
     (root / "meta").mkdir()
     (root / "meta" / "train.json").write_text(json.dumps(meta))
     return root.parent
+
+
+@pytest.fixture
+def tiny(write):
+    """A user's own workload, which builds and trains at once."""
+    return write("tiny.py", TINY)
 
 
 @pytest.fixture(autouse=True)

@@ -80,7 +80,7 @@ def test_the_three_commands_on_real_images(elastic, food101, write):
 
 def test_the_default_sweep_starts_workers_once_a_count_and_labels_synthetic_data():
     recorder = Recorder()
-    saved = profile(quick(gpus=[1, 2], budget_s=90), observer=recorder).measurements
+    saved = profile(quick(gpus=[1, 2], budget_s=60), observer=recorder).measurements
     assert len(recorder.ranks) == 1 + 2
     for gpus in (1, 2):
         assert len([point for point in saved.points if point.gpus == gpus]) >= 2
@@ -98,7 +98,7 @@ def test_a_killed_rank_and_a_hung_rank_each_cost_one_point():
                 psutil.Process().children()[-1].suspend()
 
     saboteur = Saboteur()
-    run = profile(quick(gpus=[2], batch_sizes=[2, 3, 4], timeout_s=8), observer=saboteur)
+    run = profile(quick(gpus=[2], batch_sizes=[2, 3, 4], timeout_s=10), observer=saboteur)
     crash, hang = run.measurements.failures
     assert (crash.local_batch, crash.kind, hang.local_batch, hang.kind) == (2, "crash", 3, "hang")
     assert "ended by a signal" in crash.message

@@ -1,0 +1,263 @@
+"""Recording from inside a user's training loop."""
+
+import itertools
+import multiprocessing
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from elastic import files
+from elastic.fit import fit
+from elastic.profiler import Recorder
+from elastic.profiler.journal import Journal
+from elastic.profiler.recording import saving, timer
+from elastic.profiles import Measurements, Point, ProfileStore
+
+SAVED = "profiles/m.measurements.json"
+# Fitting w to x ~ N(0, I) by |w - x|² / 2 has gradient w and covariance I: a scale of D / |w|².
+PROBLEM = """
+import torch
+from elastic.profiler import Recorder
+
+class Mean(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = torch.nn.ParameterList(torch.full([100], 0.1) for _ in range(2))
+
+    def forward(self, x):
+        return (torch.cat(list(self.parts)) - x).square().sum(1).mean() / 2
+
+def train(model, steps, passes=1, each_step=lambda step: None, **options):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    recorder = Recorder("m", optimizer, 16, **options)
+    for step in range(steps):
+        each_step(step)
+        for done in range(1, passes + 1):
+            (1024 * model(torch.randn(16, 200)) / passes).backward()
+            if done == passes:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.001)
+                optimizer.step()
+                optimizer.zero_grad()
+            recorder.step()
+    return recorder
+"""
+TWO_RANKS = """
+def main(rank):
+    torch.manual_seed(rank)
+    torch.distributed.init_process_group("gloo", "file://" + STORE, rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(Mean())
+    train(model, 400, noise=True, noise_every=1, total_steps=4000)
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+problem = {}
+exec(PROBLEM, problem)
+Mean, train = problem["Mean"], problem["train"]
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def noise_rows():
+    return np.loadtxt("profiles/m.noise.csv", delimiter=",", skiprows=1, ndmin=2)
+
+
+def test_accumulation_gives_the_known_noise_scale_in_each_phase(elastic):
+    model = Mean()
+
+    def halve_at_half_time(step):
+        for part in model.parts if step == 500 else ():
+            part.data /= 2
+
+    train(model, 1000, 4, halve_at_half_time, noise=True, noise_every=1).close()
+    progress, batch, scale = noise_rows().T
+    assert (progress.tolist(), set(batch)) == ([n / 10 for n in range(1, 11)], {64})
+    assert scale.tolist() == pytest.approx([100] * 5 + [400] * 5, rel=0.2)
+    assert (scale[:5].mean(), scale[5:].mean()) == pytest.approx((100, 400), rel=0.06)
+    assert "Gradient noise scale" in elastic("fit").out
+
+
+def test_two_ranks_give_the_known_noise_scale_and_one_point_with_no_close(write, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    script = write("train.py", f"STORE = {str(Path('store').resolve())!r}" + PROBLEM + TWO_RANKS)
+    subprocess.run([sys.executable, script], check=True, timeout=200)
+    assert noise_rows().tolist() == [[0.1, 32, pytest.approx(100, rel=0.1)]]
+    (point,) = Measurements.load(SAVED).points
+    assert (point.gpus, point.nodes, point.local_batch, point.device) == (2, 1, 16, "cpu")
+
+
+def test_a_resumed_run_adds_its_own_phases():
+    options = {"noise": True, "noise_every": 1, "total_steps": 500}
+    train(Mean(), 100, 2, **options).close()
+    train(Mean(), 100, 2, first_step=100, **options).close()
+    assert noise_rows()[:, 0].tolist() == [0.1, 0.2, 0.3, 0.4]
+
+
+def test_steps_are_timed_apart_from_the_passes_that_only_accumulate(monkeypatch):
+    # After a slow warm-up, two passes of 1 s lead to one of 3 s.
+    spans_s = itertools.chain([0, 9, 9], [9] * 9, itertools.cycle([1, 1, 3]))
+    marks_s = itertools.accumulate(spans_s)
+    monkeypatch.setattr(timer.StepTimer, "_mark", lambda _: next(marks_s))
+    train(Mean(), 40, 3, timed_steps=20, gpus=4, tokens_per_sample=3).close()
+    saved = Measurements.load(SAVED)
+    (point,) = saved.points
+    assert (point.step_times, point.sync_time, point.tokens_per_s) == ((3,) * 20, 2, 64)
+    assert fit(saved).throughput(4, 1, 4 * 16 * 3) == pytest.approx(4 * 16 * 3 / 5)
+
+
+def test_a_gpu_is_never_waited_for_while_training(monkeypatch):
+    class Event:
+        made = 0
+
+        def __init__(self, enable_timing):
+            Event.made += 1
+            self.number = Event.made
+
+        def record(self, stream):
+            pass
+
+        def query(self):
+            return is_passed
+
+        def synchronize(self):
+            assert is_passed
+
+        def elapsed_time(self, end):
+            return 250.0 * (end.number - self.number)
+
+    class Weight:
+        device = torch.device("cuda", 0)
+
+        def register_hook(self, hook):
+            return torch.ones(1, requires_grad=True).register_hook(hook)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    steps, is_passed = timer.StepTimer(Weight(), timed_steps=5), False
+    assert not any(steps.step(True) for _ in range(100))
+    is_passed = True
+    assert steps.step(True)
+    assert (steps.times_s()[0][-5:], Event.made) == ([0.25] * 5, 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"profiles": "file/below"}, "could not record"),
+        ({"timed_steps": "many"}, "whole number"),
+        ({"nodes": 9}, "more nodes than gpus"),
+        ({"noise": True, "noise_every": 1}, "several batches a step"),
+    ],
+)
+def test_no_fault_reaches_the_training_loop(caplog, write, options, message):
+    write("file", "")
+    model = Mean()
+    train(model, 150, **options).close()
+    assert message in caplog.text
+    assert not any(weight._backward_hooks for weight in model.parameters())
+
+
+def test_recording_leaves_training_as_it_was():
+    def weights_after(recorded):
+        torch.manual_seed(0)
+        model = Mean()
+        optimizer = torch.optim.Adam(model.parameters())
+        with Recorder("m", optimizer, 16, noise=True, noise_every=2) as recorder:
+            for batch in range(60):
+                model(torch.randn(16, 200)).backward()
+                if batch % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                if recorded:
+                    recorder.step()
+        return model.parts[0]
+
+    assert torch.equal(weights_after(True), weights_after(False))
+
+
+def test_a_loop_that_hides_its_passes_records_nothing_wrong(caplog):
+    model = Mean()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with Recorder("m", optimizer, 16) as recorder:
+        for _ in range(20):
+            for _ in range(2):
+                model(torch.randn(16, 200)).backward()
+            optimizer.step()
+            recorder.step()
+    assert "after every batch" in caplog.text
+    assert not Path(SAVED).exists()
+
+
+def recorded(batch, on="a card"):
+    return Point(gpus=1, local_batch=batch, step_time=1, recorded_on=on)
+
+
+def add(batch, on="a card", parameters=5):
+    model = Measurements(name="m", parameters=parameters, points=())
+    return saving.add_point(ProfileStore(), model, recorded(batch, on))
+
+
+def test_jobs_that_write_at_once_lose_no_point():
+    with multiprocessing.get_context("fork").Pool(6) as pool:
+        pool.map(add, range(1, 61), chunksize=1)
+    assert sorted(p.local_batch for p in Measurements.load(SAVED).points) == list(range(1, 61))
+    assert [path.name for path in Path("profiles").iterdir()] == ["m.measurements.json"]
+
+
+def test_a_dead_jobs_lock_is_broken(monkeypatch):
+    monkeypatch.setattr(files, "ABANDONED_LOCK_S", 0.1)
+    Path("profiles/.m.measurements.json.writing").mkdir(parents=True)
+    assert add(1) == Path(SAVED)
+
+
+def test_another_model_or_device_or_a_damaged_file_is_never_mixed_in(write):
+    write(SAVED, "{")
+    paths = [add(1), add(2, on="another"), add(3, parameters=6), add(4)]
+    assert [path.name.partition(".")[0] for path in paths] == ["m-2", "m-3", "m-4", "m-2"]
+    assert Path(SAVED).read_text() == "{"
+
+
+def test_a_profiling_run_keeps_what_is_recorded_meanwhile():
+    setup = Measurements.load(Path(__file__).parents[1] / "stored/v1.measurements.json").setup
+    journal = Journal(Path(SAVED), "m", setup, overwrite=False)
+    journal.add_point(Point(gpus=1, local_batch=1, step_time=1))
+    add(2, on=setup.hardware.device_name)
+    for batch in (3, 4):
+        journal.add_point(Point(gpus=1, local_batch=batch, step_time=1))
+    assert sorted(p.local_batch for p in Measurements.load(SAVED).points) == [1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_lightning_callback():
+    import lightning
+
+    from elastic.profiler.lightning import RecorderCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.mean = Mean()
+
+        def training_step(self, batch):
+            return self.mean(batch)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    callback = RecorderCallback("m", noise=True, noise_every=1)
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, accumulate_grad_batches=4, callbacks=callback, **quiet
+    )
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(8 * 4 * 300, 200), batch_size=8))
+    (point,) = Measurements.load(SAVED).points
+    assert (point.local_batch, len(point.step_times)) == (8, 100)
+    assert set(noise_rows()[:, 1]) == {32}
+    assert noise_rows()[:, 2].mean() == pytest.approx(100, rel=0.15)

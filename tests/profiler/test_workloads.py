@@ -1,0 +1,164 @@
+"""Building and training each kind of workload, on one rank in this process."""
+
+import copy
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+from elastic import InputError
+from elastic.profiler import Recipe, Settings, strategies
+from elastic.profiler.restart import round_trip
+from elastic.profiler.setup import resolve
+from elastic.profiler.training import Trainer
+from elastic.profiler.workloads.own import users_traceback
+
+pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+
+CPU = torch.device("cpu")
+SMALL = {"vocab_size": 50, "num_hidden_layers": 2, "num_attention_heads": 2, "hidden_size": 16}
+SMALL |= {"bos_token_id": 1, "eos_token_id": 2}
+CONFIGS = {
+    "gpt2": SMALL,
+    "llama": SMALL | {"intermediate_size": 32, "num_key_value_heads": 2, "dtype": "bfloat16"},
+    "bert": SMALL | {"intermediate_size": 32},
+    "t5": {"vocab_size": 50, "num_layers": 2, "num_heads": 2, "d_model": 16, "d_ff": 32, "d_kv": 8},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_rank():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def _imports_are_undone(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "argv", sys.argv.copy())
+    yield
+    sys.modules.pop("tiny", None)
+
+
+def trained(**settings):
+    resolved = resolve(Settings(device="cpu", **settings))
+    workload = resolved.setup.workload
+    recipe = resolved.blueprint.recipe(workload, CPU)
+    trainer = Trainer(recipe, workload, CPU)
+    trainer.begin_point(compiled=False)
+    batches, before = trainer.batches(2, recipe.batches), copy.deepcopy(trainer.checkpoint())
+    for _ in range(4):
+        trainer.step(next(batches))
+    after = trainer.checkpoint()
+    assert all(tensor.isfinite().all() for tensor in after)
+    assert not torch.equal(before[0], after[0])
+    return resolved, trainer
+
+
+@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "bf16")])
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_language_models_train_from_a_configuration_alone(kind, strategy, precision):
+    transformers.AutoConfig.for_model(kind, **CONFIGS[kind]).save_pretrained("mine")
+    resolved, trainer = trained(model="hf:mine", seq_len=8, strategy=strategy, precision=precision)
+    facts = trainer.facts()
+    assert (resolved.blueprint.name(), facts.tokens_per_sample) == ("mine-seq8", 8)
+    assert facts.gradient_bytes == 4 * facts.parameters
+    if strategy == "fsdp":
+        # Gathered in bf16, once or twice, and reduced in fp32.
+        assert 0.75 < facts.sharding.traffic_bytes / facts.gradient_bytes < 1
+
+
+def test_an_architecture_needs_no_download(monkeypatch):
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", None)
+    assert resolve(Settings(model="hf:gpt2", device="cpu")).setup.workload.seq_len == 512
+    for settings, message in [
+        ({"model": "hf:gpt2", "seq_len": 5000}, "at most 1024"),
+        ({"model": "hf:vit"}, "not a language model"),
+        ({"model": "hf:./gone"}, "configuration cannot be read"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            resolve(Settings(device="cpu", **settings))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("model", ["timm:test_vit.r160_in1k", "timm:test_resnet", "resnet18"])
+def test_classifiers_train(model, strategy):
+    resolved, _ = trained(model=model, dataset="cifar100", image_size=32, strategy=strategy)
+    assert resolved.blueprint.name() == model.partition(".")[0].replace(":", "-") + "-cifar100"
+
+
+@pytest.mark.parametrize(
+    ("model", "module"), [("hf:gpt2", "transformers"), ("timm:resnet18", "timm")]
+)
+def test_a_missing_extra_is_named(monkeypatch, model, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=f"needs the {model.partition(':')[0]} extra"):
+        resolve(Settings(model=model, device="cpu"))
+
+
+def test_own_code_gets_the_options_that_it_takes(tiny):
+    tiny.write_text(tiny.read_text() + "def sized(seq_len): return build(width=seq_len, layers=1)")
+    resolved, trainer = trained(model="tiny.py:sized", seq_len=5, dataset="wiki")
+    assert (resolved.blueprint.name(), trainer.facts().parameters) == ("tiny-sized-wiki", 30)
+
+
+@pytest.mark.parametrize(
+    ("code", "last_line", "has_frames"),
+    [
+        ("def f(:", "SyntaxError", True),
+        ("import absent_module", "ModuleNotFoundError", True),
+        ("def f(): return 3", "must return an elastic.profiler.Recipe, not a int", False),
+        ("", "has no function f", False),
+        ("def f(): return Recipe(model=print, batches=[], loss=print)", "must be a function", True),
+        ("def f(): return Recipe(**vars(build()) | {'batches': lambda n: []})", "gave none", False),
+        ("def f(): return Recipe(**vars(build()) | {'loss': lambda *_: 1.0})", "a float", False),
+    ],
+)
+def test_mistakes_in_a_recipe_are_told_without_our_frames(tiny, code, last_line, has_frames):
+    tiny.write_text(tiny.read_text() + code)
+    with pytest.raises((SyntaxError, ImportError, TypeError, ValueError)) as raised:
+        trained(model="tiny.py:f")
+    raised.value.__traceback__ = raised.tb.tb_next.tb_next  # less this file's own frames
+    told = users_traceback(raised.value)
+    assert last_line in told.splitlines()[-1]
+    assert ('tiny.py", line' in told) == has_frames
+    assert "workloads" not in told
+
+
+class Tied(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(4, 4, bias=False) for _ in range(3))
+        self.layers[2].weight = self.layers[0].weight
+        self.register_buffer("order", torch.tensor([3, 2, 1, 0]))
+
+    def forward(self, x):
+        return self.layers[2](self.layers[1](self.layers[0](x)))[:, self.order]
+
+
+def test_fsdp_keeps_buffers_and_ties_and_counts_its_traffic(tiny):
+    workload = resolve(Settings(model="tiny.py:build", device="cpu")).setup.workload
+    recipe = Recipe(model=Tied, batches=print, loss=print)
+    sharded = strategies.Fsdp(recipe, workload, CPU)
+    sharded.wrapped(torch.ones(1, 4)).sum().backward()
+    assert sharded.model.order.tolist() == [3, 2, 1, 0]
+    assert len(list(sharded.model.parameters())) == 2
+    # The tied weight is gathered once and the middle one twice; both are reduced. Each is 64 B.
+    assert sharded.traffic_bytes == (3 + 2) * 64 / 2
+    assert strategies.Fsdp(replace(recipe, blocks=()), workload, CPU).traffic_bytes == 2 * 64
+
+
+def test_a_checkpoint_comes_back_whole_and_leaves_no_file():
+    tensors = [torch.arange(250_000.0)]
+    save_s, load_s, size_bytes = round_trip(tensors, Path(), lambda _: tensors[0].add_(1))
+    assert torch.equal(tensors[0], torch.arange(250_000.0) + 1)
+    assert min(save_s, load_s) > 0
+    assert size_bytes == pytest.approx(1e6, rel=0.01)
+    assert list(Path().iterdir()) == []
