@@ -13,9 +13,8 @@ STEPS_A_TURN = 10
 PASSES = 2
 
 
-def loop(device, folder, **options):
+def loop(model, device, folder, **options):
     """Gives a function that runs one turn, and says how long it took."""
-    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
     batch = torch.randn(32, 256, device=device)
     # So many steps that it never finishes, after which it would cost nothing at all.
@@ -41,15 +40,16 @@ def loop(device, folder, **options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--turns", type=int, default=300)
+    parser.add_argument("--turns", type=int, default=200)
     turns, device = parser.parse_args().turns, "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_num_threads(1)
     print(f"| Recording, on {device} | Time over the bare loop's | Standard error | Batch, ms |")
     print("|---|---|---|---|")
     for title, noise in (("Step time", False), ("Step time and noise scale", True)):
+        model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8))).to(device)
         with tempfile.TemporaryDirectory() as folder:
             (bare, _), (recorded, recorder) = (
-                loop(device, folder, **o) for o in ({}, {"noise": noise})
+                loop(model, device, folder, **o) for o in ({}, {"noise": noise})
             )
             pairs = [
                 (recorded(), bare()) if n % 2 else (bare(), recorded())[::-1] for n in range(turns)

@@ -51,9 +51,11 @@ def test_examples_run(page, elastic, monkeypatch):
         exec(code, {})
 
 
-def test_the_example_policy_is_shown_as_it_is():
-    shown = blocks(ROOT / "docs" / "policies.md", "python")
-    assert shown == [(ROOT / "examples" / "smallest_first.py").read_text()]
+@pytest.mark.parametrize(
+    ("page", "file"), [("policies.md", "smallest_first.py"), ("own-models.md", "my_model.py")]
+)
+def test_an_example_is_shown_as_it_is(page, file):
+    assert blocks(ROOT / "docs" / page, "python") == [(ROOT / "examples" / file).read_text()]
 
 
 @pytest.mark.parametrize("module", PUBLIC)

@@ -1,8 +1,13 @@
 """What only a real GPU can show. One is enough."""
 
-import pytest
+import statistics
+import subprocess
 
-from elastic.profiler import Settings, profile
+import pytest
+import torch
+
+from elastic.profiler import Recorder, Settings, nvml, profile
+from elastic.profiles import Measurements
 
 pytestmark = pytest.mark.gpu
 
@@ -40,3 +45,53 @@ def test_a_compiled_model_trains():
 def test_real_images_reach_the_gpu_through_loader_processes(food101):
     (point,) = on_one_gpu(batch_sizes=[32], data_root=food101, loader_workers=2).points
     assert 0 < point.data_time < point.step_time
+
+
+def test_fsdp_trains_own_code_and_its_restart_is_timed(tiny):
+    settings = {"model": "tiny.py:build", "dataset": None, "precision": "bf16"}
+    saved = on_one_gpu(**settings, strategy="fsdp", batch_sizes=[8, 4096])
+    assert saved.points[0].peak_memory_bytes < saved.points[1].peak_memory_bytes
+    assert saved.restarts[0].checkpoint_bytes > 3 * saved.gradient_bytes
+
+
+def test_a_language_model_trains():
+    (point,) = on_one_gpu(model="hf:gpt2", dataset=None, batch_sizes=[4], precision="bf16").points
+    assert point.tokens_per_s == pytest.approx(512 * point.samples_per_s)
+
+
+def test_power_agrees_with_nvidia_smi():
+    card, square = f"GPU-{torch.cuda.get_device_properties(0).uuid}", torch.randn(8192, 8192).cuda()
+    query = ["nvidia-smi", "-i", card, "--query-gpu=power.draw", "--format=csv,noheader,nounits"]
+
+    def reading_under_load_w():
+        for _ in range(100):
+            square @ square
+        reading_w = float(subprocess.check_output(query))
+        torch.cuda.synchronize()
+        return reading_w
+
+    reading_under_load_w()
+    with nvml.watch(card.removeprefix("GPU-")) as telemetry:
+        readings_w = [reading_under_load_w() for _ in range(4)]
+    assert telemetry.power_w == pytest.approx(statistics.median(readings_w), rel=0.15)
+
+
+def test_the_recorder_times_the_device_without_waiting_for_it():
+    model, batch = torch.nn.Linear(4096, 4096).cuda(), torch.randn(4096, 4096, device="cuda")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with Recorder("m", optimizer, 4096, timed_steps=1000) as recorder:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for step in range(110):
+                if step == 10:
+                    start.record()
+                model(batch).sum().backward()
+                optimizer.step()
+                recorder.step()
+            end.record()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    (point,) = Measurements.load("profiles/m.measurements.json").points
+    end.synchronize()
+    assert point.step_time == pytest.approx(start.elapsed_time(end) / 1e5, rel=0.1)

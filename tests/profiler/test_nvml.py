@@ -74,3 +74,25 @@ def test_a_missing_library_stops_nothing(monkeypatch):
         pass
     assert telemetry == nvml.Telemetry(None, None)
     assert nvml.driver_version() is None
+
+
+def test_the_driver_its_cards_and_their_links(monkeypatch):
+    FakeNvml(monkeypatch)
+    for name, answer in {
+        "nvmlSystemGetCudaDriverVersion": 12_040,
+        "nvmlDeviceGetCount": 2,
+        "nvmlDeviceGetMemoryInfo": SimpleNamespace(used=7),
+        "nvmlDeviceGetCurrPcieLinkWidth": 8,
+        "nvmlDeviceGetMaxPcieLinkWidth": 16,
+        "nvmlDeviceGetP2PStatus": pynvml.NVML_P2P_STATUS_NOT_SUPPORTED,
+        "nvmlDeviceGetTopologyCommonAncestor": pynvml.NVML_TOPOLOGY_SYSTEM,
+    }.items():
+        monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
+    assert nvml.driver() == nvml.Driver(version="580.1", cuda_major=12, gpus=2)
+    assert (nvml.card("b"), nvml.card("c")) == (nvml.Card(7, True, (8, 16)), nvml.Card())
+    assert (nvml.link("a", "b"), nvml.link("a", "c")) == (
+        "PCIe across CPU sockets",
+        "an unknown link",
+    )
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetP2PStatus", lambda *_: pynvml.NVML_P2P_STATUS_OK)
+    assert nvml.link("a", "b") == "NVLink"
