@@ -12,6 +12,7 @@ import typer
 from elastic import ElasticError, InputError, __version__
 from elastic.commands import (
     advise,
+    bench,
     compare,
     doctor,
     fit,
@@ -45,6 +46,7 @@ for command in (
     generate.generate,
 ):
     app.command()(command)
+app.add_typer(bench.app, name="bench")
 
 
 def _print_version(asked: bool) -> None:

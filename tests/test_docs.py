@@ -15,7 +15,17 @@ PUBLIC = [
     "elastic",
     *(
         f"elastic.{m}"
-        for m in ("profiler", "profiles", "fit", "traces", "sched", "compare", "report.html")
+        for m in (
+            "profiler",
+            "profiles",
+            "fit",
+            "traces",
+            "sched",
+            "compare",
+            "bench",
+            "bench.env",
+            "report.html",
+        )
     ),
 ]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -52,7 +62,12 @@ def test_examples_run(page, elastic, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("page", "file"), [("policies.md", "smallest_first.py"), ("own-models.md", "my_model.py")]
+    ("page", "file"),
+    [
+        ("policies.md", "smallest_first.py"),
+        ("agents.md", "backlog_agent.py"),
+        ("own-models.md", "my_model.py"),
+    ],
 )
 def test_an_example_is_shown_as_it_is(page, file):
     assert blocks(ROOT / "docs" / page, "python") == [(ROOT / "examples" / file).read_text()]

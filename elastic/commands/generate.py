@@ -1,47 +1,121 @@
 import sys
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from elastic.commands import options
+from elastic.commands import options, spec_options
+from elastic.commands.log_options import Log, reads_a_log
+from elastic.errors import InputError
+
+if TYPE_CHECKING:
+    from elastic.traces import Spec, Trace
+
+Like = Annotated[Path | None, Option("--like", metavar="LOG", help="Fit the workload to this log.")]
 
 
+@reads_a_log(Like)
 def generate(
-    gpus: Annotated[int, Option(help="The cluster that the arrivals are scaled to.")] = 40,
+    source: Log | None,
+    gpus: Annotated[
+        int | None, Option(show_default="40", help="The cluster that the arrivals are scaled to.")
+    ] = None,
     arrivals: Annotated[
-        Literal["low", "high", "bursty"],
-        Option(help="Work for half the cluster, for one and a half, or each in turn."),
-    ] = "bursty",
+        Literal["low", "high", "bursty", "poisson", "daily", "periodic"] | None,
+        Option(
+            show_default="bursty",
+            help="low and high bring work for half the cluster and for one and a half, and bursty "
+            "each in turn. With --spec, --like or a rate, size or duration, it is the pattern.",
+        ),
+    ] = None,
     mix: Annotated[
-        Literal["t4", "torchvision"],
-        Option(help="Profiles from public T4 timings, or from torchvision models on CPU."),
-    ] = "t4",
-    hours: Annotated[float, Option(help="How long jobs keep arriving.")] = 2.0,
+        Literal["t4", "torchvision"] | None,
+        Option(show_default="t4", help="Profiles from public T4 timings, or from CPU ones."),
+    ] = None,
+    hours: Annotated[
+        float | None, Option(show_default="2, or the log's", help="How long jobs keep arriving.")
+    ] = None,
+    spec: spec_options.SpecFile = None,
+    jobs_per_hour: spec_options.JobsPerHour = None,
+    size: spec_options.Size = None,
+    duration: spec_options.Duration = None,
     seed: Annotated[int, Option(help="The same seed gives the same workload.")] = 0,
     out: Annotated[
         Path | None, Option(metavar="FILE", show_default="standard output", help="The trace.")
     ] = None,
+    spec_out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write the parameters, for --spec.")
+    ] = None,
     profiles: options.Profiles = options.PROFILES,
+    as_json: options.AsJson = False,
 ) -> None:
-    """Make a trace of compute-bound, balanced, communication-bound and non-elastic jobs."""
+    """Make a trace: of four classes of training job, from parameters, or like a real log."""
     from elastic import traces
     from elastic.files import atomic_writer
+    from elastic.report import terminal
+    from elastic.traces.trace import job_count
+
+    options.check_outputs(
+        *filter(None, [spec, source.log if source else None]), out=out, spec_out=spec_out
+    )
+    summary: dict[str, Any] = {}
+    has_parameters = (source, spec, jobs_per_hour, size, duration, spec_out) != (None,) * 6
+    if has_parameters or arrivals in ("poisson", "daily", "periodic"):
+        if gpus or mix or arrivals in ("low", "high") or (source and spec):
+            raise InputError(
+                "--gpus, --mix and --arrivals low or high are for the four classes of training "
+                "job, --spec and its options for parameters, and --like for a log. Choose one."
+            )
+        start = traces.Spec.load(spec) if spec else traces.Spec()
+        if source:
+            start, summary = _calibrated(source, profiles, seed, is_shown=not as_json)
+        chosen = start.changed(spec_options.changes(hours, arrivals, jobs_per_hour, size, duration))
+        trace, summary["spec"] = chosen.trace(seed), chosen.model_dump(mode="json")
+        if spec_out:
+            chosen.save(spec_out)
+    else:
+        given = {"gpus": gpus, "arrivals": arrivals, "mix": mix, "hours": hours}
+        trace = _of_classes({k: v for k, v in given.items() if v is not None}, seed, profiles)
+    if out or not as_json:
+        with atomic_writer(out) if out else nullcontext(sys.stdout) as stream:
+            traces.write_trace(trace, stream)
+    if as_json:
+        terminal.print_json({"jobs": len(trace), **summary})
+    terminal.tell(f"Generated {job_count(len(trace))}.")
+
+
+def _calibrated(
+    source: Log, profiles: Path, seed: int, *, is_shown: bool
+) -> tuple["Spec", dict[str, Any]]:
+    from elastic.report import terminal
+    from elastic.report.calibration import EXPLANATION, calibration_grid
+    from elastic.report.replay import warn_about_log
+    from elastic.traces import calibrate
+
+    log = source.read(profiles)
+    warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(2**62), len(log))
+    found = calibrate(log, seed)
+    if is_shown:
+        terminal.print_table(*calibration_grid(found), stderr=True)
+        terminal.tell(EXPLANATION)
+    scores = {split: asdict(score) for split, score in found.scores.items()}
+    return found.spec, {"log_jobs": found.jobs, "scores": scores}
+
+
+def _of_classes(given: dict[str, Any], seed: int, profiles: Path) -> "Trace":
+    from elastic import traces
     from elastic.profiles import ProfileStore
     from elastic.report import terminal
     from elastic.traces.mixes import communication_ratio, describe, job_classes
-    from elastic.traces.trace import job_count
 
-    trace = traces.generate(
-        gpus=gpus, arrivals=arrivals, mix=mix, hours=hours, seed=seed, profiles=profiles
-    )
-    with atomic_writer(out) if out else nullcontext(sys.stdout) as stream:
-        traces.write_trace(trace, stream)
-    terminal.tell(f"Generated {job_count(len(trace))} for {gpus:,} GPUs, from these classes:")
-    classes = job_classes(mix, ProfileStore(profiles))
+    trace = traces.generate(**given, seed=seed, profiles=profiles)
+    terminal.tell("The jobs are of these classes:")
+    classes = job_classes(given.get("mix", "t4"), ProfileStore(profiles))
     for kind in classes:
         terminal.tell(f"- {describe(kind)}")
     ratios = [communication_ratio(kind.profile) for kind in classes if kind.is_elastic]
     if ratios != sorted(ratios):
         terminal.warn("The measured ratios do not bear out the order of the classes' names.")
+    return trace

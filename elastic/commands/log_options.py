@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from typer import Argument, Option
 
@@ -14,6 +14,8 @@ from elastic.errors import InputError
 
 if TYPE_CHECKING:
     from elastic.traces import Trace
+
+Command: TypeAlias = Callable[..., None]
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,25 @@ class Log:
         return read_trace(self.log, told)
 
 
-def reads_a_log(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of `Log` in place of the command's `source` parameter."""
-    fields = inspect.signature(Log).parameters
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]
+def reads_a_log(option: Any = None) -> Callable[[Command], Command]:
+    """Show Typer the fields of `Log` in place of the command's `source` parameter.
 
-    @functools.wraps(command)
-    def gathered(**values: Any) -> None:
-        command(source=Log(**{name: values.pop(name) for name in fields}), **values)
+    Given the annotation of an `option`, the log is that and not an argument, and may be absent.
+    """
+    fields = dict(inspect.signature(Log).parameters)
+    if option:
+        fields["log"] = fields["log"].replace(annotation=option, default=None)
 
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
-    vars(gathered)["__signature__"] = inspect.Signature(parameters)
-    gathered.__annotations__ = {p.name: p.annotation for p in parameters}
-    return gathered
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathered(**values: Any) -> None:
+            source = Log(**{name: values.pop(name) for name in fields})
+            command(source=source if source.log else None, **values)
+
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
+        vars(gathered)["__signature__"] = inspect.Signature(parameters)
+        gathered.__annotations__ = {p.name: p.annotation for p in parameters}
+        return gathered
+
+    return decorate

@@ -8,7 +8,7 @@ from elastic.commands import options
 from elastic.commands.log_options import Log, reads_a_log
 
 
-@reads_a_log
+@reads_a_log()
 def replay(
     context: Context,
     source: Log,

@@ -102,6 +102,11 @@ def advise(
     ]
     if any(choice.basis == "assumed" for choice in choices):
         said += profile.assumptions
+    if profile.validation and profile.validation.is_poor:
+        error = profile.validation.mean_error
+        said.append(
+            f"The profile's points predict each other poorly (by {error:.0%}). Measure more."
+        )
     best_s = min(choice.time_s.value for choice in choices)
     enough = next(choice for choice in choices if choice.time_s.value <= _STILL_HELPS * best_s)
     return Advice(

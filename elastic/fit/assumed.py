@@ -64,13 +64,13 @@ def assume_communication(
     links.setdefault(_INSIDE, _inside_given(links.get(_ACROSS)))
     links.setdefault(_ACROSS, _DEFAULT_ACROSS)
 
-    assumptions = []
+    assumptions, megabytes = [], f"{gradient_bytes / 1e6:,.{1 if gradient_bytes > 1e6 else 4}f}"
     measured = {_INSIDE: coverage.max_gpus_on_one_node > 1, _ACROSS: coverage.max_nodes > 1}
     for where, was_measured in measured.items():
         if not was_measured:
             assumptions.append(
                 f"No run {where} was measured. Such steps are assumed to add, with no overlap, "
-                f"an all-reduce of {gradient_bytes / 1e6:,.1f} MB over {links[where].source}."
+                f"an all-reduce of {megabytes} MB over {links[where].source}."
             )
             continue
         del links[where]

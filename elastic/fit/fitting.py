@@ -1,5 +1,6 @@
 """From measurements to a profile."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -83,7 +84,12 @@ def fit(
         validation=cross_validate(rows, most_knots),
         model=model,
         points=() if coefficients_only else tuple(flagged),
-        assumptions=(*measurements.assumptions, *communication.assumptions, *of_memory),
+        assumptions=(
+            *measurements.assumptions,
+            *communication.assumptions,
+            *of_memory,
+            *_doubts(measurements),
+        ),
         gradient_bytes=gradient_bytes or communication.gradient_bytes,
         inside_node=communication.inside_node,
         across_nodes=communication.across_nodes,
@@ -102,6 +108,12 @@ def fit(
         memory=memory,
         noise=None if noise is None else read_noise_table(Path(noise)),
     )
+
+
+def _doubts(measurements: Measurements) -> list[str]:
+    """What the profiler warned of, but for noise, which the intervals already carry."""
+    told = Counter(w for p in measurements.points for w in p.warnings if not w.startswith("noisy"))
+    return [f"{count} point(s) are used in spite of a warning: {w}" for w, count in told.items()]
 
 
 def _sharding(

@@ -142,6 +142,13 @@ class WorkerGroup:
             "LOCAL_RANK": local_rank,
             "LOCAL_WORLD_SIZE": len(self._ranks),
         }
+        if (
+            training
+            and training.workload.strategy == "fsdp"
+            and training.workload.memory_limit_bytes
+        ):
+            # Or glibc keeps each gathered block after it is freed, which counts against the limit.
+            own["MALLOC_MMAP_THRESHOLD_"] = 2**17
         if self._meeting is None:
             own |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         elif self._interface and "GLOO_SOCKET_IFNAME" not in os.environ:

@@ -13,7 +13,7 @@ __all__ = ["RecorderCallback"]
 
 
 class RecorderCallback(Callback):
-    """Takes the options of `Recorder`. The trainer and the first batch supply what is not given."""
+    """Takes the options of `Recorder`. The trainer and its loader supply what is not given."""
 
     def __init__(self, name: str, local_batch: int | None = None, **options: Any) -> None:
         self._name, self._local_batch, self._options = name, local_batch, options
@@ -35,7 +35,8 @@ class RecorderCallback(Callback):
         if self._is_due:
             self._is_due = False
             try:
-                size = self._local_batch or extract_batch_size(batch)
+                loaders = getattr(trainer.train_dataloader, "batch_size", None)
+                size = self._local_batch or loaders or extract_batch_size(batch)
                 options = self._known | self._options
                 self._recorder = Recorder(self._name, trainer.optimizers[0], size, **options)
             except Exception as error:

@@ -91,7 +91,8 @@ class Peers:
         message = None if error is None else str(error) or "it was interrupted."
         self.say(left={"error": message, "is_input": isinstance(error, InputError)})
         # The first node may be serving the store, so it stays until the others have read that.
-        awaited = [] if self.allocation.node else list(self._states)
+        live = [n for n in self._states if time.monotonic() - self._heard_s[n] < _PARTING_S]
+        awaited = [] if self.allocation.node else live
         ends_s = time.monotonic() + _PARTING_S
         while self._thread.is_alive() and time.monotonic() < ends_s:
             if "left" in self._published and all(self.heard(node, "left") for node in awaited):

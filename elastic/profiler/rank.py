@@ -20,6 +20,7 @@ from elastic.profiler.messages import (
     TryBatch,
 )
 from elastic.profiler.training import Trainer
+from elastic.profiler.workloads.own import OwnCode
 from elastic.profiles.measurements import Point, Restart
 
 _WARM_UP_S = 0.5
@@ -138,10 +139,15 @@ class Rank:
         power_w = None if None in powers else sum(powers)
         warnings = steady.warnings_for(steps_s)
         if len(set(checksums)) > 1:
+            if isinstance(self._training.blueprint, OwnCode):
+                raise ValueError(
+                    "the ranks' weights differ, so their gradients were not averaged. "
+                    "The loss must call the model itself, and not model.module"
+                )
             warnings.append("the ranks' weights differ, so this was not valid training.")
         if (sizes := self._trainer.sizes_seen) and local_batch not in sizes:
             warnings.append(
-                f"no tensor of the batch has a dimension of {local_batch}. "
+                "no tensor of the batch has the local batch as a dimension. "
                 "Check that the recipe's batches uses the size that it is given."
             )
         rate, tokens = self._ranks * local_batch / step_s, self._trainer.recipe.tokens_per_sample

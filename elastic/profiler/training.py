@@ -1,6 +1,8 @@
 """One rank's training loop: its batches, and a step of forward, backward and optimizer."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -110,6 +112,12 @@ class Trainer:
     def _new_optimizer(self) -> None:
         if self.recipe.optimizer:
             self._optimizer = self.recipe.optimizer(self._model)
+            held = {id(w) for group in self._optimizer.param_groups for w in group["params"]}
+            if held.isdisjoint(map(id, self._trainable)):
+                raise ValueError(
+                    "Recipe's optimizer holds none of the model's parameters. Build it inside the "
+                    "function, from the model that the function is given"
+                )
         else:
             self._optimizer = torch.optim.SGD(self._trainable, lr=_LEARNING_RATE, momentum=0.9)
         # From the default scale, the first steps overflow and skip the optimizer.
@@ -125,9 +133,17 @@ def _bytes_of(tensors: Iterable[Tensor]) -> int:
 def _each_tensor(batch: Any, change: Callable[[Tensor], Any]) -> Any:
     if isinstance(batch, Tensor):
         return change(batch)
-    if isinstance(batch, Mapping):
-        return {key: _each_tensor(part, change) for key, part in batch.items()}
     if isinstance(batch, list | tuple):
         parts = [_each_tensor(part, change) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    if isinstance(batch, Mapping):
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, part in batch.items():
+            changed[key] = _each_tensor(part, change)
+        return changed
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        twin = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(twin, field.name, _each_tensor(getattr(batch, field.name), change))
+        return twin
     return batch

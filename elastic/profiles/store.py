@@ -120,7 +120,7 @@ def _checked(name: str) -> str:
         or len(name.encode(errors="replace")) > _LONGEST_NAME_BYTES
     ):
         raise InputError(
-            f"{name!r} cannot name a profile. Give a short --name with no slash, no dot at its "
+            f"{name!r} cannot name a profile. Give a short name with no slash, no dot at its "
             f"start and no {_MEASUREMENTS} at its end."
         )
     return name

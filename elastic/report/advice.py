@@ -38,7 +38,9 @@ def verdict(advice: Advice) -> list[str]:
         enough = device_count(advice.stops_helping_at, advice.device)
         said.append(f"More than {enough} stop helping: no larger count is 10% faster.")
     elif len(advice.choices) > 1:
-        said.append(f"More still help at {device_count(advice.choices[-1].gpus, advice.device)}.")
+        last = advice.choices[-1]
+        most = device_count(last.gpus, advice.device)
+        said.append(f"More still help at {most} (basis: {last.basis}).")
     return said
 
 

@@ -52,7 +52,9 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0, *, stderr: bool = False
+) -> None:
     """The first `left` columns are text; the rest are figures. A column with none is left out."""
     cells = list(rows)
     shown = Grid(headers, cells).filled_columns()
@@ -68,7 +70,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int
     for row in cells:
         table.add_row(*(plain(row[at]) for at in shown))
     # A folded figure is unreadable, so a narrow terminal gets long lines instead.
-    screen = console()
+    screen = console(stderr=stderr)
     screen.width = max(screen.width, _PIPE_WIDTH)
     screen.print(table)
 

@@ -12,7 +12,7 @@ from elastic.traces.trace import job_count
 
 def assumptions_of(workload: Workload, profiles: Sequence[Profile], policy: Policy) -> list[str]:
     trace, rows, paces = workload.trace, workload.rows, workload.paces
-    no_noise = [p.noise is None and p.request.min_batch < p.request.max_batch for p in paces]
+    no_noise = [not p.has_phases and p.request.min_batch < p.request.max_batch for p in paces]
     about_jobs = {
         "No batch is given for {}. Each is assumed to fill its GPUs at its profile's largest "
         "local batch": (trace.batch[rows] == 0),

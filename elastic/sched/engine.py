@@ -2,10 +2,11 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from elastic.profiles.batching import split_batch
+from elastic.sched.capacity import Capacity
 from elastic.sched.cluster import Admission, Cluster, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.nodes import Placement
@@ -45,6 +46,7 @@ class Engine:
         on_decision: Callable[[Decision], None] | None,
         on_progress: Callable[[int, int], None] | None,
         keeps_holdings: bool = False,
+        wakes_on_phases: bool = False,
     ) -> None:
         count = len(workload.rows)
         self.start_s = [math.nan] * count
@@ -61,6 +63,7 @@ class Engine:
         self._drops = admission == "drop"
         self._on_decision = on_decision
         self._on_progress = on_progress
+        self._wakes_on_phases = wakes_on_phases
         self._now_s = -math.inf
         self._progress = Progress(workload)
         self._cluster = Cluster(
@@ -71,18 +74,51 @@ class Engine:
             admission=admission,
             work_left=self._work_left if policy.knows_lengths else None,
         )
+        self._finished_gpu_s = 0.0
+        self._capacity = Capacity(self._cluster)
+        self._arrivals_left = self._arrivals()
+        self._next_arrival = next(self._arrivals_left)
 
-    def run(self) -> None:
+    @property
+    def jobs(self) -> Collection[Job]:
+        """Those that are waiting or running."""
+        return self._cluster.jobs
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._cluster._jobs and self._next_arrival[1] is None
+
+    @property
+    def online_gpus(self) -> int:
+        """More than the cluster's size while a policy has yet to give some up."""
+        return self._capacity.online
+
+    def gpu_seconds_by(self, now_s: float) -> float:
+        """That all jobs have held, up to a pause."""
+        held_s = (job._gpu_seconds + job._gpus * (now_s - job._placed_s) for job in self.jobs)
+        return self._finished_gpu_s + sum(held_s)
+
+    def share_done(self, job: Job, now_s: float) -> float:
+        return self._progress.share_done(job, now_s)
+
+    def resize(self, now_s: float, gpus: int) -> None:
+        """Up to the size that the engine began with. The policy gets a round at once."""
+        self._capacity.resize(gpus)
+        self._cluster._wake_s = now_s
+
+    def run(self, pause_s: float = math.inf) -> None:
+        """To the end, or through every event up to `pause_s`, from where it can go on."""
         cluster, progress, active = self._cluster, self._progress, self._cluster._jobs
         schedule, next_finish_s, never = self._policy.schedule, progress.next_finish_s, math.inf
-        arrivals = self._arrivals()
-        arrival_s, arrival = next(arrivals)
-        finish_s, idle_rounds = never, 0
+        arrivals, (arrival_s, arrival) = self._arrivals_left, self._next_arrival
+        finish_s, idle_rounds, capacity = next_finish_s(), 0, self._capacity
         while active or arrival_s != never:
             now_s = finish_s if finish_s < cluster._wake_s else cluster._wake_s
             if arrival_s <= now_s + SAME_TIME_S:
                 now_s = arrival_s
-            if finish_s == arrival_s == never:
+            if now_s > pause_s:
+                break
+            if finish_s == arrival_s == never == pause_s:
                 idle_rounds += 1
                 if now_s == never or idle_rounds > _MOST_IDLE_ROUNDS:
                     raise PolicyError(
@@ -108,15 +144,22 @@ class Engine:
             self._now_s = cluster.now_s = now_s
             cluster.arrived, cluster.departed, cluster._wake_s = arrived, departed, never
             cluster.rescaled = progress.enter_phases(now_s) if progress.phase_ends else ()
+            if capacity.surplus:
+                capacity.reclaim()
             schedule(cluster)
             if cluster._before:
                 self._commit(now_s)
                 if (finish_s := next_finish_s()) != never:
                     idle_rounds = 0
+                if capacity.surplus:
+                    capacity.reclaim()
+            if self._wakes_on_phases:
+                cluster._wake_s = min(cluster._wake_s, progress.next_phase_end_s())
             if self._drops:
                 for job in arrived:
                     if not job._gpus:
                         del active[job]
+        self._next_arrival = arrival_s, arrival
 
     def _next_tick_s(self, event_s: float) -> float:
         """The first multiple of the interval, after the last round, that needs a round."""
@@ -154,6 +197,7 @@ class Engine:
     def _finish(self, job: Job, finish_s: float) -> None:
         job._gpu_seconds += job._gpus * (finish_s - job._placed_s)
         self.finish_s[job._index], self.gpu_seconds[job._index] = finish_s, job._gpu_seconds
+        self._finished_gpu_s += job._gpu_seconds
         if self.holdings is not None:
             self.holdings.extend((job._index, job._placed_s, finish_s, job._gpus))
         self._cluster._nodes.release(job._placement)
@@ -189,7 +233,7 @@ class Engine:
         cluster._before.clear()
 
     def _decision(self, job: Job, now_s: float) -> Decision:
-        most = int(self._progress.paces[job._index].profile.local_range_on(job._gpus)[1])
+        most = int(job._scaling._throughputs.local_range_on(job._gpus)[1])
         local_batch = split_batch(job._batch, job._gpus, most)[0] if job._gpus else 0
         return Decision(now_s, job._job_id, job._placement, job._batch, local_batch, job._reason)
 

@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from functools import cached_property
+from itertools import accumulate
+from typing import Protocol
 
 import numpy as np
 
@@ -11,21 +13,43 @@ from elastic.sched.truth import TruthTable
 
 
 class Course:
-    """Shares of a job's work against shares of its run time, at one batch.
+    """Shares of a job's work against shares of its run time, in one way of running it.
 
-    They differ when statistical efficiency changes as training goes on.
+    They differ when statistical efficiency changes as training goes on, or a job has stages.
     """
 
     def __init__(self, work_ends: tuple[float, ...], phase_costs: list[float]) -> None:
         self.samples_per_sample = sum(phase_costs)
         self.work = [0.0, *work_ends]
-        self.time = [0.0, *(np.cumsum(phase_costs)[:-1] / self.samples_per_sample).tolist(), 1.0]
+        self.time = [
+            0.0,
+            *(cost / self.samples_per_sample for cost in accumulate(phase_costs[:-1])),
+            1.0,
+        ]
 
     def time_share(self, work_share: float) -> float:
         return _interpolate(work_share, self.work, self.time)
 
     def work_share(self, time_share: float) -> float:
         return _interpolate(time_share, self.time, self.work)
+
+
+class Paced(Protocol):
+    """What the engine needs to know of how a kind of job really runs."""
+
+    request: Request
+    restart_delay_s: float
+    has_phases: bool
+    scalings: list[Scaling]
+    """What policies are told, in each phase."""
+    requested_sample_s: float
+
+    @property
+    def one_gpu_sample_s(self) -> float: ...
+
+    def sample_s(self, gpus: int, nodes: int, batch: int) -> float: ...
+
+    def course(self, gpus: int, nodes: int, batch: int) -> Course: ...
 
 
 class Pace:
@@ -42,9 +66,12 @@ class Pace:
         self.request = request
         self.noise = noise = profile.noise
         self.restart_delay_s = restart_delay_s
-        self.profile = profile
+        self.has_phases = noise is not None
+        self._profile = profile
         self._truth = truth
-        self._predicted = predicted = Throughputs(request, profile, gpus_per_node)
+        # With the noise table, a job's noise scale would tell how far along the job is.
+        speeds = profile.model_copy(update={"noise": None})
+        self._predicted = predicted = Throughputs(request, speeds, gpus_per_node)
         self.scalings = (
             [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]
             if noise
@@ -59,11 +86,11 @@ class Pace:
         """Seconds for each sample of the job's work, if the whole job ran this way."""
         key = gpus, nodes, batch
         if key not in self._sample_s:
-            samples = self.course(batch).samples_per_sample if self.noise else 1.0
+            samples = self.course(gpus, nodes, batch).samples_per_sample if self.noise else 1.0
             self._sample_s[key] = samples / self._throughput(gpus, nodes, batch)
         return self._sample_s[key]
 
-    def course(self, batch: int) -> Course:
+    def course(self, gpus: int, nodes: int, batch: int) -> Course:
         """Only for a profile with a noise table: without one, work and time go in step."""
         if batch not in self._courses:
             assert self.noise
@@ -86,7 +113,7 @@ class Pace:
         if self._truth is None:
             return self._predicted.at(gpus, nodes, batch)
         times = self._truth.step_and_sync_time
-        return float(self.profile.throughput_by(times, gpus, nodes, batch))
+        return float(self._profile.throughput_by(times, gpus, nodes, batch))
 
 
 def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:

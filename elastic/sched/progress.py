@@ -6,7 +6,7 @@ from heapq import heapify, heappop, heappush
 from typing import TypeAlias
 
 from elastic.sched.job import Job
-from elastic.sched.pace import Pace
+from elastic.sched.pace import Course, Paced
 from elastic.sched.workload import Workload
 
 SAME_TIME_S = 1e-6
@@ -14,14 +14,14 @@ SAME_TIME_S = 1e-6
 
 
 # A stretch of one job's run on one placement and batch: when it would finish, a count to break
-# ties, the job, its batch, when its restart ends, and how long all its work would take this way.
+# ties, the job, its course, when its restart ends, and how long all its work would take this way.
 # A bare tuple, because there are millions and each is its own heap entry.
-_Stint: TypeAlias = tuple[float, int, Job, int, float, float]
+_Stint: TypeAlias = tuple[float, int, Job, Course | None, float, float]
 
 
 class Progress:
     def __init__(self, workload: Workload) -> None:
-        self.paces: list[Pace] = [workload.paces[at] for at in workload.pace_of_job.tolist()]
+        self.paces: list[Paced] = [workload.paces[at] for at in workload.pace_of_job.tolist()]
         self._length_s: list[float] = workload.length_s.tolist()
         has_duration = workload.trace.duration[workload.rows] >= 0
         self._has_duration: list[bool] = has_duration.tolist()
@@ -36,7 +36,7 @@ class Progress:
         """The job now has another placement (or none), or only another batch."""
         resume_s = now_s + job._restart_delay_s
         if job in self._stints:
-            self._done[job] = self._share_done(job, now_s)
+            self._done[job] = self.share_done(job, now_s)
             *_, old_resume_s, _ = self._stints.pop(job)
             if not moved:
                 resume_s = max(now_s, old_resume_s)
@@ -52,13 +52,14 @@ class Progress:
             left_s = whole_s = whole_s * (
                 pace.sample_s(gpus, len(job._placement), batch) / pace.requested_sample_s
             )
+        course = pace.course(gpus, len(job._placement), batch) if pace.has_phases else None
         if job in self._done:
             done = self._done[job]
-            left_s *= 1 - (pace.course(batch).time_share(done) if pace.noise else done)
+            left_s *= 1 - (course.time_share(done) if course else done)
         self._count += 1
-        self._stints[job] = stint = resume_s + left_s, self._count, job, batch, resume_s, whole_s
+        self._stints[job] = stint = resume_s + left_s, self._count, job, course, resume_s, whole_s
         heappush(self._finishes, stint)
-        if pace.noise:
+        if course:
             self._enter_phase(stint, now_s)
 
     def next_finish_s(self) -> float:
@@ -88,26 +89,34 @@ class Progress:
                 entered.append(stint[2])
         return entered
 
+    def next_phase_end_s(self) -> float:
+        while self.phase_ends and not self._is_current(self.phase_ends[0][1]):
+            heappop(self.phase_ends)
+        return self.phase_ends[0][0] if self.phase_ends else math.inf
+
     def work_left(self, job: Job, now_s: float) -> tuple[float, float]:
         """As samples, and as seconds at the job's request."""
         pace, length_s = self.paces[job._index], self._length_s[job._index]
-        done = self._share_done(job, now_s)
-        elapsed = pace.course(pace.request.batch).time_share(done) if pace.noise else done
+        done = self.share_done(job, now_s)
+        elapsed, request = done, pace.request
+        if pace.has_phases:
+            elapsed = pace.course(request.gpus, 1, request.batch).time_share(done)
         return length_s / pace.requested_sample_s * (1 - done), length_s * (1 - elapsed)
 
-    def _share_done(self, job: Job, now_s: float) -> float:
+    def share_done(self, job: Job, now_s: float) -> float:
         if job in self._stints:
-            finish_s, _, _, batch, resume_s, whole_s = self._stints[job]
+            finish_s, _, _, course, resume_s, whole_s = self._stints[job]
             if now_s > resume_s and whole_s:
-                elapsed, pace = 1 - (finish_s - now_s) / whole_s, self.paces[job._index]
-                return pace.course(batch).work_share(elapsed) if pace.noise else elapsed
+                elapsed = 1 - (finish_s - now_s) / whole_s
+                return course.work_share(elapsed) if course else elapsed
         return self._done.get(job, 0.0)
 
     def _enter_phase(self, stint: _Stint, now_s: float) -> None:
-        finish_s, _, job, batch, _, whole_s = stint
+        finish_s, _, job, course, _, whole_s = stint
+        assert course
         pace = self.paces[job._index]
-        course, last = pace.course(batch), len(pace.scalings) - 1
-        done = self._share_done(job, now_s + SAME_TIME_S)
+        last = len(pace.scalings) - 1
+        done = self.share_done(job, now_s + SAME_TIME_S)
         phase = bisect_right(course.work, done, 1, last + 1) - 1
         job._scaling = pace.scalings[phase]
         if phase < last:

@@ -1,13 +1,13 @@
 """What a policy may know of a job's speed: the profile's predictions, within the job's ranges."""
 
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from elastic.profiles import batching
 from elastic.profiles.noise import NoiseScale
-from elastic.profiles.profile import Profile
 from elastic.tables import Floats, Ints
 
 Layouts: TypeAlias = tuple[tuple[int, int], ...]
@@ -35,15 +35,25 @@ class Option(NamedTuple):
     goodput: float
 
 
+class Speeds(Protocol):
+    """A profile, or anything else that says how fast a job runs."""
+
+    @property
+    def local_range(self) -> tuple[int, int]: ...
+
+    def local_range_on(self, gpus: ArrayLike) -> batching.LocalRange: ...
+
+    def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats: ...
+
+
 class Throughputs:
     """Predicted samples a second for one request, cached. All its phases share one."""
 
-    def __init__(self, request: Request, profile: Profile, gpus_per_node: int) -> None:
+    def __init__(self, request: Request, profile: Speeds, gpus_per_node: int) -> None:
         self.request = request
         self.local_range = profile.local_range
         self._gpus_per_node = gpus_per_node
-        # With the noise table, a job's noise scale would tell how far along the job is.
-        self._profile = profile.model_copy(update={"noise": None})
+        self._profile = profile
         self.local_range_on = self._profile.local_range_on
         self._exact: dict[tuple[int, int, int], float] = {}
         self._menus: dict[Layouts, tuple[Ints, Floats]] = {}

@@ -1,5 +1,6 @@
 """A trace made ready for one cluster: every job's request complete, and its work known."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from elastic.errors import InputError
 from elastic.profiles.profile import Profile
-from elastic.sched.pace import Pace
+from elastic.sched.pace import Pace, Paced
 from elastic.sched.scaling import Request
 from elastic.sched.truth import TruthTable
 from elastic.tables import Bools, Floats, Ints
@@ -25,7 +26,7 @@ class Workload:
     trace: Trace
     rows: Ints
     """Each job's row in the trace."""
-    paces: list[Pace]
+    paces: Sequence[Paced]
     pace_of_job: Ints
     length_s: Floats
     """Run time on the requested GPUs and batch, on the fewest nodes."""

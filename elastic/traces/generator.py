@@ -9,13 +9,14 @@ from elastic.errors import InputError, suggest
 from elastic.files import StrPath
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.tables import Floats
+from elastic.traces.arrivals import thinned
 from elastic.traces.mixes import JobClass, Mix, job_classes
 from elastic.traces.reader import trace_from_columns
+from elastic.traces.spec import MAX_JOBS
 from elastic.traces.trace import Trace
 
 Arrivals: TypeAlias = Literal["low", "high", "bursty"]
 
-MAX_JOBS = 2_000_000
 # Offered load: one-GPU work arriving, over the cluster's GPUs. Bursty takes turns at the two.
 _LOADS = {"low": (0.5,), "high": (1.5,), "bursty": (1.5, 0.5)}
 _BURST_S = 1800.0
@@ -63,11 +64,12 @@ def generate(
 
 
 def _arrival_times_s(rates: Floats, span_s: float, random: np.random.Generator) -> Floats:
-    """A Poisson process whose rate steps through `rates`, by thinning one at the highest."""
-    times_s = np.sort(random.uniform(0, span_s, random.poisson(rates.max() * span_s)))
-    rate_then = rates[(times_s // _BURST_S).astype(int) % len(rates)]
-    kept: Floats = times_s[random.uniform(0, rates.max(), len(times_s)) < rate_then]
-    return kept
+    """A Poisson process whose rate steps through `rates`."""
+
+    def rate_at(times_s: Floats) -> Floats:
+        return rates.take((times_s // _BURST_S).astype(int), mode="wrap")
+
+    return thinned(rate_at, rates.max(), span_s, random)
 
 
 def _shape(kind: JobClass, gpus: int) -> dict[str, Any]:

@@ -92,6 +92,8 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         left_out=work.left_out,
         logged_wait_s=None if np.isnan(wait_s).all() else np.maximum(wait_s, 0),
         epoch_s=times.epoch_s,
+        input_bytes=log.input_bytes,
+        shuffle_bytes=log.shuffle_bytes,
     )
     if (work.left_out or log.trusts_duration) and not (usable & (gpus > 0)).any():
         raise nothing_to_replay(trace, log.no_gpu_fix)

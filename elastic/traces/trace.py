@@ -43,6 +43,9 @@ class Trace:
     """Start less submit, where the log has both."""
     epoch_s: float | None = None
     """Time zero of `submit_time` in seconds since 1970, if that is known."""
+    input_bytes: Floats | None = None
+    """Where a log gives this for a job's size, its `gpus` and `duration` are assumed from it."""
+    shuffle_bytes: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.job_id)

@@ -29,6 +29,12 @@ def test_an_error_shows_the_users_traceback_once(elastic, tiny):
     assert [frame.rpartition(" in ")[2] for frame in frames] == ["loss", "helper"]
 
 
+def test_a_loss_that_goes_round_ddp_is_an_error(elastic, tiny):
+    tiny.write_text(tiny.read_text().replace('model(batch["x"])', 'model.module(batch["x"])'))
+    found = elastic("profile", "--model", "tiny.py:build", *CPU, "--gpus", 2, "--batch-sizes", 2)
+    assert found.refused("not model.module")
+
+
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
@@ -47,9 +53,8 @@ def test_bad_options_start_no_worker(elastic, tiny, options, phrase):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
-def test_a_model_too_large_for_one_worker_gets_a_least_count(elastic, tiny, write, monkeypatch):
+def test_a_model_too_large_for_one_worker_gets_a_least_count(elastic, tiny, write):
     # 17 million weights with their gradients and Adam's state are 280 MB.
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "100000")  # or freed blocks count as in use
     tiny.write_text(tiny.read_text() + "def large(): return build(600, 48)")
     command = ["profile", "--model", "tiny.py:large", "--name", "large", *CPU, "--strategy", "fsdp"]
     command += ["--gpus", "1,2", "--batch-sizes", "2", "--memory-limit", 0.28]

@@ -150,7 +150,7 @@ def test_a_gpu_is_never_waited_for_while_training(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"profiles": "file/below"}, "could not record"),
+        ({"profiles": "file/below"}, "could not save"),
         ({"timed_steps": "many"}, "whole number"),
         ({"nodes": 9}, "more nodes than gpus"),
         ({"noise": True, "noise_every": 1}, "several batches a step"),

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,7 @@ from elastic import InputError
 from elastic.profiler import Recipe, Settings, strategies
 from elastic.profiler.restart import round_trip
 from elastic.profiler.setup import resolve
-from elastic.profiler.training import Trainer
+from elastic.profiler.training import Trainer, _each_tensor
 from elastic.profiler.workloads.own import users_traceback
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
@@ -118,6 +118,12 @@ def test_own_code_gets_the_options_that_it_takes(tiny):
         ("", "has no function f", False),
         ("def f(): return Recipe(model=print, batches=[], loss=print)", "must be a function", True),
         ("def f(): return Recipe(**vars(build()) | {'batches': lambda n: []})", "gave none", False),
+        (
+            "def f(): return Recipe(**vars(build()) | {'optimizer': lambda m: "
+            "torch.optim.SGD([torch.ones(1)])})",
+            "holds none",
+            False,
+        ),
         ("def f(): return Recipe(**vars(build()) | {'loss': lambda *_: 1.0})", "a float", False),
     ],
 )
@@ -130,6 +136,16 @@ def test_mistakes_in_a_recipe_are_told_without_our_frames(tiny, code, last_line,
     assert last_line in told.splitlines()[-1]
     assert ('tiny.py", line' in told) == has_frames
     assert "workloads" not in told
+
+
+def test_batches_keep_their_types_as_their_tensors_move():
+    @dataclass(frozen=True)
+    class Batch:
+        parts: object
+
+    original = Batch([transformers.BatchEncoding({"x": torch.ones(1)}), "text"])
+    moved = _each_tensor(original, lambda tensor: tensor + 1)
+    assert (moved.parts[0].x, moved.parts[1], original.parts[0].x) == (2, "text", 1)
 
 
 class Tied(torch.nn.Module):

@@ -120,4 +120,4 @@ def _logging_faults(action: Callable[[], object]) -> None:
     try:
         action()
     except Exception as error:
-        _LOG.warning("elastic could not record this run: %s", error)
+        _LOG.warning("elastic could not save part of its recording: %s", error)

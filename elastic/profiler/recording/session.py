@@ -21,6 +21,7 @@ from elastic.profiles.store import ProfileStore
 
 _LOG = logging.getLogger("elastic")
 _SAMPLES_A_SAVE = 50
+_LEAST_SYNC_SHARE = 0.1
 
 
 def is_first_rank() -> bool:
@@ -116,7 +117,9 @@ class Session:
         step_s, cuda = statistics.median(steps_s), self._device.type == "cuda"
         sync_s = None
         if others_s and self._where["gpus"] > 1 and not self._model.sharding:
-            sync_s = max(0.0, step_s - statistics.median(others_s))
+            sync_s = step_s - statistics.median(others_s)
+            if sync_s < _LEAST_SYNC_SHARE * step_s:  # as when every batch communicates
+                sync_s = None
         rate, tokens = (
             self._where["gpus"] * self._where["local_batch"] / step_s,
             self._model.tokens_per_sample,
@@ -137,10 +140,12 @@ class Session:
         path = saving.add_point(self._store, self._model, point)
         if path != self._store.measurements_path(self._name):
             _LOG.warning(
-                "elastic saved this run to %s: the file of %s is damaged, or is of another model "
-                "or device.",
+                "elastic saved this run to %s: the file of %s is damaged, or is not of %s "
+                "parameters on %s under this strategy.",
                 path,
                 self._name,
+                self._model.parameters,
+                point.recorded_on,
             )
 
     def _save_noise(self, probe: NoiseProbe, pending: Any, *, is_last: bool = False) -> None:

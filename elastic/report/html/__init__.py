@@ -1,11 +1,13 @@
 """Results as one HTML file each, which works offline."""
 
 from elastic.report.html.comparison import write_comparison_report
+from elastic.report.html.leaderboard import write_bench_report
 from elastic.report.html.replay import write_replay_report
 from elastic.report.html.scaling import write_advice_report, write_fit_report
 
 __all__ = [
     "write_advice_report",
+    "write_bench_report",
     "write_comparison_report",
     "write_fit_report",
     "write_replay_report",

@@ -12,13 +12,15 @@ def admit(
 ) -> tuple[dict[Job, Sequence[Option]], int]:
     """Jobs in order of arrival while each can have its fewest GPUs, and the GPUs then left.
 
-    Running jobs arrived before waiting ones, so they always stay in.
+    Running jobs arrived before waiting ones, so they stay in unless the cluster shrinks.
     """
     menus, room = {}, cluster.gpus
     for job in cluster.jobs:
         options = options_of(job)
         if options[0].gpus <= room:
             menus[job], room = options, room - options[0].gpus
+        elif job.gpus:
+            cluster.preempt(job, reason="the cluster has shrunk")
         elif cluster.admission == "queue":
             break
     return menus, room

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from elastic.errors import InputError
 from elastic.tables.layout import Layout, find_layout, read_rows
-from elastic.traces.formats import sacct, swf
+from elastic.traces.formats import alibaba, sacct, swf, swim
 from elastic.traces.formats.log import Log
 from elastic.traces.options import LogOptions
 
@@ -21,6 +21,10 @@ def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
         return _read_json(source, stream, options)
     if not options.columns and swf.recognises(top):
         return swf.read(source, stream, options)
+    if not options.columns and swim.recognises(top):
+        return swim.read(source, stream, options)
+    if not options.columns and alibaba.recognises(top):
+        return alibaba.read(source, stream, options)
     sacct.refuse_fixed_width(source, top)
 
     headings = options.headings()

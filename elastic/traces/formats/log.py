@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from elastic.tables import Bools, Table
+from elastic.tables import Bools, Floats, Table
 
 NEVER_STARTED = "never started"
 STILL_RUNNING = "still running"
@@ -19,4 +19,6 @@ class Log:
     trusts_duration: bool = False
     """Whether the duration is known to be run time alone, and so beats end less start."""
     duration_unit_s: float | None = None
+    input_bytes: Floats | None = None
+    shuffle_bytes: Floats | None = None
     no_gpu_fix: str = "Name the column that counts them with --column gpus=NAME."

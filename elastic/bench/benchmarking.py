@@ -1,0 +1,121 @@
+"""Every agent on every workload, with the same seeds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from elastic.bench.agents import DEFAULT, entrant, read_tuning
+from elastic.bench.agents.llm import LlmSettings, Reply
+from elastic.bench.episode import Episode
+from elastic.bench.interface import Agent, Reward, Terms
+from elastic.bench.leaderboard import Leaderboard, ranked
+from elastic.bench.runs import Inputs, Run, make
+from elastic.bench.workloads import CLASSES, SHIFTED, Workload, workload_named
+from elastic.errors import InputError
+from elastic.files import StrPath
+from elastic.sched.policies import policy_class
+from elastic.sweep import Execution, Sweep
+
+_MOST_SEEDS = 1000
+
+
+def bench(
+    agents: Sequence[str | type[Agent]] = DEFAULT,
+    workloads: Sequence[str | Workload] = CLASSES,
+    *,
+    seeds: int = 10,
+    terms: Terms | None = None,
+    reward: Reward = "utility",
+    policy: str | None = None,
+    tuning: StrPath | None = None,
+    llm: LlmSettings | None = None,
+    execution: Execution | None = None,
+) -> Leaderboard:
+    """`policy` is one of replay's, in place of sharing the workers by deadline."""
+    if not (1 <= seeds <= _MOST_SEEDS and agents and workloads):
+        raise InputError(
+            f"The benchmark needs an agent, a class, and 1 to {_MOST_SEEDS:,} --seeds."
+        )
+    chosen, terms = named(workloads), terms or Terms()
+    for workload in chosen.values():
+        Episode(workload.jobs(0), terms, reward=reward)  # so that a refusal comes before any run
+    llm = llm and replace(llm, budget=llm.budget / (seeds * len(chosen)))
+    entrants, tuned = dict(entrant(agent, llm) for agent in agents), read_tuning(tuning)
+    inputs = Inputs(chosen, entrants, terms, reward, policy_class(policy) if policy else None)
+    # A shifted class is met with what was tuned on its original.
+    parameters = {name: tuned.get(name.removesuffix(SHIFTED), {}) for name in chosen}
+    runs = [
+        Run(name, agent, seed, tuple(parameters[name].get(agent, {}).items()), is_shown=not seed)
+        for name in chosen
+        for agent in entrants
+        for seed in range(seeds)
+    ]
+    with Sweep(make, inputs, inputs.digest(), inputs.classes(), execution or Execution()) as sweep:
+        sweep.run(runs)
+
+    rows = {run: _row(run, sweep.results[run]) for run in runs}
+    entries = [
+        entry
+        for name in chosen
+        for entry in ranked(
+            name,
+            {a: [row for run, row in rows.items() if run[:2] == (name, a)] for a in entrants},
+            parameters[name],
+        )
+    ]
+    shown = {run: sweep.results[run].get("timeline") for run in runs}
+    untuned = (
+        [name for name in chosen if not parameters[name]] if set(entrants) & set(DEFAULT) else []
+    )
+    return Leaderboard(
+        classes=list(chosen),
+        agents=list(entrants),
+        seeds=seeds,
+        terms=terms,
+        reward=reward,
+        entries=entries,
+        runs=list(rows.values()),
+        assumptions=_assumptions(terms, policy, untuned, llm),
+        timelines={
+            name: {r.agent: t for r, t in shown.items() if t and r.workload == name}
+            for name in chosen
+        },
+        replies=[Reply(*reply) for run in runs for reply in sweep.results[run]["replies"]],
+    )
+
+
+def named(workloads: Sequence[str | Workload]) -> dict[str, Workload]:
+    each = (workload_named(one) if isinstance(one, str) else one for one in workloads)
+    return {workload.name: workload for workload in each}
+
+
+def _row(run: Run, result: dict[str, object]) -> dict[str, object]:
+    where = {"workload": run.workload, "agent": run.agent, "seed": run.seed}
+    if isinstance(axes := result.get("axes"), dict):
+        return where | axes | {"reward": result["reward"]}
+    return where | {"error": result["error"]}
+
+
+def _assumptions(
+    terms: Terms, policy: str | None, untuned: list[str], llm: LlmSettings | None
+) -> list[str]:
+    said = [
+        f"Agents decide every {terms.interval_s:g} s, on {terms.min_workers} to "
+        f"{terms.max_workers:,} workers. A worker is billed from its order, and arrives "
+        f"{terms.provisioning_s:g} s later.",
+        f"A worker-hour costs {terms.price_per_worker_hour:g}, a stored GB-hour "
+        f"{terms.price_per_gb_hour:g}, and a shuffled GB {terms.price_per_network_gb:g}.",
+        f"Workers are shared out by {policy or 'earliest deadline'}. Every agent is given "
+        "estimates of each job's time left, which err by about 20% on a stage.",
+    ]
+    if untuned:
+        said.append(
+            f"The built-in agents are not tuned for {', '.join(untuned)}, so the rules have their "
+            "documented defaults. For a fair contest, run `elastic bench tune` and give --tuning."
+        )
+    elif terms != Terms() or policy:
+        said.append(
+            "Unless --tuning is given, the built-in agents were tuned on the default terms."
+        )
+    if llm:
+        said.append("A million tokens cost {:g} in and {:g} out.".format(*llm.price_per_million))
+    return said

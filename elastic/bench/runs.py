@@ -1,0 +1,93 @@
+"""One agent on one workload and seed, as a worker runs it."""
+
+import hashlib
+import traceback
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from elastic.bench.agents import Entrant
+from elastic.bench.agents.llm import Llm, Reply
+from elastic.bench.axes import axes_of, timeline_of
+from elastic.bench.episode import Episode
+from elastic.bench.interface import Agent, AgentError, Reward, Terms, checked
+from elastic.bench.probes import Probes
+from elastic.bench.workloads import Workload
+from elastic.sched import Policy
+
+_PROBE_EVERY = 40
+
+
+class Run(NamedTuple):
+    workload: str
+    agent: str
+    seed: int
+    parameters: tuple[tuple[str, float], ...] = ()
+    is_probed: bool = True
+    is_shown: bool = False
+
+
+@dataclass(frozen=True)
+class Inputs:
+    workloads: Mapping[str, Workload]
+    entrants: Mapping[str, Entrant]
+    terms: Terms
+    reward: Reward = "utility"
+    policy: type[Policy] | None = None
+
+    def classes(self) -> list[type]:
+        return [*(one.kind for one in self.entrants.values()), *filter(None, [self.policy])]
+
+    def digest(self) -> str:
+        workloads = [
+            (w.specs, w.profiles, w.log and [part.tolist() for part in w.log], w.log_shuffle_gb)
+            for w in self.workloads.values()
+        ]
+        identities = {name: one.identity for name, one in self.entrants.items() if one.identity}
+        replies = [getattr(one, "replies", None) for one in identities.values()]
+        everything = workloads, identities, replies, self.terms, self.reward, self.policy
+        return hashlib.sha256(ascii(everything).encode()).hexdigest()
+
+
+def make(inputs: Inputs, run: Run) -> dict[str, Any]:
+    jobs, policy = (
+        inputs.workloads[run.workload].jobs(run.seed),
+        inputs.policy() if inputs.policy else None,
+    )
+    episode = Episode(jobs, inputs.terms, reward=inputs.reward, policy=policy)
+    agent, probes, reward, due = None, Probes(), 0.0, _PROBE_EVERY // 2
+    while not episode.is_over or agent is None:
+        seen, due = episode.observation, due - 1
+        try:
+            if agent is None:
+                agent = inputs.entrants[run.agent].make(**dict(run.parameters))
+                agent.begin(zlib.crc32(f"{run.workload} {run.seed}".encode()))
+            if run.is_probed and due <= 0 and agent.is_due(seen):
+                action, due = probes.decide(agent, seen), _PROBE_EVERY
+            else:
+                action = checked(agent.decide(seen), seen)
+        except (Exception, SystemExit) as error:
+            return {"error": _told(error, episode), "replies": _replies_of(agent)}
+        reward += episode.step(action)
+    return {
+        "axes": axes_of(episode, agent)
+        | {"interpretability": probes.axis(episode.record.actions, agent)},
+        "reward": reward,
+        "timeline": timeline_of(episode) if run.is_shown else None,
+        "replies": _replies_of(agent),
+    }
+
+
+def _replies_of(agent: Agent | None) -> list[Reply]:
+    return agent.replies if isinstance(agent, Llm) else []
+
+
+def _told(error: BaseException, episode: Episode) -> str:
+    when = f"at {episode.now_s:,.0f} s"
+    if isinstance(error, AgentError):
+        return f"{when}, {error}"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{Path(frame.filename).name}, line {frame.lineno}"
+    return f"{when}, it raised {type(error).__name__}: {str(error)[:300]} ({where})"
