@@ -5,7 +5,6 @@ import traceback
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from elastic.bench.agents import Entrant
@@ -89,5 +88,5 @@ def _told(error: BaseException, episode: Episode) -> str:
     if isinstance(error, AgentError):
         return f"{when}, {error}"
     frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"{Path(frame.filename).name}, line {frame.lineno}"
+    where = f"in {frame.name}, line {frame.lineno}"
     return f"{when}, it raised {type(error).__name__}: {str(error)[:300]} ({where})"

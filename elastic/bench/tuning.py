@@ -27,7 +27,7 @@ _RANGES = {
         "min_executors": (0.05, 3.0),
         "idle_timeout_s": (10.0, 600.0),
     },
-    "planner": {"caution": (0.9, 1.8), "reserve": (0.3, 3.0), "patience_s": (10.0, 300.0)},
+    "planner": {"pooling": (0.5, 1.3), "reserve": (0.3, 4.0), "patience_s": (10.0, 300.0)},
 }
 _IN_WORKERS = ("workers", "min_replicas", "min_executors")
 _STEPS = (0.2, 0.13, 0.08, 0.05)

@@ -169,7 +169,7 @@ def test_a_faulty_agent_fails_its_own_runs(elastic, write, monkeypatch):
     )
     assert [entry["agent"] for entry in found.json["entries"]] == ["spark"]
     assert len(found.json["failures"]) == 10
-    assert [text for text in [*told.values(), "(faulty.py, line 4)"] if text not in found.err] == []
+    assert [text for text in [*told.values(), "(in decide, line 4)"] if text not in found.err] == []
     assert elastic(*QUICK, "--agents", "faulty:Nothing").status == 1
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from elastic.bench.interface import Action, Agent, JobView, Observation
 
-_RESERVE_WINDOW_S = 1200.0
+_LOAD_WINDOW_S = 1200.0
+_CAUTION = 1.2  # estimates err, so it plans to finish early
 _WORTH_A_RESTART = 1.6
 
 
@@ -14,49 +15,47 @@ _WORTH_A_RESTART = 1.6
 class Planner(Agent):
     """Sizes the cluster for the moment when an order placed now would arrive."""
 
-    caution: float = 1.15
-    """It plans as if jobs had so many times the work that is estimated."""
+    pooling: float = 0.9
+    """Of the needs of jobs that resize freely. They are seldom all in their widest stages at once."""
     reserve: float = 1.0
-    """Of the recent need of jobs too urgent to wait for an order: so many times is kept at hand."""
-    patience_s: float = 60.0
+    """Of the load of jobs too urgent to wait for an order: so many times is kept at hand."""
+    patience_s: float = 45.0
     _needs: deque[tuple[float, float]] = field(default_factory=deque, init=False)
-    _urgent: deque[tuple[float, float]] = field(default_factory=deque, init=False)
+    _urgent_s: deque[tuple[float, float]] = field(default_factory=deque, init=False)
 
     def decide(self, seen: Observation) -> Action:
-        lead_s = seen.terms.provisioning_s + seen.terms.interval_s
-        lasting = urgent = 0.0
-        for job in seen.jobs:
-            need = self._need(job)
-            # A job that was submitted with little slack stands for those that are about to be.
-            share = min(1.0, 2 * lead_s / max(job.age_s + job.deadline_in_s, 1e-9))
-            lasting += need * (1 - share) * (job.deadline_in_s > lead_s or job.deadline_in_s < 0)
-            urgent += need * share
-
-        _remember(self._urgent, seen.time_s, urgent, _RESERVE_WINDOW_S)
+        terms = seen.terms
+        lead_s = terms.provisioning_s + terms.interval_s
+        needs = [(self._need(job), job) for job in seen.jobs]
+        lasting = sum(need for need, job in needs if not 0 <= job.deadline_in_s < lead_s)
         _remember(self._needs, seen.time_s, lasting, self.patience_s)
-        levels = [level for _, level in self._urgent]
-        mean = sum(levels) / len(levels)
-        spread = math.sqrt(sum((level - mean) ** 2 for level in levels) / len(levels))
-        lately = sum(levels[-8:]) / len(levels[-8:])
-        reserve = self.reserve * ((mean + lately) / 2 + spread / 2)
         lasting = max(need for _, need in self._needs)
-        target = lasting + reserve
-        if seen.size - max(1.0, 0.08 * seen.size) < target <= seen.size + 0.03 * seen.size:
+
+        # The share of each new job's work that must be done before an order could help it.
+        new = (job for job in seen.jobs if job.age_s < terms.interval_s)
+        work_s = sum(j.curve[0][1] * lead_s / max(lead_s, j.age_s + j.deadline_in_s) for j in new)
+        _remember(self._urgent_s, seen.time_s, work_s, _LOAD_WINDOW_S)
+        load = sum(work_s for _, work_s in self._urgent_s) / len(self._urgent_s) / terms.interval_s
+        if seen.time_s < 2 * lead_s:  # too little has been seen to go down on
+            load = max(load, (seen.size - lasting) / self.reserve)
+
+        target = lasting + self.reserve * load
+        target = max(target, min(seen.size, sum(need for need, _ in needs)))
+        if seen.size - max(1.0, 0.06 * seen.size) < target <= 1.03 * seen.size:
             target = seen.size
         cause = "the jobs' deadlines need" if seen.jobs else "earlier jobs needed"
-        return Action.towards(
-            target, seen, f"{cause} {lasting:.0f}, and {reserve:.0f} are a reserve"
-        )
+        reason = f"{cause} {lasting:.0f}, and {self.reserve * load:.0f} are a reserve"
+        return Action.towards(target, seen, reason)
 
     def _need(self, job: JobView) -> float:
-        within_s = job.deadline_in_s / self.caution
+        within_s = job.deadline_in_s / _CAUTION
         need = job.workers_within(within_s)
         if job.resize_s and need <= job.workers <= _WORTH_A_RESTART * need + 1:
             return job.workers
         if job.resize_s:
             need = job.workers_within(within_s - job.resize_s)
         if need < math.inf:
-            return max(1.0, need) if job.resize_s else need
+            return math.ceil(need) if job.resize_s else self.pooling * need
         # One that cannot be on time is finished at leisure.
         return job.curve[-1][0] if job.curve[-1][1] <= 1.1 * job.deadline_in_s else 1.0
 
