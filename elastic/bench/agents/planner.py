@@ -43,7 +43,7 @@ class Planner(Agent):
         target = max(target, min(seen.size, sum(need for need, _ in needs)))
         if seen.size - max(1.0, 0.06 * seen.size) < target <= 1.03 * seen.size:
             target = seen.size
-        cause = "the jobs' deadlines need" if seen.jobs else "earlier jobs needed"
+        cause = "the jobs' deadlines need" if lasting >= 1 and seen.jobs else "earlier jobs needed"
         reason = f"{cause} {lasting:.0f}, and {self.reserve * load:.0f} are a reserve"
         return Action.towards(target, seen, reason)
 
@@ -63,6 +63,8 @@ class Planner(Agent):
 def _remember(
     series: deque[tuple[float, float]], now_s: float, value: float, window_s: float
 ) -> None:
+    if series and series[-1][0] == now_s:
+        series.pop()
     series.append((now_s, value))
     while series[0][0] < now_s - window_s:
         series.popleft()

@@ -65,20 +65,20 @@ class Spark(Agent):
     backlog_timeout_s: float = 1.0
     _to_add: int = field(default=1, init=False)
     _idle_since_s: list[float] = field(default_factory=list, init=False)
-    _last_s: float | None = field(default=None, init=False)
+    _workers: int = field(default=0, init=False)
 
     def decide(self, seen: Observation) -> Action:
         needed = max(math.ceil(self.allocation_ratio * seen.demand), math.ceil(self.min_executors))
-        elapsed_s = seen.terms.interval_s if self._last_s is None else seen.time_s - self._last_s
-        self._last_s, size = seen.time_s, seen.size
         # The executors that went idle last are the first to be given work.
-        idle = self._idle_since_s
+        idle, size = self._idle_since_s, seen.size
+        del idle[: max(0, self._workers - seen.workers)]
+        self._workers = seen.workers
         idle += [seen.time_s] * (seen.workers - seen.busy - len(idle))
         del idle[max(0, seen.workers - seen.busy) :]
 
         if needed > size:
             # Each round of a lasting backlog asks for twice as many as the last: 1, 2, 4, 8.
-            for _ in range(int(elapsed_s / self.backlog_timeout_s)):
+            for _ in range(int(seen.terms.interval_s / self.backlog_timeout_s)):
                 size, self._to_add = min(needed, size + self._to_add), 2 * self._to_add
                 if size == needed:
                     self._to_add = 1
@@ -91,5 +91,4 @@ class Spark(Agent):
         size = max(
             needed, seen.workers - expired
         )  # which also cancels requests that are not needed
-        del idle[: max(0, seen.workers - size)]
         return Action.towards(size, seen, f"{seen.demand} tasks are running or pending")
