@@ -26,13 +26,19 @@ def test_nothing_is_lost_on_loading(path):
     assert is_within(json.loads(path.read_text()), kind.load(path).model_dump(mode="json"))
 
 
-@pytest.mark.parametrize("name", ["v1", "v1-nodes"])
+@pytest.mark.parametrize("name", ["v1", "v1-nodes", "v2-fsdp"])
 def test_a_stored_profile_predicts_as_it_did(elastic, name):
     table = STORED / f"{name}.predictions.csv"
     now = elastic("predict", name, "--profiles", STORED, "--at", table, "--json").json
     for before, after in zip(csv.DictReader(table.read_text().splitlines()), now, strict=True):
         assert after.pop("basis") == before.pop("basis")
         assert after == pytest.approx({key: float(cell) for key, cell in before.items()}, rel=1e-5)
+
+
+def test_an_older_file_is_saved_as_the_newest_version():
+    Measurements.load(STORED / "v1.measurements.json").save("m.json")
+    stored = json.loads((STORED / "v1.measurements.json").read_text()) | {"format_version": 2}
+    assert is_within(stored, json.loads(Path("m.json").read_text()))
 
 
 def test_stored_measurements_still_fit():

@@ -37,7 +37,7 @@ def bench(
         )
     chosen, terms = named(workloads), terms or Terms()
     for workload in chosen.values():
-        Episode(workload.jobs(0), terms, reward=reward)  # so that a refusal comes before any run
+        _refuse_the_impossible(workload, terms, reward)
     llm = llm and replace(llm, budget=llm.budget / (seeds * len(chosen)))
     entrants, tuned = dict(entrant(agent, llm) for agent in agents), read_tuning(tuning)
     inputs = Inputs(chosen, entrants, terms, reward, policy_class(policy) if policy else None)
@@ -74,7 +74,7 @@ def bench(
         reward=reward,
         entries=entries,
         runs=list(rows.values()),
-        assumptions=_assumptions(terms, policy, untuned, llm),
+        assumptions=_assumptions(terms, policy, untuned, llm) + _cautions(chosen, seeds, tuning),
         timelines={
             name: {r.agent: t for r, t in shown.items() if t and r.workload == name}
             for name in chosen
@@ -88,10 +88,32 @@ def named(workloads: Sequence[str | Workload]) -> dict[str, Workload]:
     return {workload.name: workload for workload in each}
 
 
+def _refuse_the_impossible(workload: Workload, terms: Terms, reward: Reward) -> None:
+    episode = Episode(workload.jobs(0), terms, reward=reward)
+    needed = sum(pace.one_gpu_sample_s for pace in episode.paces) / episode.ends_s
+    if needed > terms.max_workers:
+        raise InputError(
+            f"{workload.name} needs {needed:,.0f} workers on average, so no agent could finish it "
+            f"on {terms.max_workers:,}. Raise --max-workers, or lower --hours."
+        )
+
+
+def _cautions(chosen: dict[str, Workload], seeds: int, tuning: StrPath | None) -> list[str]:
+    said = []
+    stock = (name for name in chosen if name.removesuffix(SHIFTED) in CLASSES)
+    if not tuning and any(chosen[name].specs != workload_named(name).specs for name in stock):
+        said.append(
+            "The classes were changed, and the built-in agents are tuned for the originals."
+        )
+    if seeds < 10:
+        said.append("Under ten seeds, the intervals are too narrow, and the tests find little.")
+    return said
+
+
 def _row(run: Run, result: dict[str, object]) -> dict[str, object]:
     where = {"workload": run.workload, "agent": run.agent, "seed": run.seed}
     if isinstance(axes := result.get("axes"), dict):
-        return where | axes | {"reward": result["reward"]}
+        return where | axes | {key: result[key] for key in ("reward", "out_of_budget")}
     return where | {"error": result["error"]}
 
 

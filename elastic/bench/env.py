@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from elastic.bench.agents import features
 from elastic.bench.episode import Episode
-from elastic.bench.interface import Reward, Terms
+from elastic.bench.interface import AgentError, Reward, Terms
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, workload_named
 
 __all__ = ["AutoscalingEnv"]
@@ -27,6 +27,7 @@ class AutoscalingEnv(gymnasium.Env[NDArray[np.float32], np.int64]):
         terms: Terms | None = None,
         reward: Reward = "utility",
     ) -> None:
+        workloads = [workloads] if isinstance(workloads, str) else workloads
         self._workloads = [
             workload_named(one) if isinstance(one, str) else one for one in workloads
         ]
@@ -46,6 +47,8 @@ class AutoscalingEnv(gymnasium.Env[NDArray[np.float32], np.int64]):
     def step(
         self, action: np.int64
     ) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
+        if not self.action_space.contains(action):
+            raise AgentError(f"{action!r} is not one of the choices, 0 to {features.CHOICES - 1}")
         reward = self.episode.step(features.action_for(int(action), self.episode.observation))
         vector, info = self._seen()
         return vector, float(reward), self.episode.is_over, False, info

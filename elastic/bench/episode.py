@@ -57,8 +57,8 @@ class Episode:
         self.record, self.now_s = Record(), 0.0
         self._reward = reward
         self._deadlines = deque(sorted((p.deadline_s, at) for at, p in enumerate(self.paces)))
-        self._ends_s = (1 + _GRACE) * self._deadlines[-1][0]
-        if self._ends_s > _MOST_DECISIONS * terms.interval_s:
+        self.ends_s = (1 + _GRACE) * self._deadlines[-1][0]
+        if self.ends_s > _MOST_DECISIONS * terms.interval_s:
             raise InputError(
                 f"That is over the limit of {_MOST_DECISIONS:,} decisions a run. "
                 "Raise --interval, or lower --hours."
@@ -79,7 +79,7 @@ class Episode:
 
     @property
     def is_over(self) -> bool:
-        return self._engine.is_finished or self.now_s >= self._ends_s
+        return self._engine.is_finished or self.now_s >= self.ends_s
 
     @property
     def finish_s(self) -> list[float]:
@@ -97,7 +97,8 @@ class Episode:
         self._resize(self.now_s)
         while (due_s := self._provider.deliver_by(until_s)) is not None:
             self._advance(due_s)
-            self._resize(due_s)
+            if not self._engine.is_finished:
+                self._resize(due_s)
         self._advance(until_s)
         self._held_s = self._engine.gpu_seconds_by(until_s)
         self.observation = self._observe(min(1.0, (self._held_s - held_s) / (self._online_s or 1)))
@@ -113,13 +114,13 @@ class Episode:
     def _advance(self, until_s: float) -> None:
         # Workers that a policy has yet to give up are still paid for.
         self._engine.run(self.now_s)
-        draining, span_s = (
-            self._engine.online_gpus - self.record.capacity[-1][1],
-            until_s - self.now_s,
-        )
-        self.record.billed_worker_s += (self._provider.size + draining) * span_s
-        self._online_s += self._engine.online_gpus * span_s
+        online = self._engine.online_gpus
         self._engine.run(until_s)
+        if self._engine.is_finished:
+            until_s = max(self.now_s, *self.finish_s)
+        draining, span_s = online - self.record.capacity[-1][1], until_s - self.now_s
+        self.record.billed_worker_s += (self._provider.size + draining) * span_s
+        self._online_s += online * span_s
         self.now_s = until_s
 
     def _resize(self, now_s: float) -> None:

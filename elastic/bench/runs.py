@@ -1,9 +1,12 @@
 """One agent on one workload and seed, as a worker runs it."""
 
 import hashlib
+import math
+import sys
 import traceback
 import zlib
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,6 +54,11 @@ class Inputs:
 
 
 def make(inputs: Inputs, run: Run) -> dict[str, Any]:
+    with redirect_stdout(sys.stderr):  # an agent's prints must not end up in --json
+        return _played(inputs, run)
+
+
+def _played(inputs: Inputs, run: Run) -> dict[str, Any]:
     jobs, policy = (
         inputs.workloads[run.workload].jobs(run.seed),
         inputs.policy() if inputs.policy else None,
@@ -67,6 +75,8 @@ def make(inputs: Inputs, run: Run) -> dict[str, Any]:
                 action, due = probes.decide(agent, seen), _PROBE_EVERY
             else:
                 action = checked(agent.decide(seen), seen)
+            if not all(0 <= n < math.inf for n in (agent.spent, agent.tokens, agent.bad_replies)):
+                raise AgentError("its spent, tokens or bad_replies is not a number of 0 or more")
         except (Exception, SystemExit) as error:
             return {"error": _told(error, episode), "replies": _replies_of(agent)}
         reward += episode.step(action)
@@ -74,6 +84,7 @@ def make(inputs: Inputs, run: Run) -> dict[str, Any]:
         "axes": axes_of(episode, agent)
         | {"interpretability": probes.axis(episode.record.actions, agent)},
         "reward": reward,
+        "out_of_budget": isinstance(agent, Llm) and agent.is_out_of_budget,
         "timeline": timeline_of(episode) if run.is_shown else None,
         "replies": _replies_of(agent),
     }

@@ -230,6 +230,8 @@ def _workloads(
     from elastic.traces import Spec
 
     names = options.names(classes) if classes else [] if spec or source else CLASSES
+    if shifted and not names:
+        raise InputError("Only the --classes have --shifted variants. Name some, or drop it.")
     found = [workload_named(name + SHIFTED * shifted, changes) for name in names]
     if spec:
         found.append(

@@ -40,6 +40,8 @@ _COLUMNS: list[tuple[str, str, str, Callable[[float | None], str]]] = [
 
 
 def print_leaderboard(found: Leaderboard) -> None:
+    if not found.entries:
+        return
     for sentence in verdict(found):
         terminal.say(sentence, "bold")
     terminal.say(f"Simulated, on {found.seeds} seed(s). {RANKING}")
@@ -61,7 +63,8 @@ def failure_notes(found: Leaderboard) -> list[str]:
     by_agent = defaultdict(list)
     for run in found.failures:
         by_agent[run["agent"]].append(run)
-    return [
+    spent = sum(bool(run.get("out_of_budget")) for run in found.runs)
+    return [f"llm spent its budget in {spent} run(s), and then held its size."] * bool(spent) + [
         f"{agent} failed {len(runs)} run(s), and is not ranked on their workloads. "
         f"On {runs[0]['workload']}, seed {runs[0]['seed']}: {runs[0]['error']}."
         for agent, runs in by_agent.items()

@@ -43,6 +43,12 @@ class Uniform(Part):
     low: NonNegativeFloat
     high: NonNegativeFloat
 
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low > self.high:
+            raise ValueError("low is above high")
+        return self
+
     def at(self, levels: Floats) -> Floats:
         return self.low + (self.high - self.low) * levels
 

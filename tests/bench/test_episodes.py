@@ -45,10 +45,10 @@ def test_workers_arrive_late_and_are_billed_from_their_order():
     assert (episode.finish_s, episode.record.capacity) == ([112.5], [(0, 2), (25, 4)])
     agent.spent, agent.tokens = 0.125, 7
     assert axes_of(episode, agent)["cost"] == pytest.approx(
-        {"compute": 0.48, "storage": 0.225, "network": 1, "llm": 0.125, "total": 1.83}
-        | {"worker_hours": 480 / 3600, "tokens": 7}
+        {"compute": 0.45, "storage": 0.225, "network": 1, "llm": 0.125, "total": 1.8}
+        | {"worker_hours": 450 / 3600, "tokens": 7}
     )
-    assert reward == pytest.approx(-480 / 400)
+    assert reward == pytest.approx(-450 / 400)
 
 
 def test_going_down_cancels_orders_first_and_then_takes_workers_from_jobs():

@@ -89,7 +89,10 @@ def test_a_bad_reply_holds_the_size_and_is_counted(elastic, endpoint, text):
 
 
 def test_spending_stops_at_the_cap(elastic, endpoint):
-    elastic(*BENCH, *endpoint.options, "--llm-every", 0, "--llm-budget", 0.004, "--seeds", 2)
+    found = elastic(
+        *BENCH, *endpoint.options, "--llm-every", 0, "--llm-budget", 0.004, "--seeds", 2
+    )
+    assert "spent its budget in 2 run(s)" in found.err
     assert 0 < len(endpoint.keys) * 140e-6 <= 0.004
 
 

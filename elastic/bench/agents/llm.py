@@ -140,6 +140,7 @@ class Llm(Agent):
         self._settings, self._line = settings, _Line(settings)
         self._seed, self._faults = 0, 0
         self._asked_s = -math.inf
+        self.is_out_of_budget = False
 
     @property
     def replies(self) -> list[Reply]:
@@ -159,6 +160,9 @@ class Llm(Agent):
             return Action("hold", seen.size, "the model is not asked at every decision")
         self._asked_s = seen.time_s
         if (reply := self._line.ask(self._seed, prompt_for(seen))) is None:
+            if not self.replies:
+                raise AgentError("its share of --llm-budget does not cover one question. Raise it")
+            self.is_out_of_budget = True
             return Action("hold", seen.size, "this run's share of the budget is spent")
         self.tokens += reply.input_tokens + reply.output_tokens
         self.spent += self._line.price(reply.input_tokens, reply.output_tokens)

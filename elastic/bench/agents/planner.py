@@ -16,7 +16,7 @@ class Planner(Agent):
     """Sizes the cluster for the moment when an order placed now would arrive."""
 
     pooling: float = 0.9
-    """Of the needs of jobs that resize freely. They are seldom all in their widest stages at once."""
+    """Of the needs of jobs that resize freely. They are seldom all at their widest at once."""
     reserve: float = 1.0
     """Of the load of jobs too urgent to wait for an order: so many times is kept at hand."""
     patience_s: float = 45.0

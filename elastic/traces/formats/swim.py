@@ -11,7 +11,7 @@ from elastic.traces.formats.log import Log
 from elastic.traces.options import LogOptions
 
 _FIELDS = ("job_id", "submit_time", "gap", "input_bytes", "shuffle_bytes", "output_bytes")
-_RECORD = re.compile(r'^"?job\d+"?([\t,;] *\d+){5}\s*$', re.M)
+_RECORD = re.compile(r'^"?job\d+"?(?:(\t|;|,) *"?[\d.eE+]*"?){5}\s*$', re.M)
 _WORKER_BYTES, _MOST_WORKERS = 1e9, 256
 _BYTES_PER_S, _START_S = 25e6, 15.0
 ASSUMPTION = (
@@ -21,7 +21,9 @@ ASSUMPTION = (
 
 
 def recognises(top: str) -> bool:
-    return bool(_RECORD.match(top.lstrip()))
+    """By its first row, below any title. Under a header, the same rows are an ordinary table."""
+    rows = (line for line in top.splitlines()[:10] if len(re.split(r"[\t,;]+", line.strip())) > 3)
+    return bool(_RECORD.match(next(rows, "")))
 
 
 def read(source: str, stream: TextIO, options: LogOptions) -> Log:
