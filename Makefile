@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/elastic replay examples/trace.csv
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -78,7 +78,7 @@ def test_two_files_cannot_become_one_profile(elastic, write):
     ("damage", "phrase"),
     [
         (lambda text: text[: len(text) // 2], "truncated"),
-        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "Upgrade"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "Upgrade"),
         (lambda text: text.replace('"profile"', '"measurements"'), "a measurements file"),
         (lambda text: text.replace('"max_nodes": 1', '"max_nodes": 0'), "coverage.max_nodes"),
         (lambda text: text.replace('"fixed_s": ', '"fixed_s": -'), "outside its range"),

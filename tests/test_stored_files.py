@@ -35,10 +35,10 @@ def test_a_stored_profile_predicts_as_it_did(elastic, name):
         assert after == pytest.approx({key: float(cell) for key, cell in before.items()}, rel=1e-5)
 
 
-def test_an_older_file_is_saved_as_the_newest_version():
-    Measurements.load(STORED / "v1.measurements.json").save("m.json")
-    stored = json.loads((STORED / "v1.measurements.json").read_text()) | {"format_version": 2}
-    assert is_within(stored, json.loads(Path("m.json").read_text()))
+@pytest.mark.parametrize("path", sorted(STORED.glob("*.json")), ids=lambda path: path.name)
+def test_a_file_is_saved_again_under_the_oldest_version_that_holds_it(path):
+    (Measurements if ".measurements" in path.name else Profile).load(path).save("again.json")
+    assert json.loads(Path("again.json").read_text())["format_version"] == int(path.name[1])
 
 
 def test_stored_measurements_still_fit():

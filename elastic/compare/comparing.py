@@ -68,9 +68,8 @@ def compare(
     for size, share, delay_s in product(sizes or [1], elastic_shares, restart_delays_s):
         check_setting(size, gpus_per_node, delay_s, interval_s, admission, share, seed=0)
     _check(seeds, target, target_s, price_per_gpu_hour)
-    classes = dict(
-        map(_named_class, [baseline, *([policies] if isinstance(policies, str) else policies)])
-    )
+    policies = [policies] if isinstance(policies, str) else policies
+    classes = dict(map(_named_class, [baseline, *policies]))
     names = list(classes)
     if len(names) < 2:
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
@@ -85,7 +84,7 @@ def compare(
     if not replayed.any():
         raise nothing_to_replay(trace, gpus=today)
     largest_job = int(trace.gpus[replayed].max())
-    warnings += _doubts(trace, replayed, store.own_names() * assignment.is_drawn)
+    warnings += _doubts(trace, replayed, store.own_names() if assignment.is_drawn else [])
     sizes = _sizes(sizes, largest_job, gpus_per_node, search, warnings)
     seeds = seeds or (3 if replayed.sum() < _LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:

@@ -145,8 +145,9 @@ def _work(
     tokens: float | None,
     said: list[str],
 ) -> float:
-    if sum(map(bool, (samples, epochs, tokens))) > 1:
-        raise InputError("--samples, --epochs and --tokens each give the work. Keep one.")
+    amounts = {"--samples": samples, "--epochs": epochs, "--tokens": tokens}
+    if len(given := [option for option, amount in amounts.items() if amount]) > 1:
+        raise InputError(f"{given[0]} and {given[1]} both give the work. Drop one.")
     if samples:
         return samples
     if tokens:

@@ -1,5 +1,6 @@
 """Resolving the user's settings against this machine."""
 
+import math
 import sys
 from dataclasses import dataclass
 
@@ -88,10 +89,8 @@ def _cpus_per_node(settings: Settings, allocation: Allocation) -> int:
     wanted = allocation.tasks_per_node
     if allocation.nodes == wanted == 1:
         wanted = min(_DEFAULT_CPU_WORKERS, max(2, machine.cores() // settings.threads))
-    needed = -(
-        -max(settings.gpus or [1])
-        // min(allocation.nodes, max(settings.nodes or [allocation.nodes]))
-    )
+    most_nodes = min(allocation.nodes, max(settings.nodes or [allocation.nodes]))
+    needed = math.ceil(max(settings.gpus or [1]) / most_nodes)
     wanted = settings.gpus_per_node or max(wanted, needed)
     if wanted > (limit := 4 * machine.cores()):
         raise InputError(f"That is {wanted} CPU workers a node; use at most {limit}, four a core.")

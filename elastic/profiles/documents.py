@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
 from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer, open_text
 
+_NEWEST_VERSION = 2
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 
@@ -22,6 +23,14 @@ class Document(Record):
 
     kind: str
     format_version: int
+
+    @field_serializer("format_version")
+    def _oldest_version_that_holds_it(self, _: int) -> int:
+        """So that an earlier release on another machine still opens what it would read rightly."""
+        return 2 if self._needs_version_2() else 1
+
+    def _needs_version_2(self) -> bool:
+        return False
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
@@ -47,25 +56,21 @@ class Document(Record):
             pass  # absent or damaged: there is nothing to lose
         else:
             self._checked(path, existing)
-        # Every version so far only adds fields, so an older document is a valid newest one.
-        version = type(self).model_fields["format_version"].default
-        text = self.model_copy(update={"format_version": version}).model_dump_json(indent=2)
         with atomic_writer(path) as stream:
-            stream.write(_NUMBER_LIST.sub(_one_line, text) + "\n")
+            stream.write(_NUMBER_LIST.sub(_one_line, self.model_dump_json(indent=2)) + "\n")
 
     @classmethod
     def _checked(cls, path: Path, content: Any) -> Any:
         kind = cls.model_fields["kind"].default
-        newest = cls.model_fields["format_version"].default
         version = content.get("format_version") if isinstance(content, dict) else None
         if not isinstance(version, int) or version < 1:
             raise InputError(
                 f"{path}: not a {kind} file of elastic's, since it has no valid format_version. "
                 "Use another file or name."
             )
-        if version > newest:
+        if version > _NEWEST_VERSION:
             raise InputError(
-                f"{path}: its format_version is {version}, newer than the {newest} that this "
+                f"{path}: its format_version is {version}, newer than the {_NEWEST_VERSION} that this "
                 "release reads. Upgrade elastic."
             )
         if content.get("kind", kind) != kind:

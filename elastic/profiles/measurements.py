@@ -54,6 +54,10 @@ class Setup(Record):
     hardware: Hardware
     versions: dict[str, str]
 
+    def needs_version_2(self) -> bool:
+        """Version 1 knows only classifiers under DDP."""
+        return self.workload.classes is None or self.workload.strategy != "ddp"
+
     def differences(self, other: "Setup") -> list[str]:
         """A phrase for each field that differs, giving this value and then the other."""
         theirs = other.model_dump()
@@ -184,7 +188,7 @@ class Measurements(Document):
     """Timings of one workload on one kind of hardware. A CSV gives the points alone."""
 
     kind: Literal["measurements"] = "measurements"
-    format_version: int = 2
+    format_version: int = 1
     name: str = ""
     setup: Setup | None = None
     parameters: PositiveInt | None = None
@@ -200,6 +204,9 @@ class Measurements(Document):
     restarts: tuple[Restart, ...] = ()
     assumptions: tuple[str, ...] = ()
     """What had to be assumed to read a table."""
+
+    def _needs_version_2(self) -> bool:
+        return bool(self.sharding or (self.setup and self.setup.needs_version_2()))
 
 
 def device_count(count: int, device: str | None, nodes: int = 1) -> str:

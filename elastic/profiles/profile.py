@@ -95,7 +95,7 @@ class Prediction:
 
 class Profile(Document):
     kind: Literal["profile"] = "profile"
-    format_version: int = 2
+    format_version: int = 1
     name: str
     source: str
     fitted_by: str
@@ -180,6 +180,11 @@ class Profile(Document):
             low=(step_s / spread + _LEAST_EXPOSED * assumed_s / doubt).reshape(shape),
             high=(step_s * spread + assumed_s * doubt).reshape(shape),
             basis=basis.reshape(shape),
+        )
+
+    def _needs_version_2(self) -> bool:
+        return bool(
+            self.sharding or self.min_gpus > 1 or (self.setup and self.setup.needs_version_2())
         )
 
     def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
