@@ -26,7 +26,7 @@ class Document(Record):
 
     @field_serializer("format_version")
     def _oldest_version_that_holds_it(self, _: int) -> int:
-        """So that an earlier release on another machine still opens what it would read rightly."""
+        """So that an earlier release still opens what it would read rightly."""
         return 2 if self._needs_version_2() else 1
 
     def _needs_version_2(self) -> bool:
@@ -70,8 +70,8 @@ class Document(Record):
             )
         if version > _NEWEST_VERSION:
             raise InputError(
-                f"{path}: its format_version is {version}, newer than the {_NEWEST_VERSION} that this "
-                "release reads. Upgrade elastic."
+                f"{path}: its format_version is {version}, newer than the {_NEWEST_VERSION} that "
+                "this release reads. Upgrade elastic."
             )
         if content.get("kind", kind) != kind:
             raise InputError(
