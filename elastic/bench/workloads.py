@@ -146,10 +146,9 @@ def workload_of(
     """Of a spec; or of a log's first `hours`, each job being one stage that scales perfectly."""
     if isinstance(source, Spec):
         return Workload(name, (source,), _profiles_of([source], profiles or ProfileStore()))
-    rows = np.flatnonzero(source.runs_on(2**62) & (source.duration >= 0))
+    rows = source.timed_rows()
     if not len(rows):
         raise InputError(f"{source.source}: no job has both workers and a duration. Add them.")
-    rows = rows[np.argsort(source.submit_time[rows], kind="stable")]
     submit_s = source.submit_time[rows] - source.submit_time[rows[0]]
     rows = rows[submit_s <= (hours or math.inf) * 3600]
     workers, shuffled = source.gpus[rows], source.shuffle_bytes

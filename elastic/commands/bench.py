@@ -241,6 +241,6 @@ def _workloads(
         )
     if source:
         log = source.read(profiles)
-        warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(2**62), len(log))
+        warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(), len(log))
         found.append(workload_of(log, Path(log.source).name, hours=changes["hours"]))
     return found

@@ -95,7 +95,7 @@ def _calibrated(
     from elastic.traces import calibrate
 
     log = source.read(profiles)
-    warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(2**62), len(log))
+    warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(), len(log))
     found = calibrate(log, seed)
     if is_shown:
         terminal.print_table(*calibration_grid(found), stderr=True)

@@ -57,8 +57,7 @@ class _Jobs(NamedTuple):
 
 
 def calibrate(trace: Trace, seed: int = 0) -> Calibration:
-    rows = np.flatnonzero(trace.runs_on(2**62) & (trace.duration >= 0))
-    rows = rows[np.argsort(trace.submit_time[rows], kind="stable")]
+    rows = trace.timed_rows()
     if len(rows) < _LEAST_JOBS or seed < 0:
         raise InputError(
             f"{trace.source}: --like needs {_LEAST_JOBS} jobs with durations, of which it has "

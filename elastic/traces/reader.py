@@ -15,7 +15,7 @@ from elastic.traces.clock import read_times
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log
 from elastic.traces.options import SPELLINGS, LogOptions
-from elastic.traces.trace import Trace, job_count
+from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace, job_count
 from elastic.traces.work import by_model, read_work
 
 _WHOLE_GPU_MILLI = 1000
@@ -101,7 +101,7 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
 
 
 def nothing_to_replay(
-    trace: Trace, no_gpu_fix: str = Log.no_gpu_fix, gpus: int = 2**62
+    trace: Trace, no_gpu_fix: str = Log.no_gpu_fix, gpus: int = ANY_CLUSTER_GPUS
 ) -> InputError:
     skipped = trace.skipped_by_reason(gpus)
     fixes = {

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from elastic.tables import Bools, Floats, Ints
 
+ANY_CLUSTER_GPUS = 2**62
+
 
 @dataclass(frozen=True, eq=False)
 class Trace:
@@ -68,7 +70,12 @@ class Trace:
         """The rows that a cluster of this size replays."""
         return self.has_work() & (self.gpus > 0) & (self.gpus <= gpus)
 
-    def skipped_by_reason(self, gpus: int) -> dict[str, int]:
+    def timed_rows(self) -> Ints:
+        """Those with GPUs and a duration, in order of arrival."""
+        rows = np.flatnonzero(self.runs_on(ANY_CLUSTER_GPUS) & (self.duration >= 0))
+        return rows[np.argsort(self.submit_time[rows], kind="stable")]
+
+    def skipped_by_reason(self, gpus: int = ANY_CLUSTER_GPUS) -> dict[str, int]:
         """How many rows a cluster of this size does not replay."""
         known = self.has_work()
         reasons = {
