@@ -23,6 +23,7 @@ from elastic.commands import (
     profile,
     replay,
     show,
+    size,
 )
 
 app = typer.Typer(
@@ -44,6 +45,7 @@ for command in (
     replay.replay,
     compare.compare,
     generate.generate,
+    size.size,
 ):
     app.command()(command)
 app.add_typer(bench.app, name="bench")

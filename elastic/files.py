@@ -1,15 +1,17 @@
 """Opening users' files, and writing ours so that none is ever left half written."""
 
 import io
+import json
 import os
 import random
+import re
 import sys
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO, TypeAlias
+from typing import Any, TextIO, TypeAlias
 
 from xopen import xopen
 
@@ -36,6 +38,26 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise InputError(
             f"{shown(path)}: not UTF-8 text. Save it as plain text in UTF-8. It may be compressed "
             "with gzip, bzip2, xz or zstd, but not be a workbook or a zip archive."
+        ) from None
+
+
+def top_of(stream: TextIO) -> str:
+    """Enough to tell a file's format by."""
+    top = stream.read(2**16)
+    stream.seek(0)
+    return top
+
+
+def is_json(top: str) -> bool:
+    return bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\[\]])', top))
+
+
+def parse_json(source: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{source}: the JSON is truncated or damaged ({error}). Export it again, in one piece."
         ) from None
 
 

@@ -33,9 +33,7 @@ class Log:
             metavar="OURS=THEIRS", help="The log's name for a column, as gpus=NCPUS. Repeatable."
         ),
     ] = None
-    columns: Annotated[
-        str | None, Option(metavar="A,B,C", help="The fields of a file with no header, in order.")
-    ] = None
+    columns: options.Columns = None
     time_unit: Annotated[
         list[str] | None,
         Option(

@@ -21,6 +21,9 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and no
 Report = Annotated[
     Path | None, Option(metavar="FILE", help="Write a page of charts, as one HTML file.")
 ]
+Columns = Annotated[
+    str | None, Option(metavar="A,B,C", help="The fields of a file with no header, in order.")
+]
 GpusPerNode = Annotated[int, Option(help="The last node may have fewer.")]
 Interval = Annotated[
     float, Option(metavar="SECONDS", help="Between a policy's rounds; 0 is at every event.")

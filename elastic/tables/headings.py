@@ -2,11 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
-from elastic.errors import InputError
+from elastic.errors import InputError, suggest
 from elastic.tables.times import UNIT_S
 
 _COUNT_HEADING = re.compile(r"(?:gpus?\W*_?)?(\d+(?:\.\d*)?(?:e\+?\d+)?)[\sx_]*(?:gpus?)?", re.I)
@@ -26,10 +26,10 @@ def plain(name: str) -> str:
     return "".join(parts)
 
 
-def unit_in(name: str) -> float | None:
-    """The unit of time, in seconds, that ends a heading such as `duration (ms)`."""
+def unit_in(name: str, units: Mapping[str, float] = UNIT_S) -> float | None:
+    """The unit that ends a heading such as `duration (ms)`; by default one of time, in seconds."""
     parts = words(name)
-    return UNIT_S.get(parts[-1]) if parts[1:] else None
+    return units.get(parts[-1]) if parts[1:] else None
 
 
 @dataclass(frozen=True)
@@ -40,26 +40,38 @@ class Headings:
     """Our name for each -> its other names, the likeliest first."""
     chosen: Mapping[str, str] = field(default_factory=dict)
     """Our name -> the file's, where the user has said."""
-    timed: Collection[str] = ()
-    """Ours whose heading may end in a unit of time."""
+    units: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Our name -> the units that its heading may end in."""
     numbered: bool = False
     """Whether columns headed by a whole number are wanted too, under that number."""
 
+    def __post_init__(self) -> None:
+        for ours in self.chosen.keys() - self.spellings.keys():
+            raise InputError(
+                f"--column {ours}={self.chosen[ours]}: our name comes first, and {ours} is not "
+                f"one. {suggest(ours, self.spellings)}"
+            )
+
     def known(self) -> set[str]:
-        return {*self._meanings(), *map(plain, self.chosen.values())}
+        with_units = (
+            name + unit
+            for name, ours in self._meanings().items()
+            for unit in self.units.get(ours, ())
+        )
+        return {*self._meanings(), *with_units, *map(plain, self.chosen.values())}
 
     def locate(self, source: str, header: Sequence[str]) -> dict[str, int]:
         """The place in the header of each column that it has."""
         names = [(self.numbered and _count_in(cell)) or plain(cell) for cell in header]
-        unitless = ["".join(words(cell)[:-1]) if unit_in(cell) else "" for cell in header]
         positions = {ours: self._chosen_place(source, header, ours) for ours in self.chosen}
         wanted = {ours: (ours, *others) for ours, others in self.spellings.items()}
         if self.numbered:
             wanted |= {name: (name,) for name in names if name.isdecimal()}
         for ours, spellings in wanted.items():
+            unitless = [_less_unit(cell, self.units[ours]) for cell in header if ours in self.units]
             places = (
                 [at for at, name in enumerate(candidates) if name == spelling]
-                for candidates in ([names, unitless] if ours in self.timed else [names])
+                for candidates in (names, unitless)
                 for spelling in map(plain, spellings)
             )
             if ours in positions or not (found := next(filter(None, places), None)):
@@ -98,6 +110,10 @@ class Headings:
 
 def listed(header: Sequence[str]) -> str:
     return ", ".join(name.strip() for name in header if name.strip())[:600]
+
+
+def _less_unit(name: str, units: Mapping[str, float]) -> str:
+    return "".join(words(name)[:-1]) if unit_in(name, units) else ""
 
 
 def _count_in(name: str) -> str | None:

@@ -79,6 +79,17 @@ def find_layout(
     return max(layouts, key=merit)
 
 
+def refuse_headless(source: str, stream: TextIO) -> None:
+    """For a file in which no header was recognised: does it start with data?"""
+    first = find_layout(source, stream, known=())
+    if sum(cell.strip()[:1].isdigit() for cell in first.header) >= 2:
+        raise InputError(
+            f"{source}: there is no header, and line {first.header_line} has {len(first.header)} "
+            "fields. Name them all, in order, with --columns A,B,C (for sacct, the list that "
+            "--format was given)."
+        )
+
+
 def _under(source: str, header: list[str], layouts: Sequence[Layout]) -> Layout:
     """The separator that gives the most cells, from the first line that is not a title."""
     separator = max(

@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,9 +12,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from elastic.errors import InputError
+from elastic.errors import InputError, suggest
 from elastic.tables.cells import CellError, decimal_mark, is_blank, looks_numeric, parse_numbers
-from elastic.tables.headings import listed
+from elastic.tables.headings import listed, unit_in
+from elastic.tables.sizes import UNIT_MB, parse_sizes_mb
 from elastic.tables.times import parse_durations_s, parse_timestamps
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -44,6 +45,22 @@ class Table:
     place: str = "line"
     """What `lines` counts: lines, or the entries of a JSON list."""
 
+    @classmethod
+    def from_columns(
+        cls, source: str, values: Mapping[str, Iterable[object]], known: Collection[str]
+    ) -> "Table":
+        """Python values as a file would hold them, so that they get the same checks."""
+        cells = {
+            name: ["" if value is None else str(value) for value in column]
+            for name, column in values.items()
+        }
+        if unknown := sorted(cells.keys() - set(known)):
+            raise InputError(f"A {source} has no column {unknown[0]}. {suggest(unknown[0], known)}")
+        if len(lengths := {len(column) for column in cells.values()}) != 1:
+            raise InputError(f"A {source} needs columns that are all of one length.")
+        labels = {name: name for name in cells}
+        return cls(source, ",", list(cells), labels, cells, range(1, lengths.pop() + 1))
+
     def __len__(self) -> int:
         return len(self.lines)
 
@@ -54,6 +71,21 @@ class Table:
         """Only these rows."""
         columns = {name: list(compress(cells, wanted)) for name, cells in self.columns.items()}
         return replace(self, columns=columns, lines=list(compress(self.lines, wanted)))
+
+    def derived(self, column: str, origin: str, cells: list[str]) -> "Table":
+        """With a column of these cells, which were taken out of those of `origin`."""
+        if origin not in self:
+            return self
+        labels = self.labels | {column: self.labels[origin]}
+        return replace(self, columns=self.columns | {column: cells}, labels=labels)
+
+    def dashes_as_blanks(self) -> "Table":
+        """For tools that write `-` where they know nothing."""
+        columns = {
+            name: ["" if cell.strip() == "-" else cell for cell in cells]
+            for name, cells in self.columns.items()
+        }
+        return replace(self, columns=columns)
 
     def require(self, *needs: str | tuple[str, ...], fix: str = "Add or rename a column.") -> None:
         """Insist on at least one row and on these columns; a tuple lists alternatives."""
@@ -130,9 +162,19 @@ class Table:
             return np.full(len(self), np.nan)
         with self._naming_cells(column):
             values = parse_durations_s(self.columns[column], unit_s, self._parse_numbers)
-        self.reject(np.abs(values) > _MAX_MAGNITUDE, column, "is too large. Correct it.")
-        self.reject(values < 0, column, "is negative. Correct it, or delete the row.")
-        return values
+        return self._amounts(column, values)
+
+    def sizes_mb(self, column: str, unit_mb: float = 1.0) -> Floats:
+        """Sizes such as `1.5 GB` or `512K`; NaN for an empty cell or a missing column.
+
+        A bare number is in the unit that the heading ends in, or else in `unit_mb`.
+        """
+        if column not in self:
+            return np.full(len(self), np.nan)
+        unit_mb = unit_in(self.labels[column], UNIT_MB) or unit_mb
+        with self._naming_cells(column), np.errstate(over="ignore"):
+            values = parse_sizes_mb(self.columns[column], unit_mb, self._parse_numbers)
+        return self._amounts(column, values)
 
     def timestamps(
         self, *columns: str, date_format: str | None = None, timezone: str | None = None
@@ -144,6 +186,11 @@ class Table:
         cells = [cell for column in columns for cell in self.text(column)]
         with self._naming_cells(*columns):
             return np.split(parse_timestamps(cells, date_format, timezone), len(columns))
+
+    def _amounts(self, column: str, values: Floats) -> Floats:
+        self.reject(np.abs(values) > _MAX_MAGNITUDE, column, "is too large. Correct it.")
+        self.reject(values < 0, column, "is negative. Correct it, or delete the row.")
+        return values
 
     @contextmanager
     def _naming_cells(self, *columns: str) -> Iterator[None]:

@@ -59,11 +59,7 @@ class LogOptions:
     """Whether to replay unfinished jobs, for as long as they have run."""
 
     def __post_init__(self) -> None:
-        for ours in self.column.keys() - SPELLINGS.keys():
-            raise InputError(
-                f"--column {ours}={self.column[ours]}: our name comes first, and {ours} is not "
-                f"one. {suggest(ours, SPELLINGS)}"
-            )
+        self.headings()  # refuses a column that is not one of ours
         for ours, unit in self.time_unit.items():
             if ours not in ("*", *TIME_COLUMNS):
                 raise InputError(
@@ -80,7 +76,7 @@ class LogOptions:
             _check_timezone(self.timezone)
 
     def headings(self, spellings: Mapping[str, Sequence[str]] = SPELLINGS) -> Headings:
-        return Headings(spellings, chosen=self.column, timed=TIME_COLUMNS)
+        return Headings(spellings, chosen=self.column, units=dict.fromkeys(TIME_COLUMNS, UNIT_S))
 
 
 def _check_date_format(spelling: str) -> None:

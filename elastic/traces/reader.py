@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from elastic.errors import InputError, suggest
+from elastic.errors import InputError
 from elastic.files import StrPath, open_text, shown
 from elastic.tables import Bools, Ints, Table
 from elastic.tables.headings import listed
@@ -31,17 +31,7 @@ def read_trace(path: StrPath, options: LogOptions | None = None) -> Trace:
 
 def trace_from_columns(**columns: Iterable[object]) -> Trace:
     """A trace from Python values, under the CSV's column names and checks. None is a blank."""
-    cells = {
-        name: ["" if value is None else str(value) for value in values]
-        for name, values in columns.items()
-    }
-    if unknown := sorted(set(cells) - set(SPELLINGS)):
-        raise InputError(f"A trace has no column {unknown[0]}. {suggest(unknown[0], SPELLINGS)}")
-    if len(lengths := {len(column) for column in cells.values()}) != 1:
-        raise InputError("A trace needs columns that are all of one length.")
-    labels = {name: name for name in cells}
-    lines = range(1, lengths.pop() + 1)
-    return _trace_of(Log(Table("trace", ",", list(cells), labels, cells, lines)), LogOptions())
+    return _trace_of(Log(Table.from_columns("trace", columns, SPELLINGS)), LogOptions())
 
 
 def _trace_of(log: Log, options: LogOptions) -> Trace:

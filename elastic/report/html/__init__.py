@@ -4,6 +4,7 @@ from elastic.report.html.comparison import write_comparison_report
 from elastic.report.html.leaderboard import write_bench_report
 from elastic.report.html.replay import write_replay_report
 from elastic.report.html.scaling import write_advice_report, write_fit_report
+from elastic.report.html.sizing import write_sizing_report
 
 __all__ = [
     "write_advice_report",
@@ -11,4 +12,5 @@ __all__ = [
     "write_comparison_report",
     "write_fit_report",
     "write_replay_report",
+    "write_sizing_report",
 ]

@@ -1,23 +1,18 @@
 """Log formats, one reader a file. The content says which it is, never the file's name."""
 
-import json
-import re
 from typing import TextIO
 
 from elastic.errors import InputError
-from elastic.tables.layout import Layout, find_layout, read_rows
+from elastic.files import is_json, parse_json, top_of
+from elastic.tables.layout import find_layout, read_rows, refuse_headless
 from elastic.traces.formats import alibaba, sacct, swf, swim
 from elastic.traces.formats.log import Log
 from elastic.traces.options import LogOptions
 
-_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*[{\[\]])')
-_TOP_CHARACTERS = 2**16
-
 
 def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
-    top = stream.read(_TOP_CHARACTERS)
-    stream.seek(0)
-    if _JSON.match(top):
+    top = top_of(stream)
+    if is_json(top):
         return _read_json(source, stream, options)
     if not options.columns and swf.recognises(top):
         return swf.read(source, stream, options)
@@ -33,28 +28,14 @@ def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
     if sacct.recognises(layout.header):
         return sacct.read(source, stream, layout, options)
     if len(headings.locate(source, layout.header)) < 2 and not options.columns:
-        _refuse_headless(source, find_layout(source, stream, known=()))
+        refuse_headless(source, stream)
     return Log(read_rows(source, stream, layout, headings))
-
-
-def _refuse_headless(source: str, first: Layout) -> None:
-    if sum(cell.strip()[:1].isdigit() for cell in first.header) >= 2:
-        raise InputError(
-            f"{source}: there is no header, and line {first.header_line} has {len(first.header)} "
-            "fields. Name them all, in order, with --columns A,B,C (for sacct, the list that "
-            "--format was given)."
-        )
 
 
 def _read_json(source: str, stream: TextIO, options: LogOptions) -> Log:
     from elastic.traces.formats import philly, sacct_json
 
-    try:
-        content = json.load(stream)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{source}: the JSON is truncated or damaged ({error}). Export it again, in one piece."
-        ) from None
+    content = parse_json(source, stream.read())
     if sacct_json.recognises(content):
         return sacct.jobs_in(
             sacct_json.read_rows(source, content, options.headings(sacct.SPELLINGS))

@@ -1,5 +1,7 @@
 """`sacct --json`, turned into the rows that `--parsable2` gives."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -13,6 +15,7 @@ _NO_VALUE = 0xFFFFFFFE
 _HEADER = (
     *("JobID", "JobName", "User", "Account", "Partition", "State", "Submit", "Eligible"),
     *("Start", "End", "ElapsedRaw", "AllocTRES", "ReqTRES", "NCPUS", "NNodes"),
+    *("NTasks", "TotalCPU", "MaxRSS", "MaxDiskWrite", "TRESUsageInMax", "TRESUsageInTot"),
 )
 
 
@@ -52,6 +55,43 @@ class _Resources(Entry):
     requested: tuple[_Resource, ...] = ()
 
 
+class _Used(Entry):
+    max: tuple[_Resource, ...] = ()
+    total: tuple[_Resource, ...] = ()
+
+
+class _StepResources(Entry):
+    # Despite their names, these are sacct's TRESUsageIn and TRESUsageOut.
+    requested: _Used = _Used()
+    consumed: _Used = _Used()
+
+
+class _CpuTime(Entry):
+    seconds: _Number = None
+    microseconds: _Number = None
+
+
+class _StepTimes(Entry):
+    total: _CpuTime = _CpuTime()
+
+
+class _Count(Entry):
+    count: _Number = None
+
+
+class _StepName(Entry):
+    name: str | None = None
+
+
+class _Step(Entry):
+    step: _StepName = _StepName()
+    state: _Flags = ()
+    nodes: _Count = _Count()
+    tasks: _Count = _Count()
+    time: _StepTimes = _StepTimes()
+    tres: _StepResources = _StepResources()
+
+
 class _Job(Entry):
     job_id: str
     name: str | None = None
@@ -63,26 +103,55 @@ class _Job(Entry):
     tres: _Resources = _Resources()
 
 
+class _JobWithSteps(_Job):
+    steps: tuple[_Step, ...] = ()
+
+
 def recognises(content: Any) -> bool:
     return isinstance(content, dict) and isinstance(content.get("jobs"), list)
 
 
-def read_rows(source: str, content: Any, headings: Headings) -> Table:
-    rows = ((number, _row(job)) for number, job in checked(source, _Job, content["jobs"]))
-    return table_of(source, _HEADER, rows, headings, place="job")
-
-
-def _row(job: _Job) -> list[str]:
-    time, held = job.time, _by_name(job.tres.allocated)
-    cells = (
-        *(job.job_id, job.name, job.user, job.account, job.partition),
-        next(iter(job.state.current), None),
-        *(moment or None for moment in (time.submission, time.eligible, time.start, time.end)),
-        time.elapsed,
-        *(_spelled(_by_name(part)) for part in (job.tres.allocated, job.tres.requested)),
-        *(held.get("cpu"), held.get("node")),
+def read_rows(source: str, content: Any, headings: Headings, *, steps: bool = False) -> Table:
+    rows = (
+        (number, ["" if (cell := row.get(field)) is None else str(cell) for field in _HEADER])
+        for number, job in checked(source, _JobWithSteps if steps else _Job, content["jobs"])
+        for row in _rows(job)
     )
-    return ["" if cell is None else str(cell) for cell in cells]
+    return replace(table_of(source, _HEADER, rows, headings, place="job"), warnings=())
+
+
+def _rows(job: _Job) -> Iterator[dict[str, object]]:
+    time, held = job.time, _by_name(job.tres.allocated)
+    yield {
+        "JobID": job.job_id,
+        "JobName": job.name,
+        "User": job.user,
+        "Account": job.account,
+        "Partition": job.partition,
+        "State": next(iter(job.state.current), None),
+        "Submit": time.submission or None,
+        "Eligible": time.eligible or None,
+        "Start": time.start or None,
+        "End": time.end or None,
+        "ElapsedRaw": time.elapsed,
+        "AllocTRES": _spelled(held),
+        "ReqTRES": _spelled(_by_name(job.tres.requested)),
+        "NCPUS": held.get("cpu"),
+        "NNodes": held.get("node"),
+    }
+    for place, step in enumerate(job.steps if isinstance(job, _JobWithSteps) else ()):
+        most, cpu = _by_name(step.tres.requested.max), step.time.total
+        yield {
+            "JobID": f"{job.job_id}.{'extern' if step.step.name == 'extern' else place}",
+            "State": next(iter(step.state), None),
+            "NNodes": step.nodes.count,
+            "NTasks": step.tasks.count,
+            "TotalCPU": (cpu.seconds or 0) + (cpu.microseconds or 0) / 1e6,
+            "MaxRSS": most.get("mem"),
+            "MaxDiskWrite": _by_name(step.tres.consumed.max).get("fs/disk"),
+            "TRESUsageInMax": _spelled(most),
+            "TRESUsageInTot": _spelled(_by_name(step.tres.requested.total)),
+        }
 
 
 def _by_name(resources: tuple[_Resource, ...]) -> dict[str, int]:

@@ -1,0 +1,139 @@
+"""The answer of `elastic size`."""
+
+from collections.abc import Iterator, Sequence
+
+from elastic.phrases import counted
+from elastic.report import terminal
+from elastic.report.grid import Grid
+from elastic.report.units import percent
+from elastic.sizing import Allocation, Score, Scores, Sizing
+from elastic.sizing.notes import by_category
+from elastic.sizing.scoring import FOLDS, total
+from elastic.sizing.usage import POOLED
+
+TITLES = {"memory": "Memory", "cores": "Cores", "disk": "Disk", "gpu_memory": "GPU memory"}
+_CATEGORIES_SHOWN = 30
+
+
+def print_sizing(sizing: Sizing) -> None:
+    for allocations in by_resource(sizing):
+        first, *rest = verdict(sizing, allocations)
+        terminal.say(first, "bold")
+        for sentence in rest:
+            terminal.say(sentence)
+        terminal.print_table(*allocations_grid(sizing, allocations, _CATEGORIES_SHOWN))
+        if (hidden := len(allocations) - 1 - _CATEGORIES_SHOWN) > 0:
+            terminal.say(f"Smaller categories, in --json and --emit alone: {hidden:,}.")
+        if offers := list(ladder_offers(allocations[: _CATEGORIES_SHOWN + 1])):
+            terminal.print_notes("With --ladder, more tries would waste less:", offers)
+            terminal.say("")
+    terminal.say(basis(sizing))
+    terminal.print_notes("Assumed:", sizing.assumptions)
+
+
+def by_resource(sizing: Sizing) -> list[list[Allocation]]:
+    """For each resource, the pool and then the categories, those that use most first."""
+    found: dict[str, list[Allocation]] = {}
+    for allocation in sizing.allocations:
+        found.setdefault(allocation.resource, []).append(allocation)
+    return [
+        [pool, *sorted(own, key=lambda a: -a.in_sample.recommended.held)]
+        for pool, *own in found.values()
+    ]
+
+
+def basis(sizing: Sizing) -> str:
+    scored = (
+        f"Scores are of --mode {sizing.mode} on the tasks that it learned from, but for the "
+        "column marked held-out."
+        if sizing.mode
+        else f"Scores are predicted: each task runs at sizes learned without it ({FOLDS} folds)."
+    )
+    return (
+        f"{scored} Waste is the share of what is held that goes unused. The speed-up is over "
+        "always asking for the retry size, on nodes that this resource fills. "
+        f"{POOLED} is one size for every task. 1 GB is 1,024 MB."
+    )
+
+
+def verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
+    own, title = by_category(allocations), TITLES[allocations[0].resource]
+    if len(own) == 1:
+        then = ", then ".join(amount(size, own[0].unit) for size in own[0].tries)
+        said = [f"{title}: ask for {then}."]
+    else:
+        said = [f"{title}: sizes for {len(own):,} categories."]
+    scored = [scores for a in own if (scores := _shown(sizing, a))]
+    if not scored or (scores := total(scored)).speedup is None:
+        return said
+    mine, asked = scores.recommended, scores.requested
+    tasks = "these tasks" if sizing.mode else "held-out tasks"
+    exceed = "want more" if own[0].resource == "cores" else "are retried"
+    said.append(
+        f"On {tasks} the waste is {_waste(mine)}, and {percent(mine.retry_rate)} {exceed}. Always "
+        f"asking for the retry size wastes {_waste(scores.always_maximum)}."
+    )
+    if asked and asked.held:
+        said.append(f"The log's own requests wasted {_waste(asked)}")
+        if asked.count < mine.count:
+            said[-1] += f", over the {counted(asked.count, 'task')} with one."
+        else:
+            said[-1] += f", and held {asked.held / mine.held:,.2f} times as much."
+    return said
+
+
+def allocations_grid(sizing: Sizing, allocations: Sequence[Allocation], most: int) -> Grid:
+    pool, *own = allocations
+    retried = "want\nmore" if pool.resource == "cores" else "retried"
+    unit = "" if pool.resource == "cores" else f", {pool.unit}"
+    return Grid(
+        [
+            *("category", "tasks", "killed", f"largest\npeak{unit}", f"first\ntry{unit}"),
+            *(f"retry\nat{unit}", retried, "waste", "held-out\nwaste"),
+            *("waste at\nretry size", "waste as\nrequested", "speed-up"),
+        ],
+        [_row(sizing, allocation) for allocation in [*own[:most], pool]],
+        left=1,
+    )
+
+
+def ladder_offers(allocations: Sequence[Allocation]) -> Iterator[str]:
+    for a in allocations:
+        if a.ladder and a.held_out and a.ladder.tries != a.tries:
+            yield (
+                f"{a.category}: {', '.join(map(amount, a.ladder.tries))} {a.unit} wastes "
+                f"{_waste(a.ladder.held_out)} in place of {_waste(a.held_out.recommended)}, and "
+                f"retries {percent(a.ladder.held_out.retry_rate)} of held-out tasks."
+            )
+
+
+def amount(size: float, unit: str = "") -> str:
+    number = f"{size:,.10g}"
+    return f"{number} {'core' if (size, unit) == (1, 'cores') else unit}".strip()
+
+
+def _row(sizing: Sizing, a: Allocation) -> list[str]:
+    scores = _shown(sizing, a)
+    peak = a.largest_peak
+    return [
+        a.category,
+        f"{a.count:,}",
+        f"{a.killed:,}" if a.killed else "",
+        "" if peak is None else amount(round(peak, 2 if peak < 100 else 0)),
+        amount(a.first_allocation),
+        ", ".join(map(amount, a.tries[1:] or a.tries)),
+        percent(scores.recommended.retry_rate) if scores else "",
+        _waste(scores.recommended) if scores else "",
+        _waste(a.held_out.recommended) if sizing.mode and a.held_out else "",
+        _waste(scores.always_maximum) if scores else "",
+        _waste(a.in_sample.requested),
+        f"{scores.speedup:.2f}x" if scores and scores.speedup else "",
+    ]
+
+
+def _shown(sizing: Sizing, allocation: Allocation) -> Scores | None:
+    return allocation.in_sample if sizing.mode else allocation.held_out
+
+
+def _waste(score: Score | None) -> str:
+    return "" if score is None or score.waste_pct is None else percent(score.waste_pct / 100)

@@ -1,0 +1,125 @@
+"""Nextflow's trace file, with its units spelled out or raw (bytes and milliseconds)."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from elastic.sizing.logs.endings import endings
+from elastic.sizing.usage import Ending, Readings, Usage, if_sampled
+from elastic.tables import Floats, Ints, Table
+from elastic.tables.headings import Headings, plain
+from elastic.tables.sizes import BYTE_MB, split_unit
+
+SPELLINGS = {
+    "category": ("process",),
+    "task_name": ("name",),
+    "wall_time": ("realtime", "duration"),
+    "peak_rss": ("rss",),
+    "%cpu": (),
+    "written": ("write_bytes", "wchar"),
+    # These three are what the task asked for.
+    **dict.fromkeys(("memory", "cpus", "disk"), ()),
+    **dict.fromkeys(("task_id", "hash", "status", "exit", "attempt"), ()),
+}
+_TAG = re.compile(r" \(.*", re.S)
+_FIELDS = "Add {} to trace.fields, and run the pipeline again."
+
+
+def recognises(header: Sequence[str]) -> bool:
+    names = set(map(plain, header))
+    is_timed = "realtime" in names or ("duration" in names and names & {"hash", "nativeid"})
+    return bool(is_timed and names & {"peakrss", "rss", "cpu", "hash", "nativeid"})
+
+
+def headings(chosen: Mapping[str, str]) -> Headings:
+    return Headings(SPELLINGS, chosen)
+
+
+def usage_in(table: Table) -> Usage:
+    table.require("wall_time")
+    table = table.dashes_as_blanks()
+    loads = table.derived("%cpu", "%cpu", [cell.rstrip("% ") for cell in table.text("%cpu")])
+    names = table.text("task_name")
+    categories = table.text("category") if "category" in table else [_TAG.sub("", n) for n in names]
+    memory = Readings.of(
+        if_sampled(table.sizes_mb("peak_rss", BYTE_MB)), table.sizes_mb("memory", BYTE_MB)
+    )
+    usage = Usage(
+        table.source,
+        categories,
+        table.durations_s("wall_time", 1e-3),
+        endings(table.text("status"), table.text("exit")),
+        {
+            "memory": replace(memory, rounding=_rounding_mb(table.text("peak_rss"))),
+            "cores": Readings.of(
+                loads.non_negative("%cpu", optional=True) / 100,
+                table.non_negative("cpus", optional=True),
+            ),
+            "disk": Readings.of(
+                table.sizes_mb("written", BYTE_MB), table.sizes_mb("disk", BYTE_MB)
+            ),
+        },
+        # A resumed run lists the tasks that it took from the cache again.
+        identity=[key and f"{key} {n}" for key, n in zip(table.text("hash"), names, strict=True)],
+        notes={
+            "cores": "Cores are %cpu, so a mean and not a peak.",
+            "disk": "Disk is the bytes that a task wrote. That leaves out its staged inputs, and "
+            "counts files that it deleted.",
+        },
+        on_request=frozenset({"disk"}),
+        fixes={
+            "memory": _FIELDS.format("peak_rss"),
+            "cores": _FIELDS.format("%cpu"),
+            "disk": _FIELDS.format("write_bytes"),
+            "gpu_memory": "Nextflow does not trace it. Under Slurm, sacct may have it.",
+        },
+    )
+    # Rows are written as tasks end, which would put long ones last.
+    order = np.argsort(table.numbers("task_id", optional=True), kind="stable")
+    attempts = table.numbers("attempt", optional=True)[order]
+    return _with_tries_merged(usage.take(order), [names[at] for at in order], attempts)
+
+
+def _rounding_mb(cells: Sequence[str]) -> Floats:
+    """Nextflow prints one decimal, so `1.2 GB` may be 1.25."""
+    return np.array([0.05 * (split_unit(cell)[1] or 0) for cell in cells])
+
+
+def _with_tries_merged(usage: Usage, names: Sequence[str], attempts: Floats) -> Usage:
+    """A task's last try stands for it, and needs more than any earlier one was killed at."""
+    memory, superseded = usage.readings["memory"], np.zeros(len(usage), bool)
+    killed_at_mb = np.full(len(usage), np.nan)
+    for earlier, later in _retries(names, usage.ending, attempts):
+        superseded[earlier] = True
+        memory.lost[later] = memory.lost[earlier]
+        memory.lost_tries[later] = memory.lost_tries[earlier]
+        killed_at_mb[later] = killed_at_mb[earlier]
+        if usage.ending[earlier] == Ending.KILLED:
+            limit_mb = memory.requested[earlier]
+            memory.lost[later] += np.nan_to_num(limit_mb * usage.time_s[earlier])
+            memory.lost_tries[later] += 1
+            killed_at_mb[later] = np.fmax(killed_at_mb[later], limit_mb)
+    # Limits count page cache too, so a second try often shows less than the first was killed at.
+    np.fmax(memory.peak, killed_at_mb + 1, out=memory.peak)
+    return usage.take(np.flatnonzero(~superseded))
+
+
+def _retries(names: Sequence[str], ending: Ints, attempts: Floats) -> list[tuple[int, int]]:
+    """Each failed row, with the row of that task's next try."""
+    finished = Counter(name for name, e in zip(names, ending, strict=True) if e == Ending.FINISHED)
+    failed: dict[tuple[str, float | None], list[int]] = {}
+    pairs = []
+    for row, (name, attempt) in enumerate(zip(names, attempts.tolist(), strict=True)):
+        is_numbered = not np.isnan(attempt)
+        # Tasks may share a name. With no attempt numbers, theirs cannot be told apart.
+        if not name or not (is_numbered or finished[name] <= 1):
+            continue
+        waiting = failed.get((name, attempt - 1 if is_numbered else None))
+        if waiting and ending[row] in (Ending.FINISHED, Ending.KILLED):
+            pairs.append((waiting.pop(), row))
+        if ending[row] in (Ending.KILLED, Ending.CUT_SHORT):
+            failed.setdefault((name, attempt if is_numbered else None), []).append(row)
+    return pairs

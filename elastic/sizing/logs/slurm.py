@@ -1,0 +1,159 @@
+"""The rows of `sacct`, where a job's own row has its request, and its steps have what it used."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from elastic.sizing.logs.endings import endings
+from elastic.sizing.usage import Ending, Readings, Usage, if_sampled, mean_load
+from elastic.tables import Floats, Ints, Table
+from elastic.tables.headings import Headings, plain
+from elastic.tables.sizes import BYTE_MB
+from elastic.traces.formats import sacct
+
+SPELLINGS = {
+    "category": ("JobName",),
+    "JobID": ("JobIDRaw",),
+    "Elapsed": ("ElapsedRaw",),
+    "NNodes": ("AllocNodes",),
+    "AllocCPUS": ("NCPUS", "ReqCPUS"),
+    "AllocTRES": ("ReqTRES",),
+    **dict.fromkeys(("State", "ExitCode", "Start", "NTasks", "ReqMem", "TotalCPU"), ()),
+    **dict.fromkeys(("MaxRSS", "MaxDiskWrite", "TRESUsageInMax", "TRESUsageInTot"), ()),
+}
+_FIELDS = "Export {} too, and without --allocations, since only steps have it."
+# Old releases flag a request for each CPU with the top bit, and some print that bit as well.
+_PER_CPU_FLAG_MB = 2**31
+
+
+def recognises(header: Sequence[str]) -> bool:
+    return sacct.recognises(header) or {"jobid", "maxrss", "elapsed"} <= set(map(plain, header))
+
+
+def headings(chosen: Mapping[str, str]) -> Headings:
+    return Headings(SPELLINGS, chosen)
+
+
+def usage_in(rows: Table) -> Usage:
+    rows.require("JobID", "Elapsed", fix="Add it to sacct's --format.")
+    ids = rows.text("JobID")
+    is_job, owner = _owners(ids)
+    jobs = rows.where(is_job)
+
+    def most(values: Floats) -> Floats:
+        """Over each job's rows."""
+        found = np.full(len(jobs), np.nan)
+        np.fmax.at(found, owner, values)
+        return found
+
+    row_nodes = _count(rows, "NNodes", "node", default=1)
+    rss_mb = np.fmax(rows.sizes_mb("MaxRSS", BYTE_MB), _tres_mb(rows, "TRESUsageInMax", "mem"))
+    # The extern step has a task on each node that does no work, and a job's row may count those.
+    is_idle = np.array([i.endswith(".extern") for i in ids]) | (np.isnan(rss_mb) & is_job)
+    row_tasks = np.where(is_idle, 1, _count(rows, "NTasks", default=1))
+    nodes, tasks_a_node = row_nodes[is_job], np.ceil(row_tasks / row_nodes)
+    tasks = np.maximum(most(row_tasks), nodes)
+
+    # MaxRSS is one task's. A step's total, where the log has it, is closer than a multiple.
+    total_mb = _tres_mb(rows, "TRESUsageInTot", "mem")
+    shared_mb = np.fmax(rss_mb, total_mb / row_tasks * tasks_a_node)
+    memory_mb = if_sampled(most(np.where(np.isnan(total_mb), rss_mb * tasks_a_node, shared_mb)))
+    cpus = _count(jobs, "AllocCPUS", "cpu", default=np.nan)
+    requested_mb = _requested_mb(jobs, cpus, nodes)
+
+    time_s, cpu_s = jobs.durations_s("Elapsed", 1.0), rows.durations_s("TotalCPU", 1.0)
+    steps_cpu_s = np.bincount(owner, np.where(is_job, 0, np.nan_to_num(cpu_s)))
+    cpu_s = if_sampled(np.fmax(cpu_s[is_job], steps_cpu_s))
+    written_mb = rows.sizes_mb("MaxDiskWrite", BYTE_MB) * tasks_a_node
+
+    ending = endings(jobs.text("State"), jobs.text("ExitCode"))
+    step_killed = endings(rows.text("State"), [""] * len(rows)) == Ending.KILLED
+    # Where Slurm polls memory in place of a cgroup, it cancels the step and the job just fails.
+    over_limit = (ending == Ending.CUT_SHORT) & (memory_mb > requested_mb)
+    ending[(most(step_killed.astype(float)) > 0) | over_limit] = Ending.KILLED
+    ending[(time_s == 0) & np.isnan(memory_mb) & (ending == Ending.CUT_SHORT)] = Ending.UNFINISHED
+
+    keys = zip(*map(jobs.text, ("JobID", "Start", "Elapsed", "category")), strict=True)
+    return Usage(
+        rows.source,
+        jobs.text("category"),
+        time_s,
+        ending,
+        {
+            "memory": Readings.of(memory_mb, requested_mb),
+            "cores": Readings.of(mean_load(cpu_s, time_s) / tasks, cpus / tasks),
+            "disk": Readings.of(most(written_mb)),
+            "gpu_memory": Readings.of(most(_tres_mb(rows, "TRESUsageInMax", "gres/gpumem"))),
+        },
+        identity=[" ".join(key) for key in keys],
+        notes={
+            "memory": "Memory is a node's, in the job's largest step. Steps that run at once are "
+            "not added up, and Slurm samples, so a brief peak may be missed.",
+            "cores": "Cores are TotalCPU over Elapsed for each Slurm task, so a mean and not a "
+            "peak.",
+            "disk": "Disk is the bytes written on a node, to any file system.",
+            "gpu_memory": "GPU memory is that of a Slurm task, over all the GPUs that it used.",
+        },
+        on_request=frozenset({"disk"}),
+        fixes={
+            "memory": _FIELDS.format("MaxRSS"),
+            "cores": _FIELDS.format("TotalCPU"),
+            "disk": _FIELDS.format("MaxDiskWrite"),
+            "gpu_memory": "Export TRESUsageInMax, from a cluster that accounts for gres/gpumem.",
+        },
+    )
+
+
+def _owners(ids: Sequence[str]) -> tuple[list[bool], Ints]:
+    """Which rows are jobs, and for each row the number of its job among those.
+
+    A requeued job is listed once for each run, above that run's steps. Where a job's own row was
+    filtered out, its first step stands in.
+    """
+    latest: dict[str, int] = {}
+    for row in reversed(range(len(ids))):
+        if not sacct.is_step(ids[row]):
+            latest[ids[row]] = row
+    heads = []
+    for row, name in enumerate(ids):
+        if sacct.is_step(name):
+            heads.append(latest.setdefault(name.partition(".")[0], row))
+        else:
+            latest[name] = row
+            heads.append(row)
+    is_job = [head == row for row, head in enumerate(heads)]
+    return is_job, (np.cumsum(is_job) - 1)[heads]
+
+
+def _tres(table: Table, column: str, name: str) -> Table:
+    """With a column `name`, taken from cells such as `cpu=8,mem=32G`."""
+    pattern = re.compile(rf"(?:^|,)\s*{name}=([^,]*)", re.I)
+    found = map(pattern.search, table.text(column))
+    return table.derived(name, column, [match[1] if match else "" for match in found])
+
+
+def _tres_mb(table: Table, column: str, name: str, unit_mb: float = BYTE_MB) -> Floats:
+    return _tres(table, column, name).sizes_mb(name, unit_mb)
+
+
+def _count(table: Table, column: str, tres: str = "", *, default: float) -> Floats:
+    """sacct shortens large counts as it does sizes: 2K is 2,048."""
+    counts = table.sizes_mb(column, BYTE_MB) / BYTE_MB
+    if tres:
+        counts = np.where(counts > 0, counts, _tres_mb(table, "AllocTRES", tres) / BYTE_MB)
+    return np.where(counts > 0, counts, default)
+
+
+def _requested_mb(jobs: Table, cpus: Floats, nodes: Floats) -> Floats:
+    """For a node. ReqMem is the job's total, or before release 21.08 each CPU's or each node's."""
+    cells = jobs.text("ReqMem")
+    amount_mb = jobs.derived("ReqMem", "ReqMem", [c.rstrip("cn?") for c in cells]).sizes_mb(
+        "ReqMem"
+    )
+    each = np.array([cell[-1:] for cell in cells], str)
+    asked_mb = np.where(amount_mb < _PER_CPU_FLAG_MB, amount_mb, np.nan) * np.select(
+        [each == "c", each == "n"], [cpus, nodes], 1
+    )
+    held_mb = _tres_mb(jobs, "AllocTRES", "mem", unit_mb=1)
+    return np.where(held_mb > 0, held_mb, asked_mb) / nodes

@@ -1,0 +1,90 @@
+"""Snakemake's benchmark files: one for each job, as a table or as JSON Lines."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+
+import numpy as np
+
+from elastic.errors import InputError
+from elastic.files import parse_json
+from elastic.sizing.usage import Ending, Readings, Usage, if_sampled, mean_load
+from elastic.tables import Floats, Table
+from elastic.tables.headings import Headings, plain
+from elastic.tables.layout import table_of
+
+SPELLINGS = {
+    "category": ("rule_name", "rule"),
+    "wall_time": ("s",),
+    **dict.fromkeys(("max_rss", "io_out", "mean_load", "cpu_time", "threads", "resources"), ()),
+}
+_BY_PATH = (
+    "A rule is the first folder of a benchmark's path, or else its file's name up to a dot. If "
+    "not, give --category-pattern, or run Snakemake with --benchmark-extended."
+)
+
+
+def recognises(header: Sequence[str]) -> bool:
+    return {"s", "maxrss"} <= set(map(plain, header))
+
+
+def headings(chosen: Mapping[str, str]) -> Headings:
+    return Headings(SPELLINGS, chosen)
+
+
+def json_rows(source: str, text: str, wanted: Headings) -> Table:
+    lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    records = {number: parse_json(f"{source}, line {number}", line) for number, line in lines}
+    if not all(isinstance(record, dict) for record in records.values()):
+        raise InputError(f"{source}: a line is not a JSON object. Delete it.")
+    header = list({key: None for record in records.values() for key in record})
+    rows = ((at, [str(record.get(key, "")) for key in header]) for at, record in records.items())
+    return table_of(source, header, rows, wanted)
+
+
+def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
+    """`path` is from the folder of benchmarks. With `keep_path`, all of it is the category."""
+    table = table.dashes_as_blanks()
+    by_path = "category" not in table
+    name = path.parts[0] if path.parts[1:] else path.name.partition(".")[0]
+    time_s = table.durations_s("wall_time")
+    # Both are from samples, and each misses what a process did after the last.
+    cores = np.fmax(
+        mean_load(table.durations_s("cpu_time"), time_s),
+        table.non_negative("mean_load", optional=True) / 100,
+    )
+    return Usage(
+        table.source,
+        [path.as_posix() if keep_path else name] * len(table)
+        if by_path
+        else table.text("category"),
+        time_s,
+        np.full(len(table), Ending.FINISHED),
+        {
+            "memory": Readings.of(if_sampled(table.sizes_mb("max_rss")), _asked_mb(table, "mem")),
+            "cores": Readings.of(cores, table.non_negative("threads", optional=True)),
+            "disk": Readings.of(table.sizes_mb("io_out"), _asked_mb(table, "disk")),
+        },
+        identity=[""] * len(table),
+        is_in_order=False,
+        notes={
+            "memory": "No job was killed for memory: Snakemake keeps no benchmark of a failed one. "
+            "It samples, so a brief peak may be missed.",
+            "cores": "Cores are CPU time over run time, so a mean and not a peak.",
+            "disk": "Disk is the bytes that a job wrote. That leaves out its inputs, and counts "
+            "files that it deleted.",
+        },
+        on_request=frozenset({"disk"}),
+        fixes={
+            "memory": "Snakemake cannot measure jobs that end within half a second.",
+            "gpu_memory": "Snakemake does not measure it. Under Slurm, sacct may have it.",
+        },
+        assumptions=(_BY_PATH,) * (by_path and not keep_path),
+    )
+
+
+def _asked_mb(table: Table, resource: str) -> Floats:
+    """From `{'_cores': 1, 'mem_mb': 1000}`."""
+    found = (re.search(rf"'{resource}_mb': ([\d.]+)", cell) for cell in table.text("resources"))
+    cells = [match[1] if match else "" for match in found]
+    return table.derived("asked", "resources", cells).sizes_mb("asked")

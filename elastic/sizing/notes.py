@@ -1,0 +1,127 @@
+"""What the advice rests on, and what should make its reader wary. Each names the option to try."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from elastic.phrases import counted, first_few
+from elastic.sizing.allocation import FEW_TASKS, Allocation
+from elastic.sizing.rule import Rule
+from elastic.sizing.samples import KILLED_NEEDS
+from elastic.sizing.usage import POOLED, Ending, Usage
+from elastic.tables import Bools
+
+_MANY_RETRIES = 0.25
+_PLAUSIBLE_MB = {"memory": (1, 2**23), "gpu_memory": (100, 2**22), "disk": (0, 2**30)}
+
+
+def by_category(allocations: Sequence[Allocation]) -> list[Allocation]:
+    """Less the pools, unless the log has no categories."""
+    return [a for a in allocations if a.category != POOLED] or list(allocations)
+
+
+def assumptions(
+    usage: Usage, rules: Mapping[str, Rule], allocations: Sequence[Allocation]
+) -> Iterator[str]:
+    yield (
+        "New tasks are like these. One that outgrows a try holds it for its whole duration, and "
+        "starts again. Each resource is sized and scored alone."
+    )
+    if any(a.fallbacks for a in allocations):
+        yield "A task that outgrows the retry size goes on to twice that, or the next allowed size."
+    if assumed := sum(a.assumed_peaks for a in allocations if a.category == POOLED):
+        yield (
+            f"For the {counted(assumed, 'task')} killed for memory and not rerun, the peak is "
+            f"{KILLED_NEEDS:g} times the limit, and at least the largest in the category. Where "
+            "the log has no limit, the limit is that largest peak."
+        )
+    if cut := int((usage.ending == Ending.CUT_SHORT).sum()):
+        yield (
+            f"Of the {counted(cut, 'task')} that failed otherwise or got cancelled, only those "
+            "over their category's median count."
+        )
+    if "cores" in rules:
+        yield (
+            "A task that wants more cores is scored as a retry too. Most schedulers only slow it "
+            "down, so --emit asks for the first try's cores throughout."
+        )
+    yield from (usage.notes[resource] for resource in rules if resource in usage.notes)
+    yield from usage.assumptions
+
+
+def warnings(
+    usage: Usage,
+    rules: Mapping[str, Rule],
+    allocations: Sequence[Allocation],
+    unread: Mapping[str, Bools],
+    *,
+    is_all: bool,
+) -> Iterator[str]:
+    """`unread` has the tasks that each resource was sized without. `is_all`: none was named."""
+    yield from usage.warnings
+    if is_all and "memory" not in rules and "memory" in usage.readings:
+        yield f"No task has a reading of memory. {usage.fixes.get('memory', '')}".strip()
+    yield from _left_out(usage, unread)
+    own = by_category(allocations)
+
+    def names(where: Callable[[Allocation], object]) -> list[str]:
+        return list(dict.fromkeys(a.category for a in own if where(a)))
+
+    if few := names(lambda a: a.too_few_tasks):
+        yield (
+            f"Too few tasks (under {FEW_TASKS}) to trust the advice for {first_few(few)}. Add more "
+            "logs, or --headroom; or merge categories with --category-pattern."
+        )
+    if drifting := [
+        f"{a.category} ({a.resource} {a.drift.change:+.0%} in the last {a.drift.latest:,})"
+        for a in own
+        if a.drift
+    ]:
+        yield (
+            f"Usage has drifted, so new tasks may do worse than the scores say: "
+            f"{first_few(drifting)}. To learn from recent tasks alone, give --last N."
+        )
+    rate = next(iter(rules.values())).max_retry_rate
+    busy = [
+        f"{a.category} ({a.resource}, {a.in_sample.recommended.retry_rate:.0%})"
+        for a in own
+        if a.resource != "cores" and a.in_sample.recommended.retry_rate > _MANY_RETRIES
+    ]
+    if busy and rate is None:
+        yield (
+            f"Many tasks would be retried, which wastes least but delays them: {first_few(busy)}. "
+            "To limit that, give --max-retry-rate 5%."
+        )
+    if unsure := names(lambda a: a.assumed_peaks):
+        yield (
+            f"Tasks of {first_few(unsure)} were killed for memory and not rerun, so their need is "
+            "assumed. Size again once they have finished."
+        )
+    for resource, rule in rules.items():
+        pool = next((a for a in allocations if a.resource == resource), None)
+        if pool and pool.too_large:
+            large = [a.category for a in own if a.too_large and a.resource == resource]
+            yield (
+                f"For {counted(pool.too_large, 'task')} of {first_few(large)}, "
+                f"{resource} is over the largest size, {rule.ceiling:,g} {pool.unit}. Such tasks "
+                "cannot finish, but are scored as if they just fit. Raise --max or --sizes."
+            )
+        low_mb, high_mb = _PLAUSIBLE_MB.get(resource, (0, np.inf))
+        if pool and pool.largest_peak and not low_mb <= pool.largest_peak <= high_mb:
+            yield (
+                f"The largest peak of {resource} is {pool.largest_peak:,.3g} MB. If the log has "
+                f"another unit, end the column's heading in it: {resource}_gb, {resource}_bytes."
+            )
+    if rate is not None and (unproven := names(lambda a: (a.count + 1) * rate < 1)):
+        yield (
+            f"There are too few tasks to promise a retry rate of {100 * rate:g}% for "
+            f"{first_few(unproven)}. They start at a size that holds every task seen."
+        )
+
+
+def _left_out(usage: Usage, unread: Mapping[str, Bools]) -> Iterator[str]:
+    finished = usage.ending == Ending.FINISHED
+    for resource, rows in unread.items():
+        # Most of a log's tasks may well use no GPU.
+        if resource != "gpu_memory" and (count := int((rows & finished).sum())):
+            yield f"There is no reading of {resource} for {count:,} of {len(usage):,} tasks."

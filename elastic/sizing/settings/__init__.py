@@ -1,0 +1,43 @@
+"""The advice as settings for a scheduler, with the rule that retries a task at the next size."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from elastic.errors import InputError, suggest
+from elastic.phrases import first_few
+from elastic.sizing.advice import Sizing
+from elastic.sizing.settings import nextflow, slurm, snakemake
+from elastic.sizing.settings.requests import requests_in
+
+Scheduler: TypeAlias = Literal["nextflow", "snakemake", "slurm"]
+
+_WRITERS = {"nextflow": nextflow, "snakemake": snakemake, "slurm": slurm}
+_LEAST_MEMORY_MB = 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    text: str
+    warnings: tuple[str, ...]
+
+
+def settings_for(
+    sizing: Sizing, scheduler: Scheduler, *, gpu_types: Mapping[float, str] | None = None
+) -> Settings:
+    """`gpu_types` names the kind of GPU, or MIG slice, that each size of GPU memory stands for."""
+    if not (writer := _WRITERS.get(scheduler)):
+        raise InputError(f"--emit {scheduler} is unknown. {suggest(scheduler, _WRITERS)}")
+    requests, warnings = requests_in(sizing, gpu_types or {}), []
+    if misnamed := [request.name for request in requests if not writer.can_name(request.name)]:
+        warnings.append(
+            f"Left out {first_few(misnamed)}: {scheduler} takes no such name. Shorten the names "
+            "with --category-pattern."
+        )
+        requests = [request for request in requests if writer.can_name(request.name)]
+    if tiny := [r.name for r in requests if 0 < r.tries.get("memory", [0])[0] < _LEAST_MEMORY_MB]:
+        warnings.append(
+            f"Under {_LEAST_MEMORY_MB} MB of memory, as for {first_few(tiny)}, may not hold a "
+            "task's shell or container. To leave room, give --resolution memory=128."
+        )
+    return Settings("\n".join(writer.lines(requests)) + "\n", tuple(warnings))

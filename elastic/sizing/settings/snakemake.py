@@ -1,0 +1,46 @@
+"""A profile's `config.yaml`, for `snakemake --workflow-profile`."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from elastic.sizing.settings.requests import Request
+from elastic.sizing.usage import POOLED
+
+_KEYS = {"memory": "mem_mb", "disk": "disk_mb", "gpu_memory": "gpu_mem_mb"}
+
+
+def can_name(name: str) -> bool:
+    """Snakemake turns a key into the option RULE:RESOURCE=CODE, where no quoting survives."""
+    return name.isprintable() and not (name.startswith("-") or {":", "="} & set(name))
+
+
+def lines(requests: Sequence[Request]) -> Iterator[str]:
+    yield "# Written by elastic size. Save it as profiles/default/config.yaml, by the Snakefile."
+    yield "# Snakemake retries any failure, each time at the next size."
+    yield f"retries: {max((request.retries for request in requests), default=0)}"
+    if [request.name for request in requests] == [POOLED]:
+        (pool,) = requests
+        yield f"# {pool.remark}" + f" Give each rule {pool.cores} as its threads." * bool(
+            pool.cores
+        )
+        yield from ["default-resources:"] * bool(pool.tries)
+        yield from (f"  {line}" for line in _resources(pool))
+        return
+    if threaded := [request for request in requests if request.cores]:
+        yield "set-threads:"
+        yield from (f"  {_key(request.name)}: {request.cores}" for request in threaded)
+    if sized := [request for request in requests if request.tries]:
+        yield "set-resources:"
+        for request in sized:
+            yield f"  {_key(request.name)}:  # {request.remark}"
+            yield from (f"    {line}" for line in _resources(request))
+
+
+def _key(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _resources(request: Request) -> Iterator[str]:
+    for resource, sizes in request.tries.items():
+        by_attempt = f'"{sizes}[min(attempt, {len(sizes)}) - 1]"'
+        yield f"{_KEYS[resource]}: {by_attempt if len(sizes) > 1 else sizes[0]}"

@@ -1,0 +1,120 @@
+"""What past tasks used, whichever log told it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
+
+import numpy as np
+
+from elastic.tables import Bools, Floats, Ints
+
+UNITS = {"memory": "MB", "cores": "cores", "disk": "MB", "gpu_memory": "MB"}
+RESOURCES = tuple(UNITS)
+POOLED = "(all)"
+
+
+class Ending(IntEnum):
+    FINISHED = 0
+    KILLED = 1
+    """For memory."""
+    CUT_SHORT = 2
+    """It failed otherwise, or was cancelled."""
+    UNFINISHED = 3
+    """Pending or running."""
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Of one resource, an entry a task. NaN is what the log does not say."""
+
+    peak: Floats
+    requested: Floats
+    rounding: Floats
+    """By how much the log's rounding may understate the peak."""
+    lost: Floats
+    """Request × seconds, over the task's earlier tries that ran out of this resource."""
+    lost_tries: Floats
+
+    @classmethod
+    def of(cls, peak: Floats, requested: Floats | None = None) -> "Readings":
+        if requested is None:
+            requested = np.full(len(peak), np.nan)
+        return cls(peak, np.where(requested > 0, requested, np.nan), *np.zeros((3, len(peak))))
+
+    def __getitem__(self, rows: Ints | Bools) -> "Readings":
+        return Readings(*(getattr(self, part.name)[rows] for part in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Readings"]) -> "Readings":
+        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tasks, the oldest first. Make one with `read_usage` or `usage_from_columns`."""
+
+    source: str
+    category: list[str]
+    """Empty for a task that has none."""
+    time_s: Floats
+    ending: Ints
+    readings: dict[str, Readings]
+    identity: list[str]
+    """What shows a task that is listed twice; empty where nothing does."""
+    is_in_order: bool = True
+    notes: dict[str, str] = field(default_factory=dict)
+    """By resource, how its readings were come by, where that is not plain."""
+    on_request: frozenset[str] = frozenset()
+    """Resources whose readings only stand in for a peak, so are not sized unasked."""
+    fixes: dict[str, str] = field(default_factory=dict)
+    """By resource, how to get it into the log."""
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.time_s)
+
+    def take(self, rows: Ints) -> "Usage":
+        places = rows.tolist()
+        return replace(
+            self,
+            category=[self.category[at] for at in places],
+            time_s=self.time_s[rows],
+            ending=self.ending[rows],
+            readings={name: readings[rows] for name, readings in self.readings.items()},
+            identity=[self.identity[at] for at in places],
+        )
+
+    def has(self, resource: str) -> bool:
+        return resource in self.readings and not np.isnan(self.readings[resource].peak).all()
+
+    def readings_of(self, resource: str) -> Readings:
+        return self.readings.get(resource) or Readings.of(np.full(len(self), np.nan))
+
+
+def joined(source: str, parts: Sequence[Usage]) -> Usage:
+    resources = [name for name in RESOURCES if any(name in part.readings for part in parts)]
+    return Usage(
+        source,
+        category=[name for part in parts for name in part.category],
+        time_s=np.concatenate([part.time_s for part in parts]),
+        ending=np.concatenate([part.ending for part in parts]),
+        readings={r: Readings.joined([part.readings_of(r) for part in parts]) for r in resources},
+        identity=[key for part in parts for key in part.identity],
+        is_in_order=all(part.is_in_order for part in parts),
+        notes={name: note for part in parts for name, note in part.notes.items()},
+        on_request=frozenset().union(*(part.on_request for part in parts)),
+        fixes={name: fix for part in parts for name, fix in part.fixes.items()},
+        assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
+        warnings=tuple(dict.fromkeys(text for part in parts for text in part.warnings)),
+    )
+
+
+def mean_load(cpu_time_s: Floats, time_s: Floats) -> Floats:
+    """Cores kept busy on average; NaN for a task too short to tell."""
+    return cpu_time_s / np.where(time_s > 0, time_s, np.nan)
+
+
+def if_sampled(peaks: Floats) -> Floats:
+    """A tool that samples memory reports zero for a task that ended before it looked."""
+    return np.where(peaks > 0, peaks, np.nan)

@@ -1,0 +1,37 @@
+"""Amounts of memory or disk. As in Slurm and Nextflow, every prefix is binary: 1 GB is 1,024 MB."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastic.tables.cells import CellError
+
+BYTE_MB = 2.0**-20
+UNIT_MB = {"b": BYTE_MB, "byte": BYTE_MB, "bytes": BYTE_MB} | {
+    prefix + ending: 1024.0**power
+    for power, prefix in enumerate("kmgtp", -1)
+    for ending in ("", "b", "ib")
+}
+_WITH_UNIT = re.compile(rf"(.*\d)\s*({'|'.join(UNIT_MB)})", re.I)
+
+
+def split_unit(cell: str) -> tuple[str, float | None]:
+    """`1.5 GB` is 1.5, of 1024 MB each."""
+    if parts := _WITH_UNIT.fullmatch(cell.strip()):
+        return parts[1], UNIT_MB[parts[2].lower()]
+    return cell, None
+
+
+def parse_sizes_mb(
+    cells: Sequence[str],
+    unit_mb: float,
+    parse_numbers: Callable[[Sequence[str]], NDArray[np.float64]],
+) -> NDArray[np.float64]:
+    """`unit_mb` is that of a bare number."""
+    with suppress(CellError):
+        return parse_numbers(cells) * unit_mb
+    numbers, units = zip(*map(split_unit, cells), strict=True)
+    return parse_numbers(numbers) * np.fromiter((unit or unit_mb for unit in units), np.float64)
