@@ -24,6 +24,7 @@ PUBLIC = [
             "compare",
             "bench",
             "bench.env",
+            "sizing",
             "report.html",
         )
     ),

@@ -153,3 +153,18 @@ def test_a_page_of_next_to_nothing(elastic, write, row):
     assert elastic("replay", *options).status == 0
     compared = elastic("compare", *options, "--workers", 1, "--seeds", 1)
     assert compared.refused("no GPU") if row.endswith("0") else charts_in("r.html")
+
+
+def test_size_marks_the_chosen_point_on_the_waste_curve(elastic, write, opened):
+    quoted = [name.replace('"', '""') for name in NAMES]
+    rows = "".join(f'"{name}",{mb},60\n' for name in quoted for mb in [100] * 9 + [400])
+    log = write("log.csv", "category,memory,wall_time\n" + rows)
+    assert elastic("size", log, "--mode", "waste", "--report", "size.html").status == 0
+    titles = opened("size.html").locator("h2").all_inner_texts()
+    assert {f"Memory: {name}" for name in NAMES} <= set(titles)
+
+    peaks, curve, chosen = charts_in("size.html")[0].data
+    waste_pct = dict(zip(curve.x, curve.y, strict=True))
+    assert (sum(peaks.y), chosen.x) == (10, (100,))
+    assert chosen.y[0] == waste_pct[100] == min(curve.y) == pytest.approx(100 / 14, rel=1e-4)
+    assert waste_pct[400] == 100 * 27 / 40

@@ -51,7 +51,7 @@ def basis(sizing: Sizing) -> str:
     )
     return (
         f"{scored} Waste is the share of what is held that goes unused. The speed-up is over "
-        "always asking for the retry size, on nodes that this resource fills. "
+        "always asking for the maximum, the last retry size, on nodes that this resource fills. "
         f"{POOLED} is one size for every task. 1 GB is 1,024 MB."
     )
 
@@ -71,7 +71,7 @@ def verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
     exceed = "want more" if own[0].resource == "cores" else "are retried"
     said.append(
         f"On {tasks} the waste is {_waste(mine)}, and {percent(mine.retry_rate)} {exceed}. Always "
-        f"asking for the retry size wastes {_waste(scores.always_maximum)}."
+        f"asking for the maximum wastes {_waste(scores.always_maximum)}."
     )
     if asked and asked.held:
         said.append(f"The log's own requests wasted {_waste(asked)}")
@@ -90,7 +90,7 @@ def allocations_grid(sizing: Sizing, allocations: Sequence[Allocation], most: in
         [
             *("category", "tasks", "killed", f"largest\npeak{unit}", f"first\ntry{unit}"),
             *(f"retry\nat{unit}", retried, "waste", "held-out\nwaste"),
-            *("waste at\nretry size", "waste as\nrequested", "speed-up"),
+            *("waste at\nmaximum", "waste as\nrequested", "speed-up"),
         ],
         [_row(sizing, allocation) for allocation in [*own[:most], pool]],
         left=1,

@@ -28,7 +28,7 @@ def assumptions(
         "starts again. Each resource is sized and scored alone."
     )
     if any(a.fallbacks for a in allocations):
-        yield "A task that outgrows the retry size goes on to twice that, or the next allowed size."
+        yield "A task that outgrows the maximum goes on to twice that, or the next allowed size."
     if assumed := sum(a.assumed_peaks for a in allocations if a.category == POOLED):
         yield (
             f"For the {counted(assumed, 'task')} killed for memory and not rerun, the peak is "

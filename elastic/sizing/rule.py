@@ -28,7 +28,7 @@ class _Doubted(Histogram):
     @property
     def time_above_s(self) -> Floats:
         total_s = float(self.times_s.sum())
-        share = np.minimum(super().time_above_s / total_s, 1)
+        share: Floats = np.minimum(super().time_above_s / total_s, 1)
         return total_s * np.minimum(share + np.sqrt(share * (1 - share) / self.tasks), 1)
 
 

@@ -46,15 +46,14 @@ def parse_numbers(
 ) -> NDArray[np.float64]:
     """A column's numbers, NaN where blank. `file_mark` is asked only when there is doubt."""
     # Spreadsheets that separate by semicolons are the ones that write a thousand as 1.000.
-    if separator == "," or (separator != ";" and file_mark() != ","):
+    if separator == "," or "." not in "".join(cells) or (separator != ";" and file_mark() != ","):
         with suppress(ValueError):
             filled = [cell or "nan" for cell in cells] if "" in cells else cells
             return np.fromiter(map(float, filled), float, len(cells))
-    mark = file_mark()
-    return np.array([_parse_number(row, cell.strip(), mark) for row, cell in enumerate(cells)])
+    return np.array([_parse_number(row, cell.strip(), file_mark) for row, cell in enumerate(cells)])
 
 
-def _parse_number(row: int, cell: str, file_mark: str | None) -> float:
+def _parse_number(row: int, cell: str, file_mark: Callable[[], str | None]) -> float:
     if cell.lower() in _BLANKS:
         return np.nan
     readings = {
@@ -67,10 +66,10 @@ def _parse_number(row: int, cell: str, file_mark: str | None) -> float:
         raise CellError(row, "is not a number. Write it with no unit, or leave it out.")
     if len(values) == 1:
         return values.pop()
-    if file_mark is None:
+    if (mark := file_mark()) is None:
         raise CellError(
             row,
             f"could be {min(values):g} or {max(values):g}. Save the file with decimal points, "
             "no thousands separators, and commas between the columns.",
         )
-    return readings[file_mark]
+    return readings[mark]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import TextIO
+from unicodedata import normalize
 
 import numpy as np
 
@@ -183,4 +184,10 @@ def _named(usage: Usage) -> Usage:
     if not any(usage.category):
         return usage
     others = {"": "(unnamed)", POOLED: f'"{POOLED}"'}
-    return replace(usage, category=[others.get(name, name) for name in usage.category])
+    spellings: dict[str, list[str]] = {}
+    for name in dict.fromkeys(usage.category):
+        spellings.setdefault(normalize("NFKC", name).casefold(), []).append(name)
+    alike = [" and ".join(names) for names in spellings.values() if names[1:]]
+    said = [f"Sized apart, though spelled almost alike: {first_few(alike)}."] * bool(alike)
+    categories = [others.get(name, name) for name in usage.category]
+    return replace(usage, category=categories, warnings=(*usage.warnings, *said))

@@ -24,7 +24,7 @@ SPELLINGS = {
     **dict.fromkeys(("memory", "cpus", "disk"), ()),
     **dict.fromkeys(("task_id", "hash", "status", "exit", "attempt"), ()),
 }
-_TAG = re.compile(r" \(.*", re.S)
+_TAG = re.compile(r"\s\(.*", re.S)
 _FIELDS = "Add {} to trace.fields, and run the pipeline again."
 
 

@@ -12,12 +12,15 @@ from elastic.sizing.usage import Ending, Readings, Usage, if_sampled, mean_load
 from elastic.tables import Floats, Table
 from elastic.tables.headings import Headings, plain
 from elastic.tables.layout import table_of
+from elastic.tables.sizes import BYTE_MB
 
 SPELLINGS = {
     "category": ("rule_name", "rule"),
     "wall_time": ("s",),
     **dict.fromkeys(("max_rss", "io_out", "mean_load", "cpu_time", "threads", "resources"), ()),
 }
+DECIMAL_MB = 1e6 * BYTE_MB
+"""The unit of Snakemake's requests. Its benchmarks are in binary MB, as our sizes are."""
 _BY_PATH = (
     "A rule is the first folder of a benchmark's path, or else its file's name up to a dot. If "
     "not, give --category-pattern, or run Snakemake with --benchmark-extended."
@@ -44,6 +47,7 @@ def json_rows(source: str, text: str, wanted: Headings) -> Table:
 
 def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
     """`path` is from the folder of benchmarks. With `keep_path`, all of it is the category."""
+    table.require("wall_time")
     table = table.dashes_as_blanks()
     by_path = "category" not in table
     name = path.parts[0] if path.parts[1:] else path.name.partition(".")[0]
@@ -87,4 +91,4 @@ def _asked_mb(table: Table, resource: str) -> Floats:
     """From `{'_cores': 1, 'mem_mb': 1000}`."""
     found = (re.search(rf"'{resource}_mb': ([\d.]+)", cell) for cell in table.text("resources"))
     cells = [match[1] if match else "" for match in found]
-    return table.derived("asked", "resources", cells).sizes_mb("asked")
+    return table.derived("asked", "resources", cells).sizes_mb("asked", DECIMAL_MB)

@@ -1,8 +1,10 @@
 """A profile's `config.yaml`, for `snakemake --workflow-profile`."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 
+from elastic.sizing.logs.snakemake import DECIMAL_MB
 from elastic.sizing.settings.requests import Request
 from elastic.sizing.usage import POOLED
 
@@ -41,6 +43,7 @@ def _key(name: str) -> str:
 
 
 def _resources(request: Request) -> Iterator[str]:
-    for resource, sizes in request.tries.items():
-        by_attempt = f'"{sizes}[min(attempt, {len(sizes)}) - 1]"'
-        yield f"{_KEYS[resource]}: {by_attempt if len(sizes) > 1 else sizes[0]}"
+    for resource, sizes_mib in request.tries.items():
+        sizes = [math.ceil(size / DECIMAL_MB) for size in sizes_mib]
+        value = f'"{sizes}[min(attempt, {len(sizes)}) - 1]"' if len(sizes) > 1 else sizes[0]
+        yield f"{_KEYS[resource]}: {value}  # {', '.join(map(str, sizes_mib))} MiB"
