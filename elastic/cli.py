@@ -25,6 +25,7 @@ from elastic.commands import (
     show,
     size,
 )
+from elastic.defaults import ALLOCATIONS_A_COLLECTION
 
 app = typer.Typer(
     add_completion=False,
@@ -72,7 +73,7 @@ def main(arguments: list[str] | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Our matrices are small: more threads only spin, and take cores from whatever is being timed.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(100_000)  # a replay makes millions of short-lived tuples, and no cycles
+    gc.set_threshold(ALLOCATIONS_A_COLLECTION)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,7 +1,9 @@
-"""The errors that a user sees as one message, with no traceback."""
+"""The errors that a user sees as one message, with no traceback, and the commonest checks."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+
+from elastic.phrases import first_few
 
 
 class ElasticError(Exception):
@@ -15,7 +17,23 @@ class InputError(ElasticError, ValueError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known words, or else the first few."""
     choices = sorted(known)
-    if close := get_close_matches(word.lower(), choices):
+    if close := get_close_matches(str(word).lower(), choices):
         return f"Did you mean {' or '.join(close)}?"
-    more = f", and {len(choices) - 12} more" if len(choices) > 12 else ""
-    return f"Choose from {', '.join(choices[:12])}{more}."
+    return f"Choose from {first_few(choices, 12)}."
+
+
+def require_known(option: str, value: str, known: Collection[str], otherwise: str = "") -> None:
+    if value not in known:
+        raise InputError(
+            f"{option} {value} is unknown. {suggest(value, known)} {otherwise}".strip()
+        )
+
+
+def require_positive(option: str, value: float | None) -> None:
+    if value is not None and not 0 < value <= 1e18:
+        raise InputError(f"{option} must be a number above zero, not {value:g}.")
+
+
+def require_seed(seed: int) -> None:
+    if seed < 0:
+        raise InputError(f"--seed must be 0 or more, not {seed}.")

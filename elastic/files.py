@@ -52,12 +52,14 @@ def is_json(top: str) -> bool:
     return bool(re.match(r'\s*(\{\s*["}]|\[\s*[{\[\]])', top))
 
 
-def parse_json(source: str, text: str) -> Any:
+def parse_json(source: str, text: str, first_line: int = 1) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
+        line = first_line + getattr(error, "lineno", 1) - 1
         raise InputError(
-            f"{source}: the JSON is truncated or damaged ({error}). Export it again, in one piece."
+            f"{source}, line {line}: the JSON is truncated or damaged. Restore the file, or make "
+            "it again in one piece."
         ) from None
 
 

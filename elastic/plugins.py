@@ -1,17 +1,28 @@
-"""Loading a class of the user's own, named as `module:Class` or `path/to/file.py:Class`."""
+"""Loading code that may be absent: an optional dependency, or a class of the user's own."""
 
 import inspect
 import sys
 from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from elastic.errors import InputError
 
 T = TypeVar("T")
 
 
+def from_extra(extra: str, module: str, needed_by: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{needed_by} needs the {extra} extra ({error}). "
+            f"Install it: pip install '.[{extra}]' in elastic's folder."
+        ) from None
+
+
 def users_class(name: str, base: type[T], option: str) -> type[T]:
+    """Named as `module:Class` or `path/to/file.py:Class`."""
     module, _, attribute = name.rpartition(":")
     folder = Path.cwd()
     if module.endswith(".py"):

@@ -9,7 +9,7 @@ from elastic.bench.episode import Episode
 from elastic.bench.interface import Agent, Reward, Terms
 from elastic.bench.leaderboard import Leaderboard, ranked
 from elastic.bench.runs import Inputs, Run, make
-from elastic.bench.workloads import CLASSES, SHIFTED, Workload, workload_named
+from elastic.bench.workloads import CLASSES, SHIFTED, Workload, named, workload_named
 from elastic.errors import InputError
 from elastic.files import StrPath
 from elastic.sched.policies import policy_class
@@ -81,11 +81,6 @@ def bench(
         },
         replies=[Reply(*reply) for run in runs for reply in sweep.results[run]["replies"]],
     )
-
-
-def named(workloads: Sequence[str | Workload]) -> dict[str, Workload]:
-    each = (workload_named(one) if isinstance(one, str) else one for one in workloads)
-    return {workload.name: workload for workload in each}
 
 
 def _refuse_the_impossible(workload: Workload, terms: Terms, reward: Reward) -> None:

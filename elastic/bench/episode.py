@@ -12,7 +12,7 @@ from elastic.bench.interface import Action, JobView, Moment, Observation, Reward
 from elastic.bench.provider import Provider
 from elastic.bench.sharing import EarliestDeadline
 from elastic.bench.stages import StagedJob, StagedPace
-from elastic.errors import InputError, suggest
+from elastic.errors import InputError, require_known
 from elastic.sched import Job, Policy
 from elastic.sched.engine import Engine
 from elastic.sched.progress import SAME_TIME_S
@@ -50,8 +50,7 @@ class Episode:
         reward: Reward = "utility",
         policy: Policy | None = None,
     ) -> None:
-        if reward not in get_args(Reward):
-            raise InputError(f"--reward {reward} is unknown. {suggest(reward, get_args(Reward))}")
+        require_known("--reward", reward, get_args(Reward))
         self.terms = terms = terms or Terms()
         self.paces = [StagedPace(job, terms.max_workers) for job in jobs]
         self.record, self.now_s = Record(), 0.0

@@ -8,11 +8,10 @@ from statistics import fmean
 import numpy as np
 
 from elastic.bench.agents import DEFAULT, Tuning, entrant
-from elastic.bench.benchmarking import named
 from elastic.bench.interface import Terms
 from elastic.bench.leaderboard import SLA_TARGET, score
 from elastic.bench.runs import Inputs, Run, make
-from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload
+from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, named
 from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer
 from elastic.sweep import Execution, Sweep

@@ -3,7 +3,7 @@
 import math
 import tomllib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from elastic.bench.stages import Epochs, Stage, StagedJob, Tasks
-from elastic.errors import InputError, suggest
+from elastic.defaults import GPUS_PER_NODE
+from elastic.errors import InputError, require_known
 from elastic.profiles import Profile, ProfileStore
+from elastic.profiles.batching import fewest_nodes
 from elastic.sched.workload import restart_delay_of
 from elastic.traces import Spec, Trace
 from elastic.traces.spec import NO_JOBS, Sample, Shape
@@ -24,7 +26,6 @@ FIRST_TRAINING_SEED = 1_000_000
 """Tuning and learning use seeds from here up, and the benchmark those below."""
 _MIXED_SHARE, _MIXED_HOURS = 0.3, 2
 _LINK_GB_PER_S = 0.1
-_GPUS_PER_NODE = 8
 _STRAGGLERS = 1 / 16
 _LEAST_WORK_S = 0.01
 # Of log time. An estimate errs on a whole job, and again on each of its stages.
@@ -113,15 +114,16 @@ def _training(profile: Profile, width: int, duration_s: float) -> Epochs:
     """At the batch that fills the workers it asks for. It leaves idle any that would slow it."""
     counts = np.arange(1, width + 1)
     batch = width * profile.local_range[1]
-    rates = np.maximum.accumulate(profile.throughput(counts, -(-counts // _GPUS_PER_NODE), batch))
+    rates = np.maximum.accumulate(
+        profile.throughput(counts, fewest_nodes(counts, GPUS_PER_NODE), batch)
+    )
     return Epochs(tuple(rates[: rates.argmax() + 1].tolist()), duration_s * float(rates[-1]))
 
 
 def workload_named(name: str, changes: Mapping[str, Any] | None = None) -> Workload:
     """One of the six classes, or with `-shifted` its variant. `changes` are as a TOML file's."""
     kind = name.removesuffix(SHIFTED)
-    if kind not in CLASSES:
-        raise InputError(f"--classes {name} is unknown. {suggest(kind, CLASSES)}")
+    require_known("--classes", kind, CLASSES)
     specs = []
     for part in CLASSES[:-1] if kind == "mixed" else [kind]:
         content = tomllib.loads(
@@ -134,6 +136,11 @@ def workload_named(name: str, changes: Mapping[str, Any] | None = None) -> Workl
             spec = spec.changed({"hours": _MIXED_HOURS, "arrivals": {"jobs_per_hour": rate}})
         specs.append(spec.changed(changes or {}))
     return Workload(name, tuple(specs), _profiles_of(specs, ProfileStore(Path(__file__).parent)))
+
+
+def named(workloads: Sequence[str | Workload]) -> dict[str, Workload]:
+    each = (workload_named(one) if isinstance(one, str) else one for one in workloads)
+    return {workload.name: workload for workload in each}
 
 
 def workload_of(

@@ -4,6 +4,7 @@ from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import Log, reads_a_log
+from elastic.defaults import GPUS_PER_NODE
 
 
 @reads_a_log()
@@ -25,7 +26,7 @@ def compare(
             help="Today's cluster, then any other sizes to try.",
         ),
     ] = None,
-    gpus_per_node: options.GpusPerNode = 8,
+    gpus_per_node: options.GpusPerNode = GPUS_PER_NODE,
     target: Annotated[
         str,
         Option(

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Context, Exit, Option
 
 from elastic.commands import options
+from elastic.defaults import NODE_TIMEOUT_S
 
 
 def doctor(
@@ -11,7 +12,7 @@ def doctor(
     timeout: Annotated[
         float, Option(metavar="SECONDS", help="An all-reduce that takes so long has hung.")
     ] = 60.0,
-    node_timeout: options.NodeTimeout = 60.0,
+    node_timeout: options.NodeTimeout = NODE_TIMEOUT_S,
     as_json: options.AsJson = False,
 ) -> None:
     """Check the GPUs, driver, NCCL, NVML and topology, and try an all-reduce."""

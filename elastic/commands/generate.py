@@ -9,6 +9,7 @@ from typer import Option
 from elastic.commands import options, spec_options
 from elastic.commands.log_options import Log, reads_a_log
 from elastic.errors import InputError
+from elastic.phrases import counted
 
 if TYPE_CHECKING:
     from elastic.traces import Spec, Trace
@@ -55,7 +56,6 @@ def generate(
     from elastic import traces
     from elastic.files import atomic_writer
     from elastic.report import terminal
-    from elastic.traces.trace import job_count
 
     options.check_outputs(
         *filter(None, [spec, source.log if source else None]), out=out, spec_out=spec_out
@@ -83,7 +83,7 @@ def generate(
             traces.write_trace(trace, stream)
     if as_json:
         terminal.print_json({"jobs": len(trace), **summary})
-    terminal.tell(f"Generated {job_count(len(trace))}.")
+    terminal.tell(f"Generated {counted(len(trace), 'job')}.")
 
 
 def _calibrated(

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 from typer import Context, Option
 
 from elastic.commands import options
+from elastic.defaults import NODE_TIMEOUT_S
 
 
 def profile(
@@ -40,7 +41,7 @@ def profile(
     gpus_per_node: Annotated[
         int | None, Option(show_default="the launcher's tasks a node, or all", help="To use.")
     ] = None,
-    node_timeout: options.NodeTimeout = 60.0,
+    node_timeout: options.NodeTimeout = NODE_TIMEOUT_S,
     batch_sizes: Annotated[
         str | None, Option(metavar="8,16", help="Local batches, all to be measured.")
     ] = None,

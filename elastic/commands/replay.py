@@ -6,6 +6,7 @@ from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import Log, reads_a_log
+from elastic.defaults import GPUS_PER_NODE
 
 
 @reads_a_log()
@@ -23,7 +24,7 @@ def replay(
     gpus: Annotated[
         int | None, Option(show_default="from the trace's demand", help="The cluster's size.")
     ] = None,
-    gpus_per_node: options.GpusPerNode = 8,
+    gpus_per_node: options.GpusPerNode = GPUS_PER_NODE,
     interval: options.Interval = 0.0,
     restart_delay: Annotated[
         float | None,

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+from elastic.profiles.batching import fewest_nodes
+
 _MOST_TIMES_TODAY = 8
 _LEAST_STEP = 0.2  # of the bracket, or a curve that bends sharply would be crept along
 
@@ -15,14 +17,14 @@ def next_size(
     `excess` has, for each size tried, how far it misses the target: 0 or less if it meets it. The
     search ends on a size that meets it, where the next smaller does not or is below `least_gpus`.
     """
-    least_nodes = -(-least_gpus // gpus_per_node)
+    least_nodes = fewest_nodes(least_gpus, gpus_per_node)
     enough = smallest_meeting(excess)
     if enough is None:
         most = max(excess)
         return (
             None
             if most >= _MOST_TIMES_TODAY * today_gpus
-            else 2 * -(-most // gpus_per_node) * gpus_per_node
+            else 2 * fewest_nodes(most, gpus_per_node) * gpus_per_node
         )
     too_few = max((gpus for gpus in excess if gpus < enough), default=None)
     first = max(least_nodes, (too_few or 0) // gpus_per_node + 1)

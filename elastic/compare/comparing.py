@@ -12,7 +12,8 @@ from elastic.compare.runs import Inputs, make
 from elastic.compare.scenarios import scenarios_from
 from elastic.compare.search import Search
 from elastic.compare.study import Cell, Study
-from elastic.errors import InputError, suggest
+from elastic.defaults import ASSUMED_PRICE, GPUS_PER_NODE, PRICE_PER_GPU_HOUR
+from elastic.errors import InputError, require_positive, suggest
 from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
@@ -30,7 +31,6 @@ from elastic.traces.assignment import assign_profiles
 from elastic.traces.reader import nothing_to_replay
 
 TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
-_DEFAULT_PRICE = 2.0
 _OTHER_SIZES = (0.75, 1.25)
 _LARGE_LOG_JOBS = 20_000  # in so many jobs, the draws even out within one seed
 _MOST_RUNS = 100_000
@@ -42,7 +42,7 @@ def compare(
     *,
     baseline: str | type[Policy] = "backfill",
     gpus: int | Sequence[int] | None = None,
-    gpus_per_node: int = 8,
+    gpus_per_node: int = GPUS_PER_NODE,
     seeds: int | None = None,
     elastic_shares: Sequence[float] = (1.0, 0.5, 0.2),
     mixes: Sequence[str] = ("even", "best", "worst"),
@@ -103,7 +103,7 @@ def compare(
     # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
     inputs = Inputs(same_jobs, store, classes, gpus_per_node, interval_s, admission)
-    price = price_per_gpu_hour or _DEFAULT_PRICE
+    price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     with Sweep(
         make, inputs, inputs.digest(), [*classes.values()], execution or Execution()
     ) as sweep:
@@ -123,7 +123,7 @@ def compare(
     shown = {name: study.shown(name) for name in names}
     said += _assumptions({name: run["assumptions"] for name, run in shown.items()})
     if price_per_gpu_hour is None:
-        said.append(f"A GPU-hour is assumed to cost {price:g} (--price).")
+        said.append(ASSUMED_PRICE)
     return Comparison(
         source=trace.source,
         jobs=len(trace),
@@ -163,8 +163,7 @@ def _check(seeds: int | None, target: str, target_s: float | None, price: float 
         raise InputError(f"--target {target.removesuffix('_s')} is unknown. {known}")
     if target_s is not None and not 0 <= target_s < math.inf:
         raise InputError(f"--target needs a time of 0 or more, not {target_s:g}.")
-    if price is not None and not 0 < price <= 1e18:
-        raise InputError(f"--price must be a number above zero, not {price:g}.")
+    require_positive("--price", price)
 
 
 def _named_class(policy: str | type[Policy]) -> tuple[str, type[Policy]]:

@@ -1,18 +1,18 @@
 """How many GPUs, and what batch?"""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from elastic.errors import InputError
+from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
+from elastic.errors import InputError, require_positive
 from elastic.fit.choices import Choice, best_run, priced
 from elastic.fit.recommendation import Goal, Recommendation, recommend
+from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import Profile
 
 _DEFAULT_MOST_GPUS = 64
 _DEFAULT_SAMPLES = 1e6
-_DEFAULT_PRICE = 2.0
 _DEFAULT_WATTS = 300.0
 _STILL_HELPS = 1.1
 
@@ -47,17 +47,19 @@ def advise(
     min_efficiency: float | None = None,
 ) -> Advice:
     """The best batch at each GPU count, and one recommendation for the goals that are given."""
-    _check_positive(
+    amounts = (
         {"--samples": samples, "--epochs": epochs, "--gpus": min(gpus) if gpus else None}
         | {"--gpus-per-node": gpus_per_node, "--min-batch": min_batch, "--max-batch": max_batch}
         | {"--price": price_per_gpu_hour, "--gpu-watts": gpu_watts, "--deadline": deadline_s}
         | {"--budget": budget, "--min-efficiency": min_efficiency, "--tokens": tokens}
     )
+    for option, amount in amounts.items():
+        require_positive(option, amount)
     said: list[str] = []
     samples = _work(profile, samples, epochs, tokens, said)
-    price = price_per_gpu_hour or _DEFAULT_PRICE
+    price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     if price_per_gpu_hour is None:
-        said.append(f"A GPU-hour is assumed to cost {price:g} (--price).")
+        said.append(ASSUMED_PRICE)
     if not (gpu_watts or profile.device == "cpu" or any(p.power_w for p in profile.points)):
         gpu_watts = _DEFAULT_WATTS
         said.append(
@@ -65,8 +67,7 @@ def advise(
         )
     reach = profile.coverage
     if gpus_per_node is None:
-        gpus_per_node = max(reach.max_gpus_on_one_node, math.ceil(reach.max_gpus_per_node))
-        gpus_per_node = gpus_per_node if reach.max_nodes > 1 else max(gpus_per_node, 8)
+        gpus_per_node = reach.likely_gpus_per_node
         said.append(f"A node is assumed to have {gpus_per_node} GPUs (--gpus-per-node).")
     if profile.noise is None and not (min_batch and min_batch == max_batch):
         said.append(
@@ -81,7 +82,9 @@ def advise(
     if counts[-1] > MAX_GPUS:
         raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
     runs = {
-        count: best_run(profile, count, -(-count // gpus_per_node), min_batch, max_batch, samples)
+        count: best_run(
+            profile, count, fewest_nodes(count, gpus_per_node), min_batch, max_batch, samples
+        )
         for count in {profile.min_gpus, *counts}
     }
     alone = runs[profile.min_gpus]
@@ -130,12 +133,6 @@ def _counts(profile: Profile, wanted: Sequence[int], said: list[str]) -> list[in
             f"The model does not fit in fewer than {least}, which count as a speed-up of {least}."
         )
     return sorted({count for count in wanted if count >= least})
-
-
-def _check_positive(options: dict[str, float | None]) -> None:
-    for option, value in options.items():
-        if value is not None and not 0 < value <= 1e18:
-            raise InputError(f"{option} must be a number above zero, not {value:g}.")
 
 
 def _work(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from elastic import __version__
-from elastic.errors import InputError
+from elastic.errors import InputError, require_known
 from elastic.files import StrPath
 from elastic.fit.assumed import assume_communication
 from elastic.fit.bandwidth import bandwidths
@@ -15,6 +15,7 @@ from elastic.fit.noise_table import read_noise_table
 from elastic.fit.posterior import MOST_KNOTS, fit_model
 from elastic.fit.rows import merge_repeats, rows_of
 from elastic.fit.validation import cross_validate, outliers
+from elastic.phrases import counted
 from elastic.profiles.equations import Layout
 from elastic.profiles.measurements import Measurements, Sharding, Strategy
 from elastic.profiles.profile import Coverage, Profile, layout_of
@@ -113,14 +114,15 @@ def fit(
 def _doubts(measurements: Measurements) -> list[str]:
     """What the profiler warned of, but for noise, which the intervals already carry."""
     told = Counter(w for p in measurements.points for w in p.warnings if not w.startswith("noisy"))
-    return [f"{count} point(s) are used in spite of a warning: {w}" for w, count in told.items()]
+    return [
+        f"The fit uses {counted(n, 'point')} in spite of a warning: {w}" for w, n in told.items()
+    ]
 
 
 def _sharding(
     measurements: Measurements, strategy: Strategy | None, gradient_bytes: float | None
 ) -> Sharding | None:
-    if strategy not in (None, *get_args(Strategy)):
-        raise InputError(f"--strategy {strategy} is unknown. Choose ddp or fsdp.")
+    require_known("--strategy", strategy or "ddp", get_args(Strategy))
     made_with = "fsdp" if measurements.sharding else "ddp" if measurements.setup else strategy
     if strategy not in (None, made_with):
         raise InputError(f"--strategy {strategy}: these are measurements of {made_with}. Drop it.")

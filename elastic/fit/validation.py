@@ -1,12 +1,12 @@
 """Cross-validation, and finding the rows that the others contradict."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from elastic.fit.posterior import fit_model
 from elastic.fit.rows import Rows
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.profile import Validation
+from elastic.tables import Bools
 
 _FOLDS = 8
 _LEAST_ROWS = 3
@@ -28,8 +28,8 @@ def cross_validate(rows: Rows, most_knots: int) -> Validation | None:
     return Validation(points=count, folds=folds, mean_error=errors.mean(), worst_error=errors.max())
 
 
-def outliers(rows: Rows, model: ScalingModel) -> NDArray[np.bool_]:
+def outliers(rows: Rows, model: ScalingModel) -> Bools:
     distance = np.abs(np.log(rows.step_s / model.times_s(rows.at)[0]))
     sigma = np.hypot(*model.log_sigmas(rows.at))
-    far: NDArray[np.bool_] = distance > np.maximum(_OUTLIER_SIGMAS * sigma, np.log(_OUTLIER_RATIO))
+    far: Bools = distance > np.maximum(_OUTLIER_SIGMAS * sigma, np.log(_OUTLIER_RATIO))
     return far

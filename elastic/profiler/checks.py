@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from elastic.phrases import counted
+
 if TYPE_CHECKING:
     from elastic.profiler.nvml import Card, Driver
 
@@ -79,7 +81,7 @@ def _devices(found: Survey) -> Iterator[Check]:
 def _no_gpu(found: Survey) -> Check:
     if not found.driver.gpus:
         return Check("devices", "ok", "no GPU, so profiling uses CPU workers")
-    finding = f"the driver has {found.driver.gpus} GPU(s), and PyTorch sees none"
+    finding = f"the driver has {counted(found.driver.gpus, 'GPU')}, and PyTorch sees none"
     if not found.torch_cuda:
         fix = "Install a CUDA build of PyTorch: see pytorch.org/get-started."
     elif found.visible is not None and not found.cuda_complaint:
@@ -133,12 +135,13 @@ def _nccl(found: Survey) -> Check:
 
 
 def _topology(found: Survey) -> Iterator[Check]:
-    links = ", ".join(f"{count} pair(s) by {how}" for how, count in Counter(found.links).items())
+    links = ", ".join(
+        f"{counted(count, 'pair')} by {how}" for how, count in Counter(found.links).items()
+    )
     yield Check("topology", "ok", links or "no pair of GPUs to link")
     if count := found.pairs_without_peer_access:
-        finding = (
-            f"{count} pair(s) of GPUs cannot reach each other's memory, so all-reduces are slow"
-        )
+        pairs = counted(count, "pair")
+        finding = f"{pairs} of GPUs cannot reach each other's memory, so all-reduces are slow"
         fix = "GeForce cards never can. On others, turn off PCIe ACS or the IOMMU in the BIOS."
         yield Check("topology", "warning", finding, fix)
     for index, gpu in enumerate(found.gpus):
@@ -148,10 +151,10 @@ def _topology(found: Survey) -> Iterator[Check]:
 
 
 def _host(found: Survey) -> Iterator[Check]:
-    finding = f"{found.cores} core(s) of {found.cpu}"
+    finding = f"{counted(found.cores, 'core')} of {found.cpu}"
     if found.cores < _LEAST_CORES_A_GPU * len(found.gpus):
         fix = "Data loading may limit training. Under Slurm, raise --cpus-per-task."
-        yield Check("CPU", "warning", f"{finding}, for {len(found.gpus)} GPU(s)", fix)
+        yield Check("CPU", "warning", f"{finding}, for {counted(len(found.gpus), 'GPU')}", fix)
     else:
         yield Check("CPU", "ok", finding)
     free_bytes = found.shared_memory_bytes

@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict
 
+from elastic.defaults import NODE_TIMEOUT_S
 from elastic.errors import InputError
 from elastic.profiler import launch
 from elastic.profiler.checks import Check, checks_of
@@ -10,7 +11,6 @@ from elastic.profiler.group import WorkerError
 from elastic.profiler.layouts import Layout
 from elastic.profiler.messages import Job, TimeAllReduce
 from elastic.profiler.peers import Peers, joined
-from elastic.profiler.settings import NODE_TIMEOUT_S
 from elastic.profiler.team import Team, follow
 from elastic.profiles.measurements import device_count
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from elastic.errors import InputError
+from elastic.profiles.batching import fewest_nodes
 
 
 class Layout(NamedTuple):
@@ -35,7 +36,7 @@ def layouts_for(
         found = {
             Layout(gpus, count)
             for gpus in asked_gpus
-            for count in asked_nodes or [-(-gpus // per_node)]
+            for count in asked_nodes or [fewest_nodes(gpus, per_node)]
             if count <= gpus <= count * per_node
         }
     else:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from elastic.errors import InputError, suggest
+from elastic.defaults import NODE_TIMEOUT_S
+from elastic.errors import InputError, require_known
 from elastic.files import StrPath
 from elastic.profiles.measurements import Precision, Strategy
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
-NODE_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,9 @@ class Settings:
         return self.full_grid or self.batch_sizes is not None
 
     def __post_init__(self) -> None:
-        for option, value, known in (
-            ("--device", self.device, get_args(DeviceChoice)),
-            ("--precision", self.precision, get_args(Precision)),
-            ("--strategy", self.strategy, get_args(Strategy)),
-        ):
-            if value not in known:
-                raise InputError(f"{option} {value} is unknown. {suggest(value, known)}")
+        require_known("--device", self.device, get_args(DeviceChoice))
+        require_known("--precision", self.precision, get_args(Precision))
+        require_known("--strategy", self.strategy, get_args(Strategy))
         for option, counts in (
             ("--gpus", self.gpus),
             ("--nodes", self.nodes),

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from elastic.tables import Floats, Ints
+from elastic.tables import Bools, Floats, Ints
 
 # (gpus, nodes, local batch) -> (step time, the part of it that communication adds), in seconds.
 StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]
@@ -16,6 +16,10 @@ Counts = TypeVar("Counts", int, Ints)
 
 _SPREAD_BATCHES = 16
 _ONE_PASS_BATCHES = 16
+
+
+def fewest_nodes(gpus: Counts, gpus_per_node: int) -> Counts:
+    return -(-gpus // gpus_per_node)
 
 
 def split_batch(batch: Counts, gpus: Counts | int, max_local_batch: Any) -> tuple[Counts, Counts]:
@@ -30,7 +34,7 @@ def iteration_s(step_s: Floats, sync_s: Floats, passes: Ints, *, sharded: bool) 
     return passes * step_s if sharded else step_s + (passes - 1) * (step_s - sync_s)
 
 
-def is_runnable(batch: Ints, gpus: Ints, local_range: LocalRange) -> NDArray[np.bool_]:
+def is_runnable(batch: Ints, gpus: Ints, local_range: LocalRange) -> Bools:
     """Whether every GPU gets a sample, and the local batch stays within the range."""
     least, most = local_range
     return (split_batch(batch, gpus, most)[0] >= least) & (batch >= gpus)

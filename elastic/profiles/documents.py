@@ -1,6 +1,5 @@
 """What the JSON formats share: a kind, a version, and errors that name the field."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any, Self
@@ -8,7 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
 from elastic.errors import InputError
-from elastic.files import StrPath, atomic_writer, open_text
+from elastic.files import StrPath, atomic_writer, open_text, parse_json
 
 _NEWEST_VERSION = 2
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
@@ -40,11 +39,9 @@ class Document(Record):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            first = error.errors()[0]
-            field = ".".join(map(str, first["loc"])) or "the content"
+            field, problem = first_fault(error)
             raise InputError(
-                f"{path}, field {field}: {first['msg'].removeprefix('Value error, ')}. "
-                "Correct the field, or make the file again."
+                f"{path}, field {field}: {problem}. Correct the field, or make the file again."
             ) from None
 
     def save(self, path: StrPath) -> None:
@@ -81,15 +78,17 @@ class Document(Record):
         return content
 
 
+def first_fault(error: ValidationError) -> tuple[str, str]:
+    """Which field is wrong, and how."""
+    first = error.errors()[0]
+    problem = "no such key is known" if first["type"] == "extra_forbidden" else first["msg"]
+    field = ".".join(map(str, first["loc"])) or "the content"
+    return field, problem.removeprefix("Value error, ")
+
+
 def _read_json(path: Path) -> Any:
     with open_text(path) as stream:
-        try:
-            return json.load(stream)
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}, line {error.lineno}: the JSON is truncated or damaged. "
-                "Restore the file, or delete it and make it again."
-            ) from None
+        return parse_json(str(path), stream.read())
 
 
 def _one_line(numbers: re.Match[str]) -> str:

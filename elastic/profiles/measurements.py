@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from elastic.phrases import counted
 from elastic.profiles.documents import Document, Record
 
 MAX_GPUS = 1_000_000
@@ -212,4 +213,4 @@ class Measurements(Document):
 def device_count(count: int, device: str | None, nodes: int = 1) -> str:
     """`2 GPUs`, or `2 CPU workers`: CPU timings are never shown as a GPU's."""
     kind = "CPU worker" if device == "cpu" else "GPU"
-    return f"{count} {kind}{'' if count == 1 else 's'}" + f" on {nodes} nodes" * (nodes > 1)
+    return counted(count, kind) + f" on {nodes} nodes" * (nodes > 1)

@@ -1,5 +1,6 @@
 """A profile: what is known of how one workload scales. It evaluates with NumPy alone."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
+from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
 from elastic.profiles.batching import LocalRange, StepTimes, iteration_s, split_batch
 from elastic.profiles.documents import Document, Record
@@ -17,7 +19,7 @@ from elastic.profiles.measurements import Count, Device, Restart, Setup, Shardin
 from elastic.profiles.memory import MemoryModel
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
-from elastic.tables import Floats
+from elastic.tables import Bools, Floats
 
 Z90 = 1.645
 _POOR_ERROR = 0.25
@@ -41,6 +43,16 @@ class Coverage(Record):
         if self.min_local_batch > self.max_local_batch:
             raise ValueError("min_local_batch is above max_local_batch")
         return self
+
+    @property
+    def max_gpus(self) -> int:
+        return max(self.max_gpus_on_one_node, self.max_gpus_across_nodes)
+
+    @property
+    def likely_gpus_per_node(self) -> int:
+        """Runs on a single node do not show that it was full."""
+        most = max(self.max_gpus_on_one_node, math.ceil(self.max_gpus_per_node))
+        return most if self.max_nodes > 1 else max(most, GPUS_PER_NODE)
 
 
 class Observation(Record):
@@ -245,10 +257,10 @@ class Profile(Document):
             if not point.outlier
         }
 
-    def _is_covered(self, at: Layout) -> NDArray[np.bool_]:
+    def _is_covered(self, at: Layout) -> Bools:
         reach = self.coverage
         most_gpus = np.where(at.nodes > 1, reach.max_gpus_across_nodes, reach.max_gpus_on_one_node)
-        covered: NDArray[np.bool_] = (
+        covered: Bools = (
             (reach.min_local_batch <= at.local_batch)
             & (at.local_batch <= reach.max_local_batch)
             & (reach.min_gpus <= at.gpus)

@@ -5,8 +5,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
 from elastic.files import StrPath
+from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS, Measurements, Point
 from elastic.profiles.store import name_of
 from elastic.tables import Floats, Ints, Table, nan_as_none, read_table
@@ -15,7 +17,6 @@ Speed: TypeAlias = Literal["steps_per_s", "samples_per_s", "step_time", "step_ti
 
 MAX_POINTS = 20_000
 _LEAST_STEP_S, _MOST_STEP_S = 1e-7, 1e7
-_USUAL_GPUS_PER_NODE = 8
 
 _CONFIGURATION = {
     "gpus": ("gpu", "num_gpus", "num_gpu", "n_gpus", "gpu_count", "num_replicas", "world_size"),
@@ -77,7 +78,7 @@ def read_measurements(
     )
     points = (Point(**dict(zip([*columns, *extras], row, strict=True))) for row in rows)
     assumptions = list(table.warnings)
-    if "nodes" not in table and gpus_per_node is None and gpus.max() > _USUAL_GPUS_PER_NODE:
+    if "nodes" not in table and gpus_per_node is None and gpus.max() > GPUS_PER_NODE:
         assumptions.append(
             f"There is no nodes column, so up to {gpus.max()} GPUs are taken to be on one node. "
             "If they were not, fit again with --gpus-per-node."
@@ -99,7 +100,7 @@ def _configurations(
     gpus, nodes = table.counts("gpus"), table.counts("nodes", default=0)
     table.reject(gpus > MAX_GPUS, "gpus", f"is over the limit of {MAX_GPUS:,}. Correct it.")
     table.reject(nodes > gpus, "nodes", "is more nodes than GPUs. Count the GPUs of all nodes.")
-    nodes = np.where(nodes > 0, nodes, -(-gpus // (gpus_per_node or MAX_GPUS)))
+    nodes = np.where(nodes > 0, nodes, fewest_nodes(gpus, gpus_per_node or MAX_GPUS))
     if "local_batch" in table:
         return gpus, nodes, table.counts("local_batch")
     batch = table.counts("batch")
@@ -131,7 +132,7 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
         step_s = _step_s(table, column, values or "steps_per_s", cells, batch)
         if values is None:
             _check_slower_with_batch(table, batch[present], step_s[present])
-        nodes = -(-gpus // (gpus_per_node or _USUAL_GPUS_PER_NODE))
+        nodes = fewest_nodes(gpus, gpus_per_node or GPUS_PER_NODE)
         points += [
             Point(gpus=gpus, nodes=nodes, local_batch=-(-samples // gpus), step_time=time_s)
             for samples, time_s in zip(batch[present].tolist(), step_s[present], strict=True)
@@ -146,9 +147,7 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
     if values is None:
         assumptions.append("The table's cells are taken as iterations a second (see --values).")
     if gpus_per_node is None and any(point.nodes > 1 for point in points):
-        assumptions.append(
-            f"A node is taken to have {_USUAL_GPUS_PER_NODE} GPUs (--gpus-per-node)."
-        )
+        assumptions.append(f"A node is taken to have {GPUS_PER_NODE} GPUs (--gpus-per-node).")
     name = name_of(Path(table.source))
     return Measurements(name=name, points=tuple(points), assumptions=tuple(assumptions))
 

@@ -8,11 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from elastic.profiles import equations
 from elastic.profiles.equations import Coefficients, Layout
-from elastic.tables import Floats
+from elastic.tables import Bools, Floats
 
 COEFFICIENTS = len(Coefficients._fields)
 _NUDGE = 1e-6
@@ -22,7 +21,7 @@ class Axis(NamedTuple):
     """What a correction runs along, and the rows that it applies to."""
 
     values: Floats
-    applies: NDArray[np.bool_]
+    applies: Bools
 
 
 def axes(at: Layout) -> dict[str, Axis]:

@@ -6,7 +6,7 @@ from elastic.fit import Advice, Estimate
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.grid import Grid
-from elastic.report.profiles import devices_heading
+from elastic.report.measurements import devices_heading
 from elastic.report.units import figure, long_time, percent
 
 PREDICTED = "All figures are predicted. In brackets are their 90% intervals."

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping
 
+from elastic.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.units import figure, long_time, percent
 from elastic.sched import Inspection
-from elastic.traces.trace import job_count
 
 _MODELS_SHOWN = 8
 
 
 def print_inspection(found: Inspection) -> None:
-    users = f" by {found.users:,} user{'s' * (found.users > 1)}" if found.users else ""
+    users = f" by {counted(found.users, 'user')}" if found.users else ""
     first = f" from {found.first_submit[:16].replace('T', ' ')}" if found.first_submit else ""
-    terminal.say(f"{found.source}: {job_count(found.usable)} to replay, of {found.jobs:,}", "bold")
+    terminal.say(
+        f"{found.source}: {counted(found.usable, 'job')} to replay, of {found.jobs:,}", "bold"
+    )
     terminal.say(
         f"They were submitted{users} over {long_time(found.span_s)}{first}, "
         f"and took {figure(found.gpu_hours)} GPU-hours."
@@ -62,8 +64,7 @@ def print_inspection(found: Inspection) -> None:
                 f"Poisson arrivals would give {poisson:.2f}."
             )
     if models := [f"{name} ({count:,})" for name, count in found.jobs_by_model.items()]:
-        more = f", and {len(models) - _MODELS_SHOWN:,} more" * (len(models) > _MODELS_SHOWN)
-        terminal.say(f"Models: {', '.join(models[:_MODELS_SHOWN])}{more}.")
+        terminal.say(f"Models: {first_few(models, _MODELS_SHOWN)}.")
     terminal.print_notes("Assumed:", found.assumptions)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from elastic.bench import Entry, Estimate, Leaderboard
 from elastic.bench.leaderboard import SLA_TARGET
+from elastic.phrases import counted
 from elastic.report import terminal
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, long_time, percent
@@ -44,7 +45,7 @@ def print_leaderboard(found: Leaderboard) -> None:
         return
     for sentence in verdict(found):
         terminal.say(sentence, "bold")
-    terminal.say(f"Simulated, on {found.seeds} seed(s). {RANKING}")
+    terminal.say(f"Simulated, on {counted(found.seeds, 'seed')}. {RANKING}")
     terminal.print_table(*cost_grid(found.entries))
     terminal.say(OTHER_AXES)
     terminal.print_table(*behaviour_grid(found.entries))
@@ -64,8 +65,10 @@ def failure_notes(found: Leaderboard) -> list[str]:
     for run in found.failures:
         by_agent[run["agent"]].append(run)
     spent = sum(bool(run.get("out_of_budget")) for run in found.runs)
-    return [f"llm spent its budget in {spent} run(s), and then held its size."] * bool(spent) + [
-        f"{agent} failed {len(runs)} run(s), and is not ranked on their workloads. "
+    return [f"llm spent its budget in {counted(spent, 'run')}, and then held its size."] * bool(
+        spent
+    ) + [
+        f"{agent} failed {counted(len(runs), 'run')}, and is not ranked on their workloads. "
         f"On {runs[0]['workload']}, seed {runs[0]['seed']}: {runs[0]['error']}."
         for agent, runs in by_agent.items()
     ]

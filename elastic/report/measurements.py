@@ -2,6 +2,7 @@
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from elastic.phrases import counted
 from elastic.profiler.observer import Observer
 from elastic.profiles.measurements import (
     Device,
@@ -41,7 +42,7 @@ class ProgressDisplay(Observer):
             self._tell(f"Profiling {describe(setup)}{within}.")
         self._saved = len(measurements.points)
         if count := self._saved:
-            self._tell(f"Resuming, with {count} point{'s' * (count > 1)} already measured.")
+            self._tell(f"Resuming, with {counted(count, 'point')} already measured.")
 
     def working(self, activity: str) -> None:
         self.live.update(self._task, description=f"{self._saved} saved. {activity}")
@@ -65,6 +66,10 @@ class ProgressDisplay(Observer):
 
     def _where(self, at: Point | Failure) -> str:
         return f"{device_count(at.gpus, self._device, at.nodes)}, batch {at.local_batch}"
+
+
+def devices_heading(device: str | None) -> str:
+    return "CPU\nworkers" if device == "cpu" else "GPUs"
 
 
 def describe(setup: Setup) -> str:
@@ -99,7 +104,7 @@ def restart_in_words(restart: Restart, device: str | None) -> str:
 def print_measurements(measurements: Measurements) -> None:
     setup = measurements.setup
     device = setup.hardware.device if setup else None
-    workers = "CPU\nworkers" if device == "cpu" else "GPUs"
+    workers = devices_heading(device)
     is_spread = any(point.nodes > 1 for point in measurements.points)
     if setup:
         terminal.say(f"Measured: {describe(setup)}", "bold")

@@ -4,17 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from elastic.phrases import counted, first_few
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import Profile, layout_of
 from elastic.report import terminal
-from elastic.report.measurements import describe, restart_in_words
+from elastic.report.measurements import describe, devices_heading, restart_in_words
 from elastic.report.units import figure, percent, short_time, size
 
 _ROWS_SHOWN = 30
-
-
-def devices_heading(device: str | None) -> str:
-    return "CPU\nworkers" if device == "cpu" else "GPUs"
 
 
 def warn_if_cpu(profile: Profile) -> None:
@@ -45,8 +42,8 @@ def print_profile(profile: Profile) -> None:
     print_fit(profile)
     facts = [
         f"Source: {profile.source}; fitted by {profile.fitted_by}",
-        "Measured up to {}, on {} node(s), at local batches {} to {}".format(
-            _reach(profile), profile.coverage.max_nodes, *profile.local_range
+        "Measured up to {}, on {}, at local batches {} to {}".format(
+            _reach(profile), counted(profile.coverage.max_nodes, "node"), *profile.local_range
         ),
     ]
     if setup := profile.setup:
@@ -56,8 +53,7 @@ def print_profile(profile: Profile) -> None:
 
 
 def _reach(profile: Profile) -> str:
-    most = max(profile.coverage.max_gpus_on_one_node, profile.coverage.max_gpus_across_nodes)
-    return device_count(most, profile.device)
+    return device_count(profile.coverage.max_gpus, profile.device)
 
 
 def origin_of(profile: Profile) -> str:
@@ -98,7 +94,7 @@ def print_fit(profile: Profile) -> None:
             terminal.say(f"{len(shown)} of {len(points):,} configurations are shown.")
     terminal.say(accuracy_of(profile))
     if far := [f"({p.gpus}, {p.nodes}, {p.local_batch})" for p in points if p.outlier]:
-        listed = ", ".join(far[:10]) + f", and {len(far) - 10} more" * (len(far) > 10)
+        listed = first_few(far, 10)
         terminal.say(f"Outliers (gpus, nodes, local batch), where the model is used: {listed}.")
     _print_other_models(profile)
     terminal.print_notes("Assumed:", profile.assumptions)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from elastic.compare import Comparison, Scenario, Smallest
 from elastic.compare.comparison import change_of
+from elastic.phrases import counted
 from elastic.report.units import change, long_time, percent
-from elastic.traces.trace import job_count
 
 TARGET_NAMES = {
     "avg_jct_s": "average completion time",
@@ -32,7 +32,7 @@ def setting_of(found: Comparison) -> str:
     seeds = f"the mean of {found.seeds} seeds" if found.seeds > 1 else "one seed"
     left_out = ", ".join(f"{why}: {count:,}" for why, count in found.skipped_by_reason.items())
     return (
-        f"Simulated: {job_count(found.jobs - found.skipped)} of {Path(found.source).name} on "
+        f"Simulated: {counted(found.jobs - found.skipped, 'job')} of {Path(found.source).name} on "
         f"{found.gpus:,} GPUs, {found.gpus_per_node} a node; {in_words(found.scenarios[0])}; "
         f"{seeds}." + f" Left out: {found.skipped:,} ({left_out})." * bool(left_out)
     )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from elastic.phrases import counted
 from elastic.profiles.profile import Profile
 from elastic.sched.policy import Policy
 from elastic.sched.workload import Workload
-from elastic.traces.trace import job_count
 
 
 def assumptions_of(workload: Workload, profiles: Sequence[Profile], policy: Policy) -> list[str]:
@@ -39,7 +39,9 @@ def assumptions_of(workload: Workload, profiles: Sequence[Profile], policy: Poli
         ],
     }
     said = [
-        what.format(job_count(jobs.sum())) + "." for what, jobs in about_jobs.items() if jobs.any()
+        what.format(counted(jobs.sum(), "job")) + "."
+        for what, jobs in about_jobs.items()
+        if jobs.any()
     ]
     said += [
         f"{what}: {', '.join(sorted(names))}." for what, names in about_profiles.items() if names

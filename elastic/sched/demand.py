@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.workload import Workload, prepare
 from elastic.tables import Floats
@@ -53,7 +54,7 @@ def size_for_demand(trace: Trace, assignment: Assignment, gpus_per_node: int) ->
     workload = prepare(trace, assignment, MAX_GPUS, gpus_per_node)
     largest = int(trace.gpus[workload.rows].max(initial=1))
     size = max(largest, demand_of(workload).percentile(_USUAL_PERCENTILE))
-    gpus = min(MAX_GPUS, -(-size // gpus_per_node) * gpus_per_node)
+    gpus = min(MAX_GPUS, fewest_nodes(size, gpus_per_node) * gpus_per_node)
     return gpus, (
         f"No --gpus was given, so the cluster has {gpus:,}: whole nodes that hold the largest "
         f"job, and meet the trace's demand {_USUAL_PERCENTILE}% of the time."

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from elastic.profiles.batching import split_batch
 from elastic.sched.capacity import Capacity
 from elastic.sched.cluster import Admission, Cluster, PolicyError
 from elastic.sched.job import Job
@@ -233,8 +232,7 @@ class Engine:
         cluster._before.clear()
 
     def _decision(self, job: Job, now_s: float) -> Decision:
-        most = int(job._scaling._throughputs.local_range_on(job._gpus)[1])
-        local_batch = split_batch(job._batch, job._gpus, most)[0] if job._gpus else 0
+        local_batch = job._scaling.local_batch(job._gpus, job._batch) if job._gpus else 0
         return Decision(now_s, job._job_id, job._placement, job._batch, local_batch, job._reason)
 
     def _work_left(self, job: Job) -> tuple[float, float]:

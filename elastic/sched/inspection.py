@@ -7,7 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from elastic.defaults import GPUS_PER_NODE
 from elastic.files import StrPath
+from elastic.phrases import counted
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.demand import demand_of
@@ -16,13 +18,12 @@ from elastic.tables import Floats, Ints
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.burstiness import Burstiness, burstiness_of
 from elastic.traces.reader import nothing_to_replay
-from elastic.traces.trace import Trace, job_count
+from elastic.traces.trace import Trace
 
 Spread: TypeAlias = dict[str, float]
 """`mean`, `p50`, `p90`, `p99` and `max`."""
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
-_GPUS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Inspection:
 def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Inspection:
     """Profiles are needed only to time the jobs whose work is given in samples."""
     assignment = assign_profiles(trace, ProfileStore(profiles), seed=0)
-    workload = prepare(trace, assignment, MAX_GPUS, _GPUS_PER_NODE)
+    workload = prepare(trace, assignment, MAX_GPUS, GPUS_PER_NODE)
     rows, length_s = workload.rows, workload.length_s
     if not len(rows):
         raise nothing_to_replay(trace, gpus=MAX_GPUS)
@@ -72,8 +73,8 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
     assumptions = list(trace.assumptions)
     if predicted := int(np.isnan(trace.duration[rows]).sum()):
         assumptions += [
-            f"The work of {job_count(predicted)} is in samples, so their durations are predicted "
-            f"from profiles, on nodes of {_GPUS_PER_NODE} GPUs.",
+            f"The work of {counted(predicted, 'job')} is in samples, so their durations are "
+            f"predicted from profiles, on nodes of {GPUS_PER_NODE} GPUs.",
             *assignment.assumptions,
         ]
     first = None

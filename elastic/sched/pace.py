@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.profile import Profile
 from elastic.sched.scaling import Request, Scaling, Throughputs
 from elastic.sched.truth import TruthTable
@@ -79,7 +80,7 @@ class Pace:
         )
         self._courses: dict[int, Course] = {}
         self._sample_s: dict[tuple[int, int, int], float] = {}
-        packed_nodes = -(-request.gpus // gpus_per_node)
+        packed_nodes = fewest_nodes(request.gpus, gpus_per_node)
         self.requested_sample_s = self.sample_s(request.gpus, packed_nodes, request.batch)
 
     def sample_s(self, gpus: int, nodes: int, batch: int) -> float:

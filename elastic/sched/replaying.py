@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from elastic.errors import InputError, suggest
+from elastic.defaults import GPUS_PER_NODE
+from elastic.errors import InputError, require_known, require_seed
 from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
@@ -62,7 +63,7 @@ def replay(
     policy: str | Policy = "greedy",
     *,
     gpus: int | None = None,
-    gpus_per_node: int = 8,
+    gpus_per_node: int = GPUS_PER_NODE,
     restart_delay_s: float | None = None,
     interval_s: float = 0.0,
     admission: Admission = "queue",
@@ -164,15 +165,12 @@ def check_setting(
             raise InputError(f"{option} must be from 0 to {_MOST_DELAY_S:.0e} s, not {time_s:g}.")
     if 0 < interval_s < _LEAST_INTERVAL_S:
         raise InputError("--interval is under a millisecond. Use 0 to schedule at every event.")
-    if admission not in get_args(Admission):
-        known = suggest(admission, get_args(Admission))
-        raise InputError(f"--admission {admission} is unknown. {known}")
+    require_known("--admission", admission, get_args(Admission))
     if not 0 <= elastic_share <= 1:
         raise InputError(
             f"--elastic-share must be from 0 to 1, such as 0.5, not {elastic_share:g}."
         )
-    if seed < 0:
-        raise InputError(f"--seed must be 0 or more, not {seed}.")
+    require_seed(seed)
 
 
 def _results(workload: Workload, engine: Engine) -> JobResults:

@@ -84,7 +84,7 @@ class Throughputs:
     @cached_property
     def packed(self) -> Layouts:
         counts = range(self.request.min_gpus, self.request.max_gpus + 1)
-        return tuple((gpus, -(-gpus // self._gpus_per_node)) for gpus in counts)
+        return tuple((gpus, batching.fewest_nodes(gpus, self._gpus_per_node)) for gpus in counts)
 
     @cached_property
     def at_fixed_batch(self) -> "Throughputs":
@@ -107,12 +107,15 @@ class Scaling:
         request = self._throughputs.request
         if gpus == request.gpus and batch == request.batch:
             return True
-        least, most = self._throughputs.local_range_on(gpus)
         return bool(
             request.min_gpus <= gpus <= min(request.max_gpus, batch)
             and request.min_batch <= batch <= request.max_batch
-            and batching.split_batch(batch, gpus, most)[0] >= least
+            and self.local_batch(gpus, batch) >= self._throughputs.local_range[0]
         )
+
+    def local_batch(self, gpus: int, batch: int) -> int:
+        """The samples of one pass on one GPU."""
+        return batching.split_batch(batch, gpus, int(self._throughputs.local_range_on(gpus)[1]))[0]
 
     def goodput(self, gpus: int, nodes: int, batch: int) -> float:
         """Samples a second, each weighted by its statistical efficiency."""

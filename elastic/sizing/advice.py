@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic.errors import InputError
+from elastic.errors import InputError, require_seed
 from elastic.sizing import notes
 from elastic.sizing.allocation import Allocation, allocate
 from elastic.sizing.histogram import Mode
@@ -65,8 +65,7 @@ def size(
         raise InputError(f"--last {cause}. Change or drop it.")
     if ladder and mode in ("throughput", "fixed"):
         raise InputError(f"--ladder minimises waste, so cannot go with --mode {mode}. Drop one.")
-    if seed < 0:
-        raise InputError("--seed must not be negative.")
+    require_seed(seed)
     if last:
         usage = usage.take(np.sort(np.concatenate([r[-last:] for r in _rows(usage).values()])))
     sized = resources_to_size(usage, resources)

@@ -2,12 +2,13 @@
 
 import math
 from array import array
+from typing import get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elastic.errors import InputError
-from elastic.sizing.histogram import Histogram, Mode, check_mode, round_up
+from elastic.errors import InputError, require_known
+from elastic.sizing.histogram import Histogram, Mode, round_up
 from elastic.tables import Floats
 
 
@@ -59,7 +60,7 @@ class FirstAllocation:
 
     def first_allocation(self, mode: Mode = "throughput") -> float:
         """The one with the most `throughput` or the least `waste`; or `fixed`, the maximum."""
-        check_mode(mode)
+        require_known("The mode", mode, get_args(Mode))
         self._need_data()
         values, times = self._points()
         tasks = Histogram.of(self._sizes(values), round_up(times, self.time_resolution))

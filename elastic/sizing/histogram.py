@@ -7,21 +7,15 @@ those that do not fit a, and k(a) the number that do.
 
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import numpy as np
 
-from elastic.errors import InputError
 from elastic.tables import Floats
 
 Mode: TypeAlias = Literal["waste", "throughput", "fixed"]
 
 _SAME_SCORE = 1e-12
-
-
-def check_mode(mode: object) -> None:
-    if mode not in get_args(Mode):
-        raise InputError(f"The mode {mode} is unknown. Use waste, throughput or fixed.")
 
 
 def round_up(values: Floats, resolution: float) -> Floats:

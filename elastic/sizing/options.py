@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar, get_args
 
-from elastic.errors import InputError, suggest
-from elastic.sizing.histogram import Mode, check_mode
+from elastic.errors import InputError, require_known, suggest
+from elastic.sizing.histogram import Mode
 from elastic.sizing.rule import Rule
 from elastic.sizing.usage import RESOURCES, Usage
 
@@ -55,7 +55,7 @@ def rules_for(
     max_retry_rate: float | None,
 ) -> dict[str, Rule]:
     if mode is not None:
-        check_mode(mode)
+        require_known("--mode", mode, get_args(Mode))
     elif time_resolution_s is not None:
         raise InputError("--time-resolution is part of the paper's formula. Give --mode with it.")
     if max_retry_rate is not None and not 0 <= max_retry_rate <= 1:

@@ -5,13 +5,13 @@ import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import contextmanager
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import joblib
 
 from elastic.errors import ElasticError, InputError
+from elastic.plugins import from_extra
 from elastic.sweep.parcel import call
 
 Backend: TypeAlias = Callable[[Sequence[Any]], Generator[tuple[Any, Any], None, None]]
@@ -47,15 +47,9 @@ def _leave_interrupts_to_the_parent() -> None:
 @contextmanager
 def on_dask(parcel: bytes, address: str) -> Iterator[Backend]:
     """Through Dask's own client: joblib's backend waits for ever on a run that Dask gives up."""
-    try:
-        distributed = import_module("distributed")
-    except ImportError:
-        raise InputError(
-            "--dask needs Dask. Install elastic-scaling with its dask extra."
-        ) from None
-    logging.getLogger("distributed.client").setLevel(
-        logging.CRITICAL
-    )  # our messages say what failed
+    distributed = from_extra("dask", "distributed", "--dask")
+    # Our own messages say what failed.
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
 
     def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
         futures = [client.submit(call, held, task, pure=False) for task in tasks]

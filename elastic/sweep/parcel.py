@@ -14,9 +14,8 @@ from typing import Any
 import cloudpickle
 
 import elastic
+from elastic.defaults import ALLOCATIONS_A_COLLECTION
 from elastic.errors import ElasticError
-
-_ALLOCATIONS_A_COLLECTION = 100_000  # a replay makes millions of tuples, and no cycles
 
 
 def pack(function: Callable[[Any, Any], Any], shared: object, classes: Iterable[type]) -> bytes:
@@ -40,7 +39,7 @@ def call(parcel: bytes, task: object) -> tuple[Any, Any]:
             "A worker has another release of elastic, which could give other results. "
             "Install this one on every worker."
         )
-    gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
+    gc.set_threshold(ALLOCATIONS_A_COLLECTION)
     return task, function(shared, task)
 
 

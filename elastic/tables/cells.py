@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
+
+from elastic.tables.arrays import Floats
 
 # By decimal mark. The other mark, a space or an apostrophe may group thousands.
 _NUMBER = {
@@ -43,7 +44,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 def parse_numbers(
     cells: Sequence[str], separator: str, file_mark: Callable[[], str | None]
-) -> NDArray[np.float64]:
+) -> Floats:
     """A column's numbers, NaN where blank. `file_mark` is asked only when there is doubt."""
     # Spreadsheets that separate by semicolons are the ones that write a thousand as 1.000.
     if separator == "," or "." not in "".join(cells) or (separator != ";" and file_mark() != ","):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
 
+from elastic.tables.arrays import Floats
 from elastic.tables.cells import CellError
 
 BYTE_MB = 2.0**-20
@@ -28,8 +28,8 @@ def split_unit(cell: str) -> tuple[str, float | None]:
 def parse_sizes_mb(
     cells: Sequence[str],
     unit_mb: float,
-    parse_numbers: Callable[[Sequence[str]], NDArray[np.float64]],
-) -> NDArray[np.float64]:
+    parse_numbers: Callable[[Sequence[str]], Floats],
+) -> Floats:
     """`unit_mb` is that of a bare number."""
     with suppress(CellError):
         return parse_numbers(cells) * unit_mb

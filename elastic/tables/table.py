@@ -7,20 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, filterfalse, islice
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from elastic.errors import InputError, suggest
+from elastic.tables.arrays import Bools, Floats, Ints
 from elastic.tables.cells import CellError, decimal_mark, is_blank, looks_numeric, parse_numbers
 from elastic.tables.headings import listed, unit_in
 from elastic.tables.sizes import UNIT_MB, parse_sizes_mb
 from elastic.tables.times import parse_durations_s, parse_timestamps
-
-Floats: TypeAlias = NDArray[np.float64]
-Ints: TypeAlias = NDArray[np.int64]
-Bools: TypeAlias = NDArray[np.bool_]
 
 MAX_COUNT = 10**9
 _MAX_MAGNITUDE = 1e18

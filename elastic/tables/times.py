@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
-from numpy.typing import NDArray
 
+from elastic.tables.arrays import Floats
 from elastic.tables.cells import CellError, is_blank
 
 UNIT_S = {
@@ -41,8 +41,8 @@ def spelled_s(text: str) -> float | None:
 def parse_durations_s(
     cells: Sequence[str],
     unit_s: float | None,
-    parse_numbers: Callable[[Sequence[str]], NDArray[np.float64]],
-) -> NDArray[np.float64]:
+    parse_numbers: Callable[[Sequence[str]], Floats],
+) -> Floats:
     with suppress(CellError):
         return scaled(parse_numbers(cells), unit_s)
     spelled = np.array([_duration_s(row, cell, unit_s) for row, cell in enumerate(cells)], float)
@@ -50,7 +50,7 @@ def parse_durations_s(
     return np.where(np.isnan(spelled), scaled(parse_numbers(bare), unit_s), spelled)
 
 
-def scaled(values: NDArray[np.float64], unit_s: float | None) -> NDArray[np.float64]:
+def scaled(values: Floats, unit_s: float | None) -> Floats:
     """In seconds. A thousandth is not exact in binary, so small units divide."""
     with np.errstate(over="ignore"):
         return values / round(1 / unit_s) if unit_s and unit_s < 1 else values * (unit_s or 1)
@@ -71,9 +71,7 @@ def _duration_s(row: int, cell: str, unit_s: float | None) -> float | None:
     return rest_s + (60 * float(first) + float(second)) * (unit_s or 1)
 
 
-def parse_timestamps(
-    cells: Sequence[str], date_format: str | None, timezone: str | None
-) -> NDArray[np.float64]:
+def parse_timestamps(cells: Sequence[str], date_format: str | None, timezone: str | None) -> Floats:
     """Seconds since 1970, NaN where blank. All cells must share one spelling."""
     import pandas as pd  # slow to import, and most tables have no dates
 
@@ -88,7 +86,7 @@ def parse_timestamps(
         )
     epoch = pd.Timestamp(0, tz="UTC")
 
-    def read(spelling: str) -> NDArray[np.float64]:
+    def read(spelling: str) -> Floats:
         stamps = pd.to_datetime(list(cells), format=spelling, utc=True, errors="coerce")
         return np.array((stamps - epoch).total_seconds(), dtype=float)
 

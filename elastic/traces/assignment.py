@@ -10,10 +10,11 @@ from itertools import compress
 import numpy as np
 
 from elastic.errors import InputError
+from elastic.phrases import counted, first_few
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import ProfileStore
 from elastic.tables import Ints
-from elastic.traces.trace import Trace, job_count
+from elastic.traces.trace import Trace
 
 _NAMES_SHOWN = 12
 
@@ -78,21 +79,20 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
     assumptions, warnings = [], []
     if drawn:
         assumptions.append(
-            f"No profile is named for {job_count(drawn)}. Each is assumed to scale like one drawn "
-            f"evenly (seed {seed}) from {whose}: {', '.join(pool)}."
+            f"No profile is named for {counted(drawn, 'job')}. Each is assumed to scale like one "
+            f"drawn evenly (seed {seed}) from {whose}: {', '.join(pool)}."
         )
     if misfits:
         assumptions.append(
-            f"For {job_count(misfits)}, that profile needs more GPUs than the job ran on, so one "
-            "that fits stands in."
+            f"For {counted(misfits, 'job')}, that profile needs more GPUs than the job ran on, so "
+            "one that fits stands in."
         )
     if stand_ins:
         pairs = [f"{model} like {name}" for model, name in stand_ins.items()]
-        more = f", and {len(pairs) - _NAMES_SHOWN:,} more" if len(pairs) > _NAMES_SHOWN else ""
-        assumptions.append(f"Models are assumed to scale: {', '.join(pairs[:_NAMES_SHOWN])}{more}.")
+        assumptions.append(f"Models are assumed to scale: {first_few(pairs, _NAMES_SHOWN)}.")
         warnings.append(
-            f"The model of {job_count(sum(models[model] for model in stand_ins))} has no profile, "
-            f"so one is assumed: {', '.join(list(stand_ins)[:_NAMES_SHOWN])}{more}. "
+            f"The model of {counted(sum(models[model] for model in stand_ins), 'job')} has no "
+            f"profile, so one is assumed: {first_few(list(stand_ins), _NAMES_SHOWN)}. "
             "Map it to a profile with --model NAME=PROFILE, or fit one under its name."
         )
     profiles = list(map(load, places))

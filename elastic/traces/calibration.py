@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.errors import InputError
+from elastic.errors import InputError, require_seed
 from elastic.tables import Floats, Ints
 from elastic.traces.arrivals import Arrivals
 from elastic.traces.burstiness import burstiness_of
@@ -58,10 +58,11 @@ class _Jobs(NamedTuple):
 
 def calibrate(trace: Trace, seed: int = 0) -> Calibration:
     rows = trace.timed_rows()
-    if len(rows) < _LEAST_JOBS or seed < 0:
+    require_seed(seed)
+    if len(rows) < _LEAST_JOBS:
         raise InputError(
             f"{trace.source}: --like needs {_LEAST_JOBS} jobs with durations, of which it has "
-            f"{len(rows)}, and a --seed of 0 or more."
+            f"{len(rows)}. Export a longer period."
         )
     in_bytes = trace.input_bytes is not None
     size = trace.gpus.astype(float) if trace.input_bytes is None else trace.input_bytes

@@ -1,11 +1,10 @@
 """Seeded workloads, with Poisson arrivals scaled to a cluster."""
 
-import math
 from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from elastic.errors import InputError, suggest
+from elastic.errors import InputError, require_known, require_positive, require_seed
 from elastic.files import StrPath
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.tables import Floats
@@ -35,11 +34,11 @@ def generate(
     profiles: StrPath = DEFAULT_DIRECTORY,
 ) -> Trace:
     """Equal shares of four classes of job, each 10 to 50 minutes long on one GPU."""
-    for option, value, known in (("--arrivals", arrivals, _LOADS), ("--mix", mix, get_args(Mix))):
-        if value not in known:
-            raise InputError(f"{option} {value} is unknown. {suggest(value, known)}")
-    if not (gpus >= 1 and 0 < hours < math.inf and seed >= 0):
-        raise InputError("--gpus and --hours must be above zero, and --seed at least zero.")
+    require_known("--arrivals", arrivals, _LOADS)
+    require_known("--mix", mix, get_args(Mix))
+    require_positive("--gpus", gpus)
+    require_positive("--hours", hours)
+    require_seed(seed)
     rates = np.array(_LOADS[arrivals]) * gpus / np.mean(_LENGTH_S)
     if rates.mean() * hours * 3600 > MAX_JOBS:
         raise InputError(f"That is over the limit of {MAX_JOBS:,} jobs. Lower --gpus or --hours.")

@@ -22,7 +22,7 @@ class JobClass(NamedTuple):
 def communication_ratio(profile: Profile) -> float:
     """Exposed communication over compute, at a middling batch on the most GPUs measured."""
     reach = profile.coverage
-    gpus = max(2, reach.max_gpus_on_one_node, reach.max_gpus_across_nodes)
+    gpus = max(2, reach.max_gpus)
     local_batch = round(math.sqrt(math.prod(profile.local_range)))
     step_s, sync_s = profile.step_and_sync_time(gpus, reach.max_nodes, local_batch)
     return float(sync_s / (step_s - sync_s))

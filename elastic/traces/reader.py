@@ -9,13 +9,14 @@ import numpy as np
 
 from elastic.errors import InputError
 from elastic.files import StrPath, open_text, shown
+from elastic.phrases import counted
 from elastic.tables import Bools, Ints, Table
 from elastic.tables.headings import listed
 from elastic.traces.clock import read_times
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log
 from elastic.traces.options import SPELLINGS, LogOptions
-from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace, job_count
+from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 from elastic.traces.work import by_model, read_work
 
 _WHOLE_GPU_MILLI = 1000
@@ -56,7 +57,7 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         warnings.append(f"{repeats:,} of the rows repeat a job_id. Each is a job of its own.")
     wait_s = times.start_s - times.submit_s
     if early := int((wait_s < 0).sum()):
-        warnings.append(f"The log has {job_count(early)} starting before being submitted.")
+        warnings.append(f"The log has {counted(early, 'job')} starting before being submitted.")
     if table.labels["submit_time"] == table.labels.get("start_time"):
         assumptions.append("Starts stand in for submissions, so the real queueing is not seen.")
         wait_s[:] = np.nan
@@ -147,8 +148,8 @@ def _gpus(table: Table, usable: Bools, assumptions: list[str]) -> Ints:
     is_share |= (asked == 1) & (milli > 0) & (milli < _WHOLE_GPU_MILLI)
     if count := int((is_share & usable).sum()):
         assumptions.append(
-            f"A share of a GPU ({job_count(count)}) is replayed as a whole one, which overstates "
-            "demand."
+            f"A share of a GPU ({counted(count, 'job')}) is replayed as a whole one, which "
+            "overstates demand."
         )
     return table.counts("gpus", least=0, default=0)
 

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError
 
-from elastic.errors import InputError
+from elastic.errors import InputError, require_seed
 from elastic.files import StrPath, atomic_writer, open_text
+from elastic.profiles.documents import first_fault
 from elastic.tables import Floats, Ints
 from elastic.traces.arrivals import Arrivals, levels_by_rank
 from elastic.traces.distributions import Constant, Distribution, LogNormal, Part
@@ -83,12 +84,8 @@ class Spec(Part):
         try:
             return self.model_validate(content)
         except ValidationError as error:
-            first = error.errors()[0]
-            problem = "no such key is known" if first["type"] == "extra_forbidden" else first["msg"]
-            raise InputError(
-                f"{source}, {'.'.join(map(str, first['loc']))}: "
-                f"{problem.removeprefix('Value error, ')}. See docs/workloads.md."
-            ) from None
+            key, problem = first_fault(error)
+            raise InputError(f"{source}, {key}: {problem}. See docs/workloads.md.") from None
 
     def sample(self, random: np.random.Generator) -> Sample:
         """Sizes and durations are stratified, so that a short workload is typical of its kind."""
@@ -107,8 +104,7 @@ class Spec(Part):
         return Sample(submit_s, workers.astype(float), workers, duration_s)
 
     def trace(self, seed: int = 0) -> Trace:
-        if seed < 0:
-            raise InputError(f"--seed must be 0 or more, not {seed}.")
+        require_seed(seed)
         sample = self.sample(np.random.default_rng(seed))
         if not len(sample.submit_s):
             raise InputError(NO_JOBS)

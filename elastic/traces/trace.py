@@ -84,7 +84,3 @@ class Trace:
             "larger than the cluster": known & (self.gpus > gpus),
         }
         return {why: int(rows.sum()) for why, rows in reasons.items() if rows.any()}
-
-
-def job_count(count: int) -> str:
-    return f"{count:,} job{'' if count == 1 else 's'}"

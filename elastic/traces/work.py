@@ -8,16 +8,22 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from elastic.errors import InputError
+from elastic.phrases import counted
 from elastic.tables import Bools, Floats, Table
 from elastic.traces.clock import Times
-from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, STILL_RUNNING, Log
+from elastic.traces.formats.log import (
+    INCOMPLETE,
+    NEVER_STARTED,
+    RUNNING_STATES,
+    STILL_RUNNING,
+    WAITING_STATES,
+    Log,
+    one_reason_each,
+)
 from elastic.traces.options import LogOptions
-from elastic.traces.trace import job_count
 
 T = TypeVar("T")
 
-_WAITING_STATES = ("pending", "queued", "waiting", "held")
-_RUNNING_STATES = ("running", "suspended")
 _ROUNDING_S = 1.0
 _UNIT_FACTORS = (60, 1e3, 3600, 1e6, 1e9)
 
@@ -40,7 +46,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
 
     started, ended = ~np.isnan(times.start_s), ~np.isnan(times.end_s)
     unknown = np.isnan(duration_s) & np.isnan(samples)
-    waiting, running = _in_state(table, _WAITING_STATES), _in_state(table, _RUNNING_STATES)
+    waiting, running = _in_state(table, WAITING_STATES), _in_state(table, RUNNING_STATES)
     never = waiting & ~started
     if "start_time" in table and started.any():
         did_nothing = unknown | (duration_s == 0)
@@ -66,7 +72,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
         ("ends before it starts", unknown & (times.end_s < times.start_s)),
         (INCOMPLETE, unknown & started & ("end_time" in table)),
     ]
-    left_out, usable = _one_reason_each(reasons, len(table))
+    left_out, usable = one_reason_each(reasons, len(table))
     _reject_workless(table, unknown & usable, options)
     return Work(
         np.where(usable, duration_s, np.nan), np.where(usable, samples, np.nan), left_out, said
@@ -98,7 +104,7 @@ def _run_times_s(
         label = table.labels["duration"]
         _reject_other_unit(table, logged_s, span_s)
         said.append(
-            f"For {job_count(differs.sum())}, {label} is not end less start, which is used "
+            f"For {counted(differs.sum(), 'job')}, {label} is not end less start, which is used "
             f"since a duration may count queueing. --column 'duration={label}' overrules that."
         )
     return np.where(differs | (np.isnan(logged_s) & ~has_samples), span_s, logged_s)
@@ -118,17 +124,6 @@ def _in_state(table: Table, states: tuple[str, ...]) -> Bools:
     if "state" not in table:
         return np.zeros(len(table), bool)
     return np.array([state.strip().lower() in states for state in table.columns["state"]], bool)
-
-
-def _one_reason_each(
-    reasons: Iterable[tuple[str, Bools]], count: int
-) -> tuple[dict[str, Bools], Bools]:
-    left_out, usable = dict[str, Bools](), np.ones(count, bool)
-    for why, rows in reasons:
-        if (first_here := rows & usable).any():
-            left_out[why] = first_here | left_out.get(why, False)
-            usable &= ~rows
-    return left_out, usable
 
 
 def _reject_workless(table: Table, rows: Bools, options: LogOptions) -> None:

@@ -92,7 +92,7 @@ def test_spending_stops_at_the_cap(elastic, endpoint):
     found = elastic(
         *BENCH, *endpoint.options, "--llm-every", 0, "--llm-budget", 0.004, "--seeds", 2
     )
-    assert "spent its budget in 2 run(s)" in found.err
+    assert "spent its budget in 2 runs" in found.err
     assert 0 < len(endpoint.keys) * 140e-6 <= 0.004
 
 

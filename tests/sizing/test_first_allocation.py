@@ -117,5 +117,5 @@ def test_bad_numbers_are_refused_and_leave_no_trace(bad):
 
 
 def test_an_unknown_mode():
-    with pytest.raises(ValueError, match="Use waste, throughput or fixed"):
+    with pytest.raises(ValueError, match="Choose from fixed, throughput, waste"):
         filled(THREE).first_allocation("best")

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,9 +12,9 @@ from elastic.bench.agents.llm import Llm, LlmSettings
 from elastic.bench.agents.planner import Planner
 from elastic.bench.agents.rules import Fixed, Hpa, Spark
 from elastic.bench.interface import Agent
-from elastic.errors import InputError, suggest
+from elastic.errors import InputError, require_known
 from elastic.files import StrPath, open_text
-from elastic.plugins import users_class
+from elastic.plugins import from_extra, users_class
 
 Tuning: TypeAlias = dict[str, dict[str, dict[str, float]]]
 """By workload and agent: the parameters."""
@@ -49,7 +48,7 @@ def entrant(agent: str | type[Agent], llm: LlmSettings | None) -> tuple[str, Ent
         if llm is None:
             raise InputError("The llm agent needs --llm-url and --llm-model, or --llm-replay.")
         if llm.url:
-            require_extra("openai")
+            from_extra("agents", "openai", "The llm agent")
         return agent, Entrant(partial(Llm, llm), Llm, llm)
     if agent.startswith(_PPO):
         from elastic.bench.agents.ppo import Ppo, read_policy
@@ -58,21 +57,11 @@ def entrant(agent: str | type[Agent], llm: LlmSettings | None) -> tuple[str, Ent
         return agent, Entrant(
             partial(Ppo, layers), Ppo, [part.tolist() for pair in layers for part in pair]
         )
-    if agent not in BUILT_IN and ":" not in agent:
-        known = suggest(agent, [*BUILT_IN, "llm", "ppo:FILE"])
-        raise InputError(f"--agents {agent} is unknown. {known} Give your own as module:Class.")
+    if ":" not in agent:
+        known = [*BUILT_IN, "llm", "ppo:FILE"]
+        require_known("--agents", agent, known, "Give your own as module:Class.")
     kind = BUILT_IN.get(agent) or users_class(agent, Agent, "--agents")  # type: ignore[type-abstract]
     return agent, Entrant(kind, kind)
-
-
-def require_extra(module: str) -> None:
-    try:
-        import_module(module)
-    except ImportError as error:
-        raise InputError(
-            f"That needs the agents extra ({error}). "
-            "Install it: pip install '.[agents]' in elastic's folder."
-        ) from None
 
 
 def read_tuning(path: StrPath | None) -> Tuning:

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from elastic.bench.agents import features, require_extra
+from elastic.bench.agents import features
 from elastic.bench.interface import Action, Agent, Observation, Reward, Terms
 from elastic.bench.workloads import CLASSES, SHIFTED, Workload
-from elastic.errors import InputError
+from elastic.errors import InputError, require_positive, require_seed
 from elastic.files import StrPath, atomic_writer, open_text
+from elastic.plugins import from_extra
 from elastic.tables import Floats
 
 Layers: TypeAlias = Sequence[tuple[Floats, Floats]]
@@ -47,9 +48,9 @@ def train(
     """Save a policy for `ppo:FILE`. It is JSON, so that loading one runs nobody's code."""
     if any((one if isinstance(one, str) else one.name).endswith(SHIFTED) for one in workloads):
         raise InputError("The shifted classes are kept for testing. Train on the others.")
-    if steps < 1 or seed < 0:
-        raise InputError("--steps must be at least 1, and --seed at least 0.")
-    require_extra("stable_baselines3")
+    require_positive("--steps", steps)
+    require_seed(seed)
+    from_extra("agents", "stable_baselines3", "Training")
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize

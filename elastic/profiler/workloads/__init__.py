@@ -46,10 +46,3 @@ def refuse_options(settings: Settings, *names: str) -> None:
         if getattr(settings, name):
             option = "--" + name.replace("_", "-")
             raise InputError(f"{option} means nothing to --model {settings.model}. Drop it.")
-
-
-def missing_extra(extra: str, error: ImportError) -> InputError:
-    return InputError(
-        f"--model {extra}:NAME needs the {extra} extra ({error}). "
-        f"Install it: pip install '.[{extra}]' in elastic's folder."
-    )

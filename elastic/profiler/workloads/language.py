@@ -12,9 +12,10 @@ from typing import Any, Self
 import torch
 
 from elastic.errors import InputError
+from elastic.plugins import from_extra
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
-from elastic.profiler.workloads import missing_extra, refuse_options
+from elastic.profiler.workloads import refuse_options
 from elastic.profiles.measurements import Workload
 
 _USUAL_SEQ_LEN = 512
@@ -33,10 +34,7 @@ class LanguageModel:
     def named(cls, source: str, settings: Settings) -> Self:
         """A model on the Hub, a folder with a config.json, or an architecture such as `llama`."""
         refuse_options(settings, "data_root", "download", "image_size", "loader_workers")
-        try:
-            transformers = import_module("transformers")
-        except ImportError as error:
-            raise missing_extra("hf", error) from None
+        transformers = from_extra("hf", "transformers", "--model hf:NAME")
         try:
             if source in transformers.CONFIG_MAPPING and not Path(source).exists():
                 config = transformers.AutoConfig.for_model(source)

@@ -1,19 +1,15 @@
 """timm's classifiers. The functions match those of `models`."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from elastic.errors import InputError, suggest
-from elastic.profiler.workloads import missing_extra
+from elastic.plugins import from_extra
 
 
 def _timm() -> Any:
-    try:
-        return import_module("timm")
-    except ImportError as error:
-        raise missing_extra("timm", error) from None
+    return from_extra("timm", "timm", "--model timm:NAME")
 
 
 def check_model(name: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from elastic.profiles import Profile
+from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import Observation
 from elastic.report.html import charts
@@ -31,13 +32,12 @@ def curve_sections(profile: Profile) -> list[Section]:
 
 def _by_gpus(model: Profile, points: Sequence[Observation]) -> Section:
     reach = model.coverage
-    per_node = max(reach.max_gpus_on_one_node, round(reach.max_gpus_per_node))
-    per_node = per_node if reach.max_nodes > 1 else max(per_node, _LEAST_REACH_GPUS)
-    packed = [p for p in points if p.nodes == -(-p.gpus // per_node)]
+    per_node = reach.likely_gpus_per_node
+    packed = [p for p in points if p.nodes == fewest_nodes(p.gpus, per_node)]
     common = Counter(p.local_batch for p in packed).most_common()
     often = [batch for batch, count in common if 2 * count >= common[0][1]]
     batches = _spaced(sorted(often), _BATCHES_SHOWN) or sorted(set(model.local_range))
-    most = max(_LEAST_REACH_GPUS, reach.max_gpus_on_one_node, reach.max_gpus_across_nodes)
+    most = max(_LEAST_REACH_GPUS, reach.max_gpus)
     counts = [*np.geomspace(model.min_gpus, most, _CURVE_POINTS).round(), *(p.gpus for p in packed)]
     gpus = np.unique(counts)
     unit, each = ("tokens", model.tokens_per_sample) if model.tokens_per_sample else ("samples", 1)
@@ -96,7 +96,7 @@ def _errors(model: Profile, points: Sequence[Observation]) -> Section:
     ).T
     error = model.step_time(gpus, nodes, batch) / step_s - 1
     hover = [
-        f"{device_count(p.gpus, model.device)}, {p.nodes} node(s), local batch {p.local_batch:,}"
+        f"{device_count(p.gpus, model.device, p.nodes)}, local batch {p.local_batch:,}"
         for p in points
     ]
     dots = line("", 1e3 * step_s, error, charts.COLOURS[0], mode="markers", text=hover)

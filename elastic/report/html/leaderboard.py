@@ -7,6 +7,7 @@ import numpy as np
 from elastic.bench import Entry, Leaderboard
 from elastic.bench.leaderboard import SLA_TARGET
 from elastic.files import StrPath
+from elastic.phrases import counted
 from elastic.report import leaderboard as text
 from elastic.report.html import charts
 from elastic.report.html.charts import Chart, axis, chart, from_zero, line
@@ -39,8 +40,8 @@ def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None
     page = Page(
         "Autoscaling benchmark",
         text.verdict(found) or ["No agent finished."],
-        f"Simulated, on {found.seeds} seed(s). An agent sets the cluster's size as jobs come and "
-        "go. SLA attainment is the share of jobs that meet their deadlines.",
+        f"Simulated, on {counted(found.seeds, 'seed')}. An agent sets the cluster's size as jobs "
+        "come and go. SLA attainment is the share of jobs that meet their deadlines.",
         sections,
         found.assumptions,
         text.failure_notes(found),

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from elastic.files import StrPath
+from elastic.phrases import counted
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.replay import glossary, metrics_grid, setting_of, skip_notes
 from elastic.report.units import long_time, percent
 from elastic.sched import Outcome
 from elastic.sched.outcome import completion_quantiles_s, quantiles_of
-from elastic.traces.trace import job_count
 
 
 def write_replay_report(
@@ -31,8 +31,8 @@ def write_replay_report(
         curves = {policy: completion_quantiles_s(jobs), "run time as requested": as_asked_s}
         sections.append(timelines.completion_section(curves, colours))
         answer = [
-            f"Under {policy}, {job_count(m.completed)} completed, in {long_time(m.avg_jct_s)} on "
-            f"average, of which {long_time(m.avg_wait_s)} was waiting.",
+            f"Under {policy}, {counted(m.completed, 'job')} completed, in {long_time(m.avg_jct_s)} "
+            f"on average, of which {long_time(m.avg_wait_s)} was waiting.",
             f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.",
         ]
     sections.append(Section("Figures", grids=[metrics_grid(outcome)], notes=worst))

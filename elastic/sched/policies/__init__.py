@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-from elastic.errors import InputError, suggest
+from elastic.errors import require_known
 from elastic.plugins import users_class
 from elastic.sched.policy import Policy
 
@@ -24,12 +24,9 @@ def load_policy(name: str) -> Policy:
 
 def policy_class(name: str) -> type[Policy]:
     """A built-in policy by name, or a user's as `module:Class` or `path/to/file.py:Class`."""
-    if name in BUILT_IN:
-        module, _, attribute = BUILT_IN[name].partition(":")
-        kind: type[Policy] = getattr(import_module(f"{__name__}.{module}"), attribute)
-        return kind
-    if ":" not in name:
-        raise InputError(
-            f"--policy {name} is unknown. {suggest(name, BUILT_IN)} Give your own as module:Class."
-        )
-    return users_class(name, Policy, "--policy")  # type: ignore[type-abstract]
+    if ":" in name:
+        return users_class(name, Policy, "--policy")  # type: ignore[type-abstract]
+    require_known("--policy", name, BUILT_IN, "Give your own as module:Class.")
+    module, _, attribute = BUILT_IN[name].partition(":")
+    kind: type[Policy] = getattr(import_module(f"{__name__}.{module}"), attribute)
+    return kind

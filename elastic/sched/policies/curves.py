@@ -4,6 +4,7 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import NamedTuple
 
+from elastic.profiles.batching import fewest_nodes
 from elastic.sched.job import Job
 from elastic.sched.scaling import Layouts, Option
 
@@ -54,11 +55,12 @@ def _layouts(least: int, asked: int, most: int, cluster_gpus: int, gpus_per_node
     while gpus < most:
         counts.add(gpus)
         grown = max(gpus + 1, int(gpus * _COUNT_RATIO))
-        gpus = grown if grown < 2 * gpus_per_node else -(-grown // gpus_per_node) * gpus_per_node
-    all_nodes = -(-cluster_gpus // gpus_per_node)
+        whole_nodes = fewest_nodes(grown, gpus_per_node) * gpus_per_node
+        gpus = grown if grown < 2 * gpus_per_node else whole_nodes
+    all_nodes = fewest_nodes(cluster_gpus, gpus_per_node)
     layouts = set()
     for gpus in counts:
-        fewest = -(-gpus // gpus_per_node)
+        fewest = fewest_nodes(gpus, gpus_per_node)
         spreads = fewest, fewest + 1, fewest + 2, 3 * fewest // 2, 2 * fewest, 2 * fewest + 2
         layouts |= {(gpus, min(nodes, gpus, all_nodes)) for nodes in spreads}
     return tuple(sorted(layouts))

@@ -20,6 +20,7 @@ from elastic.tables import Table
 from elastic.tables.headings import plain as plain_name
 from elastic.tables.layout import find_layout, read_rows, refuse_headless
 from elastic.traces.formats import sacct, sacct_json
+from elastic.traces.formats.log import one_reason_each
 
 MAX_FILES = 200_000
 _BENCHMARK = re.compile(rb"max.?rss", re.I)
@@ -145,11 +146,11 @@ def _usable(usage: Usage) -> Usage:
             [bool(key) and last[key] != row for row, key in enumerate(usage.identity)], bool
         ),
     }
-    kept, said = np.ones(len(usage), bool), []
-    for why, rows in reasons.items():
-        if count := int((kept & rows).sum()):
-            said.append(f"Skipped {count:,} of {counted(len(usage), 'task')}: {why}.")
-        kept &= ~rows
+    left_out, kept = one_reason_each(reasons.items(), len(usage))
+    said = [
+        f"Skipped {rows.sum():,} of {counted(len(usage), 'task')}: {why}."
+        for why, rows in left_out.items()
+    ]
     if not kept.any():
         raise InputError(f"{usage.source}: no task has ended. {' '.join(said)}".strip())
     return replace(usage.take(np.flatnonzero(kept)), warnings=(*usage.warnings, *said))

@@ -8,13 +8,14 @@ import numpy as np
 
 from elastic.sizing.usage import Ending
 from elastic.tables import Ints
+from elastic.traces.formats.log import RUNNING_STATES, WAITING_STATES
 
 # SIGKILL, which the kernel sends on running out of memory, as a shell and as Python pass it on.
 MEMORY_KILL_CODES = (137, 247)
 
 _WORDS = {
     Ending.KILLED: r"out.?of.?me|oom|memlimit|exceeded.*mem|mem.*exceeded|^killed",
-    Ending.UNFINISHED: r"^(running|pending|suspended|submitted|queued|new|configuring)",
+    Ending.UNFINISHED: f"^({'|'.join((*WAITING_STATES, *RUNNING_STATES))}|submitted|new)",
     # A job that times out has run for as long as it ever will, so that is not here.
     Ending.CUT_SHORT: r"fail|abort|cancel|error|preempt|requeue|evict|deadline|revoked",
 }

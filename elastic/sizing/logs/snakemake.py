@@ -37,7 +37,7 @@ def headings(chosen: Mapping[str, str]) -> Headings:
 
 def json_rows(source: str, text: str, wanted: Headings) -> Table:
     lines = [(number, line) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
-    records = {number: parse_json(f"{source}, line {number}", line) for number, line in lines}
+    records = {number: parse_json(source, line, number) for number, line in lines}
     if not all(isinstance(record, dict) for record in records.values()):
         raise InputError(f"{source}: a line is not a JSON object. Delete it.")
     header = list({key: None for record in records.values() for key in record})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from elastic.errors import InputError, suggest
+from elastic.errors import require_known
 from elastic.phrases import first_few
 from elastic.sizing.advice import Sizing
 from elastic.sizing.settings import nextflow, slurm, snakemake
@@ -26,8 +26,8 @@ def settings_for(
     sizing: Sizing, scheduler: Scheduler, *, gpu_types: Mapping[float, str] | None = None
 ) -> Settings:
     """`gpu_types` names the kind of GPU, or MIG slice, that each size of GPU memory stands for."""
-    if not (writer := _WRITERS.get(scheduler)):
-        raise InputError(f"--emit {scheduler} is unknown. {suggest(scheduler, _WRITERS)}")
+    require_known("--emit", scheduler, _WRITERS)
+    writer = _WRITERS[scheduler]
     requests, warnings = requests_in(sizing, gpu_types or {}), []
     if misnamed := [request.name for request in requests if not writer.can_name(request.name)]:
         warnings.append(

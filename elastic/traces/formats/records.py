@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from elastic.errors import InputError
+from elastic.profiles.documents import first_fault
 
 
 class Entry(BaseModel):
@@ -20,8 +21,8 @@ def checked(source: str, kind: type[E], entries: Iterable[Any]) -> Iterator[tupl
         try:
             yield number, kind.model_validate(entry)
         except ValidationError as error:
-            first = error.errors()[0]
+            field, problem = first_fault(error)
             raise InputError(
-                f"{source}, job {number}, field {'.'.join(map(str, first['loc'])) or 'all'}: "
-                f"{first['msg']}. Correct it, or export the log again."
+                f"{source}, job {number}, field {field}: {problem}. Correct it, or export the log "
+                "again."
             ) from None

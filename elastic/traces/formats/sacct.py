@@ -14,7 +14,7 @@ from elastic.tables import Table, layout
 from elastic.tables.cells import is_blank, looks_numeric
 from elastic.tables.headings import Headings, plain
 from elastic.traces import options
-from elastic.traces.formats.log import NEVER_STARTED, Log
+from elastic.traces.formats.log import NEVER_STARTED, RUNNING_STATES, WAITING_STATES, Log
 
 # Where a job's GPUs may stand, the best first. The last counts those of one node.
 _GPU_FIELDS = ("gpus", "AllocTRES", "AllocGRES", "ReqTRES", "ReqGRES")
@@ -29,7 +29,6 @@ SPELLINGS = {
 _TELLTALES = {*map(plain, _GPU_FIELDS[1:]), "jobidraw", "elapsedraw"}
 _USUAL = {"jobid", "elapsed", "submit", "state", "ncpus", "alloccpus", "maxrss", "reqmem"}
 _FREE_TEXT = {"jobname", "comment", "admincomment", "submitline", "constraints", "workdir"}
-_ACTIVE = ("RUNNING", "SUSPENDED", "PENDING")
 _STEP = re.compile(r"\d[\d_+]*\.\w[\w+.]*")
 _GPUS = re.compile(r"(?:gres[/:])?gpu(?::([^=]+?))??[=:](\d+)(?:\(.*)?", re.I)
 
@@ -109,7 +108,7 @@ def _mark_unfinished(table: Table) -> None:
     if "state" in table:
         # With --truncate, a running job has the end of the period as its own.
         for row, state in enumerate(table.text("state")):
-            if state.upper() in _ACTIVE:
+            if state.lower() in (*WAITING_STATES, *RUNNING_STATES):
                 ends[row] = ""
     else:
         table.columns["state"] = ["RUNNING" if is_blank(end) else "" for end in ends]
