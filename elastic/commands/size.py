@@ -76,6 +76,10 @@ def size(
         str | None,
         Option(metavar="REGEX", help="The part of a name, or a benchmark's path, to group by."),
     ] = None,
+    kill_codes: Annotated[
+        str | None,
+        Option(metavar="A,B", help="Exit codes that mean a kill for memory, beside 137."),
+    ] = None,
     emit: Annotated[
         Literal["nextflow", "snakemake", "slurm"] | None,
         Option(help="Print the settings, with their retry rule."),
@@ -105,6 +109,7 @@ def size(
         column=options.pairs("--column", column, "OURS=THEIRS"),
         columns=options.field_names(columns),
         category_pattern=category_pattern,
+        kill_codes=options.counts("--kill-codes", kill_codes) or (),
     )
     with terminal.progress_bar("Sizing") as on_progress:
         found = sizing.size(
@@ -121,6 +126,11 @@ def size(
     settings = sizing.settings_for(found, emit, gpu_types=gpu_types) if emit else None
     for warning in (*found.warnings, *(settings.warnings if settings else ())):
         terminal.warn(warning)
+    if category_pattern and emit in ("nextflow", "snakemake"):
+        terminal.warn(f"The settings apply only where a category is a name that {emit} knows.")
+    if as_json or (emit and not out):
+        for assumption in found.assumptions:
+            terminal.tell(assumption, "assumed")
     if report:
         from elastic.report.html import write_sizing_report
 

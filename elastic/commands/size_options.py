@@ -50,7 +50,12 @@ def allowed_sizes(values: list[str] | None) -> tuple[dict[str, list[float]], dic
                 gpu_types[sizes[-1]] = kind
         return sizes
 
-    return _each("--sizes", values, listed), gpu_types
+    given = options.pairs("--sizes", values, "A,B,C or RESOURCE=A,B,C", bare="*")
+    for resource, text in given.items():
+        if ":" in text and resource != "*" and not resource.lower().startswith("gpu"):
+            raise InputError(f"--sizes {resource}={text}: only gpu_memory has types. Drop them.")
+    named = [f"{'gpu_memory' if ':' in text else key}={text}" for key, text in given.items()]
+    return _each("--sizes", named, listed), gpu_types
 
 
 def _each(option: str, values: list[str] | None, read: Callable[[str, str], T]) -> dict[str, T]:
@@ -78,6 +83,6 @@ def _share(option: str, text: str) -> float:
         value = float(text.strip().removesuffix("%"))
     except ValueError:
         raise InputError(f"{option} {text} is not a share. Write it as 10% or 0.1.") from None
-    if "%" not in text and value > 1:
+    if "%" not in text and value >= 1:
         raise InputError(f"{option} {text} could be a percentage or a factor. Write it with a %.")
     return value / 100 if "%" in text else value

@@ -51,7 +51,8 @@ def basis(sizing: Sizing) -> str:
     )
     return (
         f"{scored} Waste is the share of what is held that goes unused. The speed-up is over "
-        "always asking for the maximum, the last retry size, on nodes that this resource fills. "
+        "always asking for the maximum, on nodes that this resource fills. "
+        "A retry in brackets is only for a task larger than any seen. "
         f"{POOLED} is one size for every task. 1 GB is 1,024 MB."
     )
 
@@ -73,6 +74,8 @@ def verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
         f"On {tasks} the waste is {_waste(mine)}, and {percent(mine.retry_rate)} {exceed}. Always "
         f"asking for the maximum wastes {_waste(scores.always_maximum)}."
     )
+    if own[0].resource == "cores" and mine.retries:
+        said.append("That is if too few cores fail a task. Under most schedulers it runs slower.")
     if asked and asked.held:
         said.append(f"The log's own requests wasted {_waste(asked)}")
         if asked.count < mine.count:
@@ -88,7 +91,14 @@ def allocations_grid(sizing: Sizing, allocations: Sequence[Allocation], most: in
     unit = "" if pool.resource == "cores" else f", {pool.unit}"
     return Grid(
         [
-            *("category", "tasks", "killed", f"largest\npeak{unit}", f"first\ntry{unit}"),
+            *(
+                "category",
+                "tasks",
+                "killed",
+                "too\nlarge",
+                f"largest\npeak{unit}",
+                f"first\ntry{unit}",
+            ),
             *(f"retry\nat{unit}", retried, "waste", "held-out\nwaste"),
             *("waste at\nmaximum", "waste as\nrequested", "speed-up"),
         ],
@@ -119,9 +129,10 @@ def _row(sizing: Sizing, a: Allocation) -> list[str]:
         a.category,
         f"{a.count:,}",
         f"{a.killed:,}" if a.killed else "",
+        f"{a.too_large:,}" if a.too_large else "",
         "" if peak is None else amount(round(peak, 2 if peak < 100 else 0)),
         amount(a.first_allocation),
-        ", ".join(map(amount, a.tries[1:] or a.tries)),
+        ", ".join(map(amount, a.tries[1:])) or "".join(f"({amount(s)})" for s in a.fallbacks[:1]),
         percent(scores.recommended.retry_rate) if scores else "",
         _waste(scores.recommended) if scores else "",
         _waste(a.held_out.recommended) if sizing.mode and a.held_out else "",

@@ -1,7 +1,7 @@
 """What each category of a log should ask for."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,9 @@ from elastic.sizing import notes
 from elastic.sizing.allocation import Allocation, allocate
 from elastic.sizing.histogram import Mode
 from elastic.sizing.options import Each, resources_to_size, rules_for
-from elastic.sizing.samples import sample_of
+from elastic.sizing.samples import Sample, sample_of
 from elastic.sizing.usage import POOLED, Usage
-from elastic.tables import Floats, Ints
+from elastic.tables import Ints
 
 MAX_CATEGORIES = 100_000
 _STRAY_LOAD = 0.1
@@ -79,7 +79,7 @@ def size(
     for done, (resource, rule) in enumerate(rules.items()):
         tasks = sample_of(usage, resource, categories.values())
         if resource == "cores" and mode is None:
-            tasks = tasks.with_peak(_less_stray_load(tasks.peak))
+            tasks = _less_stray_load(tasks)
         use_ladder = bool(rule.node and not mode) if ladder is None else ladder
         is_known = ~np.isnan(tasks.peak)
         unread[resource] = ~is_known
@@ -115,6 +115,10 @@ def _rows(usage: Usage) -> dict[str, Ints]:
     return dict(zip(names, np.split(np.argsort(codes, kind="stable"), ends), strict=True))
 
 
-def _less_stray_load(cores: Floats) -> Floats:
+def _less_stray_load(tasks: Sample) -> Sample:
     """A single thread shows as 101% or so, which is no reason to give it a second core."""
-    return np.where((cores > 1) & (cores % 1 <= _STRAY_LOAD), np.floor(cores), cores)
+    seen, at_most = (
+        np.where((cores > 1) & (cores % 1 <= _STRAY_LOAD), np.floor(cores), cores)
+        for cores in (tasks.peak, tasks.peak + tasks.readings.rounding)
+    )
+    return replace(tasks, readings=replace(tasks.readings, peak=seen, rounding=at_most - seen))

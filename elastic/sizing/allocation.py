@@ -43,14 +43,14 @@ class Allocation:
     """For a task that is larger still."""
     count: int
     largest_peak: float | None
-    """Of those that were measured."""
+    """Of those that were measured, or that a retry showed to be over a limit."""
     headroom: float
     killed: int
     """Tries that ran out of memory."""
     assumed_peaks: int
     """Tasks that were killed and never finished."""
     too_large: int
-    """Tasks over the node's or the largest allowed size, which are scored as if they just fit."""
+    """Tasks over the node's or the largest allowed size, which fail at every try."""
     too_few_tasks: bool
     drift: Drift | None
     in_sample: Scores
@@ -72,7 +72,7 @@ class Allocation:
 
     def waste_curve(self) -> tuple[Floats, Floats]:
         """First allocations, and the in-sample `waste_pct` of each, retried at the maximum."""
-        tasks = self._tasks
+        tasks = self._tasks.with_peak(np.minimum(self._tasks.peak, self.maximum))
         steps = np.quantile(tasks.peak, np.linspace(0, 1, _CURVE_STEPS), method="higher")
         even = np.linspace(steps[0], max(steps[-1], self.first_allocation), _CURVE_STEPS)
         # Waste falls at each peak, so the curve needs a point on either side.
@@ -92,11 +92,11 @@ def allocate(
     seed: int,
 ) -> Allocation:
     measured = tasks.peak[~tasks.is_assumed]
-    too_large = int((measured > rule.ceiling).sum())
-    too_large += int((tasks.readings.requested[tasks.is_assumed] >= rule.ceiling).sum())
     drift = drift_in(tasks.peak) if check_drift else None
     requested = as_requested(tasks)
-    tasks = tasks.with_peak(np.minimum(tasks.peak, rule.ceiling))
+    # What is only assumed is taken to fit the largest size, unless it was killed at that.
+    may_fit = tasks.is_assumed & ~(tasks.readings.requested >= rule.ceiling)
+    tasks = tasks.with_peak(np.where(may_fit, np.minimum(tasks.peak, rule.ceiling), tasks.peak))
     if len(tasks) < _FEWEST_TO_GAMBLE and not rule.mode and resource != "cores":
         rule = replace(rule, max_retry_rate=0)
 
@@ -108,11 +108,11 @@ def allocate(
         if len(tasks) >= FEW_TASKS and lesson.mode == "waste" and resource != "cores":
             for most in range(3, MOST_TRIES + 1):
                 longer, rungs = trial.runs(most), lesson.tries(most)
-                if len(rungs) > 2 and longer.clearly_beats(best, tasks):
-                    best, ladder = longer, Ladder(rungs, longer.score(tasks))
+                if len(rungs) > 2 and longer.clearly_beats(best):
+                    best, ladder = longer, Ladder(rungs, longer.score())
         if ladder and use_ladder:
             chosen, tries = best, ladder.tries
-        held_out = Scores(chosen.score(tasks), trial.runs(1).score(tasks), requested)
+        held_out = Scores(chosen.score(), trial.runs(1).score(), requested)
 
     sizes = [lesson.maximum]
     while len(sizes) <= _FALLBACKS and (size := rule.beyond(sizes[-1])):
@@ -130,12 +130,12 @@ def allocate(
         headroom=lesson.headroom,
         killed=int(tasks.readings.lost_tries.sum()),
         assumed_peaks=int(tasks.is_assumed.sum()),
-        too_large=too_large,
+        too_large=int((tasks.peak > rule.ceiling).sum()),
         too_few_tasks=len(tasks) < FEW_TASKS,
         drift=drift,
         in_sample=Scores(
-            runs(tasks, tries, rule).score(tasks),
-            runs(tasks, lesson.tries(1), rule).score(tasks),
+            runs(tasks, tries, rule).score(),
+            runs(tasks, lesson.tries(1), rule).score(),
             requested,
         ),
         held_out=held_out,

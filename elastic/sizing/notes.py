@@ -31,14 +31,9 @@ def assumptions(
         yield "A task that outgrows the maximum goes on to twice that, or the next allowed size."
     if assumed := sum(a.assumed_peaks for a in allocations if a.category == POOLED):
         yield (
-            f"For the {counted(assumed, 'task')} killed for memory and not rerun, the peak is "
-            f"{KILLED_NEEDS:g} times the limit, and at least the largest in the category. Where "
-            "the log has no limit, the limit is that largest peak."
-        )
-    if cut := int((usage.ending == Ending.CUT_SHORT).sum()):
-        yield (
-            f"Of the {counted(cut, 'task')} that failed otherwise or got cancelled, only those "
-            "over their category's median count."
+            f"For the {counted(assumed, 'task')} killed for memory with no retry in the log, the "
+            f"peak is {KILLED_NEEDS:g} times the limit, and at least the largest in the category. "
+            "Where the log has no limit, the limit is that largest peak."
         )
     if "cores" in rules:
         yield (
@@ -94,8 +89,8 @@ def warnings(
         )
     if unsure := names(lambda a: a.assumed_peaks):
         yield (
-            f"Tasks of {first_few(unsure)} were killed for memory and not rerun, so their need is "
-            "assumed. Size again once they have finished."
+            f"Tasks of {first_few(unsure)} were killed for memory, so their need is assumed. "
+            "Once they have finished, size again from a newer log, or with --last N."
         )
     for resource, rule in rules.items():
         pool = next((a for a in allocations if a.resource == resource), None)
@@ -104,7 +99,7 @@ def warnings(
             yield (
                 f"For {counted(pool.too_large, 'task')} of {first_few(large)}, "
                 f"{resource} is over the largest size, {rule.ceiling:,g} {pool.unit}. Such tasks "
-                "cannot finish, but are scored as if they just fit. Raise --max or --sizes."
+                "cannot finish, and all that they hold is waste. Raise --max or --sizes."
             )
         low_mb, high_mb = _PLAUSIBLE_MB.get(resource, (0, np.inf))
         if pool and pool.largest_peak and not low_mb <= pool.largest_peak <= high_mb:
@@ -121,6 +116,12 @@ def warnings(
 
 def _left_out(usage: Usage, unread: Mapping[str, Bools]) -> Iterator[str]:
     finished = usage.ending == Ending.FINISHED
+    if cut := int((usage.ending == Ending.CUT_SHORT).sum()):
+        yield (
+            f"Failed or cancelled, with no sign of a kill for memory: {cut:,} of "
+            f"{counted(len(usage), 'task')}. Only their peaks over the median count. If an exit "
+            "code means such a kill on your cluster, give it with --kill-codes."
+        )
     for resource, rows in unread.items():
         # Most of a log's tasks may well use no GPU.
         if resource != "gpu_memory" and (count := int((rows & finished).sum())):

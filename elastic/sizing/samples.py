@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from elastic.sizing.usage import Ending, Readings, Usage
+from elastic.sizing.usage import KILLS, Ending, Readings, Usage
 from elastic.tables import Bools, Floats, Ints
 
 KILLED_NEEDS = 2.0
@@ -40,7 +40,7 @@ def sample_of(usage: Usage, resource: str, categories: Iterable[Ints]) -> Sample
     if resource == "gpu_memory":
         peak[peak == 0] = np.nan  # the task used no GPU
     finished = usage.ending == Ending.FINISHED
-    killed = (usage.ending == Ending.KILLED) & (resource == "memory")
+    killed = usage.ending == KILLS.get(resource, -1)
     peak[np.isnan(time_s) & ~killed] = np.nan
     log_largest = _largest(peak)
 
@@ -52,8 +52,8 @@ def sample_of(usage: Usage, resource: str, categories: Iterable[Ints]) -> Sample
         if len(whole):
             # A floor is kept only where it can raise the advice.
             peak[cut[peak[cut] <= np.median(peak[whole])]] = np.nan
-        largest = np.nan_to_num(_largest(peak[rows]), nan=log_largest)
         # With no limit in the log, the limit held all that did finish.
+        largest = _largest(peak[whole]) if len(whole) else log_largest
         limit = np.where(np.isnan(readings.requested[lost]), largest, readings.requested[lost])
         needed = KILLED_NEEDS * np.fmax(limit, peak[lost])
         peak[lost] = np.fmax(needed, _largest(peak[whole]))

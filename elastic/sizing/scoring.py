@@ -51,37 +51,44 @@ class Scores:
 
 @dataclass(frozen=True)
 class Runs:
-    """For each task, what its tries held, and whether there were several."""
+    """For each task: what its tries held, what it used of that, and whether its first failed."""
 
     held: Floats
+    used: Floats
     retried: Floats
 
-    def score(self, tasks: Sample) -> Score:
-        usage = tasks.peak * tasks.time_s
-        waste = float((self.held - usage).sum())
-        return Score(len(tasks), int(self.retried.sum()), waste, float(usage.sum()))
+    def score(self) -> Score:
+        waste = float((self.held - self.used).sum())
+        return Score(len(self.held), int(self.retried.sum()), waste, float(self.used.sum()))
 
-    def clearly_beats(self, other: "Runs", tasks: Sample) -> bool:
+    def clearly_beats(self, other: "Runs") -> bool:
         """By a share of the waste worth having, and by two standard errors, task for task."""
         gains = other.held - self.held
         noise = 2 * gains.std() * np.sqrt(len(gains))
-        return bool(gains.sum() > max(noise, _LEAST_LADDER_GAIN * other.score(tasks).waste))
+        return bool(gains.sum() > max(noise, _LEAST_LADDER_GAIN * other.score().waste))
 
 
 def runs(tasks: Sample, tries: Sequence[float], rule: Rule) -> Runs:
-    """A task too large for all the tries goes on as the rule says, and pays for that too."""
+    """A task too large for all the tries goes on as the rule says, and pays for that too.
+
+    If it is too large for any size, all that it held is waste.
+    """
     sizes, largest = list(tries), tasks.peak.max()
     while sizes[-1] < largest and (size := rule.beyond(sizes[-1])):
         sizes.append(size)
     failures = np.searchsorted(sizes, tasks.peak)
-    return Runs(np.cumsum(sizes)[failures] * tasks.time_s, (failures > 0).astype(float))
+    held = np.cumsum(sizes).take(failures, mode="clip") * tasks.time_s
+    used = np.where(failures < len(sizes), tasks.peak * tasks.time_s, 0)
+    return Runs(held, used, (failures > 0).astype(float))
 
 
 class HeldOut:
     """Cross-validation: each task runs at sizes that were learned without it."""
 
     def __init__(self, tasks: Sample, rule: Rule, seed: int) -> None:
-        fold = np.random.default_rng(seed).permutation(len(tasks)) % FOLDS
+        # Dealt by rank, so that the order of a log's rows does not matter.
+        fold, ranked = np.empty(len(tasks), int), np.lexsort((tasks.time_s, tasks.peak))
+        fold[ranked] = np.random.default_rng(seed).permutation(len(tasks)) % FOLDS
         self._tasks, self._rule = tasks, rule
         self._folds: list[tuple[np.ndarray, Sample, Lesson]] = [
             (fold == at, tasks[fold == at], rule.learn(tasks[fold != at]))
@@ -90,11 +97,11 @@ class HeldOut:
 
     def runs(self, most_tries: int) -> Runs:
         """One try is always asking for the maximum."""
-        held, retried = np.zeros((2, len(self._tasks)))
+        held, used, retried = np.zeros((3, len(self._tasks)))
         for rows, tasks, lesson in self._folds:
             part = runs(tasks, lesson.tries(most_tries), self._rule)
-            held[rows], retried[rows] = part.held, part.retried
-        return Runs(held, retried)
+            held[rows], used[rows], retried[rows] = part.held, part.used, part.retried
+        return Runs(held, used, retried)
 
 
 def as_requested(tasks: Sample) -> Score | None:
@@ -104,7 +111,7 @@ def as_requested(tasks: Sample) -> Score | None:
         return None
     logged = tasks.readings
     held = np.maximum(logged.requested, tasks.peak) * tasks.time_s + logged.lost
-    return Runs(held, np.minimum(logged.lost_tries, 1)).score(tasks)
+    return Runs(held, tasks.peak * tasks.time_s, np.minimum(logged.lost_tries, 1)).score()
 
 
 def total(parts: Sequence[Scores]) -> Scores:

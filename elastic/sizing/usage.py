@@ -21,6 +21,11 @@ class Ending(IntEnum):
     """It failed otherwise, or was cancelled."""
     UNFINISHED = 3
     """Pending or running."""
+    KILLED_ON_GPU = 4
+    """For GPU memory."""
+
+
+KILLS = {"memory": Ending.KILLED, "gpu_memory": Ending.KILLED_ON_GPU}
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class Readings:
     peak: Floats
     requested: Floats
     rounding: Floats
-    """By how much the log's rounding may understate the peak."""
+    """By how much the log's rounding, or its sampling, may understate the peak."""
     lost: Floats
     """Request × seconds, over the task's earlier tries that ran out of this resource."""
     lost_tries: Floats

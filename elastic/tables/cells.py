@@ -64,7 +64,7 @@ def _parse_number(row: int, cell: str, file_mark: Callable[[], str | None]) -> f
     }
     values = set(readings.values())
     if not values:
-        raise CellError(row, "is not a number. Write it with no unit, or leave it out.")
+        raise CellError(row, "is not a number. Convert it to the column's unit, or leave it out.")
     if len(values) == 1:
         return values.pop()
     if (mark := file_mark()) is None:

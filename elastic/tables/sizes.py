@@ -13,7 +13,7 @@ BYTE_MB = 2.0**-20
 UNIT_MB = {"b": BYTE_MB, "byte": BYTE_MB, "bytes": BYTE_MB} | {
     prefix + ending: 1024.0**power
     for power, prefix in enumerate("kmgtp", -1)
-    for ending in ("", "b", "ib")
+    for ending in ("", "b", "i", "ib")
 }
 _WITH_UNIT = re.compile(rf"(.*\d)\s*({'|'.join(UNIT_MB)})", re.I)
 
@@ -34,4 +34,7 @@ def parse_sizes_mb(
     with suppress(CellError):
         return parse_numbers(cells) * unit_mb
     numbers, units = zip(*map(split_unit, cells), strict=True)
+    for row, number in enumerate(numbers):
+        if number[-1:].isalpha() and number[:1].isdigit():
+            raise CellError(row, "has an unknown unit. Use B, KB, MB, GB or TB.")
     return parse_numbers(numbers) * np.fromiter((unit or unit_mb for unit in units), np.float64)

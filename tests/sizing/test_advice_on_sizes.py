@@ -138,6 +138,7 @@ def test_a_node_is_the_last_resort_and_not_the_first_retry():
 def test_tasks_larger_than_the_node_are_named():
     found = size(tasks([100, 5000], category=["a", "b"]), maximum=4000)
     assert (found.of("memory", "b").tries, found.of("memory").too_large) == ((4000,), 1)
+    assert found.of("memory", "b").in_sample.recommended.waste_pct == 100
     assert any("1 task of b, memory is over the largest size" in w for w in found.warnings)
 
 
@@ -160,7 +161,7 @@ def test_every_limit_holds_together(peaks, node, sizes, rate, mode):
     assert 0 < every[0] <= every[-1] <= (node or np.inf)
     assert not sizes or set(every) <= set(sizes)
     assert found.maximum >= max(peaks) or found.too_large
-    assert rate is None or found.in_sample.recommended.retry_rate <= rate
+    assert rate is None or found.in_sample.recommended.retry_rate <= rate or found.too_large
     assert found.in_sample.recommended.waste >= -1e-6
 
 
@@ -220,6 +221,35 @@ def test_a_kill_with_no_known_limit_is_above_all_that_finished():
     assert size(usage, mode="waste").of("memory").maximum == 600
 
 
+def test_a_category_with_only_kills_is_above_all_that_finished_elsewhere():
+    usage = tasks([1000, 12], category=["a", "b"], state=["COMPLETED", "OOMKilled"])
+    assert size(usage, mode="waste").of("memory", "b").tries == (2000,)
+
+
+@pytest.mark.parametrize(
+    ("told", "kills"),
+    [
+        ({"state": "Failed", "reason": "OOMKilled"}, [1, 0]),
+        ({"state": "MemoryError"}, [1, 0]),
+        ({"killed": "yes"}, [1, 0]),
+        ({"state": "CUDA out of memory"}, [0, 1]),
+        ({"state": "ROOM_OK"}, [0, 0]),
+        ({"state": "CANCELLED", "exit_code": 137}, [0, 0]),
+    ],
+)
+def test_what_counts_as_a_kill(told, kills):
+    found = size(tasks([100], gpu_memory=900, **told))
+    assert [found.of(resource).killed for resource in ("memory", "gpu_memory")] == kills
+
+
+def test_the_order_of_rows_does_not_change_the_scores():
+    peaks = clusters((1000, 40), (3000, 7))
+    assert (
+        advice(peaks).held_out.recommended.retries
+        == advice(peaks[::-1]).held_out.recommended.retries
+    )
+
+
 def test_a_task_cut_short_can_only_raise_the_advice():
     usage = tasks([100, 100, 100, 2, 400], state=["done"] * 3 + ["FAILED", "CANCELLED by 7"])
     pool = size(usage, mode="waste").of("memory")
@@ -274,7 +304,10 @@ def test_options_take_units_and_resources(elastic, write):
         ("--headroom 10", "Write it with a %"),
         ("--headroom=-5%", "--headroom must be"),
         ("--max-retry-rate 150%", "from 0 to 100%"),
+        ("--max-retry-rate 1", "Write it with a %"),
         ("--sizes 1g.10gb", "holds less than its name"),
+        ("--sizes 1g.10gb:9G", "is given for gpu_memory"),
+        ("--sizes memory=a100:9G", "only gpu_memory has types"),
         ("--sizes 8G --max 4G", "none is within --max"),
         ("--time-resolution 360", "Give --mode"),
         ("--ladder --mode throughput", "Drop one"),

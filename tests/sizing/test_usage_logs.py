@@ -25,7 +25,7 @@ def peaks(path, resource="memory", **told):
         "category,memory,wall_time\na,1536,90\na,512,30\n",
         "Usage in May\n\nCategory;Memory (GB);Wall Time (min)\r\na;1,5;1,5\r\n;;\r\na;0,5;0,5\r\n",
         "process\tpeak_rss_bytes\tduration\na\t1610612736\t1m 30s\na\t536870912\t0:00:30\n",
-        'rule,mem,elapsed_ms\na,1.5 GiB,90000\na,"524,288.0K",30000\n',
+        'rule,mem,elapsed_ms\na,1.5Gi,90000\na,"524,288.0K",30000\n',
     ],
 )
 def test_a_table_as_users_save_it(write, text):
@@ -38,6 +38,7 @@ def test_a_table_as_users_save_it(write, text):
     [
         ("memory,wall_time\n5,1\n-5,1\n", ["line 3, column memory", "negative"]),
         ("memory,wall_time\nlots,1\n", ["line 2, column memory", "not a number"]),
+        ("memory,wall_time\n2 gigs,1\n", ["unknown unit"]),
         ("memory,wall_time\ninf,1\n", ["too large"]),
         ("memory,wall_time\n", ["no rows"]),
         ("memory,secs\n5,1\n", ["--column wall_time=NAME"]),
@@ -51,6 +52,13 @@ def test_a_table_as_users_save_it(write, text):
 )
 def test_bad_logs(elastic, write, text, phrases):
     assert elastic("size", write("log.csv", text)).refused("log.csv", *phrases)
+
+
+def test_beside_a_sure_peak_a_plain_amount_is_the_request(write):
+    log = write("log.csv", "process,memory,peak_rss,cpus,cpu_time,duration\nA,8 GB,1 GB,16,90,1m\n")
+    assert (peaks(log), peaks(log, "cores")) == ([1024], [1.5])
+    assert pooled(log).in_sample.requested.waste == 7168 * 60
+    assert peaks(log, column={"memory": "memory"}) == [8192]
 
 
 def test_columns_can_be_named_and_categories_merged(elastic, write):
@@ -117,6 +125,14 @@ def test_a_nextflow_retry_is_the_same_task(write):
     assert found.in_sample.requested.waste == lost + 60 * (924 + 4096 - 2049)
 
 
+def test_an_exit_code_that_may_be_a_kill_is_the_users_to_say(elastic, write):
+    text = "name|status|exit|memory|peak_rss|duration\nA (1)|FAILED|140|4 GB|-|9s\n"
+    trace = write("trace.txt", tabbed(text + "A (2)|COMPLETED|0|4 GB|1 GB|9s\n"))
+    assert "--kill-codes" in elastic("size", trace).err
+    rows = elastic("size", trace, "--kill-codes", "140", "--mode", "fixed", "--json").json
+    assert (rows[1]["category"], rows[1]["maximum"]) == ("A", 8192)
+
+
 def test_a_kill_is_not_explained_by_another_task_of_its_name(write):
     text = "name|status|exit|realtime|peak_rss\nA|FAILED|137|9s|-\n" + "A|COMPLETED|0|9s|9 MB\n" * 2
     assert peaks(write("trace.txt", tabbed(text))) == [18, 9, 9]
@@ -160,6 +176,11 @@ def test_each_way_that_slurm_kills_for_memory(write, job, step, rss):
     )
     text += "2|COMPLETED|0:0|01:00|1G|\n2.0|COMPLETED|0:0|01:00||9M\n"
     assert peaks(write("sacct.txt", text)) == pytest.approx([2048, 9], abs=2)
+
+
+def test_the_fullest_node_sets_a_jobs_memory(write):
+    text = "JobID|Elapsed|NNodes|NTasks|AllocCPUS|MaxRSS\n1|01:00|2||4|\n1.batch|01:00|1|1|3|1M\n"
+    assert peaks(write("sacct.txt", text + "1.0|01:00|2|4|4|100M\n")) == [300]
 
 
 def test_a_requeued_job_keeps_each_runs_steps(write):
@@ -212,6 +233,12 @@ def test_a_folder_of_snakemake_benchmarks(write):
     assert found.of("cores", "align").largest_peak == 2
     assert "Passed over 1 file with no benchmark: notes.md." in found.warnings
     assert "There is no reading of memory for 1 of 6 tasks." in found.warnings
+
+
+def test_cpu_time_after_snakemakes_last_sample_is_allowed_for(write):
+    # Four busy threads for 44 s, of which it saw 15.5.
+    write("bench/a.tsv", tabbed("s|max_rss|cpu_time\n44|100|62\n"))
+    assert size(read_usage("bench")).of("cores").tries == (4,)
 
 
 def test_a_rule_elsewhere_in_the_path(write):

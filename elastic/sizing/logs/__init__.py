@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
@@ -15,7 +15,7 @@ from elastic.errors import InputError
 from elastic.files import StrPath, is_json, open_text, parse_json, shown, top_of
 from elastic.phrases import counted, first_few
 from elastic.sizing.logs import nextflow, plain, slurm, snakemake
-from elastic.sizing.usage import POOLED, Ending, Usage, joined
+from elastic.sizing.usage import KILLS, POOLED, Ending, Usage, joined
 from elastic.tables import Table
 from elastic.tables.headings import plain as plain_name
 from elastic.tables.layout import find_layout, read_rows, refuse_headless
@@ -31,17 +31,19 @@ def read_usage(
     column: Mapping[str, str] | None = None,
     columns: Sequence[str] | None = None,
     category_pattern: str | None = None,
+    kill_codes: Collection[int] = (),
 ) -> Usage:
     """The tasks of these logs, or folders of Snakemake's benchmarks. Give the oldest first.
 
     `column` maps our name for a column to the log's, and `columns` names the fields of a log with
     no header. With a `category_pattern`, a category is what that regular expression's group, or
-    else the whole of it, finds in the task's own category or its benchmark's path.
+    else the whole of it, finds in the task's own category or its benchmark's path. `kill_codes`
+    are exit codes that mean a kill for memory on your cluster, beside 137.
     """
     if not paths:
         raise InputError("Name at least one log.")
     pattern = None if category_pattern is None else _compiled(category_pattern)
-    reader = _Reader(column or {}, columns, keep_paths=pattern is not None)
+    reader = _Reader(column or {}, columns, kill_codes, keep_paths=pattern is not None)
     given = list(dict.fromkeys(map(Path, paths)))
     parts = [reader.folder(p) if p.is_dir() else reader.file(p, PurePath(p.name)) for p in given]
     usage = _usable(joined(first_few([shown(path) for path in given], 2), parts))
@@ -57,6 +59,7 @@ def usage_from_columns(**columns: Iterable[object]) -> Usage:
 class _Reader:
     column: Mapping[str, str]
     columns: Sequence[str] | None
+    kill_codes: Collection[int]
     keep_paths: bool
 
     def folder(self, root: Path) -> Usage:
@@ -96,14 +99,18 @@ class _Reader:
                 return snakemake.usage_in(table, name, keep_path=self.keep_paths)
             if nextflow.recognises(found.header):
                 headings = nextflow.headings(self.column)
-                return nextflow.usage_in(read_rows(source, stream, found, headings))
+                return nextflow.usage_in(
+                    read_rows(source, stream, found, headings), self.kill_codes
+                )
             if slurm.recognises(found.header):
                 headings = slurm.headings(self.column)
-                return slurm.usage_in(sacct.read_rows(source, stream, found, headings))
+                rows = sacct.read_rows(source, stream, found, headings)
+                return slurm.usage_in(rows, self.kill_codes)
             headings = plain.headings(self.column)
             if len(headings.locate(source, found.header)) < 2 and not self.columns:
                 refuse_headless(source, stream)
-            return plain.usage_in(read_rows(source, stream, found, headings))
+            table = read_rows(source, stream, found, headings)
+            return plain.usage_in(table, self.column, self.kill_codes)
 
     def _json(self, source: str, top: str, stream: TextIO, name: PurePath) -> Usage:
         if '"max_rss"' in top:
@@ -116,7 +123,8 @@ class _Reader:
                 "Save it as CSV, with at least category, memory and wall_time."
             )
         headings = slurm.headings(self.column)
-        return slurm.usage_in(sacct_json.read_rows(source, content, headings, steps=True))
+        rows = sacct_json.read_rows(source, content, headings, steps=True)
+        return slurm.usage_in(rows, self.kill_codes)
 
     @cached_property
     def _known(self) -> set[str]:
@@ -141,7 +149,7 @@ def _usable(usage: Usage) -> Usage:
     last = {key: row for row, key in enumerate(usage.identity)}
     reasons = {
         "pending, running or never started": usage.ending == Ending.UNFINISHED,
-        "no duration": np.isnan(usage.time_s) & (usage.ending != Ending.KILLED),
+        "no duration": np.isnan(usage.time_s) & ~np.isin(usage.ending, [*KILLS.values()]),
         "listed twice": np.array(
             [bool(key) and last[key] != row for row, key in enumerate(usage.identity)], bool
         ),

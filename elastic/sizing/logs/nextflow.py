@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -30,15 +30,17 @@ _FIELDS = "Add {} to trace.fields, and run the pipeline again."
 
 def recognises(header: Sequence[str]) -> bool:
     names = set(map(plain, header))
-    is_timed = "realtime" in names or ("duration" in names and names & {"hash", "nativeid"})
-    return bool(is_timed and names & {"peakrss", "rss", "cpu", "hash", "nativeid"})
+    is_its_own = names & {"hash", "nativeid"} or {"name", "status", "exit", "peakrss"} <= names
+    if "realtime" in names:
+        return bool(is_its_own or names & {"peakrss", "rss", "cpu"})
+    return bool(is_its_own and "duration" in names)
 
 
 def headings(chosen: Mapping[str, str]) -> Headings:
     return Headings(SPELLINGS, chosen)
 
 
-def usage_in(table: Table) -> Usage:
+def usage_in(table: Table, kill_codes: Collection[int]) -> Usage:
     table.require("wall_time")
     table = table.dashes_as_blanks()
     loads = table.derived("%cpu", "%cpu", [cell.rstrip("% ") for cell in table.text("%cpu")])
@@ -51,7 +53,7 @@ def usage_in(table: Table) -> Usage:
         table.source,
         categories,
         table.durations_s("wall_time", 1e-3),
-        endings(table.text("status"), table.text("exit")),
+        endings(table.text("status"), table.text("exit"), kill_codes),
         {
             "memory": replace(memory, rounding=_rounding_mb(table.text("peak_rss"))),
             "cores": Readings.of(

@@ -1,42 +1,44 @@
 """A table with a row a task: `category,cores,memory,disk,cpu_time,wall_time`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from elastic.errors import InputError
 from elastic.sizing.logs.endings import endings
-from elastic.sizing.usage import RESOURCES, UNITS, Ending, Readings, Usage, mean_load
+from elastic.sizing.usage import KILLS, RESOURCES, UNITS, Ending, Readings, Usage, mean_load
 from elastic.tables import Floats, Table
 from elastic.tables.headings import Headings, listed, unit_in
 from elastic.tables.sizes import UNIT_MB
 from elastic.tables.times import UNIT_S
 
-_PEAKS = {
-    "memory": ("mem", "peak_memory", "max_memory", "peak_mem", "peak_rss", "max_rss", "rss"),
-    "cores": ("peak_cores", "cpus", "cpu"),
-    "disk": ("peak_disk", "max_disk"),
-    "gpu_memory": ("gpu_mem", "peak_gpu_memory", "max_gpu_memory", "vram"),
-}
+# For each resource: names that could be what a task used or what it was given, and sure peaks.
+_AMOUNTS = {"memory": ("mem",), "cores": (), "disk": (), "gpu_memory": ("gpu_mem", "vram")}
+_PEAKS = ("peak_{}", "max_{}", "{}_peak", "{}_used")
+_REQUESTS = ("requested_{}", "{}_requested", "{}_request", "req_{}", "{}_limit")
+
+
+def _spelled(forms: tuple[str, ...], resource: str) -> tuple[str, ...]:
+    return tuple(form.format(name) for name in (resource, *_AMOUNTS[resource]) for form in forms)
+
+
 SPELLINGS = {
-    "category": ("process", "rule", "task_type", "job_name", "kind", "type"),
-    **_PEAKS,
+    "category": ("process", "rule", "task_type", "job_name", "kind", "type", "name"),
+    **_AMOUNTS,
+    **{f"peak_{resource}": _spelled(_PEAKS, resource) for resource in RESOURCES},
+    **{f"requested_{resource}": _spelled(_REQUESTS, resource) for resource in RESOURCES},
+    "peak_memory": (*_spelled(_PEAKS, "memory"), "peak_rss", "max_rss", "rss"),
+    "cpus": ("cpu",),
     "wall_time": ("duration", "run_time", "elapsed", "time"),
     "cpu_time": (),
-    **{
-        f"requested_{ours}": tuple(
-            spelling.format(name)
-            for name in (ours, others[0])
-            for spelling in ("requested_{}", "{}_requested", "{}_request", "req_{}", "{}_limit")
-        )
-        for ours, others in _PEAKS.items()
-    },
     "state": ("status", "exit_type"),
+    "reason": (),
     "exit_code": ("exit", "exit_status"),
     "killed": ("oom", "oom_killed", "out_of_memory"),
 }
-_SIZES = [name for name in SPELLINGS if UNITS.get(name.removeprefix("requested_")) == "MB"]
+_SIZES = [name for name in SPELLINGS if name.endswith(("memory", "disk"))]
 _UNITS = dict.fromkeys(_SIZES, UNIT_MB) | dict.fromkeys(("wall_time", "cpu_time"), UNIT_S)
+_NO_CATEGORY = "No column is known as the category. To name one, give --column category=NAME."
 _YES, _NO = {"1", "1.0", "true", "yes", "y"}, {"", "0", "0.0", "false", "no", "n"}
 
 
@@ -44,21 +46,34 @@ def headings(chosen: Mapping[str, str]) -> Headings:
     return Headings(SPELLINGS, chosen, _UNITS)
 
 
-def usage_in(table: Table) -> Usage:
-    if not any(column in table for column in (*RESOURCES, "cpu_time")):
+def usage_in(table: Table, chosen: Collection[str] = (), kill_codes: Collection[int] = ()) -> Usage:
+    """`chosen` are the columns that the user named, which are never second-guessed."""
+    columns = {r: pair for r in RESOURCES if (pair := _used_and_asked(table, r, chosen))}
+    if not columns:
         raise InputError(
             f"{table.source}: no column memory, cores, disk or gpu_memory. The header has: "
             f"{listed(table.header)}. Name one with --column memory=NAME."
         )
     table.require("wall_time", fix="Name it with --column wall_time=NAME.")
-    time_s = _time_s(table, "wall_time")
-    peaks = {name: _amounts(table, name, name) for name in RESOURCES if name in table}
-    notes = {}
-    if "cores" not in table and "cpu_time" in table:
-        peaks["cores"] = mean_load(_time_s(table, "cpu_time"), time_s)
-        notes["cores"] = "Cores are cpu_time over wall_time, so a mean and not a peak."
+    time_s, readings, notes = _time_s(table, "wall_time"), {}, dict[str, str]()
+    for resource, (used, asked) in columns.items():
+        said = []
+        if used == "cpu_time":
+            peak = mean_load(_time_s(table, used), time_s)
+            said.append("Cores are cpu_time over wall_time, so a mean and not a peak.")
+        else:
+            peak = _amounts(table, used, resource)
+        if not asked.startswith("requested"):
+            said.append(
+                f"Beside {table.labels[used]}, the column {table.labels[asked]} is taken for the "
+                f"request. If it is the peak, give --column {resource}={table.labels[asked]}."
+            )
+        readings[resource] = Readings.of(peak, _amounts(table, asked, resource))
+        notes |= {resource: " ".join(said)} if said else {}
 
-    ending = endings(table.text("state"), table.text("exit_code"))
+    ending = endings(table.text("state"), table.text("exit_code"), kill_codes)
+    reason = endings(table.text("reason"), [""] * len(table), ())
+    ending = np.where(np.isin(reason, [*KILLS.values()]), reason, ending)
     if "killed" in table:
         flags = np.array([cell.lower() for cell in table.text("killed")], object)
         table.reject(~np.isin(flags, [*_YES, *_NO]), "killed", "is not yes or no. Correct it.")
@@ -68,12 +83,25 @@ def usage_in(table: Table) -> Usage:
         table.text("category"),
         time_s,
         ending,
-        {r: Readings.of(peak, _amounts(table, f"requested_{r}", r)) for r, peak in peaks.items()},
+        readings,
         identity=[""] * len(table),
         notes=notes,
         fixes={r: f"Add a column {r}, or name one with --column {r}=NAME." for r in RESOURCES},
+        assumptions=(_NO_CATEGORY,) * ("category" not in table),
         warnings=table.warnings,
     )
+
+
+def _used_and_asked(table: Table, resource: str, chosen: Collection[str]) -> tuple[str, str] | None:
+    """The two columns. Beside a surer one, a plain `memory` or `cpus` is what a task was given."""
+    peak, asked = f"peak_{resource}", f"requested_{resource}"
+    order = [peak, resource, *(["cpu_time", "cpus"] if resource == "cores" else [])]
+    present = [column for column in order if column in table]
+    if resource in chosen or not present:
+        return (resource, asked) if present else None
+    given = [column for column in present[1:] if column != "cpu_time"]
+    is_sure = present[0] != resource
+    return present[0], given[0] if is_sure and given and asked not in table else asked
 
 
 def _time_s(table: Table, column: str) -> Floats:

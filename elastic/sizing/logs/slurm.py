@@ -1,7 +1,7 @@
 """The rows of `sacct`, where a job's own row has its request, and its steps have what it used."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +23,10 @@ SPELLINGS = {
     **dict.fromkeys(("MaxRSS", "MaxDiskWrite", "TRESUsageInMax", "TRESUsageInTot"), ()),
 }
 _FIELDS = "Export {} too, and without --allocations, since only steps have it."
+_ONE_TASK = (
+    "MaxRSS is one task's, and the log has no NTasks, so a node is taken to run one task. If "
+    "jobs run more, export NTasks, NNodes and AllocCPUS too."
+)
 # Old releases flag a request for each CPU with the top bit, and some print that bit as well.
 _PER_CPU_FLAG_MB = 2**31
 
@@ -35,7 +39,7 @@ def headings(chosen: Mapping[str, str]) -> Headings:
     return Headings(SPELLINGS, chosen)
 
 
-def usage_in(rows: Table) -> Usage:
+def usage_in(rows: Table, kill_codes: Collection[int]) -> Usage:
     rows.require("JobID", "Elapsed", fix="Add it to sacct's --format.")
     ids = rows.text("JobID")
     is_job, owner = _owners(ids)
@@ -52,14 +56,18 @@ def usage_in(rows: Table) -> Usage:
     # The extern step has a task on each node that does no work, and a job's row may count those.
     is_idle = np.array([i.endswith(".extern") for i in ids]) | (np.isnan(rss_mb) & is_job)
     row_tasks = np.where(is_idle, 1, _count(rows, "NTasks", default=1))
-    nodes, tasks_a_node = row_nodes[is_job], np.ceil(row_tasks / row_nodes)
+    row_cpus = _count(rows, "AllocCPUS", "cpu", default=np.nan)
+    nodes, cpus = row_nodes[is_job], row_cpus[is_job]
     tasks = np.maximum(most(row_tasks), nodes)
+    # Slurm may fill the first node and leave little to the rest. The batch step has its CPUs.
+    first_share = most(np.where([i.endswith(".batch") for i in ids], row_cpus, np.nan)) / cpus
+    share = np.minimum(np.fmax(1 / row_nodes, first_share[owner]), 1)
+    tasks_a_node = np.ceil(np.round(row_tasks * share, 6))
 
     # MaxRSS is one task's. A step's total, where the log has it, is closer than a multiple.
     total_mb = _tres_mb(rows, "TRESUsageInTot", "mem")
     shared_mb = np.fmax(rss_mb, total_mb / row_tasks * tasks_a_node)
     memory_mb = if_sampled(most(np.where(np.isnan(total_mb), rss_mb * tasks_a_node, shared_mb)))
-    cpus = _count(jobs, "AllocCPUS", "cpu", default=np.nan)
     requested_mb = _requested_mb(jobs, cpus, nodes)
 
     time_s, cpu_s = jobs.durations_s("Elapsed", 1.0), rows.durations_s("TotalCPU", 1.0)
@@ -67,8 +75,8 @@ def usage_in(rows: Table) -> Usage:
     cpu_s = if_sampled(np.fmax(cpu_s[is_job], steps_cpu_s))
     written_mb = rows.sizes_mb("MaxDiskWrite", BYTE_MB) * tasks_a_node
 
-    ending = endings(jobs.text("State"), jobs.text("ExitCode"))
-    step_killed = endings(rows.text("State"), [""] * len(rows)) == Ending.KILLED
+    ending = endings(jobs.text("State"), jobs.text("ExitCode"), kill_codes)
+    step_killed = endings(rows.text("State"), [""] * len(rows), ()) == Ending.KILLED
     # Where Slurm polls memory in place of a cgroup, it cancels the step and the job just fails.
     over_limit = (ending == Ending.CUT_SHORT) & (memory_mb > requested_mb)
     ending[(most(step_killed.astype(float)) > 0) | over_limit] = Ending.KILLED
@@ -96,6 +104,7 @@ def usage_in(rows: Table) -> Usage:
             "gpu_memory": "GPU memory is that of a Slurm task, over all the GPUs that it used.",
         },
         on_request=frozenset({"disk"}),
+        warnings=(_ONE_TASK,) * ("NTasks" not in rows),
         fixes={
             "memory": _FIELDS.format("MaxRSS"),
             "cores": _FIELDS.format("TotalCPU"),

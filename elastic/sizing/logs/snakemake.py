@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
@@ -21,6 +22,7 @@ SPELLINGS = {
 }
 DECIMAL_MB = 1e6 * BYTE_MB
 """The unit of Snakemake's requests. Its benchmarks are in binary MB, as our sizes are."""
+_FREQUENT_FOR_S, _SAMPLE_EVERY_S = 15.5, 30.0
 _BY_PATH = (
     "A rule is the first folder of a benchmark's path, or else its file's name up to a dot. If "
     "not, give --category-pattern, or run Snakemake with --benchmark-extended."
@@ -57,6 +59,8 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
         mean_load(table.durations_s("cpu_time"), time_s),
         table.non_negative("mean_load", optional=True) / 100,
     )
+    load = Readings.of(cores, table.non_negative("threads", optional=True))
+    unseen = np.fmin(cores * time_s / _last_sample_s(time_s), load.requested) - cores
     return Usage(
         table.source,
         [path.as_posix() if keep_path else name] * len(table)
@@ -66,7 +70,7 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
         np.full(len(table), Ending.FINISHED),
         {
             "memory": Readings.of(if_sampled(table.sizes_mb("max_rss")), _asked_mb(table, "mem")),
-            "cores": Readings.of(cores, table.non_negative("threads", optional=True)),
+            "cores": replace(load, rounding=np.fmax(unseen, 0)),
             "disk": Readings.of(table.sizes_mb("io_out"), _asked_mb(table, "disk")),
         },
         identity=[""] * len(table),
@@ -74,7 +78,8 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
         notes={
             "memory": "No job was killed for memory: Snakemake keeps no benchmark of a failed one. "
             "It samples, so a brief peak may be missed.",
-            "cores": "Cores are CPU time over run time, so a mean and not a peak.",
+            "cores": "Cores are CPU time over run time, so a mean and not a peak. With no --mode, "
+            "a job is taken to have kept that pace after Snakemake's last sample.",
             "disk": "Disk is the bytes that a job wrote. That leaves out its inputs, and counts "
             "files that it deleted.",
         },
@@ -85,6 +90,12 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
         },
         assumptions=(_BY_PATH,) * (by_path and not keep_path),
     )
+
+
+def _last_sample_s(time_s: Floats) -> Floats:
+    """It looks every half second at first, and then so seldom that much CPU time goes unseen."""
+    later_s = _FREQUENT_FOR_S + (time_s - _FREQUENT_FOR_S) // _SAMPLE_EVERY_S * _SAMPLE_EVERY_S
+    return np.where(time_s > _FREQUENT_FOR_S, later_s, np.maximum(time_s, 1e-3))
 
 
 def _asked_mb(table: Table, resource: str) -> Floats:

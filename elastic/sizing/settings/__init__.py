@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from elastic.errors import require_known
 from elastic.phrases import first_few
 from elastic.sizing.advice import Sizing
+from elastic.sizing.notes import by_category
 from elastic.sizing.settings import nextflow, slurm, snakemake
 from elastic.sizing.settings.requests import requests_in
 
@@ -14,6 +15,7 @@ Scheduler: TypeAlias = Literal["nextflow", "snakemake", "slurm"]
 
 _WRITERS = {"nextflow": nextflow, "snakemake": snakemake, "slurm": slurm}
 _LEAST_MEMORY_MB = 64
+_MOST_SLOWED = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,5 +41,14 @@ def settings_for(
         warnings.append(
             f"Under {_LEAST_MEMORY_MB} MB of memory, as for {first_few(tiny)}, may not hold a "
             "task's shell or container. To leave room, give --resolution memory=128."
+        )
+    if slowed := [
+        f"{a.category} ({a.in_sample.recommended.retry_rate:.0%} want up to {a.maximum:g})"
+        for a in by_category(sizing.allocations)
+        if a.resource == "cores" and a.in_sample.recommended.retry_rate > _MOST_SLOWED
+    ]:
+        warnings.append(
+            f"Tasks that want more cores get no retry, and run slower: {first_few(slowed)}. To "
+            "cover more of them, give --max-retry-rate 5%."
         )
     return Settings("\n".join(writer.lines(requests)) + "\n", tuple(warnings))

@@ -41,13 +41,13 @@ def _directives(request: Request) -> Iterator[str]:
     for resource, sizes in request.tries.items():
         listed = ", ".join(f"{size}.MB" for size in sizes)
         if resource == "gpu_memory":
-            yield f"// Nextflow cannot ask for GPU memory. At each try, it should be: {listed}"
+            yield f"// Nextflow cannot ask for GPU memory. Choose a GPU with {sizes[0]} MB or more."
         elif len(sizes) == 1:
             yield f"{resource} = {listed}"
         else:
             yield f"{resource} = {{ [{listed}][Math.min(task.attempt, {len(sizes)}) - 1] }}"
     if retries := max(len(request.tries.get(r, [0])) for r in ("memory", "disk")) - 1:
-        codes = sorted((*MEMORY_KILL_CODES, *_SIGNALLED_CODES))
+        codes = sorted(code for code in (*MEMORY_KILL_CODES, *_SIGNALLED_CODES) if code > 0)
         if len(request.tries.get("disk", ())) > 1:
             yield "errorStrategy = 'retry'  // a full disk looks like any other error"
         else:

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Written by elastic size. Use: bash THIS_FILE CATEGORY [--sbatch-option=VALUE ...] SCRIPT [ARG ...]
 # It waits for the job, and submits it again at the next size if it ran out; of an array, only the
-# tasks that did. Sizes are for a node. --cpus-per-task suits a job whose tasks srun starts.
+# tasks that did. Sizes are for a node, so take any --mem-per-cpu or --mem-per-gpu out of SCRIPT.
+# --cpus-per-task suits a job whose tasks srun starts.
 
 # A kill by the kernel, or by Slurm where it polls memory.
 out_of_memory='\|OUT_OF_MEMORY|\|FAILED\|(0:9|9:0|137:0)'

@@ -61,6 +61,7 @@ class _Used(Entry):
 
 
 class _StepResources(Entry):
+    allocated: tuple[_Resource, ...] = ()
     # Despite their names, these are sacct's TRESUsageIn and TRESUsageOut.
     requested: _Used = _Used()
     consumed: _Used = _Used()
@@ -140,10 +141,12 @@ def _rows(job: _Job) -> Iterator[dict[str, object]]:
         "NNodes": held.get("node"),
     }
     for place, step in enumerate(job.steps if isinstance(job, _JobWithSteps) else ()):
+        name = step.step.name if step.step.name in ("batch", "extern") else place
         most, cpu = _by_name(step.tres.requested.max), step.time.total
         yield {
-            "JobID": f"{job.job_id}.{'extern' if step.step.name == 'extern' else place}",
+            "JobID": f"{job.job_id}.{name}",
             "State": next(iter(step.state), None),
+            "NCPUS": _by_name(step.tres.allocated).get("cpu"),
             "NNodes": step.nodes.count,
             "NTasks": step.tasks.count,
             "TotalCPU": (cpu.seconds or 0) + (cpu.microseconds or 0) / 1e6,
