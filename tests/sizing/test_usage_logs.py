@@ -212,6 +212,10 @@ def test_sacct_json_has_steps_too(write):
     assert (peaks(log), peaks(log, "cores")) == ([400], [239.5 / 60 / 2])
     assert pooled(log).in_sample.requested.waste == 600 * 60
 
+    for signal in ({"signal_id": 9}, {"id": {"set": True, "number": 9}}):
+        job |= {"state": {"current": "FAILED"}, "exit_code": {"signal": signal}}
+        assert peaks(write("sacct.json", json.dumps({"jobs": [job]}))) == [2000]
+
 
 def benchmark(*rss_mb):
     rows = "".join(f"60.0|0:01:00|{rss}|0|5|150.0|120\n" for rss in rss_mb)

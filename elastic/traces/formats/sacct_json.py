@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from elastic.tables import Table
 from elastic.tables.headings import Headings
@@ -16,6 +16,7 @@ _HEADER = (
     *("JobID", "JobName", "User", "Account", "Partition", "State", "Submit", "Eligible"),
     *("Start", "End", "ElapsedRaw", "AllocTRES", "ReqTRES", "NCPUS", "NNodes"),
     *("NTasks", "TotalCPU", "MaxRSS", "MaxDiskWrite", "TRESUsageInMax", "TRESUsageInTot"),
+    "ExitCode",
 )
 
 
@@ -104,7 +105,17 @@ class _Job(Entry):
     tres: _Resources = _Resources()
 
 
+class _Signal(Entry):
+    id: _Number = Field(None, validation_alias=AliasChoices("id", "signal_id"))
+
+
+class _Exit(Entry):
+    return_code: _Number = None
+    signal: _Signal = _Signal()
+
+
 class _JobWithSteps(_Job):
+    exit_code: _Exit = _Exit()
     steps: tuple[_Step, ...] = ()
 
 
@@ -123,8 +134,10 @@ def read_rows(source: str, content: Any, headings: Headings, *, steps: bool = Fa
 
 def _rows(job: _Job) -> Iterator[dict[str, object]]:
     time, held = job.time, _by_name(job.tres.allocated)
+    ended = job.exit_code if isinstance(job, _JobWithSteps) else _Exit()
     yield {
         "JobID": job.job_id,
+        "ExitCode": f"0:{ended.signal.id}" if ended.signal.id else f"{ended.return_code or 0}:0",
         "JobName": job.name,
         "User": job.user,
         "Account": job.account,
