@@ -98,9 +98,10 @@ def test_the_saved_parameters_give_the_same_trace(elastic, busy_weekdays):
     assert elastic("generate", "--spec", "w.toml", "--gpus", 8).refused("Choose one")
 
 
-def test_swim_has_bytes_and_no_durations(write):
+@pytest.mark.parametrize("title", ["", "Facebook, 2009\n\n", "Facebook, 2009\t\t\t\t\t\n"])
+def test_swim_has_bytes_and_no_durations(write, title):
     rows = (f"job{n}\t{10 * n}\t10\t{n * 10**8}\t{n}\t5\n" for n in range(100))
-    trace = read_trace(write("log", "".join(rows)))
+    trace = read_trace(write("log", title + "".join(rows)))
     assert (trace.gpus[25], trace.duration[25], trace.shuffle_bytes[25]) == (3, 48.333, 25)
     found = calibrate(trace)
     assert (found.spec.size_unit, set(found.scores["Poisson"].distances)) == (

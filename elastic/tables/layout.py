@@ -96,7 +96,9 @@ def _under(source: str, header: list[str], layouts: Sequence[Layout]) -> Layout:
         _SEPARATORS, key=lambda s: sum(len(x.header) for x in layouts if x.separator == s)
     )
     lines = [layout for layout in layouts if layout.separator == separator]
-    first = next((line for line in lines if 2 * len(line.header) > len(header)), lines[0])
+    # A spreadsheet pads a title to the width of the rows.
+    wide = (line for line in lines if 2 * len(line.header) > len(header))
+    first = next((line for line in wide if any(line.header[1:])), lines[0])
     usual = sorted((line.header for line in lines), key=len)[len(lines) // 2]
     if len(usual) < len(header) or any(usual[len(header) :]):
         raise InputError(

@@ -38,6 +38,7 @@ def ran(trace):
         (ROWS, ["--columns", FIELDS]),
         (ROWS, ["--columns", FIELDS.lower().replace("jobname", "jobname%30")]),
         (LOG, ["--columns", FIELDS]),
+        ("March||||||||\n" + ROWS, ["--columns", FIELDS]),
     ],
 )
 def test_jobs_count_once_and_the_rest_by_reason(elastic, write, text, options):
