@@ -1,10 +1,9 @@
 """Checking that this machine, or every node of an allocation, can be profiled on."""
 
-import math
 from dataclasses import asdict
 
 from elastic.defaults import NODE_TIMEOUT_S
-from elastic.errors import InputError
+from elastic.errors import require_positive
 from elastic.profiler import launch
 from elastic.profiler.checks import Check, checks_of
 from elastic.profiler.group import WorkerError
@@ -29,8 +28,8 @@ _FIXES = {
 
 def doctor(*, timeout_s: float = 60.0, node_timeout_s: float = NODE_TIMEOUT_S) -> list[Check]:
     """Under torchrun or srun every task makes this call, and only the first gets the checks."""
-    if not (0 < timeout_s < math.inf and 0 < node_timeout_s < math.inf):
-        raise InputError("--timeout and --node-timeout must be above zero.")
+    require_positive("--timeout", timeout_s)
+    require_positive("--node-timeout", node_timeout_s)
     allocation = launch.allocation()
     if allocation.local_rank:
         return []

@@ -1,12 +1,11 @@
 """What the user asks the profiler to do."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from elastic.defaults import NODE_TIMEOUT_S
-from elastic.errors import InputError, require_known
+from elastic.errors import InputError, require_known, require_positive
 from elastic.files import StrPath
 from elastic.profiles.measurements import Precision, Strategy
 
@@ -71,8 +70,7 @@ class Settings:
             ("--gpus-per-node", self.gpus_per_node),
             ("--node-timeout", self.node_timeout_s),
         ):
-            if amount is not None and not 0 < amount < math.inf:
-                raise InputError(f"{option} must be a number above zero, not {amount}.")
+            require_positive(option, amount)
         if (self.loader_workers or 0) < 0:
             raise InputError("--loader-workers cannot be negative. Use 0 to load in the worker.")
         if self.channels_last and self.strategy == "fsdp":

@@ -23,9 +23,8 @@ def add_point(store: ProfileStore, model: Measurements, point: Point) -> Path:
             except InputError:
                 continue
             if _belongs(point, model, stored):
-                stored.model_copy(update={"name": name, "points": (*stored.points, point)}).save(
-                    path
-                )
+                points = (*stored.points, point)
+                stored.model_copy(update={"name": name, "points": points}).save(path)
                 break
     return path
 
@@ -56,7 +55,6 @@ def put_noise(path: Path, new: NoiseRows) -> None:
                 )
                 if batch != new.batch or not new.since < end <= max(new.scales)
             ]
+        columns = zip(*sorted(rows), strict=True)
         with atomic_writer(path) as stream:
-            write_table(
-                stream, dict(zip(_NOISE_COLUMNS, zip(*sorted(rows), strict=True), strict=True))
-            )
+            write_table(stream, dict(zip(_NOISE_COLUMNS, columns, strict=True)))

@@ -44,9 +44,8 @@ class Session:
         gpus: int | None,
         nodes: int | None,
     ) -> None:
-        optimizer = getattr(
-            optimizer, "optimizer", optimizer
-        )  # as Lightning and Accelerate wrap it
+        # Lightning and Accelerate wrap it.
+        optimizer = getattr(optimizer, "optimizer", optimizer)
         weights = [
             w for group in optimizer.param_groups for w in group["params"] if w.requires_grad
         ]

@@ -106,7 +106,7 @@ class _Job(Entry):
 
 
 class _Signal(Entry):
-    id: _Number = Field(None, validation_alias=AliasChoices("id", "signal_id"))
+    id: _Number = Field(default=None, validation_alias=AliasChoices("id", "signal_id"))
 
 
 class _Exit(Entry):
@@ -133,11 +133,18 @@ def read_rows(source: str, content: Any, headings: Headings, *, steps: bool = Fa
 
 
 def _rows(job: _Job) -> Iterator[dict[str, object]]:
+    if not isinstance(job, _JobWithSteps):
+        yield _job_row(job)
+        return
+    code, signal = job.exit_code.return_code or 0, job.exit_code.signal.id
+    yield _job_row(job) | {"ExitCode": f"0:{signal}" if signal else f"{code}:0"}
+    yield from _step_rows(job)
+
+
+def _job_row(job: _Job) -> dict[str, object]:
     time, held = job.time, _by_name(job.tres.allocated)
-    ended = job.exit_code if isinstance(job, _JobWithSteps) else _Exit()
-    yield {
+    return {
         "JobID": job.job_id,
-        "ExitCode": f"0:{ended.signal.id}" if ended.signal.id else f"{ended.return_code or 0}:0",
         "JobName": job.name,
         "User": job.user,
         "Account": job.account,
@@ -153,7 +160,10 @@ def _rows(job: _Job) -> Iterator[dict[str, object]]:
         "NCPUS": held.get("cpu"),
         "NNodes": held.get("node"),
     }
-    for place, step in enumerate(job.steps if isinstance(job, _JobWithSteps) else ()):
+
+
+def _step_rows(job: _JobWithSteps) -> Iterator[dict[str, object]]:
+    for place, step in enumerate(job.steps):
         name = step.step.name if step.step.name in ("batch", "extern") else place
         most, cpu = _by_name(step.tres.requested.max), step.time.total
         yield {
