@@ -29,10 +29,15 @@ def configurations(things):
 class Recorder(Observer):
     def __init__(self):
         self.activities, self.warnings, self.ranks = [], [], set()
+        # An earlier test may have left joblib's reusable pool running.
+        self._others = set(psutil.Process().children())
+
+    def live_ranks(self):
+        return [child for child in psutil.Process().children() if child not in self._others]
 
     def working(self, activity):
         self.activities.append(activity)
-        self.ranks |= set(psutil.Process().children())
+        self.ranks.update(self.live_ranks())
 
     def warning(self, message):
         self.warnings.append(message)
@@ -93,9 +98,9 @@ def test_a_killed_rank_and_a_hung_rank_each_cost_one_point():
         def working(self, activity):
             super().working(activity)
             if activity.endswith("batch 2: timing, 1 done"):
-                psutil.Process().children()[-1].kill()
+                self.live_ranks()[-1].kill()
             elif activity.endswith("batch 3: timing, 1 done"):
-                psutil.Process().children()[-1].suspend()
+                self.live_ranks()[-1].suspend()
 
     saboteur = Saboteur()
     run = profile(quick(gpus=[2], batch_sizes=[2, 3, 4], timeout_s=10), observer=saboteur)
