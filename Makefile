@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint install
+.PHONY: demo test test-slow lint install
 
 demo: $(INSTALLED)
 	$(BIN)/elastic profile --model resnet50 --dataset food101
@@ -10,7 +10,11 @@ demo: $(INSTALLED)
 	$(BIN)/elastic replay examples/trace.csv
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not gpu'
+
+# One at a time: these time real workers.
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

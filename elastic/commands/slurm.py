@@ -7,7 +7,7 @@ import sys
 from typer import Context
 
 from elastic.errors import InputError
-from elastic.profiler.launch import srun_prefix
+from elastic.profiler.launch.environment import srun_prefix
 from elastic.report import terminal
 
 

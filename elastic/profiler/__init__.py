@@ -1,7 +1,7 @@
 """Times real data-parallel training. Importing this package does not yet import torch."""
 
-from elastic.profiler.checks import Check
 from elastic.profiler.doctor import doctor
+from elastic.profiler.doctor.checks import Check
 from elastic.profiler.observer import Observer
 from elastic.profiler.recipe import Recipe, UserCodeError
 from elastic.profiler.recording.recorder import Recorder

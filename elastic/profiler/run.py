@@ -7,14 +7,14 @@ from typing import Any
 
 from elastic.errors import ElasticError, InputError
 from elastic.files import StrPath
-from elastic.profiler import launch
-from elastic.profiler.journal import Journal, exclusive
-from elastic.profiler.layouts import Layout, layouts_for
-from elastic.profiler.messages import Job, Training
+from elastic.profiler.launch.all_workers import follow
+from elastic.profiler.launch.environment import launch_environment
+from elastic.profiler.launch.layouts import RankLayout, layouts_for
+from elastic.profiler.launch.messages import Training, WorkerSpec
+from elastic.profiler.launch.node_channel import NodeChannel, joined
+from elastic.profiler.measurement_file import MeasurementFile, exclusive
 from elastic.profiler.observer import Observer
-from elastic.profiler.peers import Peers, joined
 from elastic.profiler.settings import Settings
-from elastic.profiler.team import follow
 from elastic.profiles.measurements import Measurements, Setup, device_count
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 
@@ -39,61 +39,61 @@ def profile(
     makes this same call.
     """
     began_s, observer = time.monotonic(), observer or Observer()
-    allocation = launch.allocation()
+    launched = launch_environment()
     helper = ProfileRun(Path(profiles), Measurements(points=()), is_writer=False)
-    if allocation.local_rank:
+    if launched.local_rank:
         return helper
     observer.working("loading PyTorch")
-    with joined(allocation, settings.node_timeout_s) as peers:
+    with joined(launched, settings.node_timeout_s) as channel:
         from elastic.profiler.setup import resolve
 
-        if allocation.node:
-            peers.greetings()  # nodes that download together fail, so the first goes first
-        resolved = resolve(settings, allocation)
+        if launched.node:
+            channel.greetings()  # nodes that download together fail, so the first goes first
+        resolved = resolve(settings, launched)
         setup, name = resolved.setup, settings.name or resolved.blueprint.name()
         path = ProfileStore(profiles).measurements_path(name)
         training = Training(setup.workload, resolved.blueprint, _checkpoint_dir(settings, path))
-        job = Job(
+        spec = WorkerSpec(
             setup.hardware, training, settings.timeout_s or (900 if settings.compile else 120)
         )
-        peers.say(hello={"gpus": resolved.gpus_per_node, "must_match": _must_match(setup)})
-        if allocation.node:
+        channel.say(hello={"gpus": resolved.gpus_per_node, "must_match": _must_match(setup)})
+        if launched.node:
             training.checkpoint_dir.mkdir(parents=True, exist_ok=True)
-            follow(job, peers)
+            follow(spec, channel)
             return helper
 
-        per_node = min([resolved.gpus_per_node, *_gpus_of_others(setup, peers)])
-        layouts = layouts_for(per_node, allocation.nodes, settings.gpus, settings.nodes)
-        if settings.download or allocation.nodes > 1:
+        per_node = min([resolved.gpus_per_node, *_gpus_of_others(setup, channel)])
+        layouts = layouts_for(per_node, launched.nodes, settings.gpus, settings.nodes)
+        if settings.download or launched.nodes > 1:
             began_s = time.monotonic()  # waiting for either is not measuring time
         with exclusive(path):
-            journal = Journal(path, name, setup, overwrite=settings.overwrite)
-            _measure(settings, job, peers, journal, observer, layouts, began_s)
-        if not journal.measurements.points:
-            raise _nothing_measured(journal.measurements, settings)
-    return ProfileRun(path, journal.measurements)
+            file = MeasurementFile(path, name, setup, overwrite=settings.overwrite)
+            _measure(settings, spec, channel, file, observer, layouts, began_s)
+        if not file.measurements.points:
+            raise _nothing_measured(file.measurements, settings)
+    return ProfileRun(path, file.measurements)
 
 
 def _measure(
     settings: Settings,
-    job: Job,
-    peers: Peers,
-    journal: Journal,
+    spec: WorkerSpec,
+    channel: NodeChannel,
+    file: MeasurementFile,
     observer: Observer,
-    layouts: list[Layout],
+    layouts: list[RankLayout],
     began_s: float,
 ) -> None:
-    from elastic.profiler.sweep import Sweep
+    from elastic.profiler.layout_sweep import LayoutSweep
 
-    device = job.hardware.device
+    device = spec.hardware.device
     usual_s = _DEFAULT_BUDGET_S[device] * max(1, len(layouts) / _LAYOUTS_A_BUDGET)
     budget_s = settings.budget_s or usual_s * (3 if settings.compile else 1)
     ends_s = began_s + budget_s
     search = settings.find_largest_batch
     if search is None:
         search = device == "cuda" and settings.batch_sizes is None
-    observer.started(journal.measurements, None if settings.whole_grid else budget_s)
-    _explain(job, settings, observer)
+    observer.started(file.measurements, None if settings.whole_grid else budget_s)
+    _explain(spec, settings, observer)
 
     # A count of several ranks is timed twice over; the first also hosts the search.
     weights = [2 if layout.gpus > 1 or search else 1 for layout in layouts]
@@ -104,12 +104,12 @@ def _measure(
             share_s = float("inf")
         else:
             share_s = (ends_s - now_s) * weights[index] / sum(weights[index:])
-        sweep = Sweep(settings, job, peers, journal, observer, layouts, layout)
+        sweep = LayoutSweep(settings, spec, channel, file, observer, layouts, layout)
         searches_here = search and (index == 0 or settings.strategy == "fsdp")
         sweep.run(share_ends_s=now_s + share_s, budget_ends_s=ends_s, search=searches_here)
         if sweep.is_short():
             short.append(device_count(layout.gpus, device, layout.nodes))
-    if short and journal.measurements.points:
+    if short and file.measurements.points:
         observer.warning(
             f"The budget of {budget_s:g} s ended before two batch sizes were measured on "
             f"{' and '.join(short)}. Run the same command again to go on, or raise --budget."
@@ -131,14 +131,14 @@ def _must_match(setup: Setup) -> dict[str, Any]:
     return workload | {"device": device, "torch": setup.versions["torch"]}
 
 
-def _gpus_of_others(setup: Setup, peers: Peers) -> list[int]:
-    greetings = peers.greetings()
+def _gpus_of_others(setup: Setup, channel: NodeChannel) -> list[int]:
+    greetings = channel.greetings()
     for node, hello in greetings.items():
         for field, ours in _must_match(setup).items():
             if (theirs := hello["must_match"].get(field)) != ours:
                 raise InputError(
                     f"The nodes differ: {field} is {ours} on the first, and {theirs} on "
-                    f"{peers.name(node)}. Run the same command and code on alike nodes."
+                    f"{channel.name(node)}. Run the same command and code on alike nodes."
                 )
     return [hello["gpus"] for hello in greetings.values()]
 
@@ -153,10 +153,10 @@ def _nothing_measured(measurements: Measurements, settings: Settings) -> Elastic
     return ElasticError(f"No point could be measured. The last failure was: {cause}.{fix}")
 
 
-def _explain(job: Job, settings: Settings, observer: Observer) -> None:
-    assert job.training
-    workload = job.training.workload
-    if job.hardware.device == "cpu":
+def _explain(spec: WorkerSpec, settings: Settings, observer: Observer) -> None:
+    assert spec.training
+    workload = spec.training.workload
+    if spec.hardware.device == "cpu":
         observer.warning("These are timings of CPU workers. They say nothing about GPU speed.")
     if workload.synthetic_data and workload.classes and settings.dataset:
         observer.warning(

@@ -8,7 +8,7 @@ import torch
 
 from elastic.errors import InputError
 from elastic.profiler import machine
-from elastic.profiler.launch import Allocation
+from elastic.profiler.launch.environment import LaunchEnvironment
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import Blueprint, blueprint_for
 from elastic.profiles.measurements import Setup, Workload
@@ -23,14 +23,12 @@ class Resolved:
     gpus_per_node: int
 
 
-def resolve(settings: Settings, allocation: Allocation = Allocation()) -> Resolved:  # noqa: B008
+def resolve(settings: Settings, launched: LaunchEnvironment = LaunchEnvironment()) -> Resolved:  # noqa: B008
     """Check everything that can be checked without starting a worker."""
     if sys.platform == "win32":
         raise InputError("Profiling needs Linux or macOS. On Windows, run it under WSL.")
     cuda = _use_cuda(settings)
-    per_node = (
-        _gpus_per_node(settings, allocation) if cuda else _cpus_per_node(settings, allocation)
-    )
+    per_node = _gpus_per_node(settings, launched) if cuda else _cpus_per_node(settings, launched)
     hardware = machine.hardware(cuda, min(per_node, max(settings.gpus or [per_node])))
     _check_precision(settings, cuda)
     blueprint = blueprint_for(settings)
@@ -73,9 +71,9 @@ def _use_cuda(settings: Settings) -> bool:
     return torch.cuda.is_available()
 
 
-def _gpus_per_node(settings: Settings, allocation: Allocation) -> int:
+def _gpus_per_node(settings: Settings, launched: LaunchEnvironment) -> int:
     """As asked, or one for each of the launcher's tasks; but one task a node takes them all."""
-    present, tasks = torch.cuda.device_count(), allocation.tasks_per_node
+    present, tasks = torch.cuda.device_count(), launched.tasks_per_node
     wanted = settings.gpus_per_node or (tasks if tasks > 1 else present)
     if wanted > present:
         raise InputError(
@@ -85,11 +83,11 @@ def _gpus_per_node(settings: Settings, allocation: Allocation) -> int:
     return wanted
 
 
-def _cpus_per_node(settings: Settings, allocation: Allocation) -> int:
-    wanted = allocation.tasks_per_node
-    if allocation.nodes == wanted == 1:
+def _cpus_per_node(settings: Settings, launched: LaunchEnvironment) -> int:
+    wanted = launched.tasks_per_node
+    if launched.nodes == wanted == 1:
         wanted = min(_DEFAULT_CPU_WORKERS, max(2, machine.cores() // settings.threads))
-    most_nodes = min(allocation.nodes, max(settings.nodes or [allocation.nodes]))
+    most_nodes = min(launched.nodes, max(settings.nodes or [launched.nodes]))
     needed = math.ceil(max(settings.gpus or [1]) / most_nodes)
     wanted = settings.gpus_per_node or max(wanted, needed)
     if wanted > (limit := 4 * machine.cores()):

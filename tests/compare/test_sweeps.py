@@ -90,6 +90,7 @@ def held_pids(count):
     return [int(mark.name) for mark in Path("held").iterdir()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_an_interrupted_sweep_on_two_cores_resumes(elastic, expected, stop):
     Path("gate").touch()
@@ -133,6 +134,7 @@ def test_a_journal_that_cannot_be_written_stops_nothing(elastic, expected):
     assert "could not be resumed" in found.err
 
 
+@pytest.mark.slow
 def test_dask_gives_the_same_results_though_a_worker_is_lost(expected, tmp_path_factory):
     # The cluster runs in another folder, so that it can read neither the log nor the policy.
     elsewhere = tmp_path_factory.mktemp("cluster")

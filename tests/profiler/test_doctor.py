@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from elastic.profiler import survey
-from elastic.profiler.checks import Gpu, Survey, checks_of
+from elastic.profiler.doctor import survey
+from elastic.profiler.doctor.checks import Gpu, Survey, checks_of
 from elastic.profiler.nvml import Card, Driver
 
 CARD = Gpu("H100", 80 * 10**9, (9, 0), Card(5 * 10**8, True, (16, 16)))
@@ -25,6 +25,7 @@ SERVER = Survey(
 )
 
 
+@pytest.mark.slow
 def test_this_machine_is_healthy(elastic):
     found = elastic("doctor", "--json").json
     assert found["healthy"]

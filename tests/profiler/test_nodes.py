@@ -11,8 +11,13 @@ import psutil
 import pytest
 
 from elastic import InputError
-from elastic.profiler.launch import Allocation, allocation, first_host, srun_prefix
-from elastic.profiler.layouts import Layout, layouts_for
+from elastic.profiler.launch.environment import (
+    LaunchEnvironment,
+    first_host,
+    launch_environment,
+    srun_prefix,
+)
+from elastic.profiler.launch.layouts import RankLayout, layouts_for
 from elastic.profiles import Measurements
 
 PROFILE = ["-m", "elastic", "profile", "--model", "tiny.py:build", "--name", "t", "--device", "cpu"]
@@ -62,6 +67,7 @@ def slurm_nodes(*arguments):
         ]
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_sweep_the_smaller_counts_into_one_file(elastic, tiny):
     launch = ["-m", "torch.distributed.run", "--nnodes", "2", "--nproc-per-node", "1"]
     launch += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
@@ -93,6 +99,7 @@ def test_two_torchrun_nodes_sweep_the_smaller_counts_into_one_file(elastic, tiny
     assert (fitted["across_nodes"], fitted["bandwidths"][0]["nodes"]) == (None, 2)
 
 
+@pytest.mark.slow
 def test_a_silent_node_ends_the_run_and_the_finished_points_are_kept(tiny):
     options = [*PROFILE, "--gpus", "2", "--batch-sizes", "2,3,4,5,6,7", "--node-timeout", "8"]
     with slurm_nodes(options, options) as (first, second):
@@ -109,6 +116,7 @@ def test_a_silent_node_ends_the_run_and_the_finished_points_are_kept(tiny):
     assert (saved.points[0].local_batch, saved.failures) == (2, ())
 
 
+@pytest.mark.slow
 def test_an_error_on_the_second_node_alone_is_shown_once(tiny):
     tiny.write_text(
         "import os\nassert os.environ['RANK'] == '0', 'no data here'" + tiny.read_text()
@@ -121,6 +129,7 @@ def test_an_error_on_the_second_node_alone_is_shown_once(tiny):
     assert all("no data here, on node 1" in text for text in errors)
 
 
+@pytest.mark.slow
 def test_nodes_that_differ_are_refused(tiny):
     with slurm_nodes(PROFILE, [*PROFILE, "--precision", "bf16"]) as nodes:
         errors = [node.communicate(timeout=200)[1] for node in nodes]
@@ -136,7 +145,7 @@ def test_other_tasks_of_a_node_leave_it_to_the_first(elastic, monkeypatch):
 
 def test_slurms_environment():
     step = slurm_task(1) | {"SLURM_STEP_NODELIST": "gpu[07-09,12],b1", "SLURM_STEP_NUM_TASKS": "8"}
-    assert allocation(step) == Allocation(1, 2, 0, 4, "gpu07", 20_112)
+    assert launch_environment(step) == LaunchEnvironment(1, 2, 0, 4, "gpu07", 20_112)
     assert (first_host("a1,b[2-3]"), first_host("r[1-2]n[03,5]")) == ("a1", "r1n03")
     assert srun_prefix(step) == []
     script = {
@@ -145,7 +154,7 @@ def test_slurms_environment():
         "SLURM_JOB_CPUS_PER_NODE": "96(x12),64",
     }
     for env in (script, script | slurm_task(0) | {"SLURM_PTY_PORT": "1"}):
-        assert allocation(env) == Allocation()
+        assert launch_environment(env) == LaunchEnvironment()
         assert {"--nodes=2", "--ntasks=2", "--cpus-per-task=64"} < set(srun_prefix(env))
 
 
@@ -164,6 +173,6 @@ def test_layouts(allocated, gpus, nodes, expected):
 
 
 def test_ranks_are_spread_evenly():
-    assert [list(Layout(5, 3).ranks_on(node)) for node in range(4)] == [[0, 1], [2, 3], [4], []]
+    assert [list(RankLayout(5, 3).ranks_on(node)) for node in range(4)] == [[0, 1], [2, 3], [4], []]
     with pytest.raises(InputError, match="at most 8"):
         layouts_for(4, 2, [9], None)

@@ -20,6 +20,7 @@ def helper(output):
 """
 
 
+@pytest.mark.slow
 def test_an_error_shows_the_users_traceback_once(elastic, tiny):
     tiny.write_text(tiny.read_text() + FAULTY)
     found = elastic("profile", "--model", "tiny:faulty", *CPU, "--gpus", 2, "--batch-sizes", "2,4")
@@ -29,6 +30,7 @@ def test_an_error_shows_the_users_traceback_once(elastic, tiny):
     assert [frame.rpartition(" in ")[2] for frame in frames] == ["loss", "helper"]
 
 
+@pytest.mark.slow
 def test_a_loss_that_goes_round_ddp_is_an_error(elastic, tiny):
     tiny.write_text(tiny.read_text().replace('model(batch["x"])', 'model.module(batch["x"])'))
     found = elastic("profile", "--model", "tiny.py:build", *CPU, "--gpus", 2, "--batch-sizes", 2)
@@ -52,6 +54,7 @@ def test_bad_options_start_no_worker(elastic, tiny, options, phrase):
     assert elastic("profile", *CPU, *options).refused(phrase)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the memory limit")
 def test_a_model_too_large_for_one_worker_gets_a_least_count(elastic, tiny, write):
     # 17 million weights with their gradients and Adam's state are 280 MB.

@@ -13,6 +13,8 @@ import pytest
 from elastic.profiler import Observer, Settings, profile
 from elastic.profiles import Measurements
 
+pytestmark = pytest.mark.slow
+
 MODEL = "shufflenet_v2_x0_5"
 SAVED = Path(f"profiles/{MODEL}-cifar100.measurements.json")
 

@@ -13,7 +13,7 @@ import torch
 from elastic import files
 from elastic.fit import fit
 from elastic.profiler import Recorder
-from elastic.profiler.journal import Journal
+from elastic.profiler.measurement_file import MeasurementFile
 from elastic.profiler.recording import saving, timer
 from elastic.profiles import Measurements, Point, ProfileStore
 
@@ -84,6 +84,7 @@ def test_accumulation_gives_the_known_noise_scale_in_each_phase(elastic):
     assert "Gradient noise scale" in elastic("fit").out
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_known_noise_scale_and_one_point_with_no_close(write, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     script = write("train.py", f"STORE = {str(Path('store').resolve())!r}" + PROBLEM + TWO_RANKS)
@@ -226,11 +227,11 @@ def test_another_model_or_device_or_a_damaged_file_is_never_mixed_in(write):
 
 def test_a_profiling_run_keeps_what_is_recorded_meanwhile():
     setup = Measurements.load(Path(__file__).parents[1] / "stored/v1.measurements.json").setup
-    journal = Journal(Path(SAVED), "m", setup, overwrite=False)
-    journal.add_point(Point(gpus=1, local_batch=1, step_time=1))
+    file = MeasurementFile(Path(SAVED), "m", setup, overwrite=False)
+    file.add_point(Point(gpus=1, local_batch=1, step_time=1))
     add(2, on=setup.hardware.device_name)
     for batch in (3, 4):
-        journal.add_point(Point(gpus=1, local_batch=batch, step_time=1))
+        file.add_point(Point(gpus=1, local_batch=batch, step_time=1))
     assert sorted(p.local_batch for p in Measurements.load(SAVED).points) == [1, 2, 3, 4]
 
 

@@ -10,7 +10,7 @@ import torchvision
 
 from elastic import InputError
 from elastic.profiler import Settings
-from elastic.profiler.journal import Journal, exclusive
+from elastic.profiler.measurement_file import MeasurementFile, exclusive
 from elastic.profiler.setup import resolve
 from elastic.profiler.workloads import datasets, models
 from elastic.profiles import Measurements, Point
@@ -99,11 +99,13 @@ def test_unusual_classifiers_give_every_parameter_a_gradient(name):
 def test_overwrite_keeps_the_old_file_until_there_is_a_new_point():
     setup = resolve(Settings(model="resnet18", dataset="food101", device="cpu")).setup
     path = Path("m.measurements.json")
-    Journal(path, "m", setup, overwrite=False).add_point(Point(gpus=1, local_batch=2, step_time=1))
-    journal = Journal(path, "m", setup, overwrite=True)
-    journal.update(parameters=5)
+    MeasurementFile(path, "m", setup, overwrite=False).add_point(
+        Point(gpus=1, local_batch=2, step_time=1)
+    )
+    file = MeasurementFile(path, "m", setup, overwrite=True)
+    file.update(parameters=5)
     assert Measurements.load(path).points[0].local_batch == 2
-    journal.add_point(Point(gpus=1, local_batch=4, step_time=1))
+    file.add_point(Point(gpus=1, local_batch=4, step_time=1))
     assert [point.local_batch for point in Measurements.load(path).points] == [4]
 
 

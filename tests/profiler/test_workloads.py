@@ -11,10 +11,11 @@ import torch.distributed as dist
 import transformers
 
 from elastic import InputError
-from elastic.profiler import Recipe, Settings, strategies
-from elastic.profiler.restart import round_trip
+from elastic.profiler import Recipe, Settings
 from elastic.profiler.setup import resolve
-from elastic.profiler.training import Trainer, _each_tensor
+from elastic.profiler.worker import strategies
+from elastic.profiler.worker.checkpoint import round_trip
+from elastic.profiler.worker.trainer import Trainer, _each_tensor
 from elastic.profiler.workloads.own import users_traceback
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")

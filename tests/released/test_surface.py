@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from surface import FITS, WORKER_COMMANDS, command_surface, json_keys, python_surface
 
-RELEASES = {path.stem: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json")}
+RELEASES = {
+    path.stem: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json")
+}
 
 
 def each(part):

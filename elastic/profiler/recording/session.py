@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from elastic.errors import InputError
 from elastic.files import StrPath
-from elastic.profiler import launch, machine, steady
+from elastic.profiler import machine, steady
+from elastic.profiler.launch.environment import launch_environment
 from elastic.profiler.recording import saving
 from elastic.profiler.recording.noise import NoiseProbe
 from elastic.profiler.recording.timer import StepTimer
@@ -58,7 +59,7 @@ class Session:
         self._device = weights[0].device
         self._where: dict[str, Any] = {
             "gpus": gpus or ranks,
-            "nodes": nodes or min(gpus or ranks, launch.allocation().nodes),
+            "nodes": nodes or min(gpus or ranks, launch_environment().nodes),
             "local_batch": local_batch,
         }
         gradient_bytes = sum(weight.numel() * weight.element_size() for weight in weights)

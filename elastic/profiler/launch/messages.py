@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from elastic.profiler.layouts import Layout
+from elastic.profiler.launch.layouts import RankLayout
 from elastic.profiles.measurements import FailureKind, Hardware, Sharding, Workload
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ class Training(NamedTuple):
     checkpoint_dir: Path
 
 
-class Job(NamedTuple):
+class WorkerSpec(NamedTuple):
     """What all of one node's workers are for."""
 
     hardware: Hardware
@@ -38,8 +38,8 @@ class Meeting(NamedTuple):
 
 @dataclass(frozen=True)
 class Start:
-    job: Job
-    layout: Layout
+    spec: WorkerSpec
+    layout: RankLayout
     rank: int
     local_rank: int
     rendezvous: Meeting | str

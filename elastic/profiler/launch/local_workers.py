@@ -13,8 +13,16 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from elastic.profiler.layouts import Layout
-from elastic.profiler.messages import Done, Failed, Heartbeat, Job, Meeting, Request, Start
+from elastic.profiler.launch.layouts import RankLayout
+from elastic.profiler.launch.messages import (
+    Done,
+    Failed,
+    Heartbeat,
+    Meeting,
+    Request,
+    Start,
+    WorkerSpec,
+)
 
 _POLL_S = 0.2
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -74,7 +82,7 @@ class _Worker:
         self.channel.close()
 
 
-class WorkerGroup:
+class LocalWorkers:
     """One process for each of a layout's ranks on this node.
 
     `watch` is called during every wait, and may end it by raising.
@@ -82,15 +90,15 @@ class WorkerGroup:
 
     def __init__(
         self,
-        job: Job,
-        layout: Layout,
+        spec: WorkerSpec,
+        layout: RankLayout,
         heard: Callable[[str], None],
         watch: Callable[[], None],
         node: int = 0,
         meeting: Meeting | None = None,
         interface: str | None = None,
     ) -> None:
-        self._job = job
+        self._spec = spec
         self._layout = layout
         self._ranks = layout.ranks_on(node)
         self._meeting = meeting
@@ -109,8 +117,8 @@ class WorkerGroup:
             self._workers.append(_Worker(rank, scratch, self._environment(rank, local_rank)))
         # Apart, since a worker may take its time to read, and the others can be importing.
         for local_rank, worker in enumerate(self._workers):
-            worker.send(Start(self._job, self._layout, worker.rank, local_rank, rendezvous))
-        return self._answer(max(self._job.timeout_s, self._job.start_timeout_s))
+            worker.send(Start(self._spec, self._layout, worker.rank, local_rank, rendezvous))
+        return self._answer(max(self._spec.timeout_s, self._spec.start_timeout_s))
 
     def ask(self, request: Request | None) -> Any:
         """The first rank's answer, once all have answered. Raises `WorkerError` if one cannot.
@@ -121,7 +129,7 @@ class WorkerGroup:
             return self._start()
         for worker in self._workers:
             worker.send(request)
-        return self._answer(self._job.timeout_s)
+        return self._answer(self._spec.timeout_s)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -132,7 +140,7 @@ class WorkerGroup:
             self._scratch.cleanup()
 
     def _environment(self, rank: int, local_rank: int) -> dict[str, str]:
-        training = self._job.training
+        training = self._spec.training
         own = {
             "OMP_NUM_THREADS": training.workload.threads if training else 1,
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),

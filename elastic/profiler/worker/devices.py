@@ -25,7 +25,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-class Cpu:
+class CpuDevice:
     """A CPU worker, timed by the wall clock."""
 
     least_timing_s = 1.0
@@ -68,7 +68,7 @@ class Cpu:
         gc.collect()
 
 
-class Gpu:
+class CudaDevice:
     """A CUDA GPU, timed by events so that the host runs ahead as it does in real training."""
 
     least_timing_s = 2.0  # NVML's power reading can be a one-second average

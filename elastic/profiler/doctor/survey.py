@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from elastic.profiler import machine, nvml
-from elastic.profiler.checks import Gpu, Survey
+from elastic.profiler.doctor.checks import Gpu, Survey
 
 
 def survey() -> Survey:

@@ -4,15 +4,22 @@ import time
 
 from elastic.fit.planning import Configuration, Planner
 from elastic.profiler import ladder
-from elastic.profiler.group import WorkerError
-from elastic.profiler.journal import Journal
-from elastic.profiler.layouts import Layout
-from elastic.profiler.messages import Describe, Job, TimeAllReduce, TimePoint, TimeRestart, TryBatch
+from elastic.profiler.launch.all_workers import AllWorkers
+from elastic.profiler.launch.layouts import RankLayout
+from elastic.profiler.launch.local_workers import WorkerError
+from elastic.profiler.launch.messages import (
+    Describe,
+    TimeAllReduce,
+    TimePoint,
+    TimeRestart,
+    TryBatch,
+    WorkerSpec,
+)
+from elastic.profiler.launch.node_channel import NodeChannel
+from elastic.profiler.measurement_file import MeasurementFile
 from elastic.profiler.observer import Observer
-from elastic.profiler.peers import Peers
 from elastic.profiler.recipe import UserCodeError
 from elastic.profiler.settings import Settings
-from elastic.profiler.team import Team
 from elastic.profiles.measurements import BatchLimit, Failure, Point, device_count
 
 _LEAST_POINTS = 2
@@ -22,36 +29,36 @@ _POINT_STEPS = 10
 _QUICKEST_POINT_S = 3.0
 
 
-class Sweep:
+class LayoutSweep:
     """Everything measured at one count of GPUs and nodes."""
 
     def __init__(
         self,
         settings: Settings,
-        job: Job,
-        peers: Peers,
-        journal: Journal,
+        spec: WorkerSpec,
+        channel: NodeChannel,
+        file: MeasurementFile,
         observer: Observer,
-        layouts: list[Layout],
-        layout: Layout,
+        layouts: list[RankLayout],
+        layout: RankLayout,
     ) -> None:
         self._settings = settings
-        self._hardware = job.hardware
-        self._cuda = job.hardware.device == "cuda"
+        self._hardware = spec.hardware
+        self._cuda = spec.hardware.device == "cuda"
         self._sharded = settings.strategy == "fsdp"
-        self._journal = journal
+        self._file = file
         self._observer = observer
         self._layouts = layouts
         self._layout, self._gpus = layout, layout.gpus
         self._subject = ""
         self._tried: set[int] = set()
-        self._team = Team(job, layout, peers, self._heard)
+        self._workers = AllWorkers(spec, layout, channel, self._heard)
 
     def run(self, *, share_ends_s: float, budget_ends_s: float, search: bool) -> None:
         """Both ends are on the monotonic clock. The first two points may overrun the share."""
         # The first layout that fits and the last bracket what a restart costs.
-        measurements = self._journal.measurements
-        timed = {Layout(restart.gpus, restart.nodes) for restart in measurements.restarts}
+        measurements = self._file.measurements
+        timed = {RankLayout(restart.gpus, restart.nodes) for restart in measurements.restarts}
         wants_restart = self._settings.restart_cost and self._layout not in timed
         wants_restart &= not timed or self._layout == self._layouts[-1]
         wants_all_reduces = True
@@ -68,14 +75,14 @@ class Sweep:
             if wants_all_reduces:
                 self._time_all_reduces()
         finally:
-            self._team.close()
+            self._workers.close()
 
     def is_short(self) -> bool:
         """Whether too few batches were tried to tell how step time grows with the batch."""
         return len(self._points()) < _LEAST_POINTS and bool(self._candidates())
 
     def _points(self) -> list[Point]:
-        points = self._journal.measurements.points
+        points = self._file.measurements.points
         return [p for p in points if (p.gpus, p.nodes) == self._layout and not p.recorded_on]
 
     def _candidates(self) -> list[int]:
@@ -83,7 +90,7 @@ class Sweep:
         # More GPUs need more memory each under DDP, and less under FSDP.
         too_large = [
             failure.local_batch
-            for failure in self._journal.measurements.failures
+            for failure in self._file.measurements.failures
             if failure.kind == "out_of_memory"
             and (failure.gpus >= self._gpus if self._sharded else failure.gpus <= self._gpus)
         ]
@@ -92,7 +99,7 @@ class Sweep:
 
     def _ladder(self) -> list[int]:
         """The batches that fewer GPUs ran, so that each point has one to compare with."""
-        measurements = self._journal.measurements
+        measurements = self._file.measurements
         limit = measurements.batch_limit
         earlier = {point.local_batch for point in measurements.points if point.gpus < self._gpus}
         if self._sharded and earlier and limit:
@@ -109,7 +116,7 @@ class Sweep:
         candidates = self._candidates()
         if not candidates:
             return None
-        if self._settings.whole_grid or not (self._journal.measurements.points or self._tried):
+        if self._settings.whole_grid or not (self._file.measurements.points or self._tried):
             return candidates[0]
         now_s = time.monotonic()
         measured = [point.local_batch for point in self._points()]
@@ -122,12 +129,12 @@ class Sweep:
         """The most informative batch, or None once the fit is sure enough of them all."""
         among = [Configuration(*self._layout, batch) for batch in batches]
         grid = [(*layout, batch) for layout in self._layouts for batch in self._ladder()]
-        planner = Planner(grid, self._journal.measurements.points)
+        planner = Planner(grid, self._file.measurements.points)
         pick = planner.pick([where for where in among if planner.doubt(where) > _GOOD_ENOUGH])
         return pick.local_batch if pick else None
 
     def _cost_s(self, local_batch: int) -> float:
-        step_s = ladder.guess_step_s(self._journal.measurements.points, local_batch)
+        step_s = ladder.guess_step_s(self._file.measurements.points, local_batch)
         # Several ranks run slower, and are timed with and without communication.
         return (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
 
@@ -136,28 +143,28 @@ class Sweep:
             to_come = len(self._candidates())
         else:
             to_come = max(1, _LEAST_POINTS - len(self._points()))
-        step_s = ladder.guess_step_s(self._journal.measurements.points, local_batch)
+        step_s = ladder.guess_step_s(self._file.measurements.points, local_batch)
         fair_s = (share_ends_s - time.monotonic()) / to_come - 2 * step_s  # less the warm-up
         return min(fair_s, max(_POINT_S, _POINT_STEPS * step_s))
 
     def _time_point(self, local_batch: int, share_ends_s: float) -> bool:
         self._subject = f"batch {local_batch}"
         try:
-            self._team.start()
+            self._workers.start()
             request = TimePoint(local_batch, self._allowance_s(local_batch, share_ends_s))
-            point = self._with_core_warning(self._team.ask(request))
-            if self._journal.measurements.parameters is None:
-                self._journal.update(**self._team.ask(Describe())._asdict())
+            point = self._with_core_warning(self._workers.ask(request))
+            if self._file.measurements.parameters is None:
+                self._file.update(**self._workers.ask(Describe())._asdict())
         except WorkerError as error:
             self._stop_for_users_code(error)
             kind, where = error.failure.kind, self._layout._asdict()
             failure = Failure(**where, local_batch=local_batch, kind=kind, message=str(error))
-            self._journal.add_failure(failure)
+            self._file.add_failure(failure)
             self._observer.failed(failure)
             return False
         finally:
             self._tried.add(local_batch)
-        self._journal.add_point(point)
+        self._file.add_point(point)
         self._observer.measured(point)
         return True
 
@@ -177,17 +184,17 @@ class Sweep:
     def _time_restart(self) -> None:
         self._subject = "restart"
         try:
-            restart = self._team.ask(TimeRestart(self._team.start_s))
+            restart = self._workers.ask(TimeRestart(self._workers.start_s))
         except WorkerError as error:
             self._observer.warning(
                 f"The cost of a restart could not be measured: {error}. "
                 "Give another --checkpoint-dir or a longer --timeout, or --no-restart-cost."
             )
         else:
-            self._journal.update(restarts=(*self._journal.measurements.restarts, restart))
+            self._file.update(restarts=(*self._file.measurements.restarts, restart))
 
     def _time_all_reduces(self) -> None:
-        measurements = self._journal.measurements
+        measurements = self._file.measurements
         if self._gpus == 1 or not self._points() or not measurements.gradient_bytes:
             return
         done = {t.size_bytes for t in measurements.all_reduce if (t.gpus, t.nodes) == self._layout}
@@ -197,14 +204,14 @@ class Sweep:
         for size_bytes in (size for size in sizes_bytes if size not in done):
             self._subject = f"all-reduce of {size_bytes / 1e6:.3g} MB"
             try:
-                self._journal.add_all_reduce(self._team.ask(TimeAllReduce(size_bytes)))
+                self._file.add_all_reduce(self._workers.ask(TimeAllReduce(size_bytes)))
             except WorkerError as error:
                 self._observer.warning(f"The {self._subject} failed: {error}")
                 return
 
     def _find_largest_batch(self, share_ends_s: float) -> None:
         """On the fewest GPUs that hold any."""
-        limit = self._journal.measurements.batch_limit or BatchLimit()
+        limit = self._file.measurements.batch_limit or BatchLimit()
         if (limit.gpus or self._gpus) != self._gpus:
             if limit.fits or not self._sharded:
                 return
@@ -212,7 +219,7 @@ class Sweep:
         while (trial := ladder.next_trial(limit)) and time.monotonic() < share_ends_s:
             self._subject = f"does batch {trial} fit?"
             try:
-                self._team.ask(TryBatch(trial))
+                self._workers.ask(TryBatch(trial))
                 limit = BatchLimit(fits=trial, too_large=limit.too_large, gpus=self._gpus)
             except WorkerError as error:
                 if error.failure.kind != "out_of_memory":
@@ -221,7 +228,7 @@ class Sweep:
                     self._observer.warning(f"The search ended at batch {trial}: {error}")
                     return
                 limit = BatchLimit(fits=limit.fits, too_large=trial, gpus=self._gpus)
-            self._journal.update(batch_limit=limit)
+            self._file.update(batch_limit=limit)
 
     def _where(self) -> str:
         return device_count(self._gpus, self._hardware.device, self._layout.nodes)

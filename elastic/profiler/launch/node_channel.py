@@ -17,17 +17,17 @@ from typing import Any
 import psutil
 
 from elastic.errors import ElasticError, InputError
-from elastic.profiler.launch import Allocation, address_of
+from elastic.profiler.launch.environment import LaunchEnvironment, address_of
 
 _POLL_S = 0.1
 _JOINING_TIMEOUTS = 5  # nodes start at different times, and may import torch from a slow disk
 _PARTING_S = 5.0
 
 
-class Peers:
-    def __init__(self, allocation: Allocation, timeout_s: float) -> None:
-        self.allocation = allocation
-        self.others = [0] if allocation.node else list(range(1, allocation.nodes))
+class NodeChannel:
+    def __init__(self, launched: LaunchEnvironment, timeout_s: float) -> None:
+        self.launched = launched
+        self.others = [0] if launched.node else list(range(1, launched.nodes))
         self._timeout_s = timeout_s
         self._own: dict[str, Any] = {"host": socket.gethostname()}
         self._published: dict[str, Any] = {}
@@ -80,7 +80,7 @@ class Peers:
 
         Gloo's own guess, from the host's name, is often the loopback.
         """
-        target = self.allocation.host if self.allocation.node else self.heard(1, "address")
+        target = self.launched.host if self.launched.node else self.heard(1, "address")
         address = _address_towards(target)
         interfaces = psutil.net_if_addrs().items()
         return next((name for name, own in interfaces if address in [a.address for a in own]), None)
@@ -92,7 +92,7 @@ class Peers:
         self.say(left={"error": message, "is_input": isinstance(error, InputError)})
         # The first node may be serving the store, so it stays until the others have read that.
         live = [n for n in self._states if time.monotonic() - self._heard_s[n] < _PARTING_S]
-        awaited = [] if self.allocation.node else live
+        awaited = [] if self.launched.node else live
         ends_s = time.monotonic() + _PARTING_S
         while self._thread.is_alive() and time.monotonic() < ends_s:
             if "left" in self._published and all(self.heard(node, "left") for node in awaited):
@@ -104,16 +104,16 @@ class Peers:
     def _exchange(self) -> None:
         from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
-        node, host, port = self.allocation.node, self.allocation.host, self.allocation.port
+        node, host, port = self.launched.node, self.launched.host, self.launched.port
         try:
             shared = TCPStore(
                 host,
                 port,
-                is_master=not (node or self.allocation.has_store),
+                is_master=not (node or self.launched.has_store),
                 timeout=timedelta(seconds=_JOINING_TIMEOUTS * self._timeout_s),
                 wait_for_workers=False,
             )
-            store = PrefixStore(f"elastic{self.allocation.attempt}", shared)
+            store = PrefixStore(f"elastic{self.launched.attempt}", shared)
             address, beat = _address_towards(host), 0
             while not self._is_over.wait(_POLL_S):
                 beat, own = beat + 1, self._own
@@ -132,20 +132,20 @@ class Peers:
 
 
 @contextmanager
-def joined(allocation: Allocation, timeout_s: float) -> Iterator[Peers]:
+def joined(launched: LaunchEnvironment, timeout_s: float) -> Iterator[NodeChannel]:
     """The others are told how this node leaves. On one node there are none, and nothing is sent."""
-    if allocation.nodes > 1:
+    if launched.nodes > 1:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each fault prints a C++ stack
         import torch.distributed  # noqa: F401  (here, so that its seconds do not count as silence)
 
-        allocation = allocation._replace(host=address_of(allocation))
-    peers = Peers(allocation, timeout_s)
+        launched = launched._replace(host=address_of(launched))
+    channel = NodeChannel(launched, timeout_s)
     try:
-        yield peers
+        yield channel
     except BaseException as error:
-        peers.leave(error)
+        channel.leave(error)
         raise
-    peers.leave(None)
+    channel.leave(None)
 
 
 def _address_towards(host: str) -> str | None:

@@ -11,7 +11,7 @@ _FIRST_PORT, _PORTS = 20_000, 10_000
 _SPECIAL_STEPS = 2**31  # the batch script's and the interactive shell's ids lie above
 
 
-class Allocation(NamedTuple):
+class LaunchEnvironment(NamedTuple):
     node: int = 0
     nodes: int = 1
     local_rank: int = 0
@@ -24,9 +24,9 @@ class Allocation(NamedTuple):
     attempt: str = ""
 
 
-def allocation(env: Mapping[str, str] = os.environ) -> Allocation:
+def launch_environment(env: Mapping[str, str] = os.environ) -> LaunchEnvironment:
     if "TORCHELASTIC_RUN_ID" in env:
-        return Allocation(
+        return LaunchEnvironment(
             node=int(env["GROUP_RANK"]),
             nodes=int(env["GROUP_WORLD_SIZE"]),
             local_rank=int(env["LOCAL_RANK"]),
@@ -37,10 +37,10 @@ def allocation(env: Mapping[str, str] = os.environ) -> Allocation:
             attempt=env.get("TORCHELASTIC_RESTART_COUNT", ""),
         )
     if not _in_slurm_step(env):
-        return Allocation()
+        return LaunchEnvironment()
     nodes, step = int(env["SLURM_STEP_NUM_NODES"]), int(env["SLURM_STEP_ID"])
     port = _FIRST_PORT + (16 * int(env["SLURM_JOB_ID"]) + step) % _PORTS
-    return Allocation(
+    return LaunchEnvironment(
         node=int(env["SLURM_NODEID"]),
         nodes=nodes,
         local_rank=int(env["SLURM_LOCALID"]),
@@ -67,15 +67,15 @@ def first_host(hosts: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
 
 
-def address_of(allocation: Allocation, env: Mapping[str, str] = os.environ) -> str:
+def address_of(launched: LaunchEnvironment, env: Mapping[str, str] = os.environ) -> str:
     """Of the first node. Slurm's name for one need not be a host's name."""
     if "MASTER_ADDR" not in env:
-        command = ["scontrol", "show", "node", allocation.host]
+        command = ["scontrol", "show", "node", launched.host]
         with suppress(OSError, subprocess.TimeoutExpired):
             shown = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
             if found := re.search(r"NodeAddr=(\S+)", shown):
                 return found[1]
-    return allocation.host
+    return launched.host
 
 
 def _in_slurm_step(env: Mapping[str, str]) -> bool:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from elastic.profiler.messages import Facts
+from elastic.profiler.launch.messages import Facts
 from elastic.profiler.recipe import Recipe
-from elastic.profiler.strategies import Ddp, Fsdp, local
+from elastic.profiler.worker.strategies import Ddp, Fsdp, local
 from elastic.profiles.measurements import Sharding, Workload
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -7,29 +7,33 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
-from elastic.profiler.group import WorkerError, WorkerGroup
-from elastic.profiler.layouts import Layout
-from elastic.profiler.messages import Failed, Job, Meeting, Request
-from elastic.profiler.peers import Peers
+from elastic.profiler.launch.layouts import RankLayout
+from elastic.profiler.launch.local_workers import LocalWorkers, WorkerError
+from elastic.profiler.launch.messages import Failed, Meeting, Request, WorkerSpec
+from elastic.profiler.launch.node_channel import NodeChannel
 
 _REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
 _HEARING_OUT_S = 1.0
 _numbers = itertools.count(1)
 
 
-class Team:
+class AllWorkers:
     """The workers start on first use, and again after a failure that ended them."""
 
     def __init__(
-        self, job: Job, layout: Layout, peers: Peers, heard: Callable[[str], None]
+        self,
+        spec: WorkerSpec,
+        layout: RankLayout,
+        channel: NodeChannel,
+        heard: Callable[[str], None],
     ) -> None:
         self.start_s = 0.0
         """How long the present workers took to be ready."""
-        self._job = job
+        self._spec = spec
         self._layout = layout
-        self._peers = peers
+        self._channel = channel
         self._heard = heard
-        self._group: WorkerGroup | None = None
+        self._group: LocalWorkers | None = None
         self._group_number = self._order_number = 0
 
     def start(self) -> None:
@@ -37,7 +41,7 @@ class Team:
             return
         began_s, self._group_number = time.monotonic(), next(_numbers)
         self._group = _group_for(
-            self._job, self._layout, self._peers, self._group_number, self._heard, self._watch
+            self._spec, self._layout, self._channel, self._group_number, self._heard, self._watch
         )
         self._order(self._group, None)
         self.start_s = time.monotonic() - began_s
@@ -49,32 +53,34 @@ class Team:
         return self._order(self._group, request)
 
     def close(self) -> None:
-        self._peers.say(order=None)
+        self._channel.say(order=None)
         if self._group:
             self._group.close()
         self._group = None
 
-    def _order(self, group: WorkerGroup, request: Request | None) -> Any:
+    def _order(self, group: LocalWorkers, request: Request | None) -> Any:
         self._order_number = next(_numbers)
         order = {"number": self._order_number, "group": self._group_number, "layout": self._layout}
-        self._peers.say(
+        self._channel.say(
             order=order | {"request": request and (type(request).__name__, asdict(request))}
         )
         try:
             answer = group.ask(request)
-            self._peers.wait(self._all_reported)
+            self._channel.wait(self._all_reported)
             self._watch()
         except WorkerError as error:
             if error.failure.recovered:
                 raise
-            self._peers.wait(self._all_reported, _HEARING_OUT_S)
+            self._channel.wait(self._all_reported, _HEARING_OUT_S)
             failures = [error.failure, *self._failures_elsewhere()]
             self.close()
             raise WorkerError(max(failures, key=lambda failure: failure.weight)) from None
         return answer
 
     def _reports(self) -> dict[int, Any]:
-        reports = {node: self._peers.heard(node, "report") for node in range(1, self._layout.nodes)}
+        reports = {
+            node: self._channel.heard(node, "report") for node in range(1, self._layout.nodes)
+        }
         return {node: r for node, r in reports.items() if r and r["number"] == self._order_number}
 
     def _all_reported(self) -> bool:
@@ -85,12 +91,12 @@ class Team:
             node: Failed(**r["failure"]) for node, r in self._reports().items() if r["failure"]
         }
         return [
-            replace(failure, message=f"{failure.message}, on {self._peers.name(node)}")
+            replace(failure, message=f"{failure.message}, on {self._channel.name(node)}")
             for node, failure in found.items()
         ]
 
     def _watch(self) -> None:
-        self._peers.check()
+        self._channel.check()
         for failure in self._failures_elsewhere():
             raise WorkerError(failure)
 
@@ -99,42 +105,42 @@ class _OutdatedError(Exception):
     """The first node has given up on the order under way."""
 
 
-def follow(job: Job, peers: Peers) -> None:
+def follow(spec: WorkerSpec, channel: NodeChannel) -> None:
     """Run this node's share of each order, until the first node is done."""
-    group: WorkerGroup | None = None
+    group: LocalWorkers | None = None
     order: Any = None
 
     def is_outdated() -> bool:
-        return bool(peers.heard(0, "order") != order or peers.heard(0, "left"))
+        return bool(channel.heard(0, "order") != order or channel.heard(0, "left"))
 
     def watch() -> None:
-        peers.check()
+        channel.check()
         if is_outdated():
             raise _OutdatedError
 
     try:
         while True:
-            peers.wait(is_outdated)
-            peers.check()
-            if peers.heard(0, "left"):
+            channel.wait(is_outdated)
+            channel.check()
+            if channel.heard(0, "left"):
                 return
-            last, order = order, peers.heard(0, "order")
+            last, order = order, channel.heard(0, "order")
             if group and not (order and order["group"] == last["group"]):
                 group.close()
                 group = None
-            if order and peers.allocation.node < (layout := Layout(*order["layout"])).nodes:
+            if order and channel.launched.node < (layout := RankLayout(*order["layout"])).nodes:
                 group = group or _group_for(
-                    job, layout, peers, order["group"], lambda _: None, watch
+                    spec, layout, channel, order["group"], lambda _: None, watch
                 )
                 with suppress(_OutdatedError):
                     failure = _carry_out(order["request"], group)
-                    peers.say(report={"number": order["number"], "failure": failure})
+                    channel.say(report={"number": order["number"], "failure": failure})
     finally:
         if group:
             group.close()
 
 
-def _carry_out(request: Any, group: WorkerGroup) -> dict[str, Any] | None:
+def _carry_out(request: Any, group: LocalWorkers) -> dict[str, Any] | None:
     try:
         group.ask(request and _REQUESTS[request[0]](**request[1]))
     except WorkerError as error:
@@ -143,15 +149,15 @@ def _carry_out(request: Any, group: WorkerGroup) -> dict[str, Any] | None:
 
 
 def _group_for(
-    job: Job,
-    layout: Layout,
-    peers: Peers,
+    spec: WorkerSpec,
+    layout: RankLayout,
+    channel: NodeChannel,
     number: int,
     heard: Callable[[str], None],
     watch: Callable[[], None],
-) -> WorkerGroup:
-    where = peers.allocation
+) -> LocalWorkers:
+    where = channel.launched
     if layout.nodes == 1:
-        return WorkerGroup(job, layout, heard, watch)
+        return LocalWorkers(spec, layout, heard, watch)
     meeting = Meeting(where.host, where.port, f"elastic{where.attempt}-group{number}")
-    return WorkerGroup(job, layout, heard, watch, where.node, meeting, peers.interface())
+    return LocalWorkers(spec, layout, heard, watch, where.node, meeting, channel.interface())

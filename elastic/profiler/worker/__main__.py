@@ -10,7 +10,7 @@ import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from elastic.profiler.messages import Done, Failed, Heartbeat, Start
+from elastic.profiler.launch.messages import Done, Failed, Heartbeat, Start
 
 _OF_THE_NETWORK = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)?Error", re.I)
 
@@ -23,7 +23,7 @@ def _end_with_parent(scratch: str) -> None:
 
 
 def _failure(error: BaseException, start: Start) -> Failed:
-    from elastic.profiler.devices import is_out_of_memory
+    from elastic.profiler.worker.devices import is_out_of_memory
     from elastic.profiler.workloads.own import OwnCode, users_traceback
 
     lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
@@ -32,21 +32,23 @@ def _failure(error: BaseException, start: Start) -> Failed:
     summary = (lines[-1] if is_wrapped else lines[0])[:1000]
     if is_out_of_memory(error):
         return Failed("out_of_memory", summary)
-    is_own = start.job.training and isinstance(start.job.training.blueprint, OwnCode)
+    is_own = start.spec.training and isinstance(start.spec.training.blueprint, OwnCode)
     if is_own and not _OF_THE_NETWORK.search(summary):
         return Failed("crash", summary, traceback=users_traceback(error))
     return Failed("crash", summary)
 
 
 def _serve(parent: Connection, start: Start) -> None:
-    from elastic.profiler.collective import Collective  # only now: torch takes seconds to import
-    from elastic.profiler.rank import Rank
+    from elastic.profiler.worker.collective import (
+        Collective,  # only now: torch takes seconds to import
+    )
+    from elastic.profiler.worker.training_timer import TrainingTimer
 
     def heartbeat(activity: str) -> None:
         parent.send(Heartbeat(activity))
 
-    training = start.job.training
-    rank = Rank(start, training, heartbeat) if training else Collective(start, heartbeat)
+    training = start.spec.training
+    rank = TrainingTimer(start, training, heartbeat) if training else Collective(start, heartbeat)
     parent.send(Done(None))
     while True:
         request = parent.recv()
@@ -56,7 +58,9 @@ def _serve(parent: Connection, start: Start) -> None:
         except Exception as error:
             failure = _failure(error, start)
             if not (
-                failure.kind == "out_of_memory" and isinstance(rank, Rank) and rank.can_recover()
+                failure.kind == "out_of_memory"
+                and isinstance(rank, TrainingTimer)
+                and rank.can_recover()
             ):
                 raise
         rank.recover()  # out here, where the error no longer holds the step's tensors

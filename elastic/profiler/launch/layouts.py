@@ -7,7 +7,7 @@ from elastic.errors import InputError
 from elastic.profiles.batching import fewest_nodes
 
 
-class Layout(NamedTuple):
+class RankLayout(NamedTuple):
     gpus: int
     nodes: int = 1
 
@@ -20,7 +20,7 @@ class Layout(NamedTuple):
 
 def layouts_for(
     per_node: int, nodes: int, asked_gpus: Sequence[int] | None, asked_nodes: Sequence[int] | None
-) -> list[Layout]:
+) -> list[RankLayout]:
     """For an allocation of so many nodes, smallest first."""
     if asked_nodes and max(asked_nodes) > nodes:
         raise InputError(
@@ -34,7 +34,7 @@ def layouts_for(
         )
     if asked_gpus:
         found = {
-            Layout(gpus, count)
+            RankLayout(gpus, count)
             for gpus in asked_gpus
             for count in asked_nodes or [fewest_nodes(gpus, per_node)]
             if count <= gpus <= count * per_node
@@ -42,10 +42,10 @@ def layouts_for(
     else:
         # Two nodes are a special case to NCCL, so the curve needs three as well.
         counts = asked_nodes or [count for count in {3, *_doublings(nodes)} if count <= nodes]
-        found = {Layout(count * per_node, count) for count in counts}
-        found |= {Layout(gpus) for gpus in _doublings(per_node) if 1 in counts}
+        found = {RankLayout(count * per_node, count) for count in counts}
+        found |= {RankLayout(gpus) for gpus in _doublings(per_node) if 1 in counts}
         # One GPU a node tells the network's speed apart from the GPUs that share it.
-        found |= {Layout(count, count) for count in counts if count in (2, max(counts))}
+        found |= {RankLayout(count, count) for count in counts if count in (2, max(counts))}
     if not found:
         raise InputError(f"No count of --gpus fits any of --nodes, at up to {per_node} a node.")
     return sorted(found)

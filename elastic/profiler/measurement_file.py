@@ -10,7 +10,7 @@ from elastic.files import briefly_locked
 from elastic.profiles.measurements import AllReduce, Failure, Measurements, Point, Setup
 
 
-class Journal:
+class MeasurementFile:
     def __init__(self, path: Path, name: str, setup: Setup, *, overwrite: bool) -> None:
         self.path = path
         # With `overwrite`, the old file stays until there is a point to put in its place.

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from elastic.profiler import steady
-from elastic.profiler.devices import Cpu, Gpu
-from elastic.profiler.messages import Request, Start, TimeAllReduce
+from elastic.profiler.launch.messages import Request, Start, TimeAllReduce
+from elastic.profiler.worker.devices import CpuDevice, CudaDevice
 from elastic.profiles.measurements import AllReduce
 
 T = TypeVar("T")
@@ -26,9 +26,14 @@ class Collective:
     def __init__(self, start: Start, heartbeat: Callable[[str], None]) -> None:
         self.heartbeat = heartbeat
         self.layout = start.layout
-        hardware, workload = start.job.hardware, start.job.training and start.job.training.workload
+        hardware, workload = (
+            start.spec.hardware,
+            start.spec.training and start.spec.training.workload,
+        )
         cuda, neighbours = hardware.device == "cuda", len(start.layout.ranks_on(0))
-        self.device = Gpu(workload, start.local_rank) if cuda else Cpu(workload, neighbours)
+        self.device = (
+            CudaDevice(workload, start.local_rank) if cuda else CpuDevice(workload, neighbours)
+        )
         dist.init_process_group(
             hardware.backend,
             store=_store(start),

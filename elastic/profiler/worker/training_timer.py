@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from elastic.profiler import nvml, restart, steady
-from elastic.profiler.collective import Collective, Round
-from elastic.profiler.messages import (
+from elastic.profiler import nvml, steady
+from elastic.profiler.launch.messages import (
     Describe,
     Request,
     Start,
@@ -19,7 +18,9 @@ from elastic.profiler.messages import (
     Training,
     TryBatch,
 )
-from elastic.profiler.training import Trainer
+from elastic.profiler.worker import checkpoint
+from elastic.profiler.worker.collective import Collective, Round
+from elastic.profiler.worker.trainer import Trainer
 from elastic.profiler.workloads.own import OwnCode
 from elastic.profiles.measurements import Point, Restart
 
@@ -27,12 +28,12 @@ _WARM_UP_S = 0.5
 _SYNCED_SHARE = 0.6
 
 
-class Rank:
+class TrainingTimer:
     def __init__(self, start: Start, training: Training, heartbeat: Callable[[str], None]) -> None:
         self._heartbeat = heartbeat
         self._rank, self._layout, self._ranks = start.rank, start.layout, start.layout.gpus
         self._training, self._workload = training, training.workload
-        self._hardware = start.job.hardware
+        self._hardware = start.spec.hardware
         torch.set_num_threads(self._workload.threads)
         torch.manual_seed(start.rank)
         self._all = Collective(start, heartbeat)
@@ -82,7 +83,7 @@ class Rank:
         own = 0.0, 0.0, 0
         if has_part:
             tensors, folder = self._trainer.checkpoint(), self._training.checkpoint_dir
-            own = restart.round_trip(tensors, folder, self._heartbeat)
+            own = checkpoint.round_trip(tensors, folder, self._heartbeat)
         saves_s, loads_s, sizes_bytes = zip(*self._all.gather(own), strict=True)
         return Restart(
             **self._layout._asdict(),

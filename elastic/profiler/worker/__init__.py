@@ -1,0 +1,1 @@
+"""What runs inside each worker process: training, and timing it."""
