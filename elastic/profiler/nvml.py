@@ -3,10 +3,10 @@
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import pynvml
 
@@ -17,10 +17,20 @@ _LEAST_ENERGY_WINDOW_S = 1.0
 
 @dataclass
 class Telemetry:
-    """Means over a window, for one GPU."""
+    """Means over a window."""
 
     power_w: float | None = None
     utilisation: float | None = None
+
+    @classmethod
+    def combined(cls, gpus: Sequence["Telemetry"]) -> Self:
+        """Power is summed, and utilisation averaged. Each is unknown if one GPU's is."""
+        powers_w = [gpu.power_w for gpu in gpus if gpu.power_w is not None]
+        shares = [gpu.utilisation for gpu in gpus if gpu.utilisation is not None]
+        return cls(
+            power_w=sum(powers_w) if len(powers_w) == len(gpus) else None,
+            utilisation=statistics.fmean(shares) if len(shares) == len(gpus) else None,
+        )
 
 
 def _ask(query: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,61 +1,146 @@
-"""When a series of timings is long enough, and what to say when it is not to be trusted."""
+"""What a long run would sustain, from a short series of timings; and when that is long enough.
+
+Data loaders deliver in bursts, so that most steps are quick and a few stall. A median would miss
+the stalls. A plain mean would depend on where the series begins and ends, and on any stray pause.
+So the mean is taken over whole cycles, from one stall to the last, less one pause that is unlike
+any other.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-PREFETCH_BATCHES = 2
-"""By each data loader. A warm-up must use them up, or they would hide a slow one."""
+from elastic.tables import Floats, Ints
+
 LEAST_SAMPLES = 3
 _STEADY_SAMPLES = 5
+_LEAST_CYCLES = 2
 _MOST_SAMPLES = 1000
-_MEDIAN_ERROR = 0.01
+_STEADY_ERROR, _ROUGH_ERROR = 0.01, 0.05
 _DRIFT = 0.03
 _NOISY_IQR = 0.10
-_ROUND_S = 0.25
+_ROUND_S = 0.5
+_STALLS_PATIENCE = 4
+# Each is a multiple: of the mean, and of the second longest step.
+_STALL, _STRAY = 1.1, 1.5
+# Each is a share of the time that counts.
+_HARMLESS_PAUSE, _NOTABLE_PAUSE = 0.05, 0.10
 
 
-def iqr(times_s: Sequence[float]) -> float:
+class Sustained(NamedTuple):
+    step_s: float
+    counted: Ints
+    """The places of the steps that it is the mean of."""
+    error: float
+    """Its standard error, as a share of it. Infinite where too few cycles were seen."""
+    is_steady: bool
+    """That error is within 1%, and the two halves of the series agree within 3%."""
+    pause_s: float
+    """What the stray pause, if there was one, took beyond a step."""
+
+    @property
+    def pause_share(self) -> float:
+        return self.pause_s / (self.step_s * len(self.counted))
+
+
+def sustained(times_s: Sequence[float] | Floats) -> Sustained:
+    times = np.asarray(times_s, float)
+    stray = _stray(times)
+    starts, stops = _cycles(times, stray)
+    elapsed_s = np.concatenate([[0.0], times.cumsum()])
+    cycles_s, steps = elapsed_s[stops] - elapsed_s[starts], stops - starts
+    step_s = float(cycles_s.sum() / steps.sum())
+    error, drift = _error_and_drift(cycles_s / step_s, steps)
+    is_long = steps.sum() >= max(_STEADY_SAMPLES, len(times) / 2)
+    return Sustained(
+        step_s=step_s,
+        counted=np.concatenate([np.arange(*cycle) for cycle in zip(starts, stops, strict=True)]),
+        error=error,
+        is_steady=bool(is_long and error <= _STEADY_ERROR and drift <= _DRIFT),
+        pause_s=0.0 if stray is None else float(times[stray] - step_s),
+    )
+
+
+def _stray(times: Floats) -> int | None:
+    if len(times) < LEAST_SAMPLES:
+        return None
+    second_s, longest_s = np.sort(times)[-2:]
+    return int(times.argmax()) if longest_s > _STRAY * second_s else None
+
+
+def _cycles(times: Floats, stray: int | None) -> tuple[Ints, Ints]:
+    """Where each starts and stops. If no stalls recur, each step is a cycle of its own."""
+    count, strays = len(times), np.array([] if stray is None else [stray], int)
+    usual = np.delete(np.arange(count), strays)
+    if times[usual].max() <= _STALL * (mean_s := times[usual].mean()):
+        return usual, usual + 1
+    # Whatever was prefetched has run out by a stall, so each cycle begins alike. But loaders get
+    # ahead during the stray pause, which spoils the whole of the cycle that it falls in.
+    edges = np.concatenate([[0], usual[times[usual] > mean_s] + 1, [count]])
+    starts, stops, steps = edges[:-1], edges[1:], np.diff(edges)
+    spoilt = np.searchsorted(stops, strays, side="right")
+    whole = np.setdiff1d(np.arange(1, len(steps) - 1), spoilt)
+    unspoilt_steps = max(count - steps[spoilt].sum(), count / 2)
+    # A spell of noise looks like stalls, but covers little of the series, or comes to an end.
+    quick_at_end = min([count, *strays[strays >= starts[-1]]]) - starts[-1]
+    if steps[whole].sum() < unspoilt_steps / 4 or quick_at_end > 2 * steps[whole].max():
+        return usual, usual + 1
+    return starts[whole], stops[whole]
+
+
+def _error_and_drift(lengths: Floats, steps: Ints) -> tuple[float, float]:
+    """Of cycles whose lengths are in mean steps."""
+    if (count := len(steps)) < _LEAST_CYCLES:
+        return math.inf, math.inf
+    error = np.std(lengths - steps, ddof=1) * math.sqrt(count) / steps.sum()
+    halves = slice(count // 2), slice(count // 2, None)
+    early, late = (lengths[half].sum() / steps[half].sum() for half in halves)
+    return float(error), abs(early - late)
+
+
+def next_round(
+    times_s: Sequence[float], least_s: float, most_s: float, *, has_stalls: bool = False
+) -> int:
+    """How many more samples to take before looking again; 0 when there are enough.
+
+    It depends on the timings alone, so ranks that share them stop together. Where loaders may
+    stall, a rough mean is worth running over `most_s` for.
+    """
+    if len(times_s) < LEAST_SAMPLES:
+        return 1
+    found = sustained(times_s)
+    spent_s = sum(times_s) - found.pause_s
+    # A pause that has come once may be the first of many, which only more steps can tell.
+    is_open = found.pause_share > _HARMLESS_PAUSE or len(found.counted) < len(times_s) / 2
+    if has_stalls and (is_open or found.error > 2 * _STEADY_ERROR):
+        most_s *= _STALLS_PATIENCE
+    is_settled = found.is_steady and not is_open
+    if spent_s + found.step_s > most_s or (spent_s >= least_s and is_settled):
+        return 0
+    # The device's queue runs dry between two rounds, so each should be long.
+    return min(math.ceil(_ROUND_S / found.step_s), _MOST_SAMPLES - len(times_s))
+
+
+def iqr(times_s: Sequence[float] | Floats) -> float:
     low, high = np.percentile(times_s, [25, 75])
     return float(high - low)
 
 
-def is_steady(times_s: Sequence[float]) -> bool:
-    """The median's standard error is within 1% of it, and the two halves agree within 3%."""
-    count = len(times_s)
-    if count < _STEADY_SAMPLES:
-        return False
-    median_s = np.median(times_s)
-    # For normal noise, sigma is IQR / 1.349 and the median's error is 1.253 sigma / sqrt(n).
-    error_s = 0.929 * iqr(times_s) / math.sqrt(count)
-    drift_s = abs(np.median(times_s[: count // 2]) - np.median(times_s[count // 2 :]))
-    return bool(error_s <= _MEDIAN_ERROR * median_s and drift_s <= _DRIFT * median_s)
-
-
-def next_round(times_s: Sequence[float], least_s: float, most_s: float) -> int:
-    """How many more samples to take before looking again; 0 when there are enough.
-
-    It depends on the timings alone, so ranks that share them stop together.
-    """
-    if len(times_s) < LEAST_SAMPLES:
-        return 1
-    spent_s, typical_s = sum(times_s), float(np.median(times_s))
-    if spent_s + typical_s > most_s or (spent_s >= least_s and is_steady(times_s)):
-        return 0
-    return min(round_size(typical_s), _MOST_SAMPLES - len(times_s))
-
-
-def round_size(typical_s: float) -> int:
-    """Enough steps that the pause between two rounds touches few of them."""
-    return min(_MOST_SAMPLES, math.ceil(_ROUND_S / max(typical_s, 1e-9)))
-
-
-def warnings_for(times_s: Sequence[float]) -> list[str]:
-    spread = iqr(times_s) / float(np.median(times_s))
-    if spread > _NOISY_IQR:
-        return [
-            f"noisy: the interquartile range is {spread:.0%} of the median. "
+def warnings_for(found: Sustained, busy_s: Sequence[float] | Floats = ()) -> list[str]:
+    """`busy_s` is the steps less their waits for data, which are uneven on any machine."""
+    said = []
+    if len(busy_s) and (spread_s := iqr(busy_s)) > _NOISY_IQR * np.median(busy_s) > 0:
+        said.append(
+            f"noisy: the interquartile range is {spread_s / np.median(busy_s):.0%} of the median. "
             "Stop other work on this machine, then measure again with --overwrite."
-        ]
-    return []
+        )
+    elif found.error > _ROUGH_ERROR:
+        said.append("the steps were so uneven that their mean may be off by over 10%.")
+    if found.pause_share > _NOTABLE_PAUSE:
+        said.append(
+            f"one pause of {found.pause_s:.2g} s was left out. If such pauses recur, steps take "
+            f"up to {found.pause_share:.0%} longer."
+        )
+    return said

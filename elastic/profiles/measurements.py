@@ -77,7 +77,7 @@ class Point(Record):
     nodes: Count = 1
     local_batch: Count
     step_time: PositiveFloat
-    """The median; the next three fields add up to it."""
+    """The mean that a long run sustains. The next three fields add up to it."""
     compute_time: NonNegativeFloat | None = None
     sync_time: NonNegativeFloat | None = None
     data_time: NonNegativeFloat | None = None

@@ -136,7 +136,7 @@ def print_measurements(measurements: Measurements) -> None:
         ),
     )
     if any(point.steady is False for point in measurements.points):
-        terminal.say("* Its time ran out before the median was steady to 1%.")
+        terminal.say("* Its time ran out before the mean was steady to 1%.")
     if device == "cuda":
         terminal.print_table(
             [

@@ -37,6 +37,41 @@ def test_a_loss_that_goes_round_ddp_is_an_error(elastic, tiny):
     assert found.refused("not model.module")
 
 
+BURSTS = """
+import itertools, time
+
+class SlowStorage(torch.utils.data.Dataset):
+    def __len__(self):
+        return 100_000
+
+    def __getitems__(self, indices):
+        time.sleep(1.0)
+        return [torch.ones(4)] * len(indices)
+
+def bursts():
+    steps = itertools.count()
+
+    def loss(model, batch):
+        time.sleep(0.04 + 3 * (next(steps) == 25))
+        return model(batch).square().mean()
+
+    def batches(size):
+        yield from torch.utils.data.DataLoader(SlowStorage(), size, num_workers=8)
+
+    return Recipe(model=torch.nn.Linear(4, 4), loss=loss, batches=batches)
+"""
+
+
+@pytest.mark.slow
+def test_loaders_that_deliver_in_bursts_set_the_pace_and_a_stray_pause_does_not(elastic, tiny):
+    tiny.write_text(tiny.read_text() + BURSTS)
+    command = ("profile", "--model", "tiny.py:bursts", *CPU, "--gpus", 1, "--batch-sizes", 8)
+    (point,) = elastic(*command, "--json").json["points"]
+    assert max(point["step_times"]) > 3
+    assert point["step_time"] == pytest.approx(0.125, rel=0.2)
+    assert point["data_time"] > point["compute_time"]
+
+
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [

@@ -1,7 +1,6 @@
 """Real worker processes, training over Gloo."""
 
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from elastic.profiler import Observer, Settings, profile
+from elastic.profiler.steady import sustained
 from elastic.profiles import Measurements
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,7 @@ def test_the_three_commands_on_real_images(elastic, food101, write):
     for point in saved.points:
         assert point.weights_agree
         assert point.device == "cpu"
-        assert point.step_time == statistics.median(point.step_times)
+        assert point.step_time == sustained(point.step_times).step_s
         assert point.samples_per_s == point.gpus * point.local_batch / point.step_time
         assert point.data_time > 0
         parts_s = point.compute_time + point.sync_time + point.data_time

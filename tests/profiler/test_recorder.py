@@ -4,11 +4,13 @@ import itertools
 import multiprocessing
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from loaders import Loaders
 
 from elastic import files
 from elastic.fit import fit
@@ -113,6 +115,89 @@ def test_steps_are_timed_apart_from_the_passes_that_only_accumulate(monkeypatch)
     assert fit(saved).throughput(4, 1, 4 * 16 * 3) == pytest.approx(4 * 16 * 3 / 5)
 
 
+@pytest.mark.parametrize("passes", [1, 4, 8])
+@pytest.mark.parametrize("steps", [60, 1000])
+@pytest.mark.parametrize("pause_s", [0, 7])
+def test_bursts_from_loaders_count_and_a_stray_pause_does_not(monkeypatch, passes, steps, pause_s):
+    loaders = Loaders(8, batch_s=1.0)
+    loaders.train(30.0)  # a first step long enough for them to fill their queues
+    spans_s = (loaders.train(0.04 + pause_s * (at == 45 * passes)) for at in itertools.count())
+    marks_s = itertools.accumulate(spans_s)
+    monkeypatch.setattr(timer.StepTimer, "_mark", lambda _: next(marks_s))
+    monkeypatch.setattr(multiprocessing, "active_children", lambda: range(8))
+    train(Mean(), steps, passes).close()
+    (point,) = Measurements.load(SAVED).points
+    assert point.samples_per_s == pytest.approx(16 / 0.125, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_a_loop_that_real_loaders_hold_back():
+    class SlowStorage(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4 * 60
+
+        def __getitems__(self, indices):
+            time.sleep(0.4)
+            return [torch.ones(200)] * len(indices)
+
+    model = Mean()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with Recorder("m", optimizer, 4) as recorder:
+        for batch in torch.utils.data.DataLoader(SlowStorage(), 4, num_workers=4):
+            time.sleep(0.02)
+            model(batch).backward()
+            optimizer.step()
+            recorder.step()
+    (point,) = Measurements.load(SAVED).points
+    assert point.step_time == pytest.approx(0.1, rel=0.25)
+
+
+FSDP1 = """
+import sys, torch
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from elastic.profiler import Recorder
+
+def main(rank, ranks):
+    store = f"file://{STORE}{ranks}"
+    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
+    for name, options in {
+        "views": {"use_orig_params": True},
+        "flat": {},
+        "whole": {"sharding_strategy": ShardingStrategy.NO_SHARD},
+    }.items():
+        model = torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 3))
+        model[1].bias.requires_grad = name != "views"
+        policy, cpu = ModuleWrapPolicy([torch.nn.Linear]), torch.device("cpu")
+        model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=cpu, **options)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        with Recorder(name, optimizer, 2, noise=name != "whole") as recorder:
+            for _ in range(12):
+                model(torch.ones(2, 5)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                recorder.step()
+
+for ranks in (2, 1):
+    torch.multiprocessing.start_processes(main, [ranks], nprocs=ranks, start_method="fork")
+"""
+
+
+@pytest.mark.slow
+def test_fsdp1_is_known_and_its_runs_form_one_curve(write, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    script = write("train.py", f"STORE = {str(Path('store').resolve())!r}" + FSDP1)
+    told = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert "cannot estimate the noise scale under FSDP" in told.stderr
+    for name, parameters in {"views": 63, "flat": 66}.items():
+        saved = Measurements.load(f"profiles/{name}.measurements.json")
+        assert (saved.parameters, saved.sharding.traffic_bytes) == (parameters, 6 * parameters)
+        assert [point.gpus for point in saved.points] == [2, 1]
+    saved = Measurements.load("profiles/whole.measurements.json")
+    assert (saved.parameters, saved.sharding) == (66, None)
+
+
 def test_a_gpu_is_never_waited_for_while_training(monkeypatch):
     class Event:
         made = 0
@@ -133,19 +218,16 @@ def test_a_gpu_is_never_waited_for_while_training(monkeypatch):
         def elapsed_time(self, end):
             return 250.0 * (end.number - self.number)
 
-    class Weight:
-        device = torch.device("cuda", 0)
-
-        def register_hook(self, hook):
-            return torch.ones(1, requires_grad=True).register_hook(hook)
-
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
-    steps, is_passed = timer.StepTimer(Weight(), timed_steps=5), False
+    steps, is_passed = (
+        timer.StepTimer(torch.ones(1, requires_grad=True), torch.device("cuda", 0), 5),
+        False,
+    )
     assert not any(steps.step(True) for _ in range(100))
     is_passed = True
     assert steps.step(True)
-    assert (steps.times_s()[0][-5:], Event.made) == ([0.25] * 5, 16)
+    assert (steps.times().stepping_s, Event.made) == ([0.25] * 5, 16)
 
 
 @pytest.mark.parametrize(

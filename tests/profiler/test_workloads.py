@@ -15,7 +15,8 @@ from elastic.profiler import Recipe, Settings
 from elastic.profiler.setup import resolve
 from elastic.profiler.worker import strategies
 from elastic.profiler.worker.checkpoint import round_trip
-from elastic.profiler.worker.trainer import Trainer, _each_tensor
+from elastic.profiler.worker.feed import Feed, _each_tensor
+from elastic.profiler.worker.trainer import Trainer
 from elastic.profiler.workloads.own import users_traceback
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
@@ -54,9 +55,10 @@ def trained(**settings):
     recipe = resolved.blueprint.recipe(workload, CPU)
     trainer = Trainer(recipe, workload, CPU)
     trainer.begin_point(compiled=False)
-    batches, before = trainer.batches(2, recipe.batches), copy.deepcopy(trainer.checkpoint())
+    feed = Feed(recipe.batches, 2, CPU, channels_last=False)
+    before = copy.deepcopy(trainer.checkpoint())
     for _ in range(4):
-        trainer.step(next(batches))
+        trainer.step(feed.take())
     after = trainer.checkpoint()
     assert all(tensor.isfinite().all() for tensor in after)
     assert not torch.equal(before[0], after[0])

@@ -1,7 +1,6 @@
 """One recording, on the first rank: what it watches, and when it has something to save."""
 
 import logging
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,12 +16,12 @@ from elastic.profiler.launch.environment import launch_environment
 from elastic.profiler.recording import saving
 from elastic.profiler.recording.noise import NoiseProbe
 from elastic.profiler.recording.timer import StepTimer
+from elastic.profiler.recording.weights import whole_model
 from elastic.profiles.measurements import Measurements, Point, Sharding
 from elastic.profiles.store import ProfileStore
 
 _LOG = logging.getLogger("elastic")
 _SAMPLES_A_SAVE = 50
-_LEAST_SYNC_SHARE = 0.1
 
 
 def is_first_rank() -> bool:
@@ -56,25 +55,24 @@ class Session:
         for option, count in {"local_batch": local_batch, "timed_steps": timed_steps}.items():
             if not (isinstance(count, int) and count >= 1):
                 raise InputError(f"{option} must be a whole number from 1 up, not {count!r}.")
-        self._device = weights[0].device
+        whole = whole_model(weights)
+        self._device = whole.device
         self._where: dict[str, Any] = {
             "gpus": gpus or ranks,
             "nodes": nodes or min(gpus or ranks, launch_environment().nodes),
             "local_batch": local_batch,
         }
-        gradient_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
-        is_sharded = hasattr(weights[0], "to_local")
         self._model = Measurements(
             name=name,
-            parameters=sum(weight.numel() for weight in weights),
-            gradient_bytes=gradient_bytes,
+            parameters=whole.parameters,
+            gradient_bytes=whole.gradient_bytes,
             tokens_per_sample=tokens_per_sample,
-            sharding=Sharding.usual(gradient_bytes) if is_sharded else None,
+            sharding=Sharding.usual(whole.gradient_bytes) if whole.is_sharded else None,
             points=(),
         )
-        self._timer: StepTimer | None = StepTimer(weights[0], timed_steps)
+        self._timer: StepTimer | None = StepTimer(weights[0], whole.device, timed_steps)
         self._probe = None
-        if noise_every and is_sharded:
+        if noise_every and whole.is_sharded:
             _LOG.warning("elastic cannot estimate the noise scale under FSDP. It records the rest.")
         elif noise_every:
             self._probe = NoiseProbe(
@@ -113,13 +111,9 @@ class Session:
         self._has_stepped = True
 
     def _save_point(self, timer: StepTimer) -> None:
-        steps_s, others_s = timer.times_s()
-        step_s, cuda = statistics.median(steps_s), self._device.type == "cuda"
-        sync_s = None
-        if others_s and self._where["gpus"] > 1 and not self._model.sharding:
-            sync_s = step_s - statistics.median(others_s)
-            if sync_s < _LEAST_SYNC_SHARE * step_s:  # as when every batch communicates
-                sync_s = None
+        times, cuda = timer.times(), self._device.type == "cuda"
+        may_sync = self._where["gpus"] > 1 and not self._model.sharding
+        step_s, sync_s = times.step_and_sync_s(may_sync=may_sync)
         rate, tokens = (
             self._where["gpus"] * self._where["local_batch"] / step_s,
             self._model.tokens_per_sample,
@@ -128,14 +122,15 @@ class Session:
             **self._where,
             step_time=step_s,
             sync_time=sync_s,
-            step_time_iqr=steady.iqr(steps_s),
+            step_time_iqr=steady.iqr(times.stepping_s),
             samples_per_s=rate,
             tokens_per_s=tokens and tokens * rate,
             device="cuda" if cuda else "cpu",
             recorded_on=torch.cuda.get_device_name(self._device) if cuda else machine.cpu_name(),
-            steady=steady.is_steady(steps_s),
-            step_times=tuple(steps_s),
-            no_sync_step_times=tuple(others_s),
+            steady=times.iterations.is_steady,
+            warnings=tuple(steady.warnings_for(times.iterations)),
+            step_times=tuple(times.stepping_s),
+            no_sync_step_times=tuple(times.accumulating_s),
         )
         path = saving.add_point(self._store, self._model, point)
         if path != self._store.measurements_path(self._name):

@@ -60,7 +60,7 @@ def _serve(parent: Connection, start: Start) -> None:
             if not (
                 failure.kind == "out_of_memory"
                 and isinstance(rank, TrainingTimer)
-                and rank.can_recover()
+                and rank.can_recover(request)
             ):
                 raise
         rank.recover()  # out here, where the error no longer holds the step's tensors

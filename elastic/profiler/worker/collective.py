@@ -4,8 +4,9 @@ import statistics
 from collections.abc import Callable
 from datetime import timedelta
 from itertools import pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -20,6 +21,17 @@ Round: TypeAlias = Callable[[int], list[tuple[float, float]]]
 
 _ALL_REDUCE_S = 0.6
 _NEVER = timedelta(days=1)  # the parent decides what counts as a hang
+
+
+class Timings(NamedTuple):
+    """Each has a figure for every repeat."""
+
+    times_s: list[float]
+    """From when the last rank ended the one before, to when the last ended this one."""
+    waits_s: list[float]
+    """The longest that a rank waited for data."""
+    busy_s: list[float]
+    """The longest that a rank took beyond its own wait."""
 
 
 class Collective:
@@ -60,27 +72,29 @@ class Collective:
             raise RuntimeError(f"an all-reduce of ones over {ranks} ranks gave a wrong sum")
         message.zero_()
         reduce(1)
-        times_s, _ = self.repeat("timing", reduce, _ALL_REDUCE_S / 3, _ALL_REDUCE_S)
+        times_s = self.repeat("timing", reduce, _ALL_REDUCE_S / 3, _ALL_REDUCE_S).times_s
         return AllReduce.timed(*self.layout, size_bytes, statistics.median(times_s), times_s)
 
     def repeat(
-        self, activity: str, run: Round, least_s: float, most_s: float
-    ) -> tuple[list[float], list[float]]:
-        times_s: list[float] = []
-        waits_s: list[float] = []
-        while count := steady.next_round(times_s, least_s, most_s):
-            self.heartbeat(f"{activity}, {len(times_s)} done")
-            for time_s, wait_s in self.slowest(run, count):
-                times_s.append(time_s)
-                waits_s.append(wait_s)
-        return times_s, waits_s
+        self, activity: str, run: Round, least_s: float, most_s: float, *, has_stalls: bool = False
+    ) -> Timings:
+        found = Timings([], [], [])
+        while count := steady.next_round(found.times_s, least_s, most_s, has_stalls=has_stalls):
+            self.heartbeat(f"{activity}, {len(found.times_s)} done")
+            for series, more in zip(found, self.slowest(run, count), strict=True):
+                series += more
+        return found
 
-    def slowest(self, run: Round, count: int) -> list[list[float]]:
-        """One round, as the slowest rank saw each repeat. Every rank gets the same figures."""
+    def slowest(self, run: Round, count: int) -> Timings:
+        """One round. Every rank gets the same figures."""
         dist.barrier()  # or a late rank would look like slow communication
-        timings = torch.tensor(run(count), dtype=torch.float64, device=self.device.torch)
-        dist.all_reduce(timings, op=dist.ReduceOp.MAX)
-        return timings.tolist()
+        times_s, waits_s = np.transpose(run(count))
+        own = np.array([times_s.cumsum(), waits_s, times_s - waits_s])
+        most = torch.tensor(own, device=self.device.torch)
+        dist.all_reduce(most, op=dist.ReduceOp.MAX)
+        # By ends, not durations: one rank's pause may show in another rank's next step.
+        ends_s, waits_s, busy_s = most.tolist()
+        return Timings(np.diff(ends_s, prepend=0).tolist(), waits_s, busy_s)
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.layout.gpus

@@ -28,7 +28,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class CpuDevice:
     """A CPU worker, timed by the wall clock."""
 
-    least_timing_s = 1.0
+    least_timing_s = 2.0
     uuid: str | None = None
 
     def __init__(self, workload: Workload | None, workers: int) -> None:
@@ -55,7 +55,7 @@ class CpuDevice:
         """Waits for `end` if the device has not yet reached it."""
         return float(end - start)
 
-    def tune_kernels(self, enabled: bool) -> None:
+    def stop_tuning_kernels(self) -> None:
         pass
 
     def reset_peak_memory(self) -> None:
@@ -83,6 +83,7 @@ class CudaDevice:
         if workload.memory_limit_bytes:
             share = min(1.0, workload.memory_limit_bytes / card.total_memory)
             torch.cuda.set_per_process_memory_fraction(share, index)
+        torch.backends.cudnn.benchmark = True
         # cuDNN uses TF32 unless told not to, which would make fp32 a false label.
         torch.backends.cudnn.allow_tf32 = workload.precision != "fp32"
         torch.backends.cuda.matmul.allow_tf32 = workload.precision != "fp32"
@@ -96,8 +97,9 @@ class CudaDevice:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
-    def tune_kernels(self, enabled: bool) -> None:
-        torch.backends.cudnn.benchmark = enabled
+    def stop_tuning_kernels(self) -> None:
+        """cuDNN keeps the untuned plans that follow, so this process must never time a point."""
+        torch.backends.cudnn.benchmark = False
 
     def reset_peak_memory(self) -> None:
         torch.cuda.reset_peak_memory_stats()

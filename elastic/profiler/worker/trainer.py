@@ -1,8 +1,6 @@
-"""One rank's training loop: its batches, and a step of forward, backward and optimizer."""
+"""One rank's model, and a step of forward, backward and optimizer."""
 
-import copy
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
@@ -22,8 +20,6 @@ _LEARNING_RATE = 1e-3
 class Trainer:
     def __init__(self, recipe: Recipe, workload: Workload, device: torch.device) -> None:
         self.recipe = recipe
-        self.sizes_seen: set[int] = set()
-        """The dimensions of the tensors in a point's first batch."""
         self._workload = workload
         self._device = device
         self._strategy = (Fsdp if workload.strategy == "fsdp" else Ddp)(recipe, workload, device)
@@ -42,11 +38,9 @@ class Trainer:
             self._forward = torch.compile(self._forward, dynamic=False)
 
     def recover(self) -> None:
-        """After running out of memory, which only DDP on one rank can come back from."""
+        """After a trial ran out of memory, which only DDP on one rank can come back from."""
         assert isinstance(self._strategy, Ddp)
         self._forward = None
-        if self._workload.compile:
-            torch.compiler.reset()
         self._strategy.recover()
 
     def step(self, batch: Any, *, sync: bool = True) -> None:
@@ -66,19 +60,6 @@ class Trainer:
         if isinstance(self._strategy, Fsdp):
             return None
         return sum(int(w.detach().float().view(torch.int32).sum()) for w in self._trainable)
-
-    def batches(self, local_batch: int, source: Callable[[int], Iterable[Any]]) -> Iterator[Any]:
-        """Endless, and on the device."""
-        self.sizes_seen = set()
-        while True:
-            is_empty = True
-            for batch in source(local_batch):
-                if is_empty:
-                    _each_tensor(batch, lambda tensor: self.sizes_seen.update(tensor.shape))
-                is_empty = False
-                yield _each_tensor(batch, self._moved)
-            if is_empty:
-                raise ValueError(f"Recipe's batches gave none of size {local_batch}")
 
     def facts(self) -> Facts:
         """Ask after a step, so that the optimizer has its state."""
@@ -104,11 +85,6 @@ class Trainer:
         tensors = (*self._model.parameters(), *self._model.buffers(), *held)
         return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
 
-    def _moved(self, tensor: Tensor) -> Tensor:
-        is_image = self._workload.channels_last and tensor.ndim == 4
-        layout = torch.channels_last if is_image else torch.preserve_format
-        return tensor.to(self._device, non_blocking=True, memory_format=layout)
-
     def _new_optimizer(self) -> None:
         if self.recipe.optimizer:
             self._optimizer = self.recipe.optimizer(self._model)
@@ -128,22 +104,3 @@ class Trainer:
 
 def _bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-
-
-def _each_tensor(batch: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(batch, Tensor):
-        return change(batch)
-    if isinstance(batch, list | tuple):
-        parts = [_each_tensor(part, change) for part in batch]
-        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
-    if isinstance(batch, Mapping):
-        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        for key, part in batch.items():
-            changed[key] = _each_tensor(part, change)
-        return changed
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        twin = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(twin, field.name, _each_tensor(getattr(batch, field.name), change))
-        return twin
-    return batch

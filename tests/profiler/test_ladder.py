@@ -1,0 +1,20 @@
+import pytest
+
+from elastic.profiler import ladder
+from elastic.profiles.measurements import BatchLimit
+
+
+@pytest.mark.parametrize("largest", [0, 1, 2, 3, 17, 1000, 50_000])
+def test_the_search_brackets_the_largest_batch_in_few_trials(largest):
+    limit, trials = BatchLimit(), 0
+    while trial := ladder.next_trial(limit):
+        limit = limit.model_copy(update={"fits" if trial <= largest else "too_large": trial})
+        trials += 1
+    assert 15 / 16 * largest <= limit.fits <= largest < limit.too_large
+    assert trials <= 21
+
+
+def test_the_ladder_ends_a_little_below_the_limit():
+    assert ladder.batch_ladder(BatchLimit(fits=800), cuda=True) == [32, 64, 128, 256, 512, 720]
+    assert ladder.batch_ladder(BatchLimit(fits=3), cuda=True) == [2, 3]
+    assert ladder.batch_ladder(None, cuda=False) == [2, 4, 8, 16, 32, 64]
