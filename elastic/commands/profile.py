@@ -72,13 +72,18 @@ def profile(
         ),
     ] = None,
     precision: Annotated[
-        Literal["fp32", "tf32", "bf16", "fp16"], Option(help="bf16 and fp16 use autocast.")
-    ] = "fp32",
+        Literal["default", "fp32", "tf32", "bf16", "fp16"] | None,
+        Option(
+            show_default="default, or as a resumed run had it",
+            help="default is PyTorch's own: TF32 for convolutions alone. fp32 uses no TF32, and "
+            "bf16 and fp16 use autocast.",
+        ),
+    ] = None,
     channels_last: Annotated[
         bool | None,
         Option(
             "--channels-last/--no-channels-last",
-            show_default="on a GPU",
+            show_default="on a GPU, with tf32, bf16 or fp16",
             help="The NHWC memory layout.",
         ),
     ] = None,

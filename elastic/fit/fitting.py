@@ -75,12 +75,14 @@ def fit(
         for point, far in zip(points, outliers(rows, model).tolist(), strict=True)
     )
     setup = measurements.setup
+    flags = list({point.precision_flags for point in measurements.points} - {None})
     return Profile(
         name=measurements.name if name is None else name,
         source=source,
         fitted_by=f"elastic {__version__}",
         device=setup.hardware.device if setup else measurements.points[0].device,
         setup=setup,
+        precision_flags=flags[0] if len(flags) == 1 else None,
         coverage=coverage,
         validation=cross_validate(rows, most_knots),
         model=model,
@@ -90,6 +92,7 @@ def fit(
             *communication.assumptions,
             *of_memory,
             *_doubts(measurements),
+            *["The fit mixes points that ran under different precision flags."] * (len(flags) > 1),
         ),
         gradient_bytes=gradient_bytes or communication.gradient_bytes,
         inside_node=communication.inside_node,

@@ -1,14 +1,15 @@
 """Which batch sizes and message sizes to measure. Nothing here touches a worker."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from elastic.profiles.measurements import BatchLimit, Point
 
 SMALLEST_BATCH = 2  # batch normalisation cannot train on one sample
+USUAL_TOP = {"cuda": 256, "cpu": 64}
+"""Of the ladder, where the largest batch that fits is not known."""
 _LARGEST_BATCH = 65_536
 _BRACKET = 1 / 16
-_RUNGS = 6
 _MEMORY_MARGIN = 0.9
 
 
@@ -22,16 +23,24 @@ def next_trial(limit: BatchLimit) -> int | None:
 
 
 def batch_ladder(limit: BatchLimit | None, cuda: bool, least: int = SMALLEST_BATCH) -> list[int]:
-    """Powers of two, topped by a batch near the largest that fits if that is known."""
+    """Powers of two, topped by a batch near the largest that fits if that is known.
+
+    The small ones matter too: they are what a fixed global batch leaves each of many GPUs.
+    """
     if limit is None or not limit.fits:
-        top = least * (128 if cuda else 32)
+        top = USUAL_TOP["cuda" if cuda else "cpu"] * least // SMALLEST_BATCH
     else:
         # Several ranks, or tuned kernels, need a little more memory than the trial did.
         top = max(min(limit.fits, 2 * SMALLEST_BATCH), int(_MEMORY_MARGIN * limit.fits))
         top -= top % 8 if top > 32 else 0
     powers = [2**power for power in range(top.bit_length()) if least <= 2**power <= top / 1.2]
     powers = powers or [1] * (top > 1)  # a fit needs two
-    return [*powers, top][-_RUNGS:]
+    return [*powers, top]
+
+
+def distance(batch: int, others: Iterable[int]) -> float:
+    """To the nearest of them, as a ratio."""
+    return min(max(batch / other, other / batch) for other in others)
 
 
 def guess_step_s(points: Sequence[Point], local_batch: int) -> float:

@@ -4,6 +4,7 @@ import time
 
 from elastic.fit.planning import Configuration, Planner
 from elastic.profiler import ladder
+from elastic.profiler.doctor import preflight
 from elastic.profiler.launch.all_workers import AllWorkers
 from elastic.profiler.launch.layouts import RankLayout
 from elastic.profiler.launch.local_workers import WorkerError
@@ -22,7 +23,8 @@ from elastic.profiler.recipe import UserCodeError
 from elastic.profiler.settings import Settings
 from elastic.profiles.measurements import BatchLimit, Failure, Point, device_count
 
-_LEAST_POINTS = 2
+_LEAST_POINTS = 3
+_FARTHEST = 2  # a rung may be from a measured batch, however sure the fit is
 _GOOD_ENOUGH = 0.03  # as a standard deviation, so a 90% interval of about 5%
 _POINT_S = 10.0
 _POINT_STEPS = 10
@@ -43,7 +45,10 @@ class LayoutSweep:
         layout: RankLayout,
     ) -> None:
         self._settings = settings
-        self._hardware = spec.hardware
+        assert spec.training
+        self._hardware, self._workload = spec.hardware, spec.training.workload
+        self._ranks_here = len(layout.ranks_on(0))
+        self._most_loaded = preflight.largest_loaded_batch(self._workload, self._ranks_here)
         self._cuda = spec.hardware.device == "cuda"
         self._sharded = settings.strategy == "fsdp"
         self._file = file
@@ -54,8 +59,8 @@ class LayoutSweep:
         self._tried: set[int] = set()
         self._workers = AllWorkers(spec, layout, channel, self._heard)
 
-    def run(self, *, share_ends_s: float, budget_ends_s: float, search: bool) -> None:
-        """Both ends are on the monotonic clock. The first two points may overrun the share."""
+    def run(self, *, share_ends_s: float, last_start_s: float, search: bool) -> None:
+        """Both times are on the monotonic clock. The first three points may overrun the share."""
         # The first layout that fits and the last bracket what a restart costs.
         measurements = self._file.measurements
         timed = {RankLayout(restart.gpus, restart.nodes) for restart in measurements.restarts}
@@ -65,7 +70,9 @@ class LayoutSweep:
         try:
             if search:
                 self._find_largest_batch(share_ends_s)
-            while (local_batch := self._next_batch(share_ends_s, budget_ends_s)) is not None:
+                self._workers.close()  # cuDNN would keep the trials' untuned plans
+            self._warn_of_shared_memory()
+            while (local_batch := self._next_batch(share_ends_s, last_start_s)) is not None:
                 if self._time_point(local_batch, share_ends_s) and wants_restart:
                     wants_restart = False
                     self._time_restart()
@@ -86,33 +93,37 @@ class LayoutSweep:
         return [p for p in points if (p.gpus, p.nodes) == self._layout and not p.recorded_on]
 
     def _candidates(self) -> list[int]:
-        batches = self._settings.batch_sizes or self._ladder()
+        if len(self._tried) >= _LEAST_POINTS and not (self._points() or self._settings.batch_sizes):
+            return []  # they all failed, so the batch is not the cause
+        done = self._tried | {point.local_batch for point in self._points()}
+        return sorted(
+            filter(self._may_fit, set(self._settings.batch_sizes or self._ladder()) - done)
+        )
+
+    def _may_fit(self, local_batch: int) -> bool:
         # More GPUs need more memory each under DDP, and less under FSDP.
-        too_large = [
-            failure.local_batch
+        return (self._most_loaded is None or local_batch <= self._most_loaded) and all(
+            local_batch < failure.local_batch
             for failure in self._file.measurements.failures
             if failure.kind == "out_of_memory"
             and (failure.gpus >= self._gpus if self._sharded else failure.gpus <= self._gpus)
-        ]
-        done = self._tried | {point.local_batch for point in self._points()}
-        return sorted(b for b in set(batches) - done if all(b < limit for limit in too_large))
+        )
 
     def _ladder(self) -> list[int]:
-        """The batches that fewer GPUs ran, so that each point has one to compare with."""
+        """If they will do, the batches that fewer GPUs ran: then each has one to compare with."""
         measurements = self._file.measurements
         limit = measurements.batch_limit
         earlier = {point.local_batch for point in measurements.points if point.gpus < self._gpus}
+        will_do = len(earlier) >= _LEAST_POINTS and self._may_fit(max(earlier))
         if self._sharded and earlier and limit:
             earlier.add(2 * max(earlier))  # the shards are smaller here
-        if len(earlier) >= _LEAST_POINTS:
+        if will_do:
             return sorted(earlier)
-        is_text = measurements.setup and measurements.setup.workload.seq_len
-        least = 1 if is_text else ladder.SMALLEST_BATCH
-        if self._sharded and limit and not limit.fits:
-            limit = None
-        return ladder.batch_ladder(limit, self._cuda, least)
+        least = 1 if self._workload.seq_len else ladder.SMALLEST_BATCH
+        return sorted({*earlier, *ladder.batch_ladder(limit, self._cuda, least)})
 
-    def _next_batch(self, share_ends_s: float, budget_ends_s: float) -> int | None:
+    def _next_batch(self, share_ends_s: float, last_start_s: float) -> int | None:
+        """The two ends of the range first, then its widest gaps, then what the fit doubts most."""
         candidates = self._candidates()
         if not candidates:
             return None
@@ -120,10 +131,26 @@ class LayoutSweep:
             return candidates[0]
         now_s = time.monotonic()
         measured = [point.local_batch for point in self._points()]
-        affordable = [b for b in candidates if now_s + self._cost_s(b) <= share_ends_s]
-        if measured and affordable:
-            return affordable[-1] if len(measured) < _LEAST_POINTS else self._planned(affordable)
-        return candidates[0] if self.is_short() and now_s < budget_ends_s else None
+        # The second point must leave time for a third, between it and the first.
+        affordable = [
+            batch
+            for batch in candidates
+            if self._cost_s(batch) + (len(measured) == 1) * self._cost_s(max(1, batch // 2))
+            <= share_ends_s - now_s
+        ]
+        if not (measured and affordable):
+            return candidates[0] if self.is_short() and now_s < last_start_s else None
+        if affordable[0] < min(measured):
+            return affordable[0]
+        if affordable[-1] > max(measured):
+            return affordable[-1]
+        if self.is_short():
+            return max(affordable, key=lambda batch: ladder.distance(batch, measured))
+        anywhere = [point.local_batch for point in self._file.measurements.points]
+        loneliest = max(affordable, key=lambda batch: ladder.distance(batch, anywhere))
+        if ladder.distance(loneliest, anywhere) > _FARTHEST:
+            return loneliest
+        return self._planned(affordable)
 
     def _planned(self, batches: list[int]) -> int | None:
         """The most informative batch, or None once the fit is sure enough of them all."""
@@ -151,8 +178,10 @@ class LayoutSweep:
         self._subject = f"batch {local_batch}"
         try:
             self._workers.start()
+            of_cores = self._core_warnings()
             request = TimePoint(local_batch, self._allowance_s(local_batch, share_ends_s))
-            point = self._with_core_warning(self._workers.ask(request))
+            point = self._workers.ask(request)
+            point = point.model_copy(update={"warnings": (*point.warnings, *of_cores)})
             if self._file.measurements.parameters is None:
                 self._file.update(**self._workers.ask(Describe())._asdict())
         except WorkerError as error:
@@ -174,12 +203,19 @@ class LayoutSweep:
             message = f"--model {self._settings.model} failed on {self._where()}, {self._subject}: "
             raise UserCodeError(message + str(error), error.failure.traceback) from None
 
-    def _with_core_warning(self, point: Point) -> Point:
-        threads = len(self._layout.ranks_on(0)) * self._settings.threads
-        if threads <= (cores := self._hardware.cpu_cores):
-            return point
-        warning = f"{threads} threads shared {cores} cores, which slows them. Use fewer --gpus."
-        return point.model_copy(update={"warnings": (*point.warnings, warning)})
+    def _core_warnings(self) -> list[str]:
+        threads, cores = self._ranks_here * self._workload.threads, self._hardware.cpu_cores
+        if threads > cores:
+            return [f"{threads} threads shared {cores} cores, which slows them. Use fewer --gpus."]
+        if preflight.busy_core_warnings(self._workload, self._ranks_here):
+            return ["other work kept the cores busy. Measure again without it, with --overwrite."]
+        return []
+
+    def _warn_of_shared_memory(self) -> None:
+        most, top = self._most_loaded, max(self._settings.batch_sizes or self._ladder())
+        if most is not None and most < top:
+            told = preflight.too_little_shared_memory(self._workload, self._ranks_here, most, top)
+            self._observer.warning(f"{self._where()}: {told}")
 
     def _time_restart(self) -> None:
         self._subject = "restart"

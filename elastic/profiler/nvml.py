@@ -1,5 +1,6 @@
 """GPU telemetry. Any reading may be absent, and none may stop a run."""
 
+import os
 import statistics
 import threading
 import time
@@ -21,6 +22,8 @@ class Telemetry:
 
     power_w: float | None = None
     utilisation: float | None = None
+    is_shared: bool = False
+    """Whether a process besides the watcher was on the GPU."""
 
     @classmethod
     def combined(cls, gpus: Sequence["Telemetry"]) -> Self:
@@ -30,6 +33,7 @@ class Telemetry:
         return cls(
             power_w=sum(powers_w) if len(powers_w) == len(gpus) else None,
             utilisation=statistics.fmean(shares) if len(shares) == len(gpus) else None,
+            is_shared=any(gpu.is_shared for gpu in gpus),
         )
 
 
@@ -59,12 +63,15 @@ def watch(uuid: str | None) -> Iterator[Telemetry]:
     utilisations: list[float] = []
     done = threading.Event()
 
+    def read() -> None:
+        if power_mw := _ask(pynvml.nvmlDeviceGetPowerUsage, handle):
+            powers_w.append(power_mw / 1e3)
+        if rates := _ask(pynvml.nvmlDeviceGetUtilizationRates, handle):
+            utilisations.append(rates.gpu / 100)
+
     def poll() -> None:
         while not done.wait(_POLL_S):
-            if power_mw := _ask(pynvml.nvmlDeviceGetPowerUsage, handle):
-                powers_w.append(power_mw / 1e3)
-            if rates := _ask(pynvml.nvmlDeviceGetUtilizationRates, handle):
-                utilisations.append(rates.gpu / 100)
+            read()
 
     poller = threading.Thread(target=poll, daemon=True)
     start_mj, start_s = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle), time.monotonic()
@@ -76,6 +83,10 @@ def watch(uuid: str | None) -> Iterator[Telemetry]:
     finally:
         done.set()
         poller.join()
+    if not (powers_w or utilisations):  # the window was shorter than a poll
+        read()
+    # In a container NVML's process ids are the host's, so only their number can be trusted.
+    telemetry.is_shared = len(_process_ids(handle) - {os.getppid()}) > 1
     if start_mj and end_mj and end_mj > start_mj and window_s >= _LEAST_ENERGY_WINDOW_S:
         telemetry.power_w = (end_mj - start_mj) / 1e3 / window_s
     elif powers_w:
@@ -92,6 +103,9 @@ class Card:
     has_power: bool = False
     pcie_lanes: tuple[int, int] | None = None
     """In use, and the most that the card has."""
+    other_processes: int = 0
+    """As far as they show: a container may hide them."""
+    utilisation: float | None = None
 
 
 @dataclass(frozen=True)
@@ -125,10 +139,13 @@ def card(uuid: str) -> Card:
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     lanes = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
     most_lanes = _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
     return Card(
         used_bytes=memory and memory.used,
         has_power=bool(_ask(pynvml.nvmlDeviceGetPowerUsage, handle)),
         pcie_lanes=(lanes, most_lanes) if lanes and most_lanes else None,
+        other_processes=len(_process_ids(handle) - {os.getpid()}),
+        utilisation=rates.gpu / 100 if rates else None,
     )
 
 
@@ -147,6 +164,10 @@ def link(uuid: str, other_uuid: str) -> str:
     return (
         "PCIe across CPU sockets" if level == pynvml.NVML_TOPOLOGY_SYSTEM else "PCIe through a CPU"
     )
+
+
+def _process_ids(handle: Any) -> set[int]:
+    return {one.pid for one in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()}
 
 
 def _handle(uuid: str) -> Any:

@@ -20,6 +20,7 @@ from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 
 _DEFAULT_BUDGET_S = {"cpu": 180.0, "cuda": 600.0}
 _LAYOUTS_A_BUDGET = 4
+_OVERRUN = 4 / 3  # of a budget that the user did not set, so that each count gets enough points
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,29 @@ def profile(
         return helper
     observer.working("loading PyTorch")
     with joined(launched, settings.node_timeout_s) as channel:
-        from elastic.profiler.setup import resolve
+        from elastic.profiler.doctor import preflight
+        from elastic.profiler.setup import resolve, resuming
 
-        if launched.node:
-            channel.greetings()  # nodes that download together fail, so the first goes first
-        resolved = resolve(settings, launched)
+        def warn(messages: list[str]) -> None:
+            for message in messages:
+                observer.warning(f"On node {launched.node}, " * bool(launched.node) + message)
+
+        warn(preflight.device_warnings(settings))
+        # Nodes that download together fail, so the first goes first.
+        first_nodes = Setup(**channel.greetings()[0]["setup"]) if launched.node else None
+        resolved, store = resolve(settings, launched), ProfileStore(profiles)
         setup, name = resolved.setup, settings.name or resolved.blueprint.name()
-        path = ProfileStore(profiles).measurements_path(name)
+        path = store.measurements_path(name)
+        if earlier := first_nodes or _stored_setup(path, settings):
+            setup = resuming(setup, settings, earlier)
+        ranks = min(resolved.gpus_per_node, max(settings.gpus or [resolved.gpus_per_node]))
+        warn(preflight.shared_memory_warnings(setup.workload, ranks, settings.batch_sizes or ()))
+        warn(preflight.busy_core_warnings(setup.workload, ranks))
+
         training = Training(setup.workload, resolved.blueprint, _checkpoint_dir(settings, path))
-        spec = WorkerSpec(
-            setup.hardware, training, settings.timeout_s or (900 if settings.compile else 120)
-        )
-        channel.say(hello={"gpus": resolved.gpus_per_node, "must_match": _must_match(setup)})
+        timeout_s = settings.timeout_s or (900 if settings.compile else 120)
+        spec = WorkerSpec(setup.hardware, training, timeout_s, log_dir=store.logs_path(name))
+        channel.say(hello={"gpus": resolved.gpus_per_node, "setup": setup.model_dump(mode="json")})
         if launched.node:
             training.checkpoint_dir.mkdir(parents=True, exist_ok=True)
             follow(spec, channel)
@@ -68,6 +80,8 @@ def profile(
             began_s = time.monotonic()  # waiting for either is not measuring time
         with exclusive(path):
             file = MeasurementFile(path, name, setup, overwrite=settings.overwrite)
+            if setup.workload != resolved.setup.workload:
+                observer.warning(_as_stored(path, setup))
             _measure(settings, spec, channel, file, observer, layouts, began_s)
         if not file.measurements.points:
             raise _nothing_measured(file.measurements, settings)
@@ -89,6 +103,7 @@ def _measure(
     usual_s = _DEFAULT_BUDGET_S[device] * max(1, len(layouts) / _LAYOUTS_A_BUDGET)
     budget_s = settings.budget_s or usual_s * (3 if settings.compile else 1)
     ends_s = began_s + budget_s
+    last_start_s = ends_s if settings.budget_s else began_s + _OVERRUN * budget_s
     search = settings.find_largest_batch
     if search is None:
         search = device == "cuda" and settings.batch_sizes is None
@@ -106,14 +121,28 @@ def _measure(
             share_s = (ends_s - now_s) * weights[index] / sum(weights[index:])
         sweep = LayoutSweep(settings, spec, channel, file, observer, layouts, layout)
         searches_here = search and (index == 0 or settings.strategy == "fsdp")
-        sweep.run(share_ends_s=now_s + share_s, budget_ends_s=ends_s, search=searches_here)
+        sweep.run(share_ends_s=now_s + share_s, last_start_s=last_start_s, search=searches_here)
         if sweep.is_short():
             short.append(device_count(layout.gpus, device, layout.nodes))
     if short and file.measurements.points:
         observer.warning(
-            f"The budget of {budget_s:g} s ended before two batch sizes were measured on "
+            f"The budget of {budget_s:g} s ended before three batch sizes were measured on "
             f"{' and '.join(short)}. Run the same command again to go on, or raise --budget."
         )
+
+
+def _stored_setup(path: Path, settings: Settings) -> Setup | None:
+    """Of the run that this one would continue."""
+    stored = Measurements.load(path) if path.exists() and not settings.overwrite else None
+    return stored.setup if stored and stored.points else None
+
+
+def _as_stored(path: Path, setup: Setup) -> str:
+    layout = "--channels-last" if setup.workload.channels_last else "--no-channels-last"
+    return (
+        f"{path} was measured with --precision {setup.workload.precision} {layout}, so this run "
+        "is too. For the defaults, give another --name, or --overwrite."
+    )
 
 
 def _checkpoint_dir(settings: Settings, measurements: Path) -> Path:
@@ -134,8 +163,9 @@ def _must_match(setup: Setup) -> dict[str, Any]:
 def _gpus_of_others(setup: Setup, channel: NodeChannel) -> list[int]:
     greetings = channel.greetings()
     for node, hello in greetings.items():
+        other = _must_match(Setup(**hello["setup"]))
         for field, ours in _must_match(setup).items():
-            if (theirs := hello["must_match"].get(field)) != ours:
+            if (theirs := other[field]) != ours:
                 raise InputError(
                     f"The nodes differ: {field} is {ours} on the first, and {theirs} on "
                     f"{channel.name(node)}. Run the same command and code on alike nodes."

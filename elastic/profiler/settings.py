@@ -14,7 +14,10 @@ DeviceChoice = Literal["auto", "cuda", "cpu"]
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options of `elastic profile`. None means the default for the device."""
+    """The options of `elastic profile`. None means the default for the device.
+
+    A `precision` or `channels_last` of None is as a stored run had it, if one is resumed.
+    """
 
     model: str
     dataset: str | None = None
@@ -24,7 +27,7 @@ class Settings:
     full_grid: bool = False
     device: DeviceChoice = "auto"
     budget_s: float | None = None
-    precision: Precision = "fp32"
+    precision: Precision | None = None
     channels_last: bool | None = None
     compile: bool = False
     data_root: StrPath | None = None
@@ -51,7 +54,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_known("--device", self.device, get_args(DeviceChoice))
-        require_known("--precision", self.precision, get_args(Precision))
+        require_known("--precision", self.precision or "default", get_args(Precision))
         require_known("--strategy", self.strategy, get_args(Strategy))
         for option, counts in (
             ("--gpus", self.gpus),

@@ -40,14 +40,18 @@ def resolve(settings: Settings, launched: LaunchEnvironment = LaunchEnvironment(
         # On CPU, loader processes would take the cores that are being timed.
         spare_cores = hardware.cpu_cores // torch.cuda.device_count() - 1 if cuda else 0
         loader_workers = min(8, max(0, spare_cores))
+    precision = settings.precision or "default"
+    if precision == "default" and not cuda:
+        precision = "fp32"  # which is all that PyTorch's default means there
     channels_last = settings.channels_last
     if channels_last is None:
         channels_last = cuda and is_stock_classifier and settings.strategy == "ddp"
+        channels_last &= precision not in ("default", "fp32")  # it serves tensor cores
     limit_gb = settings.memory_limit_gb
     workload = Workload(
         **fields,
         strategy=settings.strategy,
-        precision=settings.precision,
+        precision=precision,
         channels_last=channels_last,
         compile=settings.compile,
         threads=settings.threads,
@@ -58,6 +62,17 @@ def resolve(settings: Settings, launched: LaunchEnvironment = LaunchEnvironment(
     return Resolved(
         Setup(workload=workload, hardware=hardware, versions=versions), blueprint, per_node
     )
+
+
+def resuming(setup: Setup, settings: Settings, earlier: Setup) -> Setup:
+    """With what the user left unsaid as an earlier run had it, whatever the defaults now are."""
+    unsaid = (name for name in ("precision", "channels_last") if getattr(settings, name) is None)
+    kept = {name: getattr(earlier.workload, name) for name in unsaid}
+    hardware = setup.hardware
+    if hardware.device == "cpu" and earlier.hardware.cpu_name == (name := machine.cpu_family()):
+        hardware = hardware.model_copy(update={"device_name": name, "cpu_name": name})
+    workload = setup.workload.model_copy(update=kept)
+    return setup.model_copy(update={"workload": workload, "hardware": hardware})
 
 
 def _use_cuda(settings: Settings) -> bool:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer, open_text, parse_json
 
-_NEWEST_VERSION = 2
+_NEWEST_VERSION = 3
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 
@@ -26,10 +26,10 @@ class Document(Record):
     @field_serializer("format_version")
     def _oldest_version_that_holds_it(self, _: int) -> int:
         """So that an earlier release still opens what it would read rightly."""
-        return 2 if self._needs_version_2() else 1
+        return self._least_version()
 
-    def _needs_version_2(self) -> bool:
-        return False
+    def _least_version(self) -> int:
+        return 1
 
     @classmethod
     def load(cls, path: StrPath) -> Self:

@@ -11,7 +11,7 @@ from elastic.profiles.documents import Document, Record
 MAX_GPUS = 1_000_000
 
 Device: TypeAlias = Literal["cuda", "cpu"]
-Precision: TypeAlias = Literal["fp32", "tf32", "bf16", "fp16"]
+Precision: TypeAlias = Literal["default", "fp32", "tf32", "bf16", "fp16"]
 Strategy: TypeAlias = Literal["ddp", "fsdp"]
 FailureKind: TypeAlias = Literal["out_of_memory", "crash", "hang"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
@@ -55,9 +55,11 @@ class Setup(Record):
     hardware: Hardware
     versions: dict[str, str]
 
-    def needs_version_2(self) -> bool:
-        """Version 1 knows only classifiers under DDP."""
-        return self.workload.classes is None or self.workload.strategy != "ddp"
+    def least_version(self) -> int:
+        """Version 1 knows only classifiers under DDP, and version 2 no `default` precision."""
+        if self.workload.precision == "default":
+            return 3
+        return 2 if self.workload.classes is None or self.workload.strategy != "ddp" else 1
 
     def differences(self, other: "Setup") -> list[str]:
         """A phrase for each field that differs, giving this value and then the other."""
@@ -68,6 +70,25 @@ class Setup(Record):
             for field in ours | theirs[part]
             if ours.get(field) != theirs[part].get(field)
         ]
+
+
+class PrecisionFlags(Record):
+    """How `torch.backends` computed with fp32 tensors: in `ieee`, `tf32` or `bf16`."""
+
+    cuda_matmul: str
+    cudnn_conv: str
+    cudnn_rnn: str
+    mkldnn_matmul: str
+    mkldnn_conv: str
+
+    def in_words(self, device: str | None) -> str:
+        ways = {"matrix products": self.cuda_matmul, "convolutions": self.cudnn_conv}
+        if device == "cpu":
+            ways = {"matrix products": self.mkldnn_matmul, "convolutions": self.mkldnn_conv}
+        return " and ".join(
+            f"{'full fp32' if way == 'ieee' else way.upper()} for {work}"
+            for work, way in ways.items()
+        )
 
 
 class Point(Record):
@@ -87,6 +108,8 @@ class Point(Record):
     device: Device | None = None
     recorded_on: str | None = None
     """The device's name, if the point comes from a `Recorder` in a user's own loop."""
+    precision_flags: PrecisionFlags | None = None
+    """As they stood after the steps, since a recipe may set them."""
     steady: bool | None = None
     weights_agree: bool | None = None
     peak_memory_bytes: int | None = None
@@ -206,8 +229,8 @@ class Measurements(Document):
     assumptions: tuple[str, ...] = ()
     """What had to be assumed to read a table."""
 
-    def _needs_version_2(self) -> bool:
-        return bool(self.sharding or (self.setup and self.setup.needs_version_2()))
+    def _least_version(self) -> int:
+        return max(2 if self.sharding else 1, self.setup.least_version() if self.setup else 1)
 
 
 def device_count(count: int, device: str | None, nodes: int = 1) -> str:

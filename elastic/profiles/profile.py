@@ -15,7 +15,7 @@ from elastic.profiles.batching import LocalRange, StepTimes, iteration_s, split_
 from elastic.profiles.documents import Document, Record
 from elastic.profiles.equations import Layout
 from elastic.profiles.link import Link
-from elastic.profiles.measurements import Count, Device, Restart, Setup, Sharding
+from elastic.profiles.measurements import Count, Device, PrecisionFlags, Restart, Setup, Sharding
 from elastic.profiles.memory import MemoryModel
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
@@ -113,6 +113,7 @@ class Profile(Document):
     fitted_by: str
     device: Device | None = None
     setup: Setup | None = None
+    precision_flags: PrecisionFlags | None = None
     coverage: Coverage
     validation: Validation | None = None
     assumptions: tuple[str, ...] = ()
@@ -194,10 +195,9 @@ class Profile(Document):
             basis=basis.reshape(shape),
         )
 
-    def _needs_version_2(self) -> bool:
-        return bool(
-            self.sharding or self.min_gpus > 1 or (self.setup and self.setup.needs_version_2())
-        )
+    def _least_version(self) -> int:
+        own = 2 if self.sharding or self.min_gpus > 1 else 1
+        return max(own, self.setup.least_version() if self.setup else 1)
 
     def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
         """Split each row into what the fit can answer, and an assumed all-reduce with its doubt."""

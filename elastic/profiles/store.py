@@ -69,6 +69,9 @@ class ProfileStore:
     def measurements_path(self, name: str) -> Path:
         return self.directory / f"{_checked(name)}{_MEASUREMENTS}.json"
 
+    def logs_path(self, name: str) -> Path:
+        return self.directory / f"{_checked(name)}.logs"
+
     def noise_path(self, name: str) -> Path:
         return self.directory / f"{_checked(name)}{_NOISE}"
 

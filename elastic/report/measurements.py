@@ -79,7 +79,7 @@ def describe(setup: Setup) -> str:
     details = (
         workload.image_size and f"{workload.image_size} px",
         workload.seq_len and f"{workload.seq_len} tokens",
-        workload.precision,
+        "PyTorch's default precision" if workload.precision == "default" else workload.precision,
         workload.compile and "compiled",
         workload.strategy == "fsdp" and "FSDP",
     )
@@ -137,6 +137,9 @@ def print_measurements(measurements: Measurements) -> None:
     )
     if any(point.steady is False for point in measurements.points):
         terminal.say("* Its time ran out before the mean was steady to 1%.")
+    for flags in dict.fromkeys(point.precision_flags for point in measurements.points):
+        if flags and (device == "cuda" or {flags.mkldnn_matmul, flags.mkldnn_conv} != {"ieee"}):
+            terminal.say(f"On fp32 tensors, PyTorch was set to use {flags.in_words(device)}.")
     if device == "cuda":
         terminal.print_table(
             [

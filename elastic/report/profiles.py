@@ -49,6 +49,8 @@ def print_profile(profile: Profile) -> None:
     if setup := profile.setup:
         for title, part in setup.model_dump(exclude_none=True).items():
             facts.append(f"{title.title()}: {', '.join(f'{k} {v}' for k, v in part.items())}")
+    if flags := profile.precision_flags:
+        facts.append(f"On fp32 tensors: {flags.in_words(profile.device)}")
     terminal.print_notes("Provenance:", facts)
 
 

@@ -37,7 +37,7 @@ def doctor(*, timeout_s: float = 60.0, node_timeout_s: float = NODE_TIMEOUT_S) -
         from elastic.profiler import machine
         from elastic.profiler.doctor.survey import survey
 
-        found = survey()
+        found = survey()._replace(busy_cores=machine.busy_cores(0.5))
     except (ImportError, OSError, RuntimeError) as error:
         fix = "Install PyTorch again in a new environment, and check the driver with nvidia-smi."
         return [Check("PyTorch", "problem", f"it does not start: {error}", fix, launched.node)]

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from elastic.profiler.nvml import Card, Driver
 
 _BUSY_BYTES = 2e9  # an idle H100 already shows several hundred MB
+_BUSY_UTILISATION = 0.1
+_BUSY_CORES = 0.5
 _LEAST_SHARED_BYTES = 1e9
 _LEAST_CORES_A_GPU = 4
 
@@ -48,12 +50,22 @@ class Survey(NamedTuple):
     cpu: str
     cores: int
     shared_memory_bytes: int | None
+    busy_cores: float = 0.0
+    slurm_gpus: int = 0
+    """That a Slurm job has on this node."""
 
 
 def checks_of(found: Survey) -> list[Check]:
     build = f"for CUDA {found.torch_cuda}" if found.torch_cuda else "without CUDA"
     checks = [Check("PyTorch", "ok", f"{found.torch}, built {build}, on Python {found.python}")]
-    checks += [*_devices(found), _driver(found), _nvml(found), _nccl(found), *_topology(found)]
+    checks += [
+        *_devices(found),
+        *_slurm(found),
+        _driver(found),
+        _nvml(found),
+        _nccl(found),
+        *_topology(found),
+    ]
     return checks + list(_host(found))
 
 
@@ -72,10 +84,30 @@ def _devices(found: Survey) -> Iterator[Check]:
             finding = "this PyTorch has no kernels for GPU {}, of capability {}.{}"
             fix = "Install a build of PyTorch that supports it: see pytorch.org/get-started."
             yield Check("devices", "problem", finding.format(index, *gpu.capability), fix)
-        if (used_bytes := gpu.card.used_bytes or 0) > _BUSY_BYTES:
-            finding = f"GPU {index} already has {used_bytes / 1e9:.0f} GB in use"
-            fix = "Stop what nvidia-smi lists, or leave it out with CUDA_VISIBLE_DEVICES."
+        if signs := _signs_of_use(gpu.card):
+            finding = f"another process is on GPU {index} ({', '.join(signs)}), and may slow it"
+            fix = "Stop what nvidia-smi lists, or leave that GPU out with CUDA_VISIBLE_DEVICES."
             yield Check("devices", "warning", finding, fix)
+
+
+def _signs_of_use(card: "Card") -> list[str]:
+    used_bytes, utilisation = card.used_bytes or 0, card.utilisation or 0
+    signs = {
+        f"NVML lists {card.other_processes}": card.other_processes > 0,
+        f"{used_bytes / 1e9:.0f} GB is in use": used_bytes > _BUSY_BYTES,
+        f"it is {utilisation:.0%} busy": utilisation > _BUSY_UTILISATION,
+    }
+    return [sign for sign, shows in signs.items() if shows]
+
+
+def _slurm(found: Survey) -> Iterator[Check]:
+    if (seen := len(found.gpus)) < found.slurm_gpus:
+        finding = f"the Slurm job has {counted(found.slurm_gpus, 'GPU')} here, and this task {seen}"
+        fix = (
+            f"Run one task a node, with srun --gpus-per-node={found.slurm_gpus}, "
+            "and leave CUDA_VISIBLE_DEVICES as Slurm sets it."
+        )
+        yield Check("Slurm", "warning" if seen else "problem", finding, fix)
 
 
 def _no_gpu(found: Survey) -> Check:
@@ -157,7 +189,19 @@ def _host(found: Survey) -> Iterator[Check]:
         yield Check("CPU", "warning", f"{finding}, for {counted(len(found.gpus), 'GPU')}", fix)
     else:
         yield Check("CPU", "ok", finding)
+    wanted = _LEAST_CORES_A_GPU * max(1, len(found.gpus))
+    if is_crowded(found.busy_cores, found.cores, wanted):
+        yield crowding(found.busy_cores, found.cores)
     free_bytes = found.shared_memory_bytes
     if found.gpus and free_bytes is not None and free_bytes < _LEAST_SHARED_BYTES:
         finding = f"/dev/shm has {free_bytes / 1e6:.0f} MB free; NCCL and data loaders need more"
         yield Check("shared memory", "warning", finding, "In Docker, give --shm-size 8g.")
+
+
+def is_crowded(busy_cores: float, cores: int, wanted_cores: int) -> bool:
+    return busy_cores > _BUSY_CORES + max(0, cores - wanted_cores)
+
+
+def crowding(busy_cores: float, cores: int) -> Check:
+    finding = f"other work keeps {busy_cores:.1f} of the {cores} cores busy, which spoils timings"
+    return Check("CPU", "warning", finding, "Stop it, or wait until it ends.")

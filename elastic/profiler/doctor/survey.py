@@ -2,28 +2,26 @@
 
 import os
 import platform
-import shutil
 import warnings
 from itertools import combinations
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from elastic.profiler import machine, nvml
 from elastic.profiler.doctor.checks import Gpu, Survey
+from elastic.profiler.launch.environment import slurm_gpus
+from elastic.profiles.measurements import MAX_GPUS
 
 
-def survey() -> Survey:
+def survey(most_gpus: int = MAX_GPUS) -> Survey:
     with warnings.catch_warnings(record=True) as told:
         warnings.simplefilter("always")
         cuda = torch.cuda.is_available()
-        cards = [
-            torch.cuda.get_device_properties(i) for i in range(cuda * torch.cuda.device_count())
-        ]
+        count = min(most_gpus, cuda * torch.cuda.device_count())
+        cards = [torch.cuda.get_device_properties(index) for index in range(count)]
     uuids = [str(card.uuid) for card in cards]
     pairs = list(combinations(range(len(cards)), 2))
-    shared = Path("/dev/shm")
     return Survey(
         python=platform.python_version(),
         torch=str(torch.__version__),
@@ -41,5 +39,6 @@ def survey() -> Survey:
         pairs_without_peer_access=sum(not torch.cuda.can_device_access_peer(*p) for p in pairs),
         cpu=machine.cpu_name(),
         cores=machine.cores(),
-        shared_memory_bytes=shutil.disk_usage(shared).free if shared.is_dir() else None,
+        shared_memory_bytes=machine.free_shared_memory_bytes(),
+        slurm_gpus=min(most_gpus, slurm_gpus()),
     )

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, get_args
 
@@ -33,39 +32,39 @@ class AllWorkers:
         self._layout = layout
         self._channel = channel
         self._heard = heard
-        self._group: LocalWorkers | None = None
-        self._group_number = self._order_number = 0
+        self._local: LocalWorkers | None = None
+        self._set_number = self._order_number = 0
 
     def start(self) -> None:
-        if self._group:
+        if self._local:
             return
-        began_s, self._group_number = time.monotonic(), next(_numbers)
-        self._group = _group_for(
-            self._spec, self._layout, self._channel, self._group_number, self._heard, self._watch
+        began_s, self._set_number = time.monotonic(), next(_numbers)
+        self._local = _local_workers(
+            self._spec, self._layout, self._channel, self._set_number, self._heard, self._watch
         )
-        self._order(self._group, None)
+        self._order(self._local, None)
         self.start_s = time.monotonic() - began_s
 
     def ask(self, request: Request) -> Any:
         """Rank 0's answer, once all ranks have answered. Raises `WorkerError` if one cannot."""
         self.start()
-        assert self._group
-        return self._order(self._group, request)
+        assert self._local
+        return self._order(self._local, request)
 
     def close(self) -> None:
         self._channel.say(order=None)
-        if self._group:
-            self._group.close()
-        self._group = None
+        if self._local:
+            self._local.close()
+        self._local = None
 
-    def _order(self, group: LocalWorkers, request: Request | None) -> Any:
+    def _order(self, local: LocalWorkers, request: Request | None) -> Any:
         self._order_number = next(_numbers)
-        order = {"number": self._order_number, "group": self._group_number, "layout": self._layout}
+        order = {"number": self._order_number, "group": self._set_number, "layout": self._layout}
         self._channel.say(
             order=order | {"request": request and (type(request).__name__, asdict(request))}
         )
         try:
-            answer = group.ask(request)
+            answer = local.ask(request)
             self._channel.wait(self._all_reported)
             self._watch()
         except WorkerError as error:
@@ -107,7 +106,7 @@ class _OutdatedError(Exception):
 
 def follow(spec: WorkerSpec, channel: NodeChannel) -> None:
     """Run this node's share of each order, until the first node is done."""
-    group: LocalWorkers | None = None
+    local: LocalWorkers | None = None
     order: Any = None
 
     def is_outdated() -> bool:
@@ -125,30 +124,33 @@ def follow(spec: WorkerSpec, channel: NodeChannel) -> None:
             if channel.heard(0, "left"):
                 return
             last, order = order, channel.heard(0, "order")
-            if group and not (order and order["group"] == last["group"]):
-                group.close()
-                group = None
+            if local and not (order and order["group"] == last["group"]):
+                local.close()
+                local = None
             if order and channel.launched.node < (layout := RankLayout(*order["layout"])).nodes:
-                group = group or _group_for(
+                local = local or _local_workers(
                     spec, layout, channel, order["group"], lambda _: None, watch
                 )
-                with suppress(_OutdatedError):
-                    failure = _carry_out(order["request"], group)
+                try:
+                    failure = _carry_out(order["request"], local)
+                except _OutdatedError:
+                    local.keep_logs()  # what stopped the first node may show only here
+                else:
                     channel.say(report={"number": order["number"], "failure": failure})
     finally:
-        if group:
-            group.close()
+        if local:
+            local.close()
 
 
-def _carry_out(request: Any, group: LocalWorkers) -> dict[str, Any] | None:
+def _carry_out(request: Any, local: LocalWorkers) -> dict[str, Any] | None:
     try:
-        group.ask(request and _REQUESTS[request[0]](**request[1]))
+        local.ask(request and _REQUESTS[request[0]](**request[1]))
     except WorkerError as error:
         return asdict(error.failure)
     return None
 
 
-def _group_for(
+def _local_workers(
     spec: WorkerSpec,
     layout: RankLayout,
     channel: NodeChannel,

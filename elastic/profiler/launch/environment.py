@@ -55,11 +55,34 @@ def srun_prefix(env: Mapping[str, str] = os.environ) -> list[str]:
     nodes = int(env.get("SLURM_JOB_NUM_NODES", 1))
     if nodes == 1 or "TORCHELASTIC_RUN_ID" in env or _in_slurm_step(env):
         return []
+    srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap"]
     # From Slurm 22.05, srun does not inherit sbatch's --cpus-per-task.
-    each = re.findall(r"(?<![x\d])\d+", env.get("SLURM_JOB_CPUS_PER_NODE", ""))  # as 64(x2),32
-    cores = min(map(int, each), default=None)
-    tasks = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
-    return ["srun", *tasks, *[f"--cpus-per-task={cores}"] * bool(cores), "--overlap"]
+    if cores := _least_a_node(env.get("SLURM_JOB_CPUS_PER_NODE", "")):
+        srun.append(f"--cpus-per-task={cores}")
+    # It does inherit --gpus-per-task, which would leave the one task a single task's GPUs.
+    tasks = _least_a_node(env.get("SLURM_TASKS_PER_NODE", ""))
+    if gpus := tasks * _gpu_count(env.get("SLURM_GPUS_PER_TASK", "")):
+        srun.append(f"--gpus-per-node={gpus}")
+    return srun
+
+
+def slurm_gpus(env: Mapping[str, str] = os.environ) -> int:
+    """That the job has on a node; 0 if Slurm does not say. In a step, some count only its own."""
+    return max(
+        len(re.findall(r"[^,]+", env.get("SLURM_JOB_GPUS", ""))),
+        _gpu_count(env.get("SLURM_GPUS_ON_NODE", "")),
+        _gpu_count(env.get("SLURM_GPUS_PER_NODE", "")),
+    )
+
+
+def _least_a_node(counts: str) -> int:
+    """Of a list such as `64(x2),32`."""
+    return min(map(int, re.findall(r"(?<![x\d])\d+", counts)), default=0)
+
+
+def _gpu_count(request: str) -> int:
+    """Such as `4`, or `a100:2,v100:2`."""
+    return sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", request)))
 
 
 def first_host(hosts: str) -> str:

@@ -9,10 +9,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from elastic.profiler.launch import worker_logs
 from elastic.profiler.launch.layouts import RankLayout
 from elastic.profiler.launch.messages import (
     Done,
@@ -30,19 +32,20 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 class WorkerError(Exception):
     def __init__(self, failure: Failed) -> None:
-        super().__init__(failure.message)
+        where = f" (the workers' logs are in {failure.logs})" * bool(failure.logs)
+        super().__init__(failure.message + where)
         self.failure = failure
 
 
 class _Worker:
     def __init__(self, rank: int, scratch: Path, env: dict[str, str]) -> None:
         self.rank = rank
-        self._log = scratch / f"rank-{rank}.log"
+        self.log = scratch / f"rank-{rank}.log"
         ours, theirs = socket.socketpair()
-        with theirs, self._log.open("wb") as log:
+        with theirs, self.log.open("wb") as log:
             module = "elastic.profiler.worker"
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno()), str(scratch)],
+                [sys.executable, "-P", "-u", "-m", module, str(theirs.fileno()), str(scratch)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -70,7 +73,7 @@ class _Worker:
             return None
         if status < 0:
             return f"rank {self.rank} was ended by a signal ({signal.strsignal(-status)})"
-        last_words = " ".join(self._log.read_text(errors="replace").splitlines()[-1:])
+        last_words = " ".join(worker_logs.tail(self.log).splitlines()[-1:])
         return f"rank {self.rank} exited with status {status}. {last_words}".strip()
 
     def kill(self) -> None:
@@ -131,6 +134,9 @@ class LocalWorkers:
             worker.send(request)
         return self._answer(self._spec.timeout_s)
 
+    def keep_logs(self) -> str | None:
+        return worker_logs.keep([worker.log for worker in self._workers], self._spec.log_dir)
+
     def close(self) -> None:
         for worker in self._workers:
             worker.kill()
@@ -157,6 +163,8 @@ class LocalWorkers:
         ):
             # Or glibc keeps each gathered block after it is freed, which counts against the limit.
             own["MALLOC_MMAP_THRESHOLD_"] = 2**17
+        if os.environ.get("NCCL_DEBUG", "VERSION").upper() == "VERSION":
+            own["NCCL_DEBUG"] = "WARN"  # or NCCL does not log why it failed
         if self._meeting is None:
             own |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         elif self._interface and "GLOO_SOCKET_IFNAME" not in os.environ:
@@ -180,7 +188,7 @@ class LocalWorkers:
                     case Failed(recovered=True) as failure:
                         raise WorkerError(failure)
                     case Failed() as failure:
-                        raise self._end(failure)
+                        raise self._end(failure, worker)
                     case None:
                         raise self._end(Failed("crash", f"rank {worker.rank} closed its socket"))
             # A data loader that outlives its rank keeps the rank's socket open.
@@ -189,14 +197,22 @@ class LocalWorkers:
             self._watch()
             if time.monotonic() - heard_s > timeout_s:
                 hang = f"no progress for {timeout_s:g} s. If steps are that slow, raise --timeout"
+                for worker in self._workers:
+                    worker.process.send_signal(signal.SIGUSR1)  # each logs its stack
                 raise self._end(Failed("hang", hang))
         return answers[self._ranks[0]]
 
-    def _end(self, failure: Failed) -> WorkerError:
-        """End the group and name the cause: one rank's death shows first as another's error."""
+    def _end(self, failure: Failed, teller: _Worker | None = None) -> WorkerError:
+        """End them all and name the cause: one rank's death shows first as another's error."""
         time.sleep(_POLL_S)
-        if failure.kind != "out_of_memory" and (death := self._death()):
-            failure = Failed("crash", death, is_death=True)
+        if failure.kind != "out_of_memory":
+            if failure.kind != "hang" and (death := self._death()):
+                failure = Failed("crash", death, is_death=True)
+            nearest = sorted(self._workers, key=lambda one: (not one.death(), one is not teller))
+            message, cause = failure.message, worker_logs.nccl_cause([one.log for one in nearest])
+            if cause and cause not in message and not failure.traceback:
+                message = f"{message.rstrip('.')}. NCCL last said: {cause}"
+            failure = replace(failure, message=message, logs=self.keep_logs())
         self.close()
         return WorkerError(failure)
 

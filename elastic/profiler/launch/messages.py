@@ -26,6 +26,8 @@ class WorkerSpec(NamedTuple):
     timeout_s: float
     start_timeout_s: float = 300.0
     """Importing torch from a network disk can take minutes."""
+    log_dir: Path | None = None
+    """Where to keep the logs of workers that fail; by default, among the temporary files."""
 
 
 class Meeting(NamedTuple):
@@ -112,6 +114,8 @@ class Failed:
     traceback: str | None = None
     """If the fault is in the user's own code."""
     is_death: bool = False
+    logs: str | None = None
+    """The folder, on the node that failed, where the workers' logs were kept."""
 
     @property
     def weight(self) -> tuple[bool, ...]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from elastic.errors import InputError
 from elastic.files import atomic_writer, briefly_locked
+from elastic.profiler import machine
 from elastic.profiler.recording.noise import NoiseRows
 from elastic.profiles.measurements import Measurements, Point
 from elastic.profiles.store import ProfileStore
@@ -34,7 +35,7 @@ def _belongs(point: Point, model: Measurements, stored: Measurements) -> bool:
     if stored.setup:
         devices.add(stored.setup.hardware.device_name)
     return (
-        devices <= {point.recorded_on}
+        devices <= {point.recorded_on, machine.cpu_family() * (point.device == "cpu")}
         and stored.parameters in (None, model.parameters)
         and bool(stored.sharding) == bool(model.sharding)
         and (stored.tokens_per_sample == model.tokens_per_sample or not model.tokens_per_sample)

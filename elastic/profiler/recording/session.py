@@ -127,6 +127,7 @@ class Session:
             tokens_per_s=tokens and tokens * rate,
             device="cuda" if cuda else "cpu",
             recorded_on=torch.cuda.get_device_name(self._device) if cuda else machine.cpu_name(),
+            precision_flags=machine.precision_flags(self._device),
             steady=times.iterations.is_steady,
             warnings=tuple(steady.warnings_for(times.iterations)),
             step_times=tuple(times.stepping_s),

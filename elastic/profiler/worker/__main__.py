@@ -1,7 +1,7 @@
 """A worker process: `python -m elastic.profiler.worker SOCKET_FD SCRATCH_FOLDER`."""
 
+import faulthandler
 import os
-import re
 import shutil
 import signal
 import sys
@@ -10,9 +10,7 @@ import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from elastic.profiler.launch.messages import Done, Failed, Heartbeat, Start
-
-_OF_THE_NETWORK = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)?Error", re.I)
+from elastic.profiler.launch.messages import Done, Heartbeat, Start
 
 
 def _end_with_parent(scratch: str) -> None:
@@ -22,63 +20,46 @@ def _end_with_parent(scratch: str) -> None:
     os.killpg(0, signal.SIGKILL)  # our own group, so that data loaders go too
 
 
-def _failure(error: BaseException, start: Start) -> Failed:
-    from elastic.profiler.worker.devices import is_out_of_memory
-    from elastic.profiler.workloads.own import OwnCode, users_traceback
-
-    lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
-    # A data loader wraps its error in a traceback, whose last line is the cause.
-    is_wrapped = "Original Traceback" in str(error) or isinstance(error, SyntaxError)
-    summary = (lines[-1] if is_wrapped else lines[0])[:1000]
-    if is_out_of_memory(error):
-        return Failed("out_of_memory", summary)
-    is_own = start.spec.training and isinstance(start.spec.training.blueprint, OwnCode)
-    if is_own and not _OF_THE_NETWORK.search(summary):
-        return Failed("crash", summary, traceback=users_traceback(error))
-    return Failed("crash", summary)
-
-
 def _serve(parent: Connection, start: Start) -> None:
-    from elastic.profiler.worker.collective import (
-        Collective,  # only now: torch takes seconds to import
-    )
+    # Only now, since torch takes seconds to import.
+    from elastic.profiler.worker.collective import Collective
+    from elastic.profiler.worker.failures import failure_of
     from elastic.profiler.worker.training_timer import TrainingTimer
 
     def heartbeat(activity: str) -> None:
         parent.send(Heartbeat(activity))
 
     training = start.spec.training
-    rank = TrainingTimer(start, training, heartbeat) if training else Collective(start, heartbeat)
-    parent.send(Done(None))
-    while True:
-        request = parent.recv()
-        try:
-            parent.send(Done(rank.serve(request)))
-            continue
-        except Exception as error:
-            failure = _failure(error, start)
-            if not (
-                failure.kind == "out_of_memory"
-                and isinstance(rank, TrainingTimer)
-                and rank.can_recover(request)
-            ):
-                raise
-        rank.recover()  # out here, where the error no longer holds the step's tensors
-        parent.send(replace(failure, recovered=True))
+    try:
+        timer = TrainingTimer(start, training, heartbeat) if training else None
+        serve = (timer or Collective(start, heartbeat)).serve
+        parent.send(Done(None))
+        while True:
+            request = parent.recv()
+            try:
+                parent.send(Done(serve(request)))
+                continue
+            except Exception as error:
+                failure = failure_of(error, training)
+                if not (failure.kind == "out_of_memory" and timer and timer.can_recover(request)):
+                    raise
+            timer.recover()  # out here, where the error no longer holds the step's tensors
+            parent.send(replace(failure, recovered=True))
+    except BaseException as error:  # a user's script may call sys.exit
+        traceback.print_exc()
+        parent.send(failure_of(error, training))
 
 
 def main() -> None:
     socket_fd, scratch = sys.argv[1:]
     lifeline = threading.Thread(target=_end_with_parent, args=[scratch], daemon=True)
     lifeline.start()
+    # So that the log shows where a rank crashed, or where it hung.
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     parent = Connection(int(socket_fd))
-    start: Start = parent.recv()
-    try:
-        _serve(parent, start)
-    except BaseException as error:  # a user's script may call sys.exit
-        parent.send(_failure(error, start))
-    finally:
-        lifeline.join()  # an exit would look to the parent like this rank being killed
+    _serve(parent, parent.recv())
+    lifeline.join()  # an exit would look to the parent like this rank being killed
 
 
 if __name__ == "__main__":

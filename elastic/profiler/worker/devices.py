@@ -1,7 +1,6 @@
 """All that differs between a GPU and a CPU worker."""
 
 import gc
-import re
 import sys
 import time
 from importlib import import_module
@@ -13,16 +12,6 @@ import torch
 from elastic.profiles.measurements import Workload
 
 _CPU_MEMORY_SHARE = 0.8
-# The last is all that oneDNN says when it cannot get scratch space.
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can(no|')t allocate memory|alloc_failed|bad_alloc|create a primitive$", re.I
-)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
-        _OUT_OF_MEMORY.search(str(error))
-    )
 
 
 class CpuDevice:
@@ -84,9 +73,10 @@ class CudaDevice:
             share = min(1.0, workload.memory_limit_bytes / card.total_memory)
             torch.cuda.set_per_process_memory_fraction(share, index)
         torch.backends.cudnn.benchmark = True
-        # cuDNN uses TF32 unless told not to, which would make fp32 a false label.
-        torch.backends.cudnn.allow_tf32 = workload.precision != "fp32"
-        torch.backends.cuda.matmul.allow_tf32 = workload.precision != "fp32"
+        if workload.precision != "default":
+            # cuDNN uses TF32 unless told not to, which would make fp32 a false label.
+            torch.backends.cudnn.allow_tf32 = workload.precision != "fp32"
+            torch.backends.cuda.matmul.allow_tf32 = workload.precision != "fp32"
 
     def mark(self) -> Any:
         event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from elastic.profiler import nvml, steady
+from elastic.profiler import machine, nvml, steady
 from elastic.profiler.launch.messages import (
     Describe,
     Request,
@@ -41,6 +41,7 @@ class TrainingTimer:
         torch.manual_seed(start.rank)
         self._all = Collective(start, heartbeat)
         self.device = self._all.device
+        self._flags_asked = machine.precision_flags(self.device.torch)
         heartbeat("building the model")
         recipe = training.blueprint.recipe(self._workload, self.device.torch)
         self._trainer = Trainer(recipe, self._workload, self.device.torch)
@@ -133,7 +134,13 @@ class TrainingTimer:
             sync_s = working_s * (1 - compute_s / typical_s) if typical_s > compute_s else 0.0
 
         gpus = nvml.Telemetry.combined(readings)
+        flags = machine.precision_flags(self.device.torch)
         warnings = steady.warnings_for(found, busy_s) + self._faults(checksums, feed, local_batch)
+        if gpus.is_shared:
+            warnings.append("another process was on the GPU. If it was working, this is too slow.")
+        asked, cuda = self._workload.precision, self._hardware.device == "cuda"
+        if cuda and asked in ("fp32", "tf32") and flags != self._flags_asked:
+            warnings.append(f"the recipe overruled --precision {asked}: {flags.in_words('cuda')}.")
         rate, tokens = self._ranks * local_batch / step_s, self._trainer.recipe.tokens_per_sample
         return Point(
             **self._layout._asdict(),
@@ -146,6 +153,7 @@ class TrainingTimer:
             samples_per_s=rate,
             tokens_per_s=tokens and tokens * rate,
             device=self._hardware.device,
+            precision_flags=flags,
             steady=found.is_steady,
             weights_agree=None if None in checksums else len(set(checksums)) == 1,
             peak_memory_bytes=None if None in peaks else max(peaks),

@@ -10,6 +10,9 @@ from elastic.profiles.measurements import Workload
 if TYPE_CHECKING:
     import torch
 
+PREFETCH_BATCHES = 2
+"""By each of our data loaders."""
+
 
 class Blueprint(Protocol):
     """It is pickled for the workers."""

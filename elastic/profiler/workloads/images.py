@@ -13,13 +13,17 @@ from torch.utils.data import DataLoader
 from elastic.errors import InputError
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
-from elastic.profiler.workloads import datasets, models, refuse_options, timm_models
+from elastic.profiler.workloads import (
+    PREFETCH_BATCHES,
+    datasets,
+    models,
+    refuse_options,
+    timm_models,
+)
 from elastic.profiles.measurements import Workload
 
 Batch: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 
-PREFETCH_BATCHES = 2
-"""By each data loader."""
 _TIMM = "timm:"
 
 
