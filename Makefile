@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# A GPU server has its own PyTorch and may have no network, so these never build .venv.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+WHEELS_FOR ?= 3.12
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-slow lint install check-gpu measure-bundled wheels
 
 demo: $(INSTALLED)
 	$(BIN)/elastic profile --model resnet50 --dataset food101
@@ -23,6 +26,15 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+check-gpu:
+	$(GPU_PYTHON) benchmarks/check_gpu.py
+
+measure-bundled:
+	$(GPU_PYTHON) benchmarks/check_gpu.py --only doctor bundled --out bundled-profiles.txt
+
+wheels:
+	$(GPU_PYTHON) benchmarks/check_gpu.py --wheels-for $(WHEELS_FOR)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "elastic needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -10,7 +10,6 @@ import statistics
 import sys
 import tempfile
 import time
-from itertools import pairwise
 
 import torch
 import torch.distributed as dist
@@ -30,7 +29,7 @@ def bare_loop(rank, workers, model_name, cuda, rendezvous, requests, answers):
     device = torch.device("cuda", rank) if cuda else torch.device("cpu")
     if cuda:
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+        torch.backends.cudnn.benchmark = True
     backend = "nccl" if cuda else "gloo"
     dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=workers)
     model = torchvision.models.get_model(model_name, num_classes=101).to(device)
@@ -38,16 +37,14 @@ def bare_loop(rank, workers, model_name, cuda, rendezvous, requests, answers):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def train(images, labels, steps):
-        edges_s = [time.perf_counter()]
+        began_s = time.perf_counter()
         for _ in range(steps):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
-            edges_s.append(time.perf_counter())
-        if not cuda:
-            return statistics.median(end - start for start, end in pairwise(edges_s))
-        torch.cuda.synchronize()  # the host runs ahead, so only the total means anything
-        return (time.perf_counter() - edges_s[0]) / steps
+        if cuda:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - began_s) / steps
 
     while True:
         batch, side, steps = requests[rank].get()
@@ -70,7 +67,7 @@ class TakeTurns(Observer):
 
 
 def compare(model, cuda, workers, pairs):
-    side, first_batch = (224, 64) if cuda else (32, 4)
+    side, first_batch = (224, 128) if cuda else (32, 4)
     context = torch.multiprocessing.get_context("spawn")
     turns = TakeTurns(side, [context.Queue() for _ in range(workers)], context.Queue())
     with tempfile.TemporaryDirectory() as folder:
@@ -80,35 +77,41 @@ def compare(model, cuda, workers, pairs):
             model=model,
             dataset="food101",
             image_size=side,
-            channels_last=False,
+            restart_cost=False,
             gpus=[workers],
             batch_sizes=range(first_batch, first_batch + pairs),
-            budget_s=(6 if cuda else 1.5) * pairs + 10,
+            budget_s=(20 if cuda else 1.5) * pairs + 30,
         )
         try:
             setup = profile(settings, folder, turns).measurements.setup
         finally:
             for process in bare.processes:
                 process.kill()
-    low, middle, high = statistics.quantiles(turns.ratios, n=4)
+    if len(turns.ratios) < pairs:
+        sys.exit(f"Only {len(turns.ratios)} of {pairs} points could be measured on {workers}.")
+    low, middle, high = statistics.quantiles(turns.ratios, n=4, method="inclusive")
     print(
         f"{model}, {workers} x {setup.hardware.device} ({setup.hardware.device_name}), torch "
         f"{setup.versions['torch']}: profiler / bare loop = {middle:.3f} "
         f"(median of {pairs} pairs; quartiles {low:.3f} to {high:.3f})"
     )
+    return middle
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="resnet18")
     parser.add_argument("--pairs", type=int, default=40)
+    parser.add_argument("--at-most", type=float, metavar="RATIO", help="fail above this")
     options = parser.parse_args()
     # Left alone, glibc returns freed tensors to the kernel in some processes and not in others,
     # and the page faults that follow are worth several percent of a CPU step.
     os.environ["MALLOC_TRIM_THRESHOLD_"] = os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**30)
     cuda = torch.cuda.is_available()
-    for workers in range(1, min(2, torch.cuda.device_count() if cuda else 2) + 1):
-        compare(options.model, cuda, workers, options.pairs)
+    counts = sorted({1, torch.cuda.device_count() if cuda else 2})
+    worst = max(compare(options.model, cuda, workers, options.pairs) for workers in counts)
+    if options.at_most and worst > options.at_most:
+        sys.exit(f"The ratio of {worst:.3f} is over {options.at_most:g}.")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from elastic.bench.runs import Inputs, Run, make
 from elastic.bench.workloads import CLASSES, SHIFTED, Workload, named, workload_named
 from elastic.errors import InputError
 from elastic.files import StrPath
+from elastic.profiles.profile import doubts_of
 from elastic.sched.policies import policy_class
 from elastic.sweep import Execution, Sweep
 
@@ -66,6 +67,8 @@ def bench(
     untuned = (
         [name for name in chosen if not parameters[name]] if set(entrants) & set(DEFAULT) else []
     )
+    said = _assumptions(terms, policy, untuned, llm) + _cautions(chosen, seeds, tuning)
+    doubts = doubts_of(profile for one in chosen.values() for profile in one.profiles.values())
     return Leaderboard(
         classes=list(chosen),
         agents=list(entrants),
@@ -74,7 +77,8 @@ def bench(
         reward=reward,
         entries=entries,
         runs=list(rows.values()),
-        assumptions=_assumptions(terms, policy, untuned, llm) + _cautions(chosen, seeds, tuning),
+        assumptions=said + doubts,
+        doubts=doubts,
         timelines={
             name: {r.agent: t for r, t in shown.items() if t and r.workload == name}
             for name in chosen

@@ -56,6 +56,8 @@ class Leaderboard:
     timelines: dict[str, dict[str, Any]] = field(repr=False)
     """By workload and agent, of the first seed."""
     replies: list[Reply] = field(repr=False)
+    doubts: list[str] = field(default_factory=list)
+    """Those of the assumptions that could undo the result: that each profile is right."""
 
     @property
     def failures(self) -> list[dict[str, Any]]:

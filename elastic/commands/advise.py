@@ -46,7 +46,7 @@ def advise(
     from elastic.profiles import ProfileStore
     from elastic.report import terminal
     from elastic.report.advice import print_advice
-    from elastic.report.profiles import warn_if_cpu
+    from elastic.report.profiles import warn_about
 
     if batch is not None and (min_batch, max_batch) != (None, None):
         raise InputError("--batch fixes the batch, so it cannot go with a range. Drop one.")
@@ -67,7 +67,7 @@ def advise(
         budget=budget,
         min_efficiency=min_efficiency,
     )
-    warn_if_cpu(profile)
+    warn_about(profile, as_json=as_json)
     if report:
         from elastic.report.html import write_advice_report
 

@@ -101,7 +101,7 @@ def compare(
             profiles=profiles,
             execution=where,
         )
-    warn_about_log(found.warnings, found.skipped_by_reason, found.jobs)
+    warn_about_log(found.warnings + found.doubts * as_json, found.skipped_by_reason, found.jobs)
     if report:
         from elastic.report.html import write_comparison_report
 

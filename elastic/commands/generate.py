@@ -107,6 +107,7 @@ def _calibrated(
 def _of_classes(given: dict[str, Any], seed: int, profiles: Path) -> "Trace":
     from elastic import traces
     from elastic.profiles import ProfileStore
+    from elastic.profiles.profile import doubts_of
     from elastic.report import terminal
     from elastic.traces.mixes import communication_ratio, describe, job_classes
 
@@ -115,6 +116,8 @@ def _of_classes(given: dict[str, Any], seed: int, profiles: Path) -> "Trace":
     classes = job_classes(given.get("mix", "t4"), ProfileStore(profiles))
     for kind in classes:
         terminal.tell(f"- {describe(kind)}")
+    for doubt in doubts_of(kind.profile for kind in classes):
+        terminal.warn(doubt)
     ratios = [communication_ratio(kind.profile) for kind in classes if kind.is_elastic]
     if ratios != sorted(ratios):
         terminal.warn("The measured ratios do not bear out the order of the classes' names.")

@@ -15,7 +15,7 @@ def predict(
     """Predict step times, with 90% intervals and what each one rests on."""
     from elastic.profiles import ProfileStore, read_configurations
     from elastic.report import terminal
-    from elastic.report.profiles import print_predictions, warn_if_cpu
+    from elastic.report.profiles import print_predictions, warn_about
 
     profile = ProfileStore(profiles).load(name)
     gpus, nodes, local_batch = read_configurations(at)
@@ -26,7 +26,7 @@ def predict(
         columns["tokens_per_s"] = tokens / columns["step_time"]
     values = zip(*(column.tolist() for column in columns.values()), strict=True)
     rows = [dict(zip(columns, row, strict=True)) for row in values]
-    warn_if_cpu(profile)
+    warn_about(profile, as_json=as_json)
     if gpus.min() < profile.min_gpus:
         terminal.warn(
             f"{name} does not fit in fewer than {profile.min_gpus}, so such rows cannot run."

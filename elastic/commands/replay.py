@@ -85,7 +85,9 @@ def replay(
             on_decision=on_decision,
             on_progress=on_progress,
         )
-    warn_about_log(outcome.warnings, outcome.skipped_by_reason, len(jobs))
+    warn_about_log(
+        outcome.warnings + outcome.doubts * as_json, outcome.skipped_by_reason, len(jobs)
+    )
     if jobs_out:
         sched.write_jobs(outcome.jobs, jobs_out)
     if report:

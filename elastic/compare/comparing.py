@@ -16,6 +16,7 @@ from elastic.defaults import ASSUMED_PRICE, GPUS_PER_NODE, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive, suggest
 from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
+from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import Policy, Timeline
 from elastic.sched.cluster import Admission
@@ -84,7 +85,7 @@ def compare(
     if not replayed.any():
         raise nothing_to_replay(trace, gpus=today)
     largest_job = int(trace.gpus[replayed].max())
-    warnings += _doubts(trace, replayed, store.own_names() if assignment.is_drawn else [])
+    warnings += _warnings(trace, replayed, store.own_names() if assignment.is_drawn else [])
     sizes = _sizes(sizes, largest_job, gpus_per_node, search, warnings)
     seeds = seeds or (3 if replayed.sum() < _LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:
@@ -97,8 +98,12 @@ def compare(
     cells += [Cell(name, size, scenarios[0]) for name in reversed(names) for size in sizes]
     if len(cells) * seeds > _MOST_RUNS:
         raise InputError(f"That is over the limit of {_MOST_RUNS:,} replays. Lower --seeds.")
-    for mix, seed in product(mixes, range(seeds)):
-        assign_profiles(trace, store, seed, mix)  # so that the store holds all that workers need
+    # This also leaves the store holding all that workers need.
+    doubts = doubts_of(
+        profile
+        for mix, seed in product(mixes, range(seeds))
+        for profile in assign_profiles(trace, store, seed, mix).profiles
+    )
 
     # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
@@ -148,7 +153,8 @@ def compare(
             key=lambda r: (names.index(r.policy), scenarios.index(r.scenario), r.gpus),
         ),
         logged_wait_s=logged_wait_s(trace, np.flatnonzero(replayed)),
-        assumptions=said,
+        assumptions=list(dict.fromkeys(said + doubts)),
+        doubts=doubts,
         warnings=warnings,
         timelines={name: Timeline(**run["timeline"]) for name, run in shown.items()},
         jct_quantiles_s={name: run["jct_quantiles_s"] for name, run in shown.items()},
@@ -170,7 +176,7 @@ def _named_class(policy: str | type[Policy]) -> tuple[str, type[Policy]]:
     return (policy, policy_class(policy)) if isinstance(policy, str) else (policy.__name__, policy)
 
 
-def _doubts(trace: Trace, replayed: Bools, own_profiles: list[str]) -> list[str]:
+def _warnings(trace: Trace, replayed: Bools, own_profiles: list[str]) -> list[str]:
     said = []
     gpu_s = np.nan_to_num(trace.gpus * trace.duration)
     if lost_s := gpu_s[~replayed].sum():

@@ -1,6 +1,6 @@
 """What a comparison found."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
 from elastic.compare.scenarios import Scenario
@@ -74,6 +74,8 @@ class Comparison:
     timelines: dict[str, Timeline]
     """By policy, of the central scenario's first seed on today's cluster; as is the next."""
     jct_quantiles_s: dict[str, list[float]]
+    doubts: list[str] = field(default_factory=list)
+    """Those of the assumptions that could undo the result: that each profile is right."""
 
     def result(
         self, policy: str, gpus: int | None = None, scenario: Scenario | None = None

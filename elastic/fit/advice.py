@@ -1,7 +1,7 @@
 """How many GPUs, and what batch?"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive
@@ -28,6 +28,8 @@ class Advice:
     stops_helping_at: int | None
     """No larger count is 10% faster than this one. None if the largest count still gains."""
     assumptions: list[str]
+    doubts: list[str] = field(default_factory=list)
+    """Those of the assumptions that could undo the answer: that the profile is right."""
 
 
 def advise(
@@ -105,11 +107,6 @@ def advise(
     ]
     if any(choice.basis == "assumed" for choice in choices):
         said += profile.assumptions
-    if profile.validation and profile.validation.is_poor:
-        error = profile.validation.mean_error
-        said.append(
-            f"The profile's points predict each other poorly (by {error:.0%}). Measure more."
-        )
     best_s = min(choice.time_s.value for choice in choices)
     enough = next(choice for choice in choices if choice.time_s.value <= _STILL_HELPS * best_s)
     return Advice(
@@ -120,7 +117,8 @@ def advise(
         choices=choices,
         recommendation=recommend(choices, Goal(deadline_s, budget, min_efficiency)),
         stops_helping_at=None if enough is choices[-1] else enough.gpus,
-        assumptions=said,
+        assumptions=said + profile.doubts,
+        doubts=profile.doubts,
     )
 
 

@@ -75,9 +75,6 @@ def fit_files(
             if (old := Profile.load(store.path(profile.name)).source) != profile.source:
                 on_warning(f"This replaces the profile {profile.name} that was fitted from {old}.")
         store.save(profile)
-        if profile.validation and profile.validation.is_poor:
-            on_warning(
-                f"The points of {profile.name} predict each other poorly. "
-                "Measure more of them, on a machine that is doing nothing else."
-            )
+        for doubt in profile.doubts if profile.is_poor or profile.warnings else ():
+            on_warning(doubt)
     return fitted

@@ -17,7 +17,7 @@ from elastic.fit.rows import merge_repeats, rows_of
 from elastic.fit.validation import cross_validate, outliers
 from elastic.phrases import counted
 from elastic.profiles.equations import Layout
-from elastic.profiles.measurements import Measurements, Sharding, Strategy
+from elastic.profiles.measurements import Measurements, Point, Sharding, Strategy
 from elastic.profiles.profile import Coverage, Profile, layout_of
 
 _GRADIENT_BYTES_PER_PARAMETER = 4
@@ -87,13 +87,8 @@ def fit(
         validation=cross_validate(rows, most_knots),
         model=model,
         points=() if coefficients_only else tuple(flagged),
-        assumptions=(
-            *measurements.assumptions,
-            *communication.assumptions,
-            *of_memory,
-            *_doubts(measurements),
-            *["The fit mixes points that ran under different precision flags."] * (len(flags) > 1),
-        ),
+        assumptions=(*measurements.assumptions, *communication.assumptions, *of_memory),
+        warnings=tuple(_warnings(measurements.points, are_flags_mixed=len(flags) > 1)),
         gradient_bytes=gradient_bytes or communication.gradient_bytes,
         inside_node=communication.inside_node,
         across_nodes=communication.across_nodes,
@@ -114,12 +109,12 @@ def fit(
     )
 
 
-def _doubts(measurements: Measurements) -> list[str]:
+def _warnings(points: Sequence[Point], *, are_flags_mixed: bool) -> list[str]:
     """What the profiler warned of, but for noise, which the intervals already carry."""
-    told = Counter(w for p in measurements.points for w in p.warnings if not w.startswith("noisy"))
+    told = Counter(w for p in points for w in p.warnings if not w.startswith("noisy"))
     return [
-        f"The fit uses {counted(n, 'point')} in spite of a warning: {w}" for w, n in told.items()
-    ]
+        f"the fit uses {counted(n, 'point')} in spite of a warning: {w}" for w, n in told.items()
+    ] + ["the fit mixes points that ran under different precision flags."] * are_flags_mixed
 
 
 def _sharding(

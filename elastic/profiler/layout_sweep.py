@@ -29,6 +29,7 @@ _GOOD_ENOUGH = 0.03  # as a standard deviation, so a 90% interval of about 5%
 _POINT_S = 10.0
 _POINT_STEPS = 10
 _QUICKEST_POINT_S = 3.0
+_TUNING_STEPS = 10  # cuDNN tries about so many plans for each new shape
 
 
 class LayoutSweep:
@@ -162,8 +163,9 @@ class LayoutSweep:
 
     def _cost_s(self, local_batch: int) -> float:
         step_s = ladder.guess_step_s(self._file.measurements.points, local_batch)
+        tuning_s = _TUNING_STEPS * step_s * self._cuda
         # Several ranks run slower, and are timed with and without communication.
-        return (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
+        return tuning_s + (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
 
     def _allowance_s(self, local_batch: int, share_ends_s: float) -> float:
         if self._settings.whole_grid:

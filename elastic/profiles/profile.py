@@ -1,13 +1,14 @@
 """A profile: what is known of how one workload scales. It evaluates with NumPy alone."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, computed_field, model_validator
 
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
@@ -22,6 +23,8 @@ from elastic.profiles.noise import NoiseTable
 from elastic.tables import Bools, Floats
 
 Z90 = 1.645
+LEAST_VALIDATED_POINTS = 6
+"""With fewer, each point that is left out takes a whole feature of the curve with it."""
 _POOR_ERROR = 0.25
 _LEAST_EXPOSED = 0.1  # of an assumed all-reduce, when the backward pass hides all that it can
 _CHUNK_ROWS = 10_000  # derivatives take a few kB a row
@@ -79,6 +82,11 @@ class Validation(Record):
     mean_error: float
     worst_error: float
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def has_enough_points(self) -> bool:
+        return self.points >= LEAST_VALIDATED_POINTS
+
     @property
     def is_poor(self) -> bool:
         return self.mean_error > _POOR_ERROR
@@ -117,6 +125,8 @@ class Profile(Document):
     coverage: Coverage
     validation: Validation | None = None
     assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """What may have spoilt the measurements."""
     gradient_bytes: PositiveFloat
     inside_node: Link | None = None
     """Stands in for the model on several GPUs of one node, where it was not measured."""
@@ -136,6 +146,37 @@ class Profile(Document):
     noise: NoiseTable | None = None
     model: ScalingModel
     points: tuple[Observation, ...] = ()
+
+    @property
+    def validated(self) -> Validation | None:
+        """`validation`, if it is of enough points to be quoted."""
+        return self.validation if self.validation and self.validation.has_enough_points else None
+
+    @property
+    def is_poor(self) -> bool:
+        return bool(self.validation and self.validation.is_poor)
+
+    @property
+    def doubts(self) -> list[str]:
+        """What should stand beside any answer that rests on this profile."""
+        said = []
+        if self.is_poor:
+            check = self.validated
+            how = (
+                f"with an error of {check.mean_error:.0%}"
+                if check
+                else "and are too few to validate"
+            )
+            said.append(
+                f"{self.name} is a poor fit: its points predict each other poorly, {how}. "
+                "Measure more of them, on a machine that is doing nothing else."
+            )
+        elif not self.validated:
+            said.append(
+                f"{self.name} has too few points to validate, so its error is unknown. "
+                f"Measure at least {LEAST_VALIDATED_POINTS}."
+            )
+        return said + [f"{self.name}: {warning}" for warning in self.warnings]
 
     @property
     def local_range(self) -> tuple[int, int]:
@@ -281,3 +322,8 @@ def layout_of(
     if not (valid & np.isfinite(at.gpus + at.local_batch)).all():
         raise InputError("gpus, nodes and local_batch must be at least 1, and nodes at most gpus.")
     return at, arrays[0].shape
+
+
+def doubts_of(profiles: Iterable[Profile]) -> list[str]:
+    by_name = {profile.name: profile for profile in profiles}
+    return [doubt for name in sorted(by_name) for doubt in by_name[name].doubts]

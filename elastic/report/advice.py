@@ -5,6 +5,7 @@ from collections.abc import Callable
 from elastic.fit import Advice, Estimate
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
+from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.measurements import devices_heading
 from elastic.report.units import figure, long_time, percent
@@ -20,7 +21,7 @@ def print_advice(advice: Advice) -> None:
     for grid in advice_grids(advice):
         terminal.print_table(*grid)
     terminal.say(PREDICTED)
-    terminal.print_notes("Assumed:", advice.assumptions)
+    terminal.print_notes("Assumed:", other_assumptions(advice))
 
 
 def verdict(advice: Advice) -> list[str]:
@@ -28,6 +29,7 @@ def verdict(advice: Advice) -> list[str]:
     chosen = next(choice for choice in advice.choices if choice.gpus == pick.gpus)
     said = [
         f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
+        *cautions(advice.doubts),
         f"That is predicted to take {long_time(chosen.time_s.value)} for {advice.samples:,.0f} "
         f"samples (basis: {chosen.basis}). It is bound by {chosen.bound} "
         f"({percent(chosen.compute_share, 0)} compute, "

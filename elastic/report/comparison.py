@@ -5,6 +5,7 @@ from collections.abc import Callable
 from elastic.compare import Comparison, Scenario
 from elastic.compare.comparison import change_of
 from elastic.report import terminal
+from elastic.report.doubts import other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, long_time, percent
 from elastic.report.verdict import (
@@ -53,7 +54,7 @@ def print_comparison(found: Comparison) -> None:
         terminal.print_table(*smallest_grid(found))
     for sentence in reality_check(found):
         terminal.say(sentence)
-    terminal.print_notes("Assumed:", found.assumptions)
+    terminal.print_notes("Assumed:", other_assumptions(found))
 
 
 def metrics_grid(found: Comparison) -> Grid:

@@ -7,6 +7,7 @@ from elastic.bench import Entry, Estimate, Leaderboard
 from elastic.bench.leaderboard import SLA_TARGET
 from elastic.phrases import counted
 from elastic.report import terminal
+from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, long_time, percent
 
@@ -43,13 +44,13 @@ _COLUMNS: list[tuple[str, str, str, Callable[[float | None], str]]] = [
 def print_leaderboard(found: Leaderboard) -> None:
     if not found.entries:
         return
-    for sentence in verdict(found):
+    for sentence in verdict(found) + cautions(found.doubts):
         terminal.say(sentence, "bold")
     terminal.say(f"Simulated, on {counted(found.seeds, 'seed')}. {RANKING}")
     terminal.print_table(*cost_grid(found.entries))
     terminal.say(OTHER_AXES)
     terminal.print_table(*behaviour_grid(found.entries))
-    terminal.print_notes("Assumed:", found.assumptions)
+    terminal.print_notes("Assumed:", other_assumptions(found))
 
 
 def verdict(found: Leaderboard) -> list[str]:

@@ -6,15 +6,19 @@ import numpy as np
 
 from elastic.phrases import counted, first_few
 from elastic.profiles.measurements import device_count
-from elastic.profiles.profile import Profile, layout_of
+from elastic.profiles.profile import LEAST_VALIDATED_POINTS, Profile, layout_of
 from elastic.report import terminal
+from elastic.report.doubts import cautions
 from elastic.report.measurements import describe, devices_heading, restart_in_words
 from elastic.report.units import figure, percent, short_time, size
 
 _ROWS_SHOWN = 30
 
 
-def warn_if_cpu(profile: Profile) -> None:
+def warn_about(profile: Profile, *, as_json: bool) -> None:
+    """An answer in words has the profile's doubts in it."""
+    for doubt in profile.doubts if as_json else ():
+        terminal.warn(doubt)
     if profile.device == "cpu":
         terminal.warn(f"{profile.name} was measured on CPU workers, so these are CPU times.")
 
@@ -30,7 +34,7 @@ def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
                 {"cpu": "CPU", "cuda": "GPU", None: "not stated"}[profile.device],
                 _reach(profile),
                 "{}-{}".format(*profile.local_range),
-                percent(profile.validation.mean_error) if profile.validation else "",
+                _error_of(profile),
             ]
             for profile, bundled in profiles
         ),
@@ -40,6 +44,7 @@ def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
 
 def print_profile(profile: Profile) -> None:
     print_fit(profile)
+    _print_cautions(profile)
     facts = [
         f"Source: {profile.source}; fitted by {profile.fitted_by}",
         "Measured up to {}, on {}, at local batches {} to {}".format(
@@ -54,6 +59,17 @@ def print_profile(profile: Profile) -> None:
     terminal.print_notes("Provenance:", facts)
 
 
+def _print_cautions(profile: Profile) -> None:
+    for caution in cautions(profile.doubts):
+        terminal.say(caution, "bold")
+
+
+def _error_of(profile: Profile) -> str:
+    if not (check := profile.validated):
+        return "too few points"
+    return "poor: " * check.is_poor + percent(check.mean_error)
+
+
 def _reach(profile: Profile) -> str:
     return device_count(profile.coverage.max_gpus, profile.device)
 
@@ -63,8 +79,11 @@ def origin_of(profile: Profile) -> str:
 
 
 def accuracy_of(profile: Profile) -> str:
-    if not (check := profile.validation):
-        return "Cross-validated error: unknown, since that takes three points or more."
+    if not (check := profile.validated):
+        return (
+            "Cross-validated error: unknown. There are too few points to validate, which takes "
+            f"{LEAST_VALIDATED_POINTS}."
+        )
     return (
         f"Cross-validated error: {percent(check.mean_error)} on average, "
         f"{percent(check.worst_error)} at worst ({check.points:,} points, {check.folds} folds)."
@@ -153,9 +172,8 @@ def _print_other_models(profile: Profile) -> None:
 def summary(profile: Profile) -> dict[str, Any]:
     fields = {"name", "source", "device", "coverage", "validation", "assumptions"}
     fields |= {"min_gpus", "sharding", "restart", "bandwidths", "tokens_per_sample"}
-    return profile.model_dump(
-        mode="json", include=fields | {"memory", "inside_node", "across_nodes"}
-    )
+    fields |= {"memory", "inside_node", "across_nodes"}
+    return profile.model_dump(mode="json", include=fields) | {"doubts": profile.doubts}
 
 
 def print_predictions(profile: Profile, rows: list[dict[str, Any]]) -> None:
@@ -180,5 +198,6 @@ def print_predictions(profile: Profile, rows: list[dict[str, Any]]) -> None:
             for row in rows
         ),
     )
+    _print_cautions(profile)
     if any(row["basis"] == "assumed" for row in rows):
         terminal.print_notes("Assumed:", profile.assumptions)

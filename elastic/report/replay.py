@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from elastic.report import terminal
+from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time, percent
 from elastic.sched import Outcome
@@ -36,10 +37,12 @@ def skip_notes(skipped: Mapping[str, int], jobs: int) -> list[str]:
 
 def print_outcome(outcome: Outcome) -> None:
     terminal.say(setting_of(outcome), "bold")
+    for caution in cautions(outcome.doubts):
+        terminal.say(caution, "bold")
     terminal.print_table(*metrics_grid(outcome))
     if outcome.metrics.worst_job is not None:
         terminal.say(f"Job with the worst slowdown: {outcome.metrics.worst_job}")
-    terminal.print_notes("Assumed:", outcome.assumptions)
+    terminal.print_notes("Assumed:", other_assumptions(outcome))
 
 
 def setting_of(outcome: Outcome) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from elastic.compare import Comparison, Scenario, Smallest
 from elastic.compare.comparison import change_of
 from elastic.phrases import counted
+from elastic.report.doubts import cautions
 from elastic.report.units import change, long_time, percent
 
 TARGET_NAMES = {
@@ -44,6 +45,7 @@ def verdict(found: Comparison) -> list[str]:
     said = [
         f"Against {found.baseline}, {policy} {_effect(found, policy, 'avg_jct_s')}.",
         f"It {_effect(found, policy, 'avg_wait_s')}.",
+        *cautions(found.doubts),
     ]
     if ours["dropped"] or today["dropped"]:
         said.append(

@@ -28,9 +28,6 @@ def assumptions_of(workload: Workload, profiles: Sequence[Profile], policy: Poli
         "Measured on CPU workers, and standing in for GPUs": [
             profile.name for profile in profiles if profile.device == "cpu"
         ],
-        "Cross-validated error is over 25% in": [
-            p.name for p in profiles if p.validation and p.validation.is_poor
-        ],
         "Communication inside a node is assumed, not measured, in": [
             profile.name for profile in profiles if profile.inside_node
         ],

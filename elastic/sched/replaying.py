@@ -12,6 +12,7 @@ from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError, require_known, require_seed
 from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
+from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.assumptions import assumptions_of
 from elastic.sched.cluster import Admission
@@ -51,6 +52,8 @@ class Outcome:
     restart_delay_s_by_profile: dict[str, float] = field(default_factory=dict)
     timeline: Timeline | None = None
     """Only if the replay was asked for one."""
+    doubts: list[str] = field(default_factory=list)
+    """Those of the assumptions that could undo the result: that each profile is right."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
@@ -127,6 +130,7 @@ def replay(
         assumptions.append(
             f"A restart takes as long as its profile measured (--restart-delay): {each}."
         )
+    doubts = doubts_of(assignment.profiles)
     counts = np.bincount(assignment.of_job[workload.rows], minlength=len(assignment.profiles))
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
@@ -139,7 +143,8 @@ def replay(
         jobs=jobs,
         skipped_by_reason=trace.skipped_by_reason(gpus),
         jobs_by_profile=dict(sorted(by_profile)),
-        assumptions=assumptions + assumptions_of(workload, assignment.profiles, scheduler),
+        assumptions=assumptions + assumptions_of(workload, assignment.profiles, scheduler) + doubts,
+        doubts=doubts,
         warnings=[*trace.warnings, *assignment.warnings],
         elastic_share=elastic_share,
         mix=mix,

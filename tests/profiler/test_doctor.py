@@ -74,6 +74,16 @@ def test_a_torch_that_does_not_start_is_a_problem(elastic, monkeypatch):
         ({"gpus": (CARD._replace(card=Card()),)}, "warning", "MIG"),
         ({"pairs_without_peer_access": 1}, "warning", "ACS"),
         ({"shared_memory_bytes": 2**26}, "warning", "--shm-size"),
+        (
+            {"gpus": (CARD._replace(card=Card(0, True, other_processes=1)),)},
+            "warning",
+            "nvidia-smi",
+        ),
+        ({"gpus": (CARD._replace(card=Card(0, True, utilisation=0.6)),)}, "warning", "nvidia-smi"),
+        ({"slurm_gpus": 2, "busy_cores": 20}, None, None),
+        ({"slurm_gpus": 8}, "warning", "--gpus-per-node=8"),
+        ({"slurm_gpus": 8, "gpus": (), "driver": Driver(is_absent=True)}, "problem", "srun"),
+        ({"busy_cores": 30}, "warning", "wait until it ends"),
         ({"cores": 2}, "warning", "--cpus-per-task"),
     ],
 )

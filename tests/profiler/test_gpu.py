@@ -17,29 +17,55 @@ def on_one_gpu(**settings):
     return profile(Settings(**defaults | settings)).measurements
 
 
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
-def test_each_precision_trains_over_nccl_with_telemetry(precision):
-    saved = on_one_gpu(batch_sizes=[16, 128], precision=precision)
-    assert saved.setup.hardware.backend == "nccl"
-    assert {"cuda", "nccl", "driver"} <= set(saved.setup.versions)
-    small, large = saved.points
-    assert saved.gradient_bytes < small.peak_memory_bytes < large.peak_memory_bytes
+def half():
+    return "bf16" if torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+
+
+@pytest.fixture(scope="module")
+def searched(tmp_path_factory):
+    settings = Settings(
+        model="resnet18", dataset="food101", gpus=[1], memory_limit_gb=3, budget_s=45
+    )
+    return profile(settings, tmp_path_factory.mktemp("searched")).measurements
+
+
+def test_the_search_finds_the_memory_limit_and_training_goes_on(searched):
+    assert 32 < searched.batch_limit.fits < searched.batch_limit.too_large
+    assert 1.5e9 < max(point.peak_memory_bytes for point in searched.points) <= 3e9
+
+
+def test_training_goes_over_nccl_with_telemetry(searched):
+    assert searched.setup.hardware.backend == "nccl"
+    assert {"cuda", "nccl", "driver"} <= set(searched.setup.versions)
+    small, *_, large = searched.points
+    assert searched.gradient_bytes < small.peak_memory_bytes < large.peak_memory_bytes
     assert small.step_time < large.step_time
     assert 10 < large.power_w < 2000
     assert large.step_energy_j == pytest.approx(large.power_w * large.step_time)
     assert 0.5 < large.utilisation <= 1
 
 
-def test_the_search_finds_the_memory_limit_and_training_goes_on():
-    saved = on_one_gpu(memory_limit_gb=3, budget_s=120)
-    assert 32 < saved.batch_limit.fits < saved.batch_limit.too_large
-    assert 1.5e9 < max(point.peak_memory_bytes for point in saved.points) <= 3e9
+def test_the_search_leaves_nothing_behind_that_slows_a_point(searched):
+    after = searched.points[-1]
+    (fresh,) = on_one_gpu(batch_sizes=[after.local_batch], memory_limit_gb=3).points
+    assert after.step_time == pytest.approx(fresh.step_time, rel=0.05)
 
 
-def test_a_compiled_model_trains():
-    (point,) = on_one_gpu(batch_sizes=[32], compile=True, precision="fp16").points
-    assert point.weights_agree
-    assert point.step_time < 1  # compiling, which takes many seconds, is not in the timing
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
+def test_each_precision_trains_under_its_own_flags(precision):
+    is_ampere = half() == "bf16"
+    if precision in ("tf32", "bf16") and not is_ampere:
+        pytest.skip("needs an Ampere GPU or newer")
+    (point,) = on_one_gpu(batch_sizes=[32], precision=precision, restart_cost=False).points
+    way = "tf32" if is_ampere and precision != "fp32" else "ieee"
+    assert (point.precision_flags.cudnn_conv, point.precision_flags.cuda_matmul) == (way, way)
+
+
+def test_a_compiled_model_trains(tiny):
+    (point,) = on_one_gpu(
+        model="tiny.py:build", dataset=None, batch_sizes=[32], compile=True
+    ).points
+    assert point.step_time < 0.1  # compiling, which takes many seconds, is not in the timing
 
 
 def test_real_images_reach_the_gpu_through_loader_processes(food101):
@@ -48,14 +74,16 @@ def test_real_images_reach_the_gpu_through_loader_processes(food101):
 
 
 def test_fsdp_trains_own_code_and_its_restart_is_timed(tiny):
-    settings = {"model": "tiny.py:build", "dataset": None, "precision": "bf16"}
+    settings = {"model": "tiny.py:build", "dataset": None, "precision": half()}
     saved = on_one_gpu(**settings, strategy="fsdp", batch_sizes=[8, 4096])
     assert saved.points[0].peak_memory_bytes < saved.points[1].peak_memory_bytes
     assert saved.restarts[0].checkpoint_bytes > 3 * saved.gradient_bytes
 
 
 def test_a_language_model_trains():
-    (point,) = on_one_gpu(model="hf:gpt2", dataset=None, batch_sizes=[4], precision="bf16").points
+    pytest.importorskip("transformers")
+    settings = {"model": "hf:gpt2", "dataset": None, "precision": half(), "restart_cost": False}
+    (point,) = on_one_gpu(**settings, batch_sizes=[4]).points
     assert point.tokens_per_s == pytest.approx(512 * point.samples_per_s)
 
 

@@ -14,7 +14,10 @@ def test_the_search_brackets_the_largest_batch_in_few_trials(largest):
     assert trials <= 21
 
 
-def test_the_ladder_ends_a_little_below_the_limit():
-    assert ladder.batch_ladder(BatchLimit(fits=800), cuda=True) == [32, 64, 128, 256, 512, 720]
+def test_the_ladder_runs_from_the_smallest_batch_to_a_little_below_the_limit():
+    assert ladder.batch_ladder(BatchLimit(fits=800), cuda=True) == [
+        *(2**n for n in range(1, 10)),
+        720,
+    ]
     assert ladder.batch_ladder(BatchLimit(fits=3), cuda=True) == [2, 3]
     assert ladder.batch_ladder(None, cuda=False) == [2, 4, 8, 16, 32, 64]

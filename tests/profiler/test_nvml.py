@@ -89,7 +89,7 @@ def test_the_driver_its_cards_and_their_links(monkeypatch):
     }.items():
         monkeypatch.setattr(pynvml, name, lambda *_, answer=answer: answer)
     assert nvml.driver() == nvml.Driver(version="580.1", cuda_major=12, gpus=2)
-    assert (nvml.card("b"), nvml.card("c")) == (nvml.Card(7, True, (8, 16)), nvml.Card())
+    assert (nvml.card("b"), nvml.card("c")) == (nvml.Card(7, True, (8, 16), 0, 0.8), nvml.Card())
     assert (nvml.link("a", "b"), nvml.link("a", "c")) == (
         "PCIe across CPU sockets",
         "an unknown link",

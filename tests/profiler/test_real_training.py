@@ -1,5 +1,6 @@
 """Real worker processes, training over Gloo."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -90,7 +91,7 @@ def test_the_default_sweep_starts_workers_once_a_count_and_labels_synthetic_data
     saved = profile(quick(gpus=[1, 2], budget_s=60), observer=recorder).measurements
     assert len(recorder.ranks) == 1 + 2
     for gpus in (1, 2):
-        assert len([point for point in saved.points if point.gpus == gpus]) >= 2
+        assert len([point for point in saved.points if point.gpus == gpus]) >= 3
     assert saved.setup.workload.synthetic_data
     assert any("synthetic" in warning for warning in recorder.warnings)
 
@@ -109,6 +110,8 @@ def test_a_killed_rank_and_a_hung_rank_each_cost_one_point():
     crash, hang = run.measurements.failures
     assert (crash.local_batch, crash.kind, hang.local_batch, hang.kind) == (2, "crash", 3, "hang")
     assert "ended by a signal" in crash.message
+    hung = Path(re.search(r"logs are in (\S+)\)", hang.message)[1])
+    assert "most recent call first" in (hung / "rank-0.log").read_text()
     assert configurations(run.measurements.points) == [(2, 4)]
     assert not any(rank.is_running() for rank in saboteur.ranks)
 

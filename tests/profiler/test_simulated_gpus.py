@@ -164,7 +164,8 @@ def test_another_process_and_missing_gpus_are_told_before_anything_is_measured(o
     before, _ = found.stderr.split("Profiling resnet50")
     assert "another process is on GPU 0" in before
     assert "the Slurm job has 4 GPUs here, and this task 1" in before
-    assert "in spite of a warning: another process was on the GPU" in elastic("fit").out
+    assert "in spite of a warning: another process was on the GPU" in elastic("fit").err
+    assert "another process" in elastic("advise", "resnet50-food101").out.partition("That is")[0]
 
     elsewhere = ("--batch-sizes", 4, "--gpus", 1, "--overwrite")
     found = on_gpus(*PROFILE, *elsewhere, watts=[400, 400], occupied=[1], env=slurm)
@@ -181,3 +182,17 @@ def test_a_failure_of_nccl_keeps_its_cause_and_the_logs(on_gpus, how):
     assert sorted(path.name for path in logs.iterdir()) == ["rank-0.log", "rank-1.log"]
     for phrase in ("NCCL WARN", "fail_as_nccl_does"):
         assert phrase in (logs / "rank-1.log").read_text()
+
+
+def test_the_check_of_a_gpu_machine_writes_one_file(on_gpus):
+    check = (ROOT / "benchmarks/check_gpu.py",)
+    found = on_gpus("--only", "doctor", "commands", program=check, watts=[400, 400])
+    assert found.returncode == 0, found.stdout
+    (report,) = Path().iterdir()
+    for phrase in ("2 GPUs over nccl", "2 GPUs, batch 2:", "ok     elastic replay", '"power_w": '):
+        assert phrase in report.read_text()
+
+    found = on_gpus(program=check, driver_cuda=12_040)
+    assert (found.returncode, "GPU tests" in found.stdout) == (1, False)
+    for phrase in ("PyTorch sees none, so nothing was checked", "Upgrade the driver"):
+        assert phrase in report.read_text()

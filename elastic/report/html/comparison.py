@@ -8,6 +8,7 @@ import numpy as np
 from elastic.compare import Comparison
 from elastic.files import StrPath
 from elastic.report import comparison as grids
+from elastic.report.doubts import other_assumptions
 from elastic.report.html import charts, timelines
 from elastic.report.html.charts import INK, Series, axis, chart, from_zero, label, line
 from elastic.report.html.page import Page, Section, write_page
@@ -51,7 +52,7 @@ def write_comparison_report(
         verdict(found),
         f"{setting_of(found)} {glossary(pair)}",
         sections,
-        found.assumptions + ["The charts of jobs show the first seed."] * (found.seeds > 1),
+        other_assumptions(found) + ["The charts of jobs show the first seed."] * (found.seeds > 1),
         [*skip_notes(found.skipped_by_reason, found.jobs), *found.warnings],
     )
     write_page(page, path, command)

@@ -9,6 +9,7 @@ from elastic.bench.leaderboard import SLA_TARGET
 from elastic.files import StrPath
 from elastic.phrases import counted
 from elastic.report import leaderboard as text
+from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.html import charts
 from elastic.report.html.charts import Chart, axis, chart, from_zero, line
 from elastic.report.html.page import Page, Section, write_page
@@ -39,11 +40,11 @@ def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None
     )
     page = Page(
         "Autoscaling benchmark",
-        text.verdict(found) or ["No agent finished."],
+        (text.verdict(found) or ["No agent finished."]) + cautions(found.doubts),
         f"Simulated, on {counted(found.seeds, 'seed')}. An agent sets the cluster's size as jobs "
         "come and go. SLA attainment is the share of jobs that meet their deadlines.",
         sections,
-        found.assumptions,
+        other_assumptions(found),
         text.failure_notes(found),
     )
     write_page(page, path, command)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from elastic.files import StrPath
 from elastic.phrases import counted
+from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.replay import glossary, metrics_grid, setting_of, skip_notes
@@ -39,10 +40,10 @@ def write_replay_report(
     warnings = [*skip_notes(outcome.skipped_by_reason, m.jobs), *outcome.warnings]
     page = Page(
         f"Replay of {Path(source).name}",
-        answer,
+        answer + cautions(outcome.doubts),
         f"{setting_of(outcome)}. {glossary([policy])}",
         sections,
-        outcome.assumptions,
+        other_assumptions(outcome),
         warnings,
     )
     write_page(page, path, command)

@@ -8,6 +8,7 @@ from elastic.fit import Advice, advise
 from elastic.profiles import Profile
 from elastic.profiles.measurements import device_count
 from elastic.report.advice import PREDICTED, advice_grids, verdict
+from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.html.choices import speedup_section, split_section
 from elastic.report.html.curves import curve_sections
 from elastic.report.html.page import Page, Section, write_page
@@ -22,11 +23,11 @@ def write_fit_report(
     answer, sections, assumptions = list[str](), list[Section](), list[str]()
     for profile in profiles:
         advice = advise(profile)
-        answer += [_headline(advice), accuracy_of(profile)]
+        answer += [_headline(advice), accuracy_of(profile), *cautions(profile.doubts)]
         own = [*curve_sections(profile), split_section(advice), speedup_section(advice)]
         prefix = f"{profile.name}: " * (len(profiles) > 1)
         sections += [replace(section, title=prefix + section.title) for section in own]
-        said = dict.fromkeys([*profile.assumptions, *advice.assumptions])
+        said = dict.fromkeys([*profile.assumptions, *other_assumptions(advice)])
         assumptions += [prefix + sentence for sentence in said]
     page = Page(
         f"How {', '.join(profile.name for profile in profiles)} scale{'s' * (len(profiles) == 1)}",
@@ -67,7 +68,7 @@ def write_advice_report(
         verdict(advice),
         f"The profile's source: {origin_of(profile)}. {accuracy_of(profile)}",
         sections,
-        advice.assumptions,
+        other_assumptions(advice),
         [f"{profile.name} was {_CPU}."] * (profile.device == "cpu"),
     )
     write_page(page, path, command)

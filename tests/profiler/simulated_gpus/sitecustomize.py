@@ -17,7 +17,7 @@ import torchvision
 from torch.nn.parallel import DistributedDataParallel
 
 given = SimpleNamespace(**json.loads(os.environ["SIMULATED_GPUS"]))
-gpu = SimpleNamespace(index=0, now_s=1000.0, peak_bytes=0, plans={})
+gpu = SimpleNamespace(index=0, now_s=1000.0, peak_bytes=0, room_bytes=given.memory_bytes, plans={})
 
 
 class Card(ctypes.Structure):
@@ -55,6 +55,10 @@ def set_device(device):
     spend(0)
 
 
+def limit_memory(share, device):
+    gpu.room_bytes = share * given.memory_bytes
+
+
 class OnTheCpu(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
         def moved(value):
@@ -81,9 +85,9 @@ class Event:
 def forward(wrapped, batch, real=DistributedDataParallel.forward):
     size, is_synced = len(batch), wrapped.require_backward_grad_sync and dist.get_world_size() > 1
     needed_bytes = given.fixed_bytes + given.sample_bytes * size
-    if needed_bytes > 1.5 * given.memory_bytes:
+    if needed_bytes > 1.5 * gpu.room_bytes:
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
-    if needed_bytes > given.memory_bytes:
+    if needed_bytes > gpu.room_bytes:
         raise RuntimeError("FIND was unable to find an engine to execute this computation")
     if is_synced and given.nccl_fault and dist.get_rank() == 1:
         fail_as_nccl_does()
@@ -91,7 +95,7 @@ def forward(wrapped, batch, real=DistributedDataParallel.forward):
     if size not in gpu.plans:  # as in cuDNN, the cache knows the shape and not the flag
         gpu.plans[size] = 1.0 if torch.backends.cudnn.benchmark else 1.3
         if torch.backends.cudnn.benchmark:
-            gpu.peak_bytes = given.memory_bytes
+            gpu.peak_bytes = gpu.room_bytes
             spend(given.tuning_s)
     slowdown = gpu.plans[size] * (1 if torch.backends.cudnn.conv.fp32_precision == "tf32" else 2)
     spend(slowdown * max(given.launch_s, given.fixed_s + given.sample_s * size))
@@ -157,6 +161,7 @@ vars(torch.cuda).update(
     max_memory_allocated=lambda: gpu.peak_bytes,
     reset_peak_memory_stats=lambda: vars(gpu).update(peak_bytes=0),
     set_device=set_device,
+    set_per_process_memory_fraction=limit_memory,
 )
 vars(dist).update(
     all_reduce=all_reduce, init_process_group=init_process_group, is_nccl_available=lambda: True

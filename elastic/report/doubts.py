@@ -1,0 +1,19 @@
+"""What could undo an answer stands beside it, and not among the assumptions at the foot."""
+
+from typing import Protocol
+
+
+class Doubted(Protocol):
+    @property
+    def assumptions(self) -> list[str]: ...
+
+    @property
+    def doubts(self) -> list[str]: ...
+
+
+def cautions(doubts: list[str]) -> list[str]:
+    return [f"Caution: {doubt}" for doubt in doubts]
+
+
+def other_assumptions(answer: Doubted) -> list[str]:
+    return [sentence for sentence in answer.assumptions if sentence not in answer.doubts]
