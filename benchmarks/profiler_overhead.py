@@ -31,7 +31,8 @@ def bare_loop(rank, workers, model_name, cuda, rendezvous, requests, answers):
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
     backend = "nccl" if cuda else "gloo"
-    dist.init_process_group(backend, f"file://{rendezvous}", rank=rank, world_size=workers)
+    where = {"rank": rank, "world_size": workers, "device_id": device if cuda else None}
+    dist.init_process_group(backend, init_method=f"file://{rendezvous}", **where)
     model = torchvision.models.get_model(model_name, num_classes=101).to(device)
     model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
@@ -59,11 +60,14 @@ def bare_loop(rank, workers, model_name, cuda, rendezvous, requests, answers):
 class TakeTurns(Observer):
     def __init__(self, side, requests, answers):
         self.side, self.requests, self.answers, self.ratios = side, requests, answers, []
+        self.bare = None
 
     def measured(self, point):
         for queue in self.requests:
             queue.put((point.local_batch, self.side, len(point.step_times)))
-        self.ratios.append(point.step_time / self.answers.get(timeout=600))
+        while self.answers.empty():
+            self.bare.join(0.5)  # which raises the bare loop's error, if it has had one
+        self.ratios.append(point.step_time / self.answers.get())
 
 
 def compare(model, cuda, workers, pairs):
@@ -72,7 +76,9 @@ def compare(model, cuda, workers, pairs):
     turns = TakeTurns(side, [context.Queue() for _ in range(workers)], context.Queue())
     with tempfile.TemporaryDirectory() as folder:
         arguments = workers, model, cuda, f"{folder}/store", turns.requests, turns.answers
-        bare = torch.multiprocessing.spawn(bare_loop, arguments, workers, join=False, daemon=True)
+        turns.bare = torch.multiprocessing.spawn(
+            bare_loop, arguments, workers, join=False, daemon=True
+        )
         settings = Settings(
             model=model,
             dataset="food101",
@@ -85,7 +91,7 @@ def compare(model, cuda, workers, pairs):
         try:
             setup = profile(settings, folder, turns).measurements.setup
         finally:
-            for process in bare.processes:
+            for process in turns.bare.processes:
                 process.kill()
     if len(turns.ratios) < pairs:
         sys.exit(f"Only {len(turns.ratios)} of {pairs} points could be measured on {workers}.")
