@@ -1,0 +1,101 @@
+"""Workloads that reach the policies' rare branches, and a digest of what each policy decides.
+
+After a change that is meant to alter decisions, run this file to write `pinned.json` again.
+"""
+
+import hashlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from elastic.bench import Action, Episode, Terms, workload_named
+from elastic.sched import replay
+from elastic.sched.policies import BUILT_IN, load_policy
+from elastic.traces import trace_from_columns
+
+PINNED = Path(__file__).with_name("pinned.json")
+BUNDLED = ["t4-bert", "t4-cifar10", "t4-ncf", "a100-resnet50", "a100-gpt2"]
+# They look at every job in every round.
+SCANNING = ("optimus", "dp", "dp-fixed-batch")
+
+
+def jobs(seed, count, gap_s, median_s, sizes, profiles, *, rigid=0.2, ranged=0.3):
+    """Arrivals come in bursts, and some at the same moment."""
+    random = np.random.default_rng(seed)
+    gpus, kind = random.choice(sizes, count), random.random(count)
+    gaps_s = random.exponential(gap_s, count) * random.choice([0, 0.2, 2.8], count)
+    batch = gpus * random.choice([32, 100], count)
+
+    def where(is_given, values):
+        return np.where(is_given, values, None).tolist()
+
+    return trace_from_columns(
+        submit_time=gaps_s.cumsum().round().tolist(),
+        duration=random.lognormal(np.log(median_s), 1.6, count).round().tolist(),
+        gpus=gpus.tolist(),
+        batch=batch.tolist(),
+        min_gpus=where(kind < rigid, gpus),
+        max_gpus=where(kind < rigid, gpus),
+        min_batch=where(kind > 1 - ranged, batch // 2),
+        max_batch=where(kind > 1 - ranged, batch * 4),
+        profile=random.choice(profiles, count).tolist(),
+    )
+
+
+def cases():
+    toys, small = ["linear", "chatty", "noisy", "chatty-noisy"], [1, 1, 2, 3, 4, 8]
+    busy = jobs(1, 150, 300, 500, small, toys)
+    return {
+        "phases": (busy, {"gpus": 14, "gpus_per_node": 4}),
+        "ticks": (busy, {"gpus": 14, "gpus_per_node": 4, "interval_s": 120}),
+        "drops": (busy, {"gpus": 10, "gpus_per_node": 4, "admission": "drop"}),
+        "free restarts": (busy, {"gpus": 24, "gpus_per_node": 2, "restart_delay_s": 0}),
+        "days of waiting": (jobs(2, 200, 9000, 30_000, small, toys, rigid=0.6), {"gpus": 12}),
+        "headroom": (jobs(3, 300, 25, 600, [1, 2, 8, 16, 40], BUNDLED), {"gpus": 420}),
+        "large": (jobs(4, 20_000, 22, 900, [1, 1, 2, 4, 8, 16, 32], BUNDLED), {"gpus": 1024}),
+    }
+
+
+def _pin(rows, total_s):
+    digest = hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16]
+    return f"{len(rows)} rows, {total_s:.0f} s, {digest}"
+
+
+def replayed(case, policy, profiles):
+    trace, options = cases()[case]
+    if case == "large" and policy in SCANNING:
+        options |= {"interval_s": 1800}
+    log = []
+    outcome = replay(trace, policy, profiles=profiles, on_decision=log.append, **options)
+    return _pin([(round(one.time, 2), *one[1:]) for one in log], outcome.metrics.avg_jct_s)
+
+
+def resized(policy):
+    """The cluster grows and shrinks under the policy, and its jobs have stages."""
+    staged = workload_named("mixed", {"hours": 0.3}).jobs(0)
+    episode = Episode(staged, Terms(max_workers=64), policy=load_policy(policy))
+    sizes, held = np.random.default_rng(5), []
+    while not episode.is_over:
+        episode.step(Action.towards(int(sizes.choice([8, 64, 64])), episode.observation, ""))
+        held.append([job.workers for job in episode.observation.jobs])
+    return _pin(held, np.nansum(episode.finish_s))
+
+
+def pin_of(case, policy, profiles):
+    return resized(policy) if case == "resized" else replayed(case, policy, profiles)
+
+
+if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[1]))
+    from toys import save_toy_profiles
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_toy_profiles(folder)
+        pins = {
+            case: {policy: pin_of(case, policy, folder) for policy in BUILT_IN}
+            for case in [*cases(), "resized"]
+        }
+    PINNED.write_text(json.dumps(pins, indent=2) + "\n")
