@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from elastic.bench.episode import Episode, Record
+from elastic.bench.episode import Episode, EpisodeRecord
 from elastic.bench.interface import Agent, Direction, Moment, Terms, direction_of
-from elastic.sched.demand import Steps
-from elastic.sched.progress import SAME_TIME_S
+from elastic.sim.demand import Steps
+from elastic.sim.progress import SAME_TIME_S
 from elastic.tables import Floats
 
 Axis: TypeAlias = dict[str, float | None]
@@ -51,7 +51,7 @@ def sla(episode: Episode) -> Axis:
     }
 
 
-def responsiveness(record: Record, terms: Terms, span_s: float) -> Axis:
+def responsiveness(record: EpisodeRecord, terms: Terms, span_s: float) -> Axis:
     """A change in demand is answered by the first action in its direction, before demand turns."""
     changes = list(_changes_in_demand(record.seen, terms))
     delays_s: dict[str, list[float]] = {
@@ -85,7 +85,7 @@ def responsiveness(record: Record, terms: Terms, span_s: float) -> Axis:
     }
 
 
-def oscillation(record: Record, job_s: float, span_s: float) -> Axis:
+def oscillation(record: EpisodeRecord, job_s: float, span_s: float) -> Axis:
     directions = [action.direction for action in record.actions if action.direction != "hold"]
     times_s, sizes = np.array(record.capacity, float).T
     shares = np.diff([*times_s, span_s]) / span_s

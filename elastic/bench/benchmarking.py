@@ -8,7 +8,7 @@ from elastic.bench.agents.llm import LlmSettings, Reply
 from elastic.bench.episode import Episode
 from elastic.bench.interface import Agent, Reward, Terms
 from elastic.bench.leaderboard import Leaderboard, ranked
-from elastic.bench.runs import Inputs, Run, make
+from elastic.bench.runs import EpisodeInputs, EpisodeRun, make
 from elastic.bench.workloads import CLASSES, SHIFTED, Workload, named, workload_named
 from elastic.errors import InputError
 from elastic.files import StrPath
@@ -41,11 +41,15 @@ def bench(
         _refuse_the_impossible(workload, terms, reward)
     llm = llm and replace(llm, budget=llm.budget / (seeds * len(chosen)))
     entrants, tuned = dict(entrant(agent, llm) for agent in agents), read_tuning(tuning)
-    inputs = Inputs(chosen, entrants, terms, reward, policy_class(policy) if policy else None)
+    inputs = EpisodeInputs(
+        chosen, entrants, terms, reward, policy_class(policy) if policy else None
+    )
     # A shifted class is met with what was tuned on its original.
     parameters = {name: tuned.get(name.removesuffix(SHIFTED), {}) for name in chosen}
     runs = [
-        Run(name, agent, seed, tuple(parameters[name].get(agent, {}).items()), is_shown=not seed)
+        EpisodeRun(
+            name, agent, seed, tuple(parameters[name].get(agent, {}).items()), is_shown=not seed
+        )
         for name in chosen
         for agent in entrants
         for seed in range(seeds)
@@ -109,7 +113,7 @@ def _cautions(chosen: dict[str, Workload], seeds: int, tuning: StrPath | None) -
     return said
 
 
-def _row(run: Run, result: dict[str, object]) -> dict[str, object]:
+def _row(run: EpisodeRun, result: dict[str, object]) -> dict[str, object]:
     where = {"workload": run.workload, "agent": run.agent, "seed": run.seed}
     if isinstance(axes := result.get("axes"), dict):
         return where | axes | {key: result[key] for key in ("reward", "out_of_budget")}

@@ -14,9 +14,10 @@ from elastic.bench.sharing import EarliestDeadline
 from elastic.bench.stages import StagedJob, StagedPace
 from elastic.errors import InputError, require_known
 from elastic.sched import Job, Policy
-from elastic.sched.engine import Engine
-from elastic.sched.progress import SAME_TIME_S
-from elastic.sched.workload import Workload
+from elastic.sched.spec import ClusterSpec
+from elastic.sim.engine import Engine
+from elastic.sim.progress import SAME_TIME_S
+from elastic.sim.workload import Arrivals
 from elastic.traces import trace_from_columns
 
 _HISTORY = 41
@@ -26,7 +27,7 @@ _MISS_IN_JOBS = 5.0
 
 
 @dataclass
-class Record:
+class EpisodeRecord:
     """What happened, for the axes to be worked out from."""
 
     seen: list[Moment] = field(default_factory=list)
@@ -53,7 +54,7 @@ class Episode:
         require_known("--reward", reward, get_args(Reward))
         self.terms = terms = terms or Terms()
         self.paces = [StagedPace(job, terms.max_workers) for job in jobs]
-        self.record, self.now_s = Record(), 0.0
+        self.record, self.now_s = EpisodeRecord(), 0.0
         self._reward = reward
         self._deadlines = deque(sorted((p.deadline_s, at) for at, p in enumerate(self.paces)))
         self.ends_s = (1 + _GRACE) * self._deadlines[-1][0]
@@ -149,7 +150,7 @@ class Episode:
         )
 
     def _view_of(self, job: Job, now_s: float) -> JobView:
-        pace = self.paces[job.index]
+        pace = self.paces[job.key]
         demand, curve = pace.outlook(self._engine.share_done(job, now_s + SAME_TIME_S))
         age_s, slack_s = now_s - job.submit_s, pace.deadline_s - now_s
         return JobView(job.job_id, job.gpus, demand, age_s, slack_s, pace.restart_delay_s, curve)
@@ -164,15 +165,8 @@ class Episode:
             deadline=[pace.deadline_s for pace in self.paces],
         )
         order, most = np.arange(len(jobs)), self.terms.max_workers
-        return Engine(
-            Workload(trace, order, self.paces, order, np.array(lengths_s)),
-            policy,
-            gpus=most,
-            gpus_per_node=most,  # workers are alike, and the stages' speeds allow for the network
-            restart_delay_s=0.0,
-            interval_s=0.0,
-            admission="queue",
-            on_decision=None,
-            on_progress=None,
-            wakes_on_phases=True,
-        )
+        kinds = [pace.kind() for pace in self.paces]
+        # One node: workers are alike, and the stages' speeds allow for the network.
+        spec = ClusterSpec.uniform(most, gpus_per_node=most)
+        arrivals = Arrivals(trace, order, kinds, order, np.array(lengths_s))
+        return Engine(arrivals, policy, spec, wakes_on_phases=True)

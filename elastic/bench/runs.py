@@ -22,7 +22,7 @@ from elastic.sched import Policy
 _PROBE_EVERY = 40
 
 
-class Run(NamedTuple):
+class EpisodeRun(NamedTuple):
     workload: str
     agent: str
     seed: int
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class EpisodeInputs:
     workloads: Mapping[str, Workload]
     entrants: Mapping[str, Entrant]
     terms: Terms
@@ -53,12 +53,12 @@ class Inputs:
         return hashlib.sha256(ascii(everything).encode()).hexdigest()
 
 
-def make(inputs: Inputs, run: Run) -> dict[str, Any]:
+def make(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
     with redirect_stdout(sys.stderr):  # an agent's prints must not end up in --json
         return _played(inputs, run)
 
 
-def _played(inputs: Inputs, run: Run) -> dict[str, Any]:
+def _played(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
     jobs, policy = (
         inputs.workloads[run.workload].jobs(run.seed),
         inputs.policy() if inputs.policy else None,

@@ -11,8 +11,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elastic.sched.pace import Course
-from elastic.sched.scaling import Request, Scaling, Throughputs
+from elastic.sched.beliefs import Scaling, Throughputs
+from elastic.sched.limits import Limits, Request
+from elastic.sim.pace import Course
+from elastic.sim.workload import JobKind
 from elastic.tables import Floats
 
 _BATCH = 10**9  # the engine's jobs have one, and these have no use for it
@@ -92,9 +94,7 @@ class StagedPace:
         self.one_gpu_sample_s = alone_s[-1]
         self.requested_sample_s = job.time_s(width)
         self.deadline_s = job.submit_s + job.deadline_factor * (job.resize_s + job.time_s(width))
-        self.scalings = [
-            Scaling(Throughputs(self.request, _Speeds(stage), max_workers)) for stage in job.stages
-        ]
+        self._max_workers = max_workers
         self._counts = _counts_up_to(width)
         # For each stage and count: its estimated time, and that of all the stages after it.
         self._own_s = [
@@ -102,6 +102,11 @@ class StagedPace:
             for stage, error in zip(job.stages, job.misjudged_by, strict=True)
         ]
         self._later_s = (np.cumsum(self._own_s[::-1], axis=0)[::-1] - self._own_s).tolist()
+
+    def kind(self) -> JobKind:
+        limits = Limits(self.request, (1, _BATCH))
+        speeds = (Throughputs(limits, _Speeds(one), self._max_workers) for one in self.job.stages)
+        return JobKind(limits, list(map(Scaling, speeds)), self, self.restart_delay_s)
 
     def sample_s(self, gpus: int, nodes: int, batch: int) -> float:
         return self.course(gpus, nodes, batch).samples_per_sample
@@ -125,13 +130,8 @@ class StagedPace:
 class _Speeds:
     """One stage, as the replay's own policies ask about it."""
 
-    local_range = (1, _BATCH)
-
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-
-    def local_range_on(self, gpus: ArrayLike) -> tuple[int, int]:
-        return self.local_range
 
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
         speeds: Floats = self._stage.time_s(1) / np.vectorize(self._stage.time_s)(gpus)

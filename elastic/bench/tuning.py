@@ -10,7 +10,7 @@ import numpy as np
 from elastic.bench.agents import DEFAULT, Tuning, entrant
 from elastic.bench.interface import Terms
 from elastic.bench.leaderboard import SLA_TARGET, score
-from elastic.bench.runs import Inputs, Run, make
+from elastic.bench.runs import EpisodeInputs, EpisodeRun, make
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, named
 from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer
@@ -57,7 +57,7 @@ def tune(
             "1 to 1,000 --seeds, and an --sla up to 1."
         )
     chosen = named(workloads)
-    inputs = Inputs(chosen, dict(entrant(agent, None) for agent in agents), terms or Terms())
+    inputs = EpisodeInputs(chosen, dict(entrant(agent, None) for agent in agents), terms or Terms())
     searches = [_Search(w, agent, seeds, sla) for w in chosen.values() for agent in agents]
     with Sweep(make, inputs, inputs.digest(), [], execution or Execution()) as sweep:
         later = 2 * trials // 3 // len(_STEPS)
@@ -83,7 +83,7 @@ class _Search:
         span_s = max(job.submit_s + job.time_s(job.width) for job in jobs)
         self._mean_workers = sum(job.time_s(1) for job in jobs) / span_s
 
-    def propose(self, count: int, step: float | None, sweep: Sweep[Run]) -> None:
+    def propose(self, count: int, step: float | None, sweep: Sweep[EpisodeRun]) -> None:
         shape = count, len(_RANGES[self.agent])
         if step is None:  # a Latin hypercube
             points = (self._random.uniform(size=shape).argsort(axis=0) + 0.5) / count
@@ -104,11 +104,14 @@ class _Search:
             )
         return values
 
-    def runs(self, at: Floats) -> list[Run]:
+    def runs(self, at: Floats) -> list[EpisodeRun]:
         parameters = tuple(self.parameters(at).items())
-        return [Run(self.workload, self.agent, s, parameters, is_probed=False) for s in self._seeds]
+        return [
+            EpisodeRun(self.workload, self.agent, s, parameters, is_probed=False)
+            for s in self._seeds
+        ]
 
-    def best(self, sweep: Sweep[Run]) -> Floats:
+    def best(self, sweep: Sweep[EpisodeRun]) -> Floats:
         def scored(at: Floats) -> float:
             axes = [sweep.results[run]["axes"] for run in self.runs(at)]
             attainment = fmean(one["sla"]["attainment"] for one in axes)

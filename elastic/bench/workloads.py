@@ -15,9 +15,9 @@ from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError, require_known
 from elastic.profiles import Profile, ProfileStore
 from elastic.profiles.batching import fewest_nodes
-from elastic.sched.workload import restart_delay_of
+from elastic.sim.workload import restart_delay_of
 from elastic.traces import Spec, Trace
-from elastic.traces.spec import NO_JOBS, Sample, Shape
+from elastic.traces.spec import NO_JOBS, DrawnJobs, Shape
 
 CLASSES = ("etl", "queries", "training", "graph", "streaming", "mixed")
 SHIFTED = "-shifted"
@@ -39,7 +39,7 @@ class Workload:
     name: str
     specs: tuple[Spec, ...]
     profiles: Mapping[str, Profile] = field(default_factory=dict)
-    log: Sample | None = None
+    log: DrawnJobs | None = None
     log_shuffle_gb: tuple[float, ...] | None = None
 
     def jobs(self, seed: int) -> list[StagedJob]:
@@ -56,7 +56,7 @@ class Workload:
         return [replace(job, job_id=str(number)) for number, job in enumerate(jobs, 1)]
 
     def _shaped(
-        self, sample: Sample, shape: Shape, random: np.random.Generator
+        self, sample: DrawnJobs, shape: Shape, random: np.random.Generator
     ) -> Iterator[StagedJob]:
         counts = shape.stages.at(random.uniform(size=len(sample.size))).round().clip(1, 200)
         rows = zip(
@@ -159,7 +159,7 @@ def workload_of(
     submit_s = source.submit_time[rows] - source.submit_time[rows[0]]
     rows = rows[submit_s <= (hours or math.inf) * 3600]
     workers, shuffled = source.gpus[rows], source.shuffle_bytes
-    sample = Sample(submit_s[: len(rows)], workers.astype(float), workers, source.duration[rows])
+    sample = DrawnJobs(submit_s[: len(rows)], workers.astype(float), workers, source.duration[rows])
     shuffle_gb = None if shuffled is None else tuple((shuffled[rows] / 1e9).tolist())
     return Workload(name, (Spec(),), log=sample, log_shuffle_gb=shuffle_gb)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Context, Option, Typer
 
 from elastic.commands import options, spec_options
-from elastic.commands.log_options import Log, reads_a_log
+from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class _Setting:
 @reads_a_log(Real)
 def bench(
     context: Context,
-    source: Log | None,
+    source: LogSource | None,
     agents: Annotated[
         str,
         Option(
@@ -219,7 +219,7 @@ def _workloads(
     classes: str | None,
     shifted: bool,
     spec: Path | None,
-    source: Log | None,
+    source: LogSource | None,
     changes: dict[str, Any],
     profiles: Path,
 ) -> list["Workload"]:

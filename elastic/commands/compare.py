@@ -3,14 +3,14 @@ from typing import Annotated
 from typer import Context, Option
 
 from elastic.commands import options
-from elastic.commands.log_options import Log, reads_a_log
+from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.defaults import GPUS_PER_NODE
 
 
 @reads_a_log()
 def compare(
     context: Context,
-    source: Log,
+    source: LogSource,
     policies: Annotated[
         str,
         Option("--policies", "--policy", metavar="A,B", help="As replay's --policy takes, or all."),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Option
 
 from elastic.commands import options, spec_options
-from elastic.commands.log_options import Log, reads_a_log
+from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.errors import InputError
 from elastic.phrases import counted
 
@@ -19,7 +19,7 @@ Like = Annotated[Path | None, Option("--like", metavar="LOG", help="Fit the work
 
 @reads_a_log(Like)
 def generate(
-    source: Log | None,
+    source: LogSource | None,
     gpus: Annotated[
         int | None, Option(show_default="40", help="The cluster that the arrivals are scaled to.")
     ] = None,
@@ -87,7 +87,7 @@ def generate(
 
 
 def _calibrated(
-    source: Log, profiles: Path, seed: int, *, is_shown: bool
+    source: LogSource, profiles: Path, seed: int, *, is_shown: bool
 ) -> tuple["Spec", dict[str, Any]]:
     from elastic.report import terminal
     from elastic.report.calibration import EXPLANATION, calibration_grid

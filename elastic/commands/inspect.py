@@ -5,12 +5,12 @@ from typing import Annotated
 from typer import Option
 
 from elastic.commands import options
-from elastic.commands.log_options import Log, reads_a_log
+from elastic.commands.log_options import LogSource, reads_a_log
 
 
 @reads_a_log()
 def inspect(
-    source: Log,
+    source: LogSource,
     out: Annotated[
         Path | None, Option(metavar="FILE", help="Write the jobs as a native trace.")
     ] = None,
@@ -22,7 +22,7 @@ def inspect(
     from elastic.report import terminal
     from elastic.report.inspection import print_inspection
     from elastic.report.replay import warn_about_log
-    from elastic.sched import inspect_trace
+    from elastic.sim import inspect_trace
     from elastic.traces import write_trace
 
     options.check_outputs(source.log, out=out)

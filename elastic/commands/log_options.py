@@ -19,7 +19,7 @@ Command: TypeAlias = Callable[..., None]
 
 
 @dataclass(frozen=True)
-class Log:
+class LogSource:
     log: Annotated[
         Path,
         Argument(
@@ -87,14 +87,14 @@ def reads_a_log(option: Any = None) -> Callable[[Command], Command]:
 
     Given the annotation of an `option`, the log is that and not an argument, and may be absent.
     """
-    fields = dict(inspect.signature(Log).parameters)
+    fields = dict(inspect.signature(LogSource).parameters)
     if option:
         fields["log"] = fields["log"].replace(annotation=option, default=None)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def gathered(**values: Any) -> None:
-            source = Log(**{name: values.pop(name) for name in fields})
+            source = LogSource(**{name: values.pop(name) for name in fields})
             command(source=source if source.log else None, **values)
 
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]

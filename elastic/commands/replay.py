@@ -5,14 +5,14 @@ from typing import Annotated
 from typer import Context, Option
 
 from elastic.commands import options
-from elastic.commands.log_options import Log, reads_a_log
+from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.defaults import GPUS_PER_NODE
 
 
 @reads_a_log()
 def replay(
     context: Context,
-    source: Log,
+    source: LogSource,
     policy: Annotated[
         str,
         Option(
@@ -58,17 +58,17 @@ def replay(
     as_json: options.AsJson = False,
 ) -> None:
     """Replay a job log on a simulated cluster under a scheduling policy."""
-    from elastic import sched
+    from elastic import sim
     from elastic.report import terminal
     from elastic.report.replay import print_outcome, warn_about_log
 
     options.check_outputs(source.log, jobs_out=jobs_out, decisions_out=decisions_out, report=report)
     jobs = source.read(profiles)
     with (
-        sched.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,
+        sim.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,
         terminal.progress_bar("Replaying") as on_progress,
     ):
-        outcome = sched.replay(
+        outcome = sim.replay(
             jobs,
             policy,
             gpus=gpus,
@@ -89,7 +89,7 @@ def replay(
         outcome.warnings + outcome.doubts * as_json, outcome.skipped_by_reason, len(jobs)
     )
     if jobs_out:
-        sched.write_jobs(outcome.jobs, jobs_out)
+        sim.write_jobs(outcome.jobs, jobs_out)
     if report:
         from elastic.report.html import write_replay_report
 

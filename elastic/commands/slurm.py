@@ -7,8 +7,8 @@ import sys
 from typer import Context
 
 from elastic.errors import InputError
-from elastic.profiler.launch.environment import srun_prefix
 from elastic.report import terminal
+from elastic.slurm.allocation import srun_prefix
 
 
 def spread_over_slurm(context: Context) -> None:

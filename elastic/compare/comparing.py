@@ -8,7 +8,7 @@ from itertools import product
 import numpy as np
 
 from elastic.compare.comparison import Comparison
-from elastic.compare.runs import Inputs, make
+from elastic.compare.runs import ReplayInputs, make
 from elastic.compare.scenarios import scenarios_from
 from elastic.compare.search import Search
 from elastic.compare.study import Cell, Study
@@ -18,13 +18,14 @@ from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
-from elastic.sched import Policy, Timeline
-from elastic.sched.cluster import Admission
-from elastic.sched.demand import size_for_demand
-from elastic.sched.inspection import logged_wait_s
+from elastic.sched import Policy
 from elastic.sched.policies import policy_class
-from elastic.sched.replaying import check_setting
-from elastic.sched.workload import USUAL_RESTART_S
+from elastic.sched.state import Admission
+from elastic.sim import Timeline
+from elastic.sim.demand import size_for_demand
+from elastic.sim.inspection import logged_wait_s
+from elastic.sim.replaying import check_setting
+from elastic.sim.workload import USUAL_RESTART_S
 from elastic.sweep import Execution, Sweep
 from elastic.tables import Bools
 from elastic.traces import Trace
@@ -107,7 +108,7 @@ def compare(
 
     # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
-    inputs = Inputs(same_jobs, store, classes, gpus_per_node, interval_s, admission)
+    inputs = ReplayInputs(same_jobs, store, classes, gpus_per_node, interval_s, admission)
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     with Sweep(
         make, inputs, inputs.digest(), [*classes.values()], execution or Execution()

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
 from elastic.compare.scenarios import Scenario
-from elastic.sched import Timeline
+from elastic.sim import Timeline
 
 Figures: TypeAlias = dict[str, float | None]
 """A replay's metrics that are numbers, with `cost` and `cluster_cost`."""

@@ -8,13 +8,14 @@ import numpy as np
 
 from elastic.compare.scenarios import Scenario
 from elastic.profiles.store import RememberingStore
-from elastic.sched import Policy, PolicyError, replay
-from elastic.sched.cluster import Admission
-from elastic.sched.outcome import completion_quantiles_s
+from elastic.sched import Policy, PolicyError
+from elastic.sched.state import Admission
+from elastic.sim import replay
+from elastic.sim.metrics import completion_quantiles_s
 from elastic.traces import Trace
 
 
-class Run(NamedTuple):
+class ReplayRun(NamedTuple):
     policy: str
     gpus: int
     scenario: Scenario
@@ -24,7 +25,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ReplayInputs:
     trace: Trace
     store: RememberingStore
     policies: dict[str, type[Policy]]
@@ -44,7 +45,7 @@ class Inputs:
         return digest.hexdigest()
 
 
-def make(inputs: Inputs, run: Run) -> dict[str, Any]:
+def make(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
     try:
         outcome = replay(
             inputs.trace,

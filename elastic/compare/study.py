@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from elastic.compare.comparison import Change, Figures, Result, change_of
-from elastic.compare.runs import Run
+from elastic.compare.runs import ReplayRun
 from elastic.compare.scenarios import Scenario
 from elastic.sweep import Sweep
 
@@ -19,7 +19,7 @@ class Cell(NamedTuple):
 class Study:
     def __init__(
         self,
-        sweep: Sweep[Run],
+        sweep: Sweep[ReplayRun],
         *,
         baseline: str,
         today_gpus: int,
@@ -64,13 +64,13 @@ class Study:
     def today(self, policy: str, scenario: Scenario) -> Result:
         return self.results[Cell(policy, self.today_gpus, scenario)]
 
-    def _runs(self, cell: Cell) -> list[Run]:
+    def _runs(self, cell: Cell) -> list[ReplayRun]:
         is_main = (cell.gpus, cell.scenario) == (self.today_gpus, self._central)
         is_random = self._draws_profiles or 0 < cell.scenario.elastic_share < 1
         seeds = range(self._seeds) if is_random else [0] * self._seeds
-        return [Run(*cell, seed, is_shown=is_main and not seed) for seed in seeds]
+        return [ReplayRun(*cell, seed, is_shown=is_main and not seed) for seed in seeds]
 
-    def _figures(self, run: Run) -> Figures:
+    def _figures(self, run: ReplayRun) -> Figures:
         metrics = dict(self._sweep.results[run]["metrics"])
         del metrics["worst_job"]
         metrics["cost"] = metrics["gpu_hours"] * self._price

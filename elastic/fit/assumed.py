@@ -8,7 +8,7 @@ from elastic.errors import InputError, suggest
 from elastic.files import StrPath
 from elastic.fit import presets
 from elastic.fit.nccl_log import read_nccl_log
-from elastic.fit.network import Curve, curves_of, link_from
+from elastic.fit.network import AllReduceCurve, curves_of, link_from
 from elastic.profiles.link import Link
 from elastic.profiles.measurements import Measurements
 from elastic.profiles.profile import Coverage
@@ -84,8 +84,8 @@ def assume_communication(
     return Communication(gradient_bytes, links.get(_INSIDE), links.get(_ACROSS), assumptions)
 
 
-def _read_networks(networks: Sequence[StrPath]) -> tuple[list[Curve], dict[str, Link]]:
-    curves: list[Curve] = []
+def _read_networks(networks: Sequence[StrPath]) -> tuple[list[AllReduceCurve], dict[str, Link]]:
+    curves: list[AllReduceCurve] = []
     named: dict[str, Link] = {}
     for network in dict.fromkeys(networks):
         path, name = Path(network), str(network).lower()
@@ -101,7 +101,7 @@ def _read_networks(networks: Sequence[StrPath]) -> tuple[list[Curve], dict[str, 
     return curves, named
 
 
-def _curves_in(path: Path) -> list[Curve]:
+def _curves_in(path: Path) -> list[AllReduceCurve]:
     if path.suffix.lower() != ".json":
         return curves_of(read_nccl_log(path), path.name)
     measurements = Measurements.load(path)
@@ -111,7 +111,7 @@ def _curves_in(path: Path) -> list[Curve]:
     raise InputError(f"{path}: it holds no all-reduce timings. Profile on two or more GPUs.")
 
 
-def _links(curves: list[Curve], size_bytes: float) -> dict[str, Link]:
+def _links(curves: list[AllReduceCurve], size_bytes: float) -> dict[str, Link]:
     kinds = {
         _INSIDE: [curve for curve in curves if curve.nodes == 1],
         _ACROSS: [curve for curve in curves if curve.nodes > 1],

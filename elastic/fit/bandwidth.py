@@ -6,12 +6,12 @@ from elastic.fit.network import curves_of
 from elastic.profiles.equations import ring_factor
 from elastic.profiles.measurements import AllReduce
 from elastic.profiles.model import ScalingModel
-from elastic.profiles.profile import Bandwidth, Observation, layout_of
+from elastic.profiles.profile import Bandwidth, MergedPoint, layout_of
 
 
 def bandwidths(
     model: ScalingModel,
-    points: Sequence[Observation],
+    points: Sequence[MergedPoint],
     timings: Sequence[AllReduce],
     traffic_bytes: float,
 ) -> Iterator[Bandwidth]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from elastic.errors import InputError
 from elastic.profiles import batching
-from elastic.profiles.profile import Observation, Profile
+from elastic.profiles.profile import MergedPoint, Profile
 
 Bound: TypeAlias = Literal["compute", "communication", "data loading"]
 
@@ -51,7 +51,7 @@ class Choice:
     tokens_per_s: float | None = None
 
 
-class Run(NamedTuple):
+class TrainingRun(NamedTuple):
     nodes: int
     batch: int
     local_batch: int
@@ -64,7 +64,7 @@ class Run(NamedTuple):
 
 def best_run(
     profile: Profile, gpus: int, nodes: int, least: int | None, most: int | None, samples: float
-) -> Run | None:
+) -> TrainingRun | None:
     noise, local_range = (
         profile.noise,
         (profile.local_range[0], int(profile.local_range_on(gpus)[1])),
@@ -98,13 +98,18 @@ def best_run(
     share = float(sync_s * (passes if sharded else 1) / iteration_s)
     low, high = (time_s * float(end / step.step_time) for end in (step.low, step.high))
     estimate, basis = Estimate(time_s, low, high), str(step.basis)
-    return Run(
+    return TrainingRun(
         nodes, batch, local_batch, passes, estimate, basis, share, float(batch / iteration_s)
     )
 
 
 def priced(
-    profile: Profile, gpus: int, run: Run, alone: Run, price: float, watts: float | None
+    profile: Profile,
+    gpus: int,
+    run: TrainingRun,
+    alone: TrainingRun,
+    price: float,
+    watts: float | None,
 ) -> Choice:
     time_s, alone_s = run.time_s, alone.time_s.value * profile.min_gpus
     speedup = Estimate(alone_s / time_s.value, alone_s / time_s.high, alone_s / time_s.low)
@@ -147,8 +152,8 @@ def priced(
     )
 
 
-def _nearest(points: list[Observation], gpus: int, run: Run) -> Observation | None:
-    def distance(point: Observation) -> float:
+def _nearest(points: list[MergedPoint], gpus: int, run: TrainingRun) -> MergedPoint | None:
+    def distance(point: MergedPoint) -> float:
         per_node = point.gpus / point.nodes / (gpus / run.nodes)
         return abs(math.log(per_node)) + abs(math.log(point.local_batch / run.local_batch))
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from elastic.profiles.measurements import Measurements, Sharding
 from elastic.profiles.memory import MemoryModel
-from elastic.profiles.profile import Observation
+from elastic.profiles.profile import MergedPoint
 
 
 def fit_memory(
-    points: Sequence[Observation], measurements: Measurements, sharding: Sharding | None
+    points: Sequence[MergedPoint], measurements: Measurements, sharding: Sharding | None
 ) -> MemoryModel | None:
     """A line through the highest peak at each batch, less any share of the sharded state.
 
@@ -38,7 +38,7 @@ def fit_memory(
     )
 
 
-def safe_batch(points: Sequence[Observation], measurements: Measurements) -> int | None:
+def safe_batch(points: Sequence[MergedPoint], measurements: Measurements) -> int | None:
     """The largest measured batch below any that ran out of memory, if one did.
 
     A batch that fits one GPU can fail on several, which also hold communication buffers.
@@ -50,7 +50,7 @@ def safe_batch(points: Sequence[Observation], measurements: Measurements) -> int
 
 
 def batch_limits(
-    points: Sequence[Observation], min_gpus: int, memory: MemoryModel | None
+    points: Sequence[MergedPoint], min_gpus: int, memory: MemoryModel | None
 ) -> tuple[tuple[int, int], ...]:
     """For a sharded model, where a batch that fits some GPUs also fits more."""
     counts = sorted({point.gpus for point in points})
@@ -63,7 +63,7 @@ def batch_limits(
 
 
 def fewest_gpus(
-    points: Sequence[Observation],
+    points: Sequence[MergedPoint],
     measurements: Measurements,
     memory: MemoryModel | None,
 ) -> tuple[int, list[str]]:

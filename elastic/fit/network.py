@@ -18,7 +18,7 @@ _LEAST_DOUBT = 1.5  # in training, the all-reduce is cut into buckets and shares
 _SMALLEST_SCORED_BYTES = 2**20
 
 
-class Curve(NamedTuple):
+class AllReduceCurve(NamedTuple):
     """All-reduce time against message size, at one GPU and node count."""
 
     source: str
@@ -41,25 +41,27 @@ class Curve(NamedTuple):
         return float(np.interp(size_bytes, sizes, times_s))
 
 
-def curves_of(timings: Iterable[AllReduce], source: str) -> list[Curve]:
+def curves_of(timings: Iterable[AllReduce], source: str) -> list[AllReduceCurve]:
     repeats: dict[tuple[int, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for timing in timings:
         if timing.gpus > 1:
             repeats[timing.gpus, timing.nodes][timing.size_bytes].append(timing.time_s)
     return [
-        Curve(source, *where, *np.array(sorted((s, median(t)) for s, t in by_size.items())).T)
+        AllReduceCurve(
+            source, *where, *np.array(sorted((s, median(t)) for s, t in by_size.items())).T
+        )
         for where, by_size in repeats.items()
     ]
 
 
-def link_from(curves: Sequence[Curve], size_bytes: float) -> Link:
+def link_from(curves: Sequence[AllReduceCurve], size_bytes: float) -> Link:
     """The link for messages of this size. The curves are all of one node, or all of several."""
     link, error = _link(curves, size_bytes), left_out_error(curves)
     doubt = max(_LEAST_DOUBT, 1 + 2 * (error or 0))
     return link.model_copy(update={"left_out_error": error, "doubt": doubt})
 
 
-def left_out_error(curves: Sequence[Curve]) -> float | None:
+def left_out_error(curves: Sequence[AllReduceCurve]) -> float | None:
     """Mean absolute error on each curve in turn, from the others, over messages from 1 MiB up."""
     if len(curves) < 2:
         return None
@@ -67,7 +69,7 @@ def left_out_error(curves: Sequence[Curve]) -> float | None:
     return fmean(errors)
 
 
-def curve_error(left_out: Curve, others: Sequence[Curve]) -> float:
+def curve_error(left_out: AllReduceCurve, others: Sequence[AllReduceCurve]) -> float:
     at, _ = layout_of(left_out.gpus, left_out.nodes, 1)
     scored = left_out.sizes_bytes >= min(_SMALLEST_SCORED_BYTES, left_out.sizes_bytes[-1])
     return fmean(
@@ -76,7 +78,7 @@ def curve_error(left_out: Curve, others: Sequence[Curve]) -> float:
     )
 
 
-def _link(curves: Sequence[Curve], size_bytes: float) -> Link:
+def _link(curves: Sequence[AllReduceCurve], size_bytes: float) -> Link:
     # The least, so that what remains of every curve's time is transfer.
     hop_s = min(min(c.latency_s(), c.time_s(size_bytes) / 2) / math.log2(c.gpus) for c in curves)
     bandwidths = defaultdict(list)

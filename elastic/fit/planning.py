@@ -22,7 +22,7 @@ class Configuration(NamedTuple):
     local_batch: int
 
 
-class Planner:
+class PointPlanner:
     """Picks the points that most reduce the fit's variance, averaged over the candidates.
 
     The model is linearised about the present fit. Variance then depends on where a point is and
@@ -71,7 +71,7 @@ def plan(
     """
     if not 1 <= count <= MAX_COUNT:
         raise InputError(f"--count must be from 1 to {MAX_COUNT:,}, not {count}.")
-    planner = Planner(candidates, have)
+    planner = PointPlanner(candidates, have)
     # A profile is trusted only within its measured batches, so those two ends come first.
     fewest = [where for where in planner.candidates if where[:2] == planner.candidates[0][:2]]
     picks = [planner.pick([fewest[-1]]), planner.pick([fewest[0]])]

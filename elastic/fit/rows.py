@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic.profiles.equations import Layout
 from elastic.profiles.measurements import Point
-from elastic.profiles.profile import Observation
+from elastic.profiles.profile import MergedPoint
 from elastic.tables import Floats
 
 
@@ -25,7 +25,7 @@ class Rows(NamedTuple):
         return Rows(self.at.take(rows), self.step_s[rows], self.sync_s[rows])
 
 
-def merge_repeats(points: Sequence[Point]) -> list[Observation]:
+def merge_repeats(points: Sequence[Point]) -> list[MergedPoint]:
     repeats: dict[tuple[int, int, int], list[Point]] = defaultdict(list)
     for point in points:
         repeats[point.gpus, point.nodes, point.local_batch].append(point)
@@ -34,7 +34,7 @@ def merge_repeats(points: Sequence[Point]) -> list[Observation]:
         step_s = median(point.step_time for point in same)
         shares = [p.sync_time / p.step_time for p in same if p.sync_time is not None]
         observations.append(
-            Observation(
+            MergedPoint(
                 gpus=gpus,
                 nodes=nodes,
                 local_batch=local_batch,
@@ -54,7 +54,7 @@ def _median_of(values: Iterable[float | None]) -> float | None:
     return median(known) if known else None
 
 
-def rows_of(points: Sequence[Observation]) -> Rows:
+def rows_of(points: Sequence[MergedPoint]) -> Rows:
     table = [(p.gpus, p.nodes, p.local_batch, p.step_time, p.sync_time) for p in points]
     gpus, nodes, local_batch, step_s, sync_s = np.array(table, dtype=float).T
     return Rows(Layout(gpus, nodes, local_batch), step_s, sync_s)

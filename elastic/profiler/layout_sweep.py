@@ -2,7 +2,7 @@
 
 import time
 
-from elastic.fit.planning import Configuration, Planner
+from elastic.fit.planning import Configuration, PointPlanner
 from elastic.profiler import ladder
 from elastic.profiler.doctor import preflight
 from elastic.profiler.launch.all_workers import AllWorkers
@@ -157,7 +157,7 @@ class LayoutSweep:
         """The most informative batch, or None once the fit is sure enough of them all."""
         among = [Configuration(*self._layout, batch) for batch in batches]
         grid = [(*layout, batch) for layout in self._layouts for batch in self._ladder()]
-        planner = Planner(grid, self._file.measurements.points)
+        planner = PointPlanner(grid, self._file.measurements.points)
         pick = planner.pick([where for where in among if planner.doubt(where) > _GOOD_ENOUGH])
         return pick.local_batch if pick else None
 

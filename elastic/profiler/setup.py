@@ -11,7 +11,7 @@ from elastic.profiler import machine
 from elastic.profiler.launch.environment import LaunchEnvironment
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import Blueprint, blueprint_for
-from elastic.profiles.measurements import Setup, Workload
+from elastic.profiles.measurements import ProfiledWorkload, Setup
 
 _DEFAULT_CPU_WORKERS = 4
 
@@ -48,7 +48,7 @@ def resolve(settings: Settings, launched: LaunchEnvironment = LaunchEnvironment(
         channels_last = cuda and is_stock_classifier and settings.strategy == "ddp"
         channels_last &= precision not in ("default", "fp32")  # it serves tensor cores
     limit_gb = settings.memory_limit_gb
-    workload = Workload(
+    workload = ProfiledWorkload(
         **fields,
         strategy=settings.strategy,
         precision=precision,

@@ -12,6 +12,8 @@ from elastic.tables import Bools, Floats, Ints
 StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]
 LocalRange: TypeAlias = tuple[int, Any]
 """The least and the largest local batch. The second may be an array, by GPU count."""
+BatchLimits: TypeAlias = tuple[tuple[int, int], ...]
+"""For a sharded model: from each GPU count on, the largest local batch known to fit."""
 Counts = TypeVar("Counts", int, Ints)
 
 _SPREAD_BATCHES = 16
@@ -20,6 +22,14 @@ _ONE_PASS_BATCHES = 16
 
 def fewest_nodes(gpus: Counts, gpus_per_node: int) -> Counts:
     return -(-gpus // gpus_per_node)
+
+
+def local_range_on(gpus: ArrayLike, usual: tuple[int, int], limits: BatchLimits) -> LocalRange:
+    """Sharded over more GPUs, a model leaves room for a larger batch on each."""
+    if not limits:
+        return usual
+    counts, largest = np.transpose(limits)
+    return usual[0], largest[np.searchsorted(counts[1:], gpus, side="right")]
 
 
 def split_batch(batch: Counts, gpus: Counts | int, max_local_batch: Any) -> tuple[Counts, Counts]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
 from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer, open_text, parse_json
+from elastic.records import first_fault
 
 _NEWEST_VERSION = 3
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
@@ -76,14 +77,6 @@ class Document(Record):
                 "Use another file or name."
             )
         return content
-
-
-def first_fault(error: ValidationError) -> tuple[str, str]:
-    """Which field is wrong, and how."""
-    first = error.errors()[0]
-    problem = "no such key is known" if first["type"] == "extra_forbidden" else first["msg"]
-    field = ".".join(map(str, first["loc"])) or "the content"
-    return field, problem.removeprefix("Value error, ")
 
 
 def _read_json(path: Path) -> Any:

@@ -17,7 +17,7 @@ FailureKind: TypeAlias = Literal["out_of_memory", "crash", "hang"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
 
 
-class Workload(Record):
+class ProfiledWorkload(Record):
     """What was trained, and how."""
 
     model: str
@@ -51,7 +51,7 @@ class Hardware(Record):
 class Setup(Record):
     """Everything that must be equal for two timings to belong in one file."""
 
-    workload: Workload
+    workload: ProfiledWorkload
     hardware: Hardware
     versions: dict[str, str]
 

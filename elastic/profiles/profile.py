@@ -12,7 +12,13 @@ from pydantic import NonNegativeFloat, PositiveFloat, computed_field, model_vali
 
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
-from elastic.profiles.batching import LocalRange, StepTimes, iteration_s, split_batch
+from elastic.profiles.batching import (
+    LocalRange,
+    StepTimes,
+    iteration_s,
+    local_range_on,
+    split_batch,
+)
 from elastic.profiles.documents import Document, Record
 from elastic.profiles.equations import Layout
 from elastic.profiles.link import Link
@@ -58,7 +64,7 @@ class Coverage(Record):
         return most if self.max_nodes > 1 else max(most, GPUS_PER_NODE)
 
 
-class Observation(Record):
+class MergedPoint(Record):
     """A measured configuration: the median of its repeats."""
 
     gpus: Count
@@ -145,7 +151,7 @@ class Profile(Document):
     memory: MemoryModel | None = None
     noise: NoiseTable | None = None
     model: ScalingModel
-    points: tuple[Observation, ...] = ()
+    points: tuple[MergedPoint, ...] = ()
 
     @property
     def validated(self) -> Validation | None:
@@ -184,11 +190,8 @@ class Profile(Document):
         return self.coverage.min_local_batch, self.safe_batch or self.coverage.max_local_batch
 
     def local_range_on(self, gpus: ArrayLike) -> LocalRange:
-        """The same for these GPU counts: sharded over more, a model leaves room for more."""
-        if not self.batch_limits:
-            return self.local_range
-        counts, limits = np.transpose(self.batch_limits)
-        return self.local_range[0], limits[np.searchsorted(counts[1:], gpus, side="right")]
+        """The same for these GPU counts."""
+        return local_range_on(gpus, self.local_range, self.batch_limits)
 
     def step_time(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Floats:
         """Seconds for one step. The arguments broadcast."""

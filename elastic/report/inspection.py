@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from elastic.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.units import figure, long_time, percent
-from elastic.sched import Inspection
+from elastic.sim import Inspection
 
 _MODELS_SHOWN = 8
 

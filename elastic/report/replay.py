@@ -6,7 +6,7 @@ from elastic.report import terminal
 from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time, percent
-from elastic.sched import Outcome
+from elastic.sim import Outcome
 
 _RULES = {
     "fifo": "runs jobs as they asked, strictly in order",

@@ -1,15 +1,30 @@
-"""Replaying job logs on a simulated cluster."""
+"""What a scheduler knows and does: the cluster, its jobs, and the policies.
 
-from elastic.sched.cluster import Cluster, PolicyError
-from elastic.sched.engine import Decision
-from elastic.sched.inspection import Inspection, inspect_trace
+The replay's names are offered here too. They live in `elastic.sim`, which loads when one is used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from elastic.sched.beliefs import Option, Scaling
+from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.logs import decision_log, write_jobs
-from elastic.sched.outcome import JobResults, Metrics
+from elastic.sched.limits import Request
 from elastic.sched.policy import Policy
-from elastic.sched.replaying import Outcome, replay
-from elastic.sched.scaling import Option, Request, Scaling
-from elastic.sched.timeline import Timeline
+from elastic.sched.state import Decision, PolicyError
+
+if TYPE_CHECKING:
+    from elastic.sim import (
+        Inspection,
+        JobResults,
+        Metrics,
+        Outcome,
+        Timeline,
+        decision_log,
+        inspect_trace,
+        replay,
+        write_jobs,
+    )
 
 __all__ = [
     "Cluster",
@@ -30,3 +45,9 @@ __all__ = [
     "replay",
     "write_jobs",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("elastic.sim"), name)

@@ -1,73 +1,85 @@
-"""The cluster as a policy sees and changes it. It refuses to be overbooked."""
+"""The cluster as a policy sees and changes it."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
-from typing import Literal, TypeAlias
+from operator import attrgetter
+from typing import Any
 
-from elastic.errors import InputError
+from elastic.defaults import GPUS_PER_NODE
 from elastic.sched.job import Job
-from elastic.sched.nodes import Nodes, Placement
+from elastic.sched.placement import Placement
+from elastic.sched.spec import ClusterSpec
+from elastic.sched.state import Admission, ClusterState, PolicyError
 
-Admission: TypeAlias = Literal["queue", "drop"]
 
-
-class PolicyError(InputError):
-    """A policy asked for something that the rules forbid."""
+def _of_state(path: str) -> Any:
+    return property(attrgetter(f"_state.{path}"))
 
 
 class Cluster:
-    """Changes show at once, and are charged when the round ends: one that is undone is free.
+    """A view of a `ClusterState`, or else of an empty cluster of `gpus`.
 
-    The engine holds the cluster, never the reverse, so that no path leads from here to a job's
-    length or its true speed.
+    Changes show at once, and are charged when the round ends: one that is undone is free.
     """
+
+    now_s: float = _of_state("now_s")
+    gpus: int = _of_state("capacity.gpus")
+    """In service now."""
+    free_gpus: int = _of_state("nodes.total_free")
+
+    # What has happened since the last round.
+    submitted: Sequence[Job] = _of_state("events.submitted")
+    """New jobs, eligible or not."""
+    arrived: Sequence[Job] = _of_state("events.arrived")
+    """Jobs that have become eligible to run, in order. Most do as they are submitted."""
+    departed: Sequence[Job] = _of_state("events.departed")
+    """Jobs that have ended, as `job.ending` says. Their GPUs are already free."""
+    evicted: Sequence[Job] = _of_state("events.evicted")
+    """Jobs that have lost their GPUs, and wait again."""
+    rescaled: Sequence[Job] = _of_state("events.rescaled")
+    """Jobs whose `scaling` has changed, as training went on or their speeds were corrected."""
+    nodes_lost: Sequence[int] = _of_state("events.nodes_lost")
+    nodes_joined: Sequence[int] = _of_state("events.nodes_joined")
 
     def __init__(
         self,
         *,
-        gpus: int,
-        gpus_per_node: int,
         restart_delay_s: float,
         interval_s: float,
-        admission: Admission,
         work_left: Callable[[Job], tuple[float, float]] | None,
+        state: ClusterState | None = None,
+        gpus: int = GPUS_PER_NODE,
+        gpus_per_node: int = GPUS_PER_NODE,
+        admission: Admission = "queue",
     ) -> None:
-        self.gpus = gpus
-        self.gpus_per_node = gpus_per_node
+        self._state = state or ClusterState(
+            ClusterSpec.uniform(gpus, gpus_per_node), admission=admission
+        )
+        self._nodes, self._work_left = self._state.nodes, work_left
+        self.most_gpus = self._state.spec.gpus
+        """With every node in service."""
+        self.gpus_per_node = self._state.spec.gpus_per_node
+        self.admission = self._state.admission
         self.restart_delay_s = restart_delay_s
         """Of a job with no measured one. See `Job.restart_delay_s`."""
         self.interval_s = interval_s
-        self.admission = admission
-        self.now_s = 0.0
-        self.arrived: Sequence[Job] = ()
-        """Jobs submitted since the last round, in order."""
-        self.departed: Sequence[Job] = ()
-        """Jobs that finished since the last round. Their GPUs are already free."""
-        self.rescaled: Sequence[Job] = ()
-        """Running jobs whose `scaling` changed since the last round, as training went on."""
-        self._work_left = work_left
-        self._nodes = Nodes(gpus, gpus_per_node)
-        self._jobs: dict[Job, None] = {}
-        self._before: dict[Job, tuple[int, Placement, int]] = {}
-        self._wake_s = math.inf
 
     @property
     def jobs(self) -> Collection[Job]:
         """Every job that is waiting or running, in order of arrival."""
-        return self._jobs.keys()
+        return self._state.jobs.keys()
 
     @property
-    def free_gpus(self) -> int:
-        return self._nodes.total_free
+    def held(self) -> Collection[Job]:
+        """Jobs that have been submitted, and may not run yet."""
+        return self._state.held.keys()
 
     def free_by_node(self) -> list[int]:
         return self._nodes.free.copy()
 
     def gpu_seconds(self, job: Job) -> float:
         """The service that a job has had so far, restarts included."""
-        gpus = self._before[job][0] if job in self._before else job._gpus
-        return job._gpu_seconds + gpus * (self.now_s - job._placed_s)
+        return self._state.gpu_seconds(job, self._state.now_s)
 
     def remaining_samples(self, job: Job) -> float:
         """The work left, at the base batch. Only for a policy that sets `knows_lengths`."""
@@ -80,6 +92,10 @@ class Cluster:
     def can_spread(self, gpus: int, nodes: int) -> bool:
         """Whether that many free GPUs can be had on exactly that many nodes."""
         return self._nodes.can_spread(gpus, nodes)
+
+    def emptiest(self, gpus: int) -> dict[int, int]:
+        """That many free GPUs by node, from the nodes that have the most."""
+        return self._nodes.emptiest(gpus)
 
     def is_free(self, placement: Placement) -> bool:
         return all(self._nodes.free[node] >= gpus for node, gpus in placement)
@@ -98,76 +114,28 @@ class Cluster:
         A count is packed onto the fewest nodes, or spread over exactly `nodes`. If the job holds
         that already, its placement is kept. The batch stays as it is unless one is given.
         """
-        pool = self._nodes
+        if type(batch) is not int:
+            batch = job.batch if batch is None else _whole(batch)
         if type(gpus) is int:
-            placement, count = None, gpus
+            self._state.run(job, gpus, batch, nodes, reason)
         elif isinstance(gpus, Mapping):
-            placement = self._checked(job, gpus)
-            count = sum(held for _, held in placement)
+            placement = sorted((_whole(node), _whole(n)) for node, n in gpus.items() if n)
+            self._state.run_at(job, tuple(placement), batch, reason)
         else:
-            placement, count = None, _whole(gpus)
-        batch = job._batch if batch is None else _whole(batch)
-        if not job._scaling.allows(count, batch):
-            raise PolicyError(
-                f"Job {job._job_id} cannot run batch {batch} on {count} GPUs. Keep to its "
-                f"{job._request}, and to its profile's local batches: see job.scaling.options."
-            )
-        if count > pool.total_free + job._gpus:
-            raise PolicyError(
-                f"Job {job._job_id} cannot have {count} GPUs: it holds {job._gpus}, and "
-                f"{pool.total_free} are free. Shrink or preempt another job first."
-            )
-        self._touch(job, reason)
-        if placement is not None:
-            pool.release(job._placement)
-            pool.take(placement)
-            job._placement = placement
-        elif count != job._gpus or nodes not in (None, len(job._placement)):
-            if job._gpus:
-                pool.release(job._placement)
-            if nodes is None:
-                job._placement = pool.take_packed(count)
-            elif pool.can_spread(count, nodes):
-                job._placement = pool.take_spread(count, nodes)
-            else:
-                pool.take(job._placement)
-                raise PolicyError(f"Job {job._job_id} cannot have {count} GPUs on {nodes} nodes.")
-        job._gpus, job._batch = count, batch
+            self._state.run(job, _whole(gpus), batch, nodes, reason)
 
     def preempt(self, job: Job, *, reason: str) -> None:
         """Take all of a job's GPUs. It keeps its progress."""
-        self._touch(job, reason)
-        self._nodes.release(job._placement)
-        job._gpus, job._placement = 0, ()
+        self._state.preempt(job, reason)
 
     def wake_at(self, time_s: float) -> None:
         """Ask for a round no later than this. The wish lasts until the next round."""
-        if not time_s > self.now_s:
-            raise PolicyError(f"Cannot wake at {time_s}: it is already {self.now_s}.")
-        self._wake_s = min(self._wake_s, time_s)
+        self._state.wake_at(time_s)
 
     def _told(self, job: Job) -> tuple[float, float]:
         if self._work_left is None:
             raise PolicyError("Only a policy that sets knows_lengths = True may see the work left.")
         return self._work_left(job)
-
-    def _touch(self, job: Job, reason: str) -> None:
-        if job not in self._jobs:
-            raise PolicyError(f"Job {job._job_id} has finished or was dropped; it cannot change.")
-        if job not in self._before:
-            self._before[job] = job._gpus, job._placement, job._batch
-        job._reason = reason
-
-    def _checked(self, job: Job, wanted: Mapping[int, int]) -> Placement:
-        free, held = self._nodes.free, dict(job._placement)
-        placement = tuple(sorted((_whole(node), _whole(n)) for node, n in wanted.items() if n))
-        for node, count in placement:
-            if not (0 <= node < len(free) and 0 < count <= free[node] + held.get(node, 0)):
-                raise PolicyError(
-                    f"Job {job._job_id} cannot have {count} GPUs on node {node}: "
-                    "they are not free, or there is no such node."
-                )
-        return placement
 
 
 def _whole(count: object) -> int:

@@ -1,52 +1,59 @@
 """A job as a policy sees it. Nothing here leads to the job's length."""
 
-from operator import attrgetter
-from typing import Any
+from typing import Literal, NoReturn, TypeAlias
 
-from elastic.sched.nodes import Placement
-from elastic.sched.scaling import Request, Scaling
+from elastic.sched.beliefs import Scaling
+from elastic.sched.limits import Limits, Request
+from elastic.sched.placement import Placement
 
-
-def _read_only(slot: str) -> Any:
-    return property(attrgetter(slot))
+Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped"]
 
 
 class Job:
-    """Read-only: a policy changes a job through its `Cluster`."""
+    """Read-only: a policy changes a job through its `Cluster`.
+
+    The fields are plain slots, since policies read them millions of times.
+    """
 
     __slots__ = (
-        "_batch",
-        "_deadline_s",
-        "_gpu_seconds",
-        "_gpus",
-        "_index",
-        "_job_id",
-        "_placed_s",
-        "_placement",
-        "_reason",
-        "_request",
-        "_restart_delay_s",
-        "_scaling",
-        "_submit_s",
-        "_user",
+        "batch",
+        "deadline_s",
+        "ending",
+        "gpus",
+        "index",
+        "job_id",
+        "key",
+        "limits",
+        "placed_s",
+        "placement",
+        "request",
+        "restart_delay_s",
+        "scaling",
+        "submit_s",
+        "user",
     )
 
-    index: int = _read_only("_index")
-    """The job's place in order of arrival."""
-    job_id: str = _read_only("_job_id")
-    user: str = _read_only("_user")
-    submit_s: float = _read_only("_submit_s")
-    deadline_s: float | None = _read_only("_deadline_s")
-    request: Request = _read_only("_request")
-    scaling: Scaling = _read_only("_scaling")
-    restart_delay_s: float = _read_only("_restart_delay_s")
-    """What a new placement costs this job."""
-    gpus: int = _read_only("_gpus")
+    key: int
+    """What its submitter knows it by."""
+    index: int
+    """Its place in order of arrival."""
+    job_id: str
+    user: str
+    submit_s: float
+    deadline_s: float | None
+    request: Request
+    limits: Limits
+    scaling: Scaling
+    """How fast it is believed to run."""
+    restart_delay_s: float
+    """What a new placement costs it."""
+    gpus: int
     """Held now; 0 while it waits."""
-    batch: int = _read_only("_batch")
-    placement: Placement = _read_only("_placement")
-    placed_s: float = _read_only("_placed_s")
+    batch: int
+    placement: Placement
+    placed_s: float
     """When its placement last changed, or else when it was submitted."""
+    ending: Ending | None
 
     def __init__(
         self,
@@ -59,19 +66,25 @@ class Job:
         scaling: Scaling,
         restart_delay_s: float = 0.0,
     ) -> None:
-        self._index = index
-        self._job_id = job_id
-        self._user = user
-        self._submit_s = self._placed_s = submit_s
-        self._deadline_s = deadline_s
-        self._request = request
-        self._scaling = scaling
-        self._restart_delay_s = restart_delay_s
-        self._gpus = 0
-        self._batch = request.batch
-        self._placement: Placement = ()
-        self._gpu_seconds = 0.0
-        self._reason = ""
+        put = object.__setattr__.__get__(self)
+        put("key", index)
+        put("index", index)
+        put("job_id", job_id)
+        put("user", user)
+        put("submit_s", submit_s)
+        put("deadline_s", deadline_s)
+        put("request", request)
+        put("limits", scaling.limits)
+        put("scaling", scaling)
+        put("restart_delay_s", restart_delay_s)
+        put("gpus", 0)
+        put("batch", request.batch)
+        put("placement", ())
+        put("placed_s", submit_s)
+        put("ending", None)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"A job is read-only. Change its {name} through the cluster.")
 
     def __repr__(self) -> str:
-        return f"Job({self._job_id!r}, gpus={self._gpus}, batch={self._batch})"
+        return f"Job({self.job_id!r}, gpus={self.gpus}, batch={self.batch})"

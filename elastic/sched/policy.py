@@ -13,6 +13,11 @@ class Policy(ABC):
     """Whether the policy is told the work that each job has left. The results say so."""
     event_driven: ClassVar[bool] = False
     """Whether to skip ticks of `--interval` with no arrival, finish, rescaling or wake-up."""
+    hears_events: ClassVar[bool] = False
+    """Whether it handles `evicted`, and waiting jobs among `departed` and `rescaled`.
+
+    If not, `ClusterState` tells it of such things as arrivals and as jobs that finish.
+    """
 
     @abstractmethod
     def schedule(self, cluster: Cluster) -> None:

@@ -20,7 +20,7 @@ _TOTALS = {"total", "totals", "grandtotal", "sum"}
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     header: list[str]
     separator: str
     header_line: int
@@ -50,7 +50,7 @@ def read_table(
 
 def find_layout(
     source: str, stream: TextIO, known: Collection[str], header: Sequence[str] | None = None
-) -> Layout:
+) -> TableLayout:
     """The line and separator that reveal the most known columns. Titles above it are skipped.
 
     Given the `header` of a file that has none, only the separator is left to find.
@@ -61,7 +61,9 @@ def find_layout(
         raise InputError(f"{source}: the file is empty. It needs a header and at least one row.")
     try:
         layouts = [
-            Layout(next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark, number)
+            TableLayout(
+                next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark, number
+            )
             for number, line in enumerate(top, 1)
             if line.strip()
             for mark in _SEPARATORS
@@ -71,7 +73,7 @@ def find_layout(
     if header:
         return _under(source, list(header), layouts)
 
-    def merit(layout: Layout) -> tuple[int, ...]:
+    def merit(layout: TableLayout) -> tuple[int, ...]:
         found = len(set(map(plain, layout.header)).intersection(known))
         is_plain, cells = not layout.header[0].startswith("#"), len(layout.header)
         return found > 1 and is_plain, found, cells > 1, -layout.header_line, cells
@@ -90,7 +92,7 @@ def refuse_headless(source: str, stream: TextIO) -> None:
         )
 
 
-def _under(source: str, header: list[str], layouts: Sequence[Layout]) -> Layout:
+def _under(source: str, header: list[str], layouts: Sequence[TableLayout]) -> TableLayout:
     """The separator that gives the most cells, from the first line that is not a title."""
     separator = max(
         _SEPARATORS, key=lambda s: sum(len(x.header) for x in layouts if x.separator == s)
@@ -106,11 +108,11 @@ def _under(source: str, header: list[str], layouts: Sequence[Layout]) -> Layout:
             "Name every field, in order."
         )
     repeats_it = list(map(plain, first.header[: len(header)])) == list(map(plain, header))
-    return Layout(header, separator, first.header_line - (not repeats_it))
+    return TableLayout(header, separator, first.header_line - (not repeats_it))
 
 
 def read_rows(
-    source: str, stream: TextIO, layout: Layout, headings: Headings, max_rows: int = MAX_ROWS
+    source: str, stream: TextIO, layout: TableLayout, headings: Headings, max_rows: int = MAX_ROWS
 ) -> Table:
     stream.seek(0)
     if sum(text.count("\n") for text in iter(lambda: stream.read(2**20), "")) > 2 * max_rows + 200:
@@ -149,7 +151,7 @@ def table_of(
 
 
 def _data_rows(
-    source: str, lines: Iterable[str], layout: Layout
+    source: str, lines: Iterable[str], layout: TableLayout
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with its line number, less blank rows, comments and repeats of the header."""
     header, separator = layout.header, layout.separator

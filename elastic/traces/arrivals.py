@@ -12,7 +12,7 @@ from elastic.tables import Floats
 from elastic.traces.distributions import Distribution, Part
 
 
-class Arrivals(Part):
+class ArrivalPattern(Part):
     pattern: Literal["poisson", "bursty", "daily", "periodic", "gaps"] = "poisson"
     jobs_per_hour: PositiveFloat = 60.0
     """On average, whatever the pattern."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic.errors import InputError, require_seed
 from elastic.tables import Floats, Ints
-from elastic.traces.arrivals import Arrivals
+from elastic.traces.arrivals import ArrivalPattern
 from elastic.traces.burstiness import burstiness_of
 from elastic.traces.distributions import fitted_to
 from elastic.traces.spec import Spec
@@ -30,7 +30,7 @@ class Distance:
 
 
 @dataclass(frozen=True)
-class Score:
+class Likeness:
     distances: dict[str, Distance]
     """Of `gaps`, `sizes` and, if the log has them, `durations`."""
     real_burstiness: float | None
@@ -43,7 +43,7 @@ class Calibration:
     spec: Spec
     """Fitted to the whole log. The scores are of fits to half of it."""
     jobs: int
-    scores: dict[str, Score]
+    scores: dict[str, Likeness]
     """`random half`, `later half`, and `Poisson`: the first with Poisson arrivals."""
 
 
@@ -71,7 +71,7 @@ def calibrate(trace: Trace, seed: int = 0) -> Calibration:
     seen, unseen = map(jobs.take, np.array_split(random.permutation(order), 2))
     earlier, later = map(jobs.take, np.array_split(order, 2))
     of_half = _fit(seen, in_bytes, random)
-    steady = Arrivals(jobs_per_hour=of_half.arrivals.jobs_per_hour)
+    steady = ArrivalPattern(jobs_per_hour=of_half.arrivals.jobs_per_hour)
     scores = {
         "random half": _score(of_half, unseen, random),
         "later half": _score(_fit(earlier, in_bytes, random), later, random),
@@ -82,7 +82,7 @@ def calibrate(trace: Trace, seed: int = 0) -> Calibration:
 
 def _fit(jobs: _Jobs, in_bytes: bool, random: np.random.Generator) -> Spec:
     hours = max(float(np.ptp(jobs.submit_s)), 1.0) / 3600
-    arrivals = Arrivals(
+    arrivals = ArrivalPattern(
         pattern="gaps",
         jobs_per_hour=len(jobs.size) / hours,
         gaps=fitted_to(np.diff(jobs.submit_s)),
@@ -98,12 +98,14 @@ def _fit(jobs: _Jobs, in_bytes: bool, random: np.random.Generator) -> Spec:
     )
 
 
-def _as_bursty_as(arrivals: Arrivals, jobs: _Jobs, random: np.random.Generator) -> Arrivals:
+def _as_bursty_as(
+    arrivals: ArrivalPattern, jobs: _Jobs, random: np.random.Generator
+) -> ArrivalPattern:
     if not (wanted := burstiness_of(jobs.submit_s).hourly_cv):
         return arrivals
     span_s = 3600 * min(len(jobs.size), _MOST_TRIAL_JOBS) / arrivals.jobs_per_hour
 
-    def miss(trial: Arrivals) -> float:
+    def miss(trial: ArrivalPattern) -> float:
         found = (burstiness_of(trial.times_s(span_s, random)).hourly_cv or 0 for _ in range(_DRAWS))
         return abs(fmean(found) - wanted)
 
@@ -121,7 +123,7 @@ def _correlation(first: Floats, second: Floats) -> float:
     return round(2 * math.sin(math.pi / 6 * float(spearmanr(first, second).statistic)), 3)
 
 
-def _score(spec: Spec, real: _Jobs, random: np.random.Generator) -> Score:
+def _score(spec: Spec, real: _Jobs, random: np.random.Generator) -> Likeness:
     from scipy.stats import ks_2samp, wasserstein_distance
 
     made = spec.sample(random)
@@ -130,7 +132,7 @@ def _score(spec: Spec, real: _Jobs, random: np.random.Generator) -> Score:
     pairs = {"gaps": (np.diff(submit_s), np.diff(real.submit_s)), "sizes": (made.size, real.size)}
     if spec.size_unit == "workers":
         pairs["durations"] = made.duration_s, real.duration_s
-    return Score(
+    return Likeness(
         distances={
             name: Distance(
                 ks=float(ks_2samp(ours, theirs, method="asymp").statistic),

@@ -76,7 +76,7 @@ class Pareto(Part):
         return values.clip(max=self.max)
 
 
-class Choice(Part):
+class OneOf(Part):
     kind: Literal["choice"] = "choice"
     values: tuple[NonNegativeFloat, ...] = Field(min_length=1)
     weights: tuple[PositiveFloat, ...] | None = None
@@ -125,17 +125,17 @@ def _from_text(value: Any) -> Any:
 
 
 Distribution: TypeAlias = Annotated[
-    Constant | Uniform | LogNormal | Pareto | Choice | Quantiles,
+    Constant | Uniform | LogNormal | Pareto | OneOf | Quantiles,
     Field(discriminator="kind"),
     BeforeValidator(_from_text),
 ]
 
 
-def fitted_to(sample: Floats) -> Choice | Quantiles:
+def fitted_to(sample: Floats) -> OneOf | Quantiles:
     """No family of a few parameters holds the spikes of real logs, such as jobs of 8 GPUs."""
     values, counts = np.unique(sample, return_counts=True)
     if len(values) <= _MOST_CHOICES:
-        return Choice(values=values.tolist(), weights=counts.tolist())
+        return OneOf(values=values.tolist(), weights=counts.tolist())
     at_levels = np.quantile(sample, _LEVELS, method="inverted_cdf")
     return Quantiles(
         levels=_LEVELS.tolist(), values=at_levels.tolist(), whole=not (values % 1).any()

@@ -11,9 +11,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError
 
 from elastic.errors import InputError, require_seed
 from elastic.files import StrPath, atomic_writer, open_text
-from elastic.profiles.documents import first_fault
+from elastic.records import first_fault
 from elastic.tables import Floats, Ints
-from elastic.traces.arrivals import Arrivals, levels_by_rank
+from elastic.traces.arrivals import ArrivalPattern, levels_by_rank
 from elastic.traces.distributions import Constant, Distribution, LogNormal, Part
 from elastic.traces.formats.swim import work_of
 from elastic.traces.reader import trace_from_columns
@@ -39,7 +39,7 @@ class Shape(Part):
     """A deadline is so many times the job's run time alone on all the workers that it asks for."""
 
 
-class Sample(NamedTuple):
+class DrawnJobs(NamedTuple):
     submit_s: Floats
     size: Floats
     workers: Ints
@@ -48,7 +48,7 @@ class Sample(NamedTuple):
 
 class Spec(Part):
     hours: PositiveFloat = 2.0
-    arrivals: Arrivals = Arrivals()
+    arrivals: ArrivalPattern = ArrivalPattern()
     size: Distribution = LogNormal(median=4, sigma=1, max=64)
     size_unit: Literal["workers", "bytes"] = "workers"
     """A job given in bytes is assumed to get workers and a duration as SWIM's do."""
@@ -87,7 +87,7 @@ class Spec(Part):
             key, problem = first_fault(error)
             raise InputError(f"{source}, {key}: {problem}. See docs/workloads.md.") from None
 
-    def sample(self, random: np.random.Generator) -> Sample:
+    def sample(self, random: np.random.Generator) -> DrawnJobs:
         """Sizes and durations are stratified, so that a short workload is typical of its kind."""
         peak = self.arrivals.peak if self.arrivals.pattern == "bursty" else 1
         bursts = self.hours * 3600 / self.arrivals.burst_s * (peak > 1)
@@ -98,10 +98,10 @@ class Spec(Part):
         second = self.correlation * first + math.sqrt(1 - self.correlation**2) * second
         size = self.size.at(levels_by_rank(first, random))
         if self.size_unit == "bytes":
-            return Sample(submit_s, size, *work_of(size))
+            return DrawnJobs(submit_s, size, *work_of(size))
         workers = np.clip(size.round(), 1, 10**9).astype(np.int64)
         duration_s = self.duration.at(levels_by_rank(second, random))
-        return Sample(submit_s, workers.astype(float), workers, duration_s)
+        return DrawnJobs(submit_s, workers.astype(float), workers, duration_s)
 
     def trace(self, seed: int = 0) -> Trace:
         require_seed(seed)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from elastic.bench import Action, Agent, Episode, JobView, Moment, Terms, workload_named
 from elastic.bench.agents.rules import Fixed
 from elastic.bench.axes import axes_of, oscillation, responsiveness
-from elastic.bench.episode import Record
+from elastic.bench.episode import EpisodeRecord
 from elastic.bench.stages import StagedJob, Tasks
 from elastic.bench.workloads import CLASSES
 from elastic.sched.policies import BUILT_IN, load_policy
@@ -92,7 +92,7 @@ def test_sla_counts_late_jobs_and_those_that_never_finish():
 
 def recorded(demands, directions, capacity):
     seen = [Moment(10 * at, 1, 1, demand, 0) for at, demand in enumerate(demands)]
-    return Record(
+    return EpisodeRecord(
         seen, [Action({"u": "up", "d": "down", "-": "hold"}[d], 1) for d in directions], capacity
     )
 

@@ -11,15 +11,10 @@ import psutil
 import pytest
 
 from elastic import InputError
-from elastic.profiler.launch.environment import (
-    LaunchEnvironment,
-    first_host,
-    launch_environment,
-    slurm_gpus,
-    srun_prefix,
-)
+from elastic.profiler.launch.environment import LaunchEnvironment, launch_environment
 from elastic.profiler.launch.layouts import RankLayout, layouts_for
 from elastic.profiles import Measurements
+from elastic.slurm.allocation import first_host, srun_prefix
 
 PROFILE = ["-m", "elastic", "profile", "--model", "tiny.py:build", "--name", "t", "--device", "cpu"]
 
@@ -157,22 +152,6 @@ def test_slurms_environment():
     for env in (script, script | slurm_task(0) | {"SLURM_PTY_PORT": "1"}):
         assert launch_environment(env) == LaunchEnvironment()
         assert {"--nodes=2", "--ntasks=2", "--cpus-per-task=64"} < set(srun_prefix(env))
-
-
-@pytest.mark.parametrize(
-    ("tasks", "each", "asked"), [("4(x2)", "1", 4), ("4,2", "a100:2", 4), ("8(x2)", "", None)]
-)
-def test_the_one_task_of_a_node_asks_for_the_gpus_of_all_its_tasks(tasks, each, asked):
-    env = {"SLURM_JOB_NUM_NODES": "2", "SLURM_TASKS_PER_NODE": tasks, "SLURM_GPUS_PER_TASK": each}
-    flags = [flag for flag in srun_prefix(env) if "gpus" in flag]
-    assert flags == [f"--gpus-per-node={asked}"] * bool(asked)
-
-
-def test_the_gpus_that_a_slurm_job_has_on_a_node():
-    assert slurm_gpus({}) == 0
-    assert slurm_gpus({"SLURM_JOB_GPUS": "0,1,2,3", "SLURM_GPUS_ON_NODE": "1"}) == 4
-    assert slurm_gpus({"SLURM_GPUS_ON_NODE": "4", "SLURM_STEP_GPUS": "2"}) == 4
-    assert slurm_gpus({"SLURM_GPUS_PER_NODE": "2080:2,1g.5gb:1"}) == 3
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from elastic.profiler.doctor import checks
 from elastic.profiler.doctor.survey import survey
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import PREFETCH_BATCHES
-from elastic.profiles.measurements import MAX_GPUS, Workload
+from elastic.profiles.measurements import MAX_GPUS, ProfiledWorkload
 
 _LOOK_S = 0.25
 _LEAST_LOADED_BATCH = 8
@@ -27,7 +27,7 @@ def device_warnings(settings: Settings) -> list[str]:
     return [_sentence(check) for check in faults if check.status == "warning"]
 
 
-def busy_core_warnings(workload: Workload, ranks: int) -> list[str]:
+def busy_core_warnings(workload: ProfiledWorkload, ranks: int) -> list[str]:
     """Ask while this node's `ranks` are idle."""
     cores, wanted = machine.cores(), ranks * (workload.threads + workload.loader_workers)
     for _ in range(2):  # so as to pass over a moment's work
@@ -36,7 +36,7 @@ def busy_core_warnings(workload: Workload, ranks: int) -> list[str]:
     return [_sentence(checks.crowding(busy_cores, cores))]
 
 
-def largest_loaded_batch(workload: Workload, ranks: int) -> int | None:
+def largest_loaded_batch(workload: ProfiledWorkload, ranks: int) -> int | None:
     """That /dev/shm has room for. None if no loader of ours uses it."""
     free_bytes = machine.free_shared_memory_bytes()
     if free_bytes is None or not workload.loader_workers:
@@ -44,7 +44,9 @@ def largest_loaded_batch(workload: Workload, ranks: int) -> int | None:
     return free_bytes // _shared_bytes_a_sample(workload, ranks)
 
 
-def shared_memory_warnings(workload: Workload, ranks: int, batches: Sequence[int]) -> list[str]:
+def shared_memory_warnings(
+    workload: ProfiledWorkload, ranks: int, batches: Sequence[int]
+) -> list[str]:
     """Raises if the batches that are asked for cannot be loaded, or too few others can."""
     most = largest_loaded_batch(workload, ranks)
     if most is None or most >= (wanted := max(batches, default=ladder.USUAL_TOP["cuda"])):
@@ -55,7 +57,7 @@ def shared_memory_warnings(workload: Workload, ranks: int, batches: Sequence[int
     return [told]
 
 
-def too_little_shared_memory(workload: Workload, ranks: int, most: int, wanted: int) -> str:
+def too_little_shared_memory(workload: ProfiledWorkload, ranks: int, most: int, wanted: int) -> str:
     needed_gb = wanted * _shared_bytes_a_sample(workload, ranks) / 1e9
     return (
         f"/dev/shm holds what {ranks * workload.loader_workers} data loaders prefetch only up to "
@@ -64,7 +66,7 @@ def too_little_shared_memory(workload: Workload, ranks: int, most: int, wanted: 
     )
 
 
-def _shared_bytes_a_sample(workload: Workload, ranks: int) -> int:
+def _shared_bytes_a_sample(workload: ProfiledWorkload, ranks: int) -> int:
     """Each rank has its loaders' batches of fp32 images there, and the one that it trains on."""
     batches = ranks * (PREFETCH_BATCHES * workload.loader_workers + 1)
     return batches * 3 * 4 * (workload.image_size or 1) ** 2

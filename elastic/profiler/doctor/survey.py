@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from elastic.profiler import machine, nvml
 from elastic.profiler.doctor.checks import Gpu, Survey
-from elastic.profiler.launch.environment import slurm_gpus
 from elastic.profiles.measurements import MAX_GPUS
+from elastic.slurm.allocation import gpus_on_node
 
 
 def survey(most_gpus: int = MAX_GPUS) -> Survey:
@@ -40,5 +40,5 @@ def survey(most_gpus: int = MAX_GPUS) -> Survey:
         cpu=machine.cpu_name(),
         cores=machine.cores(),
         shared_memory_bytes=machine.free_shared_memory_bytes(),
-        slurm_gpus=min(most_gpus, slurm_gpus()),
+        slurm_gpus=min(most_gpus, gpus_on_node()),
     )

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from elastic.profiler.launch.layouts import RankLayout
-from elastic.profiles.measurements import FailureKind, Hardware, Sharding, Workload
+from elastic.profiles.measurements import FailureKind, Hardware, ProfiledWorkload, Sharding
 
 if TYPE_CHECKING:
     from elastic.profiler.workloads import Blueprint
 
 
 class Training(NamedTuple):
-    workload: Workload
+    workload: ProfiledWorkload
     blueprint: "Blueprint"
     checkpoint_dir: Path
 

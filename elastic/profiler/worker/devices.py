@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from elastic.profiles.measurements import Workload
+from elastic.profiles.measurements import ProfiledWorkload
 
 _CPU_MEMORY_SHARE = 0.8
 
@@ -20,7 +20,7 @@ class CpuDevice:
     least_timing_s = 2.0
     uuid: str | None = None
 
-    def __init__(self, workload: Workload | None, workers: int) -> None:
+    def __init__(self, workload: ProfiledWorkload | None, workers: int) -> None:
         self.torch = torch.device("cpu")
         if workload and sys.platform == "linux":
             import resource
@@ -62,7 +62,7 @@ class CudaDevice:
 
     least_timing_s = 2.0  # NVML's power reading can be a one-second average
 
-    def __init__(self, workload: Workload | None, index: int) -> None:
+    def __init__(self, workload: ProfiledWorkload | None, index: int) -> None:
         self.torch = torch.device("cuda", index)
         torch.cuda.set_device(self.torch)
         card = torch.cuda.get_device_properties(index)

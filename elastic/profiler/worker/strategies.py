@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from elastic.profiler.recipe import Recipe
-from elastic.profiles.measurements import Workload
+from elastic.profiles.measurements import ProfiledWorkload
 
 _WEIGHT_SCALE = 0.02
 _LISTS = (ModuleList, ModuleDict, Sequential)
@@ -39,7 +39,7 @@ class Ddp:
 
     traffic_bytes = None
 
-    def __init__(self, recipe: Recipe, workload: Workload, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, workload: ProfiledWorkload, device: torch.device) -> None:
         self.model = _built(recipe.model).to(device)
         if workload.channels_last:
             self.model.to(memory_format=torch.channels_last)
@@ -69,7 +69,7 @@ class Ddp:
 class Fsdp:
     """Weights, gradients and optimizer state are sharded, and each block is gathered for use."""
 
-    def __init__(self, recipe: Recipe, workload: Workload, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, workload: ProfiledWorkload, device: torch.device) -> None:
         from torch.distributed.device_mesh import init_device_mesh  # a second that DDP is spared
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 

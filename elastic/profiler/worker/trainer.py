@@ -10,7 +10,7 @@ from torch import Tensor
 from elastic.profiler.launch.messages import Facts
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.worker.strategies import Ddp, Fsdp, local
-from elastic.profiles.measurements import Sharding, Workload
+from elastic.profiles.measurements import ProfiledWorkload, Sharding
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Small, so that no architecture diverges: NaNs and denormals change the speed of arithmetic.
@@ -18,7 +18,7 @@ _LEARNING_RATE = 1e-3
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, workload: Workload, device: torch.device) -> None:
+    def __init__(self, recipe: Recipe, workload: ProfiledWorkload, device: torch.device) -> None:
         self.recipe = recipe
         self._workload = workload
         self._device = device

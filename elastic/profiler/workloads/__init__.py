@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from elastic.errors import InputError
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
-from elastic.profiles.measurements import Workload
+from elastic.profiles.measurements import ProfiledWorkload
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +26,7 @@ class Blueprint(Protocol):
     def packages(self) -> tuple[str, ...]:
         """Whose versions, beside torch's, could change the timings."""
 
-    def recipe(self, workload: Workload, device: "torch.device") -> Recipe: ...
+    def recipe(self, workload: ProfiledWorkload, device: "torch.device") -> Recipe: ...
 
 
 def blueprint_for(settings: Settings) -> Blueprint:

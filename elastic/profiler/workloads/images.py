@@ -20,7 +20,7 @@ from elastic.profiler.workloads import (
     refuse_options,
     timm_models,
 )
-from elastic.profiles.measurements import Workload
+from elastic.profiles.measurements import ProfiledWorkload
 
 Batch: TypeAlias = tuple[torch.Tensor, torch.Tensor]
 
@@ -64,7 +64,7 @@ class Classifier:
     def packages(self) -> tuple[str, ...]:
         return ("torchvision", "timm") if self.model.startswith(_TIMM) else ("torchvision",)
 
-    def recipe(self, workload: Workload, device: torch.device) -> Recipe:
+    def recipe(self, workload: ProfiledWorkload, device: torch.device) -> Recipe:
         zoo = timm_models if self.model.startswith(_TIMM) else models
         name, classes = self.model.removeprefix(_TIMM), self.source.classes
         batches = partial(self.random_batches, workload, device)
@@ -78,7 +78,7 @@ class Classifier:
         )
 
     def random_batches(
-        self, workload: Workload, device: torch.device, local_batch: int
+        self, workload: ProfiledWorkload, device: torch.device, local_batch: int
     ) -> Iterable[Batch]:
         layout = torch.channels_last if workload.channels_last else torch.contiguous_format
         shape = (local_batch, 3, self.image_size, self.image_size)

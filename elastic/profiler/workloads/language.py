@@ -16,7 +16,7 @@ from elastic.plugins import from_extra
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import refuse_options
-from elastic.profiles.measurements import Workload
+from elastic.profiles.measurements import ProfiledWorkload
 
 _USUAL_SEQ_LEN = 512
 _LEARNING_RATE = 1e-5
@@ -70,7 +70,7 @@ class LanguageModel:
     def packages(self) -> tuple[str, ...]:
         return ("transformers",)
 
-    def recipe(self, workload: Workload, device: torch.device) -> Recipe:
+    def recipe(self, workload: ProfiledWorkload, device: torch.device) -> Recipe:
         builder = getattr(import_module("transformers"), self.head)
         vocabulary = self.config.get_text_config().vocab_size
 

@@ -19,7 +19,7 @@ from elastic.errors import InputError
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import refuse_options
-from elastic.profiles.measurements import Workload
+from elastic.profiles.measurements import ProfiledWorkload
 
 _PASSED_ON = ("dataset", "data_root", "seq_len", "image_size")
 _NOT_THE_USERS = (str(Path(elastic.__file__).parent), str(Path(torch.__file__).parent), "<frozen")
@@ -69,7 +69,7 @@ class OwnCode:
     def packages(self) -> tuple[str, ...]:
         return ()
 
-    def recipe(self, workload: Workload, device: torch.device) -> Recipe:
+    def recipe(self, workload: ProfiledWorkload, device: torch.device) -> Recipe:
         factory = getattr(self._import(), self.factory, None)
         if not callable(factory):
             raise TypeError(f"{self.file} has no function {self.factory}")

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from elastic.profiles import Profile
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import device_count
-from elastic.profiles.profile import Observation
+from elastic.profiles.profile import MergedPoint
 from elastic.report.html import charts
 from elastic.report.html.charts import Series, chart, line, log_axis
 from elastic.report.html.page import Section
@@ -30,7 +30,7 @@ def curve_sections(profile: Profile) -> list[Section]:
     return [*sections, _errors(model, profile.points)] if len(profile.points) > 2 else sections
 
 
-def _by_gpus(model: Profile, points: Sequence[Observation]) -> Section:
+def _by_gpus(model: Profile, points: Sequence[MergedPoint]) -> Section:
     reach = model.coverage
     per_node = reach.likely_gpus_per_node
     packed = [p for p in points if p.nodes == fewest_nodes(p.gpus, per_node)]
@@ -60,7 +60,7 @@ def _by_gpus(model: Profile, points: Sequence[Observation]) -> Section:
     )
 
 
-def _by_batch(model: Profile, points: Sequence[Observation]) -> Section:
+def _by_batch(model: Profile, points: Sequence[MergedPoint]) -> Section:
     counts = Counter((p.gpus, p.nodes) for p in points) or Counter([(1, 1)])
     least_count = counts.most_common(_LAYOUTS_LISTED)[-1][1]
     layouts = _spaced(sorted(one for one in counts if counts[one] >= least_count), _LAYOUTS_LISTED)
@@ -90,7 +90,7 @@ def _by_batch(model: Profile, points: Sequence[Observation]) -> Section:
     )
 
 
-def _errors(model: Profile, points: Sequence[Observation]) -> Section:
+def _errors(model: Profile, points: Sequence[MergedPoint]) -> Section:
     gpus, nodes, batch, step_s = np.array(
         [(p.gpus, p.nodes, p.local_batch, p.step_time) for p in points]
     ).T

@@ -9,8 +9,8 @@ from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.replay import glossary, metrics_grid, setting_of, skip_notes
 from elastic.report.units import long_time, percent
-from elastic.sched import Outcome
-from elastic.sched.outcome import completion_quantiles_s, quantiles_of
+from elastic.sim import Outcome
+from elastic.sim.metrics import completion_quantiles_s, quantiles_of
 
 
 def write_replay_report(

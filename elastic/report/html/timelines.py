@@ -10,7 +10,7 @@ from elastic.report.html import charts
 from elastic.report.html.charts import GREY, Chart, Series, chart, from_zero, line
 from elastic.report.html.page import Section
 from elastic.report.units import long_time
-from elastic.sched import Timeline
+from elastic.sim import Timeline
 
 _SHORTEST_S = 0.001
 _OTHERS = "#c9ced6"

@@ -1,4 +1,4 @@
-"""The built-in policies, one a file, and loading a user's own."""
+"""The built-in policies, and loading a user's own."""
 
 from importlib import import_module
 
@@ -14,7 +14,7 @@ BUILT_IN = {
     "dp": "dp:Dp",
     "dp-fixed-batch": "dp:DpFixedBatch",
     "greedy": "greedy:Greedy",
-    "greedy-srpt": "greedy_srpt:GreedySrpt",
+    "greedy-srpt": "greedy:GreedySrpt",
 }
 
 

@@ -16,10 +16,10 @@ from elastic.files import StrPath, is_json, open_text, parse_json, shown, top_of
 from elastic.phrases import counted, first_few
 from elastic.sizing.logs import nextflow, plain, slurm, snakemake
 from elastic.sizing.usage import KILLS, POOLED, Ending, Usage, joined
+from elastic.slurm import sacct, sacct_json
 from elastic.tables import Table
 from elastic.tables.headings import plain as plain_name
 from elastic.tables.layout import find_layout, read_rows, refuse_headless
-from elastic.traces.formats import sacct, sacct_json
 from elastic.traces.formats.log import one_reason_each
 
 MAX_FILES = 200_000

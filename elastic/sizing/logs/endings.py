@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from elastic.sizing.usage import Ending
+from elastic.slurm.states import MEMORY_KILL_EXIT_CODES
 from elastic.tables import Ints
 from elastic.traces.formats.log import RUNNING_STATES, WAITING_STATES
 
@@ -21,7 +22,6 @@ _WORDS = {
     # A job that times out has run for as long as it ever will, so that is not here.
     Ending.CUT_SHORT: r"fail|abort|cancel|kill|error|preempt|requeue|evict|deadline|revoked",
 }
-_SLURM_KILLS = ("0:9", "0:125")
 _CODE = re.compile(r"(-?\d{1,9})(\.0|:0)?")
 
 
@@ -32,7 +32,7 @@ def endings(states: Iterable[str], exit_codes: Iterable[str], kill_codes: Collec
     def ending(state: str, exit_code: str) -> Ending:
         state, number = state.lower(), _CODE.fullmatch(exit_code)
         code = int(number[1]) if number else 0
-        is_kill = code in (*MEMORY_KILL_CODES, *kill_codes) or exit_code in _SLURM_KILLS
+        is_kill = code in (*MEMORY_KILL_CODES, *kill_codes) or exit_code in MEMORY_KILL_EXIT_CODES
         said = next((kind for kind, words in _WORDS.items() if re.search(words, state)), None)
         # A cancelled task gets SIGKILL too, so the code counts only for one that failed by itself.
         if is_kill and (not state or re.match("fail|error|kill", state)):

@@ -1,16 +1,15 @@
 """The rows of `sacct`, where a job's own row has its request, and its steps have what it used."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.usage import Ending, Readings, Usage, if_sampled, mean_load
-from elastic.tables import Floats, Ints, Table
+from elastic.slurm import sacct, tres
+from elastic.tables import Floats, Table
 from elastic.tables.headings import Headings, plain
 from elastic.tables.sizes import BYTE_MB
-from elastic.traces.formats import sacct
 
 SPELLINGS = {
     "category": ("JobName",),
@@ -27,8 +26,6 @@ _ONE_TASK = (
     "MaxRSS is one task's, and the log has no NTasks, so a node is taken to run one task. If "
     "jobs run more, export NTasks, NNodes and AllocCPUS too."
 )
-# Old releases flag a request for each CPU with the top bit, and some print that bit as well.
-_PER_CPU_FLAG_MB = 2**31
 
 
 def recognises(header: Sequence[str]) -> bool:
@@ -42,7 +39,7 @@ def headings(chosen: Mapping[str, str]) -> Headings:
 def usage_in(rows: Table, kill_codes: Collection[int]) -> Usage:
     rows.require("JobID", "Elapsed", fix="Add it to sacct's --format.")
     ids = rows.text("JobID")
-    is_job, owner = _owners(ids)
+    is_job, owner = sacct.owners(ids)
     jobs = rows.where(is_job)
 
     def most(values: Floats) -> Floats:
@@ -51,24 +48,24 @@ def usage_in(rows: Table, kill_codes: Collection[int]) -> Usage:
         np.fmax.at(found, owner, values)
         return found
 
-    row_nodes = _count(rows, "NNodes", "node", default=1)
-    rss_mb = np.fmax(rows.sizes_mb("MaxRSS", BYTE_MB), _tres_mb(rows, "TRESUsageInMax", "mem"))
-    # The extern step has a task on each node that does no work, and a job's row may count those.
-    is_idle = np.array([i.endswith(".extern") for i in ids]) | (np.isnan(rss_mb) & is_job)
-    row_tasks = np.where(is_idle, 1, _count(rows, "NTasks", default=1))
-    row_cpus = _count(rows, "AllocCPUS", "cpu", default=np.nan)
+    row_nodes = tres.count(rows, "NNodes", "node", default=1)
+    rss_mb = np.fmax(rows.sizes_mb("MaxRSS", BYTE_MB), tres.size_mb(rows, "TRESUsageInMax", "mem"))
+    # A job's row may count the extern step's idle tasks.
+    is_idle = np.array([sacct.is_extern_step(i) for i in ids]) | (np.isnan(rss_mb) & is_job)
+    row_tasks = np.where(is_idle, 1, tres.count(rows, "NTasks", default=1))
+    row_cpus = tres.count(rows, "AllocCPUS", "cpu", default=np.nan)
     nodes, cpus = row_nodes[is_job], row_cpus[is_job]
     tasks = np.maximum(most(row_tasks), nodes)
     # Slurm may fill the first node and leave little to the rest. The batch step has its CPUs.
-    first_share = most(np.where([i.endswith(".batch") for i in ids], row_cpus, np.nan)) / cpus
+    first_share = most(np.where([sacct.is_batch_step(i) for i in ids], row_cpus, np.nan)) / cpus
     share = np.minimum(np.fmax(1 / row_nodes, first_share[owner]), 1)
     tasks_a_node = np.ceil(np.round(row_tasks * share, 6))
 
     # MaxRSS is one task's. A step's total, where the log has it, is closer than a multiple.
-    total_mb = _tres_mb(rows, "TRESUsageInTot", "mem")
+    total_mb = tres.size_mb(rows, "TRESUsageInTot", "mem")
     shared_mb = np.fmax(rss_mb, total_mb / row_tasks * tasks_a_node)
     memory_mb = if_sampled(most(np.where(np.isnan(total_mb), rss_mb * tasks_a_node, shared_mb)))
-    requested_mb = _requested_mb(jobs, cpus, nodes)
+    requested_mb = tres.requested_mb(jobs, cpus, nodes)
 
     time_s, cpu_s = jobs.durations_s("Elapsed", 1.0), rows.durations_s("TotalCPU", 1.0)
     steps_cpu_s = np.bincount(owner, np.where(is_job, 0, np.nan_to_num(cpu_s)))
@@ -92,7 +89,7 @@ def usage_in(rows: Table, kill_codes: Collection[int]) -> Usage:
             "memory": Readings.of(memory_mb, requested_mb),
             "cores": Readings.of(mean_load(cpu_s, time_s) / tasks, cpus / tasks),
             "disk": Readings.of(most(written_mb)),
-            "gpu_memory": Readings.of(most(_tres_mb(rows, "TRESUsageInMax", "gres/gpumem"))),
+            "gpu_memory": Readings.of(most(tres.size_mb(rows, "TRESUsageInMax", "gres/gpumem"))),
         },
         identity=[" ".join(key) for key in keys],
         notes={
@@ -112,57 +109,3 @@ def usage_in(rows: Table, kill_codes: Collection[int]) -> Usage:
             "gpu_memory": "Export TRESUsageInMax, from a cluster that accounts for gres/gpumem.",
         },
     )
-
-
-def _owners(ids: Sequence[str]) -> tuple[list[bool], Ints]:
-    """Which rows are jobs, and for each row the number of its job among those.
-
-    A requeued job is listed once for each run, above that run's steps. Where a job's own row was
-    filtered out, its first step stands in.
-    """
-    latest: dict[str, int] = {}
-    for row in reversed(range(len(ids))):
-        if not sacct.is_step(ids[row]):
-            latest[ids[row]] = row
-    heads = []
-    for row, name in enumerate(ids):
-        if sacct.is_step(name):
-            heads.append(latest.setdefault(name.partition(".")[0], row))
-        else:
-            latest[name] = row
-            heads.append(row)
-    is_job = [head == row for row, head in enumerate(heads)]
-    return is_job, (np.cumsum(is_job) - 1)[heads]
-
-
-def _tres(table: Table, column: str, name: str) -> Table:
-    """With a column `name`, taken from cells such as `cpu=8,mem=32G`."""
-    pattern = re.compile(rf"(?:^|,)\s*{name}=([^,]*)", re.I)
-    found = map(pattern.search, table.text(column))
-    return table.derived(name, column, [match[1] if match else "" for match in found])
-
-
-def _tres_mb(table: Table, column: str, name: str, unit_mb: float = BYTE_MB) -> Floats:
-    return _tres(table, column, name).sizes_mb(name, unit_mb)
-
-
-def _count(table: Table, column: str, tres: str = "", *, default: float) -> Floats:
-    """sacct shortens large counts as it does sizes: 2K is 2,048."""
-    counts = table.sizes_mb(column, BYTE_MB) / BYTE_MB
-    if tres:
-        counts = np.where(counts > 0, counts, _tres_mb(table, "AllocTRES", tres) / BYTE_MB)
-    return np.where(counts > 0, counts, default)
-
-
-def _requested_mb(jobs: Table, cpus: Floats, nodes: Floats) -> Floats:
-    """For a node. ReqMem is the job's total, or before release 21.08 each CPU's or each node's."""
-    cells = jobs.text("ReqMem")
-    amount_mb = jobs.derived("ReqMem", "ReqMem", [c.rstrip("cn?") for c in cells]).sizes_mb(
-        "ReqMem"
-    )
-    each = np.array([cell[-1:] for cell in cells], str)
-    asked_mb = np.where(amount_mb < _PER_CPU_FLAG_MB, amount_mb, np.nan) * np.select(
-        [each == "c", each == "n"], [cpus, nodes], 1
-    )
-    held_mb = _tres_mb(jobs, "AllocTRES", "mem", unit_mb=1)
-    return np.where(held_mb > 0, held_mb, asked_mb) / nodes

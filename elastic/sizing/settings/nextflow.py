@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from elastic.sizing.logs.endings import MEMORY_KILL_CODES
-from elastic.sizing.settings.requests import Request
+from elastic.sizing.settings.requests import TaskRequest
 from elastic.sizing.usage import POOLED
 
 # Grid engines signal a task that is over a limit, which then exits with one of these.
@@ -15,7 +15,7 @@ def can_name(name: str) -> bool:
     return name.isprintable()
 
 
-def lines(requests: Sequence[Request]) -> Iterator[str]:
+def lines(requests: Sequence[TaskRequest]) -> Iterator[str]:
     yield "// Written by elastic size. Use: nextflow run PIPELINE -c THIS_FILE"
     yield "process {"
     for request in requests:
@@ -35,7 +35,7 @@ def _selector(name: str) -> str:
     return "'{}'".format(re.sub(r"[\\']", r"\\\g<0>", pattern))
 
 
-def _directives(request: Request) -> Iterator[str]:
+def _directives(request: TaskRequest) -> Iterator[str]:
     if request.cores:
         yield f"cpus = {request.cores}"
     for resource, sizes in request.tries.items():

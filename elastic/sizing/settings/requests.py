@@ -11,7 +11,7 @@ from elastic.sizing.notes import by_category
 
 
 @dataclass(frozen=True)
-class Request:
+class TaskRequest:
     name: str
     tries: dict[str, list[int]]
     """MB of each resource but cores. A list's last size holds for any further try."""
@@ -27,21 +27,23 @@ class Request:
         return max(map(len, self.tries.values()), default=1) - 1
 
 
-def requests_in(sizing: Sizing, gpu_types: Mapping[float, str]) -> list[Request]:
+def requests_in(sizing: Sizing, gpu_types: Mapping[float, str]) -> list[TaskRequest]:
     categories: dict[str, dict[str, Allocation]] = {}
     for allocation in by_category(sizing.allocations):
         categories.setdefault(allocation.category, {})[allocation.resource] = allocation
     return [_request(name, categories[name], gpu_types) for name in sorted(categories)]
 
 
-def _request(name: str, sized: dict[str, Allocation], gpu_types: Mapping[float, str]) -> Request:
+def _request(
+    name: str, sized: dict[str, Allocation], gpu_types: Mapping[float, str]
+) -> TaskRequest:
     sizes = {resource: [*a.tries, *a.fallbacks] for resource, a in sized.items()}
     cores, gpu_mb = sizes.pop("cores", None), sizes.get("gpu_memory", [])
     remarks = [f"From {counted(max(a.count for a in sized.values()), 'task')}"]
     remarks += ["too few to trust"] * all(a.too_few_tasks for a in sized.values())
     remarks += ["usage has drifted"] * any(a.drift for a in sized.values())
     remarks += ["killed tasks' needs are assumed"] * any(a.assumed_peaks for a in sized.values())
-    return Request(
+    return TaskRequest(
         name,
         {resource: list(map(math.ceil, tries)) for resource, tries in sizes.items()},
         math.ceil(cores[0]) if cores else None,

@@ -4,16 +4,15 @@ import shlex
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
-from elastic.sizing.settings.requests import Request
-
-_FLAGS = {"memory": "--mem={}M", "disk": "--tmp={}M"}
+from elastic.sizing.settings.requests import TaskRequest
+from elastic.slurm import sbatch
 
 
 def can_name(name: str) -> bool:
     return name.isprintable()
 
 
-def lines(requests: Sequence[Request]) -> Iterator[str]:
+def lines(requests: Sequence[TaskRequest]) -> Iterator[str]:
     script = files(__package__).joinpath("submit.sh").read_text(encoding="utf-8")
     for line in script.splitlines():
         if line == "# CATEGORIES":
@@ -22,11 +21,11 @@ def lines(requests: Sequence[Request]) -> Iterator[str]:
             yield line
 
 
-def _case(request: Request) -> Iterator[str]:
-    tries = {resource: sizes for resource, sizes in request.tries.items() if resource in _FLAGS}
-    flags = [[_FLAGS[resource].format(size) for size in sizes] for resource, sizes in tries.items()]
-    flags += [[f"--cpus-per-task={request.cores}"]] * bool(request.cores)
-    flags += [[f"--gres=gpu:{kind}:1" for kind in request.gpu_types]] * bool(request.gpu_types)
+def _case(request: TaskRequest) -> Iterator[str]:
+    tries = {name: sizes for name, sizes in request.tries.items() if name in sbatch.SIZE_FLAGS}
+    flags = [list(map(sbatch.SIZE_FLAGS[name].format, sizes)) for name, sizes in tries.items()]
+    flags += [[sbatch.cores_flag(request.cores)]] if request.cores else []
+    flags += [list(map(sbatch.gpu_flag, request.gpu_types))] * bool(request.gpu_types)
     yield f"({shlex.quote(request.name)})  # {request.remark}"
     if not request.gpu_types and (gpu_mb := request.tries.get("gpu_memory")):
         yield f"    # Slurm asks for GPUs by type. Choose one with at least {gpu_mb[0]} MB."

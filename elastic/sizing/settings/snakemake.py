@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from elastic.sizing.logs.snakemake import DECIMAL_MB
-from elastic.sizing.settings.requests import Request
+from elastic.sizing.settings.requests import TaskRequest
 from elastic.sizing.usage import POOLED
 
 _KEYS = {"memory": "mem_mb", "disk": "disk_mb", "gpu_memory": "gpu_mem_mb"}
@@ -16,7 +16,7 @@ def can_name(name: str) -> bool:
     return name.isprintable() and not (name.startswith("-") or {":", "="} & set(name))
 
 
-def lines(requests: Sequence[Request]) -> Iterator[str]:
+def lines(requests: Sequence[TaskRequest]) -> Iterator[str]:
     yield "# Written by elastic size. Save it as profiles/default/config.yaml, by the Snakefile."
     yield "# Snakemake retries any failure, each time at the next size."
     yield f"retries: {max((request.retries for request in requests), default=0)}"
@@ -42,7 +42,7 @@ def _key(name: str) -> str:
     return json.dumps(name, ensure_ascii=False)
 
 
-def _resources(request: Request) -> Iterator[str]:
+def _resources(request: TaskRequest) -> Iterator[str]:
     for resource, sizes_mib in request.tries.items():
         sizes = [math.ceil(size / DECIMAL_MB) for size in sizes_mib]
         value = f'"{sizes}[min(attempt, {len(sizes)}) - 1]"' if len(sizes) > 1 else sizes[0]

@@ -4,6 +4,7 @@ from typing import TextIO
 
 from elastic.errors import InputError
 from elastic.files import is_json, parse_json, top_of
+from elastic.slurm import sacct as sacct_rows
 from elastic.tables.layout import find_layout, read_rows, refuse_headless
 from elastic.traces.formats import alibaba, sacct, swf, swim
 from elastic.traces.formats.log import Log
@@ -20,12 +21,12 @@ def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
         return swim.read(source, stream, options)
     if not options.columns and alibaba.recognises(top):
         return alibaba.read(source, stream, options)
-    sacct.refuse_fixed_width(source, top)
+    sacct_rows.refuse_fixed_width(source, top)
 
     headings = options.headings()
     known = headings.known() | options.headings(sacct.SPELLINGS).known()
     layout = find_layout(source, stream, known, options.columns)
-    if sacct.recognises(layout.header):
+    if sacct_rows.recognises(layout.header):
         return sacct.read(source, stream, layout, options)
     if len(headings.locate(source, layout.header)) < 2 and not options.columns:
         refuse_headless(source, stream)
@@ -33,7 +34,8 @@ def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
 
 
 def _read_json(source: str, stream: TextIO, options: LogOptions) -> Log:
-    from elastic.traces.formats import philly, sacct_json
+    from elastic.slurm import sacct_json
+    from elastic.traces.formats import philly
 
     content = parse_json(source, stream.read())
     if sacct_json.recognises(content):

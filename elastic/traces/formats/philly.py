@@ -4,28 +4,28 @@ from typing import Any
 
 import numpy as np
 
+from elastic.records import JsonEntry, checked
 from elastic.tables import Floats
 from elastic.tables.headings import Headings
 from elastic.tables.layout import table_of
 from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, Log
-from elastic.traces.formats.records import Entry, checked
 from elastic.traces.options import LogOptions
 
 _HEADER = ("jobid", "user", "vc", "status", "submitted_time", "start_time", "run_time", "gpus")
 _TIMES = ("start_time", "end_time")
 
 
-class _Server(Entry):
+class _Server(JsonEntry):
     gpus: tuple[str, ...] = ()
 
 
-class _Attempt(Entry):
+class _Attempt(JsonEntry):
     start_time: str | None = None
     end_time: str | None = None
     detail: list[_Server] | None = None
 
 
-class _Job(Entry):
+class _PhillyJob(JsonEntry):
     jobid: str
     user: str | None = None
     vc: str | None = None
@@ -41,7 +41,7 @@ def recognises(content: Any) -> bool:
 
 def read(source: str, content: Any, options: LogOptions) -> Log:
     """A job's run time is the sum of its attempts, on the most GPUs that any of them held."""
-    jobs = [job for _, job in checked(source, _Job, content)]
+    jobs = [job for _, job in checked(source, _PhillyJob, content)]
     attempts = [(row, attempt) for row, job in enumerate(jobs) for attempt in job.attempts or ()]
     times = table_of(
         source,
@@ -80,7 +80,7 @@ def read(source: str, content: Any, options: LogOptions) -> Log:
     return log
 
 
-def _row(job: _Job, duration_s: float, is_running: bool) -> list[str]:
+def _row(job: _PhillyJob, duration_s: float, is_running: bool) -> list[str]:
     attempts = job.attempts or ()
     gpus = max((sum(len(s.gpus) for s in one.detail or ()) for one in attempts), default=0)
     start = attempts[0].start_time if attempts else None

@@ -1,0 +1,124 @@
+"""One round: appraise the jobs that need it, let them trade, and place those that did."""
+
+import math
+from bisect import bisect_right
+from collections import defaultdict
+from heapq import heappop, heappush
+
+from elastic.sched.beliefs import Scaling
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.policies.greedy.contender import Contender
+from elastic.sched.policies.greedy.curves import SpeedCurve, curve_of
+from elastic.sched.policies.greedy.lifetimes import PRIORITY_EXPONENT, Lifetimes
+from elastic.sched.policies.greedy.market import Market
+from elastic.sched.policy import Policy
+
+_LEAST_LEFT_S = 60.0
+_SHORTEST_RUN_S = 60.0  # no job bids for a speed at which it would be over in less
+_HORIZON_S = 300.0  # the longest that a new placement is counted on to repay its restart
+_WORTH_A_MOVE = 1.1
+_START_BONUS = 5.0  # as a speed-up: running at all is worth much more than one more GPU
+_HEADROOM_SHARE = 0.04
+
+
+class Greedy(Policy):
+    event_driven = True
+
+    def __init__(self) -> None:
+        self._market: Market[Contender] | None = None
+        self._contenders: dict[Job, Contender] = {}
+        self._reviews: list[tuple[float, int, Contender]] = []
+        self._curves: dict[Scaling, SpeedCurve] = {}
+        self._lifetimes: dict[str, Lifetimes] = defaultdict(Lifetimes)
+
+    def work_left_s(self, contender: Contender, cluster: Cluster) -> float:
+        """In one-GPU seconds: a guess from how far jobs of this profile have got before."""
+        return contender.lifetimes.left_s(contender.bin)
+
+    def schedule(self, cluster: Cluster) -> None:
+        if self._market is None:
+            nodes = int(_HEADROOM_SHARE * cluster.most_gpus / cluster.gpus_per_node)
+            self._market = Market(headroom=nodes * cluster.gpus_per_node)
+        market, contenders, reviews = self._market, self._contenders, self._reviews
+
+        for job in cluster.departed:
+            finished = self._forget(job, market)
+            finished.account(job.placed_s)
+            finished.lifetimes.end(finished.bin)
+        for job in cluster.arrived:
+            contenders[job] = Contender(job, self._lifetimes[job.request.profile])
+            self._appraise(contenders[job], cluster, market)
+        for job in cluster.rescaled:
+            contenders[job].retune(cluster)
+            self._appraise(contenders[job], cluster, market)
+        while reviews and reviews[0][0] <= cluster.now_s:
+            due_s, _, contender = heappop(reviews)
+            if contender.review_s == due_s:
+                self._appraise(contender, cluster, market)
+
+        if changed := market.trade(cluster.free_gpus):
+            self._place(changed, cluster, market)
+        if cluster.admission == "drop":
+            for job in cluster.arrived:
+                if not job.gpus:
+                    self._forget(job, market)
+        while reviews and reviews[0][0] != reviews[0][2].review_s:
+            heappop(reviews)
+        if reviews:
+            cluster.wake_at(reviews[0][0])
+
+    def _place(self, changed: list[Contender], cluster: Cluster, market: Market[Contender]) -> None:
+        changed.sort(key=lambda contender: -contender.move_weight)
+        before = [contender.job.placement for contender in changed]
+        for contender in changed:
+            if contender.held:
+                cluster.preempt(contender.job, reason="other jobs gain more from its GPUs")
+        for contender, old in zip(changed, before, strict=True):
+            if contender.gpus:
+                contender.place(cluster, old)
+            self._appraise(contender, cluster, market)
+
+    def _appraise(self, contender: Contender, cluster: Cluster, market: Market[Contender]) -> None:
+        """Work out anew what GPUs are worth to a job, and when to look at it again."""
+        job, now_s, delay_s = contender.job, cluster.now_s, contender.job.restart_delay_s
+        gpus, scaling = job.gpus, job.scaling
+        if (curve := self._curves.get(scaling)) is None:
+            curve = self._curves[scaling] = curve_of(job, cluster.most_gpus, cluster.gpus_per_node)
+        contender.counts, contender.speeds, contender.layouts = curve
+        contender.account(now_s)
+        left_s = _LEAST_LEFT_S + self.work_left_s(contender, cluster)
+        contender.useful = bisect_right(curve.speeds, left_s / _SHORTEST_RUN_S) or 1
+        weight = left_s**-PRIORITY_EXPONENT
+
+        if gpus:
+            contender.since_s = max(now_s, job.placed_s + delay_s)
+            speed = scaling.goodput(gpus, len(job.placement), job.batch) / scaling.one_gpu_goodput
+            lost = delay_s / (delay_s + min(_HORIZON_S, left_s / speed))
+        else:
+            speed = lost = 0.0
+        urgency, review_s = contender.urgency(now_s, delay_s)
+        contender.held, contender.speed = gpus, speed
+        contender.keep_value = weight * speed
+        contender.move_weight = weight * (1 - lost) / _WORTH_A_MOVE
+        contender.stop_value = -weight * (_START_BONUS + speed * lost) - urgency
+        contender.settle(gpus)
+        market.quote(contender)
+        if not now_s < contender.review_s <= review_s:
+            contender.review_s = review_s
+            heappush(self._reviews, (review_s, contender.order, contender))
+
+    def _forget(self, job: Job, market: Market[Contender]) -> Contender:
+        contender = self._contenders.pop(job)
+        contender.review_s = -math.inf
+        market.withdraw(contender)
+        return contender
+
+
+class GreedySrpt(Greedy):
+    """The same, told the work that each job has left."""
+
+    knows_lengths = True
+
+    def work_left_s(self, contender: Contender, cluster: Cluster) -> float:
+        return cluster.remaining_samples(contender.job) / contender.job.scaling.one_gpu_goodput

@@ -1,0 +1,221 @@
+"""The event loop: arrivals, completions and outages, with rounds of the policy between them."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.policy import Policy
+from elastic.sched.spec import ClusterSpec
+from elastic.sched.state import Admission, Change, ClusterState, Decision, PolicyError
+from elastic.sim.progress import SAME_TIME_S, Progress
+from elastic.sim.workload import Arrivals
+from elastic.tables import nan_as_none
+
+_REPORT_EVERY_JOBS = 2000
+_MOST_IDLE_ROUNDS = 100_000
+
+
+class Engine:
+    """Replays some arrivals on a cluster. The lists hold the results by job, in that order."""
+
+    def __init__(
+        self,
+        arrivals: Arrivals,
+        policy: Policy,
+        spec: ClusterSpec,
+        *,
+        restart_delay_s: float = 0.0,
+        interval_s: float = 0.0,
+        admission: Admission = "queue",
+        on_decision: Callable[[Decision], None] | None = None,
+        on_progress: Callable[[int, int], None] | None = None,
+        keeps_holdings: bool = False,
+        wakes_on_phases: bool = False,
+    ) -> None:
+        count = len(arrivals.rows)
+        self.start_s = [math.nan] * count
+        self.finish_s = [math.nan] * count
+        self.gpu_seconds = [0.0] * count
+        self.restarts = [0] * count
+        self.waited_s = [0.0] * count
+        self.holdings = array("d") if keeps_holdings else None
+        """Fours of a job's key, a start, an end, and the GPUs that it held between them."""
+
+        self._policy = policy
+        self._interval_s = interval_s
+        self._on_decision = on_decision
+        self._wakes_on_phases = wakes_on_phases
+        self._state = ClusterState(spec, admission=admission, hears_events=policy.hears_events)
+        self._progress = Progress(arrivals, self._state)
+        self._cluster = Cluster(
+            state=self._state,
+            restart_delay_s=restart_delay_s,
+            interval_s=interval_s,
+            work_left=self._progress.work_left if policy.knows_lengths else None,
+        )
+        self._round_s = -math.inf
+        self._finished_gpu_s = 0.0
+        self._to_come = _jobs_of(arrivals, on_progress)
+        self._next_arrival = next(self._to_come)
+        # The latest first: a time, and +1 or -1 for the outages that each of some nodes is in.
+        edges = [(one.start_s, 1, one.nodes) for one in spec.outages]
+        edges += [(one.end_s, -1, one.nodes) for one in spec.outages]
+        self._outage_edges = sorted(edges, key=lambda edge: (-edge[0], edge[1]))
+        self._outages_of = Counter[int]()
+
+    @property
+    def jobs(self) -> Collection[Job]:
+        """Those that are waiting or running."""
+        return self._state.jobs.keys()
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._state.jobs and self._next_arrival[1] is None
+
+    @property
+    def online_gpus(self) -> int:
+        """More than the cluster's size while a policy has yet to give some up."""
+        return self._state.capacity.gpus + self._state.capacity.surplus
+
+    def gpu_seconds_by(self, now_s: float) -> float:
+        """That all jobs have held, up to a pause."""
+        return self._finished_gpu_s + sum(self._state.gpu_seconds(job, now_s) for job in self.jobs)
+
+    def share_done(self, job: Job, now_s: float) -> float:
+        return self._progress.share_done(job, now_s)
+
+    def resize(self, now_s: float, gpus: int) -> None:
+        """Up to the size that the engine began with. The policy gets a round at once."""
+        self._state.resize(gpus, now_s)
+
+    def run(self, pause_s: float = math.inf) -> None:
+        """To the end, or through every event up to `pause_s`, from where it can go on."""
+        state, progress, edges, never = self._state, self._progress, self._outage_edges, math.inf
+        schedule, next_finish_s = (
+            partial(self._policy.schedule, self._cluster),
+            progress.next_finish_s,
+        )
+        to_come, (arrival_s, arrival) = self._to_come, self._next_arrival
+        finish_s, idle_rounds = next_finish_s(), 0
+        while state.jobs or arrival is not None:
+            now_s = finish_s if finish_s < state.wake_s else state.wake_s
+            if edges and edges[-1][0] < now_s:
+                now_s = edges[-1][0]
+            if self._wakes_on_phases:
+                now_s = min(now_s, progress.next_phase_end_s())
+            if arrival_s <= now_s + SAME_TIME_S:
+                now_s = arrival_s
+            if now_s > pause_s:
+                break
+            if finish_s == arrival_s == never == pause_s:
+                idle_rounds += 1
+                if now_s == never or idle_rounds > _MOST_IDLE_ROUNDS:
+                    raise PolicyError(
+                        f"The policy left {len(state.jobs)} jobs waiting on an idle cluster, with "
+                        "no arrival to come. It must run them."
+                    )
+            if self._interval_s:
+                now_s = self._next_tick_s(now_s)
+
+            until_s = now_s + SAME_TIME_S
+            while edges and edges[-1][0] <= until_s:
+                finish_s = self._pass_outage_edge(*edges.pop())
+            while finish_s <= until_s:
+                finish_s = self._finish(finish_s if finish_s < now_s else now_s)
+            while arrival_s <= until_s and arrival:
+                if arrival_s > now_s:
+                    now_s = arrival_s
+                state.submit(arrival)
+                arrival_s, arrival = next(to_come)
+            if progress.phase_ends:
+                progress.enter_phases(now_s)
+
+            self._round_s = now_s
+            if changes := state.round(now_s, schedule):
+                self._charge(changes, now_s)
+                if (finish_s := next_finish_s()) != never:
+                    idle_rounds = 0
+        self._next_arrival = arrival_s, arrival
+
+    def _next_tick_s(self, event_s: float) -> float:
+        """The first multiple of the interval, after the last round, that needs a round."""
+        if self._state.jobs and not self._policy.event_driven:
+            event_s = self._round_s
+        if phase_ends := self._progress.phase_ends:
+            event_s = min(event_s, phase_ends[0][0])
+        tick = math.ceil((event_s - SAME_TIME_S) / self._interval_s)
+        while tick * self._interval_s <= self._round_s + SAME_TIME_S:
+            tick += 1
+        return tick * self._interval_s
+
+    def _finish(self, finish_s: float) -> float:
+        """The job that is due first. Gives when the next one is."""
+        job = self._progress.finish_next()
+        if self.holdings is not None:
+            self.holdings.extend((job.key, job.placed_s, finish_s, job.gpus))
+        self.finish_s[job.key] = finish_s
+        self.gpu_seconds[job.key] = gpu_seconds = self._state.end(job, finish_s)
+        self._finished_gpu_s += gpu_seconds
+        return self._progress.next_finish_s()
+
+    def _pass_outage_edge(self, time_s: float, change: int, nodes: tuple[int, ...]) -> float:
+        """Gives when the next job now finishes."""
+        state, finish_s = self._state, self._progress.next_finish_s()
+        while finish_s <= time_s + SAME_TIME_S:
+            finish_s = self._finish(min(finish_s, time_s))
+        for node in nodes:
+            self._outages_of[node] += change
+            if not self._outages_of[node]:
+                state.restore_node(node)
+            elif not state.capacity.is_lost(node):
+                reason = f"node {node} is out of service"
+                lost = [(j, j.gpus, j.placement, j.placed_s, reason) for j in state.jobs_on(node)]
+                state.lose_node(node, time_s)
+                self._charge(lost, time_s)
+        return self._progress.next_finish_s()
+
+    def _charge(self, changes: list[Change], now_s: float) -> None:
+        for job, gpus, placement, since_s, _ in changes:
+            key = job.key
+            if moved := job.placement != placement:
+                if not gpus:
+                    self.waited_s[key] += now_s - since_s
+                elif self.holdings is not None:
+                    self.holdings.extend((key, since_s, now_s, gpus))
+                if job.gpus and math.isnan(self.start_s[key]):
+                    self.start_s[key] = now_s
+                elif job.gpus:
+                    self.restarts[key] += 1
+            self._progress.change(job, now_s, moved)
+        if self._on_decision:
+            # Releases first, so that whoever follows the log sees GPUs freed before they are taken.
+            for job, *_, reason in sorted(changes, key=lambda change: change[0].gpus > change[1]):
+                self._on_decision(Decision.of(job, now_s, reason))
+
+
+def _jobs_of(
+    arrivals: Arrivals, on_progress: Callable[[int, int], None] | None
+) -> Iterator[tuple[float, Job | None]]:
+    """Jobs are made as they arrive, so memory follows the active ones."""
+    trace, rows = arrivals.trace, arrivals.rows
+    kinds = [
+        (kind.limits.request, kind.beliefs[0], kind.restart_delay_s) for kind in arrivals.kinds
+    ]
+    job_ids, users = trace.job_id, trace.user
+    columns = (
+        rows.tolist(),
+        trace.submit_time[rows].tolist(),
+        nan_as_none(trace.deadline[rows]),
+        arrivals.kind_of_job.tolist(),
+    )
+    for key, (row, submit_s, deadline_s, kind) in enumerate(zip(*columns, strict=True)):
+        if on_progress and not key % _REPORT_EVERY_JOBS:
+            on_progress(key, len(rows))
+        request, belief, delay_s = kinds[kind]
+        job = Job(key, job_ids[row], users[row], submit_s, deadline_s, request, belief, delay_s)
+        yield submit_s, job
+    yield math.inf, None

@@ -1,0 +1,1 @@
+"""What Slurm's fields, TRES, states, variables and commands mean. Nothing else knows them."""

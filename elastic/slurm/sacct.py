@@ -1,0 +1,79 @@
+"""The rows of `sacct --parsable2`: jobs, and under each the steps that it ran."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import TextIO
+
+import numpy as np
+
+from elastic.errors import InputError
+from elastic.slurm.tres import GPU_FIELDS
+from elastic.tables import Ints, Table, layout
+from elastic.tables.headings import Headings, plain
+
+_TELLTALES = {*map(plain, GPU_FIELDS), "jobidraw", "elapsedraw"}
+_USUAL = {"jobid", "elapsed", "submit", "state", "ncpus", "alloccpus", "maxrss", "reqmem"}
+_FREE_TEXT = {"jobname", "comment", "admincomment", "submitline", "constraints", "workdir"}
+_STEP = re.compile(r"\d[\d_+]*\.\w[\w+.]*")
+
+
+def recognises(header: Sequence[str]) -> bool:
+    names = set(map(plain, header))
+    return bool(names & _TELLTALES) or len(names & _USUAL) >= 4
+
+
+def refuse_fixed_width(source: str, top: str) -> None:
+    if re.search(r"\A\s*\w[\w +]*\r?\n-{3,}( +-{3,})+ *\r?\n", top):
+        raise InputError(
+            f"{source}: this is a table padded for the screen, which cuts long values short. "
+            "Run sacct again with --parsable2."
+        )
+
+
+def read_rows(source: str, stream: TextIO, found: layout.TableLayout, headings: Headings) -> Table:
+    """Jobs and their steps. sacct quotes nothing, so a job's name may hold a quote or a bar."""
+    stream.seek(0)
+    first_line = next(islice(stream, max(0, found.header_line - 1), None))
+    if found.separator == "|" and not first_line.startswith('"'):
+        free = [at for at, name in enumerate(found.header) if plain(name) in _FREE_TEXT]
+        used = headings.locate(source, found.header).values()
+        is_safe = free and not any(free[0] < at <= free[-1] for at in used)
+        found = replace(found, quoted=False, free_text=free[0] if is_safe else None)
+    return replace(layout.read_rows(source, stream, found, headings), warnings=())
+
+
+def is_step(job_id: str) -> bool:
+    return bool(_STEP.fullmatch(job_id))
+
+
+def is_batch_step(job_id: str) -> bool:
+    """It runs the job's script, on the first node."""
+    return job_id.endswith(".batch")
+
+
+def is_extern_step(job_id: str) -> bool:
+    """It has a task on each node that does no work."""
+    return job_id.endswith(".extern")
+
+
+def owners(ids: Sequence[str]) -> tuple[list[bool], Ints]:
+    """Which rows are jobs, and for each row the number of its job among those.
+
+    A requeued job is listed once for each run, above that run's steps. Where a job's own row was
+    filtered out, its first step stands in.
+    """
+    latest: dict[str, int] = {}
+    for row in reversed(range(len(ids))):
+        if not is_step(ids[row]):
+            latest[ids[row]] = row
+    heads = []
+    for row, name in enumerate(ids):
+        if is_step(name):
+            heads.append(latest.setdefault(name.partition(".")[0], row))
+        else:
+            latest[name] = row
+            heads.append(row)
+    is_job = [head == row for row, head in enumerate(heads)]
+    return is_job, (np.cumsum(is_job) - 1)[heads]
