@@ -12,17 +12,16 @@ def admit(
 ) -> tuple[dict[Job, Sequence[Option]], int]:
     """Jobs in order of arrival while each can have its fewest GPUs, and the GPUs then left.
 
-    Running jobs arrived before waiting ones, so they stay in unless the cluster shrinks.
+    Running jobs arrived before waiting ones, so they stay in unless the cluster loses GPUs.
     """
-    menus, room = {}, cluster.gpus
+    menus, room, is_blocked = {}, cluster.gpus, False
     for job in cluster.jobs:
-        options = options_of(job)
-        if options[0].gpus <= room:
+        if not is_blocked and (options := options_of(job))[0].gpus <= room:
             menus[job], room = options, room - options[0].gpus
         elif job.gpus:
             cluster.preempt(job, reason="the cluster has shrunk")
-        elif cluster.admission == "queue":
-            break
+        elif not is_blocked:
+            is_blocked = cluster.admission == "queue" and options[0].gpus <= cluster.gpus
     return menus, room
 
 

@@ -13,7 +13,7 @@ class Backfill(Policy):
     """First come, first served; a later job may start early if it cannot delay the first."""
 
     knows_lengths = True
-    event_driven = True
+    event_driven = hears_events = True
 
     def __init__(self) -> None:
         self._waiting: dict[int, Job] = {}
@@ -24,25 +24,39 @@ class Backfill(Policy):
         self._end_of: dict[Job, tuple[float, int, int]] = {}
 
     def schedule(self, cluster: Cluster) -> None:
-        for job in cluster.departed:
-            del self._ends[bisect_left(self._ends, self._end_of.pop(job))]
-        for job in cluster.arrived:
-            if job.index == self._needs.shape[1]:
-                self._needs = np.hstack([self._needs, np.full_like(self._needs, np.inf)])
-            run_s = job.restart_delay_s + cluster.remaining_s(job)
-            self._needs[:, job.index] = job.request.gpus, run_s
-            self._waiting[job.index], self._tail = job, job.index + 1
+        for job in (*cluster.departed, *cluster.evicted):
+            if job in self._end_of:
+                del self._ends[bisect_left(self._ends, self._end_of.pop(job))]
+            else:
+                self._dequeue(job)
+        for job in (*cluster.arrived, *cluster.evicted):
+            self._enqueue(job, cluster)
 
-        while self._head < self._tail:
-            if first := self._waiting.get(self._head):
+        new = set(cluster.arrived) if cluster.admission == "drop" else ()
+        for at in range(self._head, self._tail):
+            if first := self._waiting.get(at):
                 if first.request.gpus <= cluster.free_gpus:
                     self._start(first, cluster, "first in the queue")
-                elif cluster.admission == "queue":
+                elif cluster.admission == "drop":
+                    if first in new:
+                        self._dequeue(first)
+                elif first.request.gpus <= cluster.gpus:  # else it must wait for nodes to return
                     self._backfill(first, cluster)
                     return
-                else:
-                    del self._waiting[self._head]
-            self._head += 1
+            if at == self._head and at not in self._waiting:
+                self._head += 1
+
+    def _enqueue(self, job: Job, cluster: Cluster) -> None:
+        while job.index >= self._needs.shape[1]:
+            self._needs = np.hstack([self._needs, np.full_like(self._needs, np.inf)])
+        self._needs[0, job.index] = job.request.gpus
+        self._needs[1, job.index] = job.restart_delay_s + cluster.remaining_s(job)
+        self._waiting[job.index] = job
+        self._head, self._tail = min(self._head, job.index), max(self._tail, job.index + 1)
+
+    def _dequeue(self, job: Job) -> None:
+        self._needs[0, job.index] = np.inf
+        del self._waiting[job.index]
 
     def _backfill(self, first: Job, cluster: Cluster) -> None:
         if not cluster.free_gpus:
@@ -54,7 +68,7 @@ class Backfill(Policy):
                 break
             spare, shadow_s = spare + released, max(shadow_s, end_s)
 
-        at = self._head + 1
+        at = first.index + 1
         while cluster.free_gpus and at < self._tail:
             gpus, run_s = self._needs[:, at : self._tail]
             in_time = run_s <= shadow_s - cluster.now_s
@@ -70,5 +84,4 @@ class Backfill(Policy):
         cluster.run(job, job.request.gpus, reason=reason)
         end = cluster.now_s + float(self._needs[1, job.index]), job.index, job.gpus
         insort(self._ends, self._end_of.setdefault(job, end))
-        self._needs[0, job.index] = np.inf
-        del self._waiting[job.index]
+        self._dequeue(job)

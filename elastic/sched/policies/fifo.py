@@ -1,6 +1,6 @@
 """Requested GPUs, strictly in order of arrival."""
 
-from collections import deque
+from heapq import heappop, heappush
 
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
@@ -8,18 +8,27 @@ from elastic.sched.policy import Policy
 
 
 class Fifo(Policy):
-    event_driven = True
+    """An evicted job keeps its place. One that the cluster is now too small for is passed."""
+
+    event_driven = hears_events = True
 
     def __init__(self) -> None:
-        self._queue: deque[Job] = deque()
+        self._queue: list[tuple[int, Job]] = []
 
     def schedule(self, cluster: Cluster) -> None:
-        queue = self._queue
-        queue.extend(cluster.arrived)
-        while queue:
-            gpus = queue[0].request.gpus
-            if gpus <= cluster.free_gpus:
-                cluster.run(queue[0], gpus, reason="first in the queue")
-            elif cluster.admission == "queue":
+        queue, passed = self._queue, []
+        for job in (*cluster.arrived, *cluster.evicted):
+            heappush(queue, (job.index, job))
+        while queue and cluster.free_gpus:
+            job = queue[0][1]
+            if job.ending:
+                pass
+            elif (gpus := job.request.gpus) <= cluster.free_gpus:
+                cluster.run(job, gpus, reason="first in the queue")
+            elif gpus <= cluster.gpus and cluster.admission == "queue":
                 break
-            queue.popleft()
+            else:
+                passed.append(queue[0])
+            heappop(queue)
+        for entry in passed:
+            heappush(queue, entry)

@@ -23,7 +23,7 @@ _HEADROOM_SHARE = 0.04
 
 
 class Greedy(Policy):
-    event_driven = True
+    event_driven = hears_events = True
 
     def __init__(self) -> None:
         self._market: Market[Contender] | None = None
@@ -45,12 +45,18 @@ class Greedy(Policy):
         for job in cluster.departed:
             finished = self._forget(job, market)
             finished.account(job.placed_s)
-            finished.lifetimes.end(finished.bin)
+            if job.ending != "cancelled" or finished.work_s:
+                finished.lifetimes.end(finished.bin)
+        for job in cluster.evicted:
+            contenders[job].account(job.placed_s)
+            contenders[job].speed = 0.0
+            self._appraise(contenders[job], cluster, market)
         for job in cluster.arrived:
             contenders[job] = Contender(job, self._lifetimes[job.request.profile])
             self._appraise(contenders[job], cluster, market)
         for job in cluster.rescaled:
-            contenders[job].retune(cluster)
+            if job.gpus:
+                contenders[job].retune(cluster)
             self._appraise(contenders[job], cluster, market)
         while reviews and reviews[0][0] <= cluster.now_s:
             due_s, _, contender = heappop(reviews)
