@@ -3,25 +3,25 @@
 import io
 import json
 import os
-import random
 import re
 import sys
-import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from xopen import xopen
 
 from elastic.errors import InputError
 
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
 StrPath: TypeAlias = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 512 * 10**6
 STANDARD_INPUT = Path("-")
-ABANDONED_LOCK_S = 30.0
 
 
 def shown(path: Path) -> str:
@@ -90,53 +90,60 @@ def _content(path: Path) -> bytes:
 
 
 @contextmanager
-def atomic_writer(path: Path) -> Iterator[TextIO]:
-    """Write to a neighbouring file, which takes the place of `path` only when it is whole."""
+def _blamed_on(path: Path) -> Iterator[None]:
     try:
-        if path.exists() and not path.is_file():
-            # A pipe or /dev/stdout must be written to, never replaced.
-            with path.open("w", encoding="utf-8", newline="") as stream:
-                yield stream
-            return
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            with draft.open("x", encoding="utf-8", newline="") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        yield
     except OSError as error:
         raise InputError(
             f"{path}: cannot be written ({error.strerror}). Choose another path."
         ) from None
 
 
-@contextmanager
-def briefly_locked(path: Path) -> Iterator[None]:
-    """Around reading, changing and writing a file that other machines may write too.
+class _Output(io.FileIO):
+    """Its own errors name it. Those of whatever runs while it is open are left as they are."""
 
-    The lock is a folder, since making one is atomic even on file systems whose locks are local.
-    """
-    lock, holder, since_s = path.with_name(f".{path.name}.writing"), None, time.monotonic()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        try:
-            lock.mkdir()
-            break
-        except FileExistsError:
-            time.sleep(random.SystemRandom().uniform(0.005, 0.05))
-        # Machines' clocks differ, so a dead holder shows by its lock not changing.
-        with suppress(FileNotFoundError):
-            if (stamp := lock.stat().st_mtime_ns) != holder:
-                holder, since_s = stamp, time.monotonic()
-            elif time.monotonic() - since_s > ABANDONED_LOCK_S:
-                lock.rmdir()
+    def __init__(self, path: Path, mode: str, shown_as: Path) -> None:
+        self._shown_as = shown_as
+        with _blamed_on(shown_as):
+            super().__init__(path, mode)
+
+    def write(self, content: Any, /) -> int:
+        with _blamed_on(self._shown_as):
+            return super().write(content)
+
+    def as_text(self) -> TextIO:
+        return io.TextIOWrapper(io.BufferedWriter(self), encoding="utf-8", newline="")
+
+
+@contextmanager
+def atomic_writer(path: Path) -> Iterator[TextIO]:
+    """Write to a neighbouring file, which takes the place of `path` only when it is whole."""
+    with _blamed_on(path):
+        # A pipe or /dev/stdout must be written to, never replaced.
+        is_special, target = path.exists() and not path.is_file(), path.resolve()
+        if not is_special:
+            target.parent.mkdir(parents=True, exist_ok=True)
+    if is_special:
+        with _Output(path, "w", path).as_text() as stream:
+            yield stream
+        return
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        yield
+        with _Output(draft, "x", path).as_text() as stream:
+            yield stream
+            with _blamed_on(path):
+                stream.flush()
+                os.fsync(stream.fileno())
+        with _blamed_on(path):
+            draft.replace(target)
     finally:
-        with suppress(FileNotFoundError):
-            lock.rmdir()
+        with suppress(OSError):
+            draft.unlink()
+
+
+def lock_for(path: Path, purpose: str, timeout_s: float = -1) -> "BaseFileLock":
+    """The system holds it, so it ends with its process and is never broken by another."""
+    from filelock import FileLock  # here, since it loads asyncio
+
+    # The empty file stays, and the folder's other users must be able to lock it too.
+    return FileLock(path.with_name(f".{path.name}.{purpose}"), timeout=timeout_s, mode=0o666)

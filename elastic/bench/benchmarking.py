@@ -8,13 +8,14 @@ from elastic.bench.agents.llm import LlmSettings, Reply
 from elastic.bench.episode import Episode
 from elastic.bench.interface import Agent, Reward, Terms
 from elastic.bench.leaderboard import Leaderboard, ranked
-from elastic.bench.runs import EpisodeInputs, EpisodeRun, make
+from elastic.bench.runs import EpisodeInputs, EpisodeRun
 from elastic.bench.workloads import CLASSES, SHIFTED, Workload, named, workload_named
 from elastic.errors import InputError
 from elastic.files import StrPath
+from elastic.plugins import with_distinct_names
 from elastic.profiles.profile import doubts_of
-from elastic.sched.policies import policy_class
-from elastic.sweep import Execution, Sweep
+from elastic.sched import PolicyChoice
+from elastic.sweep import Execution
 
 _MOST_SEEDS = 1000
 
@@ -40,9 +41,10 @@ def bench(
     for workload in chosen.values():
         _refuse_the_impossible(workload, terms, reward)
     llm = llm and replace(llm, budget=llm.budget / (seeds * len(chosen)))
-    entrants, tuned = dict(entrant(agent, llm) for agent in agents), read_tuning(tuning)
+    entrants = with_distinct_names(entrant(agent, llm) for agent in dict.fromkeys(agents))
+    tuned = read_tuning(tuning)
     inputs = EpisodeInputs(
-        chosen, entrants, terms, reward, policy_class(policy) if policy else None
+        chosen, entrants, terms, reward, PolicyChoice.of(policy) if policy else None
     )
     # A shifted class is met with what was tuned on its original.
     parameters = {name: tuned.get(name.removesuffix(SHIFTED), {}) for name in chosen}
@@ -54,7 +56,7 @@ def bench(
         for agent in entrants
         for seed in range(seeds)
     ]
-    with Sweep(make, inputs, inputs.digest(), inputs.classes(), execution or Execution()) as sweep:
+    with inputs.sweep(execution) as sweep:
         sweep.run(runs)
 
     rows = {run: _row(run, sweep.results[run]) for run in runs}

@@ -1,6 +1,5 @@
 """One agent on one workload and seed, as a worker runs it."""
 
-import hashlib
 import math
 import sys
 import traceback
@@ -8,6 +7,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from elastic.bench.agents import Entrant
@@ -17,7 +17,8 @@ from elastic.bench.episode import Episode
 from elastic.bench.interface import Agent, AgentError, Reward, Terms, checked
 from elastic.bench.probes import Probes
 from elastic.bench.workloads import Workload
-from elastic.sched import Policy
+from elastic.sched import PolicyChoice
+from elastic.sweep import Execution, Sweep, digest_of
 
 _PROBE_EVERY = 40
 
@@ -37,20 +38,33 @@ class EpisodeInputs:
     entrants: Mapping[str, Entrant]
     terms: Terms
     reward: Reward = "utility"
-    policy: type[Policy] | None = None
+    policy: PolicyChoice | None = None
 
-    def classes(self) -> list[type]:
-        return [*(one.kind for one in self.entrants.values()), *filter(None, [self.policy])]
+    def sweep(self, execution: Execution | None) -> Sweep[EpisodeRun]:
+        """Each run is known by its own workload and agent, so that others can be added."""
+        policies = [self.policy.kind] if self.policy else []
+        setting = self.terms, self.reward, self.policy and self.policy.parameters
 
-    def digest(self) -> str:
-        workloads = [
-            (w.specs, w.profiles, w.log and [part.tolist() for part in w.log], w.log_shuffle_gb)
-            for w in self.workloads.values()
-        ]
-        identities = {name: one.identity for name, one in self.entrants.items() if one.identity}
-        replies = [getattr(one, "replies", None) for one in identities.values()]
-        everything = workloads, identities, replies, self.terms, self.reward, self.policy
-        return hashlib.sha256(ascii(everything).encode()).hexdigest()
+        @cache
+        def digest(workload: str, agent: str) -> str | None:
+            w, entrant = self.workloads[workload], self.entrants[agent]
+            jobs = (
+                w.specs,
+                w.profiles,
+                w.log and [part.tolist() for part in w.log],
+                w.log_shuffle_gb,
+            )
+            acts = entrant.identity, getattr(entrant.identity, "replies", None)
+            return digest_of([entrant.kind, *policies], jobs, acts, setting)
+
+        classes = [*(one.kind for one in self.entrants.values()), *policies]
+        return Sweep(
+            make,
+            self,
+            lambda run: digest(run.workload, run.agent),
+            classes,
+            execution or Execution(),
+        )
 
 
 def make(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
@@ -61,7 +75,7 @@ def make(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
 def _played(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
     jobs, policy = (
         inputs.workloads[run.workload].jobs(run.seed),
-        inputs.policy() if inputs.policy else None,
+        inputs.policy.make() if inputs.policy else None,
     )
     episode = Episode(jobs, inputs.terms, reward=inputs.reward, policy=policy)
     agent, probes, reward, due = None, Probes(), 0.0, _PROBE_EVERY // 2

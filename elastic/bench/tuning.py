@@ -10,7 +10,7 @@ import numpy as np
 from elastic.bench.agents import DEFAULT, Tuning, entrant
 from elastic.bench.interface import Terms
 from elastic.bench.leaderboard import SLA_TARGET, score
-from elastic.bench.runs import EpisodeInputs, EpisodeRun, make
+from elastic.bench.runs import EpisodeInputs, EpisodeRun
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, named
 from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer
@@ -59,7 +59,7 @@ def tune(
     chosen = named(workloads)
     inputs = EpisodeInputs(chosen, dict(entrant(agent, None) for agent in agents), terms or Terms())
     searches = [_Search(w, agent, seeds, sla) for w in chosen.values() for agent in agents]
-    with Sweep(make, inputs, inputs.digest(), [], execution or Execution()) as sweep:
+    with inputs.sweep(execution) as sweep:
         later = 2 * trials // 3 // len(_STEPS)
         for step, count in [(None, trials - later * len(_STEPS)), *((s, later) for s in _STEPS)]:
             for search in searches:

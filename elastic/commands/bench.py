@@ -62,9 +62,9 @@ def bench(
     duration: spec_options.Duration = None,
     hours: Annotated[float | None, Option(help="How long jobs keep arriving.")] = None,
     seeds: Annotated[int, Option(help="How many runs of each agent on each workload.")] = 10,
-    interval: Annotated[float, Option(metavar="SECONDS", help="Between decisions.")] = 15.0,
+    interval: Annotated[float, options.time_option(help="Between decisions.")] = 15.0,
     provisioning_delay: Annotated[
-        float, Option(metavar="SECONDS", help="From ordering a worker to having it.")
+        float, options.time_option(help="From ordering a worker to having it.")
     ] = 60.0,
     max_workers: Annotated[int, Option(help="The largest cluster.")] = 256,
     price: Annotated[float, Option(metavar="MONEY", help="Of a worker-hour.")] = 0.2,
@@ -86,9 +86,9 @@ def bench(
     ] = None,
     llm_model: Annotated[str | None, Option(metavar="NAME", help="The model to ask.")] = None,
     llm_every: Annotated[
-        float, Option(metavar="SECONDS", help="Of simulated time between questions.")
+        float, options.time_option(help="Of simulated time between questions.")
     ] = 300.0,
-    llm_timeout: Annotated[float, Option(metavar="SECONDS", help="For each answer.")] = 30.0,
+    llm_timeout: Annotated[float, options.time_option(help="For each answer.")] = 30.0,
     llm_budget: Annotated[float, Option(metavar="MONEY", help="The most to spend in all.")] = 1.0,
     llm_price: Annotated[str, Option(metavar="IN,OUT", help="Of a million tokens.")] = "1,4",
     llm_record: Annotated[Path | None, Option(metavar="FILE", help="Save the replies.")] = None,

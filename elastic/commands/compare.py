@@ -48,8 +48,8 @@ def compare(
     restart_delay: Annotated[
         str,
         Option(
-            metavar="SECONDS,...",
-            help="What a new placement costs: seconds, or measured (30 for a profile with none).",
+            metavar="TIME,...",
+            help="What a new placement costs: a time, or measured (30 for a profile with none).",
         ),
     ] = "measured,300",
     seeds: Annotated[

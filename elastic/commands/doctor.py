@@ -1,7 +1,7 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from typer import Context, Exit, Option
+from typer import Context, Exit
 
 from elastic.commands import options
 from elastic.defaults import NODE_TIMEOUT_S
@@ -10,7 +10,7 @@ from elastic.defaults import NODE_TIMEOUT_S
 def doctor(
     context: Context,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="An all-reduce that takes so long has hung.")
+        float, options.time_option(help="An all-reduce that takes so long has hung.")
     ] = 60.0,
     node_timeout: options.NodeTimeout = NODE_TIMEOUT_S,
     as_json: options.AsJson = False,

@@ -4,10 +4,11 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from typer import Context, Option
+from typer import CallbackParam, Context, Option
 
 from elastic.errors import InputError
 
@@ -15,6 +16,26 @@ T = TypeVar("T")
 
 PROFILES = Path("profiles")
 _MULTIPLES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
+
+
+def seconds(option: str, text: str) -> float:
+    with suppress(ValueError):
+        return float(text)
+    from elastic.tables.times import spelled_s
+
+    if (time_s := spelled_s(text + "s" * (not text.strip()[-1:].isalpha()))) is None:
+        raise InputError(f"{option} {text} is not a time. Write it as 3600, 90m, 12h or 2d.")
+    return time_s
+
+
+def time_option(help: str, **more: Any) -> Any:
+    """For a `float` of seconds, which the user may also write with a unit."""
+
+    def read(parameter: CallbackParam, text: str | None) -> float | None:
+        return None if text is None else seconds(parameter.opts[0], text)
+
+    return Option(metavar="TIME", parser=str, callback=read, help=help, **more)
+
 
 Profiles = Annotated[Path, Option(metavar="DIR", help="The folder of measurements and profiles.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
@@ -25,15 +46,11 @@ Columns = Annotated[
     str | None, Option(metavar="A,B,C", help="The fields of a file with no header, in order.")
 ]
 GpusPerNode = Annotated[int, Option(help="The last node may have fewer.")]
-Interval = Annotated[
-    float, Option(metavar="SECONDS", help="Between a policy's rounds; 0 is at every event.")
-]
+Interval = Annotated[float, time_option(help="Between a policy's rounds; 0 is at every event.")]
 Admission = Annotated[
     Literal["queue", "drop"], Option(help="What becomes of a job that cannot start at once.")
 ]
-NodeTimeout = Annotated[
-    float, Option(metavar="SECONDS", help="A node that is silent for so long is lost.")
-]
+NodeTimeout = Annotated[float, time_option(help="A node that is silent for so long is lost.")]
 Workers = Annotated[int | None, Option(show_default="all cores", help="Processes to run at once.")]
 Dask = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers instead.")
@@ -83,14 +100,6 @@ def amount(option: str, text: str) -> float:
         return float(text[:-1] + exponent if exponent else text)
     except ValueError:
         raise InputError(f"{option} {text} is not a count. Write 25600000 or 25.6M.") from None
-
-
-def seconds(option: str, text: str) -> float:
-    from elastic.tables.times import spelled_s
-
-    if (time_s := spelled_s(text + "s" * (not text.strip()[-1:].isalpha()))) is None:
-        raise InputError(f"{option} {text} is not a time. Write it as 3600, 90m, 12h or 2d.")
-    return time_s
 
 
 def pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> dict[str, str]:

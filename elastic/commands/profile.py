@@ -53,7 +53,7 @@ def profile(
     ] = "auto",
     budget: Annotated[
         float | None,
-        Option(metavar="SECONDS", show_default="600, or 180 on CPU", help="About how long to run."),
+        options.time_option(show_default="600, or 180 on CPU", help="About how long to run."),
     ] = None,
     find_largest_batch: Annotated[
         bool | None,
@@ -65,8 +65,7 @@ def profile(
     ] = None,
     timeout: Annotated[
         float | None,
-        Option(
-            metavar="SECONDS",
+        options.time_option(
             show_default="120, or 900 with --compile",
             help="So long with no progress is a hang.",
         ),

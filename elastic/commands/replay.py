@@ -18,7 +18,7 @@ def replay(
         Option(
             metavar="NAME",
             help="greedy, greedy-srpt, fifo, backfill, tiresias, optimus, dp, dp-fixed-batch, "
-            "or your own as module:Class.",
+            "or your own as module:Class. Parameters follow it, as in greedy:headroom=0.",
         ),
     ] = "greedy",
     gpus: Annotated[
@@ -28,8 +28,7 @@ def replay(
     interval: options.Interval = 0.0,
     restart_delay: Annotated[
         float | None,
-        Option(
-            metavar="SECONDS",
+        options.time_option(
             show_default="as each profile measured, or 30",
             help="A new placement makes no progress for so long.",
         ),

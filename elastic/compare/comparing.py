@@ -15,11 +15,11 @@ from elastic.compare.study import Cell, Study
 from elastic.defaults import ASSUMED_PRICE, GPUS_PER_NODE, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive, suggest
 from elastic.files import StrPath
+from elastic.plugins import with_distinct_names
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
-from elastic.sched import Policy
-from elastic.sched.policies import policy_class
+from elastic.sched import Policy, PolicyChoice
 from elastic.sched.state import Admission
 from elastic.sim import Timeline
 from elastic.sim.demand import size_for_demand
@@ -40,9 +40,9 @@ _MOST_RUNS = 100_000
 
 def compare(
     trace: Trace,
-    policies: Sequence[str | type[Policy]] = ("greedy",),
+    policies: Sequence[str | type[Policy] | PolicyChoice] = ("greedy",),
     *,
-    baseline: str | type[Policy] = "backfill",
+    baseline: str | type[Policy] | PolicyChoice = "backfill",
     gpus: int | Sequence[int] | None = None,
     gpus_per_node: int = GPUS_PER_NODE,
     seeds: int | None = None,
@@ -71,8 +71,10 @@ def compare(
         check_setting(size, gpus_per_node, delay_s, interval_s, admission, share, seed=0)
     _check(seeds, target, target_s, price_per_gpu_hour)
     policies = [policies] if isinstance(policies, str) else policies
-    classes = dict(map(_named_class, [baseline, *policies]))
-    names = list(classes)
+    chosen = with_distinct_names(
+        (one.name, one) for one in map(PolicyChoice.of, [baseline, *policies])
+    )
+    names = list(chosen)
     if len(names) < 2:
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
 
@@ -108,10 +110,11 @@ def compare(
 
     # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
-    inputs = ReplayInputs(same_jobs, store, classes, gpus_per_node, interval_s, admission)
+    inputs = ReplayInputs(same_jobs, store, chosen, gpus_per_node, interval_s, admission)
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
+    digests, classes = inputs.digests(), [one.kind for one in chosen.values()]
     with Sweep(
-        make, inputs, inputs.digest(), [*classes.values()], execution or Execution()
+        make, inputs, lambda run: digests[run.policy], classes, execution or Execution()
     ) as sweep:
         study = Study(
             sweep,
@@ -139,7 +142,7 @@ def compare(
         policies=names,
         gpus=today,
         is_size_assumed=not gpus,
-        told_lengths=[name for name, kind in classes.items() if kind.knows_lengths],
+        told_lengths=[name for name, one in chosen.items() if one.kind.knows_lengths],
         sizes=sizes,
         gpus_per_node=gpus_per_node,
         seeds=seeds,
@@ -171,10 +174,6 @@ def _check(seeds: int | None, target: str, target_s: float | None, price: float 
     if target_s is not None and not 0 <= target_s < math.inf:
         raise InputError(f"--target needs a time of 0 or more, not {target_s:g}.")
     require_positive("--price", price)
-
-
-def _named_class(policy: str | type[Policy]) -> tuple[str, type[Policy]]:
-    return (policy, policy_class(policy)) if isinstance(policy, str) else (policy.__name__, policy)
 
 
 def _warnings(trace: Trace, replayed: Bools, own_profiles: list[str]) -> list[str]:

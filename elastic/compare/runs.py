@@ -8,10 +8,11 @@ import numpy as np
 
 from elastic.compare.scenarios import Scenario
 from elastic.profiles.store import RememberingStore
-from elastic.sched import Policy, PolicyError
+from elastic.sched import PolicyChoice, PolicyError
 from elastic.sched.state import Admission
 from elastic.sim import replay
 from elastic.sim.metrics import completion_quantiles_s
+from elastic.sweep import digest_of
 from elastic.traces import Trace
 
 
@@ -28,15 +29,22 @@ class ReplayRun(NamedTuple):
 class ReplayInputs:
     trace: Trace
     store: RememberingStore
-    policies: dict[str, type[Policy]]
+    policies: dict[str, PolicyChoice]
     gpus_per_node: int
     interval_s: float
     admission: Admission
 
-    def digest(self) -> str:
-        settings = self.gpus_per_node, self.interval_s, self.admission, self.store.own_names()
-        profiles = [profile.model_dump_json() for _, profile in sorted(self.store.loaded.items())]
-        digest = hashlib.sha256(ascii((settings, profiles, self.trace.assumptions)).encode())
+    def digests(self) -> dict[str, str | None]:
+        """By policy, so that adding one leaves the others' runs as they are."""
+        shared = self._digest()
+        return {
+            name: digest_of([policy.kind], policy.parameters, shared)
+            for name, policy in self.policies.items()
+        }
+
+    def _digest(self) -> str:
+        settings = self.gpus_per_node, self.interval_s, self.admission, self.store.digest()
+        digest = hashlib.sha256(ascii((settings, self.trace.assumptions)).encode())
         for column in (*vars(self.trace).values(), self.trace.has_work()):
             if isinstance(column, np.ndarray | list):
                 digest.update(
@@ -49,7 +57,7 @@ def make(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
     try:
         outcome = replay(
             inputs.trace,
-            inputs.policies[run.policy](),
+            inputs.policies[run.policy].make(),
             gpus=run.gpus,
             gpus_per_node=inputs.gpus_per_node,
             interval_s=inputs.interval_s,

@@ -1,12 +1,12 @@
 """The measurement file of a run in progress: saved at every change, and never mixed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from elastic.errors import InputError
-from elastic.files import briefly_locked
+from elastic.files import lock_for
 from elastic.profiles.measurements import AllReduce, Failure, Measurements, Point, Setup
 
 
@@ -32,7 +32,7 @@ class MeasurementFile:
         self.measurements = self.measurements.model_copy(update=fields)
         if self._replacing and not self.measurements.points:
             return
-        with briefly_locked(self.path):
+        with lock_for(self.path, "write-lock"):
             if self.path.exists() and not self._replacing:
                 # A training run may have recorded a point since this run began.
                 known = self.measurements.points
@@ -66,26 +66,15 @@ class MeasurementFile:
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
     """Keep a second run from writing the same file. The lock ends with the process."""
-    import fcntl  # absent on Windows, where the other commands still work
-
-    lock_path = path.with_name(f".{path.name}.lock")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lock = lock_path.open("w")
+        held = lock_for(path, "run-lock", timeout_s=0).acquire()
+    except TimeoutError:
+        raise InputError(
+            f"Another `elastic profile` is writing {path}. Wait for it, or give another --name."
+        ) from None
     except OSError as error:
         raise InputError(
             f"{path.parent}: cannot be written ({error.strerror}). Choose other --profiles."
         ) from None
-    with lock:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another `elastic profile` is writing {path}. "
-                    "Wait for it, or give another --name."
-                ) from None
-        try:
-            yield
-        finally:
-            lock_path.unlink(missing_ok=True)
+    with held:
+        yield

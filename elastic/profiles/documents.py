@@ -1,6 +1,7 @@
 """What the JSON formats share: a kind, a version, and errors that name the field."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,13 @@ _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Without what was cached from the original's fields."""
+        copy = super().model_copy(update=update, deep=deep)
+        for name in vars(copy).keys() - type(copy).model_fields.keys():
+            del vars(copy)[name]
+        return copy
 
 
 class Document(Record):

@@ -1,7 +1,10 @@
 """Where measurements and profiles are kept, and how a name finds one."""
 
+import hashlib
+import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from elastic.errors import InputError, suggest
@@ -93,6 +96,15 @@ class RememberingStore(ProfileStore):
 
     def own_names(self) -> list[str]:
         return self._own_names
+
+    def digest(self) -> str:
+        """Of every profile that it could load, whichever it has."""
+        paths = [self.directory / f"{name}.json" for name in self._own_names]
+        digest = hashlib.sha256()
+        for path in [*paths, *sorted(_BUNDLED.iterdir())]:
+            with suppress(OSError):  # one that cannot be read is not used
+                digest.update(os.fsencode(path.name) + path.read_bytes())
+        return digest.hexdigest()
 
     def load(self, name: str) -> Profile:
         if name not in self.loaded:

@@ -1,5 +1,6 @@
 """The outcome of a replay."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from elastic.report import terminal
@@ -23,7 +24,8 @@ _RULES = {
 
 def glossary(policies: Iterable[str]) -> str:
     """For a reader who has only the page."""
-    return " ".join(f"The policy {name} {_RULES[name]}." for name in policies if name in _RULES)
+    kinds = dict.fromkeys(re.sub(r":\w+=.*", "", name) for name in policies)
+    return " ".join(f"The policy {name} {_RULES[name]}." for name in kinds if name in _RULES)
 
 
 def warn_about_log(warnings: Iterable[str], skipped: Mapping[str, int], jobs: int) -> None:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from elastic.sched.beliefs import Option, Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.limits import Request
+from elastic.sched.limits import Limits, Request
+from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
 from elastic.sched.state import Decision, PolicyError
 
@@ -32,10 +33,12 @@ __all__ = [
     "Inspection",
     "Job",
     "JobResults",
+    "Limits",
     "Metrics",
     "Option",
     "Outcome",
     "Policy",
+    "PolicyChoice",
     "PolicyError",
     "Request",
     "Scaling",

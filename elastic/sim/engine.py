@@ -113,7 +113,8 @@ class Engine:
                 break
             if finish_s == arrival_s == never == pause_s:
                 idle_rounds += 1
-                if now_s == never or idle_rounds > _MOST_IDLE_ROUNDS:
+                is_ticking = self._interval_s and not self._policy.event_driven
+                if (now_s == never and not is_ticking) or idle_rounds > _MOST_IDLE_ROUNDS:
                     raise PolicyError(
                         f"The policy left {len(state.jobs)} jobs waiting on an idle cluster, with "
                         "no arrival to come. It must run them."

@@ -14,7 +14,7 @@ from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
-from elastic.sched.policies import load_policy
+from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission, Decision
@@ -26,6 +26,7 @@ from elastic.sim.timeline import Timeline, timeline_of
 from elastic.sim.workload import USUAL_RESTART_S, Arrivals, prepare
 from elastic.tables import Floats
 from elastic.traces.assignment import assign_profiles
+from elastic.traces.draws import draws_for
 from elastic.traces.trace import Trace
 
 _LEAST_INTERVAL_S = 1e-3
@@ -64,7 +65,7 @@ class Outcome:
 
 def replay(
     trace: Trace,
-    policy: str | Policy = "greedy",
+    policy: str | Policy | PolicyChoice = "greedy",
     *,
     gpus: int | None = None,
     gpus_per_node: int = GPUS_PER_NODE,
@@ -86,7 +87,10 @@ def replay(
     `on_progress` is told now and then how many jobs have arrived, and how many there are.
     """
     check_setting(gpus, gpus_per_node, restart_delay_s, interval_s, admission, elastic_share, seed)
-    scheduler = load_policy(policy) if isinstance(policy, str) else policy
+    if isinstance(policy, Policy):
+        name, scheduler = type(policy).__name__, policy
+    else:
+        name, scheduler = (choice := PolicyChoice.of(policy)).name, choice.make()
     store = profiles if isinstance(profiles, ProfileStore) else ProfileStore(profiles)
     assignment = assign_profiles(trace, store, seed, mix)
     assumptions = [*trace.assumptions, *assignment.assumptions]
@@ -96,7 +100,7 @@ def replay(
     is_rigid = None
     if elastic_share < 1:
         # With one seed, the elastic jobs of a smaller share are among those of a larger.
-        is_rigid = trace.dealt(np.random.default_rng([seed, 1]).random) >= elastic_share
+        is_rigid = draws_for(trace, seed, "elastic") >= elastic_share
         assumptions.append(
             f"Only {elastic_share:.0%} of jobs, drawn by the seed, may be resized. The others run "
             "as they asked, though a policy may pause them."
@@ -137,7 +141,7 @@ def replay(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
     )
     return Outcome(
-        policy=policy if isinstance(policy, str) else type(policy).__name__,
+        policy=name,
         gpus=gpus,
         gpus_per_node=gpus_per_node,
         **setting,
@@ -152,7 +156,7 @@ def replay(
         elastic_share=elastic_share,
         mix=mix,
         restart_delay_s_by_profile=measured_s,
-        timeline=timeline_of(jobs, arrivals.rows, engine.holdings) if engine.holdings else None,
+        timeline=timeline_of(jobs, arrivals.rows, engine.holdings or ()) if timeline else None,
     )
 
 

@@ -37,7 +37,7 @@ def timeline_of(jobs: JobResults, rows: Ints, holdings: Sequence[float]) -> Time
     row_of = rows[index.astype(int)]
     done = rows[jobs.status[rows] == "completed"]
     submit_s, finish_s = jobs.submit_time[done], jobs.finish_time[done]
-    zero_s = jobs.submit_time[rows[0]]
+    zero_s = jobs.submit_time[rows[0]] if len(rows) else 0.0
     edges_s = np.unique(np.concatenate([[zero_s], submit_s, starts_s, ends_s]).round(3))
     if not 1 < len(edges_s) <= _MOST_PERIODS:
         edges_s = np.linspace(zero_s, max(edges_s[-1], zero_s + 1), _MOST_PERIODS + 1)

@@ -1,7 +1,10 @@
 """Where a sweep's runs happen. Each backend yields (task, result) as runs finish."""
 
 import logging
+import os
 import signal
+import threading
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import contextmanager
@@ -16,6 +19,7 @@ from elastic.sweep.parcel import call
 
 Backend: TypeAlias = Callable[[Sequence[Any]], Generator[tuple[Any, Any], None, None]]
 
+_PARENT_POLL_S = 0.5
 _CONNECT_TIMEOUT_S = 10
 _FIRST_WORKER_TIMEOUT_S = 60
 
@@ -27,7 +31,8 @@ def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
             n_jobs=workers,
             batch_size=1,
             return_as="generator_unordered",
-            initializer=_leave_interrupts_to_the_parent,
+            initializer=_follow_the_parent,
+            initargs=(os.getpid(),),
         )
         try:
             yield from parallel(joblib.delayed(call)(parcel, task) for task in tasks)
@@ -40,8 +45,16 @@ def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
     yield run
 
 
-def _leave_interrupts_to_the_parent() -> None:
+def _follow_the_parent(parent_pid: int) -> None:
+    """A worker leaves interrupts to its parent, and ends with it, however that ends."""
+
+    def watch() -> None:
+        while os.getppid() == parent_pid:
+            time.sleep(_PARENT_POLL_S)
+        os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager
@@ -53,18 +66,24 @@ def on_dask(parcel: bytes, address: str) -> Iterator[Backend]:
 
     def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
         futures = [client.submit(call, held, task, pure=False) for task in tasks]
+        fault = None
         try:
             for future in distributed.as_completed(futures, loop=client.loop):
+                if future.status == "error":
+                    fault = future.exception().with_traceback(future.traceback())
+                    break
                 yield future.result()
-        except distributed.KilledWorker:
-            raise ElasticError(
-                "One run killed several Dask workers in turn. Give them more memory."
-            ) from None
         except (CancelledError, OSError) as error:
             raise ElasticError(
                 f"The Dask scheduler at {address} was lost ({type(error).__name__}). "
                 "Start it, and run the command again."
             ) from None
+        if isinstance(fault, distributed.KilledWorker):
+            raise ElasticError(
+                "One run killed several Dask workers in turn. Give them more memory."
+            )
+        if fault:  # the run's own, which is no fault of Dask's
+            raise fault
 
     with _connect(distributed, address) as client:
         # A task's result can be made again when its worker is lost. Scattered data cannot.

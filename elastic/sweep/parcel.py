@@ -6,7 +6,7 @@ import inspect
 import pickle
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -54,12 +54,20 @@ def own_code_digest() -> str:
     return _digest(sorted(Path(elastic.__file__).parent.rglob("*.py")))
 
 
-def code_digest(classes: Iterable[type]) -> str | None:
-    """Of our code and the files that define these classes; None if one has no file."""
+def digest_of(classes: Sequence[type], *inputs: object) -> str | None:
+    """Of our code, the files of these classes and their bases, and the inputs' `repr`.
+
+    None if a file does not tell what a class is: it has none, or was made inside a function.
+    """
+    names = [kind.__qualname__ for kind in classes]
+    bases = (base for kind in classes for base in kind.__mro__[:-1])
     try:
-        return own_code_digest() + _digest(Path(inspect.getfile(kind)) for kind in classes)
+        code = _digest(Path(inspect.getfile(base)) for base in bases)
     except (OSError, TypeError):
         return None
+    if any("<locals>" in name for name in names):
+        return None
+    return hashlib.sha256(ascii((own_code_digest(), code, names, inputs)).encode()).hexdigest()
 
 
 def _digest(paths: Iterable[Path]) -> str:

@@ -12,7 +12,7 @@ from elastic.errors import InputError
 from elastic.files import StrPath
 from elastic.sweep.backends import Backend, on_cores, on_dask
 from elastic.sweep.journal import Journal
-from elastic.sweep.parcel import code_digest, pack
+from elastic.sweep.parcel import pack
 
 Task = TypeVar("Task", bound=Hashable)
 
@@ -43,15 +43,15 @@ class Execution:
 class Sweep(Generic[Task]):
     """Calls `function(shared, task)`, whose result must depend on nothing else and be JSON.
 
-    `inputs_digest` stands for `shared`, and a task's `repr` for the task. `classes` are those in
-    `shared` that a user may have written.
+    `classes` are those in `shared` that a user may have written. `digest_of` a task stands for all
+    of `shared` that it uses, and its `repr` for the task. A task with no digest is not kept.
     """
 
     def __init__(
         self,
         function: Callable[[Any, Task], Any],
         shared: object,
-        inputs_digest: str,
+        digest_of: Callable[[Task], str | None],
         classes: Sequence[type],
         execution: Execution,
     ) -> None:
@@ -59,8 +59,8 @@ class Sweep(Generic[Task]):
         self._parcel = pack(function, shared, classes)
         self._execution = execution
         self._journal = None
-        if execution.journal is not None and (code := code_digest(classes)):
-            self._journal = Journal(Path(execution.journal), code + inputs_digest)
+        if execution.journal is not None:
+            self._journal = Journal(Path(execution.journal), digest_of)
         self._backend: Backend | None = None
         self._open = ExitStack()
 

@@ -14,9 +14,11 @@ from elastic.phrases import counted, first_few
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import ProfileStore
 from elastic.tables import Ints
+from elastic.traces.draws import draws_for
 from elastic.traces.trace import Trace
 
 _NAMES_SHOWN = 12
+_FINE = 2**20  # a draw's later digits, which did not choose its first profile
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,7 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
         model: _lookalikes(model, own) or _lookalikes(model, bundled) for model in unknown
     }
     stand_ins = {model: _pick(model, lookalikes[model] or pool, seed) for model in unknown}
-    random = np.random.default_rng(seed)
-    draws = trace.dealt(lambda count: random.integers(len(pool), size=count)).tolist()
+    draws = draws_for(trace, seed, "profile").tolist()
 
     places: dict[str, int] = {}
     of_job, drawn = [], 0
@@ -64,7 +65,7 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
         elif model:
             chosen = matched.get(model) or stand_ins[model]
         else:
-            chosen, drawn = pool[draw], drawn + 1
+            chosen, drawn = pool[int(draw * len(pool))], drawn + 1
         if gpus < load(chosen).min_gpus:
             if name:
                 raise InputError(
@@ -73,7 +74,7 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
                     "Correct its gpus or its profile."
                 )
             fitting = [one for one in pool if load(one).min_gpus <= gpus] or bundled
-            chosen, misfits = fitting[row % len(fitting)], misfits + 1
+            chosen, misfits = fitting[int(draw * _FINE % 1 * len(fitting))], misfits + 1
         of_job.append(places.setdefault(chosen, len(places)))
 
     assumptions, warnings = [], []

@@ -59,7 +59,7 @@ class Trace:
         return known
 
     def dealt(self, draw: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
-        """A draw for each row. Left-out rows use none, so a rewritten trace gets the same ones."""
+        """A draw for each row whose work is known, by position. `draws_for` goes by the job."""
         known = self.has_work()
         drawn = draw(int(known.sum()))
         by_row = np.zeros(len(self), drawn.dtype)

@@ -12,7 +12,7 @@ from elastic.bench.axes import axes_of, oscillation, responsiveness
 from elastic.bench.episode import EpisodeRecord
 from elastic.bench.stages import StagedJob, Tasks
 from elastic.bench.workloads import CLASSES
-from elastic.sched.policies import BUILT_IN, load_policy
+from elastic.sched.policies import BUILT_IN, policy_class
 
 TERMS = Terms(interval_s=10, provisioning_s=25, max_workers=16, price_per_worker_hour=3.6)
 
@@ -130,7 +130,7 @@ def test_the_workers_that_a_deadline_takes():
 def test_no_policy_holds_workers_that_are_not_paid_for(sizes, policy, seed):
     jobs = workload_named("mixed", {"hours": 0.4}).jobs(seed)[:12]
     episode = Episode(
-        jobs, Terms(interval_s=60, max_workers=40), policy=policy and load_policy(policy)
+        jobs, Terms(interval_s=60, max_workers=40), policy=policy and policy_class(policy)()
     )
     for size in sizes * (40 // len(sizes)):
         episode.step(Action.towards(size, episode.observation, ""))

@@ -291,12 +291,26 @@ def test_jobs_that_write_at_once_lose_no_point():
     with multiprocessing.get_context("fork").Pool(6) as pool:
         pool.map(add, range(1, 61), chunksize=1)
     assert sorted(p.local_batch for p in Measurements.load(SAVED).points) == list(range(1, 61))
-    assert [path.name for path in Path("profiles").iterdir()] == ["m.measurements.json"]
+    assert [path.name for path in Path("profiles").glob("[!.]*")] == ["m.measurements.json"]
 
 
-def test_a_dead_jobs_lock_is_broken(monkeypatch):
-    monkeypatch.setattr(files, "ABANDONED_LOCK_S", 0.1)
-    Path("profiles/.m.measurements.json.writing").mkdir(parents=True)
+def hold_the_lock(is_held, seconds):
+    with files.lock_for(Path(SAVED), "write-lock"):
+        is_held.set()
+        time.sleep(seconds)
+
+
+def test_a_lock_is_held_for_as_long_as_its_job_lives_and_no_longer():
+    context = multiprocessing.get_context("fork")
+    holder = context.Process(target=hold_the_lock, args=[is_held := context.Event(), 600])
+    holder.start()
+    try:
+        assert is_held.wait(60)
+        with pytest.raises(TimeoutError):
+            files.lock_for(Path(SAVED), "write-lock", timeout_s=0.2).acquire()
+    finally:
+        holder.kill()
+        holder.join()
     assert add(1) == Path(SAVED)
 
 

@@ -113,4 +113,5 @@ def test_two_runs_cannot_write_one_file():
     path = Path("m.measurements.json")
     with exclusive(path), pytest.raises(InputError, match="Another"), exclusive(path):
         pass
-    assert not list(Path().iterdir())
+    with exclusive(path):
+        assert not path.exists()

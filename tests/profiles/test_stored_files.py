@@ -44,3 +44,13 @@ def test_a_file_is_saved_again_under_the_oldest_version_that_holds_it(path):
 def test_stored_measurements_still_fit():
     profile = fit(Measurements.load(STORED / "v1.measurements.json"))
     assert (profile.device, profile.local_range) == ("cpu", (4, 16))
+
+
+def test_a_copy_with_other_points_does_not_use_the_originals_cache():
+    profile = Profile.load(STORED / "v1.json")
+    first = profile.points[0]
+    where = first.gpus, first.nodes, first.local_batch
+    assert profile.step_time(*where) == first.step_time
+    copy = profile.model_copy(update={"points": profile.points[1:]})
+    assert copy.step_time(*where) == pytest.approx(first.step_time, rel=0.2)
+    assert copy.predict(*where).basis != "measured"

@@ -13,7 +13,7 @@ import numpy as np
 
 from elastic.bench import Action, Episode, Terms, workload_named
 from elastic.sched import replay
-from elastic.sched.policies import BUILT_IN, load_policy
+from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.traces import trace_from_columns
 
 PINNED = Path(__file__).with_name("pinned.json")
@@ -76,7 +76,7 @@ def replayed(case, policy, profiles):
 def resized(policy):
     """The cluster grows and shrinks under the policy, and its jobs have stages."""
     staged = workload_named("mixed", {"hours": 0.3}).jobs(0)
-    episode = Episode(staged, Terms(max_workers=64), policy=load_policy(policy))
+    episode = Episode(staged, Terms(max_workers=64), policy=policy_class(policy)())
     sizes, held = np.random.default_rng(5), []
     while not episode.is_over:
         episode.step(Action.towards(int(sizes.choice([8, 64, 64])), episode.observation, ""))

@@ -172,7 +172,7 @@ def test_greedy_follows_the_noise_table_without_a_restart(run):
 
 
 def test_a_life_table_learns_where_jobs_end():
-    table = Lifetimes()
+    table = Lifetimes(0.45)
     untaught_s = table.left_s(bin_of(900))
     for _ in range(20):
         table.advance(0, bin_of(10_000))

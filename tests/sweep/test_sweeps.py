@@ -47,7 +47,6 @@ COMPARE = [
 def expected(elastic, write, monkeypatch):
     """The result from one process, and how many runs of the gated policy it takes."""
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.delitem(sys.modules, "gated", raising=False)
     write("gated.py", POLICY.format(folder=str(Path.cwd())))
     with Path("log.csv").open("w") as stream:
         write_trace(generate(gpus=12, hours=0.3), stream)
@@ -85,6 +84,11 @@ def wait_for(condition):
     return found
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+
+
 def held_pids(count):
     wait_for(lambda: len(list(Path("held").iterdir())) >= count)
     return [int(mark.name) for mark in Path("held").iterdir()]
@@ -97,9 +101,10 @@ def test_an_interrupted_sweep_on_two_cores_resumes(elastic, expected, stop):
     with process("elastic", *COMPARE, "--workers", "2") as sweep:
         workers = [psutil.Process(pid) for pid in held_pids(2)]
         wait_for(lambda: len(kept_runs()) >= 3)
-        os.killpg(sweep.pid, stop)
+        # A terminal interrupts the whole group, and a kill may reach the parent alone.
+        (os.killpg if stop == signal.SIGINT else os.kill)(sweep.pid, stop)
         errors = sweep.communicate(timeout=30)[1]
-        assert not psutil.wait_procs(workers, timeout=0)[1] or stop == signal.SIGKILL
+        wait_for(lambda: not any(map(is_alive, workers)))
     if stop == signal.SIGINT:
         assert (sweep.returncode, errors.count("\n")) == (130, 1), errors
         assert "are kept" in errors
@@ -159,6 +164,15 @@ def test_dask_gives_the_same_results_though_a_worker_is_lost(expected, tmp_path_
             output, errors = sweep.communicate(timeout=90)
         assert json.loads(output) == expected[0], errors
         assert forget_runs() > expected[1]
+
+        Path("faulty.py").write_text(POLICY.format(folder="/no/such/folder"))
+        with process(
+            "elastic", *COMPARE, "--policies", "faulty.py:Gated", "--dask", address
+        ) as sweep:
+            errors = sweep.communicate(timeout=90)[1]
+        assert errors.splitlines()[-1].startswith("FileNotFoundError"), errors
+        for run in kept_runs():
+            run.unlink()
 
         Path("gate").touch()
         with process("elastic", *COMPARE, "--dask", address) as sweep:

@@ -4,7 +4,7 @@ import itertools
 from pathlib import Path
 
 from elastic.errors import InputError
-from elastic.files import atomic_writer, briefly_locked
+from elastic.files import atomic_writer, lock_for
 from elastic.profiler import machine
 from elastic.profiler.recording.noise import NoiseRows
 from elastic.profiles.measurements import Measurements, Point
@@ -18,7 +18,7 @@ def add_point(store: ProfileStore, model: Measurements, point: Point) -> Path:
     """To the model's file; or, if that is not one that it belongs in, to NAME-2, and so on."""
     for number in itertools.count(1):
         name = model.name + f"-{number}" * (number > 1)
-        with briefly_locked(path := store.measurements_path(name)):
+        with lock_for(path := store.measurements_path(name), "write-lock"):
             try:
                 stored = Measurements.load(path) if path.exists() else model
             except InputError:
@@ -45,7 +45,7 @@ def _belongs(point: Point, model: Measurements, stored: Measurements) -> bool:
 def put_noise(path: Path, new: NoiseRows) -> None:
     """In place of any rows for the same batch and the same part of the work."""
     rows = [(end, float(new.batch), scale) for end, scale in new.scales.items()]
-    with briefly_locked(path):
+    with lock_for(path, "write-lock"):
         if path.exists():
             table = read_table(path, dict.fromkeys(_NOISE_COLUMNS, ()))
             table.require(*_NOISE_COLUMNS)

@@ -6,7 +6,6 @@ import numpy as np
 
 from elastic.tables import Floats
 
-PRIORITY_EXPONENT = 0.45
 _FIRST_EDGE_S = 60.0
 _BIN_RATIO = 1.25
 _BINS = 80
@@ -14,7 +13,6 @@ _EDGES_S = np.r_[0, _FIRST_EDGE_S * _BIN_RATIO ** np.arange(_BINS)]
 _MIDDLES_S = (_EDGES_S[:-1] + _EDGES_S[1:]) / 2
 # From the middle of one bin (row) to an end in another; in its own bin, half a width is left.
 _LEFT_S = np.maximum(_MIDDLES_S - _MIDDLES_S[:, None], np.diff(_EDGES_S)[:, None] / 2)
-_PRIORITIES = _LEFT_S**-PRIORITY_EXPONENT
 # Until jobs teach otherwise, this share of them ends in each bin: a heavy-tailed Pareto.
 _PRIOR_HAZARD = 0.08
 _PRIOR_JOBS = 0.25
@@ -29,7 +27,8 @@ def bin_of(work_s: float) -> int:
 class Lifetimes:
     """A life table over bins of work, in one-GPU seconds. Unfinished jobs count as survivors."""
 
-    def __init__(self) -> None:
+    def __init__(self, priority_exponent: float) -> None:
+        self._exponent, self._priorities = priority_exponent, _LEFT_S**-priority_exponent
         self._survived_to = [0] * _BINS
         self._ended_in = [0] * _BINS
         self._news = self._seen = 0
@@ -59,6 +58,6 @@ class Lifetimes:
         alive: Floats = np.r_[1, np.cumprod(1 - hazard[:-1])]
         ends_in = np.triu(alive * hazard / alive[:, None])
         left_s: list[float] = (
-            (ends_in * _PRIORITIES).sum(axis=1) ** (-1 / PRIORITY_EXPONENT)
+            (ends_in * self._priorities).sum(axis=1) ** (-1 / self._exponent)
         ).tolist()
         return left_s

@@ -3,34 +3,56 @@
 import math
 from bisect import bisect_right
 from collections import defaultdict
+from functools import partial
 from heapq import heappop, heappush
 
+from elastic.errors import InputError
 from elastic.sched.beliefs import Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.greedy.contender import Contender
 from elastic.sched.policies.greedy.curves import SpeedCurve, curve_of
-from elastic.sched.policies.greedy.lifetimes import PRIORITY_EXPONENT, Lifetimes
+from elastic.sched.policies.greedy.lifetimes import Lifetimes
 from elastic.sched.policies.greedy.market import Market
 from elastic.sched.policy import Policy
 
 _LEAST_LEFT_S = 60.0
 _SHORTEST_RUN_S = 60.0  # no job bids for a speed at which it would be over in less
-_HORIZON_S = 300.0  # the longest that a new placement is counted on to repay its restart
-_WORTH_A_MOVE = 1.1
 _START_BONUS = 5.0  # as a speed-up: running at all is worth much more than one more GPU
-_HEADROOM_SHARE = 0.04
 
 
 class Greedy(Policy):
+    """A job's weight is its work left to the power of minus `priority_exponent`.
+
+    A new placement must repay its restart within `horizon_s`, and gain `least_gain` beyond that.
+    Running jobs leave the share `headroom` of the cluster to newcomers.
+    """
+
     event_driven = hears_events = True
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        priority_exponent: float = 0.45,
+        horizon_s: float = 300.0,
+        least_gain: float = 0.1,
+        headroom: float = 0.04,
+    ) -> None:
+        for name, value, least, most in (
+            ("priority_exponent", priority_exponent, 0.01, 4),
+            ("horizon_s", horizon_s, 1, 1e9),
+            ("least_gain", least_gain, 0, 100),
+            ("headroom", headroom, 0, 0.5),
+        ):
+            if not least <= value <= most:
+                raise InputError(f"greedy's {name} must be from {least} to {most:g}, not {value}.")
+        self._exponent, self._horizon_s = priority_exponent, horizon_s
+        self._worth_a_move, self._headroom = 1 + least_gain, headroom
         self._market: Market[Contender] | None = None
         self._contenders: dict[Job, Contender] = {}
         self._reviews: list[tuple[float, int, Contender]] = []
         self._curves: dict[Scaling, SpeedCurve] = {}
-        self._lifetimes: dict[str, Lifetimes] = defaultdict(Lifetimes)
+        self._lifetimes: dict[str, Lifetimes] = defaultdict(partial(Lifetimes, priority_exponent))
 
     def work_left_s(self, contender: Contender, cluster: Cluster) -> float:
         """In one-GPU seconds: a guess from how far jobs of this profile have got before."""
@@ -38,7 +60,7 @@ class Greedy(Policy):
 
     def schedule(self, cluster: Cluster) -> None:
         if self._market is None:
-            nodes = int(_HEADROOM_SHARE * cluster.most_gpus / cluster.gpus_per_node)
+            nodes = int(self._headroom * cluster.most_gpus / cluster.gpus_per_node)
             self._market = Market(headroom=nodes * cluster.gpus_per_node)
         market, contenders, reviews = self._market, self._contenders, self._reviews
 
@@ -95,18 +117,18 @@ class Greedy(Policy):
         contender.account(now_s)
         left_s = _LEAST_LEFT_S + self.work_left_s(contender, cluster)
         contender.useful = bisect_right(curve.speeds, left_s / _SHORTEST_RUN_S) or 1
-        weight = left_s**-PRIORITY_EXPONENT
+        weight = left_s**-self._exponent
 
         if gpus:
             contender.since_s = max(now_s, job.placed_s + delay_s)
             speed = scaling.goodput(gpus, len(job.placement), job.batch) / scaling.one_gpu_goodput
-            lost = delay_s / (delay_s + min(_HORIZON_S, left_s / speed))
+            lost = delay_s / (delay_s + min(self._horizon_s, left_s / speed))
         else:
             speed = lost = 0.0
         urgency, review_s = contender.urgency(now_s, delay_s)
         contender.held, contender.speed = gpus, speed
         contender.keep_value = weight * speed
-        contender.move_weight = weight * (1 - lost) / _WORTH_A_MOVE
+        contender.move_weight = weight * (1 - lost) / self._worth_a_move
         contender.stop_value = -weight * (_START_BONUS + speed * lost) - urgency
         contender.settle(gpus)
         market.quote(contender)
