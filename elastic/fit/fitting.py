@@ -1,6 +1,6 @@
 """From measurements to a profile."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
@@ -15,9 +15,9 @@ from elastic.fit.noise_table import read_noise_table
 from elastic.fit.posterior import MOST_KNOTS, fit_model
 from elastic.fit.rows import merge_repeats, rows_of
 from elastic.fit.validation import cross_validate, outliers
-from elastic.phrases import counted
+from elastic.phrases import counted, first_few
 from elastic.profiles.equations import Layout
-from elastic.profiles.measurements import Measurements, Point, Sharding, Strategy
+from elastic.profiles.measurements import Measurements, Point, Sharding, Strategy, device_count
 from elastic.profiles.profile import Coverage, Profile, layout_of
 
 _GRADIENT_BYTES_PER_PARAMETER = 4
@@ -111,9 +111,15 @@ def fit(
 
 def _warnings(points: Sequence[Point], *, are_flags_mixed: bool) -> list[str]:
     """What the profiler warned of, but for noise, which the intervals already carry."""
-    told = Counter(w for p in points for w in p.warnings if not w.startswith("noisy"))
+    told = defaultdict(list)
+    for point in points:
+        for warning in (one for one in point.warnings if not one.startswith("noisy")):
+            where = device_count(point.gpus, point.device, point.nodes)
+            told[warning].append(f"batch {point.local_batch} on {where}")
     return [
-        f"the fit uses {counted(n, 'point')} in spite of a warning: {w}" for w, n in told.items()
+        f"the fit uses {counted(len(where), 'point')} in spite of a warning "
+        f"({first_few(where, 2)}): {warning}"
+        for warning, where in told.items()
     ] + ["the fit mixes points that ran under different precision flags."] * are_flags_mixed
 
 

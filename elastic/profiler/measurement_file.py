@@ -34,11 +34,12 @@ class MeasurementFile:
             return
         with lock_for(self.path, "write-lock"):
             if self.path.exists() and not self._replacing:
-                # A training run may have recorded a point since this run began.
-                known = self.measurements.points
-                stored = Measurements.load(self.path).points
-                new = (point for point in stored if point.recorded_on and point not in known)
-                self.measurements = self.measurements.model_copy(update={"points": (*known, *new)})
+                # A training run may have recorded a point, or revised one, since this run began.
+                own = (point for point in self.measurements.points if not point.recorded_on)
+                recorded = (p for p in Measurements.load(self.path).points if p.recorded_on)
+                self.measurements = self.measurements.model_copy(
+                    update={"points": (*own, *recorded)}
+                )
             self.measurements.save(self.path)
         self._replacing = False
 

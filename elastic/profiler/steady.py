@@ -16,7 +16,7 @@ from elastic.tables import Floats, Ints
 
 LEAST_SAMPLES = 3
 _STEADY_SAMPLES = 5
-_LEAST_CYCLES = 2
+_LEAST_CYCLES, _LEAST_LARGE_CYCLES = 2, 4
 _MOST_SAMPLES = 1000
 _STEADY_ERROR, _ROUGH_ERROR = 0.01, 0.05
 _DRIFT = 0.03
@@ -48,7 +48,17 @@ class Sustained(NamedTuple):
 def sustained(times_s: Sequence[float] | Floats) -> Sustained:
     times = np.asarray(times_s, float)
     stray = _stray(times)
-    starts, stops = _cycles(times, stray)
+    usual = np.delete(times, [] if stray is None else [stray])
+    found = _over_cycles(times, stray, _cycles(times, stray, usual.mean()))
+    # Small stalls may recur within a larger cycle, as within an epoch. Then that is the one.
+    starts, stops = _cycles(times, stray, (usual.mean() + usual.max()) / 2)
+    if len(starts) >= _LEAST_LARGE_CYCLES:
+        return min(found, _over_cycles(times, stray, (starts, stops)), key=lambda one: one.error)
+    return found
+
+
+def _over_cycles(times: Floats, stray: int | None, cycles: tuple[Ints, Ints]) -> Sustained:
+    starts, stops = cycles
     elapsed_s = np.concatenate([[0.0], times.cumsum()])
     cycles_s, steps = elapsed_s[stops] - elapsed_s[starts], stops - starts
     step_s = float(cycles_s.sum() / steps.sum())
@@ -70,15 +80,15 @@ def _stray(times: Floats) -> int | None:
     return int(times.argmax()) if longest_s > _STRAY * second_s else None
 
 
-def _cycles(times: Floats, stray: int | None) -> tuple[Ints, Ints]:
-    """Where each starts and stops. If no stalls recur, each step is a cycle of its own."""
+def _cycles(times: Floats, stray: int | None, stall_s: float) -> tuple[Ints, Ints]:
+    """Where each starts and stops. Unless stalls over `stall_s` recur, each step is one."""
     count, strays = len(times), np.array([] if stray is None else [stray], int)
     usual = np.delete(np.arange(count), strays)
-    if times[usual].max() <= _STALL * (mean_s := times[usual].mean()):
+    if times[usual].max() <= _STALL * times[usual].mean():
         return usual, usual + 1
     # Whatever was prefetched has run out by a stall, so each cycle begins alike. But loaders get
     # ahead during the stray pause, which spoils the whole of the cycle that it falls in.
-    edges = np.concatenate([[0], usual[times[usual] > mean_s] + 1, [count]])
+    edges = np.concatenate([[0], usual[times[usual] > stall_s] + 1, [count]])
     starts, stops, steps = edges[:-1], edges[1:], np.diff(edges)
     spoilt = np.searchsorted(stops, strays, side="right")
     whole = np.setdiff1d(np.arange(1, len(steps) - 1), spoilt)

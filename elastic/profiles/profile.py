@@ -180,7 +180,7 @@ class Profile(Document):
         elif not self.validated:
             said.append(
                 f"{self.name} has too few points to validate, so its error is unknown. "
-                f"Measure at least {LEAST_VALIDATED_POINTS}."
+                f"Measure at least {LEAST_VALIDATED_POINTS}, such as three batches on two counts."
             )
         return said + [f"{self.name}: {warning}" for warning in self.warnings]
 

@@ -59,7 +59,27 @@ def bursts():
         yield from torch.utils.data.DataLoader(SlowStorage(), size, num_workers=8)
 
     return Recipe(model=torch.nn.Linear(4, 4), loss=loss, batches=batches)
+
+def by_turns():
+    def batches(size):
+        for at in itertools.count(10 * int(os.environ["RANK"])):
+            time.sleep(0.3 * (at % 20 == 0))
+            yield torch.ones(size, 4)
+
+    def loss(model, batch):
+        time.sleep(0.02)
+        return model(batch).square().mean()
+
+    return Recipe(model=torch.nn.Linear(4, 4), loss=loss, batches=batches)
 """
+
+
+@pytest.mark.slow
+def test_ranks_that_stall_by_turns_each_hold_the_others_up(elastic, tiny):
+    tiny.write_text(tiny.read_text() + BURSTS)
+    command = ("profile", "--model", "tiny.py:by_turns", *CPU, "--gpus", 2, "--batch-sizes", 8)
+    (point,) = elastic(*command, "--json").json["points"]
+    assert point["data_time"] == pytest.approx(2 * 0.3 / 20, rel=0.25)
 
 
 @pytest.mark.slow

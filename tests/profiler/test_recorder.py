@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -124,10 +125,24 @@ def test_bursts_from_loaders_count_and_a_stray_pause_does_not(monkeypatch, passe
     spans_s = (loaders.train(0.04 + pause_s * (at == 45 * passes)) for at in itertools.count())
     marks_s = itertools.accumulate(spans_s)
     monkeypatch.setattr(timer.StepTimer, "_mark", lambda _: next(marks_s))
-    monkeypatch.setattr(multiprocessing, "active_children", lambda: range(8))
+    monkeypatch.setattr(
+        multiprocessing, "active_children", lambda: [SimpleNamespace(daemon=True)] * 8
+    )
     train(Mean(), steps, passes).close()
     (point,) = Measurements.load(SAVED).points
     assert point.samples_per_s == pytest.approx(16 / 0.125, rel=0.05)
+
+
+@pytest.mark.parametrize(("period", "pause_s"), [(70, 0), (120, 0), (25, 0.7)])
+def test_a_rare_stall_revises_the_point_as_the_run_goes_on(monkeypatch, period, pause_s):
+    spans_s = (
+        0.02 + period / 100 * (at % period == 9) + pause_s * (at == 60) for at in range(9999)
+    )
+    marks_s = itertools.accumulate(spans_s)
+    monkeypatch.setattr(timer.StepTimer, "_mark", lambda _: next(marks_s))
+    train(Mean(), 400).close()
+    (point,) = Measurements.load(SAVED).points
+    assert (point.step_time, len(point.step_times)) == (pytest.approx(0.03, rel=0.07), 100)
 
 
 @pytest.mark.slow
@@ -226,8 +241,8 @@ def test_a_gpu_is_never_waited_for_while_training(monkeypatch):
     )
     assert not any(steps.step(True) for _ in range(100))
     is_passed = True
-    assert steps.step(True)
-    assert (steps.times().stepping_s, Event.made) == ([0.25] * 5, 16)
+    assert (steps.step(True)().stepping_s, steps.is_done) == ([0.25] * 5, True)
+    assert Event.made == 1 + 10 + 10 * 5
 
 
 @pytest.mark.parametrize(

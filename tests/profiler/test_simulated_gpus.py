@@ -164,7 +164,7 @@ def test_another_process_and_missing_gpus_are_told_before_anything_is_measured(o
     before, _ = found.stderr.split("Profiling resnet50")
     assert "another process is on GPU 0" in before
     assert "the Slurm job has 4 GPUs here, and this task 1" in before
-    assert "in spite of a warning: another process was on the GPU" in elastic("fit").err
+    assert "(batch 4 on 1 GPU): another process was on the GPU" in elastic("fit").err
     assert "another process" in elastic("advise", "resnet50-food101").out.partition("That is")[0]
 
     elsewhere = ("--batch-sizes", 4, "--gpus", 1, "--overwrite")

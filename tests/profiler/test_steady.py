@@ -59,6 +59,11 @@ def test_means_worked_by_hand(times_s, step_s, pause_s):
     assert (found.step_s, found.pause_s) == pytest.approx((step_s, pause_s))
 
 
+def test_small_stalls_within_epochs_are_not_taken_for_unevenness():
+    found = steady.sustained([9, 1, 1, 1, 4, 1, 1, 1, 4, 1] * 6)
+    assert (found.step_s, found.is_steady) == (pytest.approx(2.4), True)
+
+
 @pytest.mark.parametrize("count", [1, 2, 8, 32])
 def test_throughput_is_within_a_tenth_of_a_long_runs(count):
     random = np.random.default_rng(count)

@@ -14,7 +14,9 @@ from elastic.tables import read_table, write_table
 _NOISE_COLUMNS = ("progress", "batch", "noise_scale")
 
 
-def add_point(store: ProfileStore, model: Measurements, point: Point) -> Path:
+def add_point(
+    store: ProfileStore, model: Measurements, point: Point, in_place_of: Point | None = None
+) -> Path:
     """To the model's file; or, if that is not one that it belongs in, to NAME-2, and so on."""
     for number in itertools.count(1):
         name = model.name + f"-{number}" * (number > 1)
@@ -24,7 +26,7 @@ def add_point(store: ProfileStore, model: Measurements, point: Point) -> Path:
             except InputError:
                 continue
             if _belongs(point, model, stored):
-                points = (*stored.points, point)
+                points = (*(other for other in stored.points if other != in_place_of), point)
                 stored.model_copy(update={"name": name, "points": points}).save(path)
                 break
     return path

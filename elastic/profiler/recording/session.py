@@ -15,7 +15,7 @@ from elastic.profiler import machine, steady
 from elastic.profiler.launch.environment import launch_environment
 from elastic.profiler.recording import saving
 from elastic.profiler.recording.noise import NoiseProbe
-from elastic.profiler.recording.timer import StepTimer
+from elastic.profiler.recording.timer import LoopTimes, StepTimer
 from elastic.profiler.recording.weights import whole_model
 from elastic.profiles.measurements import Measurements, Point, Sharding
 from elastic.profiles.store import ProfileStore
@@ -79,14 +79,16 @@ class Session:
                 weights, ranks, local_batch, noise_every, first_step, total_steps
             )
         self._has_stepped = False
+        self._saved: Point | None = None
         self._hook = optimizer.register_step_post_hook(self._on_optimizer_step)
 
     def step(self) -> Sequence[Callable[[], None]]:
         """What is now ready to be saved, which is seldom anything."""
         has_stepped, self._has_stepped = self._has_stepped, False
         ready = []
-        if self._timer and self._timer.step(has_stepped):
-            ready.append(partial(self._save_point, self._timer))
+        if self._timer and (read := self._timer.step(has_stepped)):
+            ready.append(partial(self._save_point, read))
+        if self._timer and self._timer.is_done:
             self._timer = None
             if not self._probe:
                 self.detach()
@@ -96,7 +98,8 @@ class Session:
 
     def finish(self) -> Sequence[Callable[[], None]]:
         self.detach()
-        ready = [partial(self._save_point, self._timer)] if self._timer else []
+        read = self._timer.rest() if self._timer else None
+        ready = [partial(self._save_point, read)] if read else []
         if self._probe:
             ready.append(partial(self._save_noise, self._probe, self._probe.take(), is_last=True))
         return ready
@@ -110,8 +113,8 @@ class Session:
     def _on_optimizer_step(self, *_: object) -> None:
         self._has_stepped = True
 
-    def _save_point(self, timer: StepTimer) -> None:
-        times, cuda = timer.times(), self._device.type == "cuda"
+    def _save_point(self, read: Callable[[], LoopTimes]) -> None:
+        times, cuda = read(), self._device.type == "cuda"
         may_sync = self._where["gpus"] > 1 and not self._model.sharding
         step_s, sync_s = times.step_and_sync_s(may_sync=may_sync)
         rate, tokens = (
@@ -133,8 +136,9 @@ class Session:
             step_times=tuple(times.stepping_s),
             no_sync_step_times=tuple(times.accumulating_s),
         )
-        path = saving.add_point(self._store, self._model, point)
-        if path != self._store.measurements_path(self._name):
+        earlier, self._saved = self._saved, point
+        path = saving.add_point(self._store, self._model, point, in_place_of=earlier)
+        if path != self._store.measurements_path(self._name) and not earlier:
             _LOG.warning(
                 "elastic saved this run to %s: the file of %s is damaged, or is not of %s "
                 "parameters on %s under this strategy.",

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from elastic.profiler.steady import LEAST_SAMPLES, Sustained, sustained
 _WARM_UP_STEPS = 10
 _MOST_BATCHES_A_STEP = 4096
 _LEAST_SYNC_SHARE = 0.1
+_MULTIPLES_OFFERED = (1, 3, 10)  # of the steps to time
 # Loaders that barely fall behind take long to use up what they have prefetched, two batches each.
 _WARM_UP_BATCHES_A_LOADER = 16
 _TIMED_BATCHES_A_LOADER = 32
@@ -21,9 +24,9 @@ _TIMED_BATCHES_A_LOADER = 32
 
 class LoopTimes(NamedTuple):
     stepping_s: list[float]
-    """Each batch that ended in a step of the optimizer."""
+    """The latest batches that ended in a step of the optimizer."""
     accumulating_s: list[float]
-    """Each of the other batches."""
+    """The batches between those."""
     iterations: Sustained
     """From one step of the optimizer to the next."""
     passes: float
@@ -43,31 +46,56 @@ class LoopTimes(NamedTuple):
 
 
 class StepTimer:
-    """A mark after each batch. On a GPU it is an event, read only once the device has passed it."""
+    """A mark after each batch. On a GPU it is an event, read only once the device has passed it.
+
+    The timings are offered early, in case the run is killed, and again as they grow: only a long
+    series shows a rare stall, or tells one from a stray pause.
+    """
 
     def __init__(self, weight: torch.Tensor, device: torch.device, timed_steps: int) -> None:
         if device.type not in ("cuda", "cpu"):
             raise InputError(f"only CUDA and CPU devices can be timed, not {device.type}.")
         self._device = device
         self._timed_steps = timed_steps
-        self._loaders = len(multiprocessing.active_children())
-        self._steps = 0
-        self._is_done = False
+        # Data loaders are daemons, unlike most other children.
+        self._loaders = sum(child.daemon for child in multiprocessing.active_children())
+        self._multiples = list(_MULTIPLES_OFFERED)
+        self._due: int | None = None
+        """How many batches make up the timings that wait for the device."""
+        self._offered = self._steps = 0
         self._marks = [self._mark()]
         self._ends_a_step: list[bool] = []
         self._batches_since_step = self._passes = 0
         self._hook = weight.register_hook(self._count_pass)  # type: ignore[no-untyped-call]
 
-    def step(self, has_stepped: bool) -> bool:
-        """Whether the timings are now all in."""
-        if self._is_done:
-            return self._device.type == "cpu" or bool(self._marks[-1].query())
+    @property
+    def is_done(self) -> bool:
+        return not self._multiples and self._due is None
+
+    def step(self, has_stepped: bool) -> Callable[[], LoopTimes] | None:
+        """At times, gives a function that reads the timings so far."""
+        if self._multiples:
+            self._note(has_stepped)
+        if self._due is None or (self._device.type != "cpu" and not self._marks[self._due].query()):
+            return None
+        self._offered, self._due = self._due, None
+        return partial(self._times, self._offered)
+
+    def rest(self) -> Callable[[], LoopTimes] | None:
+        """The same at the end of a run, unless they have all been offered."""
+        batches = len(self._ends_a_step)
+        return None if 0 < self._offered == batches else partial(self._times, batches)
+
+    def _note(self, has_stepped: bool) -> None:
         self._marks.append(self._mark())
         self._ends_a_step.append(has_stepped)
         self._batches_since_step += 1
         if has_stepped:
             self._steps, self._batches_since_step = self._steps + 1, 0
-            self._is_done = self._steps >= sum(self._wanted_steps())
+            warm, timed = self._wanted_steps(len(self._ends_a_step) / self._steps)
+            if self._steps >= warm + self._multiples[0] * timed:
+                self._due = len(self._ends_a_step)
+                del self._multiples[0]
         if len(self._ends_a_step) == LEAST_SAMPLES:
             self.detach()
             if self._passes >= 2 * LEAST_SAMPLES:
@@ -77,35 +105,35 @@ class StepTimer:
                 )
         if self._batches_since_step > _MOST_BATCHES_A_STEP:
             raise InputError("the optimizer that it was given never takes a step.")
-        return False
 
-    def times(self) -> LoopTimes:
+    def _times(self, batches: int) -> LoopTimes:
+        marks = self._marks[: batches + 1]
         if self._device.type == "cpu":
-            spans_s = np.diff(self._marks)
+            spans_s = np.diff(marks)
         else:
-            self._marks[-1].synchronize()
-            spans_s = np.array([a.elapsed_time(b) / 1e3 for a, b in pairwise(self._marks)])
-        ends = np.flatnonzero(self._ends_a_step) + 1
+            marks[-1].synchronize()
+            spans_s = np.array([start.elapsed_time(end) / 1e3 for start, end in pairwise(marks)])
+        ends = np.flatnonzero(self._ends_a_step[:batches]) + 1
         if len(ends) <= LEAST_SAMPLES:
             raise InputError(f"it ended after {len(ends)} timed steps, which is too few.")
         # A run that ends early gives a third of itself to warming up.
-        warm, timed = self._wanted_steps()
+        warm, timed = self._wanted_steps(batches / len(ends))
         ends = ends[min(warm, max(len(ends) // 3, len(ends) - timed)) - 1 :]
         iterations = sustained(np.add.reduceat(spans_s[: ends[-1]], ends[:-1]))
-        accumulating = np.setdiff1d(np.arange(ends[0], ends[-1]), ends - 1)
+        passes, last = np.diff(ends)[iterations.counted].mean(), ends[-timed - 1 :]
         return LoopTimes(
-            stepping_s=spans_s[ends[1:] - 1].tolist(),
-            accumulating_s=spans_s[accumulating].tolist(),
+            stepping_s=spans_s[last[1:] - 1].tolist(),
+            accumulating_s=spans_s[np.setdiff1d(np.arange(last[0], last[-1]), last - 1)].tolist(),
             iterations=iterations,
-            passes=float(np.diff(ends)[iterations.counted].mean()),
+            passes=float(passes),
         )
 
     def detach(self) -> None:
         self._hook.remove()
 
-    def _wanted_steps(self) -> tuple[int, int]:
+    def _wanted_steps(self, passes: float) -> tuple[int, int]:
         """To warm up, and to time."""
-        each = self._loaders * self._steps / len(self._ends_a_step)
+        each = self._loaders / passes
         return (
             _WARM_UP_STEPS + round(_WARM_UP_BATCHES_A_LOADER * each),
             max(self._timed_steps, round(_TIMED_BATCHES_A_LOADER * each)),

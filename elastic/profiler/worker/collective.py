@@ -96,6 +96,12 @@ class Collective:
         ends_s, waits_s, busy_s = most.tolist()
         return Timings(np.diff(ends_s, prepend=0).tolist(), waits_s, busy_s)
 
+    def most(self, value: float) -> float:
+        """Over the ranks."""
+        values = torch.tensor(value, dtype=torch.float64, device=self.device.torch)
+        dist.all_reduce(values, op=dist.ReduceOp.MAX)
+        return values.item()
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.layout.gpus
         dist.all_gather_object(values, value)

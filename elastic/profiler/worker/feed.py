@@ -9,9 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MOST_DRAINED = 500
-_DRAIN_S = 0.2
-
 
 class Feed:
     """It never runs out: the source is called again."""
@@ -33,20 +30,11 @@ class Feed:
     def take(self) -> Any:
         return _each_tensor(next(self._batches), self._moved)
 
-    def drain(self) -> float:
-        """Throw away what loaders have prefetched, which would hide that they cannot keep up.
-
-        Batches are taken as fast as they come, for a moment. Gives the longest wait for one.
-        """
-        began_s = now_s = time.perf_counter()
-        longest_s = 0.0
-        for _ in range(_MOST_DRAINED):
-            next(self._batches)
-            asked_s, now_s = now_s, time.perf_counter()
-            longest_s = max(longest_s, now_s - asked_s)
-            if now_s - began_s > _DRAIN_S:
-                break
-        return longest_s
+    def skip(self) -> float:
+        """Throw a batch away. Gives the wait for it."""
+        began_s = time.perf_counter()
+        next(self._batches)
+        return time.perf_counter() - began_s
 
     def _moved(self, tensor: Tensor) -> Tensor:
         is_image = self._channels_last and tensor.ndim == 4

@@ -29,6 +29,7 @@ from elastic.profiles.measurements import Point, Restart
 _WARM_UP_S = 0.5
 _SYNCED_SHARE = 0.6
 _LOADER_CYCLES = 3
+_DRAIN_S, _MOST_DRAINED = 0.2, 250
 
 
 class TrainingTimer:
@@ -214,12 +215,20 @@ class TrainingTimer:
         if self._hardware.device == "cuda" or self._cold_s is None:
             _, busy_s = step()
         # The first drain ends as a burst arrives, so the second waits out a whole cycle.
-        wait_s = 0.0
-        for _ in range(2):
-            self._heartbeat("emptying the loaders' queues")
-            wait_s = max(wait_s, *self._all.gather(feed.drain()))
+        wait_s = max(self._drain(feed), self._drain(feed))
         cycle_s = wait_s * (wait_s > busy_s)
         spent_s = 0.0 if cycle_s or self._hardware.device == "cuda" else busy_s
         while spent_s < _WARM_UP_S:  # for the clocks to rise
             spent_s += step()[0]
         return first_s, cycle_s
+
+    def _drain(self, feed: Feed) -> float:
+        """Throw away what loaders have prefetched, which would hide that they cannot keep up.
+
+        Gives the longest wait. The ranks go in step, so that their stalls stay as far apart.
+        """
+        self._heartbeat("emptying the loaders' queues")
+        waits_s: list[float] = []
+        while sum(waits_s) < _DRAIN_S and len(waits_s) < _MOST_DRAINED:
+            waits_s.append(self._all.most(feed.skip()))
+        return max(waits_s)
