@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from elastic.profiles import ProfileStore
 from elastic.sched import replay
 from elastic.sched.placement import Nodes
-from elastic.sched.policies import BUILT_IN
+from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.traces import trace_from_columns
 
 
@@ -158,3 +158,25 @@ def test_a_packed_placement_uses_the_fewest_nodes(moves):
             held.append(nodes.take_packed(move))
             assert (len(held[-1]), sum(count for _, count in held[-1])) == (fewest, move)
             assert min(nodes.free) >= 0
+
+
+@pytest.mark.parametrize("policy", ["greedy", "greedy-srpt"])
+@pytest.mark.parametrize("seed", range(4))
+def test_greedy_leaves_no_gpu_idle_while_a_job_that_fits_waits(policy, seed, toy_profiles):
+    class Watched(policy_class(policy)):
+        def schedule(self, cluster):
+            super().schedule(cluster)
+            waiting = (job for job in cluster.jobs if not job.gpus)
+            assert not [job for job in waiting if job.request.min_gpus <= cluster.free_gpus]
+
+    random = np.random.default_rng(seed)
+    gpus = random.choice([1, 2, 6, 8], 150)
+    trace = trace_from_columns(
+        submit_time=random.integers(0, 20_000, 150).tolist(),
+        duration=random.lognormal(6.5, 1.5, 150).tolist(),
+        gpus=gpus.tolist(),
+        min_gpus=np.where(random.random(150) < 0.7, gpus, 1).tolist(),
+        profile=random.choice(["linear", "chatty"], 150).tolist(),
+    )
+    outcome = replay(trace, Watched(), gpus=13, gpus_per_node=4, profiles=toy_profiles)
+    assert outcome.metrics.completed == 150

@@ -4,6 +4,7 @@ Each job quotes the most that it would pay for a GPU, and the least that it woul
 """
 
 import math
+from collections import defaultdict
 from heapq import heapify, heappop, heappush
 from typing import Generic, TypeVar
 
@@ -63,14 +64,19 @@ class Market(Generic[B]):
         # A job that fails to outbid another waits among the patient for GPUs to come free.
         self._starters, self._eager, self._patient = _Book[B](), _Book[B](), _Book[B]()
         self._sellers = _Book[B]()
+        # The starters again, by the fewest GPUs that each can use.
+        self._starters_by_need: dict[int, _Book[B]] = defaultdict(_Book)
         self._free = self._spare = 0
         self._traded: dict[B, None] = {}
 
     def quote(self, bidder: B) -> None:
         """Enter a bidder, or tell the market that its values have changed."""
         bidder.version += 1
-        self._bid(bidder)
-        self._offer(bidder)
+        price = self._bid(bidder)
+        if bidder.gpus:
+            self._offer(bidder)
+        else:
+            self._starters_by_need[bidder.counts[0]].add(-price, bidder.order, bidder)
 
     def withdraw(self, bidder: B) -> None:
         bidder.version += 1
@@ -110,10 +116,21 @@ class Market(Generic[B]):
                 book.add(-price, buyer.order, buyer)
         return list(self._traded)
 
-    def _bid(self, bidder: B) -> None:
+    def fill(self, free_gpus: int) -> B | None:
+        """Start the highest bidder that fits, however many above it do not."""
+        books = (book for need, book in self._starters_by_need.items() if need <= free_gpus)
+        book = min(books, key=_Book.lowest, default=None)
+        if book is None or book.lowest() == math.inf:
+            return None
+        starter = book.pop()
+        starter.settle(starter.best_purchase(free_gpus)[1])
+        return starter
+
+    def _bid(self, bidder: B) -> float:
         price, bidder.wanted = bidder.best_purchase()
         if price > 0:
             (self._eager if bidder.gpus else self._starters).add(-price, bidder.order, bidder)
+        return price
 
     def _offer(self, bidder: B) -> None:
         if bidder.gpus:

@@ -87,6 +87,8 @@ class Greedy(Policy):
 
         if changed := market.trade(cluster.free_gpus):
             self._place(changed, cluster, market)
+        while cluster.free_gpus and (starter := market.fill(cluster.free_gpus)):
+            self._place([starter], cluster, market)
         if cluster.admission == "drop":
             for job in cluster.arrived:
                 if not job.gpus:
