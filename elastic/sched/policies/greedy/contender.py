@@ -2,12 +2,12 @@
 
 import math
 from bisect import bisect_right
+from functools import lru_cache
 
-from elastic.sched.beliefs import Option
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
-from elastic.sched.policies.greedy.bidder import Bidder
+from elastic.sched.policies.greedy.appraisal import Appraisal
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 
 _WORTH_A_NEW_BATCH = 1.02  # or the batch would flap
@@ -16,31 +16,45 @@ _PROTECTED_SHARE = 0.25
 _FIRST_REVIEW_S = 600.0
 
 
-class Contender(Bidder):
+class Contender:
     __slots__ = (
+        "appraisal",
         "bin",
         "credit",
         "credit_until_s",
+        "gpus",
         "job",
-        "layouts",
         "lifetimes",
+        "order",
+        "review_pace",
         "review_s",
         "since_s",
         "speed",
+        "version",
+        "wanted",
         "work_s",
     )
 
+    appraisal: Appraisal
+
     def __init__(self, job: Job, lifetimes: Lifetimes) -> None:
-        super().__init__(job.index)
         self.job = job
+        self.order = job.index
+        """Ties go to the lower."""
         self.lifetimes = lifetimes
-        self.layouts: list[list[Option]] = []
         self.bin, self.work_s = 0, 0.0
         """The work done by `since_s`, in one-GPU seconds, going by the predicted speeds."""
         self.since_s = job.submit_s
-        self.speed = 0.0
+        self.speed = self.credit = 0.0
         self.review_s = self.credit_until_s = -math.inf
-        self.credit = 0.0
+        # A job's best batch drifts as it trains; its likely length changes more slowly.
+        self.review_pace = 0.25 if job.request.min_batch < job.request.max_batch else 3.0
+        self.gpus = 0
+        """What the round's trades so far leave it."""
+        self.wanted = 0
+        """The count that its standing bid is for."""
+        self.version = 0
+        """Its quotes lapse when this moves on."""
 
     def account(self, now_s: float) -> None:
         if self.speed and now_s > self.since_s:
@@ -49,7 +63,7 @@ class Contender(Bidder):
             if self.bin > before:
                 self.lifetimes.advance(before, self.bin)
 
-    def urgency(self, now_s: float, delay_s: float) -> tuple[float, float]:
+    def urgency(self, now_s: float) -> tuple[float, float]:
         """What waiting has added to the worth of running at all, and when to look again.
 
         It grows alike for all jobs, so the longest wait wins in the end. It outlasts the start
@@ -61,15 +75,14 @@ class Contender(Bidder):
             self.credit = (waited_s / _PATIENCE_S) ** 2
             return self.credit, now_s + max(_PATIENCE_S / 8, waited_s / 2)
         if self.credit:
-            if not self.held:
+            if not self.appraisal.held:
                 waited_s = _PATIENCE_S * math.sqrt(self.credit)
-                self.credit_until_s = now_s + 2 * delay_s + _PROTECTED_SHARE * waited_s
+                self.credit_until_s = now_s + 2 * job.restart_delay_s + _PROTECTED_SHARE * waited_s
             if now_s < self.credit_until_s:
                 return self.credit, self.credit_until_s
             self.credit = 0.0
-        # A job's best batch drifts as it trains; its likely length changes more slowly.
-        pace = 0.25 if job.request.min_batch < job.request.max_batch else 3.0
-        return 0.0, now_s + max(_FIRST_REVIEW_S, pace * (now_s - job.submit_s))
+        later_s = self.review_pace * (now_s - job.submit_s)
+        return 0.0, now_s + (later_s if later_s > _FIRST_REVIEW_S else _FIRST_REVIEW_S)
 
     def retune(self, cluster: Cluster) -> None:
         """Follow the best batch as training goes on, which costs no restart."""
@@ -82,24 +95,29 @@ class Contender(Bidder):
 
     def place(self, cluster: Cluster, old: Placement) -> None:
         """Take the best layout that is really free, up to the GPUs won. Its old ones are free."""
-        job = self.job
-        best, goodput = None, 0.0
-        top = bisect_right(self.counts, self.gpus) - 1
-        for at in range(top, -1, -1):
-            if self.layouts[at][0].goodput <= goodput:
-                break
-            for option in self.layouts[at]:
-                if option.goodput > goodput and cluster.can_spread(option.gpus, option.nodes):
+        job, worth, can_spread = self.job, self.appraisal, cluster.can_spread
+        best, goodput, held = None, 0.0, worth.held
+        top = at = bisect_right(worth.counts, self.gpus) - 1
+        while at >= 0 and (options := worth.layouts[at])[0].goodput > goodput:
+            for option in options:
+                if option.goodput <= goodput:
+                    continue
+                if can_spread(option.gpus, option.nodes):
                     best, goodput = option, option.goodput
                     break
+            at -= 1
         speed = goodput / job.scaling.one_gpu_goodput
-        no_gain = 0 < self.held < self.gpus and self.move_weight * speed <= self.keep_value
+        no_gain = 0 < held < self.gpus and worth.move_weight * speed <= worth.keep_value
         if no_gain and cluster.is_free(old):
             cluster.run(job, dict(old), reason="no free layout is worth a restart")
         elif best:
-            change = "shrinks" if best.gpus < self.held else "grows" if self.held else "starts"
-            reason = f"{change} to a speed-up of {speed:.1f}, where its marginal gain meets others'"
+            reason = _reason("shrinks" if best.gpus < held else "grows" if held else "starts", speed)
             cluster.run(job, best.gpus, best.batch, nodes=best.nodes, reason=reason)
         else:
-            packed = self.layouts[top][0]
+            packed = worth.layouts[top][0]
             cluster.run(job, packed.gpus, packed.batch, reason="takes the fragments that are free")
+
+
+@lru_cache(maxsize=4096)
+def _reason(change: str, speed: float) -> str:
+    return f"{change} to a speed-up of {speed:.1f}, where its marginal gain meets others'"

@@ -10,12 +10,14 @@ from elastic.errors import InputError
 from elastic.sched.beliefs import Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
+from elastic.sched.policies.greedy.appraisal import Appraisal
 from elastic.sched.policies.greedy.contender import Contender
 from elastic.sched.policies.greedy.curves import SpeedCurve, curve_of
 from elastic.sched.policies.greedy.lifetimes import Lifetimes
 from elastic.sched.policies.greedy.market import Market
 from elastic.sched.policy import Policy
 
+_MOST_APPRAISALS = 50_000
 _LEAST_LEFT_S = 60.0
 _SHORTEST_RUN_S = 60.0  # no job bids for a speed at which it would be over in less
 _START_BONUS = 5.0  # as a speed-up: running at all is worth much more than one more GPU
@@ -48,10 +50,11 @@ class Greedy(Policy):
                 raise InputError(f"greedy's {name} must be from {least} to {most:g}, not {value}.")
         self._exponent, self._horizon_s = priority_exponent, horizon_s
         self._worth_a_move, self._headroom = 1 + least_gain, headroom
-        self._market: Market[Contender] | None = None
+        self._market: Market | None = None
         self._contenders: dict[Job, Contender] = {}
         self._reviews: list[tuple[float, int, Contender]] = []
         self._curves: dict[Scaling, SpeedCurve] = {}
+        self._appraisals: dict[tuple[object, ...], Appraisal] = {}
         self._lifetimes: dict[str, Lifetimes] = defaultdict(partial(Lifetimes, priority_exponent))
 
     def work_left_s(self, contender: Contender, cluster: Cluster) -> float:
@@ -65,7 +68,7 @@ class Greedy(Policy):
         market, contenders, reviews = self._market, self._contenders, self._reviews
 
         for job in cluster.departed:
-            finished = self._forget(job, market)
+            finished = self._forget(job)
             finished.account(job.placed_s)
             if job.ending != "cancelled" or finished.work_s:
                 finished.lifetimes.end(finished.bin)
@@ -92,56 +95,69 @@ class Greedy(Policy):
         if cluster.admission == "drop":
             for job in cluster.arrived:
                 if not job.gpus:
-                    self._forget(job, market)
+                    self._forget(job)
         while reviews and reviews[0][0] != reviews[0][2].review_s:
             heappop(reviews)
         if reviews:
             cluster.wake_at(reviews[0][0])
 
-    def _place(self, changed: list[Contender], cluster: Cluster, market: Market[Contender]) -> None:
-        changed.sort(key=lambda contender: -contender.move_weight)
-        before = [contender.job.placement for contender in changed]
+    def _place(self, changed: list[Contender], cluster: Cluster, market: Market) -> None:
+        if len(changed) > 1:
+            changed.sort(key=lambda contender: -contender.appraisal.move_weight)
+        before = []
         for contender in changed:
-            if contender.held:
+            before.append((contender, old := contender.job.placement))
+            if old:
                 cluster.preempt(contender.job, reason="other jobs gain more from its GPUs")
-        for contender, old in zip(changed, before, strict=True):
+        for contender, old in before:
             if contender.gpus:
                 contender.place(cluster, old)
             self._appraise(contender, cluster, market)
 
-    def _appraise(self, contender: Contender, cluster: Cluster, market: Market[Contender]) -> None:
-        """Work out anew what GPUs are worth to a job, and when to look at it again."""
-        job, now_s, delay_s = contender.job, cluster.now_s, contender.job.restart_delay_s
-        gpus, scaling = job.gpus, job.scaling
-        if (curve := self._curves.get(scaling)) is None:
-            curve = self._curves[scaling] = curve_of(job, cluster.most_gpus, cluster.gpus_per_node)
-        contender.counts, contender.speeds, contender.layouts = curve
-        contender.account(now_s)
-        left_s = _LEAST_LEFT_S + self.work_left_s(contender, cluster)
-        contender.useful = bisect_right(curve.speeds, left_s / _SHORTEST_RUN_S) or 1
-        weight = left_s**-self._exponent
-
+    def _appraise(self, contender: Contender, cluster: Cluster, market: Market) -> None:
+        """Find anew what GPUs are worth to a job, and when to look at it again."""
+        job, now_s = contender.job, cluster.now_s
+        if contender.speed:
+            contender.account(now_s)
+        left_s, gpus, delay_s = self.work_left_s(contender, cluster), job.gpus, job.restart_delay_s
         if gpus:
-            contender.since_s = max(now_s, job.placed_s + delay_s)
-            speed = scaling.goodput(gpus, len(job.placement), job.batch) / scaling.one_gpu_goodput
-            lost = delay_s / (delay_s + min(self._horizon_s, left_s / speed))
-        else:
-            speed = lost = 0.0
-        urgency, review_s = contender.urgency(now_s, delay_s)
-        contender.held, contender.speed = gpus, speed
-        contender.keep_value = weight * speed
-        contender.move_weight = weight * (1 - lost) / self._worth_a_move
-        contender.stop_value = -weight * (_START_BONUS + speed * lost) - urgency
-        contender.settle(gpus)
+            resume_s = job.placed_s + delay_s
+            contender.since_s = now_s if now_s > resume_s else resume_s
+        urgency, review_s = contender.urgency(now_s)
+        situation = left_s, job.scaling, gpus, len(job.placement), job.batch, delay_s, urgency
+        if (worth := self._appraisals.get(situation)) is None:
+            if len(self._appraisals) > _MOST_APPRAISALS:
+                self._appraisals.clear()
+            worth = self._appraisals[situation] = self._worth(job, cluster, left_s, urgency)
+        contender.appraisal, contender.speed = worth, worth.speed
         market.quote(contender)
         if not now_s < contender.review_s <= review_s:
             contender.review_s = review_s
             heappush(self._reviews, (review_s, contender.order, contender))
 
-    def _forget(self, job: Job, market: Market[Contender]) -> Contender:
+    def _worth(self, job: Job, cluster: Cluster, left_s: float, urgency: float) -> Appraisal:
+        gpus, scaling, delay_s = job.gpus, job.scaling, job.restart_delay_s
+        if (curve := self._curves.get(scaling)) is None:
+            curve = self._curves[scaling] = curve_of(job, cluster.most_gpus, cluster.gpus_per_node)
+        left_s += _LEAST_LEFT_S
+        weight, speed, lost = left_s**-self._exponent, 0.0, 0.0
+        if gpus:
+            speed = scaling.goodput(gpus, len(job.placement), job.batch) / scaling.one_gpu_goodput
+            lost = delay_s / (delay_s + min(self._horizon_s, left_s / speed))
+        return Appraisal(
+            curve,
+            held=gpus,
+            speed=speed,
+            useful=bisect_right(curve.speeds, left_s / _SHORTEST_RUN_S) or 1,
+            keep_value=weight * speed,
+            move_weight=weight * (1 - lost) / self._worth_a_move,
+            stop_value=-weight * (_START_BONUS + speed * lost) - urgency,
+        )
+
+    def _forget(self, job: Job) -> Contender:
         contender = self._contenders.pop(job)
         contender.review_s = -math.inf
-        market.withdraw(contender)
+        contender.version += 1
         return contender
 
 
