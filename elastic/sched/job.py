@@ -86,5 +86,10 @@ class Job:
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"A job is read-only. Change its {name} through the cluster.")
 
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        """For `copy` and `pickle`."""
+        for name, value in state[1].items():
+            object.__setattr__(self, name, value)
+
     def __repr__(self) -> str:
         return f"Job({self.job_id!r}, gpus={self.gpus}, batch={self.batch})"

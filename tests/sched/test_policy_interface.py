@@ -1,5 +1,6 @@
 """A policy cannot break the rules, or see what it should not."""
 
+import copy
 import gc
 import types
 
@@ -80,6 +81,15 @@ def test_a_policy_that_never_starts_a_job_is_told_so(play):
 def test_a_job_is_read_only(play):
     with pytest.raises(AttributeError):
         play(lambda cluster: setattr(cluster.arrived[0], "gpus", 4))
+
+
+def test_a_policy_may_try_its_moves_on_a_copy(play):
+    def schedule(cluster):
+        one_at_a_time(twin := copy.deepcopy(cluster))
+        assert twin.free_gpus == cluster.free_gpus - 4 * bool(cluster.jobs)
+        one_at_a_time(cluster)
+
+    assert play(schedule).metrics.completed == 2
 
 
 def test_remaining_work_is_only_for_a_policy_that_declares_it(play):

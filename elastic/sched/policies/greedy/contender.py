@@ -111,7 +111,9 @@ class Contender:
         if no_gain and cluster.is_free(old):
             cluster.run(job, dict(old), reason="no free layout is worth a restart")
         elif best:
-            reason = _reason("shrinks" if best.gpus < held else "grows" if held else "starts", speed)
+            reason = _reason(
+                "shrinks" if best.gpus < held else "grows" if held else "starts", speed
+            )
             cluster.run(job, best.gpus, best.batch, nodes=best.nodes, reason=reason)
         else:
             packed = worth.layouts[top][0]

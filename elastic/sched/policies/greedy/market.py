@@ -128,7 +128,9 @@ class Market:
             # It would go on buying until the next bidder's turn, so take all those steps at once.
             most = max(min(gpus + available, worth.counts[worth.useful - 1]), gpus + self._spare)
             if most > target:
-                rival = -min(0.0, _lowest(self._starters), _lowest(self._eager), _lowest(self._patient))
+                rival = -min(
+                    0.0, _lowest(self._starters), _lowest(self._eager), _lowest(self._patient)
+                )
                 target = worth.demand(rival, target, most)
         self._move(buyer, target)
         price, buyer.wanted = worth.best_purchase(target)
