@@ -28,6 +28,14 @@ class Events:
         self.nodes_lost: list[int] = []
         self.nodes_joined: list[int] = []
 
+    def heard(self) -> list[Job]:
+        """Begin anew, and give the jobs that had arrived. A policy may have kept any list."""
+        arrived = self.arrived
+        self.submitted, self.arrived, self.departed = [], [], []
+        if self.evicted or self.rescaled or self.nodes_lost or self.nodes_joined:
+            self.evicted, self.rescaled, self.nodes_lost, self.nodes_joined = [], [], [], []
+        return arrived
+
     def forget(self, job: Job) -> None:
         for jobs in (self.submitted, self.arrived, self.evicted, self.rescaled):
             if job in jobs:

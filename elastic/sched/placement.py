@@ -1,10 +1,15 @@
 """Which GPUs are free, and where a job would go."""
 
+from bisect import insort
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 Placement: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a node and the GPUs held there, in the order of the nodes."""
+_Run: TypeAlias = tuple[int, int, int]
+"""The first of some neighbouring nodes, the one after the last, and the GPUs taken on each."""
+
+_LEAST_RUN_NODES = 8
 
 
 class Nodes:
@@ -13,7 +18,7 @@ class Nodes:
     A node's level is its free GPUs. Of nodes at one level, the lowest numbered is always taken.
     """
 
-    __slots__ = ("_levels", "_marks", "_nodes_at", "free", "total_free")
+    __slots__ = ("_levels", "_marks", "_nodes_at", "_pairs", "_runs", "free", "total_free")
 
     def __init__(self, sizes: Sequence[int]) -> None:
         self.free = list(sizes)
@@ -25,20 +30,31 @@ class Nodes:
             self._nodes_at[size] += 1
         # Bit k is set if any node is at level k.
         self._levels = sum(1 << size for size in set(sizes))
+        # A large job takes thousands of nodes. They go, and come back, in runs of neighbours.
+        self._runs: dict[tuple[int, int], tuple[Placement, list[_Run]]] = {}
+        self._pairs: dict[int, list[tuple[int, int]]] = {}
 
     def take_packed(self, gpus: int) -> Placement:
         """Take GPUs on the fewest nodes: the emptiest, then the tightest fit for what is left."""
         if self._levels >> gpus:
             return (self._take_fitting(gpus, gpus),)
         taken: list[tuple[int, int]] = []
+        runs: list[_Run] = []
         while not self._levels >> gpus:
             level = self._levels.bit_length() - 1
             count = min(self._nodes_at[level], (gpus - 1) // level)
-            taken += self._take_all_of(level, count)
+            runs += self._take_all_of(level, count, taken)
             gpus -= level * count
-        taken.append(self._take_fitting(gpus, gpus))
-        taken.sort()
-        return tuple(taken)
+        taken.append(last := self._take_fitting(gpus, gpus))
+        # Runs of one level are already in order, and sorting thousands of pairs is slow.
+        if runs[0][2] == runs[-1][2]:
+            insort(taken, taken.pop())
+        else:
+            taken.sort()
+        placement = tuple(taken)
+        if len(placement) >= _LEAST_RUN_NODES:
+            self._runs[placement[0]] = placement, [*runs, (last[0], last[0] + 1, gpus)]
+        return placement
 
     def take_spread(self, gpus: int, count: int) -> Placement:
         """Take GPUs on exactly `count` nodes, the fullest that will do. See `can_spread`."""
@@ -84,7 +100,9 @@ class Nodes:
     def take(self, placement: Iterable[tuple[int, int]]) -> None:
         self.release([(node, -count) for node, count in placement])
 
-    def release(self, placement: Iterable[tuple[int, int]]) -> None:
+    def release(self, placement: Sequence[tuple[int, int]]) -> None:
+        if self._runs and len(placement) >= _LEAST_RUN_NODES:
+            placement = self._release_runs(placement)
         free, marks, nodes_at, total = self.free, self._marks, self._nodes_at, self.total_free
         for node, count in placement:
             before = free[node]
@@ -107,21 +125,57 @@ class Nodes:
         """So many GPUs, or all, of the fullest node that has at least `least`."""
         fitting = self._levels >> least
         level = least + (fitting & -fitting).bit_length() - 1
-        node, gpus = self._find(level), gpus or level
-        self.release(((node, -gpus),))
+        free, nodes_at = self.free, self._nodes_at
+        if free[node := self._marks.index(level & 255)] != level:
+            node = self._find(level, node)
+        gpus = gpus or level
+        free[node] = after = level - gpus
+        self._marks[node] = after & 255
+        self.total_free -= gpus
+        nodes_at[level] = others = nodes_at[level] - 1
+        nodes_at[after] += 1
+        self._levels = (self._levels if others else self._levels ^ 1 << level) | 1 << after
         return node, gpus
 
-    def _take_all_of(self, level: int, count: int) -> list[tuple[int, int]]:
-        """Of the first so many nodes at a level. A large job takes thousands at once."""
-        free, marks, mark, taken, node = self.free, self._marks, level & 255, [], -1
-        for _ in range(count):
-            node += 1
-            if free[node] != level and free[node := marks.index(mark, node)] != level:
-                node = self._find(level, node)
-            free[node] = marks[node] = 0
-            taken.append((node, level))
-        self.total_free -= level * count
-        self._nodes_at[0] += count
-        self._nodes_at[level] -= count
-        self._levels = (self._levels | 1) ^ (0 if self._nodes_at[level] else 1 << level)
-        return taken
+    def _take_all_of(self, level: int, count: int, taken: list[tuple[int, int]]) -> list[_Run]:
+        """Of the first so many nodes at a level, which are added to `taken`."""
+        if level not in self._pairs:
+            self._pairs[level] = [(node, level) for node in range(len(self.free))]
+        free, marks, pairs, mark = self.free, self._marks, self._pairs[level], bytes([level & 255])
+        runs, stop, left, are_marks_exact = [], 0, count, len(self._nodes_at) <= 256
+        while left:
+            start = self._find(level, stop)
+            ahead = marks[start : start + (left if are_marks_exact else 1)]
+            nodes = len(ahead) - len(ahead.lstrip(mark))
+            stop, left = start + nodes, left - nodes
+            marks[start:stop] = zeros = bytes(nodes)
+            free[start:stop] = zeros
+            taken += pairs[start:stop]
+            runs.append((start, stop, level))
+        self._recount(count, level, 0)
+        return runs
+
+    def _release_runs(self, placement: Sequence[tuple[int, int]]) -> Sequence[tuple[int, int]]:
+        """Gives what is left to release: the nodes that other jobs have freed GPUs on since."""
+        known, runs = self._runs.pop(placement[0], ((), []))
+        if known is not placement:
+            return placement
+        free, marks, rest = self.free, self._marks, list[tuple[int, int]]()
+        counts: dict[int, int] = {}
+        for start, stop, gpus in runs:
+            if any(free[start:stop]):
+                rest += [(node, gpus) for node in range(start, stop)]
+            else:
+                free[start:stop] = [gpus] * (nodes := stop - start)
+                marks[start:stop] = bytes([gpus & 255]) * nodes
+                counts[gpus] = counts.get(gpus, 0) + nodes
+        for gpus, nodes in counts.items():
+            self._recount(nodes, 0, gpus)
+        return rest
+
+    def _recount(self, nodes: int, before: int, after: int) -> None:
+        """So many nodes have gone from one level to another."""
+        self.total_free += nodes * (after - before)
+        self._nodes_at[before] -= nodes
+        self._nodes_at[after] += nodes
+        self._levels = self._levels ^ (0 if self._nodes_at[before] else 1 << before) | 1 << after

@@ -19,7 +19,11 @@ Change: TypeAlias = tuple[Job, int, Placement, float, str]
 A bare tuple, because there are millions.
 """
 
-_put = object.__setattr__  # a job is read-only to all but this module
+# A job is read-only to all but this module, which writes to its slots directly.
+_set_batch, _set_ending, _set_gpus, _set_index, _set_placed_s, _set_placement, _set_scaling = (
+    getattr(Job, name).__set__
+    for name in ("batch", "ending", "gpus", "index", "placed_s", "placement", "scaling")
+)
 
 
 class PolicyError(InputError):
@@ -69,8 +73,8 @@ class ClusterState:
         """The same, of those that are not eligible to run."""
         self._hears_events = hears_events
         self._arrivals = 0
-        self._before: dict[Job, tuple[int, Placement, int]] = {}
-        self._reasons: dict[Job, str] = {}
+        # Of each job that this round has touched: its GPUs, placement and batch, and the reason.
+        self._before: dict[Job, tuple[int, Placement, int, str]] = {}
         self._returning: list[Job] = []
         self._ghosts: set[Job] = set()
 
@@ -89,7 +93,7 @@ class ClusterState:
     def end(self, job: Job, time_s: float, ending: Ending = "finished") -> float:
         """Whether it was running, waiting or held. Gives all the GPU-seconds that it had."""
         events = self.events
-        _put(job, "ending", ending)
+        _set_ending(job, ending)
         if job.gpus:
             self._vacate(job, time_s)
             events.departed.append(job)
@@ -117,7 +121,7 @@ class ClusterState:
 
     def rescale(self, job: Job, scaling: Scaling, *, is_news: bool = True) -> None:
         """What is believed of a job's speed has changed."""
-        _put(job, "scaling", scaling)
+        _set_scaling(job, scaling)
         events = self.events
         is_heard = job.gpus or (self._hears_events and job in self.jobs)
         if is_news and is_heard and job not in events.arrived and job not in events.rescaled:
@@ -144,19 +148,19 @@ class ClusterState:
 
     def round(self, now_s: float, schedule: Callable[[], None]) -> list[Change]:
         """The policy's changes show at once, but count only now: one that it undoes is free."""
-        events, capacity = self.events, self.capacity
+        capacity = self.capacity
         self.now_s, self.wake_s = now_s, math.inf
         if capacity.surplus:
             capacity.reclaim()
         schedule()
-        self.events = Events()
+        arrived = self.events.heard()
         changes = self._commit() if self._before else []
         if capacity.surplus:
             capacity.reclaim()
         if self.admission == "drop":
-            for job in events.arrived:
+            for job in arrived:
                 if not job.gpus:
-                    _put(job, "ending", "dropped")
+                    _set_ending(job, "dropped")
                     del self.jobs[job]
         while self._returning:
             if (job := self._returning.pop(0)) in self.held:
@@ -180,10 +184,10 @@ class ClusterState:
             else:
                 pool.take(job.placement)
                 raise PolicyError(f"Job {job.job_id} cannot have {gpus} GPUs on {nodes} nodes.")
-            _put(job, "placement", placement)
-            _put(job, "gpus", gpus)
+            _set_placement(job, placement)
+            _set_gpus(job, gpus)
         if batch != job.batch:
-            _put(job, "batch", batch)
+            _set_batch(job, batch)
 
     def run_at(self, job: Job, placement: Placement, batch: int, reason: str) -> None:
         free, held = self.nodes.free, dict(job.placement)
@@ -197,15 +201,15 @@ class ClusterState:
         self._touch(job, gpus, batch, reason)
         self.nodes.release(job.placement)
         self.nodes.take(placement)
-        _put(job, "placement", placement)
-        _put(job, "gpus", gpus)
-        _put(job, "batch", batch)
+        _set_placement(job, placement)
+        _set_gpus(job, gpus)
+        _set_batch(job, batch)
 
     def preempt(self, job: Job, reason: str) -> None:
         self._touch(job, None, job.batch, reason)
         self.nodes.release(job.placement)
-        _put(job, "placement", ())
-        _put(job, "gpus", 0)
+        _set_placement(job, ())
+        _set_gpus(job, 0)
 
     def wake_at(self, time_s: float) -> None:
         if not time_s > self.now_s:
@@ -220,7 +224,7 @@ class ClusterState:
 
     def _arrive(self, job: Job, gpu_seconds: float) -> None:
         if job.index != self._arrivals:
-            _put(job, "index", self._arrivals)
+            _set_index(job, self._arrivals)
         self._arrivals += 1
         self.jobs[job] = gpu_seconds
         self.events.arrived.append(job)
@@ -228,9 +232,9 @@ class ClusterState:
     def _vacate(self, job: Job, time_s: float) -> None:
         self.jobs[job] += job.gpus * (time_s - job.placed_s)
         self.nodes.release(job.placement)
-        _put(job, "gpus", 0)
-        _put(job, "placement", ())
-        _put(job, "placed_s", time_s)
+        _set_gpus(job, 0)
+        _set_placement(job, ())
+        _set_placed_s(job, time_s)
 
     def _touch(self, job: Job, gpus: int | None, batch: int, reason: str) -> None:
         """Check that a job may have this, and remember what it had."""
@@ -245,33 +249,35 @@ class ClusterState:
                     f"Job {job.job_id} cannot have {gpus} GPUs: it holds {job.gpus}, and "
                     f"{self.nodes.total_free} are free. Shrink or preempt another job first."
                 )
-        if job not in self._before:
-            if job not in self.jobs and job not in self._ghosts:
-                what = "is not eligible yet" if job in self.held else "has finished or was dropped"
-                raise PolicyError(f"Job {job.job_id} {what}; it cannot change.")
-            self._before[job] = job.gpus, job.placement, job.batch
-        self._reasons[job] = reason
+        if before := self._before.get(job):
+            self._before[job] = before[0], before[1], before[2], reason
+        elif job in self.jobs or job in self._ghosts:
+            self._before[job] = job.gpus, job.placement, job.batch, reason
+        else:
+            what = "is not eligible yet" if job in self.held else "has finished or was dropped"
+            raise PolicyError(f"Job {job.job_id} {what}; it cannot change.")
 
     def _commit(self) -> list[Change]:
-        now_s, jobs, reasons, changes = self.now_s, self.jobs, self._reasons, []
-        for job, (gpus, placement, batch) in self._before.items():
+        now_s, changes = self.now_s, []
+        for job, (gpus, placement, batch, reason) in self._before.items():
             since_s = job.placed_s
             if job.ending:
                 self._lay_to_rest(job)
             elif job.placement != placement:
-                jobs[job] += gpus * (now_s - since_s)
-                _put(job, "placed_s", now_s)
-                changes.append((job, gpus, placement, since_s, reasons[job]))
+                if gpus:
+                    self.jobs[job] += gpus * (now_s - since_s)
+                _set_placed_s(job, now_s)
+                changes.append((job, gpus, placement, since_s, reason))
             elif gpus and job.batch != batch:
-                changes.append((job, gpus, placement, since_s, reasons[job]))
-        self._before, self._reasons = {}, {}
+                changes.append((job, gpus, placement, since_s, reason))
+        self._before.clear()
         return changes
 
     def _lay_to_rest(self, ghost: Job) -> None:
         if ghost.gpus:
             self.nodes.release(ghost.placement)
-            _put(ghost, "gpus", 0)
-            _put(ghost, "placement", ())
+            _set_gpus(ghost, 0)
+            _set_placement(ghost, ())
             self._ghosts.remove(ghost)
             self.events.departed.append(ghost)
             self.wake_s = self.now_s

@@ -39,7 +39,7 @@ class Progress:
         resume_s = now_s + job.restart_delay_s
         if job in self._stints:
             self._done[job] = self.share_done(job, now_s)
-            *_, old_resume_s, _ = self._stints.pop(job)
+            old_resume_s = self._stints.pop(job)[4]
             if not moved:
                 resume_s = max(now_s, old_resume_s)
             if len(self._finishes) > 2 * len(self._stints) + 1000:

@@ -1,6 +1,8 @@
 """Requested GPUs, strictly in order of arrival."""
 
-from heapq import heappop, heappush
+from bisect import insort
+from collections import deque
+from operator import attrgetter
 
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
@@ -13,22 +15,22 @@ class Fifo(Policy):
     event_driven = hears_events = True
 
     def __init__(self) -> None:
-        self._queue: list[tuple[int, Job]] = []
+        self._queue: deque[Job] = deque()
 
     def schedule(self, cluster: Cluster) -> None:
-        queue, passed = self._queue, []
-        for job in (*cluster.arrived, *cluster.evicted):
-            heappush(queue, (job.index, job))
-        while queue and cluster.free_gpus:
-            job = queue[0][1]
-            if job.ending:
-                pass
-            elif (gpus := job.request.gpus) <= cluster.free_gpus:
-                cluster.run(job, gpus, reason="first in the queue")
-            elif gpus <= cluster.gpus and cluster.admission == "queue":
-                break
-            else:
-                passed.append(queue[0])
-            heappop(queue)
-        for entry in passed:
-            heappush(queue, entry)
+        queue = self._queue
+        queue += cluster.arrived
+        for job in cluster.evicted:
+            insort(queue, job, key=attrgetter("index"))
+        at = 0
+        while at < len(queue):
+            job = queue[at]
+            if not job.ending:
+                if (gpus := job.request.gpus) <= cluster.free_gpus:
+                    cluster.run(job, gpus, reason="first in the queue")
+                elif gpus <= cluster.gpus and cluster.admission == "queue":
+                    return
+                else:
+                    at += 1
+                    continue
+            del queue[at]

@@ -35,6 +35,8 @@ def recognises(top: str) -> bool:
 
 def read(source: str, stream: TextIO, options: LogOptions) -> Log:
     table = table_of(source, _FIELDS, _records(source, stream), options.headings(_SPELLINGS))
+    for column in table.columns.values():  # -1 is what is not known
+        column[:] = ["" if cell[:1] == "-" else cell for cell in column]
     table = table.where([status not in _PARTS for status in table.columns["status"]])
     cells = table.columns
     pairs = zip(cells["gpus"], cells["requested_processors"], strict=True)
@@ -43,7 +45,10 @@ def read(source: str, stream: TextIO, options: LogOptions) -> Log:
         "wait_time", optional=True
     )
     if not np.isnan(start_s).all() and "start_time" not in table:
-        cells["start_time"], table.labels["start_time"] = list(map(str, start_s)), "wait_time"
+        cells["start_time"], table.labels["start_time"] = (
+            list(map(str, start_s.tolist())),
+            "wait_time",
+        )
 
     def unknown(column: str) -> Bools:
         return np.array([not cell for cell in cells[column]], bool)
@@ -69,4 +74,4 @@ def _records(source: str, stream: TextIO) -> Iterator[tuple[int, list[str]]]:
                 f"{source}, line {number}: {len(cells)} fields, where SWF has {len(_FIELDS)}. "
                 "Correct the line, or delete it."
             )
-        yield number, ["" if cell.startswith("-") else cell for cell in cells]
+        yield number, cells
