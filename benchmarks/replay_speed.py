@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import accumulate
 from pathlib import Path
+from random import Random
 
 from pollux_workloads import prepare, workload
 from public_data import POLLUX_MODELS, rows
@@ -16,6 +18,8 @@ from elastic.traces import write_trace
 
 SIMPY = [sys.executable, str(Path(__file__).resolve().with_name("simpy_fifo.py"))]
 REPLAY = [sys.executable, "-m", "elastic", "replay", "--json"]
+CROWDED_GPUS = 16_384
+PARTS = ["simpy", "tiresias", "growth"]
 
 
 def measure(*command):
@@ -53,6 +57,25 @@ def repeated(philly, path, copies, jobs_a_copy):
     return path
 
 
+def reliable_columns(log, path):
+    """Philly's waits cannot be trusted, so it is replayed from its submit and run times alone."""
+    return repeated(log, path, 1, None)
+
+
+def crowded(path, jobs):
+    """Jobs of up to 32 GPUs, which arrive a tenth faster than 16,384 GPUs can finish them."""
+    random = Random(0)
+    sizes, mean_run_s = (1, 2, 4, 8, 16, 32), 3600
+    gap_s = statistics.mean(sizes) * mean_run_s / (1.1 * CROWDED_GPUS)
+    times_s = accumulate(random.expovariate(1 / gap_s) for _ in range(jobs))
+    with path.open("w") as stream:
+        stream.write("submit_time,run_time,gpu_num\n")
+        for time_s in times_s:
+            run_s = 1 + random.expovariate(1 / mean_run_s)
+            stream.write(f"{time_s:.3f},{run_s:.0f},{random.choice(sizes)}\n")
+    return path
+
+
 def pollux_arguments(upstream, folder):
     facts = {model: prepare(upstream, model, folder) for model in POLLUX_MODELS}
     with (folder / "pollux.csv").open("w") as stream:
@@ -65,13 +88,12 @@ def pollux_arguments(upstream, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument(
-        "--part", choices=["simpy", "growth"], nargs="+", default=["simpy", "growth"]
-    )
+    parser.add_argument("--part", choices=PARTS, nargs="+", default=PARTS)
     options = parser.parse_args()
-    philly = options.data / "traces" / "philly-attempts.csv"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
+        log = options.data / "traces" / "philly-attempts.csv"
+        philly = reliable_columns(log, folder / "philly.csv")
         bundled = "--profiles", folder / "none"
         if "simpy" in options.part:
             print("| Replay | Time over SimPy's | Ours, s | SimPy, s |\n|---|---|---|---|")
@@ -81,8 +103,22 @@ def main():
                     beside_simpy(
                         f"Philly, {gpus:,} GPUs, `{policy}`", philly, gpus, arguments, repeats
                     )
+            curie = options.data / "waits" / "curie.swf.gz"
+            arguments = curie, "--gpus", 93_312, "--gpus-per-node", 16, "--policy", "fifo", *bundled
+            beside_simpy("Curie, 93,312 processors, `fifo`", philly, 1536, arguments, 2)
             arguments = pollux_arguments(options.data / "pollux" / "upstream", folder)
             beside_simpy("Pollux workload 1, `greedy`", philly, 1536, arguments, 2)
+        if "tiresias" in options.part:
+            arguments = "--gpus", CROWDED_GPUS, "--policy", "tiresias", *bundled
+            small_s, large_s = (
+                measure(*REPLAY, crowded(folder / "crowded.csv", jobs), *arguments)[0]
+                for jobs in (2_000, 20_000)
+            )
+            print(
+                f"tiresias: 20,000 jobs take {large_s / small_s:.1f}× the time of 2,000 "
+                f"({large_s:.1f} s)",
+                flush=True,
+            )
         if "growth" in options.part:
             paths = [repeated(philly, folder / f"{n}.csv", n, 100_000) for n in (1, 10)]
             for policy in ("fifo", "greedy"):

@@ -9,7 +9,8 @@ Placement: TypeAlias = tuple[tuple[int, int], ...]
 _Run: TypeAlias = tuple[int, int, int]
 """The first of some neighbouring nodes, the one after the last, and the GPUs taken on each."""
 
-_LEAST_RUN_NODES = 8
+_FEW_NODES = 8
+"""So many are quicker to take one by one than in runs."""
 
 
 class Nodes:
@@ -39,6 +40,12 @@ class Nodes:
         if self._levels >> gpus:
             return (self._take_fitting(gpus, gpus),)
         taken: list[tuple[int, int]] = []
+        if gpus <= _FEW_NODES * (self._levels.bit_length() - 1):
+            while not self._levels >> gpus:
+                level = self._levels.bit_length() - 1
+                taken.append(self._take_fitting(level, level))
+                gpus -= level
+            return tuple(sorted([*taken, self._take_fitting(gpus, gpus)]))
         runs: list[_Run] = []
         while not self._levels >> gpus:
             level = self._levels.bit_length() - 1
@@ -52,8 +59,7 @@ class Nodes:
         else:
             taken.sort()
         placement = tuple(taken)
-        if len(placement) >= _LEAST_RUN_NODES:
-            self._runs[placement[0]] = placement, [*runs, (last[0], last[0] + 1, gpus)]
+        self._runs[placement[0]] = placement, [*runs, (last[0], last[0] + 1, gpus)]
         return placement
 
     def take_spread(self, gpus: int, count: int) -> Placement:
@@ -101,7 +107,7 @@ class Nodes:
         self.release([(node, -count) for node, count in placement])
 
     def release(self, placement: Sequence[tuple[int, int]]) -> None:
-        if self._runs and len(placement) >= _LEAST_RUN_NODES:
+        if len(placement) > _FEW_NODES and self._runs:
             placement = self._release_runs(placement)
         free, marks, nodes_at, total = self.free, self._marks, self._nodes_at, self.total_free
         for node, count in placement:

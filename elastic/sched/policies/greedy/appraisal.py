@@ -52,12 +52,8 @@ class Appraisal:
         """The highest gain a GPU from growing by at most `most`, and the count that gives it."""
         if known := self._purchases.get((gpus, most)):
             return known
-        counts, speeds, value, weight = (
-            self.counts,
-            self.speeds,
-            self._value(gpus),
-            self.move_weight,
-        )
+        counts, speeds, weight = self.counts, self.speeds, self.move_weight
+        value = self._value(gpus)
         price, target = 0.0, gpus
         ceiling = weight * speeds[self.useful - 1] - value
         for at in range(bisect_right(counts, gpus), self.useful):
@@ -83,12 +79,8 @@ class Appraisal:
         useful = gpus if gpus < useful else useful
         if known := self._sales.get((gpus, useful)):
             return known
-        counts, speeds, value, weight = (
-            self.counts,
-            self.speeds,
-            self._value(gpus),
-            self.move_weight,
-        )
+        counts, speeds, weight = self.counts, self.speeds, self.move_weight
+        value = self._value(gpus)
         price, target = (value - self.stop_value) / useful, 0
         for at in range(bisect_left(counts, gpus)):
             count = counts[at]
