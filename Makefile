@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 WHEELS_FOR ?= 3.12
 
-.PHONY: demo test test-slow lint install check-gpu measure-bundled wheels
+.PHONY: demo test test-slow test-plain compile lint install check-gpu measure-bundled wheels
 
 demo: $(INSTALLED)
 	$(BIN)/elastic profile --model resnet50 --dataset food101
@@ -18,6 +18,12 @@ test: $(INSTALLED)
 # One at a time: these time real workers.
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow
+
+test-plain: $(INSTALLED)
+	ELASTIC_COMPILED=0 $(BIN)/pytest --numprocesses 2 -m 'not slow' tests/sched tests/sim
+
+compile: $(INSTALLED)
+	$(BIN)/python -m elastic.compiled
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

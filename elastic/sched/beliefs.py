@@ -1,7 +1,8 @@
 """How fast the scheduler believes that a job runs, within the job's limits."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,11 +34,17 @@ class Speeds(Protocol):
 class Throughputs:
     """Predicted samples a second for one request, cached. All its phases share one."""
 
-    def __init__(self, limits: Limits, profile: Speeds, gpus_per_node: int) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        profile: Speeds,
+        gpus_per_node: int,
+        known: dict[tuple[int, int, int], float] | None = None,
+    ) -> None:
         self.limits, self.request = limits, limits.request
         self._gpus_per_node = gpus_per_node
         self._profile = profile
-        self._exact: dict[tuple[int, int, int], float] = {}
+        self._exact = known or {}
         self._menus: dict[Layouts, tuple[Ints, Floats]] = {}
 
     def at(self, gpus: int, nodes: int, batch: int) -> float:
@@ -71,6 +78,17 @@ class Throughputs:
     @cached_property
     def at_fixed_batch(self) -> "Throughputs":
         return Throughputs(self.limits.at_fixed_batch(), self._profile, self._gpus_per_node)
+
+    @classmethod
+    def of_each(cls, limits: Sequence[Limits], profile: Speeds, gpus_per_node: int) -> list[Self]:
+        """Every request is predicted as asked and on one GPU, in one call to the profile."""
+        asked = [
+            (gpus, batching.fewest_nodes(gpus, gpus_per_node), one.request.batch)
+            for one in limits
+            for gpus in (one.request.gpus, 1)
+        ]
+        known = dict(zip(asked, profile.throughput(*np.array(asked).T).tolist(), strict=True))
+        return [cls(one, profile, gpus_per_node, known) for one in limits]
 
 
 class Scaling:

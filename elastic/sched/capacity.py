@@ -1,8 +1,11 @@
 """The GPUs that are in service, as nodes are lost and come back, or the cluster is resized."""
 
+from mypy_extensions import mypyc_attr
+
 from elastic.sched.placement import Nodes
 
 
+@mypyc_attr(serializable=True)
 class Capacity:
     """GPUs that are out of service are held in `nodes`, as a job would hold them.
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import Any
 
 from elastic.defaults import GPUS_PER_NODE
+from elastic.sched.decision import PolicyError
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.spec import ClusterSpec
-from elastic.sched.state import Admission, ClusterState, PolicyError
+from elastic.sched.state import Admission, ClusterState
 
 
 def _of_state(path: str) -> Any:
@@ -91,11 +92,11 @@ class Cluster:
 
     def can_spread(self, gpus: int, nodes: int) -> bool:
         """Whether that many free GPUs can be had on exactly that many nodes."""
-        return self._nodes.can_spread(gpus, nodes)
+        return self._nodes.can_spread(index(gpus), index(nodes))
 
     def emptiest(self, gpus: int) -> dict[int, int]:
         """That many free GPUs by node, from the nodes that have the most."""
-        return self._nodes.emptiest(gpus)
+        return self._nodes.emptiest(index(gpus))
 
     def is_free(self, placement: Placement) -> bool:
         return all(self._nodes.free[node] >= gpus for node, gpus in placement)
@@ -116,6 +117,9 @@ class Cluster:
         """
         if type(batch) is not int:
             batch = job.batch if batch is None else _whole(batch)
+        if nodes is not None and type(nodes) is not int:
+            nodes = _whole(nodes)
+        reason = str(reason)
         if type(gpus) is int:
             self._state.run(job, gpus, batch, nodes, reason)
         elif isinstance(gpus, Mapping):
@@ -126,7 +130,7 @@ class Cluster:
 
     def preempt(self, job: Job, *, reason: str) -> None:
         """Take all of a job's GPUs. It keeps its progress."""
-        self._state.preempt(job, reason)
+        self._state.preempt(job, str(reason))
 
     def wake_at(self, time_s: float) -> None:
         """Ask for a round no later than this. The wish lasts until the next round."""

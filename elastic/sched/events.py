@@ -1,8 +1,11 @@
 """What a policy has yet to hear of."""
 
+from mypy_extensions import mypyc_attr
+
 from elastic.sched.job import Job
 
 
+@mypyc_attr(serializable=True)
 class Events:
     """Since the last round, and netted: a job that came and went between two rounds is in none.
 

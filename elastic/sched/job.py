@@ -1,16 +1,17 @@
 """A job as a policy sees it. Nothing here leads to the job's length."""
 
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Literal, TypeAlias
 
 from elastic.sched.beliefs import Scaling
 from elastic.sched.limits import Limits, Request
 from elastic.sched.placement import Placement
 
 Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped"]
+_LATER = "batch", "ending", "gpus", "key", "limits", "placed_s", "placement", "restart_delay_s"
 
 
-class _Fields:
-    """Plain slots, since policies read them millions of times."""
+class Job:
+    """Read-only: a policy changes a job through its `Cluster`."""
 
     __slots__ = (
         "batch",
@@ -52,12 +53,6 @@ class _Fields:
     """When its placement last changed, or else when it was submitted."""
     ending: Ending | None
 
-
-class Job(_Fields):
-    """Read-only: a policy changes a job through its `Cluster`."""
-
-    __slots__ = ()
-
     def __init__(
         self,
         index: int,
@@ -69,33 +64,32 @@ class Job(_Fields):
         scaling: Scaling,
         restart_delay_s: float = 0.0,
     ) -> None:
-        # As its base class, it can be filled in five times as fast as round `__setattr__`.
-        kind = type(self)
-        fields: Any = self
-        object.__setattr__(self, "__class__", _Fields)
-        fields.key = index
-        fields.index = index
-        fields.job_id = job_id
-        fields.user = user
-        fields.submit_s = submit_s
-        fields.deadline_s = deadline_s
-        fields.request = request
-        fields.limits = scaling.limits
-        fields.scaling = scaling
-        fields.restart_delay_s = restart_delay_s
-        fields.gpus = 0
-        fields.batch = request.batch
-        fields.placement = ()
-        fields.placed_s = submit_s
-        fields.ending = None
-        fields.__class__ = kind
+        object.__setattr__(self, "key", index)
+        object.__setattr__(self, "index", index)
+        object.__setattr__(self, "job_id", job_id)
+        object.__setattr__(self, "user", user)
+        object.__setattr__(self, "submit_s", submit_s)
+        object.__setattr__(self, "deadline_s", deadline_s)
+        object.__setattr__(self, "request", request)
+        object.__setattr__(self, "limits", scaling.limits)
+        object.__setattr__(self, "scaling", scaling)
+        object.__setattr__(self, "restart_delay_s", restart_delay_s)
+        object.__setattr__(self, "gpus", 0)
+        object.__setattr__(self, "batch", request.batch)
+        object.__setattr__(self, "placement", ())
+        object.__setattr__(self, "placed_s", submit_s)
+        object.__setattr__(self, "ending", None)
 
-    def __setattr__(self, name: str, value: object) -> NoReturn:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A job is read-only. Change its {name} through the cluster.")
 
-    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+    def __reduce__(self) -> tuple[object, ...]:
         """For `copy` and `pickle`."""
-        for name, value in state[1].items():
+        given = self.job_id, self.user, self.submit_s, self.deadline_s, self.request, self.scaling
+        return Job, (self.index, *given), {name: getattr(self, name) for name in _LATER}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        for name, value in state.items():
             object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:

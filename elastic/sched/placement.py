@@ -2,17 +2,20 @@
 
 from bisect import insort
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from typing import Final, TypeAlias
+
+from mypy_extensions import mypyc_attr
 
 Placement: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a node and the GPUs held there, in the order of the nodes."""
 _Run: TypeAlias = tuple[int, int, int]
 """The first of some neighbouring nodes, the one after the last, and the GPUs taken on each."""
 
-_FEW_NODES = 8
+_FEW_NODES: Final = 8
 """So many are quicker to take one by one than in runs."""
 
 
+@mypyc_attr(serializable=True)
 class Nodes:
     """Free GPUs by node, indexed so that finding a placement does not loop over the cluster.
 
@@ -25,12 +28,12 @@ class Nodes:
         self.free = list(sizes)
         self.total_free = sum(sizes)
         # Each level's last byte, which can be searched for at the speed of memory.
-        self._marks = bytearray(size & 255 for size in sizes)
+        self._marks = bytearray([size & 255 for size in sizes])
         self._nodes_at = [0] * (max(sizes) + 1)
         for size in sizes:
             self._nodes_at[size] += 1
         # Bit k is set if any node is at level k.
-        self._levels = sum(1 << size for size in set(sizes))
+        self._levels = sum([1 << size for size in set(sizes)])
         # A large job takes thousands of nodes. They go, and come back, in runs of neighbours.
         self._runs: dict[tuple[int, int], tuple[Placement, list[_Run]]] = {}
         self._pairs: dict[int, list[tuple[int, int]]] = {}

@@ -36,7 +36,7 @@ class ClusterSpec:
     @classmethod
     def uniform(cls, gpus: int, gpus_per_node: int) -> Self:
         """What `--gpus` and `--gpus-per-node` describe."""
-        return cls((Pool("all", gpus, gpus_per_node),))
+        return cls((Pool("all", int(gpus), int(gpus_per_node)),))
 
     @property
     def gpus(self) -> int:

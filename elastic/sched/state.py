@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
-from elastic.errors import InputError
+from mypy_extensions import mypyc_attr
+
 from elastic.sched.beliefs import Scaling
 from elastic.sched.capacity import Capacity
+from elastic.sched.decision import PolicyError
 from elastic.sched.events import Events
 from elastic.sched.job import Ending, Job
 from elastic.sched.placement import Nodes, Placement
@@ -20,32 +22,13 @@ A bare tuple, because there are millions.
 """
 
 # A job is read-only to all but this module, which writes to its slots directly.
-_set_batch, _set_ending, _set_gpus, _set_index, _set_placed_s, _set_placement, _set_scaling = (
+_set_batch, _set_ending, _set_gpus, _set_index, _set_placed_s, _set_placement, _set_scaling = [
     getattr(Job, name).__set__
     for name in ("batch", "ending", "gpus", "index", "placed_s", "placement", "scaling")
-)
+]
 
 
-class PolicyError(InputError):
-    """A policy asked for something that the rules forbid."""
-
-
-class Decision(NamedTuple):
-    """A change of one job's GPUs or batch. The placement is empty on preemption."""
-
-    time: float
-    job_id: str
-    placement: Placement
-    batch: int
-    local_batch: int
-    reason: str
-
-    @classmethod
-    def of(cls, job: Job, time_s: float, reason: str) -> "Decision":
-        local_batch = job.limits.local_batch(job.gpus, job.batch) if job.gpus else 0
-        return cls(time_s, job.job_id, job.placement, job.batch, local_batch, reason)
-
-
+@mypyc_attr(serializable=True)
 class ClusterState:
     """A driver tells it what happens, and calls `round` to let the policy answer.
 

@@ -5,18 +5,20 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from typing import Final
 
 from elastic.sched.cluster import Cluster
+from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
-from elastic.sched.state import Admission, Change, ClusterState, Decision, PolicyError
+from elastic.sched.state import Admission, Change, ClusterState
 from elastic.sim.progress import SAME_TIME_S, Progress
 from elastic.sim.workload import Arrivals
 from elastic.tables import nan_as_none
 
-_REPORT_EVERY_JOBS = 2000
-_MOST_IDLE_ROUNDS = 100_000
+_REPORT_EVERY_JOBS: Final = 2000
+_MOST_IDLE_ROUNDS: Final = 100_000
 
 
 class Engine:
@@ -46,7 +48,7 @@ class Engine:
         """Fours of a job's key, a start, an end, and the GPUs that it held between them."""
 
         self._policy = policy
-        self._interval_s = interval_s
+        self._interval_s = float(interval_s)
         self._on_decision = on_decision
         self._wakes_on_phases = wakes_on_phases
         self._state = ClusterState(spec, admission=admission, hears_events=policy.hears_events)
@@ -55,7 +57,7 @@ class Engine:
             state=self._state,
             restart_delay_s=restart_delay_s,
             interval_s=interval_s,
-            work_left=self._progress.work_left if policy.knows_lengths else None,
+            work_left=partial(Progress.work_left, self._progress) if policy.knows_lengths else None,
         )
         self._round_s = -math.inf
         self._finished_gpu_s = 0.0

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from elastic.files import StrPath, atomic_writer
-from elastic.sched.state import Decision
+from elastic.sched.decision import Decision
 from elastic.sim.metrics import JobResults
 from elastic.tables import write_table
 

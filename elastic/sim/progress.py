@@ -3,23 +3,36 @@
 import math
 from bisect import bisect_right
 from heapq import heapify, heappop, heappush
-from typing import TypeAlias
+from typing import Final
+
+from mypy_extensions import mypyc_attr
 
 from elastic.sched.job import Job
 from elastic.sched.state import ClusterState
 from elastic.sim.pace import Course
 from elastic.sim.workload import Arrivals, JobKind
 
-SAME_TIME_S = 1e-6
+SAME_TIME_S: Final = 1e-6
 """Rounding must not part two events that the rules make simultaneous."""
 
 
-# A stretch of one job's run on one placement and batch: when it would finish, a count to break
-# ties, the job, its course, when its restart ends, and how long all its work would take this way.
-# A bare tuple, because there are millions and each is its own heap entry.
-_Stint: TypeAlias = tuple[float, int, Job, Course | None, float, float]
+@mypyc_attr(serializable=True)
+class _Stint:
+    """A stretch of one job's run on one placement and batch."""
+
+    __slots__ = ("course", "finish_s", "is_current", "job", "resume_s", "whole_s")
+
+    def __init__(
+        self, job: Job, course: Course | None, resume_s: float, finish_s: float, whole_s: float
+    ) -> None:
+        self.job, self.course = job, course
+        self.resume_s, self.finish_s = resume_s, finish_s
+        self.whole_s = whole_s
+        """How long all of the job's work would take this way."""
+        self.is_current = True
 
 
+@mypyc_attr(serializable=True)
 class Progress:
     def __init__(self, arrivals: Arrivals, state: ClusterState) -> None:
         self._state = state
@@ -29,9 +42,9 @@ class Progress:
         self._has_duration: list[bool] = has_duration.tolist()
         self._done: dict[Job, float] = {}
         self._stints: dict[Job, _Stint] = {}
-        # An entry is stale once its stint has been replaced.
-        self._finishes: list[_Stint] = []
-        self.phase_ends: list[tuple[float, _Stint]] = []
+        # Heaps of times, with what breaks their ties.
+        self._finishes: list[tuple[float, int, _Stint]] = []
+        self.phase_ends: list[tuple[float, float, int, _Stint]] = []
         self._count = 0
 
     def change(self, job: Job, now_s: float, moved: bool) -> None:
@@ -39,9 +52,10 @@ class Progress:
         resume_s = now_s + job.restart_delay_s
         if job in self._stints:
             self._done[job] = self.share_done(job, now_s)
-            old_resume_s = self._stints.pop(job)[4]
+            old = self._stints.pop(job)
+            old.is_current = False
             if not moved:
-                resume_s = max(now_s, old_resume_s)
+                resume_s = max(now_s, old.resume_s)
             if len(self._finishes) > 2 * len(self._stints) + 1000:
                 self._discard_stale()
         gpus, batch, index = job.gpus, job.batch, job.key
@@ -59,23 +73,24 @@ class Progress:
             done = self._done[job]
             left_s *= 1 - (course.time_share(done) if course else done)
         self._count += 1
-        self._stints[job] = stint = resume_s + left_s, self._count, job, course, resume_s, whole_s
-        heappush(self._finishes, stint)
+        self._stints[job] = stint = _Stint(job, course, resume_s, resume_s + left_s, whole_s)
+        heappush(self._finishes, (stint.finish_s, self._count, stint))
         if course:
-            self._enter_phase(stint, now_s, is_news=False)
+            self._enter_phase(stint, self._count, now_s, is_news=False)
 
     def next_finish_s(self) -> float:
         finishes = self._finishes
         while finishes:
-            stint = finishes[0]
-            if self._stints.get(stint[2]) is stint:
-                return stint[0]
+            stint = finishes[0][2]
+            if stint.is_current:
+                return stint.finish_s
             heappop(finishes)
         return math.inf
 
     def finish_next(self) -> Job:
         """Call this after `next_finish_s`, for the job whose time that was."""
-        job = heappop(self._finishes)[2]
+        stint = heappop(self._finishes)[2]
+        job, stint.is_current = stint.job, False
         del self._stints[job]
         if job in self._done:
             del self._done[job]
@@ -84,12 +99,12 @@ class Progress:
     def enter_phases(self, now_s: float) -> None:
         """Tell the state of the jobs that have entered a new phase."""
         while self.phase_ends and self.phase_ends[0][0] <= now_s:
-            _, stint = heappop(self.phase_ends)
-            if self._is_current(stint):
-                self._enter_phase(stint, now_s, is_news=True)
+            _, _, count, stint = heappop(self.phase_ends)
+            if stint.is_current:
+                self._enter_phase(stint, count, now_s, is_news=True)
 
     def next_phase_end_s(self) -> float:
-        while self.phase_ends and not self._is_current(self.phase_ends[0][1]):
+        while self.phase_ends and not self.phase_ends[0][3].is_current:
             heappop(self.phase_ends)
         return self.phase_ends[0][0] if self.phase_ends else math.inf
 
@@ -103,15 +118,14 @@ class Progress:
         return length_s / pace.requested_sample_s * (1 - done), length_s * (1 - elapsed)
 
     def share_done(self, job: Job, now_s: float) -> float:
-        if job in self._stints:
-            finish_s, _, _, course, resume_s, whole_s = self._stints[job]
-            if now_s > resume_s and whole_s:
-                elapsed = 1 - (finish_s - now_s) / whole_s
-                return course.work_share(elapsed) if course else elapsed
+        stint = self._stints.get(job)
+        if stint and now_s > stint.resume_s and stint.whole_s:
+            elapsed = 1 - (stint.finish_s - now_s) / stint.whole_s
+            return stint.course.work_share(elapsed) if stint.course else elapsed
         return self._done.get(job, 0.0)
 
-    def _enter_phase(self, stint: _Stint, now_s: float, *, is_news: bool) -> None:
-        finish_s, _, job, course, _, whole_s = stint
+    def _enter_phase(self, stint: _Stint, count: int, now_s: float, *, is_news: bool) -> None:
+        job, course = stint.job, stint.course
         assert course
         beliefs = self._kinds[job.key].beliefs
         last = len(beliefs) - 1
@@ -119,14 +133,11 @@ class Progress:
         phase = bisect_right(course.work, done, 1, last + 1) - 1
         self._state.rescale(job, beliefs[phase], is_news=is_news)
         if phase < last:
-            ends_s = finish_s - whole_s * (1 - course.time[phase + 1])
-            heappush(self.phase_ends, (max(ends_s, now_s + 1e-3), stint))
-
-    def _is_current(self, stint: _Stint) -> bool:
-        return self._stints.get(stint[2]) is stint
+            ends_s = stint.finish_s - stint.whole_s * (1 - course.time[phase + 1])
+            heappush(self.phase_ends, (max(ends_s, now_s + 1e-3), stint.finish_s, count, stint))
 
     def _discard_stale(self) -> None:
-        self._finishes = list(self._stints.values())
-        self.phase_ends[:] = [end for end in self.phase_ends if self._is_current(end[1])]
+        self._finishes = [finish for finish in self._finishes if finish[2].is_current]
+        self.phase_ends[:] = [end for end in self.phase_ends if end[3].is_current]
         heapify(self._finishes)
         heapify(self.phase_ends)

@@ -14,10 +14,11 @@ from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
+from elastic.sched.decision import Decision
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
-from elastic.sched.state import Admission, Decision
+from elastic.sched.state import Admission
 from elastic.sim.assumptions import assumptions_of
 from elastic.sim.demand import size_for_demand
 from elastic.sim.engine import Engine

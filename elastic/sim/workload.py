@@ -1,7 +1,9 @@
 """A trace made ready for one cluster: every job's request complete, and its work known."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,20 +78,14 @@ def prepare(
     keys = zip(*(field[rows].tolist() for field in fields), strict=True)
     kind_of_job = np.array([places.setdefault(key, len(places)) for key in keys], dtype=np.int64)
 
-    profiles = assignment.profiles
-    used = {key[0] for key in places}
-    tables = {at: TruthTable.named(truth, profiles[at].name) for at in used} if truth else {}
-    delays_s = [restart_delay_of(profile, restart_delay_s) for profile in profiles]
-    kinds = [
-        _kind(
-            _complete(profiles[at], spec.gpus, *asked),
-            profiles[at],
-            tables.get(at),
-            spec,
-            delays_s[at],
-        )
-        for at, *asked in places
-    ]
+    kind_at: dict[int, JobKind] = {}
+    for at, keys_of_profile in groupby(sorted(places), key=itemgetter(0)):
+        profile, own_keys = assignment.profiles[at], list(keys_of_profile)
+        requests = [_complete(profile, spec.gpus, *key[1:]) for key in own_keys]
+        table = TruthTable.named(truth, profile.name) if truth else None
+        made = _kinds(requests, profile, table, spec, restart_delay_of(profile, restart_delay_s))
+        kind_at.update(zip((places[key] for key in own_keys), made, strict=True))
+    kinds = [kind_at[place] for place in range(len(places))]
     sample_s = np.array([kind.pace.requested_sample_s for kind in kinds])[kind_of_job]
     duration_s = trace.duration[rows]
     length_s = np.where(np.isnan(duration_s), trace.samples[rows] * sample_s, duration_s)
@@ -101,17 +97,23 @@ def prepare(
     return Arrivals(trace, rows, kinds, kind_of_job, length_s)
 
 
-def _kind(
-    request: Request, profile: Profile, truth: TruthTable | None, spec: ClusterSpec, delay_s: float
-) -> JobKind:
-    limits, noise = Limits(request, profile.local_range, profile.batch_limits), profile.noise
+def _kinds(
+    requests: list[Request],
+    profile: Profile,
+    truth: TruthTable | None,
+    spec: ClusterSpec,
+    delay_s: float,
+) -> Iterator[JobKind]:
+    noise, gpus_per_node = profile.noise, spec.gpus_per_node
     # With the noise table, a job's noise scale would tell how far along the job is.
     speeds = profile.model_copy(update={"noise": None}) if noise else profile
-    predicted = Throughputs(limits, speeds, spec.gpus_per_node)
-    beliefs = [Scaling(predicted)]
-    if noise:
-        beliefs = [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]
-    return JobKind(limits, beliefs, Pace(predicted, profile, truth, spec.gpus_per_node), delay_s)
+    limits = [Limits(request, profile.local_range, profile.batch_limits) for request in requests]
+    for predicted in Throughputs.of_each(limits, speeds, gpus_per_node):
+        beliefs = [Scaling(predicted)]
+        if noise:
+            beliefs = [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]
+        pace = Pace(predicted, profile, truth, gpus_per_node)
+        yield JobKind(predicted.limits, beliefs, pace, delay_s)
 
 
 def restart_delay_of(profile: Profile, given_s: float | None) -> float:

@@ -13,6 +13,7 @@ from pathlib import Path
 import pydantic
 import typer
 
+from elastic import compiled
 from elastic.cli import app
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -81,7 +82,9 @@ def _described(thing):
 
 def _members(kind):
     """Each method's parameters, and None for anything else."""
-    assigned = re.findall(r"\bself\.(\w+)(?::[^=\n]+)? = ", inspect.getsource(kind))
+    is_compiled = kind.__module__ in compiled.MODULES  # then it has no source, and `vars` is whole
+    source = "" if is_compiled else inspect.getsource(kind)
+    assigned = re.findall(r"\bself\.(\w+)(?::[^=\n]+)? = ", source)
     members = dict.fromkeys(_public([*inspect.get_annotations(kind), *assigned, *vars(kind)]))
     for name in _public(vars(kind)):
         if inspect.isroutine(member := getattr(kind, name)) and callable(member):

@@ -87,9 +87,11 @@ def test_a_policy_may_try_its_moves_on_a_copy(play):
     def schedule(cluster):
         one_at_a_time(twin := copy.deepcopy(cluster))
         assert twin.free_gpus == cluster.free_gpus - 4 * bool(cluster.jobs)
+        for job, copied in zip(cluster.jobs, twin.jobs, strict=True):
+            assert twin.remaining_s(copied) == cluster.remaining_s(job)
         one_at_a_time(cluster)
 
-    assert play(schedule).metrics.completed == 2
+    assert play(schedule, knows_lengths=True).metrics.completed == 2
 
 
 def test_remaining_work_is_only_for_a_policy_that_declares_it(play):

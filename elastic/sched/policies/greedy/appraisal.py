@@ -3,9 +3,12 @@
 import math
 from bisect import bisect_left, bisect_right
 
+from mypy_extensions import mypyc_attr
+
 from elastic.sched.policies.greedy.curves import SpeedCurve
 
 
+@mypyc_attr(serializable=True)
 class Appraisal:
     """Keeping what it holds is worth `keep_value`; moving, the new speed times `move_weight`.
 

@@ -3,6 +3,9 @@
 import math
 from bisect import bisect_right
 from functools import lru_cache
+from typing import Final
+
+from mypy_extensions import mypyc_attr
 
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
@@ -10,12 +13,13 @@ from elastic.sched.placement import Placement
 from elastic.sched.policies.greedy.appraisal import Appraisal
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 
-_WORTH_A_NEW_BATCH = 1.02  # or the batch would flap
-_PATIENCE_S = 4 * 86_400.0  # a wait this long outweighs any difference in length
-_PROTECTED_SHARE = 0.25
-_FIRST_REVIEW_S = 600.0
+_WORTH_A_NEW_BATCH: Final = 1.02  # or the batch would flap
+_PATIENCE_S: Final = 4 * 86_400.0  # a wait this long outweighs any difference in length
+_PROTECTED_SHARE: Final = 0.25
+_FIRST_REVIEW_S: Final = 600.0
 
 
+@mypyc_attr(serializable=True)
 class Contender:
     __slots__ = (
         "appraisal",

@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.beliefs import Layouts, Option
 from elastic.sched.job import Job
 
-_COUNT_RATIO = 1.25
+_COUNT_RATIO: Final = 1.25
 # More GPUs or more nodes must earn their keep, or noise in the profile would choose.
-_WORTH_MORE_GPUS = 1.02
-_WORTH_MORE_NODES = 1.02
+_WORTH_MORE_GPUS: Final = 1.02
+_WORTH_MORE_NODES: Final = 1.02
 
 
 class SpeedCurve(NamedTuple):

@@ -6,15 +6,19 @@ Each job quotes the most that it would pay for a GPU, and the least that it woul
 import math
 from collections import defaultdict
 from heapq import heapify, heappop, heappush
-from typing import TypeAlias
+from typing import Final, TypeAlias
+
+from mypy_extensions import mypyc_attr
 
 from elastic.sched.policies.greedy.contender import Contender
 
 # Taking GPUs from a job costs it a second restart to get them back, so a buyer must bid well
 # over the seller's price. The more headroom there is to wait for, the higher that bar.
-_LEAST_OUTBID, _MOST_OUTBID, _OUTBID_BY_HEADROOM = 1.2, 6.0, 0.1
-_REFUSALS_A_ROUND = 2
-_QUOTES_A_TIDY = 1000
+_LEAST_OUTBID: Final = 1.2
+_MOST_OUTBID: Final = 6.0
+_OUTBID_BY_HEADROOM: Final = 0.1
+_REFUSALS_A_ROUND: Final = 2
+_QUOTES_A_TIDY: Final = 1000
 
 _Book: TypeAlias = list[tuple[float, int, int, Contender]]
 """A heap of quotes: a key, a tie-break, the bidder's version at the time, and the bidder."""
@@ -29,6 +33,7 @@ def _lowest(book: _Book) -> float:
     return math.inf
 
 
+@mypyc_attr(serializable=True)
 class Market:
     """Running jobs grow only when twice `headroom` GPUs are free, and leave that many.
 

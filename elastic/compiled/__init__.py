@@ -1,0 +1,59 @@
+"""Loading the replay's inner loops as machine code, where an install could compile them.
+
+The Python source is the only implementation. A build is named for the source that it came from,
+so after an edit Python runs that source again, and never a stale build.
+"""
+
+import hashlib
+import os
+import sys
+from functools import cache
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
+from importlib.util import spec_from_file_location
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent
+LIBRARY = "elastic.compiled.core"
+# A compiled class cannot be subclassed or patched, so `Cluster` and the policies are not here.
+# Those that a policy can reach are marked `serializable`, so that it may deep-copy them.
+MODULES = (
+    "elastic.sched.capacity",
+    "elastic.sched.events",
+    "elastic.sched.job",
+    "elastic.sched.placement",
+    "elastic.sched.policies.greedy.appraisal",
+    "elastic.sched.policies.greedy.auction",
+    "elastic.sched.policies.greedy.contender",
+    "elastic.sched.policies.greedy.lifetimes",
+    "elastic.sched.policies.greedy.market",
+    "elastic.sched.state",
+    "elastic.sim.engine",
+    "elastic.sim.progress",
+)
+
+
+@cache
+def folder() -> Path:
+    """Where the build of this source, for this Python, is or would be."""
+    digest = hashlib.sha256(ascii((EXTENSION_SUFFIXES[0], MODULES)).encode())
+    # More than the modules themselves: a build also fixes the order of the tuples that they use.
+    for path in sorted([*PACKAGE.glob("sched/**/*.py"), *PACKAGE.glob("sim/*.py")]):
+        digest.update(path.read_bytes())
+    return PACKAGE / "compiled" / f"built-{digest.hexdigest()[:16]}"
+
+
+@cache
+def is_in_use() -> bool:
+    return os.environ.get("ELASTIC_COMPILED") != "0" and folder().is_dir()
+
+
+class _Finder:
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if (name in MODULES or name == f"{LIBRARY}__mypyc") and is_in_use():
+            file = name.replace(".", "/") + EXTENSION_SUFFIXES[0]
+            return spec_from_file_location(name, folder() / file)
+        return None
+
+
+def prefer() -> None:
+    sys.meta_path.insert(0, _Finder())
