@@ -14,12 +14,14 @@ from random import Random
 from pollux_workloads import prepare, workload
 from public_data import POLLUX_MODELS, rows
 
+from elastic import compiled
 from elastic.traces import write_trace
 
 SIMPY = [sys.executable, str(Path(__file__).resolve().with_name("simpy_fifo.py"))]
 REPLAY = [sys.executable, "-m", "elastic", "replay", "--json"]
+COMPARE = [sys.executable, "-m", "elastic", "compare", "--json", "--workers", 2]
 CROWDED_GPUS = 16_384
-PARTS = ["simpy", "tiresias", "growth"]
+PARTS = ["simpy", "compare", "tiresias", "growth"]
 
 
 def measure(*command):
@@ -34,11 +36,11 @@ def measure(*command):
     )
 
 
-def beside_simpy(title, philly, gpus, arguments, repeats):
+def beside_simpy(title, philly, gpus, arguments, repeats, command=REPLAY):
     """SimPy runs before and after each repeat, since a machine's speed drifts."""
     baseline_s, ours_s = [measure(*SIMPY, philly, gpus)[0]], []
     for _ in range(repeats):
-        ours_s.append(measure(*REPLAY, *arguments)[0])
+        ours_s.append(measure(*command, *arguments)[0])
         baseline_s.append(measure(*SIMPY, philly, gpus)[0])
     ours, baseline = statistics.median(ours_s), statistics.median(baseline_s)
     print(f"| {title} | {ours / baseline:.2f}× | {ours:.1f} | {baseline:.1f} |", flush=True)
@@ -90,6 +92,7 @@ def main():
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--part", choices=PARTS, nargs="+", default=PARTS)
     options = parser.parse_args()
+    print("Compiled." if compiled.is_in_use() else "Not compiled.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         log = options.data / "traces" / "philly-attempts.csv"
@@ -98,7 +101,7 @@ def main():
         if "simpy" in options.part:
             print("| Replay | Time over SimPy's | Ours, s | SimPy, s |\n|---|---|---|---|")
             for gpus in (1536, 1024):
-                for policy, repeats in (("fifo", 3), ("greedy", 1)):
+                for policy, repeats in (("fifo", 3), ("greedy", 2)):
                     arguments = philly, "--gpus", gpus, "--policy", policy, *bundled
                     beside_simpy(
                         f"Philly, {gpus:,} GPUs, `{policy}`", philly, gpus, arguments, repeats
@@ -108,6 +111,9 @@ def main():
             beside_simpy("Curie, 93,312 processors, `fifo`", philly, 1536, arguments, 2)
             arguments = pollux_arguments(options.data / "pollux" / "upstream", folder)
             beside_simpy("Pollux workload 1, `greedy`", philly, 1536, arguments, 2)
+        if "compare" in options.part:
+            arguments = philly, *bundled
+            beside_simpy("Philly, default `compare`", philly, 1536, arguments, 1, COMPARE)
         if "tiresias" in options.part:
             arguments = "--gpus", CROWDED_GPUS, "--policy", "tiresias", *bundled
             small_s, large_s = (
