@@ -24,6 +24,7 @@ MODULES = (
     "elastic.sched.policies.greedy.appraisal",
     "elastic.sched.policies.greedy.auction",
     "elastic.sched.policies.greedy.contender",
+    "elastic.sched.policies.greedy.heap",
     "elastic.sched.policies.greedy.lifetimes",
     "elastic.sched.policies.greedy.market",
     "elastic.sched.state",

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from heapq import heapify, heappop, heappush
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -16,6 +15,7 @@ from elastic.sched.job import Job
 from elastic.sched.policies.greedy.appraisal import Appraisal
 from elastic.sched.policies.greedy.contender import Contender
 from elastic.sched.policies.greedy.curves import SpeedCurve, curve_of
+from elastic.sched.policies.greedy.heap import Heap
 from elastic.sched.policies.greedy.lifetimes import Lifetimes
 from elastic.sched.policies.greedy.market import Market
 
@@ -44,8 +44,7 @@ class Auction:
         self._market = Market(headroom=nodes * cluster.gpus_per_node)
         self._now_s = 0.0
         self._contenders: dict[Job, Contender] = {}
-        self._reviews: list[tuple[float, int, Contender]] = []
-        self._to_review: dict[Contender, None] = {}
+        self._reviews: Heap[Contender] = Heap()
         self._curves: dict[Scaling, SpeedCurve] = {}
         self._appraisals: dict[object, Appraisal] = {}
         self._lifetimes: dict[str, Lifetimes] = defaultdict(partial(Lifetimes, priority_exponent))
@@ -70,10 +69,8 @@ class Auction:
             if job.gpus:
                 contenders[job].retune(cluster)
             self._appraise(contenders[job], cluster)
-        while reviews and reviews[0][0] <= self._now_s:
-            due_s, _, contender = heappop(reviews)
-            if contender.review_s == due_s:
-                self._appraise(contender, cluster)
+        while reviews.lowest <= self._now_s:
+            self._appraise(reviews.first(), cluster)
 
         if changed := market.trade(cluster.free_gpus):
             self._place(changed, cluster)
@@ -83,23 +80,8 @@ class Auction:
             for job in cluster.arrived:
                 if not job.gpus:
                     self._forget(job)
-        self._wake_for_reviews(cluster)
-
-    def _wake_for_reviews(self, cluster: Cluster) -> None:
-        reviews = self._reviews
-        for contender in self._to_review:
-            heappush(reviews, (contender.review_s, contender.order, contender))
-        self._to_review.clear()
-        # Most jobs end before their review.
-        if len(reviews) > 2 * len(self._contenders) + 100:
-            reviews[:] = [review for review in reviews if review[0] == review[2].review_s]
-            heapify(reviews)
-        while reviews:
-            due_s, _, contender = reviews[0]
-            if due_s == contender.review_s:
-                cluster.wake_at(due_s)
-                return
-            heappop(reviews)
+        if reviews.lowest < math.inf:
+            cluster.wake_at(reviews.lowest)
 
     def _place(self, changed: list[Contender], cluster: Cluster) -> None:
         if len(changed) > 1:
@@ -131,9 +113,8 @@ class Auction:
             worth = self._appraisals[alike] = self._worth(job, cluster, left_s, urgency)
         contender.appraisal, contender.speed = worth, worth.speed
         self._market.quote(contender)
-        if not now_s < contender.review_s <= review_s:
-            contender.review_s = review_s
-            self._to_review[contender] = None
+        if not now_s < contender.review.key <= review_s:
+            self._reviews.put(contender.review, review_s, contender)
 
     def _worth(self, job: Job, cluster: Cluster, left_s: float, urgency: float) -> Appraisal:
         gpus, scaling, delay_s = job.gpus, job.scaling, job.restart_delay_s
@@ -156,7 +137,6 @@ class Auction:
 
     def _forget(self, job: Job) -> Contender:
         contender = self._contenders.pop(job)
-        contender.review_s = -math.inf
-        contender.version += 1
-        self._to_review.pop(contender, None)
+        contender.withdraw()
+        contender.review.leave()
         return contender

@@ -11,6 +11,7 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.policies.greedy.appraisal import Appraisal
+from elastic.sched.policies.greedy.heap import Entry
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 
 _WORTH_A_NEW_BATCH: Final = 1.02  # or the batch would flap
@@ -23,18 +24,20 @@ _FIRST_REVIEW_S: Final = 600.0
 class Contender:
     __slots__ = (
         "appraisal",
+        "ask",
+        "bid",
         "bin",
         "credit",
         "credit_until_s",
         "gpus",
+        "has_traded",
         "job",
         "lifetimes",
-        "order",
+        "need",
+        "review",
         "review_pace",
-        "review_s",
         "since_s",
         "speed",
-        "version",
         "wanted",
         "work_s",
     )
@@ -43,22 +46,29 @@ class Contender:
 
     def __init__(self, job: Job, lifetimes: Lifetimes) -> None:
         self.job = job
-        self.order = job.index
-        """Ties go to the lower."""
         self.lifetimes = lifetimes
         self.bin, self.work_s = 0, 0.0
         """The work done by `since_s`, in one-GPU seconds, going by the predicted speeds."""
         self.since_s = job.submit_s
         self.speed = self.credit = 0.0
-        self.review_s = self.credit_until_s = -math.inf
+        self.credit_until_s = -math.inf
         # A job's best batch drifts as it trains; its likely length changes more slowly.
         self.review_pace = 0.25 if job.request.min_batch < job.request.max_batch else 3.0
         self.gpus = 0
         """What the round's trades so far leave it."""
         self.wanted = 0
         """The count that its standing bid is for."""
-        self.version = 0
-        """Its quotes lapse when this moves on."""
+        self.has_traded = False
+        # Its places in the market's books. At one price, the older job buys and the younger sells.
+        self.bid: Entry[Contender] = Entry(job.index)
+        self.need: Entry[Contender] = Entry(job.index)
+        self.ask: Entry[Contender] = Entry(-job.index)
+        self.review: Entry[Contender] = Entry(job.index)
+
+    def withdraw(self) -> None:
+        self.bid.leave()
+        self.need.leave()
+        self.ask.leave()
 
     def account(self, now_s: float) -> None:
         if self.speed and now_s > self.since_s:

@@ -5,12 +5,12 @@ Each job quotes the most that it would pay for a GPU, and the least that it woul
 
 import math
 from collections import defaultdict
-from heapq import heapify, heappop, heappush
 from typing import Final, TypeAlias
 
 from mypy_extensions import mypyc_attr
 
 from elastic.sched.policies.greedy.contender import Contender
+from elastic.sched.policies.greedy.heap import Heap
 
 # Taking GPUs from a job costs it a second restart to get them back, so a buyer must bid well
 # over the seller's price. The more headroom there is to wait for, the higher that bar.
@@ -18,19 +18,9 @@ _LEAST_OUTBID: Final = 1.2
 _MOST_OUTBID: Final = 6.0
 _OUTBID_BY_HEADROOM: Final = 0.1
 _REFUSALS_A_ROUND: Final = 2
-_QUOTES_A_TIDY: Final = 1000
 
-_Book: TypeAlias = list[tuple[float, int, int, Contender]]
-"""A heap of quotes: a key, a tie-break, the bidder's version at the time, and the bidder."""
-
-
-def _lowest(book: _Book) -> float:
-    while book:
-        key, _, version, bidder = book[0]
-        if version == bidder.version:
-            return key
-        heappop(book)
-    return math.inf
+_Book: TypeAlias = Heap[Contender]
+"""Asks by their price, and bids by minus theirs, so that the best comes first."""
 
 
 @mypyc_attr(serializable=True)
@@ -44,32 +34,31 @@ class Market:
         self._headroom = headroom
         self._outbid = min(_MOST_OUTBID, _LEAST_OUTBID + _OUTBID_BY_HEADROOM * headroom)
         # A job that fails to outbid another waits among the patient for GPUs to come free.
-        self._starters: _Book = []
-        self._eager: _Book = []
-        self._patient: _Book = []
-        self._sellers: _Book = []
+        self._starters: _Book = Heap()
+        self._eager: _Book = Heap()
+        self._patient: _Book = Heap()
+        self._sellers: _Book = Heap()
         # The starters again, by the fewest GPUs that each can use.
-        self._starters_by_need: dict[int, _Book] = defaultdict(list)
-        self._quotes_to_tidy = _QUOTES_A_TIDY
+        self._starters_by_need: dict[int, _Book] = defaultdict(Heap)
         self._free = self._spare = 0
-        self._traded: dict[Contender, None] = {}
+        self._traded: list[Contender] = []
 
     def quote(self, bidder: Contender) -> None:
         """Enter a bidder, or tell the market that it has been appraised anew."""
-        worth, order = bidder.appraisal, bidder.order
-        bidder.version = version = bidder.version + 1
-        bidder.gpus = worth.held
+        worth = bidder.appraisal
+        bidder.gpus, bidder.has_traded = worth.held, False
         price, bidder.wanted = worth.bid
         if worth.held:
-            heappush(self._sellers, (worth.ask, -order, version, bidder))
+            self._sellers.put(bidder.ask, worth.ask, bidder)
+            bidder.need.leave()
             if price > 0:
-                heappush(self._eager, (-price, order, version, bidder))
+                self._eager.put(bidder.bid, -price, bidder)
+            else:
+                bidder.bid.leave()
         else:
-            heappush(self._starters, quote := (-price, order, version, bidder))
-            heappush(self._starters_by_need[worth.counts[0]], quote)
-        self._quotes_to_tidy -= 1
-        if not self._quotes_to_tidy:
-            self._tidy()
+            bidder.ask.leave()
+            self._starters.put(bidder.bid, -price, bidder)
+            self._starters_by_need[worth.counts[0]].put(bidder.need, -price, bidder)
 
     def trade(self, free_gpus: int) -> list[Contender]:
         """Trade until nobody gains, and list the bidders that did. They must be quoted again.
@@ -77,44 +66,45 @@ class Market:
         In one round a job only buys or only sells, so the round ends.
         """
         starters, eager, patient = self._starters, self._eager, self._patient
-        self._free, self._traded = free_gpus, {}
+        self._free, self._traded = free_gpus, []
         self._spare = free_gpus - self._headroom if free_gpus > 2 * self._headroom else 0
         refused: list[tuple[_Book, float, Contender]] = []
         starters_refused = patient_refused = 0
         while True:
-            asked = self._outbid * _lowest(self._sellers)
+            asked = self._outbid * self._sellers.lowest
             book, price = None, 0.0
-            if starters and starters_refused < _REFUSALS_A_ROUND:
-                bid = -_lowest(starters)
-                if bid > 0 and (self._free or bid > asked):
-                    book, price = starters, bid
-            bid = -_lowest(eager)
+            bid = -starters.lowest
+            if bid > 0 and starters_refused < _REFUSALS_A_ROUND and (self._free or bid > asked):
+                book, price = starters, bid
+            bid = -eager.lowest
             if bid > price and (
-                bid > asked or (self._spare if eager[0][3].appraisal.held else self._free) > 0
+                bid > asked or (self._spare if eager.first().appraisal.held else self._free) > 0
             ):
                 book, price = eager, bid
-            if self._spare > 0 and patient_refused < _REFUSALS_A_ROUND:
-                bid = -_lowest(patient)
-                if bid > price:
-                    book, price = patient, bid
+            bid = -patient.lowest
+            if bid > price and self._spare > 0 and patient_refused < _REFUSALS_A_ROUND:
+                book, price = patient, bid
             if book is None:
                 break
-            buyer = heappop(book)[3]
+            buyer = book.first()
+            buyer.bid.leave()
             if not self._buy(buyer, price, price > asked and book is not patient):
                 refused.append((starters if book is starters else patient, price, buyer))
                 starters_refused += book is starters
                 patient_refused += book is patient
         for book, price, buyer in refused:
-            if buyer not in self._traded:
-                heappush(book, (-price, buyer.order, buyer.version, buyer))
-        return list(self._traded)
+            if not buyer.has_traded:
+                book.put(buyer.bid, -price, buyer)
+        return self._traded
 
     def fill(self, free_gpus: int) -> Contender | None:
         """Start the highest bidder that fits, however many above it do not."""
+        if self._starters.lowest == math.inf:
+            return None
         best, lowest = None, math.inf
         for need, book in self._starters_by_need.items():
-            if book and need <= free_gpus and _lowest(book) < lowest:
-                lowest, _, _, best = book[0]
+            if need <= free_gpus and book.lowest < lowest:
+                lowest, best = book.lowest, book.first()
         if best:
             best.gpus = best.appraisal.best_purchase(0, free_gpus)[1]
         return best
@@ -133,14 +123,13 @@ class Market:
             # It would go on buying until the next bidder's turn, so take all those steps at once.
             most = max(min(gpus + available, worth.counts[worth.useful - 1]), gpus + self._spare)
             if most > target:
-                rival = -min(
-                    0.0, _lowest(self._starters), _lowest(self._eager), _lowest(self._patient)
-                )
+                others = min(self._starters.lowest, self._eager.lowest)
+                rival = -min(0.0, min(others, self._patient.lowest))
                 target = worth.demand(rival, target, most)
         self._move(buyer, target)
         price, buyer.wanted = worth.best_purchase(target)
         if price > 0:
-            heappush(self._eager, (-price, buyer.order, buyer.version, buyer))
+            self._eager.put(buyer.bid, -price, buyer)
         return True
 
     def _make_room(self, buyer: Contender, missing: int, gain: float) -> bool:
@@ -149,13 +138,13 @@ class Market:
         To start, a job may displace several others; to grow, only one.
         """
         sellers, outbid = self._sellers, self._outbid
-        asked: _Book = []
+        asked: list[tuple[float, Contender]] = []
         sales: list[tuple[Contender, int]] = []
         while missing > 0 and not (asked and buyer.gpus):
-            if outbid * _lowest(sellers) * missing >= gain:
+            if outbid * sellers.lowest * missing >= gain:
                 break
-            asked.append(quote := heappop(sellers))
-            seller = quote[3]
+            asked.append((sellers.lowest, seller := sellers.first()))
+            seller.ask.leave()
             # A seller restarts anyway, so it may as well refill some of the headroom.
             price, target = seller.appraisal.best_sale(seller.gpus, missing + self._headroom // 2)
             if seller is buyer or outbid * price * missing >= gain:
@@ -164,14 +153,13 @@ class Market:
             gain -= outbid * price * min(missing, seller.gpus - target)
             missing -= seller.gpus - target
         if missing > 0:
-            for quote in asked:
-                heappush(sellers, quote)
+            for ask, seller in asked:
+                sellers.put(seller.ask, ask, seller)
             return False
         for seller, target in sales:
             self._move(seller, target)
             if target:
-                ask, _ = seller.appraisal.best_sale(target)
-                heappush(sellers, (ask, -seller.order, seller.version, seller))
+                sellers.put(seller.ask, seller.appraisal.best_sale(target)[0], seller)
         return True
 
     def _move(self, bidder: Contender, gpus: int) -> None:
@@ -179,12 +167,7 @@ class Market:
         self._free = free = self._free - more
         self._spare = free if free < self._spare - more else self._spare - more
         bidder.gpus = gpus
-        bidder.version += 1
-        self._traded[bidder] = None
-
-    def _tidy(self) -> None:
-        books = self._starters, self._eager, self._patient, self._sellers
-        for book in (*books, *self._starters_by_need.values()):
-            book[:] = [quote for quote in book if quote[2] == quote[3].version]
-            heapify(book)
-        self._quotes_to_tidy = _QUOTES_A_TIDY + sum(map(len, books))
+        bidder.withdraw()
+        if not bidder.has_traded:
+            bidder.has_traded = True
+            self._traded.append(bidder)

@@ -1,0 +1,82 @@
+"""A heap whose entries can be moved or taken out where they stand.
+
+Quotes change far more often than they reach the top, so `heapq` would fill with stale ones.
+"""
+
+import math
+from typing import Generic, TypeVar
+
+from mypy_extensions import mypyc_attr
+
+Item = TypeVar("Item")
+
+
+@mypyc_attr(serializable=True)
+class Entry(Generic[Item]):
+    """A place in one heap at a time. Of equal keys, the lower `tie` comes first."""
+
+    __slots__ = ("at", "heap", "item", "key", "tie")
+
+    def __init__(self, tie: int) -> None:
+        self.key, self.tie, self.at = -math.inf, tie, 0
+        # Only while it is in a heap, or an item that holds its own entries would never be freed.
+        self.item: Item | None = None
+        self.heap: Heap[Item] | None = None
+
+    def leave(self) -> None:
+        if self.heap is not None:
+            self.heap.remove(self)
+
+
+@mypyc_attr(serializable=True)
+class Heap(Generic[Item]):
+    __slots__ = ("_entries", "lowest")
+
+    def __init__(self) -> None:
+        self._entries: list[Entry[Item]] = []
+        self.lowest = math.inf
+        """The first item's key."""
+
+    def first(self) -> Item:
+        item = self._entries[0].item
+        assert item is not None
+        return item
+
+    def put(self, entry: Entry[Item], key: float, item: Item) -> None:
+        if entry.heap is not self:
+            entry.leave()
+            entry.heap, entry.item, entry.at = self, item, len(self._entries)
+            self._entries.append(entry)
+        elif key == entry.key:
+            return
+        entry.key = key
+        self._settle(entry, entry.at)
+
+    def remove(self, entry: Entry[Item]) -> None:
+        entry.heap = entry.item = None
+        if (last := self._entries.pop()) is not entry:
+            self._settle(last, entry.at)
+        elif not entry.at:
+            self.lowest = math.inf
+
+    def _settle(self, entry: Entry[Item], at: int) -> None:
+        """Move an entry up or down from this place, to where it belongs."""
+        entries, key, tie, began_at = self._entries, entry.key, entry.tie, at
+        while at:
+            other = entries[above := (at - 1) >> 1]
+            if other.key < key or (other.key == key and other.tie < tie):
+                break
+            entries[at], other.at, at = other, at, above
+        if at == began_at:
+            size = len(entries)
+            while (below := at + at + 1) < size:
+                other = entries[below]
+                if below + 1 < size:
+                    right = entries[below + 1]
+                    if right.key < other.key or (right.key == other.key and right.tie < other.tie):
+                        other, below = right, below + 1
+                if key < other.key or (key == other.key and tie < other.tie):
+                    break
+                entries[at], other.at, at = other, at, below
+        entries[at], entry.at = entry, at
+        self.lowest = entries[0].key
