@@ -19,7 +19,6 @@ from elastic.sched.policies.greedy.heap import Heap
 from elastic.sched.policies.greedy.lifetimes import Lifetimes
 from elastic.sched.policies.greedy.market import Market
 
-_MOST_APPRAISALS: Final = 10_000
 _LEAST_LEFT_S: Final = 60.0
 _SHORTEST_RUN_S: Final = 60.0  # no job bids for a speed at which it would be over in less
 _START_BONUS: Final = 5.0  # as a speed-up: running at all is worth much more than one more GPU
@@ -46,7 +45,6 @@ class Auction:
         self._contenders: dict[Job, Contender] = {}
         self._reviews: Heap[Contender] = Heap()
         self._curves: dict[Scaling, SpeedCurve] = {}
-        self._appraisals: dict[object, Appraisal] = {}
         self._lifetimes: dict[str, Lifetimes] = defaultdict(partial(Lifetimes, priority_exponent))
 
     def round(self, cluster: Cluster) -> None:
@@ -70,7 +68,7 @@ class Auction:
                 contenders[job].retune(cluster)
             self._appraise(contenders[job], cluster)
         while reviews.lowest <= self._now_s:
-            self._appraise(reviews.first(), cluster)
+            self._appraise(reviews.first(), cluster, is_changed=False)
 
         if changed := market.trade(cluster.free_gpus):
             self._place(changed, cluster)
@@ -85,50 +83,53 @@ class Auction:
 
     def _place(self, changed: list[Contender], cluster: Cluster) -> None:
         if len(changed) > 1:
-            changed.sort(key=lambda contender: -contender.appraisal.move_weight)
-        before = []
+            changed.sort(key=_turn_to_choose)
+        before = [contender.job.placement for contender in changed]
         for contender in changed:
-            before.append((contender, old := contender.job.placement))
-            if old:
+            if contender.job.gpus:
                 cluster.preempt(contender.job, reason="other jobs gain more from its GPUs")
-        for contender, old in before:
+        for at, contender in enumerate(changed):
             if contender.gpus:
-                contender.place(cluster, old)
+                contender.place(cluster, before[at])
             self._appraise(contender, cluster)
 
-    def _appraise(self, contender: Contender, cluster: Cluster) -> None:
+    def _appraise(self, contender: Contender, cluster: Cluster, is_changed: bool = True) -> None:
         """Find anew what GPUs are worth to a job, and when to look at it again."""
         job, now_s = contender.job, self._now_s
         if contender.speed:
             contender.account(now_s)
-        left_s, gpus, delay_s = self._work_left_s(contender, cluster), job.gpus, job.restart_delay_s
-        if gpus:
-            resume_s = job.placed_s + delay_s
+        left_s = self._work_left_s(contender, cluster)
+        if is_changed:
+            self._observe(contender, cluster)
+        if job.gpus:
+            resume_s = job.placed_s + job.restart_delay_s
             contender.since_s = now_s if now_s > resume_s else resume_s
         urgency, review_s = contender.urgency(now_s)
-        alike: object = left_s, job.scaling, gpus, len(job.placement), job.batch, delay_s, urgency
-        if (worth := self._appraisals.get(alike)) is None:
-            if len(self._appraisals) > _MOST_APPRAISALS:
-                self._appraisals.clear()
-            worth = self._appraisals[alike] = self._worth(job, cluster, left_s, urgency)
-        contender.appraisal, contender.speed = worth, worth.speed
+        contender.appraisal = self._worth(contender, left_s, urgency)
         self._market.quote(contender)
         if not now_s < contender.review.key <= review_s:
             self._reviews.put(contender.review, review_s, contender)
 
-    def _worth(self, job: Job, cluster: Cluster, left_s: float, urgency: float) -> Appraisal:
-        gpus, scaling, delay_s = job.gpus, job.scaling, job.restart_delay_s
+    def _observe(self, contender: Contender, cluster: Cluster) -> None:
+        """The job's speed as it is placed now, and what other placements would give."""
+        job, scaling = contender.job, contender.job.scaling
         if (curve := self._curves.get(scaling)) is None:
             curve = self._curves[scaling] = curve_of(job, cluster.most_gpus, cluster.gpus_per_node)
+        contender.curve, contender.speed = curve, 0.0
+        if job.gpus:
+            goodput = scaling.goodput(job.gpus, len(job.placement), job.batch)
+            contender.speed = goodput / curve.one_gpu_goodput
+
+    def _worth(self, contender: Contender, left_s: float, urgency: float) -> Appraisal:
+        job, curve, speed = contender.job, contender.curve, contender.speed
         left_s += _LEAST_LEFT_S
-        weight, speed, lost = math.pow(left_s, -self._exponent), 0.0, 0.0
-        if gpus:
-            speed = scaling.goodput(gpus, len(job.placement), job.batch) / scaling.one_gpu_goodput
+        weight, lost = math.pow(left_s, -self._exponent), 0.0
+        if job.gpus:
+            delay_s = job.restart_delay_s
             lost = delay_s / (delay_s + min(self._horizon_s, left_s / speed))
         return Appraisal(
             curve,
-            held=gpus,
-            speed=speed,
+            held=job.gpus,
             useful=bisect_right(curve.speeds, left_s / _SHORTEST_RUN_S) or 1,
             keep_value=weight * speed,
             move_weight=weight * (1 - lost) / self._worth_a_move,
@@ -140,3 +141,7 @@ class Auction:
         contender.withdraw()
         contender.review.leave()
         return contender
+
+
+def _turn_to_choose(contender: Contender) -> float:
+    return -contender.appraisal.move_weight

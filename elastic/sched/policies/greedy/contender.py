@@ -11,6 +11,7 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.policies.greedy.appraisal import Appraisal
+from elastic.sched.policies.greedy.curves import SpeedCurve
 from elastic.sched.policies.greedy.heap import Entry
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 
@@ -29,6 +30,7 @@ class Contender:
         "bin",
         "credit",
         "credit_until_s",
+        "curve",
         "gpus",
         "has_traded",
         "job",
@@ -43,6 +45,7 @@ class Contender:
     )
 
     appraisal: Appraisal
+    curve: SpeedCurve
 
     def __init__(self, job: Job, lifetimes: Lifetimes) -> None:
         self.job = job
@@ -110,9 +113,9 @@ class Contender:
     def place(self, cluster: Cluster, old: Placement) -> None:
         """Take the best layout that is really free, up to the GPUs won. Its old ones are free."""
         job, worth, can_spread = self.job, self.appraisal, cluster.can_spread
-        best, goodput, held = None, 0.0, worth.held
+        best, goodput, held, layouts = None, 0.0, worth.held, self.curve.layouts
         top = at = bisect_right(worth.counts, self.gpus) - 1
-        while at >= 0 and (options := worth.layouts[at])[0].goodput > goodput:
+        while at >= 0 and (options := layouts[at])[0].goodput > goodput:
             for option in options:
                 if option.goodput <= goodput:
                     continue
@@ -120,7 +123,7 @@ class Contender:
                     best, goodput = option, option.goodput
                     break
             at -= 1
-        speed = goodput / job.scaling.one_gpu_goodput
+        speed = goodput / self.curve.one_gpu_goodput
         no_gain = 0 < held < self.gpus and worth.move_weight * speed <= worth.keep_value
         if no_gain and cluster.is_free(old):
             cluster.run(job, dict(old), reason="no free layout is worth a restart")
@@ -130,7 +133,7 @@ class Contender:
             )
             cluster.run(job, best.gpus, best.batch, nodes=best.nodes, reason=reason)
         else:
-            packed = worth.layouts[top][0]
+            packed = layouts[top][0]
             cluster.run(job, packed.gpus, packed.batch, reason="takes the fragments that are free")
 
 

@@ -21,6 +21,7 @@ class SpeedCurve(NamedTuple):
     """On each count's best layout, in units of one GPU."""
     layouts: list[list[Option]]
     """For each count, the best first."""
+    one_gpu_goodput: float
 
 
 def curve_of(job: Job, cluster_gpus: int, gpus_per_node: int) -> SpeedCurve:
@@ -31,7 +32,7 @@ def curve_of(job: Job, cluster_gpus: int, gpus_per_node: int) -> SpeedCurve:
     by_count = defaultdict(list)
     for option in scaling.options_on(layouts):
         by_count[option.gpus].append(option)
-    curve = SpeedCurve([], [], [])
+    curve = SpeedCurve([], [], [], scaling.one_gpu_goodput)
     for gpus, options in by_count.items():
         packed = options[0]
         options.sort(key=lambda option: -option.goodput)
