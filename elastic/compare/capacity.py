@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from elastic.profiles.batching import fewest_nodes
 
 _MOST_TIMES_TODAY = 8
-_LEAST_STEP = 0.2  # of the bracket, or a curve that bends sharply would be crept along
+_MOST_GUESSES = 4  # that fail to halve the range, or a curve that bends sharply is crept along
 
 
 def next_size(
@@ -14,8 +14,9 @@ def next_size(
 ) -> int | None:
     """The cluster to try next, in whole nodes, or None when the search is over.
 
-    `excess` has, for each size tried, how far it misses the target: 0 or less if it meets it. The
-    search ends on a size that meets it, where the next smaller does not or is below `least_gpus`.
+    `excess` has, for each size in the order tried, how far it misses the target: 0 or less if it
+    meets it. The search ends on a size that meets it, where the next smaller does not or is below
+    `least_gpus`.
     """
     least_nodes = fewest_nodes(least_gpus, gpus_per_node)
     enough = smallest_meeting(excess)
@@ -31,12 +32,29 @@ def next_size(
     last = (enough - 1) // gpus_per_node
     if first > last:
         return None
-    if too_few is None:
-        return max(first, 2 * last // 3) * gpus_per_node
-    span = excess[too_few] - excess[enough]
-    share = excess[too_few] / span if math.isfinite(span) and excess[enough] < 0 else 0.5
-    guess = too_few + (enough - too_few) * min(max(share, _LEAST_STEP), 1 - _LEAST_STEP)
-    return min(max(round(guess / gpus_per_node), first), last) * gpus_per_node
+    lowest = first if too_few else max(first, 2 * last // 3)
+    guess = _crossing(excess) / gpus_per_node
+    if _is_creeping(excess) or not first - 1 <= guess <= enough / gpus_per_node:
+        guess = (first + last) / 2 if too_few else lowest
+    return min(max(round(guess), lowest), last) * gpus_per_node
+
+
+def _crossing(excess: Mapping[int, float]) -> float:
+    """Where the line through the two nearest misses meets the target, or else NaN."""
+    nearest = sorted(excess.items(), key=lambda tried: abs(tried[1]))
+    (a, miss_a), (b, miss_b) = (nearest * 2)[:2]
+    if not 0 < abs(miss_b - miss_a) < math.inf:
+        return math.nan
+    # Times go roughly as a power of the size.
+    return a * math.exp(min(1.0, math.log(b / a) * miss_a / (miss_a - miss_b)))
+
+
+def _is_creeping(excess: Mapping[int, float]) -> bool:
+    def open_gpus(tried: Mapping[int, float]) -> float:
+        enough = smallest_meeting(tried) or math.inf
+        return enough - max((gpus for gpus in tried if gpus < enough), default=0)
+
+    return 2 * open_gpus(excess) > open_gpus(dict(list(excess.items())[:-_MOST_GUESSES]))
 
 
 def smallest_meeting(excess: Mapping[int, float]) -> int | None:

@@ -112,10 +112,8 @@ def compare(
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
     inputs = ReplayInputs(same_jobs, store, chosen, gpus_per_node, interval_s, admission)
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
-    digests, classes = inputs.digests(), [one.kind for one in chosen.values()]
-    with Sweep(
-        make, inputs, lambda run: digests[run.policy], classes, execution or Execution()
-    ) as sweep:
+    classes = [one.kind for one in chosen.values()]
+    with Sweep(make, inputs, inputs.digest_of, classes, execution or Execution()) as sweep:
         study = Study(
             sweep,
             baseline=names[0],
@@ -123,11 +121,14 @@ def compare(
             central=scenarios[0],
             seeds=seeds,
             draws_profiles=assignment.is_drawn,
+            blind_policies=inputs.blind_policies(),
             price_per_gpu_hour=price,
         )
-        study.measure(cells)
+        study.plan(cells)
+        study.measure(cell for cell in cells if cell.scenario in (scenarios[0], *cautious))
         seeker = Search(study, target, target_s, largest_job, gpus_per_node)
         smallest = seeker.run(names, scenarios[0], cautious) if search else []
+        study.measure(cells)
 
     shown = {name: study.shown(name) for name in names}
     said += _assumptions({name: run["assumptions"] for name, run in shown.items()})

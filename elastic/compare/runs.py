@@ -2,18 +2,23 @@
 
 import hashlib
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from elastic.compare.scenarios import Scenario
+from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import RememberingStore
 from elastic.sched import PolicyChoice, PolicyError
+from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim import replay
 from elastic.sim.metrics import completion_quantiles_s
+from elastic.sim.workload import prepare, rigid_rows
 from elastic.sweep import digest_of
 from elastic.traces import Trace
+from elastic.traces.assignment import assign_profiles
 
 
 class ReplayRun(NamedTuple):
@@ -25,6 +30,17 @@ class ReplayRun(NamedTuple):
     """Whether its timeline, distribution and assumptions are wanted."""
 
 
+class WorkRun(NamedTuple):
+    """No replay: only how long all the jobs would take on one GPU."""
+
+    elastic_share: float
+    mix: str
+    seed: int
+
+
+Run: TypeAlias = ReplayRun | WorkRun
+
+
 @dataclass(frozen=True)
 class ReplayInputs:
     trace: Trace
@@ -34,10 +50,21 @@ class ReplayInputs:
     interval_s: float
     admission: Admission
 
-    def digests(self) -> dict[str, str | None]:
+    def digest_of(self, run: Run) -> str | None:
         """By policy, so that adding one leaves the others' runs as they are."""
+        return self._digests[run.policy if isinstance(run, ReplayRun) else None]
+
+    def blind_policies(self) -> set[str]:
+        """Those whose schedule is the same whatever is drawn for the jobs."""
+        trace = self.trace
+        if self.admission != "queue" or np.isnan(trace.duration[trace.runs_on(MAX_GPUS)]).any():
+            return set()
+        return {name for name, policy in self.policies.items() if policy.keeps_requests}
+
+    @cached_property
+    def _digests(self) -> dict[str | None, str | None]:
         shared = self._digest()
-        return {
+        return {None: digest_of([], shared)} | {
             name: digest_of([policy.kind], policy.parameters, shared)
             for name, policy in self.policies.items()
         }
@@ -53,7 +80,22 @@ class ReplayInputs:
         return digest.hexdigest()
 
 
-def make(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
+def make(inputs: ReplayInputs, run: Run) -> dict[str, Any]:
+    return _replay(inputs, run) if isinstance(run, ReplayRun) else _work(inputs, run)
+
+
+def _work(inputs: ReplayInputs, run: WorkRun) -> dict[str, Any]:
+    trace = inputs.trace
+    arrivals = prepare(
+        trace,
+        assign_profiles(trace, inputs.store, run.seed, run.mix),
+        ClusterSpec.uniform(MAX_GPUS, inputs.gpus_per_node),
+        is_rigid=rigid_rows(trace, run.elastic_share, run.seed),
+    )
+    return {"one_gpu_hours": float(arrivals.one_gpu_length_s().sum()) / 3600}
+
+
+def _replay(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
     try:
         outcome = replay(
             inputs.trace,

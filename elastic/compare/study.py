@@ -1,11 +1,12 @@
 """Deciding which replays a comparison needs, and reading their results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from elastic.compare.comparison import Change, Figures, Result, change_of
-from elastic.compare.runs import ReplayRun
+from elastic.compare.runs import ReplayRun, Run, WorkRun
 from elastic.compare.scenarios import Scenario
 from elastic.sweep import Sweep
 
@@ -19,13 +20,14 @@ class Cell(NamedTuple):
 class Study:
     def __init__(
         self,
-        sweep: Sweep[ReplayRun],
+        sweep: Sweep[Run],
         *,
         baseline: str,
         today_gpus: int,
         central: Scenario,
         seeds: int,
         draws_profiles: bool,
+        blind_policies: Collection[str],
         price_per_gpu_hour: float,
     ) -> None:
         self.results: dict[Cell, Result] = {}
@@ -35,11 +37,15 @@ class Study:
         self._central = central
         self._seeds = seeds
         self._draws_profiles = draws_profiles
+        self._blind_policies = blind_policies
         self._price = price_per_gpu_hour
+
+    def plan(self, cells: Iterable[Cell]) -> None:
+        self._sweep.plan(self._needs(cells))
 
     def measure(self, cells: Iterable[Cell]) -> None:
         runs = {cell: self._runs(cell) for cell in cells}
-        self._sweep.run(run for of_cell in runs.values() for run in of_cell)
+        self._sweep.run(self._needs(runs))
         for cell, of_cell in runs.items():
             by_seed = [self._figures(run) for run in of_cell]
             means = {name: _mean([one[name] for one in by_seed]) for name in by_seed[0]}
@@ -70,8 +76,27 @@ class Study:
         seeds = range(self._seeds) if is_random else [0] * self._seeds
         return [ReplayRun(*cell, seed, is_shown=is_main and not seed) for seed in seeds]
 
+    def _needs(self, cells: Iterable[Cell]) -> list[Run]:
+        """Replays first, since they take the longest."""
+        pairs = [self._made_of(run) for cell in cells for run in self._runs(cell)]
+        return [*(replay for replay, _ in pairs), *(work for _, work in pairs if work)]
+
+    def _made_of(self, run: ReplayRun) -> tuple[ReplayRun, WorkRun | None]:
+        """A policy that ignores profiles is replayed once for each size and restart delay."""
+        scenario = run.scenario
+        if run.policy not in self._blind_policies or scenario.restart_delay_s is None:
+            return run, None
+        like = replace(self._central, restart_delay_s=scenario.restart_delay_s)
+        if (same := self._runs(Cell(run.policy, run.gpus, like))[0]) == run:
+            return run, None
+        return same, WorkRun(scenario.elastic_share, scenario.mix, run.seed)
+
     def _figures(self, run: ReplayRun) -> Figures:
-        metrics = dict(self._sweep.results[run]["metrics"])
+        replay, work = self._made_of(run)
+        metrics = dict(self._sweep.results[replay]["metrics"])
+        if work and metrics["gpu_hours"]:
+            one_gpu_hours = self._sweep.results[work]["one_gpu_hours"]
+            metrics["sjs_efficiency"] = one_gpu_hours / metrics["gpu_hours"]
         del metrics["worst_job"]
         metrics["cost"] = metrics["gpu_hours"] * self._price
         metrics["cluster_cost"] = run.gpus * metrics["makespan_s"] / 3600 * self._price

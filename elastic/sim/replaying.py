@@ -24,10 +24,9 @@ from elastic.sim.demand import size_for_demand
 from elastic.sim.engine import Engine
 from elastic.sim.metrics import JobResults, Metrics, measure
 from elastic.sim.timeline import Timeline, timeline_of
-from elastic.sim.workload import USUAL_RESTART_S, Arrivals, prepare
+from elastic.sim.workload import USUAL_RESTART_S, Arrivals, prepare, rigid_rows
 from elastic.tables import Floats
 from elastic.traces.assignment import assign_profiles
-from elastic.traces.draws import draws_for
 from elastic.traces.trace import Trace
 
 _LEAST_INTERVAL_S = 1e-3
@@ -98,16 +97,14 @@ def replay(
     if gpus is None:
         gpus, why = size_for_demand(trace, assignment, gpus_per_node)
         assumptions.insert(0, why)
-    is_rigid = None
     if elastic_share < 1:
-        # With one seed, the elastic jobs of a smaller share are among those of a larger.
-        is_rigid = draws_for(trace, seed, "elastic") >= elastic_share
         assumptions.append(
             f"Only {elastic_share:.0%} of jobs, drawn by the seed, may be resized. The others run "
             "as they asked, though a policy may pause them."
         )
     truth = Path(truth) if truth else None
     spec = ClusterSpec.uniform(gpus, gpus_per_node)
+    is_rigid = rigid_rows(trace, elastic_share, seed)
     arrivals = prepare(trace, assignment, spec, truth, is_rigid, restart_delay_s)
     setting: dict[str, Any] = {
         "restart_delay_s": USUAL_RESTART_S if restart_delay_s is None else restart_delay_s,

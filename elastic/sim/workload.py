@@ -19,6 +19,7 @@ from elastic.sim.truth import TruthTable
 from elastic.tables import Bools, Floats, Ints
 from elastic.traces.assignment import Assignment
 from elastic.traces.clock import MAX_TIME_S
+from elastic.traces.draws import draws_for
 from elastic.traces.trace import Trace
 
 USUAL_RESTART_S = 30.0
@@ -51,6 +52,11 @@ class Arrivals:
         ratios = np.array([pace.one_gpu_sample_s / pace.requested_sample_s for pace in paces])
         length_s: Floats = self.length_s * ratios[self.kind_of_job]
         return length_s
+
+
+def rigid_rows(trace: Trace, elastic_share: float, seed: int) -> Bools | None:
+    """With one seed, the elastic jobs of a smaller share are among those of a larger."""
+    return draws_for(trace, seed, "elastic") >= elastic_share if elastic_share < 1 else None
 
 
 def prepare(

@@ -62,6 +62,8 @@ class Sweep(Generic[Task]):
         if execution.journal is not None:
             self._journal = Journal(Path(execution.journal), digest_of)
         self._backend: Backend | None = None
+        self._workers = execution.workers or joblib.cpu_count()
+        self._later: list[Task] = []
         self._open = ExitStack()
 
     def __enter__(self) -> Self:
@@ -75,10 +77,17 @@ class Sweep(Generic[Task]):
         elif self._journal and error_type is KeyboardInterrupt and self.results:
             self._notify(f"Finished runs ({len(self.results):,}) are kept. Run it again to go on.")
 
+    def plan(self, tasks: Iterable[Task]) -> None:
+        """These will be asked for in the end. Until then, they go to workers that would idle."""
+        self._later = list(dict.fromkeys(tasks))
+
     def run(self, tasks: Iterable[Task]) -> None:
         """Put the tasks that are not yet there into `results`."""
-        new = [task for task in dict.fromkeys(tasks) if task not in self.results]
-        planned, is_first = len(self.results) + len(new), not self.results
+        asked = dict.fromkeys(task for task in tasks if task not in self.results)
+        later = [task for task in self._later if task not in self.results and task not in asked]
+        planned, is_first = len(self.results) + len(asked) + len(later), not self.results
+        idle = len(later) if self._execution.dask else -len(asked) % self._workers
+        new = [*asked, *later[:idle]]
         if self._journal:
             self.results |= {t: kept for t in new if (kept := self._journal.read(t)) is not None}
             if is_first and self.results:
@@ -93,11 +102,11 @@ class Sweep(Generic[Task]):
 
     def _started(self, tasks: int) -> Backend:
         if self._backend is None:
-            address, workers = self._execution.dask, self._execution.workers
+            address = self._execution.dask
             self._backend = self._open.enter_context(
                 on_dask(self._parcel, address)
                 if address
-                else on_cores(self._parcel, min(workers or joblib.cpu_count(), max(tasks, 8)))
+                else on_cores(self._parcel, min(self._workers, max(tasks, 8)))
             )
         return self._backend
 

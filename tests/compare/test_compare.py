@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from elastic.compare import Execution, Scenario, compare
 from elastic.compare.capacity import next_size, smallest_meeting
 from elastic.sched import replay
+from elastic.sched.policies.fifo import Fifo
 from elastic.traces import generate, trace_from_columns
 
 HERE = Execution(workers=1)
@@ -109,6 +110,39 @@ def test_each_run_is_the_replay_with_the_same_options():
         found.result("greedy", scenario=found.cautious[0]).by_seed[1]["avg_jct_s"]
         == alone.metrics.avg_jct_s
     )
+
+
+class CountedFifo(Fifo):
+    """Not known to keep requests, so it is replayed in every scenario."""
+
+
+def test_a_rigid_policy_is_replayed_once_a_delay_and_gives_what_every_replay_would():
+    jobs = generate(gpus=16, hours=0.5)
+    trace = trace_from_columns(
+        submit_time=jobs.submit_time, duration=jobs.samples % 3000, gpus=jobs.gpus
+    )
+    runs = []
+    execution = Execution(workers=1, on_progress=lambda done, _: runs.append(done))
+    options = {"baseline": "fifo", "gpus": 16, "seeds": 2, "search": False}
+    found = compare(trace, [CountedFifo], **options, execution=execution)
+    for scenario in found.scenarios:
+        once, each = (found.result(name, scenario=scenario).by_seed for name in found.policies)
+        assert once == [pytest.approx(figures) for figures in each]
+    assert len({one.metrics["sjs_efficiency"] for one in found.results}) > 2
+    # 16 replays of the subclass. For `fifo` 2, and only the work of the 13 other draws.
+    assert runs[-1] == 16 + 2 + 13
+
+
+def test_the_search_takes_few_steps_on_a_smooth_curve():
+    tried, gpus = {}, 1960
+    while gpus:
+        tried[gpus] = 2.5 * math.log(1131 / gpus)
+        gpus = next_size(tried, 8, 1960, 8)
+    assert list(tried) == [1960, 1296, 1128, 1136]
+
+
+def test_a_baseline_that_just_meets_its_own_target_is_tried_on_one_node_fewer():
+    assert next_size({1472: 2.5, 1960: 0.0, 2448: -0.7}, 8, 1960, 8) == 1952
 
 
 def test_mixes_are_ranked_by_what_more_gpus_gain():
