@@ -8,15 +8,18 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 from elastic.bench import Action, Episode, Terms, workload_named
+from elastic.profiles import Profile
 from elastic.sched import replay
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.traces import trace_from_columns
 
 PINNED = Path(__file__).with_name("pinned.json")
+TOYS = ["linear", "chatty", "noisy", "chatty-noisy"]
 BUNDLED = ["t4-bert", "t4-cifar10", "t4-ncf", "a100-resnet50", "a100-gpt2"]
 # They look at every job in every round.
 SCANNING = ("optimus", "dp", "dp-fixed-batch")
@@ -46,14 +49,14 @@ def jobs(seed, count, gap_s, median_s, sizes, profiles, *, rigid=0.2, ranged=0.3
 
 
 def cases():
-    toys, small = ["linear", "chatty", "noisy", "chatty-noisy"], [1, 1, 2, 3, 4, 8]
-    busy = jobs(1, 150, 300, 500, small, toys)
+    small = [1, 1, 2, 3, 4, 8]
+    busy = jobs(1, 150, 300, 500, small, TOYS)
     return {
         "phases": (busy, {"gpus": 14, "gpus_per_node": 4}),
         "ticks": (busy, {"gpus": 14, "gpus_per_node": 4, "interval_s": 120}),
         "drops": (busy, {"gpus": 10, "gpus_per_node": 4, "admission": "drop"}),
         "free restarts": (busy, {"gpus": 24, "gpus_per_node": 2, "restart_delay_s": 0}),
-        "days of waiting": (jobs(2, 200, 9000, 30_000, small, toys, rigid=0.6), {"gpus": 12}),
+        "days of waiting": (jobs(2, 200, 9000, 30_000, small, TOYS, rigid=0.6), {"gpus": 12}),
         "headroom": (jobs(3, 300, 25, 600, [1, 2, 8, 16, 40], BUNDLED), {"gpus": 420}),
         "large": (jobs(4, 20_000, 22, 900, [1, 1, 2, 4, 8, 16, 32], BUNDLED), {"gpus": 1024}),
     }
@@ -84,8 +87,19 @@ def resized(policy):
     return _pin(held, np.nansum(episode.finish_s))
 
 
+def _portable_times(profile, gpus, nodes, local_batch, fitted=Profile.step_and_sync_time):
+    """Last digits settle ties, and those of a fit or a NumPy power differ between processors."""
+    if profile.name not in TOYS:
+        times_s = np.array(fitted(profile, gpus, nodes, local_batch))
+        return tuple(times_s.round(7))
+    gpus, nodes, local_batch = np.broadcast_arrays(gpus, nodes, local_batch)
+    sync_s = np.select([gpus == 1, nodes == 1], [0, 0.25], 0.5 * nodes) * ("chatty" in profile.name)
+    return local_batch / 100 + sync_s, sync_s
+
+
 def pin_of(case, policy, profiles):
-    return resized(policy) if case == "resized" else replayed(case, policy, profiles)
+    with patch.object(Profile, "step_and_sync_time", _portable_times):
+        return resized(policy) if case == "resized" else replayed(case, policy, profiles)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ class Lifetimes:
         hazard[-1] = 1
         alive: Floats = np.r_[1, np.cumprod(1 - hazard[:-1])]
         ends_in = np.triu(alive * hazard / alive[:, None])
-        left_s: list[float] = (
-            (ends_in * self._priorities).sum(axis=1) ** (-1 / self._exponent)
-        ).tolist()
-        return left_s
+        left_s = (ends_in * self._priorities).sum(axis=1) ** (-1 / self._exponent)
+        # A power's last digits differ between processors, and would settle ties between jobs.
+        rounded_s: list[float] = left_s.astype(np.float32).tolist()
+        return rounded_s
