@@ -58,6 +58,10 @@ class LogSource:
     include_running: Annotated[
         bool, Option("--include-running", help="Replay unfinished jobs as far as they got.")
     ] = False
+    gaps: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Holds the time since the job before, not a submit time."),
+    ] = None
 
     def read(self, profiles: Path) -> "Trace":
         from elastic.profiles import ProfileStore
@@ -78,6 +82,7 @@ class LogSource:
             model=models,
             samples={name: options.amount("--samples", count) for name, count in work.items()},
             include_running=self.include_running,
+            gaps=self.gaps,
         )
         return read_trace(self.log, told)
 

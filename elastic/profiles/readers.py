@@ -42,6 +42,7 @@ _SPEEDS: dict[Speed, tuple[str, ...]] = {
     ),
 }
 _EXTRAS = ("sync_time", "data_time", "peak_memory_bytes", "power_w")
+_FRACTIONAL = ("step_time", "steps_per_s", "sync_time", "data_time")
 
 
 def read_measurements(
@@ -59,6 +60,7 @@ def read_measurements(
         raise InputError(f"--gpus-per-node must be at least 1, not {gpus_per_node}.")
     spellings = dict([*_CONFIGURATION.items(), *_SPEEDS.items(), *((name, ()) for name in _EXTRAS)])
     table = read_table(path, spellings, max_rows=MAX_POINTS, numbered=True)
+    table.fractional = _FRACTIONAL
     if "gpus" not in table and any(map(str.isdecimal, table.columns)):
         return _read_wide(table, gpus_per_node, values)
 
@@ -121,6 +123,8 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
     _require_batch(table)
     is_local = "local_batch" in table
     batches = table.counts("local_batch" if is_local else "batch")
+    if (values or "steps_per_s") in _FRACTIONAL:
+        table.fractional = list(filter(str.isdecimal, table.columns))
     points = []
     for column in filter(str.isdecimal, table.columns):
         gpus = int(column)
@@ -137,7 +141,7 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
             Point(gpus=gpus, nodes=nodes, local_batch=-(-samples // gpus), step_time=time_s)
             for samples, time_s in zip(batch[present].tolist(), step_s[present], strict=True)
         ]
-    assumptions = []
+    assumptions = list(table.warnings)
     if unused := [
         cell for cell in map(str.strip, table.header) if cell not in ("", *table.labels.values())
     ]:

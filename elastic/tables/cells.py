@@ -1,27 +1,28 @@
-"""Numbers in their local spellings. What could mean two things is refused."""
+"""Numbers in their local spellings."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from elastic.tables.arrays import Floats
+Floats: TypeAlias = NDArray[np.float64]
+Ints: TypeAlias = NDArray[np.int64]
+Bools: TypeAlias = NDArray[np.bool_]
+Parser: TypeAlias = Callable[[Sequence[str]], Floats]
 
 # By decimal mark. The other mark, a space or an apostrophe may group thousands.
-_NUMBER = {
-    mark: re.compile(
-        rf"[+-]?(\d*|[1-9]\d{{0,2}}([{other}\s']\d{{3}})+)([{mark}]\d*)?(?<=\d)([eE][+-]?\d+)?"
-    )
-    for mark, other in (".,", ",.")
-}
-_GROUPING = {".": re.compile(r"[,\s']"), ",": re.compile(r"[.\s']")}
+_SHAPE = r"[+-]?(\d*|[1-9]\d{0,2}([%s\s'\u2019]\d{3})+)([%s]\d*)?(?<=\d)([eE][+-]?\d+)?"
+_NUMBER = {mark: re.compile(_SHAPE % (other, mark)) for mark, other in (".,", ",.")}
+_GROUPING = {".": re.compile(r"[,\s'\u2019]"), ",": re.compile(r"[.\s'\u2019]")}
 _BLANKS = {"", "na", "n/a", "nan", "nat", "none", "null", "unknown"}
+TWO_WAYS = re.compile(r"\s*[+-]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
 
 class CellError(Exception):
-    def __init__(self, row: int, problem: str) -> None:
-        self.row, self.problem = row, problem
+    """Takes the row, and what is wrong there."""
 
 
 def is_blank(cell: str) -> bool:
@@ -32,45 +33,25 @@ def looks_numeric(cell: str) -> bool:
     return any(pattern.fullmatch(cell.strip()) for pattern in _NUMBER.values())
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
+def decimal_mark(cells: Iterable[str]) -> str:
     """The mark in the first cell that can be read only one way, if there is such a cell."""
-    for cell in cells:
-        if "," in cell or "." in cell:
-            marks = [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(cell.strip())]
-            if len(marks) == 1:
-                return marks[0]
-    return None
+    marked = (c.strip() for c in cells if ("," in c or "." in c) and not TWO_WAYS.fullmatch(c))
+    return next((m for cell in marked for m in _NUMBER if _NUMBER[m].fullmatch(cell)), "")
 
 
-def parse_numbers(
-    cells: Sequence[str], separator: str, file_mark: Callable[[], str | None]
-) -> Floats:
-    """A column's numbers, NaN where blank. `file_mark` is asked only when there is doubt."""
-    # Spreadsheets that separate by semicolons are the ones that write a thousand as 1.000.
-    if separator == "," or "." not in "".join(cells) or (separator != ";" and file_mark() != ","):
+def parse_numbers(cells: Sequence[str], mark: str) -> Floats:
+    """NaN where blank. `mark` is the decimal one, in a cell that could be read in two ways."""
+    if mark == ".":
         with suppress(ValueError):
             filled = [cell or "nan" for cell in cells] if "" in cells else cells
             return np.fromiter(map(float, filled), float, len(cells))
-    return np.array([_parse_number(row, cell.strip(), file_mark) for row, cell in enumerate(cells)])
+    return np.fromiter((_number(row, cell.strip(), mark) for row, cell in enumerate(cells)), float)
 
 
-def _parse_number(row: int, cell: str, file_mark: Callable[[], str | None]) -> float:
-    if cell.lower() in _BLANKS:
+def _number(row: int, cell: str, likelier: str) -> float:
+    for mark in (likelier, *_NUMBER):
+        if _NUMBER[mark].fullmatch(cell):
+            return float(_GROUPING[mark].sub("", cell).replace(",", "."))
+    if is_blank(cell):
         return np.nan
-    readings = {
-        mark: float(_GROUPING[mark].sub("", cell).replace(",", "."))
-        for mark, pattern in _NUMBER.items()
-        if pattern.fullmatch(cell)
-    }
-    values = set(readings.values())
-    if not values:
-        raise CellError(row, "is not a number. Convert it to the column's unit, or leave it out.")
-    if len(values) == 1:
-        return values.pop()
-    if (mark := file_mark()) is None:
-        raise CellError(
-            row,
-            f"could be {min(values):g} or {max(values):g}. Save the file with decimal points, "
-            "no thousands separators, and commas between the columns.",
-        )
-    return readings[mark]
+    raise CellError(row, "is not a number. Convert it to the column's unit, or leave it out.")

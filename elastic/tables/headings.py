@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
@@ -36,29 +36,22 @@ def unit_in(name: str, units: Mapping[str, float] = UNIT_S) -> float | None:
 class Headings:
     """The columns that a reader wants."""
 
-    spellings: Mapping[str, Sequence[str]]
-    """Our name for each -> its other names, the likeliest first."""
-    chosen: Mapping[str, str] = field(default_factory=dict)
-    """Our name -> the file's, where the user has said."""
-    units: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    """Our name -> the units that its heading may end in."""
-    numbered: bool = False
-    """Whether columns headed by a whole number are wanted too, under that number."""
+    spellings: Mapping[str, Sequence[str]]  # our name -> its other names, the likeliest first
+    chosen: Mapping[str, str] = field(default_factory=dict)  # our name -> the one the user gave
+    units: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # that may end a heading
+    numbered: bool = False  # whether columns headed by a whole number are wanted, under that number
+    numeric: Collection[str] = ()  # ours that hold numbers, beside those with units
+    options: Mapping[str, str] = field(default_factory=dict)  # what chose one, if not --column
 
     def __post_init__(self) -> None:
         for ours in self.chosen.keys() - self.spellings.keys():
-            raise InputError(
-                f"--column {ours}={self.chosen[ours]}: our name comes first, and {ours} is not "
-                f"one. {suggest(ours, self.spellings)}"
-            )
+            cause = f"our name comes first, and {ours} is not one. {suggest(ours, self.spellings)}"
+            raise InputError(f"--column {ours}={self.chosen[ours]}: {cause}")
 
     def known(self) -> set[str]:
-        with_units = (
-            name + unit
-            for name, ours in self._meanings().items()
-            for unit in self.units.get(ours, ())
-        )
-        return {*self._meanings(), *with_units, *map(plain, self.chosen.values())}
+        names = self._meanings().items()
+        ours = (name + unit for name, meant in names for unit in ("", *self.units.get(meant, ())))
+        return {*ours, *map(plain, self.chosen.values())}
 
     def locate(self, source: str, header: Sequence[str]) -> dict[str, int]:
         """The place in the header of each column that it has."""
@@ -92,9 +85,7 @@ class Headings:
                 yield f"The column {cell.strip()} is not used. If it is {meant}, rename it."
 
     def _meanings(self) -> dict[str, str]:
-        return {
-            plain(name): ours for ours, others in self.spellings.items() for name in (ours, *others)
-        }
+        return {plain(n): ours for ours, others in self.spellings.items() for n in (ours, *others)}
 
     def _chosen_place(self, source: str, header: Sequence[str], ours: str) -> int:
         theirs = self.chosen[ours]
@@ -102,10 +93,9 @@ class Headings:
             places = [at for at, cell in enumerate(header) if same(cell) == same(theirs)]
             if len(places) == 1:
                 return places[0]
-        raise InputError(
-            f"{source}: --column {ours}={theirs} matches {len(places) or 'no'} columns. "
-            f"The header has: {listed(header)}. Name one of them."
-        )
+        option = self.options.get(ours, f"--column {ours}=") + theirs
+        cause = f"{option} matches {len(places) or 'no'} columns"
+        raise InputError(f"{source}: {cause}. The header has: {listed(header)}. Name one of them.")
 
 
 def listed(header: Sequence[str]) -> str:

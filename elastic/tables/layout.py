@@ -1,12 +1,16 @@
 """Finding the separator, the header and the data rows of a delimited file."""
 
 import csv
+import re
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import TextIO
+
+import numpy as np
 
 from elastic.errors import InputError
 from elastic.files import open_text, shown
@@ -15,8 +19,12 @@ from elastic.tables.table import Table
 
 MAX_ROWS = 5_000_000
 _SEPARATORS = ",;\t|"
-_HEADER_SEARCH_LINES = 100
-_TOTALS = {"total", "totals", "grandtotal", "sum"}
+_HEADER_SEARCH_LINES, _HEADER_CHARACTERS = 100, 2**16
+_TOO_LONG = "{}: over the limit of {:,} rows. Split the file."
+_HASH_DOUBTS = {
+    True: "passed over as comments. To keep one, quote its first cell.",
+    False: "read as data. To make one a comment, put a space after the #.",
+}
 
 
 @dataclass(frozen=True)
@@ -38,11 +46,8 @@ def read_table(
     *,
     numbered: bool = False,
 ) -> Table:
-    """Read the columns named in `spellings`, which also gives each one's other names.
-
-    With `numbered`, columns headed by a whole number are read too, under that number.
-    """
-    source, headings = shown(path), Headings(spellings, numbered=numbered)
+    """A table of numbers. `spellings` and `numbered` are those of `Headings`."""
+    source, headings = shown(path), Headings(spellings, numbered=numbered, numeric=spellings)
     with open_text(path) as stream:
         layout = find_layout(source, stream, headings.known())
         return read_rows(source, stream, layout, headings, max_rows)
@@ -51,34 +56,23 @@ def read_table(
 def find_layout(
     source: str, stream: TextIO, known: Collection[str], header: Sequence[str] | None = None
 ) -> TableLayout:
-    """The line and separator that reveal the most known columns. Titles above it are skipped.
-
-    Given the `header` of a file that has none, only the separator is left to find.
-    """
+    """The line and separator that reveal the most known columns, or that suit a given `header`."""
     stream.seek(0)
-    top = list(islice(stream, _HEADER_SEARCH_LINES))
-    if not any(line.strip() for line in top):
+    top = [line[:_HEADER_CHARACTERS] for line in islice(stream, _HEADER_SEARCH_LINES)]
+    layouts = [
+        TableLayout(next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark, number)
+        for (number, line), mark in product(enumerate(top, 1), _SEPARATORS)
+        if line.strip()
+    ]
+    if not layouts:
         raise InputError(f"{source}: the file is empty. It needs a header and at least one row.")
-    try:
-        layouts = [
-            TableLayout(
-                next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark, number
-            )
-            for number, line in enumerate(top, 1)
-            if line.strip()
-            for mark in _SEPARATORS
-        ]
-    except csv.Error as error:
-        raise _unreadable(source, error) from None
-    if header:
-        return _under(source, list(header), layouts)
 
     def merit(layout: TableLayout) -> tuple[int, ...]:
         found = len(set(map(plain, layout.header)).intersection(known))
         is_plain, cells = not layout.header[0].startswith("#"), len(layout.header)
         return found > 1 and is_plain, found, cells > 1, -layout.header_line, cells
 
-    return max(layouts, key=merit)
+    return _under(source, list(header), layouts) if header else max(layouts, key=merit)
 
 
 def refuse_headless(source: str, stream: TextIO) -> None:
@@ -94,21 +88,17 @@ def refuse_headless(source: str, stream: TextIO) -> None:
 
 def _under(source: str, header: list[str], layouts: Sequence[TableLayout]) -> TableLayout:
     """The separator that gives the most cells, from the first line that is not a title."""
-    separator = max(
-        _SEPARATORS, key=lambda s: sum(len(x.header) for x in layouts if x.separator == s)
-    )
-    lines = [layout for layout in layouts if layout.separator == separator]
+    splits = ([layout for layout in layouts if layout.separator == mark] for mark in _SEPARATORS)
+    lines = max(splits, key=lambda split: sum(len(line.header) for line in split))
     # A spreadsheet pads a title to the width of the rows.
     wide = (line for line in lines if 2 * len(line.header) > len(header))
     first = next((line for line in wide if any(line.header[1:])), lines[0])
     usual = sorted((line.header for line in lines), key=len)[len(lines) // 2]
     if len(usual) < len(header) or any(usual[len(header) :]):
-        raise InputError(
-            f"{source}: --columns names {len(header)} fields, but a usual line has {len(usual)}. "
-            "Name every field, in order."
-        )
+        counts = f"names {len(header)} fields, but a usual line has {len(usual)}"
+        raise InputError(f"{source}: --columns {counts}. Name every field, in order.")
     repeats_it = list(map(plain, first.header[: len(header)])) == list(map(plain, header))
-    return TableLayout(header, separator, first.header_line - (not repeats_it))
+    return TableLayout(header, first.separator, first.header_line - (not repeats_it))
 
 
 def read_rows(
@@ -116,13 +106,19 @@ def read_rows(
 ) -> Table:
     stream.seek(0)
     if sum(text.count("\n") for text in iter(lambda: stream.read(2**20), "")) > 2 * max_rows + 200:
-        raise _too_long(source, max_rows)  # at once; blank lines may double the count
+        raise InputError(_TOO_LONG.format(source, max_rows))  # blank lines may double the count
     stream.seek(0)
-    rows = _data_rows(source, islice(stream, layout.header_line, None), layout)
+    places, doubts = headings.locate(source, layout.header), dict[str, str]()
+    # A row that starts with # is a comment, unless that may be part of a name, as in #7.
+    is_number = any(places.get(name) == 0 for name in (*headings.units, *headings.numeric))
+    comment = re.compile(r"\s*#" if is_number else r"\s*#[\s#]")
+    rows = _data_rows(source, islice(stream, layout.header_line, None), layout, comment, doubts)
     try:
-        return table_of(source, layout.header, rows, headings, max_rows, layout.separator)
+        table = table_of(source, layout.header, rows, headings, max_rows, layout.separator)
     except csv.Error as error:
-        raise _unreadable(source, error) from None
+        raise InputError(f"{source}: not a readable table ({error}). Save it as CSV.") from None
+    table.warnings += tuple(f"{where} start with #, and are {so}" for so, where in doubts.items())
+    return table
 
 
 def table_of(
@@ -135,8 +131,7 @@ def table_of(
     place: str = "line",
 ) -> Table:
     """The wanted columns of these rows, each of which comes with its number."""
-    positions = headings.locate(source, header)
-    lines = array("q")
+    positions, lines = headings.locate(source, header), array("q")
     columns: dict[str, list[str]] = {name: [] for name in positions}
     appenders = [(columns[name].append, at) for name, at in positions.items()]
     for line, row in islice(rows, max_rows + 1):
@@ -144,30 +139,49 @@ def table_of(
         for append, at in appenders:
             append(row[at])
     if len(lines) > max_rows:
-        raise _too_long(source, max_rows)
+        raise InputError(_TOO_LONG.format(source, max_rows))
     labels = {name: header[at].strip() for name, at in positions.items()}
     warnings = tuple(headings.near_misses(header, positions))
-    return Table(source, separator, header, labels, columns, lines, warnings, place)
+    numeric = [c for c in columns if c in (*headings.units, *headings.numeric) or c.isdecimal()]
+    table = Table(source, separator, header, labels, columns, lines, warnings, place, numeric)
+    if lines[1:] and plain(row[0]) in ("total", "totals", "grandtotal", "sum"):
+        _check_totals(table, row[0])
+    return table
+
+
+def _check_totals(table: Table, name: str) -> None:
+    """A last row of this name may be a job or a category, so its numbers decide."""
+    sums, doubt = [], f"{table.source}: the last row, {name!r}, looks like totals"
+    for column in table.numeric:
+        with suppress(InputError):
+            *above, last = table.durations_s(column, 1.0)
+            sums += [np.isclose(last, np.nansum(above), rtol=0.005)] if last > 0 else []
+    if 2 * sum(sums) > len(sums):
+        raise InputError(f"{doubt}. Delete it, or else rename it.")
+    if plain(name) != "sum" or (any(sums) and len(table) > 2):
+        table.warnings += (f"{doubt}, but is read like the rest. If it is totals, delete it.",)
 
 
 def _data_rows(
-    source: str, lines: Iterable[str], layout: TableLayout
+    source: str,
+    lines: Iterable[str],
+    layout: TableLayout,
+    comment: re.Pattern[str],
+    doubts: dict[str, str],
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with its line number, less blank rows, comments and repeats of the header."""
-    header, separator = layout.header, layout.separator
-    quote = '"' if layout.quoted else None
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, quotechar=quote)
-    width = len(header)
+    header, separator, width = layout.header, layout.separator, len(layout.header)
+    line, text, quote = layout.header_line, "", '"' if layout.quoted else None
+    texts = ((text := raw) for raw in lines)
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, quotechar=quote)
     named_width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
-    line, last = layout.header_line, [""]
     for row in reader:
         start, line = line + 1, layout.header_line + reader.line_num
         if not (row and (row[0].strip() or "".join(row).strip())) or row == header:
             continue
         if line > start and any(part.count(separator) >= width - 1 > 0 for part in row):
-            raise InputError(
-                f"{source}, line {start}: a quote opens here and swallows the rows below. Close it."
-            )
+            cause = "a quote opens here and swallows the rows below"
+            raise InputError(f"{source}, line {start}: {cause}. Close it.")
         if len(row) != width:
             if row[0].startswith(("#", "```")):
                 continue
@@ -175,22 +189,15 @@ def _data_rows(
                 parts = slice(at, at + 1 + len(row) - width)
                 row[parts] = [separator.join(row[parts])]
             elif len(row) < named_width or "".join(row[width:]).strip():
-                raise InputError(
-                    f"{source}, line {start}: {len(row)} cells under a header of {width}. Give the "
-                    f"row one cell a column, and quote any that holds {separator!r}."
-                    if layout.quoted
-                    else f"{source}, line {start}: {len(row)} cells under a header of {width}. If "
-                    "a job's name holds a bar or a line break, export the log without names."
-                )
-        last = row
+                fix = f"Give the row one cell a column, and quote any that holds {separator!r}."
+                if not layout.quoted:
+                    fix = "If a job's name holds a bar or a line break, export without names."
+                cause = f"{len(row)} cells under a header of {width}"
+                raise InputError(f"{source}, line {start}: {cause}. {fix}")
+        if "#" in row[0] and layout.quoted and text.lstrip().startswith("#"):
+            is_comment = bool(comment.match(text))
+            if any(row[1:]) and (is_comment or not row[0][1:].isdigit()):
+                doubts.setdefault(_HASH_DOUBTS[is_comment], f"Rows such as line {start}")
+            if is_comment:
+                continue
         yield start, row
-    if plain(last[0]) in _TOTALS:
-        raise InputError(f"{source}: the last row, {last[0]!r}, looks like totals. Delete it.")
-
-
-def _too_long(source: str, max_rows: int) -> InputError:
-    return InputError(f"{source}: over the limit of {max_rows:,} rows. Split the file.")
-
-
-def _unreadable(source: str, error: csv.Error) -> InputError:
-    return InputError(f"{source}: not a readable table ({error}). Save it as CSV.")

@@ -1,24 +1,26 @@
 """Typed access to a table's columns, with errors that name the file, line and column."""
 
 import math
+import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import compress, filterfalse, islice
+from functools import partial
+from itertools import chain, compress, filterfalse, islice
 
 import numpy as np
 
 from elastic.errors import InputError, suggest
-from elastic.tables.arrays import Bools, Floats, Ints
-from elastic.tables.cells import CellError, decimal_mark, is_blank, looks_numeric, parse_numbers
+from elastic.tables import cells as spelling
+from elastic.tables.cells import Bools, CellError, Floats, Ints
 from elastic.tables.headings import listed, unit_in
 from elastic.tables.sizes import UNIT_MB, parse_sizes_mb
-from elastic.tables.times import parse_durations_s, parse_timestamps
+from elastic.tables.times import parse_durations_s
+from elastic.tables.writer import FORMULA
 
-MAX_COUNT = 10**9
-_MAX_MAGNITUDE = 1e18
+MAX_COUNT, _MAX_MAGNITUDE = 10**9, 1e18
+_PADDED_AND_BARE = re.compile(r"\d+\.\d\d0\s*"), re.compile(r"[1-9]\d{0,2}\s*")
+_RESAVE = "Save the file with commas between the columns, decimal points and no thousands marks."
 
 
 def nan_as_none(values: Floats) -> list[float | None]:
@@ -32,23 +34,20 @@ class Table:
     source: str
     separator: str
     header: Sequence[str]
-    labels: dict[str, str]
-    """Our name for a column -> the file's."""
+    labels: dict[str, str]  # our name for a column -> the file's
     columns: dict[str, list[str]]
     lines: Sequence[int]
     warnings: tuple[str, ...] = ()
-    place: str = "line"
-    """What `lines` counts: lines, or the entries of a JSON list."""
+    place: str = "line"  # what `lines` counts: lines, or the entries of a JSON list
+    numeric: Collection[str] = ()  # the columns that may settle another's decimal mark
+    fractional: Collection[str] = ()  # those in which fractions are usual, so 1.125 is about one
 
     @classmethod
     def from_columns(
         cls, source: str, values: Mapping[str, Iterable[object]], known: Collection[str]
     ) -> "Table":
         """Python values as a file would hold them, so that they get the same checks."""
-        cells = {
-            name: ["" if value is None else str(value) for value in column]
-            for name, column in values.items()
-        }
+        cells = {name: ["" if v is None else str(v) for v in values[name]] for name in values}
         if unknown := sorted(cells.keys() - set(known)):
             raise InputError(f"A {source} has no column {unknown[0]}. {suggest(unknown[0], known)}")
         if len(lengths := {len(column) for column in cells.values()}) != 1:
@@ -76,32 +75,23 @@ class Table:
 
     def dashes_as_blanks(self) -> "Table":
         """For tools that write `-` where they know nothing."""
-        columns = {
-            name: ["" if cell.strip() == "-" else cell for cell in cells]
-            for name, cells in self.columns.items()
-        }
-        return replace(self, columns=columns)
+        kept = (["" if c.strip() == "-" else c for c in cells] for cells in self.columns.values())
+        return replace(self, columns=dict(zip(self.columns, kept, strict=True)))
 
     def require(self, *needs: str | tuple[str, ...], fix: str = "Add or rename a column.") -> None:
         """Insist on at least one row and on these columns; a tuple lists alternatives."""
         choices = [(need,) if isinstance(need, str) else need for need in needs]
-        missing = [" or ".join(names) for names in choices if not any(n in self for n in names)]
-        if missing:
-            raise InputError(
-                f"{self.source}: no column {', and no column '.join(missing)}. "
-                f"The header has: {listed(self.header)}. {fix}"
-            )
+        if missing := [" or ".join(names) for names in choices if not self.columns.keys() & names]:
+            cause = f"{self.source}: no column {', and no column '.join(missing)}"
+            raise InputError(f"{cause}. The header has: {listed(self.header)}. {fix}")
         if not len(self):
             raise InputError(f"{self.source}: there are no rows below the header. Add some.")
 
     def error(self, row: int, column: str, problem: str) -> InputError:
         """An error about one cell. `problem` follows the cell's text: cause first, then the fix."""
         cell = self.columns[column][row].strip()
-        subject = repr(cell[:60]) if cell else "an empty cell"
-        return InputError(
-            f"{self.source}, {self.place} {self.lines[row]}, column {self.labels[column]}: "
-            f"{subject} {problem}"
-        )
+        where = f"{self.source}, {self.place} {self.lines[row]}, column {self.labels[column]}"
+        return InputError(f"{where}: {repr(cell[:60]) if cell else 'an empty cell'} {problem}")
 
     def reject(self, bad: Bools, column: str, problem: str) -> None:
         """Raise for the first row where `bad` holds."""
@@ -109,20 +99,17 @@ class Table:
             raise self.error(int(bad.argmax()), column, problem)
 
     def text(self, column: str) -> list[str]:
-        """The trimmed cells; all empty if there is no such column."""
+        """The trimmed cells, less any apostrophe that guards a formula; empty if absent."""
         if column not in self:
             return [""] * len(self)
-        return [unicodedata.normalize("NFC", cell.strip()) for cell in self.columns[column]]
+        texts = (unicodedata.normalize("NFC", cell.strip()) for cell in self.columns[column])
+        return [text[1:] if text[:1] == "'" and FORMULA.match(text) else text for text in texts]
 
     def numbers(self, column: str, *, optional: bool = False) -> Floats:
         """Finite numbers. If `optional`, an empty cell or a missing column gives NaN."""
-        if optional and column not in self:
-            return np.full(len(self), np.nan)
-        with self._naming_cells(column):
-            values = self._parse_numbers(self.columns[column])
+        values = self._read(partial(self._numbers, column), column)
         if not optional:
             self.reject(np.isnan(values), column, "is not a number. Fill it in, or delete the row.")
-        self.reject(np.abs(values) > _MAX_MAGNITUDE, column, "is too large. Correct it.")
         return values
 
     def positive(self, column: str, *, optional: bool = False) -> Floats:
@@ -131,9 +118,7 @@ class Table:
         return values
 
     def non_negative(self, column: str, *, optional: bool = False) -> Floats:
-        values = self.numbers(column, optional=optional)
-        self.reject(values < 0, column, "is negative. Correct it, or delete the row.")
-        return values
+        return self._amounts(column, self.numbers(column, optional=optional))
 
     def counts(self, column: str, *, least: int = 1, default: int | None = None) -> Ints:
         """Whole numbers. With a `default`, cells may be empty and the column may be missing."""
@@ -145,61 +130,61 @@ class Table:
 
     def holds_numbers(self, column: str) -> bool:
         """Whether a column starts with numbers, and not with dates or other text."""
-        first = list(islice(filterfalse(is_blank, self.columns.get(column, ())), 3))
-        return not first or any(map(looks_numeric, first))
+        first = list(islice(filterfalse(spelling.is_blank, self.columns.get(column, ())), 3))
+        return not first or any(map(spelling.looks_numeric, first))
 
     def durations_s(self, column: str, unit_s: float | None = None) -> Floats:
-        """Lengths of time as people write them; NaN for an empty cell or a missing column.
-
-        `unit_s` is that of a bare number (by default a second), and of the end of `12:30`.
-        """
-        if column not in self:
-            return np.full(len(self), np.nan)
-        with self._naming_cells(column):
-            values = parse_durations_s(self.columns[column], unit_s, self._parse_numbers)
-        return self._amounts(column, values)
+        """NaN where blank. `unit_s` is that of a bare number, and of the end of `12:30`."""
+        parse = partial(parse_durations_s, unit_s, partial(self._numbers, column))
+        return self._amounts(column, self._read(parse, column))
 
     def sizes_mb(self, column: str, unit_mb: float = 1.0) -> Floats:
-        """Sizes such as `1.5 GB` or `512K`; NaN for an empty cell or a missing column.
-
-        A bare number is in the unit that the heading ends in, or else in `unit_mb`.
-        """
-        if column not in self:
-            return np.full(len(self), np.nan)
-        unit_mb = unit_in(self.labels[column], UNIT_MB) or unit_mb
-        with self._naming_cells(column), np.errstate(over="ignore"):
-            values = parse_sizes_mb(self.columns[column], unit_mb, self._parse_numbers)
-        return self._amounts(column, values)
+        """NaN where blank. A bare number is in its heading's unit, or else in `unit_mb`."""
+        unit_mb = unit_in(self.labels.get(column, ""), UNIT_MB) or unit_mb
+        parse = partial(parse_sizes_mb, unit_mb, partial(self._numbers, column))
+        return self._amounts(column, self._read(parse, column))
 
     def timestamps(
         self, *columns: str, date_format: str | None = None, timezone: str | None = None
     ) -> list[Floats]:
-        """Seconds since 1970, NaN for an empty cell. A stamp with no zone is in `timezone`, or UTC.
+        """Read together, so that one column may settle whether the day comes first in all."""
+        from elastic.tables.dates import parse_timestamps  # pandas is slow to import
 
-        The columns are read together, so that one may settle whether the day comes first.
-        """
-        cells = [cell for column in columns for cell in self.text(column)]
-        with self._naming_cells(*columns):
-            return np.split(parse_timestamps(cells, date_format, timezone), len(columns))
+        parse = partial(parse_timestamps, date_format, timezone)
+        return np.split(self._read(parse, *columns), len(columns))
 
     def _amounts(self, column: str, values: Floats) -> Floats:
-        self.reject(np.abs(values) > _MAX_MAGNITUDE, column, "is too large. Correct it.")
         self.reject(values < 0, column, "is negative. Correct it, or delete the row.")
         return values
 
-    @contextmanager
-    def _naming_cells(self, *columns: str) -> Iterator[None]:
-        """Give the place of an error in these columns, laid end to end."""
+    def _read(self, parse: spelling.Parser, *columns: str) -> Floats:
+        """These columns, laid end to end. An error about a cell gets its place."""
+        if columns[0] not in self:
+            return np.full(len(self), np.nan)
         try:
-            yield
+            with np.errstate(over="ignore"):
+                values = parse(list(chain(*map(self.columns.__getitem__, columns))))
         except CellError as error:
-            column, row = divmod(error.row, len(self))
-            raise self.error(row, columns[column], error.problem) from None
+            column, row = divmod(error.args[0], len(self))
+            raise self.error(row, columns[column], error.args[1]) from None
+        self.reject(np.abs(values) > _MAX_MAGNITUDE, columns[0], "is too large. Correct it.")
+        return values
 
-    def _parse_numbers(self, cells: Sequence[str]) -> Floats:
-        return parse_numbers(cells, self.separator, lambda: self._decimal_mark)
-
-    @cached_property
-    def _decimal_mark(self) -> str | None:
-        # A file has one locale, so any column may settle a doubt in another.
-        return decimal_mark(cell for cells in self.columns.values() for cell in cells)
+    def _numbers(self, column: str, cells: Sequence[str]) -> Floats:
+        """With the column's own decimal mark, or else the one that the other numbers agree on."""
+        has_commas, has_points = map("".join(cells).__contains__, ",.")
+        may_doubt = has_commas or (has_points and self.separator != ",")
+        if not (may_doubt and (doubtful := next(filter(spelling.TWO_WAYS.fullmatch, cells), ""))):
+            return spelling.parse_numbers(cells, "," if has_commas else ".")
+        others = (spelling.decimal_mark(self.columns.get(name, ())) for name in self.numeric)
+        mark = spelling.decimal_mark(cells) or "".join(set(others))
+        if len(mark) != 1 and (has_commas or column not in self.fractional):
+            row, digits = cells.index(doubtful), int(re.sub("[.,]", "", doubtful))
+            doubt = f"could be {digits / 1000:g} or {digits}"
+            # What pads 3.6 to 3.600 would pad 900 too. With semicolons, a thousand is often 1.000.
+            is_uneven = all(any(map(shape.fullmatch, cells)) for shape in _PADDED_AND_BARE)
+            if has_commas or is_uneven or self.separator == ";":
+                raise CellError(row, f"{doubt}. {_RESAVE}")
+            said = self.error(row, column, f"{doubt}, and is read as the first. {_RESAVE}")
+            self.warnings = tuple(dict.fromkeys([*self.warnings, str(said)]))
+        return spelling.parse_numbers(cells, "," if mark == "," else ".")

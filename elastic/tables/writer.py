@@ -1,21 +1,23 @@
-"""Writing CSV that a spreadsheet can open safely."""
+"""Writing CSV that a spreadsheet can open safely, and that reads back the same."""
 
-import csv
 import math
+import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import TextIO
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]|^#')  # a spreadsheet may split at ; and # starts a comment
 
 
 def write_table(stream: TextIO, columns: Mapping[str, Iterable[str | float]]) -> None:
     """NaN is an empty cell, and text that would run as a formula gets a leading apostrophe."""
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows(zip(*(map(_cell, column) for column in columns.values()), strict=True))
+    cells = (map(_cell, chain([name], column)) for name, column in columns.items())
+    stream.writelines(",".join(row) + "\n" for row in zip(*cells, strict=True))
 
 
 def _cell(value: str | float) -> str:
-    if isinstance(value, str):
-        return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
-    return "" if math.isnan(value) else repr(value).removesuffix(".0")
+    if not isinstance(value, str):
+        return "" if math.isnan(value) else repr(value).removesuffix(".0")
+    text = f"'{value}" if FORMULA.match(value) else value
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

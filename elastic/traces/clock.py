@@ -1,22 +1,23 @@
 """A log's times in seconds, whatever their spelling and unit."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from elastic.errors import InputError
+from elastic.phrases import counted
 from elastic.tables import Floats, Table
 from elastic.tables.headings import unit_in
 from elastic.tables.times import UNIT_S, scaled
+from elastic.traces import doubts
+from elastic.traces.doubts import LONGEST_LIKELY_S, SPREADSHEET_DAYS, UNIX_TIMES
 from elastic.traces.formats.log import Log
 from elastic.traces.options import CLOCK_COLUMNS, TIME_COLUMNS, LogOptions
 
 MAX_TIME_S = 1e11
-_LONGEST_LIKELY_S = 20 * 365 * 86_400
-_FLEETING_S, _LASTING_S = 200, 60 * 86_400
-_UNIX_TIMES = (631_152_000, 4_102_444_800)  # 1990 to 2099, as are the next two
-_SPREADSHEET_DAYS = (32_874, 73_050)
-_COMPACT_DATES = (1990_01_01, 2099_12_31)
+_DAY_S = UNIT_S["d"]
+_SPREADSHEET_EPOCH_S = -25_569 * _DAY_S
 
 
 class Times(NamedTuple):
@@ -27,74 +28,204 @@ class Times(NamedTuple):
     end_s: Floats
     deadline_s: Floats
     duration_s: Floats
+    wait_s: Floats
     epoch_s: float | None
+    is_dated: bool
     assumptions: list[str]
     warnings: list[str]
 
 
 def read_times(log: Log, options: LogOptions) -> Times:
     """Numbers stay on the log's own clock; dates count from the first submission."""
-    table, warnings = log.table, list[str]()
-    units_s = {column: _unit_s(table, column, options) for column in TIME_COLUMNS}
-    duration_s = table.durations_s("duration", units_s["duration"] or log.duration_unit_s)
+    table = log.table
+    clock = _Clock(table, options)
+    duration_unit_s = clock.unit_s("duration") or log.duration_unit_s
+    table.fractional = [name for name in TIME_COLUMNS if (clock.unit_s(name) or 1) >= 3600]
+    table.fractional += ["duration"] * log.trusts_duration
+    duration_s = table.durations_s("duration", duration_unit_s)
     _reject_ages(table, "duration", duration_s)
-    is_dated = bool(options.date_format) or not table.holds_numbers("submit_time")
 
-    def read(*columns: str) -> list[Floats]:
-        present = [column for column in columns if column in table]
-        if is_dated:
-            found = table.timestamps(
-                *present, date_format=options.date_format, timezone=options.timezone
-            )
-        else:
-            found = [scaled(table.numbers(name, optional=True), units_s[name]) for name in present]
-        by_name = dict(zip(present, found, strict=True))
-        return [by_name.get(name, np.full(len(table), np.nan)) for name in CLOCK_COLUMNS]
+    submit_s, start_s, end_s, deadline_s = clock.stamps()
+    earliest_s = np.nan_to_num(submit_s, nan=np.nan_to_num(np.fmin.reduce(submit_s)))
+    for times_s in (start_s, end_s):  # how databases write "never"
+        times_s[(times_s <= 0) & (times_s < earliest_s)] = np.nan
+    wait_s = clock.waits_s(submit_s, start_s)
+    if "start_time" not in table and "duration" not in table:
+        start_s = submit_s + wait_s
+    submit_s = clock.filled_in(submit_s, start_s, wait_s)
 
-    try:
-        clock = read(*CLOCK_COLUMNS)
-    except InputError as error:
-        if "duration" not in table and "samples" not in table:
-            raise
-        clock = read("submit_time", "deadline")
-        warnings.append(f"Start and end times are not used. {error}")
-        for unread in ("start_time", "end_time"):
-            table.columns.pop(unread, None)
-    submit_s, start_s, end_s, deadline_s = clock
-    _reject_ages(table, "submit_time", submit_s)
-    for times_s in (start_s, end_s):
-        times_s[(times_s <= 0) & (times_s < submit_s)] = np.nan  # how databases write "never"
-
-    known_s = submit_s[~np.isnan(submit_s)]
-    epoch_s = None
+    known_s, epoch_s = submit_s[~np.isnan(submit_s)], None
+    label, is_dated = table.labels["submit_time"], clock.is_dated("submit_time")
     if known_s.size and is_dated:
         epoch_s = float(known_s.min())
-        submit_s, start_s, end_s, deadline_s = (times_s - epoch_s for times_s in clock)
-    elif known_s.size:
-        epoch_s = (
-            0.0 if _UNIX_TIMES[0] <= known_s.min() <= known_s.max() <= _UNIX_TIMES[1] else None
-        )
-        warnings += _doubts(table.labels["submit_time"], known_s, duration_s)
-    if (
-        known_s.size
-        and not (units_s["duration"] or log.trusts_duration)
-        and table.holds_numbers("duration")
-    ):
-        warnings += _doubts_of_length(table.labels.get("duration"), known_s, duration_s)
-    counted = ("duration",) if is_dated else TIME_COLUMNS
+        for times_s in (submit_s, start_s, end_s, deadline_s):
+            times_s -= epoch_s
+        clock.warnings += doubts.of_span(label, known_s, "Check its first and last dates.")
+    elif known_s.size and not options.gaps:
+        epoch_s = clock.epoch_s("submit_time", known_s)
+        clock.warnings += doubts.of_arrivals(label, known_s, duration_s)
+    is_bare = not (clock.unit_s("duration") or log.trusts_duration)
+    if known_s.size and is_bare and table.holds_numbers("duration"):
+        clock.warnings += doubts.of_lengths(table.labels.get("duration"), known_s, duration_s)
     said = [
         f"{table.labels[column]} is read in units of {unit_s:g} s."
-        for column in counted
-        if column in table and (unit_s := units_s[column]) not in (None, 1)
+        for column in TIME_COLUMNS
+        if column in table
+        and (unit_s := clock.unit_s(column)) not in (None, 1)
+        and not (column in CLOCK_COLUMNS and clock.is_dated(column))
     ]
-    return Times(submit_s, start_s, end_s, deadline_s, duration_s, epoch_s, said, warnings)
+    return Times(
+        *(submit_s, start_s, end_s, deadline_s, duration_s, wait_s),
+        epoch_s,
+        is_dated,
+        assumptions=[*dict.fromkeys(said), *clock.assumptions],
+        warnings=list(dict.fromkeys(clock.warnings)),
+    )
 
 
-def _unit_s(table: Table, column: str, options: LogOptions) -> float | None:
-    """What the user says of this column, else its heading, else the user of columns like it."""
-    told = {name: UNIT_S[unit.lower()] for name, unit in options.time_unit.items()}
-    same_clock = told.get("submit_time") if column in CLOCK_COLUMNS else None
-    return told.get(column) or unit_in(table.labels.get(column, "")) or same_clock or told.get("*")
+@dataclass
+class _Clock:
+    table: Table
+    options: LogOptions
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def unit_s(self, column: str) -> float | None:
+        """What the user says of this column, else its heading, else the user of those like it."""
+        told = {name: UNIT_S[unit.lower()] for name, unit in self.options.time_unit.items()}
+        same_clock = told.get("submit_time") if column in CLOCK_COLUMNS else None
+        in_heading = unit_in(self.table.labels.get(column, ""))
+        return told.get(column) or in_heading or same_clock or told.get("*")
+
+    def is_dated(self, column: str) -> bool:
+        if column == "submit_time" and self.options.gaps:
+            return False
+        if not any(self.table.columns[column]) and column == "submit_time":
+            return "start_time" in self.table and self.is_dated("start_time")
+        return bool(self.options.date_format) or not self.table.holds_numbers(column)
+
+    def epoch_s(self, column: str, known_s: Floats) -> float | None:
+        """Time zero of a column of numbers, if they are Unix times or a spreadsheet's days."""
+        first_s, last_s = known_s.min(), known_s.max()
+        least_s, most_s = (days * _DAY_S for days in SPREADSHEET_DAYS)
+        if self.unit_s(column) == _DAY_S and least_s <= first_s <= last_s <= most_s:
+            return _SPREADSHEET_EPOCH_S
+        return 0.0 if UNIX_TIMES[0] <= first_s <= last_s <= UNIX_TIMES[1] else None
+
+    def stamps(self) -> list[Floats]:
+        """The clock's columns. A log that gives its work can do without an end, or a start too."""
+        table, refusal = self.table, None
+        spare = [(), ("end_time",), ("start_time",), ("start_time", "end_time")]
+        for left_out in spare if "duration" in table or "samples" in table else spare[:1]:
+            if not all(name in table for name in left_out):
+                continue
+            try:
+                found = self._read([c for c in CLOCK_COLUMNS if c in table and c not in left_out])
+            except InputError as error:
+                refusal, last_refusal = refusal or error, error
+                continue
+            if left_out:
+                unused = " and ".join(name.removesuffix("_time") for name in left_out)
+                self.warnings.append(f"{unused.capitalize()} times are not used. {refusal}")
+            for name in left_out:
+                del table.columns[name]
+            return [found.get(name, np.full(len(table), np.nan)) for name in CLOCK_COLUMNS]
+        raise last_refusal
+
+    def waits_s(self, submit_s: Floats, start_s: Floats) -> Floats:
+        """Start less submit, or else what the log's own column of waits says."""
+        table, wait_s = self.table, start_s - submit_s
+        if table.labels["submit_time"] == table.labels.get("start_time"):
+            self.assumptions.append(
+                "Starts stand in for submissions, so the real queueing is not seen."
+            )
+            return np.full(len(table), np.nan)
+        if _is_another_clock(wait_s):
+            self.warnings.append(
+                f"{table.labels['start_time']} and {table.labels['submit_time']} are decades "
+                "apart, so they give no waits. Put them on one clock, in one unit (--time-unit)."
+            )
+            wait_s[:] = np.nan
+        elif early := int((wait_s < 0).sum()):
+            self.warnings.append(
+                f"The log has {counted(early, 'job')} starting before being submitted."
+            )
+        is_chosen = "wait_time" in self.options.column
+        if "wait_time" in table and (is_chosen or np.isnan(wait_s).any()):
+            logged_s = self._logged_waits_s(is_chosen)
+            wait_s = logged_s if is_chosen else np.where(np.isnan(wait_s), logged_s, wait_s)
+        return np.maximum(wait_s, 0)
+
+    def filled_in(self, submit_s: Floats, start_s: Floats, wait_s: Floats) -> Floats:
+        """A job that started was submitted, even if the log does not say when."""
+        if not (rows := np.isnan(submit_s) & ~np.isnan(start_s)).any():
+            return submit_s
+        if _is_another_clock(start_s - submit_s):
+            return submit_s
+        if count := int((rows & np.isnan(wait_s)).sum()):
+            self.assumptions.append(
+                f"With no submit time, the start stands in for it ({counted(count, 'job')})."
+            )
+        return np.where(rows, start_s - np.nan_to_num(wait_s), submit_s)
+
+    def _read(self, columns: list[str]) -> dict[str, Floats]:
+        table, options = self.table, self.options
+        dated = list(filter(self.is_dated, columns))
+        found = {name: self._numbers_s(name) for name in columns if name not in dated}
+        if not dated:
+            return found
+        stamps = table.timestamps(
+            *dated, date_format=options.date_format, timezone=options.timezone
+        )
+        for name, times_s in found.items():
+            # Numbers can share a clock with dates only as Unix times.
+            table.reject(
+                (times_s > 0) & ((times_s < UNIX_TIMES[0]) | (times_s > UNIX_TIMES[1]))
+                | (self.unit_s(name) == _DAY_S or (name == "submit_time" and not times_s.all())),
+                name,
+                f"is not a date, and {table.labels[dated[0]]} holds dates. Write both alike.",
+            )
+        found |= zip(dated, stamps, strict=True)
+        table.reject(
+            np.abs(found["submit_time"]) > MAX_TIME_S / 2,
+            "submit_time",
+            "is centuries away. Correct it, or delete the row.",
+        )
+        return found
+
+    def _numbers_s(self, column: str) -> Floats:
+        table, unit_s = self.table, self.unit_s(column)
+        if column == "submit_time" and self.options.gaps:
+            gaps_s = table.durations_s(column, unit_s)
+            gaps_s[0] = np.nan_to_num(gaps_s[0])
+            table.reject(np.isnan(gaps_s), column, "is not a gap. Fill it in: later jobs need it.")
+            times_s = gaps_s.cumsum()
+        else:
+            times_s = scaled(table.numbers(column, optional=True), unit_s)
+            self.warnings += doubts.lost_digits(table, column, unit_s)
+        if column != "deadline":
+            _reject_ages(table, column, times_s)
+        return times_s
+
+    def _logged_waits_s(self, is_chosen: bool) -> Floats:
+        """A column that only has a wait's name may be something else, and then is passed over."""
+        table = self.table
+        table.columns["wait_time"] = [  # logs write -1 for what they do not know
+            "" if cell[:1] == "-" else cell for cell in table.columns["wait_time"]
+        ]
+        try:
+            wait_s = table.durations_s("wait_time", self.unit_s("wait_time"))
+            table.reject(
+                wait_s > LONGEST_LIKELY_S,
+                "wait_time",
+                "is decades in seconds. If it is a wait, give --time-unit wait_time=UNIT.",
+            )
+        except InputError as error:
+            if is_chosen:
+                raise
+            self.warnings.append(f"The logged waits are not used. {error}")
+            return np.full(len(table), np.nan)
+        return wait_s
 
 
 def _reject_ages(table: Table, column: str, times_s: Floats) -> None:
@@ -106,34 +237,5 @@ def _reject_ages(table: Table, column: str, times_s: Floats) -> None:
     )
 
 
-def _doubts(label: str, submit_s: Floats, duration_s: Floats) -> list[str]:
-    first, last = submit_s.min(), submit_s.max()
-    doubt = f"{label} is read as seconds, but"
-    is_date = (submit_s % 100 <= 31) & (submit_s % 10_000 <= 1231)
-    if _COMPACT_DATES[0] <= first <= last <= _COMPACT_DATES[1] and is_date.all():
-        return [f"{doubt} it looks like day numbers. If so, give --date-format %Y%m%d."]
-    if (
-        _SPREADSHEET_DAYS[0] <= first < last <= _SPREADSHEET_DAYS[1]
-        and (submit_s % 1 > 0).any()
-        and not (duration_s <= last - first).all()
-    ):
-        return [
-            f"{doubt} it looks like a spreadsheet's day numbers. "
-            "If so, give --time-unit submit_time=d."
-        ]
-    if last - first > _LONGEST_LIKELY_S:
-        years = (last - first) / 365 / 86_400
-        return [f"As it is read, {label} spans {years:,.0f} years. Check its unit (--time-unit)."]
-    return []
-
-
-def _doubts_of_length(label: str | None, submit_s: Floats, duration_s: Floats) -> list[str]:
-    known_s = duration_s[duration_s > 0]
-    if not known_s.size:
-        return []
-    doubt, fix = f"{label} is read as seconds, but then", "If it is not, give --time-unit duration="
-    if known_s.max() < min(_FLEETING_S, np.ptp(submit_s) / 1000):
-        return [f"{doubt} no job lasts over {known_s.max():g} s. {fix}min, h or d."]
-    if np.median(known_s) > _LASTING_S:
-        return [f"{doubt} most jobs last for months. {fix}ms or us."]
-    return []
+def _is_another_clock(wait_s: Floats) -> bool:
+    return bool(2 * (np.abs(wait_s) > LONGEST_LIKELY_S).sum() > (~np.isnan(wait_s)).sum())

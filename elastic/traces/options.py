@@ -11,15 +11,34 @@ from elastic.errors import InputError, suggest
 from elastic.tables.headings import Headings
 from elastic.tables.times import UNIT_S
 
+
+def _stamps(*events: str) -> list[str]:
+    forms = ("{}_timestamp", "{}_ts", "{}_datetime", "time_{}", "{}_date")
+    return [form.format(event) for form in forms for event in events]
+
+
 SPELLINGS = {
     "job_id": ("id", "name"),
     "user": ("username",),
     "submit_time": (
         *("submission_time", "submit", "arrival_time", "submitted_time", "submitted"),
         *("submitted_at", "creation_time", "create_time", "created_at", "arrival", "time"),
+        *_stamps("submit", "submission", "arrival", "creation"),
+        "queued_timestamp",
     ),
-    "start_time": ("start", "started", "started_at", "scheduled_time"),
-    "end_time": ("end", "finish_time", "finished", "finished_at", "ended_at", "deletion_time"),
+    "start_time": (
+        *("start", "started", "started_at", "scheduled_time", "started_time", "scheduled_at"),
+        *_stamps("start"),
+    ),
+    "end_time": (
+        *("end", "finish_time", "finished", "finished_at", "ended_at", "deletion_time"),
+        *_stamps("end", "finish"),
+    ),
+    "wait_time": (
+        *("wait", "waiting_time", "waited", "wait_duration", "queue_wait", "queue_wait_time"),
+        *("queue_time", "queueing_time", "queuing_time", "queue_duration", "time_in_queue"),
+        *("queue_delay", "queueing_delay", "queuing_delay", "pending_time"),
+    ),
     "state": ("status", "pod_phase", "final_status"),
     "duration": ("run_time", "elapsed", "elapsed_time"),
     "samples": (),
@@ -35,7 +54,8 @@ SPELLINGS = {
     "deadline": (),
 }
 CLOCK_COLUMNS = ("submit_time", "start_time", "end_time", "deadline")
-TIME_COLUMNS = (*CLOCK_COLUMNS, "duration")
+TIME_COLUMNS = (*CLOCK_COLUMNS, "duration", "wait_time")
+_COUNTS = ("samples", "gpus", "batch", "min_gpus", "max_gpus", "min_batch", "max_batch")
 
 
 @dataclass(frozen=True)
@@ -57,9 +77,13 @@ class LogOptions:
     """A pattern of model names -> the work of such a job, where the log gives none."""
     include_running: bool = False
     """Whether to replay unfinished jobs, for as long as they have run."""
+    gaps: str | None = None
+    """The column that holds each job's time since the one before, in place of submit times."""
 
     def __post_init__(self) -> None:
         self.headings()  # refuses a column that is not one of ours
+        if self.gaps and "submit_time" in self.column:
+            raise InputError("--gaps and --column submit_time both give the arrivals. Drop one.")
         for ours, unit in self.time_unit.items():
             if ours not in ("*", *TIME_COLUMNS):
                 raise InputError(
@@ -76,7 +100,10 @@ class LogOptions:
             _check_timezone(self.timezone)
 
     def headings(self, spellings: Mapping[str, Sequence[str]] = SPELLINGS) -> Headings:
-        return Headings(spellings, chosen=self.column, units=dict.fromkeys(TIME_COLUMNS, UNIT_S))
+        chosen = {**self.column, "submit_time": self.gaps} if self.gaps else self.column
+        options = {"submit_time": "--gaps "} if self.gaps else {}
+        units = dict.fromkeys(TIME_COLUMNS, UNIT_S)
+        return Headings(spellings, chosen, units, numeric=_COUNTS, options=options)
 
 
 def _check_date_format(spelling: str) -> None:

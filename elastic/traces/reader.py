@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
+from shlex import quote
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from elastic.phrases import counted
 from elastic.tables import Bools, Ints, Table
 from elastic.tables.headings import listed
 from elastic.traces.clock import read_times
+from elastic.traces.doubts import looks_like_gaps
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log
 from elastic.traces.options import SPELLINGS, LogOptions
@@ -36,7 +38,8 @@ def trace_from_columns(**columns: Iterable[object]) -> Trace:
 
 
 def _trace_of(log: Log, options: LogOptions) -> Trace:
-    table = log.table
+    table = _with_submit_times(log.table)
+    log.table = table
     _require_facts(table, options)
     times = read_times(log, options)
     work = read_work(log, times, options)
@@ -47,7 +50,7 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         "is not a time. Fill it in, or delete the row.",
     )
     assumptions = [*log.assumptions, *times.assumptions, *work.assumptions]
-    warnings = [*table.warnings, *times.warnings]
+    warnings = list(times.warnings)
     gpus, batch = _gpus(table, usable, assumptions), table.counts("batch", default=0)
     min_gpus, max_gpus = _range(table, "gpus", gpus)
     min_batch, max_batch = _range(table, "batch", batch)
@@ -55,12 +58,6 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
     job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
     if repeats := usable.sum() - len(set(compress(job_ids, usable.tolist()))):
         warnings.append(f"{repeats:,} of the rows repeat a job_id. Each is a job of its own.")
-    wait_s = times.start_s - times.submit_s
-    if early := int((wait_s < 0).sum()):
-        warnings.append(f"The log has {counted(early, 'job')} starting before being submitted.")
-    if table.labels["submit_time"] == table.labels.get("start_time"):
-        assumptions.append("Starts stand in for submissions, so the real queueing is not seen.")
-        wait_s[:] = np.nan
     trace = Trace(
         source=table.source,
         lines=table.lines,
@@ -78,10 +75,10 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         max_batch=max_batch,
         profile=_profiles(table, options, warnings),
         model=table.text("model"),
-        warnings=tuple(warnings),
+        warnings=(*table.warnings, *warnings),
         assumptions=tuple(assumptions),
         left_out=work.left_out,
-        logged_wait_s=None if np.isnan(wait_s).all() else np.maximum(wait_s, 0),
+        logged_wait_s=None if np.isnan(times.wait_s).all() else times.wait_s,
         epoch_s=times.epoch_s,
         input_bytes=log.input_bytes,
         shuffle_bytes=log.shuffle_bytes,
@@ -107,15 +104,19 @@ def nothing_to_replay(
     return InputError(f"{trace.source}: no job can be replayed ({counts}). {fix}")
 
 
+def _with_submit_times(table: Table) -> Table:
+    """Starts and waits give them, where there is no such column."""
+    if "submit_time" in table or "start_time" not in table or "wait_time" not in table:
+        return table
+    return table.derived("submit_time", "wait_time", [""] * len(table))
+
+
 def _require_facts(table: Table, options: LogOptions) -> None:
     """One message for all that is missing, with the option that supplies each."""
     missing = {}
     if "submit_time" not in table:
-        start = table.labels.get("start_time")
-        missing["submit_time"] = "--column submit_time=" + (
-            f"{start}, which takes starts for submissions" if start else "NAME"
-        )
-    has_span = "start_time" in table and "end_time" in table
+        missing["submit_time"] = _arrivals_option(table)
+    has_span = "end_time" in table and ("start_time" in table or "wait_time" in table)
     if not (has_span or options.samples or "duration" in table or "samples" in table):
         missing["duration or samples"] = "--column duration=NAME"
         if "end_time" in table or "start_time" in table:
@@ -132,6 +133,14 @@ def _require_facts(table: Table, options: LogOptions) -> None:
         )
     if not len(table):
         raise InputError(f"{table.source}: there are no rows of jobs. Add some.")
+
+
+def _arrivals_option(table: Table) -> str:
+    if start := table.labels.get("start_time"):
+        return f"--column submit_time={quote(start)}, which takes starts for submissions"
+    if gaps := next(filter(looks_like_gaps, table.header), "").strip():
+        return f"--gaps {quote(gaps)}, if that is each job's time since the one before"
+    return "--column submit_time=NAME (or, for gaps between arrivals, --gaps NAME)"
 
 
 def _gpus(table: Table, usable: Bools, assumptions: list[str]) -> Ints:

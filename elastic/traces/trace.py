@@ -42,7 +42,7 @@ class Trace:
     left_out: Mapping[str, Bools] = field(default_factory=dict)
     """By reason, the rows whose work is not known. No row has two reasons."""
     logged_wait_s: Floats | None = None
-    """Start less submit, where the log has both."""
+    """Start less submit, or else the log's own column of waits."""
     epoch_s: float | None = None
     """Time zero of `submit_time` in seconds since 1970, if that is known."""
     input_bytes: Floats | None = None

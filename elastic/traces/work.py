@@ -7,8 +7,6 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from elastic.errors import InputError
-from elastic.phrases import counted
 from elastic.tables import Bools, Floats, Table
 from elastic.traces.clock import Times
 from elastic.traces.formats.log import (
@@ -21,11 +19,11 @@ from elastic.traces.formats.log import (
     one_reason_each,
 )
 from elastic.traces.options import LogOptions
+from elastic.traces.run_times import run_times_s
 
 T = TypeVar("T")
 
-_ROUNDING_S = 1.0
-_UNIT_FACTORS = (60, 1e3, 3600, 1e6, 1e9)
+BEGAN_BEFORE = "began before the log"
 
 
 class Work(NamedTuple):
@@ -38,7 +36,7 @@ class Work(NamedTuple):
 def read_work(log: Log, times: Times, options: LogOptions) -> Work:
     table, said = log.table, list[str]()
     samples = table.non_negative("samples", optional=True)
-    duration_s = _run_times_s(log, times, ~np.isnan(samples), options, said)
+    duration_s = run_times_s(log, times, ~np.isnan(samples), options, said)
     if options.samples:
         given = by_model(options.samples, table.text("model"))
         told = np.array([given.get(model, np.nan) for model in table.text("model")])
@@ -53,6 +51,8 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
         never |= ~started & (did_nothing if log.trusts_duration else did_nothing | ended)
     elif "start_time" in table:
         never |= unknown
+    elif started.any():  # by their waits
+        never |= unknown & ~started
     unfinished = running & ~ended
     if "end_time" in table and "state" not in table:
         unfinished |= started & ~ended & unknown
@@ -67,6 +67,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
 
     reasons = [
         *log.left_out.items(),
+        (BEGAN_BEFORE, never & np.isnan(times.submit_s) & ~waiting),
         (NEVER_STARTED, never),
         (STILL_RUNNING, unfinished),
         ("ends before it starts", unknown & (times.end_s < times.start_s)),
@@ -89,35 +90,6 @@ def by_model(patterns: Mapping[str, T], models: Iterable[str]) -> dict[str, T]:
         if matches:
             found[model] = patterns[matches[0]]
     return found
-
-
-def _run_times_s(
-    log: Log, times: Times, has_samples: Bools, options: LogOptions, said: list[str]
-) -> Floats:
-    """End less start where a row has both, since some logs count queueing in their durations."""
-    table, logged_s, span_s = log.table, times.duration_s, times.end_s - times.start_s
-    span_s = np.where(span_s < 0, np.nan, span_s)
-    if log.trusts_duration or "duration" in options.column:
-        return np.where(np.isnan(logged_s) & ~has_samples, span_s, logged_s)
-    differs = np.abs(span_s - logged_s) > _ROUNDING_S
-    if differs.any():
-        label = table.labels["duration"]
-        _reject_other_unit(table, logged_s, span_s)
-        said.append(
-            f"For {counted(differs.sum(), 'job')}, {label} is not end less start, which is used "
-            f"since a duration may count queueing. --column 'duration={label}' overrules that."
-        )
-    return np.where(differs | (np.isnan(logged_s) & ~has_samples), span_s, logged_s)
-
-
-def _reject_other_unit(table: Table, logged_s: Floats, span_s: Floats) -> None:
-    both = (logged_s > 0) & (span_s > 0)
-    ratio = float(np.median(span_s[both] / logged_s[both])) if both.any() else 1.0
-    if any(abs(max(ratio, 1 / ratio) / factor - 1) < 0.02 for factor in _UNIT_FACTORS):
-        raise InputError(
-            f"{table.source}: end less start is {ratio:.3g} times {table.labels['duration']}, so "
-            "their units differ. Give --time-unit submit_time=UNIT or --time-unit duration=UNIT."
-        )
 
 
 def _in_state(table: Table, states: tuple[str, ...]) -> Bools:

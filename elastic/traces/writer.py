@@ -23,6 +23,8 @@ def write_trace(trace: Trace, stream: TextIO) -> None:
         name: np.where(getattr(trace, name) > 0, getattr(trace, name), np.nan)
         for name in _OPTIONAL_COUNTS
     }
+    if trace.logged_wait_s is not None:
+        numbers["wait_time"] = trace.logged_wait_s
     columns |= {
         name: values.tolist() for name, values in numbers.items() if np.isfinite(values).any()
     }
