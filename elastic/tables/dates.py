@@ -19,7 +19,7 @@ _TIME = re.compile(
     r"(?: [A-Z]{3,5})?|(?P<name>[Zz]|UTC|MSK|MES?Z|(?!OCT|SAT)[A-Z]{1,4}T|[A-Z][a-z]+/[\w/+-]+))"
     r"\b(?: \(.*\)|\[.*\])?)?"
 )
-_ISO = re.compile(r"\d{4}-..-..([T ])..:..:..")
+_ISO = re.compile(r"\d{4}-..-..([T ])..:..:..(\.\d+)?(Z|[+-]\d\d:?\d\d)?")
 _FILLER = re.compile(r"\b((mon|tue|wed|thu|fri|sat|sun)[a-z]*|at)\b|(?<=\d)(st|nd|rd|th)", re.I)
 _WORD = re.compile(r"\d{4}(?=\d{4}$)|(?<=^\d{4})\d\d|\d+|(?<![^\W\d_])[^\W\d_]{1,3}")
 _PLAIN_DAYS = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
@@ -36,7 +36,8 @@ def parse_timestamps(date_format: str | None, timezone: str | None, cells: Seque
         if any(zones):
             wall_s = np.fmax(wall_s, _read(list(map(_less_zone, cells)), date_format))
     elif iso := _ISO.fullmatch(next(compress(cells, filled), "")):  # most logs, and much quicker
-        wall_s = _read(cells, f"%Y-%m-%d{iso[1]}%H:%M:%S")
+        spelling = f"%Y-%m-%d{iso[1]}%H:%M:%S" + ".%f" * bool(iso[2]) + "%z" * bool(iso[3])
+        zones, wall_s = ["Z" * bool(iso[3])] * len(cells), _read(cells, spelling)
     if not date_format and np.isnan(wall_s[filled]).any():
         days, zones = list[str](), []
         wall_s = np.array([_split(cell, days, zones) for cell in cells]) + _days_s(days, cells)

@@ -49,9 +49,8 @@ class Headings:
             raise InputError(f"--column {ours}={self.chosen[ours]}: {cause}")
 
     def known(self) -> set[str]:
-        names = self._meanings().items()
-        ours = (name + unit for name, meant in names for unit in ("", *self.units.get(meant, ())))
-        return {*ours, *map(plain, self.chosen.values())}
+        ours = (n + u for n, meant in self._meanings().items() for u in self.units.get(meant, ()))
+        return {*self._meanings(), *ours, *map(plain, self.chosen.values())}
 
     def locate(self, source: str, header: Sequence[str]) -> dict[str, int]:
         """The place in the header of each column that it has."""

@@ -100,8 +100,8 @@ def _reject_other_unit(table: Table, logged_s: Floats, span_s: Floats) -> None:
     if not both.any():
         return
     with np.errstate(all="ignore"):
-        ratio = np.median(span_s[both] / logged_s[both])
-        factor = max(ratio, 1 / ratio)
+        ratio = float(np.median(span_s[both] / logged_s[both]))
+        factor = max(ratio, np.divide(1, ratio))
     if any(abs(factor / usual - 1) < 0.02 for usual in _UNIT_FACTORS):
         raise InputError(
             f"{table.source}: end less start is {ratio:.3g} times {table.labels['duration']}, so "
