@@ -1,9 +1,7 @@
 """The `elastic` command."""
 
 import gc
-import io
 import os
-import signal
 import sys
 from typing import Annotated
 
@@ -25,7 +23,9 @@ from elastic.commands import (
     show,
     size,
 )
+from elastic.commands.process import checked_output, interrupt_on_signals
 from elastic.defaults import ALLOCATIONS_A_COLLECTION
+from elastic.run_files import one_run
 
 app = typer.Typer(
     add_completion=False,
@@ -69,15 +69,16 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits 0 on success, 2 on bad input, 1 on any other failure and 130 when interrupted."""
-    # Slurm and `kill` send SIGTERM; it gets the same tidy exit as Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_signals()
     # Our matrices are small: more threads only spin, and take cores from whatever is being timed.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(ALLOCATIONS_A_COLLECTION)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    typed = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="elastic", obj=sys.argv[1:] if arguments is None else arguments)
+        with checked_output(), one_run():
+            app(arguments, prog_name="elastic", obj=typed)
+    except KeyboardInterrupt:  # while the last of the output waited for its reader
+        sys.exit(130)
     except ElasticError as error:
         from elastic.report import terminal
 

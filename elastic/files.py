@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+import shutil
 import sys
 import uuid
 from collections.abc import Iterator
@@ -13,7 +14,9 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
 from xopen import xopen
 
+from elastic.destinations import is_stream, own_descriptor
 from elastic.errors import InputError
+from elastic.run_files import note_input, recheck_output
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -29,9 +32,15 @@ def shown(path: Path) -> str:
     return "standard input" if path == STANDARD_INPUT else str(path)
 
 
+def will_read(path: Path) -> None:
+    """Refuse an input that is also one of the run's outputs."""
+    note_input(0 if path == STANDARD_INPUT else path, shown(path))
+
+
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """A file of UTF-8, compressed or not, as a stream that can seek. `-` is standard input."""
+    will_read(path)
     try:
         yield io.TextIOWrapper(io.BytesIO(_content(path)), encoding="utf-8-sig", newline="")
     except UnicodeDecodeError:
@@ -102,14 +111,13 @@ def _blamed_on(path: Path) -> Iterator[None]:
 class _Output(io.FileIO):
     """Its own errors name it. Those of whatever runs while it is open are left as they are."""
 
-    def __init__(self, path: Path, mode: str, shown_as: Path) -> None:
+    def __init__(self, descriptor: int, shown_as: Path) -> None:
         self._shown_as = shown_as
-        with _blamed_on(shown_as):
-            super().__init__(path, mode)
+        super().__init__(descriptor, "w")
 
     def write(self, content: Any, /) -> int:
         with _blamed_on(self._shown_as):
-            return super().write(content)
+            return os.write(self.fileno(), content)
 
     def as_text(self) -> TextIO:
         return io.TextIOWrapper(io.BufferedWriter(self), encoding="utf-8", newline="")
@@ -117,28 +125,62 @@ class _Output(io.FileIO):
 
 @contextmanager
 def atomic_writer(path: Path) -> Iterator[TextIO]:
-    """Write to a neighbouring file, which takes the place of `path` only when it is whole."""
+    """Write to a neighbouring file, which takes the place of `path` only when it is whole.
+
+    A pipe, a device or an open descriptor such as /dev/stdout is added to, and never replaced.
+    """
     with _blamed_on(path):
-        # A pipe or /dev/stdout must be written to, never replaced.
-        is_special, target = path.exists() and not path.is_file(), path.resolve()
-        if not is_special:
-            target.parent.mkdir(parents=True, exist_ok=True)
-    if is_special:
-        with _Output(path, "w", path).as_text() as stream:
+        descriptor = _opened_stream(path) if is_stream(path) else None
+    if descriptor is not None:
+        with _Output(descriptor, path).as_text() as stream:
             yield stream
         return
+    target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with _Output(draft, "x", path).as_text() as stream:
+        with _blamed_on(path):
+            descriptor = _opened_draft(draft, target)
+        with _Output(descriptor, path).as_text() as stream:
             yield stream
             with _blamed_on(path):
                 stream.flush()
-                os.fsync(stream.fileno())
+                os.fsync(descriptor)
+        recheck_output(path)
         with _blamed_on(path):
             draft.replace(target)
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _opened_stream(path: Path) -> int:
+    if (descriptor := own_descriptor(path)) is None:
+        return os.open(path, os.O_WRONLY | os.O_APPEND)
+    if sys.stdout:
+        sys.stdout.flush()  # what was printed earlier comes first
+    # A copy shares the position, so what is printed later does not land on top.
+    return os.dup(descriptor)
+
+
+def _opened_draft(draft: Path, target: Path) -> int:
+    """With the owner and permissions of the file that it will replace, and never wider ones."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+    try:
+        old = target.stat()
+    except FileNotFoundError:
+        return os.open(draft, flags, 0o666)
+    descriptor = os.open(draft, flags, 0o600)
+    # Only root may give a file away, and some file systems have no owners or modes at all.
+    for owner in (-1, old.st_uid) if hasattr(os, "fchown") else ():
+        with suppress(OSError):
+            os.fchown(descriptor, owner, old.st_gid)
+    with suppress(OSError):
+        shutil.copystat(target, draft)  # unlike copymode, with its access lists
+        os.utime(draft)
+        if draft.stat().st_gid != old.st_gid:  # another group gets no more than everyone does
+            draft.chmod(old.st_mode & (0o707 | (old.st_mode & 0o7) << 3))
+    return descriptor
 
 
 def lock_for(path: Path, purpose: str, timeout_s: float = -1) -> "BaseFileLock":

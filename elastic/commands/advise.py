@@ -1,5 +1,4 @@
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option
@@ -50,7 +49,7 @@ def advise(
 
     if batch is not None and (min_batch, max_batch) != (None, None):
         raise InputError("--batch fixes the batch, so it cannot go with a range. Drop one.")
-    options.check_outputs(Path(name), profiles / f"{name}.json", report=report)
+    options.check_outputs(report=report)
     profile = ProfileStore(profiles).load(name)
     advice = fit.advise(
         profile,

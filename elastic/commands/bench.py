@@ -117,9 +117,11 @@ def bench(
     if context.invoked_subcommand:
         return
 
-    inputs = [spec, tuning, llm_replay, source.log if source else None]
-    options.check_outputs(*filter(None, inputs), report=report, llm_record=llm_record)
     names, llm = options.names(agents), None
+    options.load_policies(policy)
+    _load_agents(names)
+    trained = [Path(name.removeprefix("ppo:")) for name in names if name.startswith("ppo:")]
+    options.check_outputs(*trained, *filter(None, [tuning]), report=report, llm_record=llm_record)
     if llm_url or llm_model or llm_replay:
         prices: Any = tuple(options.numbers("--llm-price", llm_price))
         replies = library.read_replies(llm_replay) if llm_replay else None
@@ -213,6 +215,15 @@ def tune(
         )
     library.write_tuning(found, out)
     terminal.tell(f"Saved {out}. Next: elastic bench --tuning {out}, with the same workloads")
+
+
+def _load_agents(names: list[str]) -> None:
+    """Import the user's own, so that `check_outputs` knows their files."""
+    from elastic.bench.agents import entrant
+
+    for name in names:
+        if ":" in name and not name.startswith("ppo:"):
+            entrant(name, None)
 
 
 def _workloads(

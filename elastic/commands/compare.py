@@ -76,7 +76,8 @@ def compare(
     from elastic.report.replay import warn_about_log
     from elastic.sched.policies import BUILT_IN
 
-    options.check_outputs(source.log, report=report)
+    options.load_policies(baseline, *options.names(policies))
+    options.check_outputs(report=report)
     metric, _, limit = target.partition("=")
     with execution(workers, dask, journal) as where:
         found = run(

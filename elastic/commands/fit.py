@@ -63,8 +63,7 @@ def fit(
     from elastic.report import terminal
     from elastic.report.profiles import print_fit, summary
 
-    inputs = [*(files or ProfileStore(profiles).measurement_files()), *map(Path, network or ())]
-    options.check_outputs(*inputs, *filter(None, [noise]), report=report)
+    options.check_outputs(report=report)
     fitted = fit_files(
         files or (),
         profiles,

@@ -57,9 +57,7 @@ def generate(
     from elastic.files import atomic_writer
     from elastic.report import terminal
 
-    options.check_outputs(
-        *filter(None, [spec, source.log if source else None]), out=out, spec_out=spec_out
-    )
+    options.check_outputs(out=out, spec_out=spec_out)
     summary: dict[str, Any] = {}
     has_parameters = (source, spec, jobs_per_hour, size, duration, spec_out) != (None,) * 6
     if has_parameters or arrivals in ("poisson", "daily", "periodic"):

@@ -25,7 +25,7 @@ def inspect(
     from elastic.sim import inspect_trace
     from elastic.traces import write_trace
 
-    options.check_outputs(source.log, out=out)
+    options.check_outputs(out=out)
     trace = source.read(profiles)
     found = inspect_trace(trace, profiles=profiles)
     warn_about_log(found.warnings, found.skipped_by_reason, found.jobs)

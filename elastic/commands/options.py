@@ -1,6 +1,5 @@
 """Options that several commands share, and the readers of their values."""
 
-import os
 import re
 import shlex
 from collections.abc import Callable
@@ -115,17 +114,25 @@ def pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> d
 
 
 def check_outputs(*sources: Path, **outputs: Path | None) -> None:
-    """Refuse, before any work, a path that would fail or would destroy another file of the run."""
-    taken = {source.resolve() for source in sources}
+    """Refuse, before any work, a path that would fail or would destroy another file of the run.
+
+    Each input is checked against these as it is opened, and so is all the code loaded by now.
+    Naming the `sources` only makes their refusal come sooner.
+    """
+    from elastic.files import will_read
+    from elastic.run_files import claim_output
+
     for name, path in outputs.items():
-        if path is None:
-            continue
-        option = f"--{name.replace('_', '-')} {path}"
-        if path.is_dir():
-            raise InputError(f"{option} is a folder. Name a file.")
-        if path.resolve() in taken:
-            raise InputError(f"{option} would overwrite another file of this run. Choose another.")
-        folder = next(parent for parent in path.resolve().parents if parent.exists())
-        if not (path.exists() or (folder.is_dir() and os.access(folder, os.W_OK))):
-            raise InputError(f"{option} cannot be written under {folder}. Choose another path.")
-        taken.add(path.resolve())
+        if path is not None:
+            claim_output(f"--{name.replace('_', '-')} {path}", path)
+    for source in sources:
+        will_read(source)
+
+
+def load_policies(*policies: str | None) -> None:
+    """Import the user's own, so that `check_outputs` knows their files."""
+    from elastic.sched.policies import PolicyChoice
+
+    for policy in policies:
+        if policy and ":" in policy:
+            PolicyChoice.of(policy)

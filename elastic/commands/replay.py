@@ -61,7 +61,8 @@ def replay(
     from elastic.report import terminal
     from elastic.report.replay import print_outcome, warn_about_log
 
-    options.check_outputs(source.log, jobs_out=jobs_out, decisions_out=decisions_out, report=report)
+    options.load_policies(policy)
+    options.check_outputs(jobs_out=jobs_out, decisions_out=decisions_out, report=report)
     jobs = source.read(profiles)
     with (
         sim.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,

@@ -5,14 +5,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from elastic.errors import InputError
-from elastic.files import StrPath
+from elastic.files import StrPath, will_read
 from elastic.fit.fitting import fit
 from elastic.profiles.measurements import Strategy
 from elastic.profiles.profile import Profile
 from elastic.profiles.readers import Speed, read_measurements
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore, name_of, noise_beside
+from elastic.run_files import claim_output, one_run
 
 
+@one_run()
 def fit_files(
     files: Sequence[StrPath] = (),
     profiles: StrPath = DEFAULT_DIRECTORY,
@@ -52,6 +54,10 @@ def fit_files(
                 f"{by_name[chosen]} and {path} would both become {store.path(chosen)}. "
                 "Fit them one at a time, with --name."
             )
+    for source in filter(None, [*paths, noise, *map(noise_beside, paths), *networks]):
+        will_read(Path(source))
+    for path in map(store.path, by_name):
+        claim_output(f"The profile {path}", path, is_updated=True)
     fitted = []
     for chosen, path in by_name.items():
         measurements = read_measurements(path, gpus_per_node=gpus_per_node, values=values)
