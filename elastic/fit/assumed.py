@@ -1,13 +1,15 @@
 """What a profile assumes about the communication that its rows never saw."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from elastic.errors import InputError, suggest
-from elastic.files import StrPath
+from elastic.files import StrPath, open_text
 from elastic.fit import presets
-from elastic.fit.nccl_log import read_nccl_log
+from elastic.fit.nccl import is_json_report
+from elastic.fit.nccl_log import parse_nccl_log
 from elastic.fit.network import AllReduceCurve, curves_of, link_from
 from elastic.profiles.link import Link
 from elastic.profiles.measurements import Measurements
@@ -24,6 +26,7 @@ _DEFAULT_INSIDE = Link(
 )
 _DEFAULT_ACROSS = presets.ACROSS_NODES["ethernet-25g"].model_copy(update={"doubt": 5})
 _UNKNOWN_GRADIENT_SHARE = 0.1
+_SATURATING_BYTES = 2**25  # nccl-tests' own default size
 _INSIDE, _ACROSS = "on several devices of one node", "across nodes"
 
 
@@ -32,6 +35,17 @@ class Communication(NamedTuple):
     inside_node: Link | None
     across_nodes: Link | None
     assumptions: list[str]
+    warnings: list[str]
+
+
+@dataclass
+class _Networks:
+    """All that `--network` gave."""
+
+    curves: list[AllReduceCurve] = field(default_factory=list)
+    presets: dict[str, Link] = field(default_factory=dict)
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def assume_communication(
@@ -42,7 +56,7 @@ def assume_communication(
     compute_s: float,
 ) -> Communication:
     """`compute_s` is one GPU's step at a middling batch."""
-    curves, named = _read_networks(networks)
+    told = _read_networks(networks, gradient_bytes or 0)
     size_known = gradient_bytes is not None
     if gradient_bytes is None:
         if networks:
@@ -54,12 +68,12 @@ def assume_communication(
         gradient_bytes = _UNKNOWN_GRADIENT_SHARE * compute_s * _INSIDE_GB_PER_S * 1e9
 
     own = curves_of(measurements.all_reduce, "these measurements")
-    given = _links(curves, gradient_bytes)
-    if both := set(given) & set(named):
+    given = _links(told.curves, gradient_bytes)
+    if both := set(given) & set(told.presets):
         raise InputError(
             f"--network gives both a preset and a log for runs {both.pop()}. Drop one."
         )
-    given |= named
+    given |= told.presets
     links = _links(own, gradient_bytes) | given
     links.setdefault(_INSIDE, _inside_given(links.get(_ACROSS)))
     links.setdefault(_ACROSS, _DEFAULT_ACROSS)
@@ -81,29 +95,49 @@ def assume_communication(
             "The gradients' size is unknown. It is assumed to be "
             "what 10 GB/s carries in a tenth of a step. --parameters gives the real size."
         )
-    return Communication(gradient_bytes, links.get(_INSIDE), links.get(_ACROSS), assumptions)
+    assumptions += told.assumptions
+    return Communication(
+        gradient_bytes, links.get(_INSIDE), links.get(_ACROSS), assumptions, told.warnings
+    )
 
 
-def _read_networks(networks: Sequence[StrPath]) -> tuple[list[AllReduceCurve], dict[str, Link]]:
-    curves: list[AllReduceCurve] = []
-    named: dict[str, Link] = {}
+def _read_networks(networks: Sequence[StrPath], size_bytes: float) -> _Networks:
+    told = _Networks()
     for network in dict.fromkeys(networks):
         path, name = Path(network), str(network).lower()
         if path.exists():
-            curves += _curves_in(path)
+            _add_file(told, path, size_bytes)
         elif link := presets.INSIDE_NODE.get(name) or presets.ACROSS_NODES.get(name):
             where = _INSIDE if name in presets.INSIDE_NODE else _ACROSS
-            if named.setdefault(where, link) is not link:
+            if told.presets.setdefault(where, link) is not link:
                 raise InputError(f"--network names two presets for runs {where}. Drop one.")
         else:
             known = suggest(name, presets.INSIDE_NODE | presets.ACROSS_NODES)
             raise InputError(f"--network {network} is neither a file nor a preset. {known}")
-    return curves, named
+    return told
 
 
-def _curves_in(path: Path) -> list[AllReduceCurve]:
-    if path.suffix.lower() != ".json":
-        return curves_of(read_nccl_log(path), path.name)
+def _add_file(told: _Networks, path: Path, size_bytes: float) -> None:
+    with open_text(path) as stream:
+        text = stream.read()
+    if path.suffix.lower() == ".json" and not ("nThread" in text or is_json_report(text)):
+        told.curves += _measured_curves(path)
+        return
+    log = parse_nccl_log(path, text)
+    curves = curves_of(log.timings, path.name)
+    told.curves += curves
+    told.assumptions += log.assumptions
+    told.warnings += log.warnings
+    largest_bytes = min(curve.sizes_bytes[-1] for curve in curves)
+    if largest_bytes < min(size_bytes / 4, _SATURATING_BYTES):
+        told.warnings.append(
+            f"{path.name} stops at messages of {largest_bytes:,.0f} bytes, and the gradients are "
+            f"{size_bytes / 1e6:,.1f} MB. Small messages understate the bandwidth. "
+            "Run all_reduce_perf with -b 8 -e 1G -f 2."
+        )
+
+
+def _measured_curves(path: Path) -> list[AllReduceCurve]:
     measurements = Measurements.load(path)
     on_cpu = measurements.setup and measurements.setup.hardware.device == "cpu"
     if curves := curves_of(measurements.all_reduce, path.name + " (CPU workers)" * bool(on_cpu)):

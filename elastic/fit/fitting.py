@@ -88,7 +88,10 @@ def fit(
         model=model,
         points=() if coefficients_only else tuple(flagged),
         assumptions=(*measurements.assumptions, *communication.assumptions, *of_memory),
-        warnings=tuple(_warnings(measurements.points, are_flags_mixed=len(flags) > 1)),
+        warnings=(
+            *_warnings(measurements.points, are_flags_mixed=len(flags) > 1),
+            *communication.warnings,
+        ),
         gradient_bytes=gradient_bytes or communication.gradient_bytes,
         inside_node=communication.inside_node,
         across_nodes=communication.across_nodes,
