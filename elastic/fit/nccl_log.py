@@ -86,7 +86,7 @@ def _fault(run: NcclRun) -> str | None:
     if not run.ranks:
         return f"there are no Rank lines, so the GPU count is unknown. {_GIVE_ALL}"
     if run.lacks_ranks:
-        return f"some Rank lines are missing, so the GPU count is unknown. {_GIVE_ALL}"
+        return f"some Rank lines are missing or cut, so the GPU count is unknown. {_GIVE_ALL}"
     gpus = run.groups()[0].gpus
     if gpus == 1 and run.are_copies:
         return (

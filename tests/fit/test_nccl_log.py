@@ -121,6 +121,13 @@ def test_a_damaged_row_is_counted_once(old, new):
     assert "1 of 6 rows in nccl.log could not be read (line 15)" in log.warnings[0]
 
 
+def test_a_piece_of_a_small_messages_time_is_not_taken_for_the_whole():
+    cut = "".join(row(8, 4)).replace("31.5", "3NCCL version 2.26.2\n1.5")
+    log = parsed(plain().replace("".join(row(8, 4)), cut))
+    assert found_in(log) == expected()[1:]
+    assert "1 of 6 rows" in log.warnings[0]
+
+
 def test_times_from_ten_seconds_up_have_two_digits():
     text = "".join(comments("ab")) + "17179869184 4294967296 float sum -1 1.2e+07 1.38 1.38 N/A\n"
     assert found_in(parsed(text)) == [(2, 2, 2**34, 1.2e7)]
@@ -170,6 +177,7 @@ def test_what_spoils_a_usable_log_is_a_warning(text, phrase):
         (plain() + "# Out of bounds values : 248 FAILED\n", "own check failed"),
         (plain().replace("time  algbw", "cputime  algbw"), "without -C 1"),
         (plain().replace("Rank  2", "..."), "Rank lines are missing"),
+        (plain().replace("Rank  3 ", "Rank  3 UCX WARN\n"), "Rank lines are missing or cut"),
         (plain(gpus=16), "list 4 GPUs"),
         (plain("ab", 1, group_of=lambda rank: rank), "each of its groups ran on one GPU"),
         (copies(1), "MPI=1"),

@@ -55,6 +55,7 @@ class NcclRun:
     """Out of place, and without those of size 0."""
     unread: list[str] = field(default_factory=list)
     """The place in the file of each other row."""
+    has_cut_rank: bool = False
     has_wrong_values: bool = False
     other_failure: str | None = None
     times_the_cpu: bool = False
@@ -67,7 +68,7 @@ class NcclRun:
     @property
     def lacks_ranks(self) -> bool:
         numbers = {line.rank for line in self.ranks}
-        return len(numbers) <= max(numbers, default=0)
+        return self.has_cut_rank or len(numbers) <= max(numbers, default=0)
 
     def groups(self) -> list[GroupShape]:
         """Each runs its own collective. The first is that of rank 0, which prints the rows."""
@@ -96,7 +97,8 @@ class NcclRun:
             return True
         if not self.rows:
             return False
-        if all(row.op not in REDUCTIONS or row.has_root for row in self.telling_rows()):
+        rooted = sum(row.has_root for row in self.rows)
+        if 2 * rooted > len(self.rows) or not any(row.op in REDUCTIONS for row in self.rows):
             return True
         # A reduce-scatter's busbw is below its algbw.
         gpus = self.groups()[0].gpus if self.ranks else 2

@@ -21,16 +21,17 @@ _MARK = re.compile(
             "start": r"Collective test starting:[^\S\n]*+(?P<program>\S{1,255})",
             "header": r"nThread\s++\d++\s++nGpus",
             "device": RANK,
+            "cut_device": r"(?<=#  )Rank\s++\d",
             "cputime": r"cputime\s++algbw",
             "check": r"Out of bounds values\s*+:\s*+(?P<wrong>\d++)",
             "failure": r"(?P<what>Avg bus bandwidth|Bitwise mismatches)\s*+:\s*+\S++ FAILED"
             r"|Test (?:\w{1,9} )?failure",
             "row": rf"(?<![\d.])(?P<size>\d{{1,18}}+)\s++(?P<count>\d{{1,18}}+)\s++{TYPE}"
             rf"(?![a-z])(?:\s++(?P<op>{_OP}|none)(?![a-z]))?",
-            # What is left of a row whose start is damaged: its first two numbers, or its op.
+            # What is left of a row whose start is damaged: its first two numbers, or its type and op.
             "stump": rf"^[^\S\n]*+\d{{4,}}+"
-            rf"(?:[^\S\n]++\d++(?!\S|\s++{TYPE}|\s++{_DECIMAL})|\s*+\Z)",
-            "tail": rf"(?<!\S){_OP}\s++(?:-1(?!\d)|{_NUMBER}\s++{_DECIMAL})",
+            rf"(?:[^\S\n]++\d++(?![.:/-]|\s++{TYPE}|\s++{_DECIMAL})|\s*+\Z)",
+            "tail": rf"(?<!\S)(?:{TYPE}\s{{2}}\s*+{_OP}|{_OP}\s++(?:-1(?!\d)|{_NUMBER}\s++{_DECIMAL}))",
         }.items()
     ),
     re.M,
@@ -63,6 +64,8 @@ def runs_in_text(text: str) -> list[NcclRun]:
             run.ranks.append(
                 RankLine(int(mark["rank"]), int(mark["group"] or 0), pid, mark["host"])
             )
+        elif kind == "cut_device":
+            run.has_cut_rank |= not has_rows
         elif kind == "cputime":
             run.times_the_cpu = True
         elif kind == "check":
@@ -97,9 +100,19 @@ def _add_row(run: NcclRun, head: re.Match[str], body: str) -> bool:
     if not halves:
         return False
     row, found = halves[0]
-    words = body[: found.start()].split()
-    # Any other number before the time is a piece of it, or of a half that was lost.
-    if _A_FIGURE.search(body, 0, found.start()) or (words[1:] and words[-1].isdigit()):
+    if _has_lost_figures(body[: found.start()]):
         return False
-    run.rows.append(row._replace(has_root=bool(words) and words[0].isdigit()))
+    has_root = re.match(r"\s++\d++\s", body[: found.start()]) is not None
+    run.rows.append(row._replace(has_root=has_root))
     return True
+
+
+def _has_lost_figures(gap: str) -> bool:
+    """Whether what lies between a row's head and its time holds a piece of it, or an earlier time.
+
+    A small message's bandwidths are 0.00, so any piece of its time would add up.
+    """
+    words = gap.split()
+    if gap.endswith("\n") and any(word[0].isdigit() for word in words):
+        return True
+    return bool(_A_FIGURE.search(gap)) or (len(words) > 1 and words[-1].isdigit())
