@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from elastic.phrases import counted
+from elastic.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.grid import Grid
 from elastic.report.units import percent
@@ -65,6 +65,10 @@ def verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
     else:
         said = [f"{title}: sizes for {len(own):,} categories."]
     scored = [scores for a in own if (scores := _shown(sizing, a))]
+    worse = [a.category for a in own if a.worse_than_requested]
+    if worse:
+        which = f" for {first_few(worse)}" * (len(own) > 1)
+        said.append(f"That wastes more than the log's own requests{which}.")
     if not scored or (scores := total(scored)).speedup is None:
         return said
     mine, asked = scores.recommended, scores.requested

@@ -9,13 +9,13 @@ import numpy as np
 from elastic.errors import InputError, require_seed
 from elastic.sizing import notes
 from elastic.sizing.allocation import Allocation, allocate
+from elastic.sizing.categories import rows_by_category, split_by_gpus
 from elastic.sizing.histogram import Mode
 from elastic.sizing.options import Each, resources_to_size, rules_for
 from elastic.sizing.samples import Sample, sample_of
 from elastic.sizing.usage import POOLED, Usage
 from elastic.tables import Ints
 
-MAX_CATEGORIES = 100_000
 _STRAY_LOAD = 0.1
 
 
@@ -27,9 +27,11 @@ class Sizing:
     """For each resource, the pool of all tasks and then the categories by name."""
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
+    whole_names: tuple[Allocation, ...] = ()
+    """For each name that was split by its counts of GPUs, one size for all its tasks."""
 
     def of(self, resource: str, category: str = POOLED) -> Allocation:
-        for allocation in self.allocations:
+        for allocation in (*self.allocations, *self.whole_names):
             if (allocation.resource, allocation.category) == (resource, category):
                 return allocation
         raise InputError(f"{resource} was not sized for {category}.")
@@ -66,16 +68,23 @@ def size(
     if ladder and mode in ("throughput", "fixed"):
         raise InputError(f"--ladder minimises waste, so cannot go with --mode {mode}. Drop one.")
     require_seed(seed)
+    usage, origins = split_by_gpus(usage)
     if last:
-        usage = usage.take(np.sort(np.concatenate([r[-last:] for r in _rows(usage).values()])))
+        latest = [rows[-last:] for rows in rows_by_category(usage).values()]
+        usage = usage.take(np.sort(np.concatenate(latest)))
     sized = resources_to_size(usage, resources)
     rules = rules_for(
         sized, mode, resolution, time_resolution_s, headroom, maximum, sizes, max_retry_rate
     )
-    categories = _rows(usage)
+    categories, shapes = rows_by_category(usage), usage.known_shapes()
     groups = {POOLED: np.arange(len(usage))} | {n: rows for n, rows in categories.items() if n}
+    parts: dict[str, list[Ints]] = {}
+    for part, name in origins.items():
+        parts.setdefault(name, []).append(categories[part])
+    wholes = {name: np.sort(np.concatenate(rows)) for name, rows in parts.items()}
+    todo = [*groups.items(), *wholes.items()]
 
-    allocations, unread = [], {}
+    allocations, whole_names, unread = [], [], {}
     for done, (resource, rule) in enumerate(rules.items()):
         tasks = sample_of(usage, resource, categories.values())
         if resource == "cores" and mode is None:
@@ -83,36 +92,32 @@ def size(
         use_ladder = bool(rule.node and not mode) if ladder is None else ladder
         is_known = ~np.isnan(tasks.peak)
         unread[resource] = ~is_known
-        for place, (name, rows) in enumerate(groups.items(), done * len(groups) + 1):
+        for place, (name, rows) in enumerate(todo):
             if len(rows := rows[is_known[rows]]):
                 # A pipeline runs its stages in turn, so a pool of categories always drifts.
                 check_drift = usage.is_in_order and (name != POOLED or len(groups) == 1)
-                allocations.append(
-                    allocate(name, resource, tasks[rows], rule, use_ladder, check_drift, seed)
+                found = allocate(name, resource, tasks[rows], rule, use_ladder, check_drift, seed)
+                gpus = np.fmax.reduce(shapes.gpus[rows])
+                found = replace(
+                    found,
+                    gpus=None if np.isnan(gpus) else int(gpus),
+                    part_of=origins.get(name),
+                    one_task_a_node=bool((shapes.ranks[rows] == 1).any()),
                 )
+                if place < len(groups):
+                    allocations.append(found)
+                else:
+                    whole_names.append(found)
             if on_progress:
-                on_progress(place, len(rules) * len(groups))
+                on_progress(done * len(todo) + place + 1, len(rules) * len(todo))
     return Sizing(
         usage.source,
         mode,
         tuple(allocations),
         tuple(notes.assumptions(usage, rules, allocations)),
         tuple(notes.warnings(usage, rules, allocations, unread, is_all=resources is None)),
+        tuple(whole_names),
     )
-
-
-def _rows(usage: Usage) -> dict[str, Ints]:
-    """Of each category, in the log's order."""
-    names = sorted(set(usage.category))
-    if len(names) > MAX_CATEGORIES:
-        raise InputError(
-            f"{usage.source}: {len(names):,} categories are over the limit of {MAX_CATEGORIES:,}. "
-            "Merge them with --category-pattern, or choose them with --column category=NAME."
-        )
-    number = {name: at for at, name in enumerate(names)}
-    codes = np.fromiter(map(number.__getitem__, usage.category), np.int64, len(usage))
-    ends = np.cumsum(np.bincount(codes))[:-1]
-    return dict(zip(names, np.split(np.argsort(codes, kind="stable"), ends), strict=True))
 
 
 def _less_stray_load(tasks: Sample) -> Sample:

@@ -58,6 +58,18 @@ class Allocation:
     """None for a single task."""
     ladder: Ladder | None
     _tasks: Sample = field(repr=False, compare=False)
+    gpus: int | None = None
+    """The most that a task was given on a node."""
+    part_of: str | None = None
+    """The log's name for these tasks, if that was split by its counts of GPUs."""
+    one_task_a_node: bool = field(default=False, repr=False)
+    """Whether Slurm saw no more, as when mpirun or torchrun starts the ranks."""
+    worse_than_requested: bool = field(init=False)
+    """Whether it wastes more than the log's own requests, on held-out tasks or in sample."""
+
+    def __post_init__(self) -> None:
+        is_worse = any(s and s.is_worse_than_requested() for s in (self.held_out, self.in_sample))
+        object.__setattr__(self, "worse_than_requested", is_worse)
 
     def summary(self) -> dict[str, Any]:
         """As JSON. The figures at its top level are in-sample, as `FirstAllocation` gives them."""

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from elastic.phrases import counted, first_few
+from elastic.sizing import doubts
 from elastic.sizing.allocation import FEW_TASKS, Allocation
 from elastic.sizing.rule import Rule
 from elastic.sizing.samples import KILLED_NEEDS
-from elastic.sizing.usage import POOLED, Ending, Usage
+from elastic.sizing.usage import POOLED, Doubt, Ending, Usage
 from elastic.tables import Bools
 
 _MANY_RETRIES = 0.25
@@ -35,6 +36,11 @@ def assumptions(
             f"peak is {KILLED_NEEDS:g} times the limit, and at least the largest in the category. "
             "Where the log has no limit, the limit is that largest peak."
         )
+    if split := list(dict.fromkeys(a.part_of for a in allocations if a.part_of)):
+        yield (
+            f"Jobs of one name that had different counts of GPUs on a node are sized apart: "
+            f"{first_few(split)}."
+        )
     if "cores" in rules:
         yield (
             "A task that wants more cores is scored as a retry too. Most schedulers only slow it "
@@ -54,14 +60,19 @@ def warnings(
 ) -> Iterator[str]:
     """`unread` has the tasks that each resource was sized without. `is_all`: none was named."""
     yield from usage.warnings
-    if is_all and "memory" not in rules and "memory" in usage.readings:
-        yield f"No task has a reading of memory. {usage.fixes.get('memory', '')}".strip()
+    for resource in usage.readings:
+        if resource in rules or (is_all and resource not in usage.on_request):
+            refuted = list(doubts.left_out(usage, resource))
+            yield from (*refuted, *doubts.kept(usage, resource))
+            if resource == "memory" and resource not in rules and not refuted:
+                yield f"No task has a reading of memory. {usage.fixes.get('memory', '')}".strip()
     yield from _left_out(usage, unread)
     own = by_category(allocations)
 
     def names(where: Callable[[Allocation], object]) -> list[str]:
         return list(dict.fromkeys(a.category for a in own if where(a)))
 
+    yield from worse_than_requested(own)
     if few := names(lambda a: a.too_few_tasks):
         yield (
             f"Too few tasks (under {FEW_TASKS}) to trust the advice for {first_few(few)}. Add more "
@@ -114,6 +125,21 @@ def warnings(
         )
 
 
+def worse_than_requested(allocations: Sequence[Allocation]) -> Iterator[str]:
+    worse = []
+    for a in allocations:
+        both = (s for s in (a.held_out, a.in_sample) if s and s.is_worse_than_requested())
+        if (scores := next(both, None)) and scores.requested:
+            ours, theirs = scores.recommended.waste_pct, scores.requested.waste_pct
+            worse.append(f"{a.category} ({a.resource}, {ours:.1f}% against {theirs:.1f}%)")
+    if worse:
+        yield (
+            f"The advice is worse than today, and wastes more than the log's own requests, for "
+            f"{first_few(worse)}. Keep those requests, unless tasks fail under them. If they "
+            "follow something that the name does not show, group by it with --column category=NAME."
+        )
+
+
 def _left_out(usage: Usage, unread: Mapping[str, Bools]) -> Iterator[str]:
     finished = usage.ending == Ending.FINISHED
     if cut := int((usage.ending == Ending.CUT_SHORT).sum()):
@@ -123,6 +149,7 @@ def _left_out(usage: Usage, unread: Mapping[str, Bools]) -> Iterator[str]:
             "code means such a kill on your cluster, give it with --kill-codes."
         )
     for resource, rows in unread.items():
+        is_unexplained = rows & finished & (usage.readings[resource].doubt == Doubt.NONE)
         # Most of a log's tasks may well use no GPU.
-        if resource != "gpu_memory" and (count := int((rows & finished).sum())):
+        if resource != "gpu_memory" and (count := int(is_unexplained.sum())):
             yield f"There is no reading of {resource} for {count:,} of {len(usage):,} tasks."

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar, get_args
 
 from elastic.errors import InputError, require_known, suggest
+from elastic.sizing.doubts import left_out
 from elastic.sizing.histogram import Mode
 from elastic.sizing.rule import Rule
 from elastic.sizing.usage import RESOURCES, Usage
@@ -27,7 +28,8 @@ def resources_to_size(usage: Usage, asked: str | Iterable[str] | None) -> list[s
     if asked is None:
         found = [r for r in RESOURCES if usage.has(r) and r not in usage.on_request]
         if not found:
-            raise _unmeasured(usage, "memory")
+            refuted = (r for r in RESOURCES if any(left_out(usage, r)))
+            raise _unmeasured(usage, next(refuted, "memory"))
         return found
     names = [asked] if isinstance(asked, str) else asked
     found = list(dict.fromkeys(resource_named("--resource", name) for name in names))
@@ -40,7 +42,7 @@ def resources_to_size(usage: Usage, asked: str | Iterable[str] | None) -> list[s
 
 
 def _unmeasured(usage: Usage, resource: str) -> InputError:
-    fix = usage.fixes.get(resource, "Leave it out.")
+    fix = " ".join(left_out(usage, resource)) or usage.fixes.get(resource, "Leave it out.")
     return InputError(f"{usage.source}: no task has a reading of {resource}. {fix}")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from elastic.sizing.histogram import Histogram, Mode, round_up
 from elastic.sizing.ladder import best_ladder
 from elastic.sizing.samples import Sample
+from elastic.sizing.usage import Doubt
 from elastic.tables import Floats
 
 # These four were chosen on made-up usage; benchmarks/sizing.py scores the result.
@@ -82,7 +83,7 @@ class Rule:
             headroom = error if self.headroom is None else self.headroom
         if headroom:
             peaks = np.maximum(np.round(peaks * (1 + headroom), 9), peaks)
-        histogram = Histogram.of(self.allowed(peaks), times_s)
+        histogram = Histogram.of(np.minimum(self.allowed(peaks), self._enough(tasks)), times_s)
         least_first = self._least_first(histogram)
         median = float(histogram.sizes[histogram.count_above <= len(tasks) / 2][0])
         if not self.mode:
@@ -109,6 +110,15 @@ class Rule:
         if size >= self.ceiling:
             return None
         return next((s for s in self.sizes if s > size), min(2 * size, self.ceiling))
+
+    def _enough(self, tasks: Sample) -> Floats | float:
+        """A task that filled its limit and finished is no reason to ask for more, unless told."""
+        if self.mode or self.headroom is not None or self.resolution or self.sizes:
+            return math.inf
+        found = tasks.readings
+        is_full = (found.doubt == Doubt.AT_LIMIT) | (found.doubt == Doubt.PARTS_OVER_LIMIT)
+        limit = np.ceil(np.fmax(found.requested, found.peak))
+        return np.where(is_full & ~tasks.is_assumed, limit, np.inf)
 
     def _least_first(self, histogram: Histogram) -> float:
         """If r of n past tasks exceed a size, a new one does so with chance (r + 1) / (n + 1)."""

@@ -11,6 +11,7 @@ from elastic.tables import Floats
 
 FOLDS = 5
 _LEAST_LADDER_GAIN = 0.05
+_SAME_WASTE_PCT = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,11 @@ class Scores:
     def __post_init__(self) -> None:
         held = self.recommended.held
         object.__setattr__(self, "speedup", self.always_maximum.held / held if held else None)
+
+    def is_worse_than_requested(self) -> bool:
+        ours = self.recommended.waste_pct
+        theirs = self.requested.waste_pct if self.requested else None
+        return ours is not None and theirs is not None and ours > theirs + _SAME_WASTE_PCT
 
 
 @dataclass(frozen=True)

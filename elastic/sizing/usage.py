@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,24 @@ class Ending(IntEnum):
     """For GPU memory."""
 
 
+class Doubt(IntEnum):
+    """What is amiss with a reading. `doubts.py` has the words for each."""
+
+    NONE = 0
+    # The reading is left out.
+    NO_CPU_TIME = 1
+    SIGNALLED = 2
+    OVER_ALLOCATION = 3
+    OVER_HARDWARE = 4
+    # It is used.
+    BETTER_FIELD = 5
+    SHARED_PAGES = 6
+    PARTS_OVER_LIMIT = 7
+    EVEN_SPREAD = 8
+    AT_LIMIT = 9
+    OVER_REQUEST = 10
+
+
 KILLS = {"memory": Ending.KILLED, "gpu_memory": Ending.KILLED_ON_GPU}
 
 
@@ -39,12 +58,22 @@ class Readings:
     lost: Floats
     """Request × seconds, over the task's earlier tries that ran out of this resource."""
     lost_tries: Floats
+    doubt: Ints
 
     @classmethod
     def of(cls, peak: Floats, requested: Floats | None = None) -> "Readings":
         if requested is None:
             requested = np.full(len(peak), np.nan)
-        return cls(peak, np.where(requested > 0, requested, np.nan), *np.zeros((3, len(peak))))
+        rounding, lost, lost_tries = np.zeros((3, len(peak)))
+        requested = np.where(requested > 0, requested, np.nan)
+        return cls(peak, requested, rounding, lost, lost_tries, np.zeros(len(peak), np.int64))
+
+    def doubting(self, rows: Bools, why: Doubt) -> "Readings":
+        return replace(self, doubt=np.where(rows & ~np.isnan(self.peak), why, self.doubt))
+
+    def without(self, rows: Bools, why: Doubt) -> "Readings":
+        peak = np.where(rows, np.nan, self.peak)
+        return replace(self, peak=peak, doubt=np.where(rows, why, self.doubt))
 
     def __getitem__(self, rows: Ints | Bools) -> "Readings":
         return Readings(*(getattr(self, part.name)[rows] for part in fields(self)))
@@ -52,6 +81,14 @@ class Readings:
     @classmethod
     def joined(cls, parts: Sequence["Readings"]) -> "Readings":
         return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
+
+
+class Shapes(NamedTuple):
+    """What each task had on one node. NaN is what the log does not say."""
+
+    gpus: Floats
+    ranks: Floats
+    """The Slurm tasks that it was seen to run."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +112,7 @@ class Usage:
     """By resource, how to get it into the log."""
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    shapes: Shapes | None = None
 
     def __len__(self) -> int:
         return len(self.time_s)
@@ -88,7 +126,11 @@ class Usage:
             ending=self.ending[rows],
             readings={name: readings[rows] for name, readings in self.readings.items()},
             identity=[self.identity[at] for at in places],
+            shapes=self.shapes and Shapes(*(part[rows] for part in self.shapes)),
         )
+
+    def known_shapes(self) -> Shapes:
+        return self.shapes or Shapes(*np.full((2, len(self)), np.nan))
 
     def has(self, resource: str) -> bool:
         return resource in self.readings and not np.isnan(self.readings[resource].peak).all()
@@ -112,6 +154,7 @@ def joined(source: str, parts: Sequence[Usage]) -> Usage:
         fixes={name: fix for part in parts for name, fix in part.fixes.items()},
         assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
         warnings=tuple(dict.fromkeys(text for part in parts for text in part.warnings)),
+        shapes=Shapes(*np.concatenate([part.known_shapes() for part in parts], axis=1)),
     )
 
 

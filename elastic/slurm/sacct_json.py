@@ -247,7 +247,7 @@ def _step_rows(job: _JobWithSteps) -> Iterator[dict[str, object]]:
 
 
 def _by_name(resources: tuple[_Resource, ...]) -> dict[str, int]:
-    known = (r for r in resources if r.count is not None)
+    known = (r for r in resources if r.count is not None and r.count >= 0)
     return {"/".join(filter(None, (r.type, r.name))): r.count or 0 for r in known}
 
 

@@ -7,5 +7,5 @@ def cores_flag(cores: int) -> str:
     return f"--cpus-per-task={cores}"
 
 
-def gpu_flag(gpu_type: str) -> str:
-    return f"--gres=gpu:{gpu_type}:1"
+def gpu_flag(gpu_type: str, gpus_a_node: int) -> str:
+    return f"--gres=gpu:{gpu_type}:{gpus_a_node}"

@@ -25,12 +25,12 @@ def emitted(scheduler, names=("align",), **more):
 
 
 def test_nextflow():
-    assert emitted("nextflow").text.splitlines()[3:-1] == [
+    assert emitted("nextflow").text.splitlines()[5:-1] == [
         "    withName: 'align' {",
         "        cpus = 2",
         "        memory = { [100.MB, 400.MB, 800.MB, 1600.MB][Math.min(task.attempt, 4) - 1] }",
-        "        errorStrategy = { task.exitStatus in [130, 137, 140, 143, 247] ? 'retry' : "
-        "'finish' }",
+        "        errorStrategy = { task.exitStatus in [-1, 130, 137, 140, 143, 247, 2147483647] ? "
+        "'retry' : 'finish' }",
         "        maxRetries = 3",
         "    }",
     ]

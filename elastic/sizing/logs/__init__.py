@@ -14,6 +14,7 @@ import numpy as np
 from elastic.errors import InputError
 from elastic.files import StrPath, is_json, open_text, parse_json, shown, top_of
 from elastic.phrases import counted, first_few
+from elastic.sizing.doubts import checked
 from elastic.sizing.logs import nextflow, plain, slurm, snakemake
 from elastic.sizing.usage import KILLS, POOLED, Ending, Usage, joined
 from elastic.slurm import sacct, sacct_json
@@ -103,7 +104,7 @@ class _Reader:
                     read_rows(source, stream, found, headings), self.kill_codes
                 )
             if slurm.recognises(found.header):
-                headings = slurm.headings(self.column)
+                headings = slurm.headings(self.column, found.header)
                 rows = sacct.read_rows(source, stream, found, headings)
                 return slurm.usage_in(rows, self.kill_codes)
             headings = plain.headings(self.column)
@@ -161,7 +162,7 @@ def _usable(usage: Usage) -> Usage:
     ]
     if not kept.any():
         raise InputError(f"{usage.source}: no task has ended. {' '.join(said)}".strip())
-    return replace(usage.take(np.flatnonzero(kept)), warnings=(*usage.warnings, *said))
+    return checked(replace(usage.take(np.flatnonzero(kept)), warnings=(*usage.warnings, *said)))
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from elastic.phrases import counted
+from elastic.sizing.doubts import most_cores
 from elastic.sizing.logs.endings import endings
-from elastic.sizing.usage import Ending, Readings, Usage, if_sampled
-from elastic.tables import Floats, Ints, Table
+from elastic.sizing.usage import Doubt, Ending, Readings, Usage, if_sampled
+from elastic.tables import Bools, Floats, Ints, Table
 from elastic.tables.headings import Headings, plain
 from elastic.tables.sizes import BYTE_MB, split_unit
 
@@ -20,10 +22,18 @@ SPELLINGS = {
     "peak_rss": ("rss",),
     "%cpu": (),
     "written": ("write_bytes", "wchar"),
-    # These three are what the task asked for.
-    **dict.fromkeys(("memory", "cpus", "disk"), ()),
-    **dict.fromkeys(("task_id", "hash", "status", "exit", "attempt"), ()),
+    # These four are what the task asked for.
+    **dict.fromkeys(("memory", "cpus", "disk", "time"), ()),
+    **dict.fromkeys(("task_id", "hash", "native_id", "status", "exit", "attempt"), ()),
 }
+NO_EXIT_STATUS = (-1, 2**31 - 1)
+"""Of a task whose wrapper was killed while or before it wrote one. A trace shows the last as -."""
+_NEAR_TIME_LIMIT = 0.95
+_VANISHED = (
+    "Taken as killed for memory: {} that failed with the exit status -, as when the scheduler "
+    "ends one. A time limit or a lost node looks the same, so add time to trace.fields, or "
+    "delete such rows."
+)
 _TAG = re.compile(r"\s\(.*", re.S)
 _FIELDS = "Add {} to trace.fields, and run the pipeline again."
 
@@ -49,17 +59,20 @@ def usage_in(table: Table, kill_codes: Collection[int]) -> Usage:
     memory = Readings.of(
         if_sampled(table.sizes_mb("peak_rss", BYTE_MB)), table.sizes_mb("memory", BYTE_MB)
     )
+    cores = Readings.of(
+        loads.non_negative("%cpu", optional=True) / 100, table.non_negative("cpus", optional=True)
+    )
+    time_s = table.durations_s("wall_time", 1e-3)
+    vanished = _vanished(table, time_s, memory.requested)
+    ending = endings(table.text("status"), table.text("exit"), kill_codes)
     usage = Usage(
         table.source,
         categories,
-        table.durations_s("wall_time", 1e-3),
-        endings(table.text("status"), table.text("exit"), kill_codes),
+        time_s,
+        np.where(vanished, Ending.KILLED, ending),
         {
             "memory": replace(memory, rounding=_rounding_mb(table.text("peak_rss"))),
-            "cores": Readings.of(
-                loads.non_negative("%cpu", optional=True) / 100,
-                table.non_negative("cpus", optional=True),
-            ),
+            "cores": cores.without(cores.peak > most_cores(cores.requested), Doubt.OVER_ALLOCATION),
             "disk": Readings.of(
                 table.sizes_mb("written", BYTE_MB), table.sizes_mb("disk", BYTE_MB)
             ),
@@ -72,6 +85,7 @@ def usage_in(table: Table, kill_codes: Collection[int]) -> Usage:
             "counts files that it deleted.",
         },
         on_request=frozenset({"disk"}),
+        warnings=(_VANISHED.format(counted(int(vanished.sum()), "task")),) * bool(vanished.any()),
         fixes={
             "memory": _FIELDS.format("peak_rss"),
             "cores": _FIELDS.format("%cpu"),
@@ -83,6 +97,25 @@ def usage_in(table: Table, kill_codes: Collection[int]) -> Usage:
     order = np.argsort(table.numbers("task_id", optional=True), kind="stable")
     attempts = table.numbers("attempt", optional=True)[order]
     return _with_tries_merged(usage.take(order), [names[at] for at in order], attempts)
+
+
+def _vanished(table: Table, time_s: Floats, limit_mb: Floats) -> Bools:
+    """The tasks that the scheduler ended, where the trace shows no cause other than memory."""
+    states = np.array([state.upper() for state in table.text("status")], object)
+    unknown = {"", *map(str, NO_EXIT_STATUS)} if "exit" in table else set()
+    found: Bools = (states == "FAILED") & [code in unknown for code in table.text("exit")]
+    if not found.any():
+        return found
+    if "native_id" in table:  # with none, it was never submitted
+        found &= list(map(bool, table.text("native_id")))
+    found &= ~(time_s >= _NEAR_TIME_LIMIT * table.durations_s("time", 1e-3))
+    # One that then finished with no more memory had lost its node, or run out of time.
+    names = table.text("task_name")
+    finished = np.flatnonzero((states == "COMPLETED") | (states == "CACHED")).tolist()
+    counts = Counter(names[at] for at in finished)
+    enough_mb = {names[at]: limit_mb[at] for at in finished if counts[names[at]] == 1}
+    is_cleared = np.array([enough_mb.get(name, np.nan) for name in names]) <= limit_mb
+    return found & ~is_cleared
 
 
 def _rounding_mb(cells: Sequence[str]) -> Floats:

@@ -1,12 +1,13 @@
 """A table with a row a task: `category,cores,memory,disk,cpu_time,wall_time`."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 import numpy as np
 
 from elastic.errors import InputError
 from elastic.sizing.logs.endings import endings
-from elastic.sizing.usage import KILLS, RESOURCES, UNITS, Ending, Readings, Usage, mean_load
+from elastic.sizing.usage import KILLS, RESOURCES, UNITS, Ending, Readings, Shapes, Usage, mean_load
 from elastic.tables import Floats, Table
 from elastic.tables.headings import Headings, listed, unit_in
 from elastic.tables.sizes import UNIT_MB
@@ -29,6 +30,7 @@ SPELLINGS = {
     **{f"requested_{resource}": _spelled(_REQUESTS, resource) for resource in RESOURCES},
     "peak_memory": (*_spelled(_PEAKS, "memory"), "peak_rss", "max_rss", "rss"),
     "cpus": ("cpu",),
+    "gpus": ("num_gpus", "n_gpus", "gpu_count"),
     "wall_time": ("duration", "run_time", "elapsed", "time"),
     "cpu_time": (),
     "state": ("status", "exit_type"),
@@ -89,7 +91,16 @@ def usage_in(table: Table, chosen: Collection[str] = (), kill_codes: Collection[
         fixes={r: f"Add a column {r}, or name one with --column {r}=NAME." for r in RESOURCES},
         assumptions=(_NO_CATEGORY,) * ("category" not in table),
         warnings=table.warnings,
+        shapes=_shapes(table),
     )
+
+
+def _shapes(table: Table) -> Shapes | None:
+    """Nothing else rests on the GPUs, so a column that holds their names is passed over."""
+    with suppress(InputError):
+        gpus = np.ceil(table.non_negative("gpus", optional=True))
+        return Shapes(gpus, np.full(len(table), np.nan))
+    return None
 
 
 def _used_and_asked(table: Table, resource: str, chosen: Collection[str]) -> tuple[str, str] | None:

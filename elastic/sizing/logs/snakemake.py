@@ -9,7 +9,8 @@ import numpy as np
 
 from elastic.errors import InputError
 from elastic.files import parse_json
-from elastic.sizing.usage import Ending, Readings, Usage, if_sampled, mean_load
+from elastic.sizing.doubts import best_of, most_cores
+from elastic.sizing.usage import Doubt, Ending, Readings, Usage, if_sampled, mean_load
 from elastic.tables import Floats, Table
 from elastic.tables.headings import Headings, plain
 from elastic.tables.layout import table_of
@@ -18,11 +19,13 @@ from elastic.tables.sizes import BYTE_MB
 SPELLINGS = {
     "category": ("rule_name", "rule"),
     "wall_time": ("s",),
-    **dict.fromkeys(("max_rss", "io_out", "mean_load", "cpu_time", "threads", "resources"), ()),
+    **dict.fromkeys(("max_rss", "max_pss", "max_uss", "io_out", "mean_load", "cpu_time"), ()),
+    **dict.fromkeys(("threads", "resources"), ()),
 }
 DECIMAL_MB = 1e6 * BYTE_MB
 """The unit of Snakemake's requests. Its benchmarks are in binary MB, as our sizes are."""
 _FREQUENT_FOR_S, _SAMPLE_EVERY_S = 15.5, 30.0
+_SHARED_LIBRARIES = 0.1
 _BY_PATH = (
     "A rule is the first folder of a benchmark's path, or else its file's name up to a dot. If "
     "not, give --category-pattern, or run Snakemake with --benchmark-extended."
@@ -54,13 +57,6 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
     by_path = "category" not in table
     name = path.parts[0] if path.parts[1:] else path.name.partition(".")[0]
     time_s = table.durations_s("wall_time")
-    # Both are from samples, and each misses what a process did after the last.
-    cores = np.fmax(
-        mean_load(table.durations_s("cpu_time"), time_s),
-        table.non_negative("mean_load", optional=True) / 100,
-    )
-    load = Readings.of(cores, table.non_negative("threads", optional=True))
-    unseen = np.fmin(cores * time_s / _last_sample_s(time_s), load.requested) - cores
     return Usage(
         table.source,
         [path.as_posix() if keep_path else name] * len(table)
@@ -69,8 +65,8 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
         time_s,
         np.full(len(table), Ending.FINISHED),
         {
-            "memory": Readings.of(if_sampled(table.sizes_mb("max_rss")), _asked_mb(table, "mem")),
-            "cores": replace(load, rounding=np.fmax(unseen, 0)),
+            "memory": _memory(table),
+            "cores": _cores(table, time_s),
             "disk": Readings.of(table.sizes_mb("io_out"), _asked_mb(table, "disk")),
         },
         identity=[""] * len(table),
@@ -90,6 +86,32 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
         },
         assumptions=(_BY_PATH,) * (by_path and not keep_path),
     )
+
+
+def _memory(table: Table) -> Readings:
+    """RSS counts a page for each forked process that shares it. PSS counts it once in all."""
+    rss_mb = if_sampled(table.sizes_mb("max_rss"))
+    # PSS is 0 off Linux, and is never less than the unshared part.
+    pss_mb = if_sampled(table.sizes_mb("max_pss"))
+    pss_mb = np.where(pss_mb < table.sizes_mb("max_uss"), np.nan, pss_mb)
+    # A small gap is libraries shared with other programs, which a job alone would pay for.
+    is_shared = pss_mb < (1 - _SHARED_LIBRARIES) * rss_mb
+    peak_mb = np.where(is_shared | np.isnan(rss_mb), pss_mb, rss_mb)
+    return Readings.of(peak_mb, _asked_mb(table, "mem")).doubting(is_shared, Doubt.SHARED_PAGES)
+
+
+def _cores(table: Table, time_s: Floats) -> Readings:
+    threads = if_sampled(table.non_negative("threads", optional=True))
+    # Both are from samples, and each misses what a process did after the last.
+    cores, is_over = best_of(
+        mean_load(table.durations_s("cpu_time"), time_s),
+        table.non_negative("mean_load", optional=True) / 100,
+        most=most_cores(threads),
+    )
+    unseen = np.fmin(cores * time_s / _last_sample_s(time_s), threads) - cores
+    found = replace(Readings.of(cores, threads), rounding=np.fmax(unseen, 0))
+    found = found.doubting(is_over, Doubt.BETTER_FIELD)
+    return found.without(is_over & ~(cores > 0), Doubt.OVER_ALLOCATION)
 
 
 def _last_sample_s(time_s: Floats) -> Floats:

@@ -30,7 +30,22 @@ def settings_for(
     """`gpu_types` names the kind of GPU, or MIG slice, that each size of GPU memory stands for."""
     require_known("--emit", scheduler, _WRITERS)
     writer = _WRITERS[scheduler]
-    requests, warnings = requests_in(sizing, gpu_types or {}), []
+    allocations, warnings = [*by_category(sizing.allocations), *sizing.whole_names], []
+    if sizing.whole_names and scheduler != "slurm":
+        allocations = [a for a in allocations if not a.part_of]
+        names = list(dict.fromkeys(a.category for a in sizing.whole_names))
+        warnings.append(
+            f"{scheduler} has one setting for a name, so {first_few(names)} is sized over all its "
+            "counts of GPUs, and may waste more than the table says. Give each count its own name."
+        )
+    requests = requests_in(allocations, gpu_types or {})
+    if scheduler != "nextflow" and (
+        unheld := [r.name for r in requests if r.cores and "memory" not in r.tries]
+    ):
+        warnings.append(
+            f"Cores are set and memory is not for {first_few(unheld)}. Where memory is given for "
+            "each CPU, it changes with them. Size memory too, or ask for it by the node."
+        )
     if misnamed := [request.name for request in requests if not writer.can_name(request.name)]:
         warnings.append(
             f"Left out {first_few(misnamed)}: {scheduler} takes no such name. Shorten the names "

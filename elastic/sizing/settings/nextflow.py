@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from elastic.sizing.logs.endings import MEMORY_KILL_CODES
+from elastic.sizing.logs.nextflow import NO_EXIT_STATUS
 from elastic.sizing.settings.requests import TaskRequest
 from elastic.sizing.usage import POOLED
 
@@ -17,6 +18,8 @@ def can_name(name: str) -> bool:
 
 def lines(requests: Sequence[TaskRequest]) -> Iterator[str]:
     yield "// Written by elastic size. Use: nextflow run PIPELINE -c THIS_FILE"
+    yield "// It replaces the errorStrategy of each process that has a larger size to retry at."
+    yield "// An exit status of - is 2147483647 (Integer.MAX_VALUE): the scheduler ended the task."
     yield "process {"
     for request in requests:
         yield f"    // {request.remark}"
@@ -47,7 +50,8 @@ def _directives(request: TaskRequest) -> Iterator[str]:
         else:
             yield f"{resource} = {{ [{listed}][Math.min(task.attempt, {len(sizes)}) - 1] }}"
     if retries := max(len(request.tries.get(r, [0])) for r in ("memory", "disk")) - 1:
-        codes = sorted(code for code in (*MEMORY_KILL_CODES, *_SIGNALLED_CODES) if code > 0)
+        codes = [code for code in (*MEMORY_KILL_CODES, *_SIGNALLED_CODES) if code > 0]
+        codes = sorted([*codes, *NO_EXIT_STATUS])
         if len(request.tries.get("disk", ())) > 1:
             yield "errorStrategy = 'retry'  // a full disk looks like any other error"
         else:

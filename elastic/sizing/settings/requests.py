@@ -1,13 +1,11 @@
 """What a category asks for at each try, of all resources together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from elastic.phrases import counted
-from elastic.sizing.advice import Sizing
 from elastic.sizing.allocation import Allocation
-from elastic.sizing.notes import by_category
 
 
 @dataclass(frozen=True)
@@ -21,15 +19,21 @@ class TaskRequest:
     """Holds none of the user's text, so is safe in a comment."""
     gpu_types: list[str] = field(default_factory=list)
     """For each try of GPU memory, if all are named."""
+    gpus: int = 1
+    """On a node."""
+    one_task_a_node: bool = False
+    """Then `cores` are a whole node's, however many tasks the job asked Slurm for."""
 
     @property
     def retries(self) -> int:
         return max(map(len, self.tries.values()), default=1) - 1
 
 
-def requests_in(sizing: Sizing, gpu_types: Mapping[float, str]) -> list[TaskRequest]:
+def requests_in(
+    allocations: Iterable[Allocation], gpu_types: Mapping[float, str]
+) -> list[TaskRequest]:
     categories: dict[str, dict[str, Allocation]] = {}
-    for allocation in by_category(sizing.allocations):
+    for allocation in allocations:
         categories.setdefault(allocation.category, {})[allocation.resource] = allocation
     return [_request(name, categories[name], gpu_types) for name in sorted(categories)]
 
@@ -43,10 +47,14 @@ def _request(
     remarks += ["too few to trust"] * all(a.too_few_tasks for a in sized.values())
     remarks += ["usage has drifted"] * any(a.drift for a in sized.values())
     remarks += ["killed tasks' needs are assumed"] * any(a.assumed_peaks for a in sized.values())
+    worse = [resource for resource, a in sized.items() if a.worse_than_requested]
+    remarks += [f"wastes more {' and '.join(worse)} than the log's requests"] * bool(worse)
     return TaskRequest(
         name,
         {resource: list(map(math.ceil, tries)) for resource, tries in sizes.items()},
         math.ceil(cores[0]) if cores else None,
         "; ".join(remarks) + ".",
         [gpu_types[size] for size in gpu_mb] if set(gpu_mb) <= gpu_types.keys() else [],
+        max(a.gpus or 1 for a in sized.values()),
+        all(a.one_task_a_node for a in sized.values()),
     )
