@@ -126,16 +126,22 @@ def warnings(
 
 
 def worse_than_requested(allocations: Sequence[Allocation]) -> Iterator[str]:
-    worse = []
+    worse, killed = list[str](), list[str]()
     for a in allocations:
         both = (s for s in (a.held_out, a.in_sample) if s and s.is_worse_than_requested())
         if (scores := next(both, None)) and scores.requested:
             ours, theirs = scores.recommended.waste_pct, scores.requested.waste_pct
-            worse.append(f"{a.category} ({a.resource}, {ours:.1f}% against {theirs:.1f}%)")
+            text = f"{a.category} ({a.resource}, {ours:.1f}% against {theirs:.1f}%)"
+            (killed if a.assumed_peaks else worse).append(text)
+    if killed:
+        yield (
+            f"The advice wastes more than the log's own requests for {first_few(killed)}. But "
+            "those got tasks killed, and are scored as if a retry had just the right size."
+        )
     if worse:
         yield (
             f"The advice is worse than today, and wastes more than the log's own requests, for "
-            f"{first_few(worse)}. Keep those requests, unless tasks fail under them. If they "
+            f"{first_few(worse)}. Keep those requests. If they "
             "follow something that the name does not show, group by it with --column category=NAME."
         )
 

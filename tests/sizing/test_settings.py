@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from sacct_logs import export, on_gpus
 
 from elastic.sizing import settings_for, size, usage_from_columns
 
@@ -54,7 +55,10 @@ def test_snakemake():
 
 @pytest.mark.parametrize(
     ("scheduler", "name"),
-    [("snakemake", "a:mem_mb=exit()"), *((s, "a\nb") for s in ("nextflow", "snakemake", "slurm"))],
+    [
+        *(("snakemake", n) for n in ("a:mem_mb=exit()", "?exit()", "__definitions__", "<")),
+        *((s, "a\nb") for s in ("nextflow", "snakemake", "slurm")),
+    ],
 )
 def test_a_name_that_no_quoting_protects_is_left_out(scheduler, name):
     settings = emitted(scheduler, ["align", name])
@@ -71,7 +75,8 @@ def test_a_log_with_no_categories_sets_the_defaults():
 def submit(write):
     """Runs the script against a Slurm whose jobs end as told, and gives what sbatch was asked."""
 
-    def run(text, category, *endings):
+    def run(text, category, *endings, script=""):
+        write("job.sh", f"#!/bin/sh\n{script}")
         for job, rows in enumerate(endings, 1):
             write(f"job{job}", rows)
         programs = {
@@ -122,6 +127,63 @@ def test_slurm_steps_through_mig_slices(elastic, write, submit):
         0,
         ["--gres=gpu:1g.10gb:1 job.sh x", "--gres=gpu:3g.40gb:1 job.sh x"],
     )
+
+
+@pytest.fixture
+def for_gpus(elastic, write):
+    def emit(*jobs, scheduler="slurm"):
+        log = write("sacct.txt", export(*[job for job in jobs for _ in range(25)]))
+        options = "--sizes", "a100:39.5G,h100:79G", "--mode", "fixed", "--emit", scheduler
+        return elastic("size", log, *options)
+
+    return emit
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        ("", "--gres=gpu:a100:4"),
+        ("#SBATCH --gres=gpu:v100:2,scratch:9\n", "--gres=gpu:a100:2,scratch:9"),
+        ("#SBATCH --gres scratch:9\n", "--gres=gpu:a100:4,scratch:9"),
+        ('#SBATCH -J x --gres="gpu" # --gres=gpu:3\r\n', "--gres=gpu:a100:1"),
+        ("#SBATCH -G 8\n", "--gpus=a100:8"),
+        ("#SBATCH --gpus-per-node=v100:1,t4:2\n", "--gpus-per-node=a100:3"),
+        ("##SBATCH --gres=gpu:2\ntrue\n#SBATCH --gres=gpu:3\n", "--gres=gpu:a100:4"),
+        ("#SBATCH --gres=gpu:x[$(>made)] -N y[$(>made)]\n", "--gres=gpu:a100:1"),
+    ],
+)
+def test_slurm_changes_the_type_of_gpu_and_not_the_count(for_gpus, submit, script, flags):
+    _, asked = submit(for_gpus(on_gpus(4)).out, "train", "1|COMPLETED|0:0\n", script=script)
+    assert asked == [f"--mem=16000M --cpus-per-task=4 {flags} job.sh x"]
+    assert not Path("made").exists()
+
+
+@pytest.mark.parametrize(
+    ("category", "script", "memory_mb"),
+    [
+        ("train", "#SBATCH --gres=gpu:1\n", 4000),
+        ("train", "#SBATCH --nodes=2 --gpus=4\n", 8000),
+        ("train", "#SBATCH -n2 --gpus-per-task=1\n", 8000),
+        ("train", "#SBATCH --gres=gpu:3\n", 32_000),
+        ("train (2 GPUs)", "", 8000),
+    ],
+)
+def test_slurm_takes_the_sizes_of_the_jobs_own_gpus(for_gpus, submit, category, script, memory_mb):
+    text = for_gpus(on_gpus(1), on_gpus(2), on_gpus(8)).out
+    _, (asked,) = submit(text, category, "1|COMPLETED|0:0\n", script=script)
+    assert asked.startswith(f"--mem={memory_mb}M ")
+
+
+def test_a_pipeline_gets_one_setting_for_a_name_that_was_split(for_gpus):
+    emit = for_gpus(on_gpus(1), on_gpus(8), scheduler="snakemake")
+    assert list(yaml.safe_load(emit.out)["set-resources"]) == ["train"]
+    assert "train is sized over all its counts of GPUs" in emit.err
+
+
+def test_cores_alone_may_change_memory():
+    sizing = size(usage_from_columns(category=["a"], cores=[2], wall_time=[60]))
+    assert "given for each CPU" in settings_for(sizing, "slurm").warnings[0]
+    assert "mem_mb_per_cpu" not in settings_for(sizing, "snakemake").text
 
 
 def test_settings_go_to_a_file_beside_the_json(elastic, write):
