@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +25,7 @@ class LogSource:
         Path,
         Argument(
             metavar="LOG",
-            help="sacct output, CSV, Philly's JSON or SWF, compressed or not. - is standard input.",
+            help="From sacct or PBS, or CSV, SWF or Philly's JSON. - is standard input.",
         ),
     ]
     column: Annotated[
@@ -62,6 +63,10 @@ class LogSource:
         str | None,
         Option(metavar="COLUMN", help="Holds the time since the job before, not a submit time."),
     ] = None
+    gpu_tres: Annotated[
+        list[str] | None,
+        Option(metavar="ID[=TYPE]", help="The number of gres/gpu in Slurm's database. Repeatable."),
+    ] = None
 
     def read(self, profiles: Path) -> "Trace":
         from elastic.profiles import ProfileStore
@@ -83,8 +88,16 @@ class LogSource:
             samples={name: options.amount("--samples", count) for name, count in work.items()},
             include_running=self.include_running,
             gaps=self.gaps,
+            gpu_tres=dict(map(_gpu_tres, self.gpu_tres or ())),
         )
         return read_trace(self.log, told)
+
+
+def _gpu_tres(given: str) -> tuple[int, str]:
+    number, _, gpu_type = given.partition("=")
+    if not re.fullmatch("[0-9]{1,9}", number.strip()):
+        raise InputError(f"--gpu-tres {given} is not an id. Write it as 1001, or 1002=a100.")
+    return int(number), gpu_type.strip()
 
 
 def reads_a_log(option: Any = None) -> Callable[[Command], Command]:

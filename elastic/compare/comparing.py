@@ -78,7 +78,7 @@ def compare(
     if len(names) < 2:
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
 
-    store = RememberingStore(profiles)
+    trace, store = trace.in_window(), RememberingStore(profiles)
     assignment = assign_profiles(trace, store, 0, mixes[0])
     said, warnings = list[str](), [*trace.warnings, *assignment.warnings]
     if not sizes:

@@ -45,15 +45,22 @@ class Steps(NamedTuple):
 
 
 def demand_of(arrivals: Arrivals) -> Steps:
-    starts_s = arrivals.trace.submit_time[arrivals.rows]
-    gpus = arrivals.trace.gpus[arrivals.rows].astype(float)
-    return Steps.summing(starts_s, starts_s + arrivals.length_s, gpus)
+    """Within the log's window, since only a few jobs are known from before it."""
+    trace, rows = arrivals.trace.in_window(), arrivals.rows
+    spans_s = np.array([trace.submit_time[rows], trace.submit_time[rows] + arrivals.length_s])
+    starts_s, ends_s = spans_s.clip(min=trace.window_start_s or -np.inf)
+    return Steps.summing(starts_s, ends_s, trace.gpus[rows].astype(float))
 
 
 def size_for_demand(trace: Trace, assignment: Assignment, gpus_per_node: int) -> tuple[int, str]:
     """A cluster's size, for a user who gives none, and the sentence that says so."""
+    largest = int(trace.gpus[trace.runs_on(MAX_GPUS)].max(initial=1))
+    if largest <= (stated := trace.cluster_gpus or 0) <= MAX_GPUS:
+        return (
+            stated,
+            f"No --gpus was given, so the cluster has {stated:,}, as the log's header says.",
+        )
     arrivals = prepare(trace, assignment, ClusterSpec.uniform(MAX_GPUS, gpus_per_node))
-    largest = int(trace.gpus[arrivals.rows].max(initial=1))
     size = max(largest, demand_of(arrivals).percentile(_USUAL_PERCENTILE))
     gpus = min(MAX_GPUS, fewest_nodes(size, gpus_per_node) * gpus_per_node)
     return gpus, (

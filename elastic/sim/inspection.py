@@ -71,6 +71,7 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
         raise nothing_to_replay(trace, gpus=MAX_GPUS)
     gpus, submit_s, demand = trace.gpus[rows], trace.submit_time[rows], demand_of(arrivals)
     gpu_seconds = float(gpus @ length_s)
+    busy_s = np.ptp(demand.times_s)
     assumptions = list(trace.assumptions)
     if predicted := int(np.isnan(trace.duration[rows]).sum()):
         assumptions += [
@@ -92,12 +93,12 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
         first_submit=first,
         span_s=float(submit_s[-1] - submit_s[0]),
         gpu_hours=gpu_seconds / 3600,
-        demand_gpus={"mean": gpu_seconds / (float(np.ptp(demand.times_s)) or 1)}
+        demand_gpus={"mean": float(demand.levels @ np.diff(demand.times_s) / (busy_s or 1))}
         | {name: demand.percentile(percent) for name, percent in _PERCENTILES.items()},
         duration_s=_spread(length_s),
         logged_wait_s=logged_wait_s(trace, rows),
         sizes=_sizes(gpus, length_s),
-        burstiness=burstiness_of(submit_s),
+        burstiness=burstiness_of(submit_s[submit_s >= (trace.window_start_s or -np.inf)]),
         jobs_by_model={model: count for model, count in models.most_common() if model},
         assumptions=assumptions,
         warnings=[*trace.warnings, *assignment.warnings],

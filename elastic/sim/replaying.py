@@ -91,6 +91,7 @@ def replay(
         name, scheduler = type(policy).__name__, policy
     else:
         name, scheduler = (choice := PolicyChoice.of(policy)).name, choice.make()
+    trace = trace.in_window()
     store = profiles if isinstance(profiles, ProfileStore) else ProfileStore(profiles)
     assignment = assign_profiles(trace, store, seed, mix)
     assumptions = [*trace.assumptions, *assignment.assumptions]
@@ -120,6 +121,10 @@ def replay(
         on_progress=on_progress,
         keeps_holdings=timeline,
     )
+    earlier_gpu_s = 0.0
+    if trace.window_start_s is not None:
+        engine.run(trace.window_start_s)
+        earlier_gpu_s = engine.gpu_seconds_by(trace.window_start_s)
     engine.run()
 
     jobs = _results(arrivals, engine)
@@ -144,7 +149,7 @@ def replay(
         gpus_per_node=gpus_per_node,
         **setting,
         seed=seed,
-        metrics=measure(jobs, gpus),
+        metrics=measure(jobs, gpus, trace.window_start_s, earlier_gpu_s),
         jobs=jobs,
         skipped_by_reason=trace.skipped_by_reason(gpus),
         jobs_by_profile=dict(sorted(by_profile)),

@@ -9,13 +9,13 @@ from typing import TextIO
 import numpy as np
 
 from elastic.errors import InputError
+from elastic.slurm.parsable import BarredRows
 from elastic.slurm.tres import GPU_FIELDS
 from elastic.tables import Ints, Table, layout
 from elastic.tables.headings import Headings, plain
 
-_TELLTALES = {*map(plain, GPU_FIELDS), "jobidraw", "elapsedraw"}
+_TELLTALES = {*map(plain, GPU_FIELDS), "jobidraw", "elapsedraw", "tresalloc", "tresreq"}
 _USUAL = {"jobid", "elapsed", "submit", "state", "ncpus", "alloccpus", "maxrss", "reqmem"}
-_FREE_TEXT = {"jobname", "comment", "admincomment", "submitline", "constraints", "workdir"}
 _STEP = re.compile(r"\d[\d_+]*\.\w[\w+.]*")
 
 
@@ -33,15 +33,16 @@ def refuse_fixed_width(source: str, top: str) -> None:
 
 
 def read_rows(source: str, stream: TextIO, found: layout.TableLayout, headings: Headings) -> Table:
-    """Jobs and their steps. sacct quotes nothing, so a job's name may hold a quote or a bar."""
+    """Jobs and their steps, as sacct wrote them or as a spreadsheet saved them."""
     stream.seek(0)
     first_line = next(islice(stream, max(0, found.header_line - 1), None))
-    if found.separator == "|" and not first_line.startswith('"'):
-        free = [at for at, name in enumerate(found.header) if plain(name) in _FREE_TEXT]
-        used = headings.locate(source, found.header).values()
-        is_safe = free and not any(free[0] < at <= free[-1] for at in used)
-        found = replace(found, quoted=False, free_text=free[0] if is_safe else None)
-    return replace(layout.read_rows(source, stream, found, headings), warnings=())
+    if found.separator != "|" or first_line.startswith('"'):
+        return replace(layout.read_rows(source, stream, found, headings), warnings=())
+    layout.refuse_too_long(source, stream)
+    barred = BarredRows(source, found.header, headings.locate(source, found.header).values())
+    rows = barred.split(islice(enumerate(stream, 1), found.header_line, None))
+    table = layout.table_of(source, found.header, rows, headings, separator="|")
+    return replace(table, warnings=())
 
 
 def is_step(job_id: str) -> bool:

@@ -33,10 +33,6 @@ class TableLayout:
     separator: str
     header_line: int
     """0 if the file has none."""
-    quoted: bool = True
-    """If not, a quote is text like any other, and a cell may hold the separator."""
-    free_text: int | None = None
-    """The column that a row's surplus cells belong to."""
 
 
 def read_table(
@@ -101,13 +97,17 @@ def _under(source: str, header: list[str], layouts: Sequence[TableLayout]) -> Ta
     return TableLayout(header, first.separator, first.header_line - (not repeats_it))
 
 
-def read_rows(
-    source: str, stream: TextIO, layout: TableLayout, headings: Headings, max_rows: int = MAX_ROWS
-) -> Table:
+def refuse_too_long(source: str, stream: TextIO, max_rows: int = MAX_ROWS) -> None:
     stream.seek(0)
     if sum(text.count("\n") for text in iter(lambda: stream.read(2**20), "")) > 2 * max_rows + 200:
         raise InputError(_TOO_LONG.format(source, max_rows))  # blank lines may double the count
     stream.seek(0)
+
+
+def read_rows(
+    source: str, stream: TextIO, layout: TableLayout, headings: Headings, max_rows: int = MAX_ROWS
+) -> Table:
+    refuse_too_long(source, stream, max_rows)
     places, doubts = headings.locate(source, layout.header), dict[str, str]()
     # A row that starts with # is a comment, unless that may be part of a name, as in #7.
     is_number = any(places.get(name) == 0 for name in (*headings.units, *headings.numeric))
@@ -171,9 +171,9 @@ def _data_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row with its line number, less blank rows, comments and repeats of the header."""
     header, separator, width = layout.header, layout.separator, len(layout.header)
-    line, text, quote = layout.header_line, "", '"' if layout.quoted else None
+    line, text = layout.header_line, ""
     texts = ((text := raw) for raw in lines)
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True, quotechar=quote)
+    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True)
     named_width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
     for row in reader:
         start, line = line + 1, layout.header_line + reader.line_num
@@ -185,16 +185,11 @@ def _data_rows(
         if len(row) != width:
             if row[0].startswith(("#", "```")):
                 continue
-            if len(row) > width and (at := layout.free_text) is not None:
-                parts = slice(at, at + 1 + len(row) - width)
-                row[parts] = [separator.join(row[parts])]
-            elif len(row) < named_width or "".join(row[width:]).strip():
+            if len(row) < named_width or "".join(row[width:]).strip():
                 fix = f"Give the row one cell a column, and quote any that holds {separator!r}."
-                if not layout.quoted:
-                    fix = "If a job's name holds a bar or a line break, export without names."
                 cause = f"{len(row)} cells under a header of {width}"
                 raise InputError(f"{source}, line {start}: {cause}. {fix}")
-        if "#" in row[0] and layout.quoted and text.lstrip().startswith("#"):
+        if "#" in row[0] and text.lstrip().startswith("#"):
             is_comment = bool(comment.match(text))
             if any(row[1:]) and (is_comment or not row[0][1:].isdigit()):
                 doubts.setdefault(_HASH_DOUBTS[is_comment], f"Rows such as line {start}")

@@ -27,6 +27,7 @@ class Times(NamedTuple):
     start_s: Floats
     end_s: Floats
     deadline_s: Floats
+    eligible_s: Floats
     duration_s: Floats
     wait_s: Floats
     epoch_s: float | None
@@ -39,18 +40,18 @@ def read_times(log: Log, options: LogOptions) -> Times:
     """Numbers stay on the log's own clock; dates count from the first submission."""
     table = log.table
     clock = _Clock(table, options)
-    duration_unit_s = clock.unit_s("duration") or log.duration_unit_s
+    duration_unit_s = clock.unit_s("duration") or log.units_s.get("duration")
     table.fractional = [name for name in TIME_COLUMNS if (clock.unit_s(name) or 1) >= 3600]
     table.fractional += ["duration"] * log.trusts_duration
     duration_s = table.durations_s("duration", duration_unit_s)
     _reject_ages(table, "duration", duration_s)
 
-    submit_s, start_s, end_s, deadline_s = clock.stamps()
+    submit_s, start_s, end_s, deadline_s, eligible_s = clock.stamps()
     earliest_s = np.nan_to_num(submit_s, nan=np.nan_to_num(np.fmin.reduce(submit_s)))
-    for times_s in (start_s, end_s):  # how databases write "never"
+    for times_s in (start_s, end_s, eligible_s):  # how databases write "never"
         times_s[(times_s <= 0) & (times_s < earliest_s)] = np.nan
     wait_s = clock.waits_s(submit_s, start_s)
-    if "start_time" not in table and "duration" not in table:
+    if "start_time" not in table and ("duration" not in table or log.trusts_duration):
         start_s = submit_s + wait_s
     submit_s = clock.filled_in(submit_s, start_s, wait_s)
 
@@ -58,11 +59,12 @@ def read_times(log: Log, options: LogOptions) -> Times:
     label, is_dated = table.labels["submit_time"], clock.is_dated("submit_time")
     if known_s.size and is_dated:
         epoch_s = float(known_s.min())
-        for times_s in (submit_s, start_s, end_s, deadline_s):
+        for times_s in (submit_s, start_s, end_s, deadline_s, eligible_s):
             times_s -= epoch_s
         clock.warnings += doubts.of_span(label, known_s, "Check its first and last dates.")
     elif known_s.size and not options.gaps:
         epoch_s = clock.epoch_s("submit_time", known_s)
+        epoch_s = log.epoch_s if epoch_s is None else epoch_s
         clock.warnings += doubts.of_arrivals(label, known_s, duration_s)
     is_bare = not (clock.unit_s("duration") or log.trusts_duration)
     if known_s.size and is_bare and table.holds_numbers("duration"):
@@ -75,12 +77,19 @@ def read_times(log: Log, options: LogOptions) -> Times:
         and not (column in CLOCK_COLUMNS and clock.is_dated(column))
     ]
     return Times(
-        *(submit_s, start_s, end_s, deadline_s, duration_s, wait_s),
+        *(submit_s, start_s, end_s, deadline_s, eligible_s, duration_s, wait_s),
         epoch_s,
         is_dated,
         assumptions=[*dict.fromkeys(said), *clock.assumptions],
         warnings=list(dict.fromkeys(clock.warnings)),
     )
+
+
+def unit_s_of(table: Table, options: LogOptions, column: str) -> float | None:
+    """What the user says of this column, else its heading, else the user of those like it."""
+    told = {name: UNIT_S[unit.lower()] for name, unit in options.time_unit.items()}
+    same_clock = told.get("submit_time") if column in CLOCK_COLUMNS else None
+    return told.get(column) or unit_in(table.labels.get(column, "")) or same_clock or told.get("*")
 
 
 @dataclass
@@ -91,11 +100,7 @@ class _Clock:
     warnings: list[str] = field(default_factory=list)
 
     def unit_s(self, column: str) -> float | None:
-        """What the user says of this column, else its heading, else the user of those like it."""
-        told = {name: UNIT_S[unit.lower()] for name, unit in self.options.time_unit.items()}
-        same_clock = told.get("submit_time") if column in CLOCK_COLUMNS else None
-        in_heading = unit_in(self.table.labels.get(column, ""))
-        return told.get(column) or in_heading or same_clock or told.get("*")
+        return unit_s_of(self.table, self.options, column)
 
     def is_dated(self, column: str) -> bool:
         if column == "submit_time" and self.options.gaps:
@@ -116,7 +121,8 @@ class _Clock:
         """The clock's columns. A log that gives its work can do without an end, or a start too."""
         table, refusal = self.table, None
         spare = [(), ("end_time",), ("start_time",), ("start_time", "end_time")]
-        for left_out in spare if "duration" in table or "samples" in table else spare[:1]:
+        spare = spare if "duration" in table or "samples" in table else spare[:1]
+        for left_out in ((*some, *more) for some in spare for more in ((), ("eligible_time",))):
             if not all(name in table for name in left_out):
                 continue
             try:

@@ -52,9 +52,22 @@ SPELLINGS = {
     "min_batch": (),
     "max_batch": (),
     "deadline": (),
+    "job_name": (),
+    "partition": ("partition_name", "queue_name"),
+    "gpu_type": ("gpu_model",),
+    "account": ("project",),
+    "qos": (),
+    "nodes": ("num_nodes", "node_num", "n_nodes", "nnodes", "node_count"),
+    "time_limit": (
+        *("requested_time", "req_time", "requested_walltime", "walltime_requested"),
+        *("walltime_limit", "wall_time"),
+    ),
+    "eligible_time": ("eligible", "eligible_at", *_stamps("eligible")),
+    "restart_delay": (),
+    "elastic": ("is_elastic",),
 }
-CLOCK_COLUMNS = ("submit_time", "start_time", "end_time", "deadline")
-TIME_COLUMNS = (*CLOCK_COLUMNS, "duration", "wait_time")
+CLOCK_COLUMNS = ("submit_time", "start_time", "end_time", "deadline", "eligible_time")
+TIME_COLUMNS = (*CLOCK_COLUMNS, "duration", "wait_time", "time_limit", "restart_delay")
 _COUNTS = ("samples", "gpus", "batch", "min_gpus", "max_gpus", "min_batch", "max_batch")
 
 
@@ -79,6 +92,8 @@ class LogOptions:
     """Whether to replay unfinished jobs, for as long as they have run."""
     gaps: str | None = None
     """The column that holds each job's time since the one before, in place of submit times."""
+    gpu_tres: Mapping[int, str] = field(default_factory=dict)
+    """Where Slurm's resources are numbered: each number that counts GPUs -> their type, or ""."""
 
     def __post_init__(self) -> None:
         self.headings()  # refuses a column that is not one of ours

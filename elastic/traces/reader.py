@@ -11,17 +11,20 @@ import numpy as np
 from elastic.errors import InputError
 from elastic.files import StrPath, open_text, shown
 from elastic.phrases import counted
-from elastic.tables import Bools, Ints, Table
+from elastic.tables import Bools, Floats, Ints, Table
 from elastic.tables.headings import listed
 from elastic.traces.clock import read_times
+from elastic.traces.details import read_details
 from elastic.traces.doubts import looks_like_gaps
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log
 from elastic.traces.options import SPELLINGS, LogOptions
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
+from elastic.traces.window import about_window, window_start_s
 from elastic.traces.work import by_model, read_work
 
 _WHOLE_GPU_MILLI = 1000
+_MATERIAL_SHARE = 0.05
 
 
 def read_trace(path: StrPath, options: LogOptions | None = None) -> Trace:
@@ -51,7 +54,15 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
     )
     assumptions = [*log.assumptions, *times.assumptions, *work.assumptions]
     warnings = list(times.warnings)
+    details = read_details(log, times, work.duration_s, options, warnings)
+    window_s = None
+    if log.is_export:
+        window_s = window_start_s(times.submit_s, (times.start_s + work.duration_s)[usable])
+    if window_s is not None:
+        assumptions.append(about_window(window_s, times.submit_s))
     gpus, batch = _gpus(table, usable, assumptions), table.counts("batch", default=0)
+    if log.card_share is not None:
+        _note_shares(log.card_share, np.nan_to_num(work.duration_s) * gpus, assumptions, warnings)
     min_gpus, max_gpus = _range(table, "gpus", gpus)
     min_batch, max_batch = _range(table, "batch", batch)
 
@@ -82,6 +93,9 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         epoch_s=times.epoch_s,
         input_bytes=log.input_bytes,
         shuffle_bytes=log.shuffle_bytes,
+        cluster_gpus=log.cluster_gpus,
+        window_start_s=window_s,
+        **details,
     )
     if (work.left_out or log.trusts_duration) and not (usable & (gpus > 0)).any():
         raise nothing_to_replay(trace, log.no_gpu_fix)
@@ -161,6 +175,22 @@ def _gpus(table: Table, usable: Bools, assumptions: list[str]) -> Ints:
             "overstates demand."
         )
     return table.counts("gpus", least=0, default=0)
+
+
+def _note_shares(
+    card_share: Floats, gpu_s: Floats, assumptions: list[str], warnings: list[str]
+) -> None:
+    sliced, shared = (gpu_s > 0) & (card_share < 1), (gpu_s > 0) & np.isnan(card_share)
+    card_hours = gpu_s[sliced] @ card_share[sliced] / 3600
+    for rows, what, truth in (
+        (sliced, "Each MIG slice", f"In whole cards, they come to {card_hours:,.1f}."),
+        (shared, "A share of a GPU by shards or MPS", "The log does not say what a whole one has."),
+    ):
+        if rows.any():
+            (warnings if gpu_s[rows].sum() > _MATERIAL_SHARE * gpu_s.sum() else assumptions).append(
+                f"{what} ({counted(rows.sum(), 'job')}) counts as a whole GPU, which overstates "
+                f"demand: {gpu_s[rows].sum() / 3600:,.1f} GPU-hours are such. {truth}"
+            )
 
 
 def _range(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:

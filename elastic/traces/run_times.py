@@ -15,6 +15,7 @@ from elastic.traces.formats.log import Log
 from elastic.traces.options import LogOptions
 
 _ROUNDING_S, _HOUR_S, _DAY_S = 1.0, 3600, 86_400
+_LEAST_SUSPENSION_S = 5
 _UNIT_FACTORS = (60, 1e3, 3600, 1e6, 1e9)
 _STATED_ZONE = re.compile(r":\d\d(\.\d+)?( ?[AP]M)? ?([+-]\d|Z|UTC|[A-Z]{1,4}T\b)")
 # Between them, these change their clocks on the days that most places do.
@@ -40,6 +41,8 @@ def run_times_s(
             f"{counted(count, 'job')} with no run time. If a spreadsheet cut them, use the "
             "log as it was exported."
         )
+    if log.suspended_s is not None:
+        logged_s = logged_s + _suspended_s(log, times, span_s - logged_s, options, said)
     if log.trusts_duration or "duration" in options.column:
         return np.where(unlogged, span_s, logged_s)
 
@@ -62,6 +65,26 @@ def run_times_s(
             f"since a duration may count queueing. --column 'duration={label}' overrules that."
         )
     return np.where(differs | unlogged, span_s, logged_s)
+
+
+def _suspended_s(
+    log: Log, times: Times, unexplained_s: Floats, options: LogOptions, said: list[str]
+) -> Floats:
+    """As logged, or else the time from start to end that the duration leaves out."""
+    assert log.suspended_s is not None
+    step_s = _step_s(times)
+    is_gap = np.isnan(log.suspended_s) & (unexplained_s > max(step_s, _LEAST_SUSPENSION_S))
+    by_an_hour = is_gap & (np.abs(unexplained_s - _HOUR_S) <= step_s)
+    is_gap &= ~_across_clock_change(log.table, times, by_an_hour, options)
+    suspended_s = np.where(is_gap, unexplained_s, np.nan_to_num(log.suspended_s))
+    if count := int((suspended_s > 0).sum()):
+        said.append(
+            f"A suspended job keeps its GPUs, so that time counts as run time: "
+            f"{suspended_s.sum() / _HOUR_S:,.1f} h, in {counted(count, 'job')}."
+            + " It is taken to be end less start less Elapsed."
+            * bool(is_gap.any())
+        )
+    return suspended_s
 
 
 def _step_s(times: Times) -> float:

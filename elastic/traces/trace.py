@@ -1,7 +1,7 @@
 """A job log in memory."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,49 @@ class Trace:
     input_bytes: Floats | None = None
     """Where a log gives this for a job's size, its `gpus` and `duration` are assumed from it."""
     shuffle_bytes: Floats | None = None
+    cluster_gpus: int | None = None
+    """The size of the cluster, if the log states it."""
+    window_start_s: float | None = None
+    """Where an export begins, if some of its jobs were submitted long before."""
+
+    # These columns are None if no job has them.
+    job_name: list[str] | None = None
+    state: list[str] | None = None
+    partition: list[str] | None = None
+    gpu_type: list[str] | None = None
+    account: list[str] | None = None
+    qos: list[str] | None = None
+    nodes: Floats | None = None
+    time_limit: Floats | None = None
+    eligible_time: Floats | None = None
+    restart_delay: Floats | None = None
+    elastic: Floats | None = None
+    """1 for true and 0 for false."""
 
     def __len__(self) -> int:
         return len(self.job_id)
+
+    def texts(self, column: str) -> list[str]:
+        """A column that may be None, with "" for what is not known."""
+        return getattr(self, column) or [""] * len(self)
+
+    def amounts(self, column: str) -> Floats:
+        """The same, with NaN."""
+        values: Floats | None = getattr(self, column)
+        return np.full(len(self), np.nan) if values is None else values
+
+    def in_window(self) -> "Trace":
+        """With the jobs left over from before an export submitted as it began, or as they did."""
+        if self.window_start_s is None:
+            return self
+        start_s = self.submit_time + self.amounts("logged_wait_s")
+        submit_s = np.maximum(self.submit_time, np.fmin(start_s, self.window_start_s))
+        eligible_s = (
+            None if self.eligible_time is None else np.maximum(self.eligible_time, submit_s)
+        )
+        return replace(
+            self, submit_time=submit_s, logged_wait_s=start_s - submit_s, eligible_time=eligible_s
+        )
 
     def has_work(self) -> Bools:
         known = np.ones(len(self), bool)

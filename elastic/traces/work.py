@@ -20,6 +20,7 @@ from elastic.traces.formats.log import (
 )
 from elastic.traces.options import LogOptions
 from elastic.traces.run_times import run_times_s
+from elastic.traces.window import rejoin
 
 T = TypeVar("T")
 
@@ -37,6 +38,8 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
     table, said = log.table, list[str]()
     samples = table.non_negative("samples", optional=True)
     duration_s = run_times_s(log, times, ~np.isnan(samples), options, said)
+    if log.is_export:
+        rejoin(log, times, duration_s)
     if options.samples:
         given = by_model(options.samples, table.text("model"))
         told = np.array([given.get(model, np.nan) for model in table.text("model")])

@@ -13,7 +13,7 @@ ROWS = f"""\
 10|train|ann|COMPLETED|{DAY}10:00:00|{DAY}10:05:00|2024-03-02T11:05:00|1-01:00:00|gres/gpu:a100=2,gres/gpu=2
 10.batch|batch||COMPLETED|{DAY}10:05:00|{DAY}10:05:00|{DAY}11:05:00|01:00:00|gres/gpu=2
 10.0|python||COMPLETED|{DAY}10:05:00|{DAY}10:05:00|{DAY}11:05:00|01:00:00|gres/gpu=2
-11_1|"a|b|bob|CANCELLED by 123|{DAY}10:01:00|{DAY}10:01:00|{DAY}10:21:00|10:00|gres/gpu:v100=4
+11_1|"a|b|bob|CANCELLED by 123|{DAY}10:01:00|{DAY}10:01:00|{DAY}10:11:00|10:00|gres/gpu:v100=4
 11_[2-9]|sweep|bob|PENDING|{DAY}10:01:00|Unknown|Unknown|00:00:00|
 12|gone|ann|CANCELLED by 5|{DAY}10:02:00|None|{DAY}10:03:00|00:00:00|
 13|old|ann|CANCELLED|{DAY}10:02:00|{DAY}10:03:00|{DAY}10:03:00|00:00:00|
@@ -51,7 +51,7 @@ def test_jobs_count_once_and_the_rest_by_reason(elastic, write, text, options):
     assert any("2 types (a100, v100)" in said for said in found.json["assumptions"])
 
 
-def test_elapsed_beats_end_less_start_since_it_leaves_out_suspensions(write):
+def test_run_times_and_waits(write):
     trace = read_trace(write("log", LOG))
     assert ran(trace) == [("10", 60, 90_000, 2), ("11_1", 120, 600, 4)]
     assert trace.logged_wait_s[:2].tolist() == [300, 0]

@@ -28,10 +28,11 @@ _MARK = re.compile(
             r"|Test (?:\w{1,9} )?failure",
             "row": rf"(?<![\d.])(?P<size>\d{{1,18}}+)\s++(?P<count>\d{{1,18}}+)\s++{TYPE}"
             rf"(?![a-z])(?:\s++(?P<op>{_OP}|none)(?![a-z]))?",
-            # What is left of a row whose start is damaged: its first two numbers, or its type and op.
+            # What is left of a damaged row: its first two numbers, or its type and op.
             "stump": rf"^[^\S\n]*+\d{{4,}}+"
             rf"(?:[^\S\n]++\d++(?![.:/-]|\s++{TYPE}|\s++{_DECIMAL})|\s*+\Z)",
-            "tail": rf"(?<!\S)(?:{TYPE}\s{{2}}\s*+{_OP}|{_OP}\s++(?:-1(?!\d)|{_NUMBER}\s++{_DECIMAL}))",
+            "tail": rf"(?<!\S)(?:{TYPE}\s{{2}}\s*+{_OP}"
+            rf"|{_OP}\s++(?:-1(?!\d)|{_NUMBER}\s++{_DECIMAL}))",
         }.items()
     ),
     re.M,

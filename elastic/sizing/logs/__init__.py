@@ -11,17 +11,19 @@ from unicodedata import normalize
 
 import numpy as np
 
+from elastic import pbs as pbs_records
 from elastic.errors import InputError
 from elastic.files import StrPath, is_json, open_text, parse_json, shown, top_of
 from elastic.phrases import counted, first_few
 from elastic.sizing.doubts import checked
-from elastic.sizing.logs import nextflow, plain, slurm, snakemake
+from elastic.sizing.logs import nextflow, pbs, plain, slurm, snakemake
 from elastic.sizing.usage import KILLS, POOLED, Ending, Usage, joined
 from elastic.slurm import sacct, sacct_json
 from elastic.tables import Table
 from elastic.tables.headings import plain as plain_name
 from elastic.tables.layout import find_layout, read_rows, refuse_headless
 from elastic.traces.formats.log import one_reason_each
+from elastic.traces.formats.unsupported import refuse_other_schedulers
 
 MAX_FILES = 200_000
 _BENCHMARK = re.compile(rb"max.?rss", re.I)
@@ -91,6 +93,10 @@ class _Reader:
         source = shown(path)
         with open_text(path) as stream:
             top = top_of(stream)
+            if not self.columns:
+                refuse_other_schedulers(source, top, "category, memory and wall_time")
+            if pbs_records.recognises(top):
+                return pbs.read(source, stream, self.column, self.kill_codes)
             if is_json(top):
                 return self._json(source, top, stream, name)
             sacct.refuse_fixed_width(source, top)

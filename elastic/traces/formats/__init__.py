@@ -2,21 +2,27 @@
 
 from typing import TextIO
 
+from elastic import pbs as pbs_records
 from elastic.errors import InputError
 from elastic.files import is_json, parse_json, top_of
 from elastic.slurm import sacct as sacct_rows
 from elastic.tables.layout import find_layout, read_rows, refuse_headless
-from elastic.traces.formats import alibaba, sacct, swf, swim
+from elastic.traces.formats import alibaba, pbs, sacct, swf, swim
 from elastic.traces.formats.log import Log
+from elastic.traces.formats.unsupported import refuse_other_schedulers
 from elastic.traces.options import LogOptions
 
 
 def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
     top = top_of(stream)
+    if not options.columns:
+        refuse_other_schedulers(source, top, "submit_time, duration and gpus")
     if is_json(top):
         return _read_json(source, stream, options)
+    if pbs_records.recognises(top):
+        return pbs.read(source, stream, options)
     if not options.columns and swf.recognises(top):
-        return swf.read(source, stream, options)
+        return swf.read(source, top, stream, options)
     if not options.columns and swim.recognises(top):
         return swim.read(source, stream, options)
     if not options.columns and alibaba.recognises(top):
@@ -39,9 +45,8 @@ def _read_json(source: str, stream: TextIO, options: LogOptions) -> Log:
 
     content = parse_json(source, stream.read())
     if sacct_json.recognises(content):
-        return sacct.jobs_in(
-            sacct_json.read_rows(source, content, options.headings(sacct.SPELLINGS))
-        )
+        rows = sacct_json.read_rows(source, content, options.headings(sacct.SPELLINGS))
+        return sacct.jobs_in(rows, options)
     if philly.recognises(content):
         return philly.read(source, content, options)
     raise InputError(

@@ -23,7 +23,16 @@ class Log:
     assumptions: list[str] = field(default_factory=list)
     trusts_duration: bool = False
     """Whether the duration is known to be run time alone, and so beats end less start."""
-    duration_unit_s: float | None = None
+    units_s: dict[str, float] = field(default_factory=dict)
+    """Of the bare numbers in some columns, where the format fixes that."""
+    is_export: bool = False
+    """Whether it is a scheduler's own account of all the jobs that were alive in some period."""
+    suspended_s: Floats | None = None
+    """Where durations leave out suspensions: how long those were, or NaN."""
+    card_share: Floats | None = None
+    """Of a whole card, that each of a job's GPUs is. NaN for a share of unknown size."""
+    epoch_s: float | None = None
+    cluster_gpus: int | None = None
     input_bytes: Floats | None = None
     shuffle_bytes: Floats | None = None
     no_gpu_fix: str = "Name the column that counts them with --column gpus=NAME."

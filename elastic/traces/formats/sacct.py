@@ -1,4 +1,4 @@
-"""A job log from the rows of Slurm's `sacct`."""
+"""A job log from the rows of Slurm's `sacct`, or of the database behind it."""
 
 from functools import cache
 from typing import TextIO
@@ -14,51 +14,76 @@ from elastic.traces.formats.log import NEVER_STARTED, RUNNING_STATES, WAITING_ST
 
 SPELLINGS = {
     **options.SPELLINGS,
-    "job_id": ("JobIDRaw",),
-    "user": ("UID",),
+    "job_id": ("JobIDRaw", "id_job"),
+    "user": ("UID", "id_user"),
+    "qos": ("id_qos",),
     "duration": ("ElapsedRaw", "Elapsed"),
-    "NNodes": ("AllocNodes",),
+    "time_limit": ("TimelimitRaw",),
+    "nodes": ("NNodes", "AllocNodes", "nodes_alloc"),
+    "suspended": (),
     **dict.fromkeys(tres.GPU_FIELDS, ()),
+    "AllocTRES": ("tres_alloc",),
+    "ReqTRES": ("tres_req",),
 }
 
 
 def read(source: str, stream: TextIO, found: layout.TableLayout, told: options.LogOptions) -> Log:
-    return jobs_in(sacct.read_rows(source, stream, found, told.headings(SPELLINGS)))
+    return jobs_in(sacct.read_rows(source, stream, found, told.headings(SPELLINGS)), told)
 
 
-def jobs_in(rows: Table) -> Log:
+def jobs_in(rows: Table, told: options.LogOptions) -> Log:
     """Steps repeat their job's GPUs, so only the jobs' own rows count."""
     table = rows.where([not sacct.is_step(job_id) for job_id in rows.text("job_id")])
     if len(rows) and not len(table):
         raise InputError(
             f"{rows.source}: every JobID has a dot, as steps do. Export the jobs' own rows too."
         )
+    _spell_out(table, told)
     log = Log(
         table,
-        trusts_duration=True,  # Elapsed leaves out suspensions, and is blind to clock changes
-        duration_unit_s=1.0,
+        trusts_duration=True,  # Elapsed is blind to clock changes
+        units_s={"duration": 1.0, "time_limit": 60.0},
+        is_export=True,
         no_gpu_fix="Export AllocTRES from a cluster that accounts for gres/gpu, or count "
         "something else as GPUs with --column gpus=NCPUS.",
     )
     if "job_id" not in table:
         log.assumptions.append("There is no JobID, so every row is taken for a job, not a step.")
-
     if "duration" in table:
         # Older releases give a job that was cancelled in the queue a start, equal to its end.
         got_nothing = np.char.startswith(np.array(table.text("state"), str), states.CANCELLED)
         if "AllocTRES" in table:
             got_nothing = np.array(table.text("AllocTRES"), str) == ""
         log.left_out[NEVER_STARTED] = got_nothing & ~(table.durations_s("duration", 1.0) > 0)
-    if "job_id" in table and "start_time" in table:
-        # Exports of adjoining months both list the jobs that span the boundary.
-        keys = list(zip(*map(table.text, ("job_id", "submit_time", "start_time")), strict=True))
-        latest = {key: row for row, key in enumerate(keys)}
-        log.left_out["listed twice"] = np.array(
-            [latest[k] != row for row, k in enumerate(keys)], bool
-        )
+    if "duration" in table and "duration" not in told.column:
+        log.suspended_s = table.durations_s("suspended", 1.0)
     _mark_unfinished(table)
+    _count_nodes(table)
     _count_gpus(log)
     return log
+
+
+def _spell_out(table: Table, told: options.LogOptions) -> None:
+    """Counts that sacct shortened, and what the database has as numbers."""
+    cells = table.columns
+    for column, spelled in (
+        ("gpus", tres.in_full),
+        ("nodes", tres.in_full),
+        ("state", states.named),
+    ):
+        if column in table:
+            cells[column] = list(map(cache(spelled), table.text(column)))
+    fields = [field for field in ("AllocTRES", "ReqTRES") if field in table]
+    numbered = tres.gres_numbers(cell for field in fields for cell in set(cells[field]))
+    if numbered and "gpus" not in table and not numbered & told.gpu_tres.keys():
+        raise InputError(
+            f"{table.source}: {table.labels[fields[0]]} gives resources by number, and any of "
+            f"{', '.join(map(str, sorted(numbered)[:8]))} may be GPUs. See `sacctmgr show tres`, "
+            f"and give the id of gres/gpu, as in --gpu-tres {min(numbered)}."
+        )
+    if numbered:
+        named = cache(lambda cell: tres.named(cell, told.gpu_tres))
+        cells |= {field: list(map(named, cells[field])) for field in fields}
 
 
 def _mark_unfinished(table: Table) -> None:
@@ -71,7 +96,13 @@ def _mark_unfinished(table: Table) -> None:
             if state.lower() in (*WAITING_STATES, *RUNNING_STATES):
                 ends[row] = ""
     else:
-        table.columns["state"] = ["RUNNING" if is_blank(end) else "" for end in ends]
+        table.columns["state"] = [states.RUNNING if is_blank(end) else "" for end in ends]
+
+
+def _count_nodes(table: Table) -> None:
+    if "nodes" not in table and "AllocTRES" in table:
+        counts = list(map(cache(tres.nodes_in), table.text("AllocTRES")))
+        table.columns["nodes"], table.labels["nodes"] = counts, table.labels["AllocTRES"]
 
 
 def _count_gpus(log: Log) -> None:
@@ -79,22 +110,24 @@ def _count_gpus(log: Log) -> None:
     fields = [field for field in ("gpus", *tres.GPU_FIELDS) if field in table]
     if not fields:
         return
-    gpus_in = cache(tres.gpus_in)
-    counts, kinds = [], set[str]()
-    for nodes, *cells in zip(table.text("NNodes"), *map(table.text, fields), strict=True):
-        count = "0"
+
+    @cache
+    def held(nodes: str, *cells: str) -> tuple[str, tres.Gpus]:
         for field, cell in zip(fields, cells, strict=True):
             if field == "gpus" and looks_numeric(cell):
-                count = cell
-                break
-            gpus, named = gpus_in(cell)
-            if gpus:
-                count = str(gpus * tres.times_counted(field, nodes))
-                kinds.update(named)
-                break
-        counts.append(count)
-    table.columns["gpus"], table.labels["gpus"] = counts, table.labels[fields[0]]
-    if len(kinds) > 1:
+                return cell, tres.Gpus()
+            if (gpus := tres.gpus_held(field, cell, nodes)).number:
+                return str(gpus.number), gpus
+        return "0", tres.Gpus()
+
+    found = list(map(held, table.text("nodes"), *map(table.text, fields)))
+    table.columns["gpus"] = [count for count, _ in found]
+    table.labels["gpus"] = table.labels[fields[0]]
+    log.card_share = np.array([gpus.card_share for _, gpus in found], float)
+    if "gpu_type" not in table:
+        types = [gpus.types[0] if len(gpus.types) == 1 else "" for _, gpus in found]
+        log.table = table.derived("gpu_type", "gpus", types)
+    if len(kinds := {kind for _, gpus in set(found) for kind in gpus.types}) > 1:
         log.assumptions.append(
             f"GPUs of {len(kinds)} types ({', '.join(sorted(kinds)[:8])}) are replayed as one "
             "pool. To study one type, export its partition alone."
