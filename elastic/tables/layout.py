@@ -109,9 +109,9 @@ def read_rows(
 ) -> Table:
     refuse_too_long(source, stream, max_rows)
     places, doubts = headings.locate(source, layout.header), dict[str, str]()
-    # A row that starts with # is a comment, unless that may be part of a name, as in #7.
+    # A row that starts with # is a comment, unless it may be a name, as #7, or is an error: #REF!
     is_number = any(places.get(name) == 0 for name in (*headings.units, *headings.numeric))
-    comment = re.compile(r"\s*#" if is_number else r"\s*#[\s#]")
+    comment = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])" if is_number else r"\s*#[\s#]")
     rows = _data_rows(source, islice(stream, layout.header_line, None), layout, comment, doubts)
     try:
         table = table_of(source, layout.header, rows, headings, max_rows, layout.separator)

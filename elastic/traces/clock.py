@@ -65,7 +65,7 @@ def read_times(log: Log, options: LogOptions) -> Times:
     elif known_s.size and not options.gaps:
         epoch_s = clock.epoch_s("submit_time", known_s)
         epoch_s = log.epoch_s if epoch_s is None else epoch_s
-        clock.warnings += doubts.of_arrivals(label, known_s, duration_s)
+        clock.warnings += doubts.of_arrivals(label, known_s, duration_s, log.is_export)
     is_bare = not (clock.unit_s("duration") or log.trusts_duration)
     if known_s.size and is_bare and table.holds_numbers("duration"):
         clock.warnings += doubts.of_lengths(table.labels.get("duration"), known_s, duration_s)

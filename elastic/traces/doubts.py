@@ -45,8 +45,8 @@ def _last_digit(cell: str) -> float:
     return 10.0 ** (int(number[2]) - len(number[1])) if number and int(number[2]) >= 7 else 0.0
 
 
-def of_arrivals(label: str, submit_s: Floats, duration_s: Floats) -> list[str]:
-    """For submit times that are numbers."""
+def of_arrivals(label: str, submit_s: Floats, duration_s: Floats, is_dated: bool) -> list[str]:
+    """For submit times that are numbers. `is_dated`: the format has no clock but the calendar."""
     first, last = submit_s.min(), submit_s.max()
     doubt = f"{label} is read as seconds, but"
     if looks_like_gaps(label) and (np.diff(submit_s) <= 0).any():
@@ -54,11 +54,10 @@ def of_arrivals(label: str, submit_s: Floats, duration_s: Floats) -> list[str]:
     is_date = (submit_s % 100 <= 31) & (submit_s % 10_000 <= 1231)
     if _COMPACT_DATES[0] <= first <= last <= _COMPACT_DATES[1] and is_date.all():
         return [f"{doubt} it looks like day numbers. If so, give --date-format %Y%m%d."]
-    if (
-        SPREADSHEET_DAYS[0] <= first < last <= SPREADSHEET_DAYS[1]
-        and (submit_s % 1 > 0).any()
-        and not (duration_s <= last - first).all()
-    ):
+    is_cramped = (
+        first < last and (submit_s % 1 > 0).any() and not (duration_s <= last - first).all()
+    )
+    if SPREADSHEET_DAYS[0] <= first <= last <= SPREADSHEET_DAYS[1] and (is_dated or is_cramped):
         return [
             f"{doubt} it looks like a spreadsheet's day numbers. "
             "If so, give --time-unit submit_time=d."

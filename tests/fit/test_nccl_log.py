@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from damage import ROUNDS
 from nccl_spellings import PREFIXES, SIZES, as_json, comments, mangled, plain, row, spelled, time_us
 
 from elastic import InputError
@@ -202,15 +203,15 @@ def test_json_output_is_read_with_all_of_each_processes_gpus(fit_with, write, na
     assert profile["across_nodes"]["gpus_per_node"] == [2]
 
 
-def test_any_text_gives_possible_timings_or_a_refusal():
+def test_any_damage_gives_possible_timings_or_a_refusal():
     read = 0
-    for seed in range(1000):
+    for seed in range(15 * ROUNDS):
         with suppress(InputError):
             timings = parsed(mangled(seed)).timings
             assert timings, seed
             assert all(1 <= t.nodes <= t.gpus > 1 and 0 < t.time_s < 1e6 for t in timings), seed
             read += 1
-    assert 200 < read < 900
+    assert 3 * ROUNDS < read < 14 * ROUNDS
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,13 @@ from random import Random
 
 import pytest
 
-from elastic.sched.policies.greedy.heap import Entry, Heap
+from elastic.sched.policies.greedy.heap import Heap, HeapEntry
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_first_item_is_the_lowest_as_entries_move_between_heaps(seed):
     random, heaps = Random(seed), [Heap(), Heap()]
-    entries, places = [Entry(tie) for tie in range(40)], {}
+    entries, places = [HeapEntry(tie) for tie in range(40)], {}
     for _ in range(3000):
         entry = random.choice(entries)
         if random.random() < 0.4:
@@ -25,7 +25,7 @@ def test_the_first_item_is_the_lowest_as_entries_move_between_heaps(seed):
 
 
 def test_an_emptied_heap_has_no_lowest_key():
-    heap, entry = Heap(), Entry(0)
+    heap, entry = Heap(), HeapEntry(0)
     heap.put(entry, 1.0, "only")
     entry.leave()
     assert heap.lowest == math.inf

@@ -131,3 +131,9 @@ def test_exponents_that_keep_their_digits_are_read(write):
     rows = "1.740990001E+09,3.6E+03,1\n1.740990061E+09,1.2E+02,1\n"
     trace = read_trace(write("log", f"submit_time,duration,gpus\n{rows}"))
     assert (trace.submit_time.tolist(), trace.warnings) == ([1740990001, 1740990061], ())
+
+
+@pytest.mark.parametrize("error", ["#N/A", "#VALUE!", "#DIV/0!"])
+def test_a_spreadsheets_error_is_no_comment(elastic, write, error):
+    log = write("log", f"submit_time,duration,gpus\n{error},5,1\n0,5,1\n")
+    assert elastic("inspect", log).refused("line 2", error)

@@ -8,6 +8,7 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
+from damage import ROUNDS
 
 from elastic import InputError
 from elastic.profiles import read_measurements
@@ -143,7 +144,7 @@ def numbered_log(draw):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_damage_gives_a_result_or_a_message(seed):
     draw, outcomes = random.Random(seed), set()
-    for _ in range(150):
+    for _ in range(2 * ROUNDS):
         kind = draw.randrange(3)
         content = numbered_log(draw) if kind == 2 else (measurement_table, job_log)[kind](draw)[0]
         Path("table").write_bytes(damaged(draw, content))

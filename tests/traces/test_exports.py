@@ -222,3 +222,13 @@ def test_details_survive_the_native_format(elastic, write):
 @pytest.mark.parametrize("command", ["inspect", "size"])
 def test_other_schedulers_are_named(elastic, write, text, name, command):
     assert elastic(command, write("log", text)).refused(name, "not supported", "CSV")
+
+
+def test_a_spreadsheets_day_numbers_are_noticed(inspect):
+    log = HEADER + "1|COMPLETED|45719|45719|45720|1-00:00:00|gres/gpu=1\n"
+    assert "--time-unit submit_time=d" in inspect(log)["warnings"][0]
+
+
+def test_an_swf_header_with_any_line_ends(write):
+    text = (CASES / "header.swf").read_text().replace("\n", "\r")
+    assert read_trace(write("log", text)).cluster_gpus == 100

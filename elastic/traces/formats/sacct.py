@@ -36,7 +36,8 @@ def jobs_in(rows: Table, told: options.LogOptions) -> Log:
     table = rows.where([not sacct.is_step(job_id) for job_id in rows.text("job_id")])
     if len(rows) and not len(table):
         raise InputError(
-            f"{rows.source}: every JobID has a dot, as steps do. Export the jobs' own rows too."
+            f"{rows.source}: every JobID has a dot, as steps do. Export the jobs' own rows too, "
+            "or take off a .0 that a spreadsheet added."
         )
     _spell_out(table, told)
     log = Log(

@@ -27,7 +27,7 @@ _SPELLINGS = {
     "requested_processors": (),
 }
 _RECORD = re.compile(rf"\s*(-?[\d.]+\s+){{{len(_FIELDS) - 1}}}-?[\d.]+(\s|$)")
-_HEADER_LINE = re.compile(r"^[ \t]*;[ \t]*(\w+)[ \t]*:[ \t]*(\S.*)", re.M)
+_HEADER_LINE = re.compile(r";[ \t]*(\w+)[ \t]*:[ \t]*(\S[^\r\n]*)")
 _PARTS = ("2", "3", "4")  # of a swapped job: one that is continued, and a last that ends or fails
 _STATES = {"0": states.FAILED, "1": states.COMPLETED, "5": states.CANCELLED}
 _STATES |= {"3": states.COMPLETED, "4": states.FAILED}

@@ -12,7 +12,7 @@ from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.policies.greedy.appraisal import Appraisal
 from elastic.sched.policies.greedy.curves import SpeedCurve
-from elastic.sched.policies.greedy.heap import Entry
+from elastic.sched.policies.greedy.heap import HeapEntry
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 
 _WORTH_A_NEW_BATCH: Final = 1.02  # or the batch would flap
@@ -63,10 +63,10 @@ class Contender:
         """The count that its standing bid is for."""
         self.has_traded = False
         # Its places in the market's books. At one price, the older job buys and the younger sells.
-        self.bid: Entry[Contender] = Entry(job.index)
-        self.need: Entry[Contender] = Entry(job.index)
-        self.ask: Entry[Contender] = Entry(-job.index)
-        self.review: Entry[Contender] = Entry(job.index)
+        self.bid: HeapEntry[Contender] = HeapEntry(job.index)
+        self.need: HeapEntry[Contender] = HeapEntry(job.index)
+        self.ask: HeapEntry[Contender] = HeapEntry(-job.index)
+        self.review: HeapEntry[Contender] = HeapEntry(job.index)
 
     def withdraw(self) -> None:
         self.bid.leave()

@@ -12,7 +12,7 @@ Item = TypeVar("Item")
 
 
 @mypyc_attr(serializable=True)
-class Entry(Generic[Item]):
+class HeapEntry(Generic[Item]):
     """A place in one heap at a time. Of equal keys, the lower `tie` comes first."""
 
     __slots__ = ("at", "heap", "item", "key", "tie")
@@ -33,7 +33,7 @@ class Heap(Generic[Item]):
     __slots__ = ("_entries", "lowest")
 
     def __init__(self) -> None:
-        self._entries: list[Entry[Item]] = []
+        self._entries: list[HeapEntry[Item]] = []
         self.lowest = math.inf
         """The first item's key."""
 
@@ -42,7 +42,7 @@ class Heap(Generic[Item]):
         assert item is not None
         return item
 
-    def put(self, entry: Entry[Item], key: float, item: Item) -> None:
+    def put(self, entry: HeapEntry[Item], key: float, item: Item) -> None:
         if entry.heap is not self:
             entry.leave()
             entry.heap, entry.item, entry.at = self, item, len(self._entries)
@@ -52,14 +52,14 @@ class Heap(Generic[Item]):
         entry.key = key
         self._settle(entry, entry.at)
 
-    def remove(self, entry: Entry[Item]) -> None:
+    def remove(self, entry: HeapEntry[Item]) -> None:
         entry.heap = entry.item = None
         if (last := self._entries.pop()) is not entry:
             self._settle(last, entry.at)
         elif not entry.at:
             self.lowest = math.inf
 
-    def _settle(self, entry: Entry[Item], at: int) -> None:
+    def _settle(self, entry: HeapEntry[Item], at: int) -> None:
         """Move an entry up or down from this place, to where it belongs."""
         entries, key, tie, began_at = self._entries, entry.key, entry.tie, at
         while at:
