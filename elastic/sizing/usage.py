@@ -160,7 +160,7 @@ def joined(source: str, parts: Sequence[Usage]) -> Usage:
 
 def mean_load(cpu_time_s: Floats, time_s: Floats) -> Floats:
     """Cores kept busy on average; NaN for a task too short to tell."""
-    return cpu_time_s / np.where(time_s > 0, time_s, np.nan)
+    return cpu_time_s / np.where(time_s > 1e-6, time_s, np.nan)
 
 
 def if_sampled(peaks: Floats) -> Floats:
