@@ -11,6 +11,7 @@ from elastic import ElasticError, InputError, __version__
 from elastic.commands import (
     advise,
     bench,
+    cluster,
     compare,
     doctor,
     fit,
@@ -43,6 +44,7 @@ for command in (
     plan.plan,
     advise.advise,
     inspect.inspect,
+    cluster.cluster,
     replay.replay,
     compare.compare,
     generate.generate,

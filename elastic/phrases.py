@@ -1,4 +1,4 @@
-"""Counts and lists, as a sentence gives them."""
+"""Counts, lists and times, as a sentence gives them."""
 
 from collections.abc import Sequence
 
@@ -10,3 +10,12 @@ def counted(count: int, noun: str) -> str:
 def first_few(names: Sequence[str], most: int = 5) -> str:
     more = f", and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def long_time(time_s: float | None) -> str:
+    if time_s is None:
+        return ""
+    for unit, unit_s, from_s in (("days", 86_400, 172_800), ("h", 3600, 3600), ("min", 60, 120)):
+        if time_s >= from_s:
+            return f"{time_s / unit_s:,.1f} {unit}"
+    return f"{time_s:.3g} s"

@@ -10,9 +10,9 @@ import numpy as np
 
 from elastic.bench.episode import Episode, EpisodeRecord
 from elastic.bench.interface import Agent, Direction, Moment, Terms, direction_of
-from elastic.sim.demand import Steps
 from elastic.sim.progress import SAME_TIME_S
 from elastic.tables import Floats
+from elastic.traces.steps import Steps
 
 Axis: TypeAlias = dict[str, float | None]
 """A measure that a run gives no occasion for is None."""

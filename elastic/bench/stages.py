@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 
 from elastic.sched.beliefs import Scaling, Throughputs
 from elastic.sched.limits import Limits, Request
+from elastic.sim.kinds import JobKind
 from elastic.sim.pace import Course
-from elastic.sim.workload import JobKind
 from elastic.tables import Floats
 
 _BATCH = 10**9  # the engine's jobs have one, and these have no use for it

@@ -15,7 +15,7 @@ from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError, require_known
 from elastic.profiles import Profile, ProfileStore
 from elastic.profiles.batching import fewest_nodes
-from elastic.sim.workload import restart_delay_of
+from elastic.sim.kinds import restart_delay_of
 from elastic.traces import Spec, Trace
 from elastic.traces.spec import NO_JOBS, DrawnJobs, Shape
 

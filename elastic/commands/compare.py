@@ -1,10 +1,9 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
-from elastic.defaults import GPUS_PER_NODE
 
 
 @reads_a_log()
@@ -17,16 +16,18 @@ def compare(
     ] = "greedy",
     baseline: Annotated[
         str, Option(metavar="NAME", help="The policy that stands for today.")
-    ] = "backfill",
+    ] = "slurm",
     gpus: Annotated[
         str | None,
         Option(
             metavar="N,...",
-            show_default="from the log's demand",
+            show_default="from the log",
             help="Today's cluster, then any other sizes to try.",
         ),
     ] = None,
-    gpus_per_node: options.GpusPerNode = GPUS_PER_NODE,
+    gpus_per_node: Annotated[int | None, Option(show_default="from the log, or 8")] = None,
+    cluster: options.ClusterFile = None,
+    holds: Annotated[Literal["logged", "inferred", "none"], Option(help=options.HOLDS)] = "logged",
     target: Annotated[
         str,
         Option(
@@ -38,10 +39,10 @@ def compare(
     search: Annotated[bool, Option(help="Find each policy's smallest cluster.")] = True,
     elastic_share: Annotated[
         str,
-        Option(
-            metavar="SHARE,...", help="Of the jobs, those that may be resized. The first leads."
-        ),
+        Option(metavar="SHARE,...", help="Of the jobs that could be elastic. The first leads."),
     ] = "1,0.5,0.2",
+    elastic_jobs: options.ElasticJobs = "likely",
+    pausable: options.Pausable = False,
     mix: Annotated[
         str, Option(metavar="NAME,...", help="Profiles for jobs that name none. The first leads.")
     ] = "even,best,worst",
@@ -101,8 +102,16 @@ def compare(
             price_per_gpu_hour=price,
             profiles=profiles,
             execution=where,
+            cluster=cluster,
+            holds=holds,
+            pausable=pausable,
+            elastic_jobs=elastic_jobs,
         )
-    warn_about_log(found.warnings + found.doubts * as_json, found.skipped_by_reason, found.jobs)
+    # In the terminal, the answer itself opens with a baseline that misses the log.
+    in_answer = found.baseline_check.matches is False and not as_json
+    warn_about_log(
+        found.warnings[in_answer:] + found.doubts * as_json, found.skipped_by_reason, found.jobs
+    )
     if report:
         from elastic.report.html import write_comparison_report
 

@@ -46,6 +46,18 @@ Columns = Annotated[
 ]
 GpusPerNode = Annotated[int, Option(help="The last node may have fewer.")]
 Interval = Annotated[float, time_option(help="Between a policy's rounds; 0 is at every event.")]
+ClusterFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Pools, limits and outages, as `elastic cluster` writes them."),
+]
+HOLDS = "Hold each job until its Eligible time, until the log shows it could run, or not at all."
+ElasticJobs = Annotated[
+    Literal["likely", "all"],
+    Option(help="Which could be elastic: by the log's states, names and lengths, or all."),
+]
+Pausable = Annotated[
+    bool, Option("--pausable", help="Let jobs that are not elastic be paused and moved.")
+]
 Admission = Annotated[
     Literal["queue", "drop"], Option(help="What becomes of a job that cannot start at once.")
 ]

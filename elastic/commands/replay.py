@@ -1,6 +1,6 @@
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Context, Option
 
@@ -17,7 +17,8 @@ def replay(
         str,
         Option(
             metavar="NAME",
-            help="greedy, greedy-srpt, fifo, backfill, tiresias, optimus, dp, dp-fixed-batch, "
+            help="greedy, greedy-srpt, slurm, fifo, backfill, tiresias, optimus, dp, "
+            "dp-fixed-batch, "
             "or your own as module:Class. Parameters follow it, as in greedy:headroom=0.",
         ),
     ] = "greedy",
@@ -25,6 +26,11 @@ def replay(
         int | None, Option(show_default="from the trace's demand", help="The cluster's size.")
     ] = None,
     gpus_per_node: options.GpusPerNode = GPUS_PER_NODE,
+    cluster: options.ClusterFile = None,
+    holds: Annotated[
+        Literal["logged", "inferred", "none"] | None,
+        Option(show_default="logged for slurm, or else none", help=options.HOLDS),
+    ] = None,
     interval: options.Interval = 0.0,
     restart_delay: Annotated[
         float | None,
@@ -35,8 +41,10 @@ def replay(
     ] = None,
     admission: options.Admission = "queue",
     elastic_share: Annotated[
-        float, Option(metavar="SHARE", help="Of the jobs, those that may be resized.")
+        float, Option(metavar="SHARE", help="Of the jobs that could be elastic, those that are.")
     ] = 1.0,
+    elastic_jobs: options.ElasticJobs = "likely",
+    pausable: options.Pausable = False,
     mix: Annotated[
         str,
         Option(metavar="NAME", help="For jobs that name no profile: even, best, worst, or a+b."),
@@ -84,6 +92,10 @@ def replay(
             timeline=report is not None,
             on_decision=on_decision,
             on_progress=on_progress,
+            cluster=cluster,
+            holds=holds,
+            pausable=pausable,
+            elastic_jobs=elastic_jobs,
         )
     warn_about_log(
         outcome.warnings + outcome.doubts * as_json, outcome.skipped_by_reason, len(jobs)

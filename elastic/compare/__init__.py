@@ -1,8 +1,18 @@
 """Policies side by side, over cluster sizes, seeds and what a log leaves unsaid."""
 
+from elastic.compare.baseline import BaselineCheck
 from elastic.compare.comparing import compare
 from elastic.compare.comparison import Change, Comparison, Result, Smallest
 from elastic.compare.scenarios import Scenario
 from elastic.sweep import Execution
 
-__all__ = ["Change", "Comparison", "Execution", "Result", "Scenario", "Smallest", "compare"]
+__all__ = [
+    "BaselineCheck",
+    "Change",
+    "Comparison",
+    "Execution",
+    "Result",
+    "Scenario",
+    "Smallest",
+    "compare",
+]

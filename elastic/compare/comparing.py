@@ -7,12 +7,18 @@ from itertools import product
 
 import numpy as np
 
+from elastic.clusters.describing import dated
+from elastic.clusters.holds import Holds, with_holds
+from elastic.clusters.seating import Seating
+from elastic.clusters.writer import summary_of
+from elastic.compare.baseline import BaselineCheck, check_baseline, mismatch_of
 from elastic.compare.comparison import Comparison
-from elastic.compare.runs import ReplayInputs, make
+from elastic.compare.runs import ReplayInputs, Rules, make
 from elastic.compare.scenarios import scenarios_from
 from elastic.compare.search import Search
 from elastic.compare.study import Cell, Study
-from elastic.defaults import ASSUMED_PRICE, GPUS_PER_NODE, PRICE_PER_GPU_HOUR
+from elastic.compare.today import todays_cluster
+from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive, suggest
 from elastic.files import StrPath
 from elastic.plugins import with_distinct_names
@@ -20,16 +26,18 @@ from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import Policy, PolicyChoice
+from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim import Timeline
-from elastic.sim.demand import size_for_demand
+from elastic.sim.assumptions import about_holds
 from elastic.sim.inspection import logged_wait_s
-from elastic.sim.replaying import check_setting
-from elastic.sim.workload import USUAL_RESTART_S
+from elastic.sim.kinds import USUAL_RESTART_S
+from elastic.sim.replaying import check_rules, check_setting
 from elastic.sweep import Execution, Sweep
 from elastic.tables import Bools
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
+from elastic.traces.elasticity import ElasticJobs
 from elastic.traces.reader import nothing_to_replay
 
 TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
@@ -42,9 +50,9 @@ def compare(
     trace: Trace,
     policies: Sequence[str | type[Policy] | PolicyChoice] = ("greedy",),
     *,
-    baseline: str | type[Policy] | PolicyChoice = "backfill",
+    baseline: str | type[Policy] | PolicyChoice = "slurm",
     gpus: int | Sequence[int] | None = None,
-    gpus_per_node: int = GPUS_PER_NODE,
+    gpus_per_node: int | None = None,
     seeds: int | None = None,
     elastic_shares: Sequence[float] = (1.0, 0.5, 0.2),
     mixes: Sequence[str] = ("even", "best", "worst"),
@@ -57,18 +65,24 @@ def compare(
     price_per_gpu_hour: float | None = None,
     profiles: StrPath = DEFAULT_DIRECTORY,
     execution: Execution | None = None,
+    cluster: StrPath | ClusterSpec | None = None,
+    holds: Holds = "logged",
+    pausable: bool = False,
+    elastic_jobs: ElasticJobs = "likely",
 ) -> Comparison:
     """Replay a log under each policy, and find the smallest cluster on which each meets a target.
 
     The first of `gpus` is today's cluster. The first elastic share, mix and restart delay make the
     central scenario; a delay of None is what each profile measured, or else 30 s.
-    With no `target_s`, the target is what the baseline reaches today.
+    With no `target_s`, the target is what the baseline reaches today. With no `cluster`, one is
+    inferred from the log. If the baseline does not wait as the log did, no search is made.
     """
     sizes = [gpus] if isinstance(gpus, int) else list(gpus or ())
     if not (elastic_shares and mixes and restart_delays_s):
         raise InputError("--elastic-share, --mix and --restart-delay each need a value.")
     for size, share, delay_s in product(sizes or [1], elastic_shares, restart_delays_s):
         check_setting(size, gpus_per_node, delay_s, interval_s, admission, share, seed=0)
+    check_rules(holds, elastic_jobs)
     _check(seeds, target, target_s, price_per_gpu_hour)
     policies = [policies] if isinstance(policies, str) else policies
     chosen = with_distinct_names(
@@ -79,17 +93,20 @@ def compare(
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
 
     trace, store = trace.in_window(), RememberingStore(profiles)
-    assignment = assign_profiles(trace, store, 0, mixes[0])
-    said, warnings = list[str](), [*trace.warnings, *assignment.warnings]
-    if not sizes:
-        size, why = size_for_demand(trace, assignment, gpus_per_node)
-        sizes, said = [size], [why]
-    today, replayed = sizes[0], trace.runs_on(sizes[0])
-    if not replayed.any():
-        raise nothing_to_replay(trace, gpus=today)
-    largest_job = int(trace.gpus[replayed].max())
+    spec, basis, is_size_assumed, said = todays_cluster(
+        trace, cluster, sizes[0] if sizes else None, gpus_per_node, store, mixes[0]
+    )
+    today, gpus_per_node = spec.gpus, spec.gpus_per_node
+    assignment = assign_profiles(trace, store, 0, mixes[0], spec.gpu_types)
+    trace, seating = with_holds(trace, holds, spec), Seating.of(trace, spec)
+    warnings = [*trace.warnings, *assignment.warnings, *seating.warnings(spec)]
+    skipped = seating.skipped_by_reason(trace)
+    if not (replayed := seating.runs(trace)).any():
+        raise nothing_to_replay(trace, skipped=skipped, fix=" ".join(seating.warnings(spec)))
+    floors = seating.floors(trace, spec)
+    least_gpus = min(today, spec.resized(max(floors), floors).gpus)
     warnings += _warnings(trace, replayed, store.own_names() if assignment.is_drawn else [])
-    sizes = _sizes(sizes, largest_job, gpus_per_node, search, warnings)
+    asked, sizes = sizes, _sizes(sizes or [today], least_gpus, gpus_per_node, search, warnings)
     seeds = seeds or (3 if replayed.sum() < _LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:
         mixes = mixes[:1]
@@ -105,12 +122,13 @@ def compare(
     doubts = doubts_of(
         profile
         for mix, seed in product(mixes, range(seeds))
-        for profile in assign_profiles(trace, store, seed, mix).profiles
+        for profile in assign_profiles(trace, store, seed, mix, spec.gpu_types).in_use()
     )
 
     # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
-    inputs = ReplayInputs(same_jobs, store, chosen, gpus_per_node, interval_s, admission)
+    rules = Rules(None if basis == "uniform" else spec, pausable, elastic_jobs)
+    inputs = ReplayInputs(same_jobs, store, chosen, gpus_per_node, interval_s, admission, rules)
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     classes = [one.kind for one in chosen.values()]
     with Sweep(make, inputs, inputs.digest_of, classes, execution or Execution()) as sweep:
@@ -121,28 +139,39 @@ def compare(
             central=scenarios[0],
             seeds=seeds,
             draws_profiles=assignment.is_drawn,
-            blind_policies=inputs.blind_policies(),
+            blind_policies=inputs.blind_policies(has_typed_profiles=bool(assignment.by_type)),
             price_per_gpu_hour=price,
         )
+        study.plan(cell for cell in cells if cell.gpus == today)
+        study.measure(
+            c for c in cells if c.gpus == today and c.scenario in (scenarios[0], *cautious)
+        )
+        simulated_s = study.today(names[0], scenarios[0]).metrics["avg_queue_s"]
+        check = check_baseline(trace, np.flatnonzero(replayed), spec, simulated_s)
+        if check.matches is False:
+            search, sizes = False, [size for size in sizes if size in (today, *asked)]
+            cells = [cell for cell in cells if cell.gpus in sizes]
+            warnings.insert(0, mismatch_of(check, names[0]))
         study.plan(cells)
-        study.measure(cell for cell in cells if cell.scenario in (scenarios[0], *cautious))
-        seeker = Search(study, target, target_s, largest_job, gpus_per_node)
+        study.measure(cell for cell in cells if cell.scenario == scenarios[0])
+        seeker = Search(study, target, target_s, least_gpus, gpus_per_node)
         smallest = seeker.run(names, scenarios[0], cautious) if search else []
         study.measure(cells)
 
     shown = {name: study.shown(name) for name in names}
-    said += _assumptions({name: run["assumptions"] for name, run in shown.items()})
+    said += about_holds(holds, check.held_share)
+    said += _assumptions({name: run["assumptions"] for name, run in shown.items()}, check, basis)
     if price_per_gpu_hour is None:
         said.append(ASSUMED_PRICE)
     return Comparison(
         source=trace.source,
         jobs=len(trace),
         skipped=int((~replayed).sum()),
-        skipped_by_reason=trace.skipped_by_reason(today),
+        skipped_by_reason=skipped,
         baseline=names[0],
         policies=names,
         gpus=today,
-        is_size_assumed=not gpus,
+        is_size_assumed=is_size_assumed,
         told_lengths=[name for name, one in chosen.items() if one.kind.knows_lengths],
         sizes=sizes,
         gpus_per_node=gpus_per_node,
@@ -163,6 +192,11 @@ def compare(
         warnings=warnings,
         timelines={name: Timeline(**run["timeline"]) for name, run in shown.items()},
         jct_quantiles_s={name: run["jct_quantiles_s"] for name, run in shown.items()},
+        baseline_check=check,
+        cluster={"basis": basis} | summary_of(dated(spec, trace.epoch_s)),
+        holds=holds,
+        pausable=pausable,
+        elastic_gpu_hours_share=shown[names[1]]["elastic_gpu_hours_share"],
     )
 
 
@@ -182,8 +216,8 @@ def _warnings(trace: Trace, replayed: Bools, own_profiles: list[str]) -> list[st
     gpu_s = np.nan_to_num(trace.gpus * trace.duration)
     if lost_s := gpu_s[~replayed].sum():
         said.append(
-            f"The jobs larger than the cluster hold {lost_s / gpu_s.sum():.1%} of the log's "
-            "GPU-hours. Is --gpus right?"
+            f"The jobs that the cluster could never run hold {lost_s / gpu_s.sum():.1%} of the "
+            "log's GPU-hours. Is --gpus right, or the --cluster file?"
         )
     if 0 < len(own_profiles) < 3:
         said.append(
@@ -207,14 +241,16 @@ def _sizes(
     return sorted({size for size in asked if largest_job <= size <= MAX_GPUS})
 
 
-def _assumptions(by_policy: dict[str, list[str]]) -> list[str]:
+def _assumptions(by_policy: dict[str, list[str]], check: BaselineCheck, basis: str) -> list[str]:
     """Those of every policy once, and the others with the names of their policies."""
     said = []
     for sentence in dict.fromkeys(one for sentences in by_policy.values() for one in sentences):
         names = [name for name, sentences in by_policy.items() if sentence in sentences]
         said.append(sentence if len(names) == len(by_policy) else f"{', '.join(names)}: {sentence}")
+    # A worker's replay takes any hold for a logged one.
+    said = [one for one in said if one not in about_holds("logged", check.held_share)]
     return [
         *said,
-        "Any job can be paused and resumed, at the cost of the restart delay alone. There are no "
-        "quotas, priorities or partitions, and users submit the same jobs at the same times.",
+        "An elastic job can be paused and resumed, at the cost of the restart delay alone. Users "
+        "submit the same jobs at the same times." + " There are no limits." * (basis == "uniform"),
     ]

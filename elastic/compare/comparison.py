@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
+from elastic.compare.baseline import BaselineCheck
 from elastic.compare.scenarios import Scenario
 from elastic.sim import Timeline
 
@@ -76,6 +77,13 @@ class Comparison:
     jct_quantiles_s: dict[str, list[float]]
     doubts: list[str] = field(default_factory=list)
     """Those of the assumptions that could undo the result: that each profile is right."""
+    baseline_check: BaselineCheck = field(default=BaselineCheck(None, None, None, None))
+    cluster: dict[str, Any] = field(default_factory=dict)
+    """Today's, with the keys of a cluster file. Its `basis` is `file`, `inferred` or `uniform`."""
+    holds: str = "logged"
+    pausable: bool = False
+    elastic_gpu_hours_share: float = 1.0
+    """In the central scenario."""
 
     def result(
         self, policy: str, gpus: int | None = None, scenario: Scenario | None = None

@@ -11,6 +11,7 @@ from elastic.compare.scenarios import Scenario
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import RememberingStore
 from elastic.sched import PolicyChoice, PolicyError
+from elastic.sched.policies import policy_class
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim import replay
@@ -19,6 +20,7 @@ from elastic.sim.workload import prepare, rigid_rows
 from elastic.sweep import digest_of
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
+from elastic.traces.elasticity import ElasticJobs
 
 
 class ReplayRun(NamedTuple):
@@ -41,6 +43,14 @@ class WorkRun(NamedTuple):
 Run: TypeAlias = ReplayRun | WorkRun
 
 
+class Rules(NamedTuple):
+    """Those of `replay`'s arguments."""
+
+    cluster: ClusterSpec | None
+    pausable: bool
+    elastic_jobs: ElasticJobs
+
+
 @dataclass(frozen=True)
 class ReplayInputs:
     trace: Trace
@@ -49,17 +59,25 @@ class ReplayInputs:
     gpus_per_node: int
     interval_s: float
     admission: Admission
+    rules: Rules
 
     def digest_of(self, run: Run) -> str | None:
         """By policy, so that adding one leaves the others' runs as they are."""
         return self._digests[run.policy if isinstance(run, ReplayRun) else None]
 
-    def blind_policies(self) -> set[str]:
+    def blind_policies(self, *, has_typed_profiles: bool) -> set[str]:
         """Those whose schedule is the same whatever is drawn for the jobs."""
         trace = self.trace
-        if self.admission != "queue" or np.isnan(trace.duration[trace.runs_on(MAX_GPUS)]).any():
+        if (
+            has_typed_profiles
+            or self.admission != "queue"
+            or np.isnan(trace.duration[trace.runs_on(MAX_GPUS)]).any()
+        ):
             return set()
-        return {name for name, policy in self.policies.items() if policy.keeps_requests}
+        # It matters to some which jobs can be paused, and to more where that frees their nodes.
+        blind = ["slurm"] + ["fifo", "backfill"] * (self.rules.pausable or not self.rules.cluster)
+        kinds = set(map(policy_class, blind + ["tiresias"] * self.rules.pausable))
+        return {name for name, policy in self.policies.items() if policy.kind in kinds}
 
     @cached_property
     def _digests(self) -> dict[str | None, str | None]:
@@ -71,7 +89,7 @@ class ReplayInputs:
 
     def _digest(self) -> str:
         settings = self.gpus_per_node, self.interval_s, self.admission, self.store.digest()
-        digest = hashlib.sha256(ascii((settings, self.trace.assumptions)).encode())
+        digest = hashlib.sha256(ascii((settings, self.rules, self.trace.assumptions)).encode())
         for column in (*vars(self.trace).values(), self.trace.has_work()):
             if isinstance(column, np.ndarray | list):
                 digest.update(
@@ -85,12 +103,13 @@ def make(inputs: ReplayInputs, run: Run) -> dict[str, Any]:
 
 
 def _work(inputs: ReplayInputs, run: WorkRun) -> dict[str, Any]:
-    trace = inputs.trace
+    trace, guesses = inputs.trace, inputs.rules.elastic_jobs == "likely"
+    spec = inputs.rules.cluster or ClusterSpec.uniform(MAX_GPUS, inputs.gpus_per_node)
     arrivals = prepare(
         trace,
-        assign_profiles(trace, inputs.store, run.seed, run.mix),
-        ClusterSpec.uniform(MAX_GPUS, inputs.gpus_per_node),
-        is_rigid=rigid_rows(trace, run.elastic_share, run.seed),
+        assign_profiles(trace, inputs.store, run.seed, run.mix, spec.gpu_types),
+        spec,
+        is_rigid=rigid_rows(trace, run.elastic_share, run.seed, guesses=guesses),
     )
     return {"one_gpu_hours": float(arrivals.one_gpu_length_s().sum()) / 3600}
 
@@ -99,7 +118,7 @@ def _replay(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
     try:
         outcome = replay(
             inputs.trace,
-            inputs.policies[run.policy].make(),
+            inputs.policies[run.policy],
             gpus=run.gpus,
             gpus_per_node=inputs.gpus_per_node,
             interval_s=inputs.interval_s,
@@ -107,6 +126,8 @@ def _replay(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
             profiles=inputs.store,
             seed=run.seed,
             timeline=run.is_shown,
+            holds="logged",
+            **inputs.rules._asdict(),
             **asdict(run.scenario),
         )
     except PolicyError as error:
@@ -117,5 +138,6 @@ def _replay(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
             "timeline": asdict(outcome.timeline),
             "jct_quantiles_s": completion_quantiles_s(outcome.jobs),
             "assumptions": outcome.assumptions,
+            "elastic_gpu_hours_share": outcome.elastic_gpu_hours_share,
         }
     return result

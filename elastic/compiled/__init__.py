@@ -27,9 +27,15 @@ MODULES = (
     "elastic.sched.policies.greedy.heap",
     "elastic.sched.policies.greedy.lifetimes",
     "elastic.sched.policies.greedy.market",
+    "elastic.sched.policies.greedy.pinned",
+    "elastic.sched.policies.slurm.count_plan",
+    "elastic.sched.policies.slurm.node_plan",
+    "elastic.sched.policies.slurm.passes",
+    "elastic.sched.quotas",
     "elastic.sched.state",
     "elastic.sim.engine",
     "elastic.sim.progress",
+    "elastic.sim.submissions",
 )
 
 

@@ -101,7 +101,7 @@ def scenario_name(found: Comparison, scenario: Scenario) -> str:
     """By how it differs from the central one."""
     central = found.scenarios[0]
     differences = {
-        f"{percent(scenario.elastic_share, 0)} of jobs elastic": (
+        f"{percent(scenario.elastic_share, 0)} of suitable jobs elastic": (
             scenario.elastic_share != central.elastic_share
         ),
         mix_name(scenario.mix): scenario.mix != central.mix,

@@ -11,8 +11,9 @@ from elastic.sim import Outcome
 
 _RULES = {
     "fifo": "runs jobs as they asked, strictly in order",
-    "backfill": "stands for a Slurm cluster: jobs run as they asked, in order, and short ones "
-    "fill gaps",
+    "slurm": "stands for today: jobs run as they asked, by priority and within limits, and those "
+    "with short time limits fill gaps",
+    "backfill": "runs jobs as they asked, in order, and fills gaps with short ones",
     "tiresias": "runs jobs as they asked, and pauses long ones for new ones",
     "optimus": "resizes jobs to shorten their remaining times",
     "dp": "resizes jobs, and their batches, for the most total speed-up",
@@ -72,6 +73,12 @@ def metrics_grid(outcome: Outcome) -> Grid:
         _time_row("  99th percentile", m.p99_jct_s),
         _time_row("Queueing time, average", m.avg_queue_s),
         _time_row("  99th percentile", m.p99_queue_s),
+        _time_row("  average in the log", outcome.logged_wait_s),
+        (
+            "  of that, given by holds",
+            percent(outcome.held_share) if outcome.held_share else "",
+            "",
+        ),
         _time_row("Waiting, with pauses, average", m.avg_wait_s),
         _time_row("Makespan", m.makespan_s),
         ("GPU-hours", f"{m.gpu_hours:,.{1 if m.gpu_hours >= 10 else 3}f}", ""),
@@ -79,6 +86,7 @@ def metrics_grid(outcome: Outcome) -> Grid:
         ("SJS efficiency", "" if m.sjs_efficiency is None else f"{m.sjs_efficiency:.3f}", ""),
         ("Drop ratio", percent(m.drop_ratio), ""),
         ("Restarts", f"{m.restarts:,}", ""),
+        ("Calls that the rules declined", f"{outcome.declined_calls or ''}", ""),
         ("Slowdown, median", figure(m.p50_slowdown), ""),
         ("  99th percentile", figure(m.p99_slowdown), ""),
         ("  worst", figure(m.max_slowdown), ""),

@@ -1,5 +1,7 @@
 """Figures with their units. None, for what was not measured, gives an empty cell."""
 
+from elastic.phrases import long_time as long_time
+
 
 def figure(value: float | None) -> str:
     """Three significant digits, or all of a large number's whole ones."""
@@ -12,15 +14,6 @@ def short_time(time_s: float | None) -> str:
     if time_s is None:
         return ""
     return f"{figure(time_s)} s" if time_s >= 0.9995 else f"{1e3 * time_s:.3g} ms"
-
-
-def long_time(time_s: float | None) -> str:
-    if time_s is None:
-        return ""
-    for unit, unit_s, from_s in (("days", 86_400, 172_800), ("h", 3600, 3600), ("min", 60, 120)):
-        if time_s >= from_s:
-            return f"{time_s / unit_s:,.1f} {unit}"
-    return f"{time_s:.3g} s"
 
 
 def percent(share: float | None, digits: int = 1) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from elastic.compare import Comparison, Scenario, Smallest
+from elastic.compare.baseline import mismatch_of
 from elastic.compare.comparison import change_of
 from elastic.phrases import counted
 from elastic.report.doubts import cautions
@@ -16,6 +17,7 @@ TARGET_NAMES = {
     "p99_wait_s": "99th-percentile wait",
 }
 _MIX_NAMES = {"even": "an even mix of profiles", "best": "best-scaling", "worst": "worst-scaling"}
+_UNTRUSTED = "Until it does, no saving of GPUs is claimed, and the rest holds only for the replay."
 _SAME = 0.005
 _NOTABLE = 0.1
 
@@ -32,9 +34,11 @@ def leader(found: Comparison) -> str:
 def setting_of(found: Comparison) -> str:
     seeds = f"the mean of {found.seeds} seeds" if found.seeds > 1 else "one seed"
     left_out = ", ".join(f"{why}: {count:,}" for why, count in found.skipped_by_reason.items())
+    pools = len(found.cluster.get("pools", ()))
+    shape = f" in {pools} pools" if pools > 1 else f", {found.gpus_per_node} a node"
     return (
         f"Simulated: {counted(found.jobs - found.skipped, 'job')} of {Path(found.source).name} on "
-        f"{found.gpus:,} GPUs, {found.gpus_per_node} a node; {in_words(found.scenarios[0])}; "
+        f"{found.gpus:,} GPUs{shape}. The central case is {in_words(found.scenarios[0])}; "
         f"{seeds}." + f" Left out: {found.skipped:,} ({left_out})." * bool(left_out)
     )
 
@@ -42,11 +46,17 @@ def setting_of(found: Comparison) -> str:
 def verdict(found: Comparison) -> list[str]:
     policy = leader(found)
     ours, today = (found.result(name).metrics for name in (policy, found.baseline))
-    said = [
+    is_trusted = found.baseline_check.matches is not False
+    said = [] if is_trusted else [mismatch_of(found.baseline_check, found.baseline), _UNTRUSTED]
+    said += [
         f"Against {found.baseline}, {policy} {_effect(found, policy, 'avg_jct_s')}.",
         f"It {_effect(found, policy, 'avg_wait_s')}.",
+        f"In the central case, elastic jobs hold {percent(found.elastic_gpu_hours_share, 0)} of "
+        "the GPU-hours.",
         *cautions(found.doubts),
     ]
+    if (held := found.baseline_check.held_share or 0) > _NOTABLE:
+        said.append(f"Holds are {percent(held, 0)} of the logged wait. No policy shortens those.")
     if ours["dropped"] or today["dropped"]:
         said.append(
             f"It drops {percent(ours['drop_ratio'])} of jobs, and {found.baseline} "
@@ -54,34 +64,44 @@ def verdict(found: Comparison) -> list[str]:
         )
     if smallest := [one for one in found.smallest if one.policy == policy]:
         said += _capacity(found, *smallest)
-    if (hours := found.changes[policy].get("gpu_hours")) and abs(hours.central) >= _SAME:
+    hours = found.changes[policy].get("gpu_hours")
+    if is_trusted and hours and abs(hours.central) >= _SAME:
         more = f"{percent(abs(hours.central), 0)} {'more' if hours.central > 0 else 'fewer'}"
         said.append(f"On {found.gpus:,} GPUs it holds {more} GPU-hours.")
     if policy in found.told_lengths:
         said.append("It is told how much work each job has left, which a real scheduler is not.")
     if found.is_size_assumed:
         said.append(
-            f"Today's cluster is assumed to have {found.gpus:,} GPUs, from the log's demand. "
+            f"Today's cluster is assumed to have {found.gpus:,} GPUs, from the log's "
+            f"{'busiest moments' if found.cluster.get('basis') == 'inferred' else 'demand'}. "
             "Give the real size with --gpus."
+        )
+    if found.cluster.get("basis") == "inferred":
+        counts = (
+            counted(len(found.cluster[f"{one}s"]), one) for one in ("pool", "limit", "outage")
+        )
+        said.append(
+            "The cluster is inferred from the log: {}, {} and {}. To correct that, see "
+            "`elastic cluster`.".format(*counts)
         )
     return said
 
 
 def reality_check(found: Comparison) -> list[str]:
     """How like the real cluster the baseline is, where the log can tell."""
-    if not found.logged_wait_s:
-        return []
-    simulated_s = found.result(found.baseline).metrics["avg_queue_s"]
+    check = found.baseline_check
+    if check.matches is None:
+        return ["The log has no waits, so the baseline could not be checked against it."]
     return [
-        f"In the log, jobs really queued {long_time(found.logged_wait_s['mean'])} on average; "
-        f"under the simulated {found.baseline}, {long_time(simulated_s)}. A wide gap points to a "
-        "wrong --gpus, or to quotas, partitions or dependencies that the replay lacks."
-    ]
+        f"The baseline matches the log. Jobs really waited {long_time(check.logged_wait_s)} on "
+        f"average, and under the simulated {found.baseline} they wait "
+        f"{long_time(check.simulated_wait_s)}."
+    ] * check.matches
 
 
 def in_words(scenario: Scenario) -> str:
     return (
-        f"{percent(scenario.elastic_share, 0)} of jobs elastic, "
+        f"{percent(scenario.elastic_share, 0)} of suitable jobs elastic, "
         f"{mix_name(scenario.mix)}, {restart_name(scenario.restart_delay_s)}"
     )
 
@@ -107,7 +127,18 @@ def _effect(found: Comparison, policy: str, metric: str) -> str:
         effect = f"{verb} the {name} from {before} to {after} ({change(moved.central)})"
     if moved is None or change(moved.low) == change(moved.high):
         return effect
-    return f"{effect}; over the assumptions tried, {change(moved.low)} to {change(moved.high)}"
+    low, high = (percent(abs(end), 0) for end in (moved.low, moved.high))
+    spread = f"changes the {name} by {change(moved.high)} to {change(moved.low)}"
+    if moved.high < 0 or moved.low > 0:
+        spread = (
+            f"cuts the {name} by {high} to {low}"
+            if moved.high < 0
+            else f"raises the {name} by {low} to {high}"
+        )
+    return (
+        f"{spread}, over the assumptions tried. In the central case it goes from {before} to "
+        f"{after} ({change(moved.central)})"
+    )
 
 
 def _capacity(found: Comparison, central: Smallest, cautious: Smallest | None = None) -> list[str]:
@@ -116,10 +147,13 @@ def _capacity(found: Comparison, central: Smallest, cautious: Smallest | None = 
         goal = f"today's {TARGET_NAMES[found.target]}"
     if central.gpus is None:
         return [f"On no cluster that was tried does it reach {goal}."]
-    sentence = f"It reaches {goal} on {_count(found, central.gpus)}"
-    sentence += ", the least that holds the largest job replayed" * central.is_floor
+    floor = ", the least that holds the largest job replayed" * central.is_floor
+    sentence = f"It reaches {goal} on {_count(found, central.gpus)}{floor}"
     if cautious and (cautious.gpus is None or cautious.gpus > central.gpus):
-        sentence += f"; under cautious assumptions, on {_count(found, cautious.gpus)}"
+        sentence = (
+            f"Under cautious assumptions it reaches {goal} on {_count(found, cautious.gpus)}; in "
+            f"the central case, on {_count(found, central.gpus)}{floor}"
+        )
     elif cautious:
         sentence += ", and needs no more under cautious assumptions"
     said = [f"{sentence}.{_catch(found, central.policy, central.gpus)}"]

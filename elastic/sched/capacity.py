@@ -13,19 +13,34 @@ class Capacity:
     round; under any other, they go as jobs finish.
     """
 
-    __slots__ = ("_lost", "_most", "_nodes", "_offline", "_sizes", "gpus", "surplus")
+    __slots__ = (
+        "_lost",
+        "_most",
+        "_offline",
+        "_sizes",
+        "_standing",
+        "_withheld",
+        "gpus",
+        "nodes",
+        "surplus",
+    )
 
     def __init__(self, nodes: Nodes) -> None:
-        self.gpus = self._most = nodes.total_free
+        self.gpus = self._most = self._standing = nodes.total_free
         """What policies may use."""
         self.surplus = 0
         """Beyond that, and still held by jobs."""
-        self._nodes, self._sizes = nodes, nodes.free.copy()
+        self.nodes, self._sizes = nodes, nodes.free.copy()
+        # On nodes that stand, the GPUs that a resize has taken, and their sum.
         self._offline: dict[int, int] = {}
+        self._withheld = 0
         self._lost: set[int] = set()
 
     def is_lost(self, node: int) -> bool:
         return node in self._lost
+
+    def is_idle(self, node: int) -> bool:
+        return self.nodes.free[node] == self._sizes[node]
 
     def resize(self, gpus: int) -> None:
         self._most = gpus
@@ -33,28 +48,35 @@ class Capacity:
 
     def lose(self, node: int) -> None:
         """No job may still be on it."""
-        self._nodes.take([(node, self._nodes.free[node])])
-        self._offline[node] = self._sizes[node]
+        self.nodes.take([(node, self.nodes.free[node])])
+        self._withheld -= self._offline.pop(node, 0)
         self._lost.add(node)
+        self._standing -= self._sizes[node]
         self._settle()
 
     def restore(self, node: int) -> None:
         self._lost.remove(node)
+        self._standing += self._sizes[node]
+        self._offline[node] = self._sizes[node]
+        self._withheld += self._sizes[node]
         self._settle()
 
     def reclaim(self) -> None:
-        if count := min(self.surplus, self._nodes.total_free):
-            for node, taken in self._nodes.take_packed(count):
+        if count := min(self.surplus, self.nodes.total_free):
+            for node, taken in self.nodes.take_packed(count):
                 self._offline[node] = self._offline.get(node, 0) + taken
+            self._withheld += count
             self.surplus -= count
 
     def _settle(self) -> None:
-        total = sum(self._sizes)
-        self.gpus = min(self._most, total - sum(self._sizes[node] for node in self._lost))
-        self.surplus = total - sum(self._offline.values()) - self.gpus
-        for node in sorted(self._offline.keys() - self._lost):
+        self.gpus = min(self._most, self._standing)
+        self.surplus = self._standing - self._withheld - self.gpus
+        for node in sorted(self._offline):
             if (count := min(self._offline[node], -self.surplus)) > 0:
-                self._nodes.release([(node, count)])
+                self.nodes.release([(node, count)])
                 self._offline[node] -= count
+                self._withheld -= count
                 self.surplus += count
+            if not self._offline[node]:
+                del self._offline[node]
         self.reclaim()

@@ -57,6 +57,8 @@ class Cluster:
             ClusterSpec.uniform(gpus, gpus_per_node), admission=admission
         )
         self._nodes, self._work_left = self._state.nodes, work_left
+        self.spec = self._state.spec
+        self.has_limits = self._state.has_limits
         self.most_gpus = self._state.spec.gpus
         """With every node in service."""
         self.gpus_per_node = self._state.spec.gpus_per_node
@@ -109,11 +111,12 @@ class Cluster:
         *,
         reason: str,
         nodes: int | None = None,
-    ) -> None:
+    ) -> bool:
         """Run a job on a count of GPUs, or on the GPUs given for each node.
 
         A count is packed onto the fewest nodes, or spread over exactly `nodes`. If the job holds
         that already, its placement is kept. The batch stays as it is unless one is given.
+        False if the cluster's rules forbid it, and then nothing has changed.
         """
         if type(batch) is not int:
             batch = job.batch if batch is None else _whole(batch)
@@ -121,16 +124,26 @@ class Cluster:
             nodes = _whole(nodes)
         reason = str(reason)
         if type(gpus) is int:
-            self._state.run(job, gpus, batch, nodes, reason)
-        elif isinstance(gpus, Mapping):
+            return self._state.run(job, gpus, batch, nodes, reason)
+        if isinstance(gpus, Mapping):
             placement = sorted((_whole(node), _whole(n)) for node, n in gpus.items() if n)
-            self._state.run_at(job, tuple(placement), batch, reason)
-        else:
-            self._state.run(job, _whole(gpus), batch, nodes, reason)
+            return self._state.run_at(job, tuple(placement), batch, reason)
+        return self._state.run(job, _whole(gpus), batch, nodes, reason)
 
-    def preempt(self, job: Job, *, reason: str) -> None:
-        """Take all of a job's GPUs. It keeps its progress."""
-        self._state.preempt(job, str(reason))
+    def preempt(self, job: Job, *, reason: str) -> bool:
+        """Take all of a job's GPUs. It keeps its progress. False if it cannot be paused."""
+        return self._state.preempt(job, str(reason))
+
+    def start(self, job: Job, pool: int, *, reason: str, avoid: Collection[int] = ()) -> bool:
+        """Start a waiting job on the GPUs and nodes that it asked for, if this pool has them."""
+        return self._state.start(job, pool, job.booking.nodes, avoid, reason)
+
+    def most_for(self, job: Job) -> int:
+        """The GPUs that the cluster's limits let a job hold now."""
+        return self._state.most_for(job)
+
+    def free_in(self, pool: int) -> int:
+        return self._state.pools[pool].nodes.total_free
 
     def wake_at(self, time_s: float) -> None:
         """Ask for a round no later than this. The wish lasts until the next round."""
@@ -140,6 +153,22 @@ class Cluster:
         if self._work_left is None:
             raise PolicyError("Only a policy that sets knows_lengths = True may see the work left.")
         return self._work_left(job)
+
+
+class PooledCluster(Cluster):
+    """The view of a policy that sets `sees_rules`, where there are several pools."""
+
+    @property
+    def gpus(self) -> int:  # type: ignore[override]
+        return sum(pool.gpus for pool in self._state.pools)
+
+    @property
+    def free_gpus(self) -> int:  # type: ignore[override]
+        return sum(pool.nodes.total_free for pool in self._state.pools)
+
+    def free_by_node(self) -> list[int]:
+        pools = zip(self._state.pools, self.spec.node_ranges(), strict=True)
+        return [free for pool, nodes in pools for free in pool.nodes.free[nodes.start : nodes.stop]]
 
 
 def _whole(count: object) -> int:

@@ -46,7 +46,7 @@ class Events:
 
     def note_node(self, node: int, *, is_lost: bool) -> None:
         own, opposite = (self.nodes_lost, self.nodes_joined)[:: 1 if is_lost else -1]
-        if node in opposite:
+        if opposite and node in opposite:
             opposite.remove(node)
         else:
             own.append(node)

@@ -3,11 +3,15 @@
 from typing import Literal, TypeAlias
 
 from elastic.sched.beliefs import Scaling
+from elastic.sched.booking import UNBOUND, Booking
 from elastic.sched.limits import Limits, Request
 from elastic.sched.placement import Placement
 
 Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped"]
-_LATER = "batch", "ending", "gpus", "key", "limits", "placed_s", "placement", "restart_delay_s"
+_LATER = (
+    *("batch", "booking", "ending", "gpus", "key", "limits", "placed_s", "placement"),
+    "restart_delay_s",
+)
 
 
 class Job:
@@ -15,6 +19,7 @@ class Job:
 
     __slots__ = (
         "batch",
+        "booking",
         "deadline_s",
         "ending",
         "gpus",
@@ -45,6 +50,7 @@ class Job:
     """How fast it is believed to run."""
     restart_delay_s: float
     """What a new placement costs it."""
+    booking: Booking
     gpus: int
     """Held now; 0 while it waits."""
     batch: int
@@ -63,6 +69,7 @@ class Job:
         request: Request,
         scaling: Scaling,
         restart_delay_s: float = 0.0,
+        booking: Booking | None = None,
     ) -> None:
         object.__setattr__(self, "key", index)
         object.__setattr__(self, "index", index)
@@ -74,11 +81,17 @@ class Job:
         object.__setattr__(self, "limits", scaling.limits)
         object.__setattr__(self, "scaling", scaling)
         object.__setattr__(self, "restart_delay_s", restart_delay_s)
+        object.__setattr__(self, "booking", booking or UNBOUND)
         object.__setattr__(self, "gpus", 0)
         object.__setattr__(self, "batch", request.batch)
         object.__setattr__(self, "placement", ())
         object.__setattr__(self, "placed_s", submit_s)
         object.__setattr__(self, "ending", None)
+
+    @property
+    def is_pausable(self) -> bool:
+        """If not, it stays where it starts until it ends."""
+        return self.booking.is_pausable
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A job is read-only. Change its {name} through the cluster.")

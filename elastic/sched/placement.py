@@ -82,6 +82,19 @@ class Nodes:
         taken.sort()
         return tuple(taken)
 
+    def take_even(self, gpus: int, count: int) -> Placement:
+        """Take GPUs in even shares on `count` nodes, the fullest that will do; or else none."""
+        share, larger = divmod(gpus, count)
+        if sum(self._nodes_at[share + 1 :]) < larger or sum(self._nodes_at[share:]) < count:
+            return ()
+        if count == 1:
+            return (self._take_fitting(gpus, gpus),)
+        # All of each node for now, so that none is picked twice.
+        whole = [self._take_fitting(share + (at < larger), None) for at in range(count)]
+        taken = [(node, share + (at < larger)) for at, (node, _) in enumerate(whole)]
+        self.release([(node, level - taken[at][1]) for at, (node, level) in enumerate(whole)])
+        return tuple(sorted(taken))
+
     def emptiest(self, gpus: int) -> dict[int, int]:
         """That many free GPUs, from the nodes that have the most."""
         found, levels = {}, self._levels & ~1

@@ -17,7 +17,10 @@ class Policy(ABC):
     """Whether it handles `evicted`, and waiting jobs among `departed` and `rescaled`.
 
     If not, `ClusterState` tells it of such things as arrivals and as jobs that finish.
+    It must also see whether `run` was declined, since nothing then starts the job for it.
     """
+    sees_rules: ClassVar[bool] = False
+    """Whether it knows of pools and limits. If not, `Dispatch` gives it one pool at a time."""
 
     @abstractmethod
     def schedule(self, cluster: Cluster) -> None:

@@ -1,7 +1,29 @@
-"""A cluster as a value: what it has, whoever is using it."""
+"""A cluster as a value: what it has and what it allows, whoever is using it."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from heapq import heapify, heapreplace
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Self
+
+ANY = "*"
+
+
+class Labels(NamedTuple):
+    """Whose a job is, and where it asked to run. Each is "" if it is not known."""
+
+    user: str = ""
+    account: str = ""
+    qos: str = ""
+    partition: str = ""
+    """Several are joined by commas."""
+    gpu_type: str = ""
+
+    def names(self, label: str) -> list[str]:
+        """Slurm ignores their case."""
+        value: str = getattr(self, label).casefold()
+        names = value.split(",") if label == "partition" else [value]
+        return [name.strip() for name in names if name.strip()]
 
 
 @dataclass(frozen=True)
@@ -11,10 +33,64 @@ class Pool:
     name: str
     gpus: int
     gpus_per_node: int
+    gpu_type: str = ""
+    partitions: tuple[str, ...] = (ANY,)
+    speed: float = 1.0
+    price: float | None = None
+    is_inferred: bool = False
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.gpus // self.gpus_per_node)
 
     def node_sizes(self) -> list[int]:
         whole, rest = divmod(self.gpus, self.gpus_per_node)
         return [self.gpus_per_node] * whole + [rest] * bool(rest)
+
+    def serves(self, labels: Labels) -> bool:
+        asked, own = labels.names("partition"), {name.casefold() for name in self.partitions}
+        is_its_type = not self.gpu_type or labels.names("gpu_type") in (
+            [],
+            [self.gpu_type.casefold()],
+        )
+        return is_its_type and (not asked or not own.isdisjoint([ANY, *asked]))
+
+    def holds(self, gpus: int, nodes: int) -> bool:
+        """Whether so many GPUs can be shared evenly between so many of its nodes."""
+        whole, rest = divmod(self.gpus, self.gpus_per_node)
+        most = -(-gpus // nodes)
+        return most <= self.gpus_per_node and nodes <= whole + (rest >= most)
+
+
+@dataclass(frozen=True)
+class Limit:
+    """On the running jobs that have all the labels in `on`.
+
+    Several names of one label share the limit, and under `*` each name has its own.
+    """
+
+    on: Mapping[str, tuple[str, ...]]
+    max_gpus: int | None = None
+    max_jobs: int | None = None
+    max_gpus_per_job: int | None = None
+    is_inferred: bool = False
+
+    def share_of(self, labels: Labels) -> tuple[str, ...] | None:
+        """What tells this job's allowance from others' under `*`. None if it is not limited."""
+        own = []
+        for label, names in self.on.items():
+            has = labels.names(label)
+            if ANY in names and has:
+                own.append(has[0])
+            elif not {name.casefold() for name in names}.intersection(has):
+                return None
+        return tuple(own)
+
+    def __str__(self) -> str:
+        each = (f"each {k}" if ANY in v else f"{k} {' + '.join(v)}" for k, v in self.on.items())
+        bounds = {"GPUs": self.max_gpus, "jobs": self.max_jobs, "GPUs a job": self.max_gpus_per_job}
+        most = " and ".join(f"{n:,} {what}" for what, n in bounds.items() if n is not None)
+        return f"{most} for {' in '.join(each)}"
 
 
 @dataclass(frozen=True)
@@ -24,6 +100,9 @@ class Outage:
     start_s: float
     end_s: float
     nodes: tuple[int, ...]
+    is_dated: bool = False
+    """Whether the times are since 1970, and not on a trace's own clock."""
+    is_inferred: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +111,11 @@ class ClusterSpec:
 
     pools: tuple[Pool, ...]
     outages: tuple[Outage, ...] = ()
+    limits: tuple[Limit, ...] = ()
+    slurm: Mapping[str, Any] = field(default_factory=dict)
+    """The site's own values for the parameters of the `slurm` policy."""
+    notes: tuple[str, ...] = ()
+    """Where it came from, and what could not be told."""
 
     @classmethod
     def uniform(cls, gpus: int, gpus_per_node: int) -> Self:
@@ -46,5 +130,60 @@ class ClusterSpec:
     def gpus_per_node(self) -> int:
         return max(pool.gpus_per_node for pool in self.pools)
 
+    @property
+    def gpu_types(self) -> list[str]:
+        return [pool.gpu_type for pool in self.pools]
+
     def node_sizes(self) -> list[int]:
         return [size for pool in self.pools for size in pool.node_sizes()]
+
+    def node_ranges(self) -> list[range]:
+        """Each pool's nodes."""
+        firsts = accumulate((pool.nodes for pool in self.pools), initial=0)
+        return [range(first, stop) for first, stop in pairwise(firsts)]
+
+    def most_gpus_for(self, labels: Labels) -> int:
+        """That the limits let one such job hold, with no other running."""
+        mine = [limit for limit in self.limits if limit.share_of(labels) is not None]
+        bounds = [n for one in mine for n in (one.max_gpus, one.max_gpus_per_job) if n is not None]
+        return 0 if any(one.max_jobs == 0 for one in mine) else min([self.gpus, *bounds])
+
+    def resized(self, gpus: int, floors: Sequence[int] = ()) -> Self:
+        """With so many GPUs in all, shared between the pools as they are now, in whole nodes.
+
+        No pool gets fewer than its floor, or than a node. So the total may be more than `gpus`.
+        """
+        if gpus == self.gpus:
+            return self
+        if len(self.pools) == 1:
+            return self.with_sizes([gpus])
+        floors = floors or [1] * len(self.pools)
+        sizes = [
+            min(pool.gpus, -(-max(floor, 1) // pool.gpus_per_node) * pool.gpus_per_node)
+            for pool, floor in zip(self.pools, floors, strict=True)
+        ]
+        # Each next node goes to the pool that is furthest below its share.
+        shares = [(sizes[at] / pool.gpus, at) for at, pool in enumerate(self.pools)]
+        heapify(shares)
+        left = gpus - sum(sizes)
+        while left > 0:
+            pool = self.pools[at := shares[0][1]]
+            sizes[at] += min(left, pool.gpus_per_node)
+            left -= pool.gpus_per_node
+            heapreplace(shares, (sizes[at] / pool.gpus, at))
+        return self.with_sizes(sizes)
+
+    def with_sizes(self, sizes: Sequence[int]) -> Self:
+        """An outage of a whole pool stays one. One of some nodes keeps those that are left."""
+        pools = (replace(pool, gpus=size) for pool, size in zip(self.pools, sizes, strict=True))
+        spec = replace(self, pools=tuple(pools))
+
+        def moved(nodes: set[int]) -> tuple[int, ...]:
+            kept: list[int] = []
+            for old, new in zip(self.node_ranges(), spec.node_ranges(), strict=True):
+                pairs = zip(old, new, strict=False)
+                kept += new if nodes.issuperset(old) else [to for at, to in pairs if at in nodes]
+            return tuple(kept)
+
+        outages = tuple(replace(one, nodes=moved(set(one.nodes))) for one in self.outages)
+        return replace(spec, outages=outages)

@@ -3,21 +3,21 @@
 import math
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
+from heapq import heappop, heappush
 from typing import Final
 
-from elastic.sched.cluster import Cluster
+from elastic.sched.cluster import Cluster, PooledCluster
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission, Change, ClusterState
 from elastic.sim.progress import SAME_TIME_S, Progress
+from elastic.sim.submissions import submissions
 from elastic.sim.workload import Arrivals
-from elastic.tables import nan_as_none
 
-_REPORT_EVERY_JOBS: Final = 2000
 _MOST_IDLE_ROUNDS: Final = 100_000
 
 
@@ -37,6 +37,8 @@ class Engine:
         on_progress: Callable[[int, int], None] | None = None,
         keeps_holdings: bool = False,
         wakes_on_phases: bool = False,
+        pausable: bool = False,
+        keeps_nodes: bool = False,
     ) -> None:
         count = len(arrivals.rows)
         self.start_s = [math.nan] * count
@@ -53,7 +55,7 @@ class Engine:
         self._wakes_on_phases = wakes_on_phases
         self._state = ClusterState(spec, admission=admission, hears_events=policy.hears_events)
         self._progress = Progress(arrivals, self._state)
-        self._cluster = Cluster(
+        self._cluster = (PooledCluster if len(spec.pools) > 1 else Cluster)(
             state=self._state,
             restart_delay_s=restart_delay_s,
             interval_s=interval_s,
@@ -61,8 +63,11 @@ class Engine:
         )
         self._round_s = -math.inf
         self._finished_gpu_s = 0.0
-        self._to_come = _jobs_of(arrivals, on_progress)
+        self._to_come = submissions(
+            arrivals, on_progress, pausable=pausable, keeps_nodes=keeps_nodes
+        )
         self._next_arrival = next(self._to_come)
+        self._holds: list[tuple[float, int, Job]] = []
         # The latest first: a time, and +1 or -1 for the outages that each of some nodes is in.
         edges = [(one.start_s, 1, one.nodes) for one in spec.outages]
         edges += [(one.end_s, -1, one.nodes) for one in spec.outages]
@@ -76,7 +81,11 @@ class Engine:
 
     @property
     def is_finished(self) -> bool:
-        return not self._state.jobs and self._next_arrival[1] is None
+        return not (self._state.jobs or self._holds) and self._next_arrival[2] is None
+
+    @property
+    def declined_calls(self) -> int:
+        return self._state.declined_calls
 
     @property
     def online_gpus(self) -> int:
@@ -101,19 +110,22 @@ class Engine:
             partial(self._policy.schedule, self._cluster),
             progress.next_finish_s,
         )
-        to_come, (arrival_s, arrival) = self._to_come, self._next_arrival
+        to_come, holds = self._to_come, self._holds
+        arrival_s, ready_s, arrival = self._next_arrival
         finish_s, idle_rounds = next_finish_s(), 0
-        while state.jobs or arrival is not None:
+        while state.jobs or holds or arrival is not None:
             now_s = finish_s if finish_s < state.wake_s else state.wake_s
             if edges and edges[-1][0] < now_s:
                 now_s = edges[-1][0]
+            if holds and holds[0][0] < now_s:
+                now_s = holds[0][0]
             if self._wakes_on_phases:
                 now_s = min(now_s, progress.next_phase_end_s())
             if arrival_s <= now_s + SAME_TIME_S:
                 now_s = arrival_s
             if now_s > pause_s:
                 break
-            if finish_s == arrival_s == never == pause_s:
+            if finish_s == arrival_s == never == pause_s and not holds:
                 idle_rounds += 1
                 is_ticking = self._interval_s and not self._policy.event_driven
                 if (now_s == never and not is_ticking) or idle_rounds > _MOST_IDLE_ROUNDS:
@@ -129,11 +141,15 @@ class Engine:
                 finish_s = self._pass_outage_edge(*edges.pop())
             while finish_s <= until_s:
                 finish_s = self._finish(finish_s if finish_s < now_s else now_s)
+            while holds and holds[0][0] <= until_s:
+                state.make_eligible(heappop(holds)[2])
             while arrival_s <= until_s and arrival:
                 if arrival_s > now_s:
                     now_s = arrival_s
-                state.submit(arrival)
-                arrival_s, arrival = next(to_come)
+                state.submit(arrival, is_eligible=ready_s <= until_s)
+                if ready_s > until_s:
+                    heappush(holds, (ready_s, arrival.key, arrival))
+                arrival_s, ready_s, arrival = next(to_come)
             if progress.phase_ends:
                 progress.enter_phases(now_s)
 
@@ -142,7 +158,7 @@ class Engine:
                 self._charge(changes, now_s)
                 if (finish_s := next_finish_s()) != never:
                     idle_rounds = 0
-        self._next_arrival = arrival_s, arrival
+        self._next_arrival = arrival_s, ready_s, arrival
 
     def _next_tick_s(self, event_s: float) -> float:
         """The first multiple of the interval, after the last round, that needs a round."""
@@ -174,7 +190,7 @@ class Engine:
             self._outages_of[node] += change
             if not self._outages_of[node]:
                 state.restore_node(node)
-            elif not state.capacity.is_lost(node):
+            elif not state.pools[state.pool_of[node]].is_lost(node):
                 reason = f"node {node} is out of service"
                 lost = [(j, j.gpus, j.placement, j.placed_s, reason) for j in state.jobs_on(node)]
                 state.lose_node(node, time_s)
@@ -198,27 +214,3 @@ class Engine:
             # Releases first, so that whoever follows the log sees GPUs freed before they are taken.
             for job, *_, reason in sorted(changes, key=lambda change: change[0].gpus > change[1]):
                 self._on_decision(Decision.of(job, now_s, reason))
-
-
-def _jobs_of(
-    arrivals: Arrivals, on_progress: Callable[[int, int], None] | None
-) -> Iterator[tuple[float, Job | None]]:
-    """Jobs are made as they arrive, so memory follows the active ones."""
-    trace, rows = arrivals.trace, arrivals.rows
-    kinds = [
-        (kind.limits.request, kind.beliefs[0], kind.restart_delay_s) for kind in arrivals.kinds
-    ]
-    job_ids, users = trace.job_id, trace.user
-    columns = (
-        rows.tolist(),
-        trace.submit_time[rows].tolist(),
-        nan_as_none(trace.deadline[rows]),
-        arrivals.kind_of_job.tolist(),
-    )
-    for key, (row, submit_s, deadline_s, kind) in enumerate(zip(*columns, strict=True)):
-        if on_progress and not key % _REPORT_EVERY_JOBS:
-            on_progress(key, len(rows))
-        request, belief, delay_s = kinds[kind]
-        job = Job(key, job_ids[row], users[row], submit_s, deadline_s, request, belief, delay_s)
-        yield submit_s, job
-    yield math.inf, None

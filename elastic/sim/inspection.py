@@ -68,7 +68,7 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
     arrivals = prepare(trace, assignment, ClusterSpec.uniform(MAX_GPUS, GPUS_PER_NODE))
     rows, length_s = arrivals.rows, arrivals.length_s
     if not len(rows):
-        raise nothing_to_replay(trace, gpus=MAX_GPUS)
+        raise nothing_to_replay(trace, skipped=trace.skipped_by_reason(MAX_GPUS))
     gpus, submit_s, demand = trace.gpus[rows], trace.submit_time[rows], demand_of(arrivals)
     gpu_seconds = float(gpus @ length_s)
     busy_s = np.ptp(demand.times_s)

@@ -62,10 +62,7 @@ class Metrics:
     p99_wait_s: float | None = None
 
 
-def measure(
-    jobs: JobResults, gpus: int, window_start_s: float | None = None, earlier_gpu_s: float = 0.0
-) -> Metrics:
-    """The makespan and the utilisation leave out what came before the log's window."""
+def measure(jobs: JobResults, gpus: int) -> Metrics:
     done, arrived = jobs.status == "completed", jobs.status != "skipped"
     completed, dropped = int(done.sum()), int((arrived & ~done).sum())
     jct_s = (jobs.finish_time - jobs.submit_time)[done]
@@ -74,8 +71,7 @@ def measure(
     gpu_seconds = float(jobs.gpu_seconds.sum())
     makespan_s = 0.0
     if completed:
-        first_s = max(jobs.submit_time[arrived].min(), window_start_s or -np.inf)
-        makespan_s = max(0.0, float(jobs.finish_time[done].max() - first_s))
+        makespan_s = float(jobs.finish_time[done].max() - jobs.submit_time[arrived].min())
     return Metrics(
         jobs=len(jobs.job_id),
         completed=completed,
@@ -88,7 +84,7 @@ def measure(
         p99_queue_s=_percentile(queue_s, 99),
         makespan_s=makespan_s,
         gpu_hours=gpu_seconds / 3600,
-        utilisation=_ratio(gpu_seconds - earlier_gpu_s, gpus * makespan_s),
+        utilisation=_ratio(gpu_seconds, gpus * makespan_s),
         sjs_efficiency=_ratio(jobs.one_gpu_length_s[done].sum(), gpu_seconds),
         drop_ratio=_ratio(dropped, completed + dropped) or 0.0,
         restarts=int(jobs.restarts.sum()),

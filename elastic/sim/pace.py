@@ -53,14 +53,19 @@ class Pace:
     """The real speeds of all the jobs with one request: a table's, or else as first predicted."""
 
     def __init__(
-        self, predicted: Throughputs, profile: Profile, truth: TruthTable | None, gpus_per_node: int
+        self,
+        predicted: Throughputs,
+        profile: Profile,
+        truth: TruthTable | None,
+        gpus_per_node: int,
+        speed: float = 1.0,
     ) -> None:
         self.request = request = predicted.request
         self.noise = profile.noise
         self.has_phases = profile.noise is not None
         self._predicted = predicted
         self._profile = profile
-        self._truth = truth
+        self._truth, self._speed = truth, speed
         self._courses: dict[int, Course] = {}
         self._sample_s: dict[tuple[int, int, int], float] = {}
         packed_nodes = fewest_nodes(request.gpus, gpus_per_node)
@@ -97,7 +102,7 @@ class Pace:
         if self._truth is None:
             return self._predicted.at(gpus, nodes, batch)
         times = self._truth.step_and_sync_time
-        return float(self._profile.throughput_by(times, gpus, nodes, batch))
+        return self._speed * float(self._profile.throughput_by(times, gpus, nodes, batch))
 
 
 def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:

@@ -9,8 +9,9 @@ from mypy_extensions import mypyc_attr
 
 from elastic.sched.job import Job
 from elastic.sched.state import ClusterState
+from elastic.sim.kinds import JobKind
 from elastic.sim.pace import Course
-from elastic.sim.workload import Arrivals, JobKind
+from elastic.sim.workload import Arrivals
 
 SAME_TIME_S: Final = 1e-6
 """Rounding must not part two events that the rules make simultaneous."""
@@ -46,6 +47,10 @@ class Progress:
         self._finishes: list[tuple[float, int, _Stint]] = []
         self.phase_ends: list[tuple[float, float, int, _Stint]] = []
         self._count = 0
+        self._has_pools = len(state.pools) > 1
+        self._first_kinds, self._first_length_s = self._kinds, self._length_s
+        if self._has_pools:
+            self._kinds, self._length_s = self._kinds.copy(), self._length_s.copy()
 
     def change(self, job: Job, now_s: float, moved: bool) -> None:
         """The job now has another placement (or none), or only another batch."""
@@ -60,7 +65,11 @@ class Progress:
                 self._discard_stale()
         gpus, batch, index = job.gpus, job.batch, job.key
         if not gpus:
+            if not job.booking.is_pausable:  # so it has no checkpoint, and starts again
+                self._done.pop(job, None)
             return
+        if self._has_pools:
+            self._enter_pool(job)
 
         pace, request = self._kinds[index].pace, job.request
         left_s = whole_s = self._length_s[index]
@@ -109,8 +118,8 @@ class Progress:
         return self.phase_ends[0][0] if self.phase_ends else math.inf
 
     def work_left(self, job: Job) -> tuple[float, float]:
-        """In this round: as samples, and as seconds at the job's request."""
-        pace, length_s = self._kinds[job.key].pace, self._length_s[job.key]
+        """In this round: as samples, and as seconds at the job's request in its first pool."""
+        pace, length_s = self._first_kinds[job.key].pace, self._first_length_s[job.key]
         done = self.share_done(job, self._state.now_s)
         elapsed, request = done, job.request
         if pace.has_phases:
@@ -123,6 +132,12 @@ class Progress:
             elapsed = 1 - (stint.finish_s - now_s) / stint.whole_s
             return stint.course.work_share(elapsed) if stint.course else elapsed
         return self._done.get(job, 0.0)
+
+    def _enter_pool(self, job: Job) -> None:
+        first = self._first_kinds[job.key]
+        assert first.by_pool
+        self._kinds[job.key] = own = first.by_pool[self._state.pool_of[job.placement[0][0]]]
+        self._length_s[job.key] = self._first_length_s[job.key] * own.time_ratio / first.time_ratio
 
     def _enter_phase(self, stint: _Stint, count: int, now_s: float, *, is_news: bool) -> None:
         job, course = stint.job, stint.course

@@ -2,31 +2,41 @@
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
+from elastic.clusters.describing import check_size, on_clock
+from elastic.clusters.file import read_cluster
+from elastic.clusters.holds import Holds, held_share, with_holds
+from elastic.clusters.seating import Seating
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError, require_known, require_seed
 from elastic.files import StrPath
-from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
-from elastic.sched.decision import Decision
+from elastic.sched.decision import Decision, PolicyError
+from elastic.sched.dispatch import Dispatch
 from elastic.sched.policies import PolicyChoice
+from elastic.sched.policies.slurm import Slurm
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
-from elastic.sim.assumptions import assumptions_of
+from elastic.sim.assumptions import about_cluster, about_elasticity, about_holds, assumptions_of
 from elastic.sim.demand import size_for_demand
 from elastic.sim.engine import Engine
+from elastic.sim.inspection import logged_wait_s
+from elastic.sim.kinds import USUAL_RESTART_S
 from elastic.sim.metrics import JobResults, Metrics, measure
 from elastic.sim.timeline import Timeline, timeline_of
-from elastic.sim.workload import USUAL_RESTART_S, Arrivals, prepare, rigid_rows
+from elastic.sim.workload import Arrivals, prepare, rigid_rows
 from elastic.tables import Floats
 from elastic.traces.assignment import assign_profiles
+from elastic.traces.elasticity import ElasticJobs
 from elastic.traces.trace import Trace
 
 _LEAST_INTERVAL_S = 1e-3
@@ -56,6 +66,15 @@ class Outcome:
     """Only if the replay was asked for one."""
     doubts: list[str] = field(default_factory=list)
     """Those of the assumptions that could undo the result: that each profile is right."""
+    holds: Holds = "none"
+    logged_wait_s: float | None = None
+    """The mean, of the replayed jobs. None if the log has no waits."""
+    held_share: float | None = None
+    """Of that, the part that the holds give, and so is not predicted."""
+    pausable: bool = False
+    elastic_gpu_hours_share: float = 1.0
+    declined_calls: int = 0
+    """Of `run` and `preempt`, which the cluster's rules forbade."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
@@ -80,33 +99,53 @@ def replay(
     timeline: bool = False,
     on_decision: Callable[[Decision], None] | None = None,
     on_progress: Callable[[int, int], None] | None = None,
+    cluster: StrPath | ClusterSpec | None = None,
+    holds: Holds | None = None,
+    pausable: bool = False,
+    elastic_jobs: ElasticJobs = "likely",
 ) -> Outcome:
-    """Simulate a cluster. With no `gpus`, its size is chosen from the trace's demand.
+    """Simulate a cluster. With no `gpus` or `cluster`, its size is chosen from the trace's demand.
+
+    With both, the cluster's pools are resized in proportion. `holds` is by default `logged` for the
+    policy `slurm`, and otherwise `none`. With `pausable`, jobs that are not elastic may be paused.
 
     With no `restart_delay_s`, a job's is the one measured in its profile, or else 30 s.
     `on_progress` is told now and then how many jobs have arrived, and how many there are.
     """
     check_setting(gpus, gpus_per_node, restart_delay_s, interval_s, admission, elastic_share, seed)
+    check_rules(holds, elastic_jobs)
+    another: Callable[[], Policy]
     if isinstance(policy, Policy):
-        name, scheduler = type(policy).__name__, policy
+        name, scheduler, another = type(policy).__name__, policy, partial(_copy_of, policy)
     else:
-        name, scheduler = (choice := PolicyChoice.of(policy)).name, choice.make()
+        name, scheduler, another = (
+            (choice := PolicyChoice.of(policy)).name,
+            choice.make(),
+            choice.make,
+        )
+    holds = holds or ("logged" if isinstance(scheduler, Slurm) else "none")
     trace = trace.in_window()
+    spec = None if cluster is None else cluster_for(trace, cluster, gpus)
     store = profiles if isinstance(profiles, ProfileStore) else ProfileStore(profiles)
-    assignment = assign_profiles(trace, store, seed, mix)
+    assignment = assign_profiles(trace, store, seed, mix, spec.gpu_types if spec else ())
     assumptions = [*trace.assumptions, *assignment.assumptions]
-    if gpus is None:
+    if spec is None and gpus is None:
         gpus, why = size_for_demand(trace, assignment, gpus_per_node)
         assumptions.insert(0, why)
-    if elastic_share < 1:
-        assumptions.append(
-            f"Only {elastic_share:.0%} of jobs, drawn by the seed, may be resized. The others run "
-            "as they asked, though a policy may pause them."
-        )
-    truth = Path(truth) if truth else None
-    spec = ClusterSpec.uniform(gpus, gpus_per_node)
-    is_rigid = rigid_rows(trace, elastic_share, seed)
-    arrivals = prepare(trace, assignment, spec, truth, is_rigid, restart_delay_s)
+    spec = spec or ClusterSpec.uniform(gpus or 1, gpus_per_node)
+    gpus, gpus_per_node = spec.gpus, spec.gpus_per_node
+    trace = with_holds(trace, holds, spec)
+    is_rigid = rigid_rows(trace, elastic_share, seed, guesses=elastic_jobs == "likely")
+    arrivals = prepare(
+        trace, assignment, spec, Path(truth) if truth else None, is_rigid, restart_delay_s
+    )
+    assert arrivals.seating
+    assumptions += about_cluster(trace, spec, is_described=cluster is not None)
+    assumptions += about_elasticity(arrivals, elastic_share, elastic_jobs, pausable)
+    assumptions += about_holds(holds, held := held_share(trace, arrivals.rows))
+    driver = scheduler
+    if (len(spec.pools) > 1 or spec.limits) and not scheduler.sees_rules:
+        driver = Dispatch(scheduler, another)
     setting: dict[str, Any] = {
         "restart_delay_s": USUAL_RESTART_S if restart_delay_s is None else restart_delay_s,
         "interval_s": interval_s,
@@ -114,17 +153,15 @@ def replay(
     }
     engine = Engine(
         arrivals,
-        scheduler,
+        driver,
         spec,
         **setting,
         on_decision=on_decision,
         on_progress=on_progress,
         keeps_holdings=timeline,
+        pausable=pausable,
+        keeps_nodes=cluster is not None,
     )
-    earlier_gpu_s = 0.0
-    if trace.window_start_s is not None:
-        engine.run(trace.window_start_s)
-        earlier_gpu_s = engine.gpu_seconds_by(trace.window_start_s)
     engine.run()
 
     jobs = _results(arrivals, engine)
@@ -138,7 +175,7 @@ def replay(
         assumptions.append(
             f"A restart takes as long as its profile measured (--restart-delay): {each}."
         )
-    doubts = doubts_of(assignment.profiles)
+    doubts = doubts_of(assignment.in_use())
     counts = np.bincount(assignment.of_job[arrivals.rows], minlength=len(assignment.profiles))
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
@@ -149,32 +186,66 @@ def replay(
         gpus_per_node=gpus_per_node,
         **setting,
         seed=seed,
-        metrics=measure(jobs, gpus, trace.window_start_s, earlier_gpu_s),
+        metrics=measure(jobs, gpus),
         jobs=jobs,
-        skipped_by_reason=trace.skipped_by_reason(gpus),
+        skipped_by_reason=arrivals.seating.skipped_by_reason(trace),
         jobs_by_profile=dict(sorted(by_profile)),
-        assumptions=assumptions + assumptions_of(arrivals, assignment.profiles, scheduler) + doubts,
+        assumptions=assumptions + assumptions_of(arrivals, assignment.in_use(), scheduler) + doubts,
         doubts=doubts,
-        warnings=[*trace.warnings, *assignment.warnings],
+        warnings=[*trace.warnings, *assignment.warnings, *arrivals.seating.warnings(spec)],
         elastic_share=elastic_share,
         mix=mix,
         restart_delay_s_by_profile=measured_s,
         timeline=timeline_of(jobs, arrivals.rows, engine.holdings or ()) if timeline else None,
+        holds=holds,
+        logged_wait_s=waits["mean"] if (waits := logged_wait_s(trace, arrivals.rows)) else None,
+        held_share=held,
+        pausable=pausable,
+        elastic_gpu_hours_share=arrivals.elastic_work_share(),
+        declined_calls=engine.declined_calls
+        + (driver.declined_calls if isinstance(driver, Dispatch) else 0),
     )
+
+
+def cluster_for(trace: Trace, cluster: StrPath | ClusterSpec, gpus: int | None) -> ClusterSpec:
+    """On the trace's clock, and with so many GPUs in all."""
+    spec = on_clock(cluster if isinstance(cluster, ClusterSpec) else read_cluster(cluster), trace)
+    if gpus in (None, spec.gpus):
+        return spec
+    resized = spec.resized(gpus or 1, Seating.of(trace, spec).floors(trace, spec))
+    if resized.gpus != gpus:
+        raise InputError(
+            f"--gpus {gpus:,} is too few for the cluster's pools to hold their largest jobs. Give "
+            f"at least {resized.gpus:,}, or change the cluster file."
+        )
+    return resized
+
+
+def _copy_of(policy: Policy) -> Policy:
+    try:
+        return deepcopy(policy)
+    except TypeError as error:
+        raise PolicyError(
+            f"Each pool needs its own {type(policy).__name__}, and this one cannot be copied "
+            f"({error}). Give PolicyChoice.of({type(policy).__name__}, ...) in its place."
+        ) from None
+
+
+def check_rules(holds: str | None, elastic_jobs: str) -> None:
+    require_known("--holds", holds or "none", get_args(Holds))
+    require_known("--elastic-jobs", elastic_jobs, get_args(ElasticJobs))
 
 
 def check_setting(
     gpus: int | None,
-    gpus_per_node: int,
+    gpus_per_node: int | None,
     delay_s: float | None,
     interval_s: float,
     admission: str,
     elastic_share: float,
     seed: int,
 ) -> None:
-    for option, count in (("--gpus", gpus), ("--gpus-per-node", gpus_per_node)):
-        if count is not None and not 1 <= count <= MAX_GPUS:
-            raise InputError(f"{option} must be from 1 to {MAX_GPUS:,}, not {count}.")
+    check_size(gpus, gpus_per_node)
     for option, time_s in (("--restart-delay", delay_s or 0), ("--interval", interval_s)):
         if not 0 <= time_s <= _MOST_DELAY_S:
             raise InputError(f"{option} must be from 0 to {_MOST_DELAY_S:.0e} s, not {time_s:g}.")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elastic.sim.demand import Steps
 from elastic.sim.metrics import JobResults
 from elastic.tables import Floats, Ints
+from elastic.traces.steps import Steps
 
 _MOST_PERIODS = 500
 _MOST_JOBS = 60

@@ -49,6 +49,12 @@ def is_step(job_id: str) -> bool:
     return bool(_STEP.fullmatch(job_id))
 
 
+def gang_of(job_id: str) -> str:
+    """The parts of a heterogeneous job are 123+0, 123+1 and so on. Any other job gives ""."""
+    whole, _, part = job_id.partition("+")
+    return whole if whole.isdecimal() and part.isdecimal() else ""
+
+
 def is_batch_step(job_id: str) -> bool:
     """It runs the job's script, on the first node."""
     return job_id.endswith(".batch")

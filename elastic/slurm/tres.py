@@ -47,6 +47,14 @@ def gpus_in(resources: str, gres: str = "gpu") -> tuple[int, tuple[str, ...]]:
     return sum(by_type.values()) if total is None else total, tuple(by_type)
 
 
+def gpus_by_type(resources: str, *, with_total: bool = False) -> dict[str, int]:
+    """Under "", those of no stated type; or `with_total`, the count that covers every type."""
+    by_type = _by_type(resources, "gpu")
+    if not with_total:
+        by_type[""] = by_type.get("", 0) - sum(n for kind, n in by_type.items() if kind)
+    return {kind: count for kind, count in by_type.items() if count > 0 or with_total}
+
+
 def gpus_held(field: str, resources: str, nodes: str) -> Gpus:
     """Of the whole job. A job with shards or MPS has a part of one GPU on each of its nodes."""
     node_count = int(nodes) if re.fullmatch("[1-9][0-9]{0,8}", nodes) else 1

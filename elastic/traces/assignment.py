@@ -3,7 +3,8 @@
 import re
 import zlib
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import compress
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from elastic.errors import InputError
 from elastic.phrases import counted, first_few
+from elastic.profiles.by_type import TypedStore
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import ProfileStore
 from elastic.tables import Ints
@@ -30,10 +32,20 @@ class Assignment:
     warnings: list[str]
     is_drawn: bool
     """Whether the mix decides any job's profile."""
+    by_type: dict[str, tuple[dict[str, Profile], str]] = field(default_factory=dict)
+    """For a profile that has them: its own by GPU type, and which of those it is, if any."""
+
+    def in_use(self) -> list[Profile]:
+        typed = (one for by_type, _ in self.by_type.values() for one in by_type.values())
+        own = (one for one in self.profiles if not self.by_type.get(one.name, ({}, ""))[1])
+        return [*own, *typed]
 
 
-def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "even") -> Assignment:
+def assign_profiles(
+    trace: Trace, store: ProfileStore, seed: int, mix: str = "even", gpu_types: Sequence[str] = ()
+) -> Assignment:
     """A job that names no profile draws one from the `mix`: see `_pool`."""
+    store = TypedStore(store, gpu_types)
     own = store.own_names()
     bundled = [name for name in store.bundled_names() if not name.startswith("cpu-")]
     pool, whose = _pool(mix, store, own, bundled)
@@ -98,7 +110,10 @@ def assign_profiles(trace: Trace, store: ProfileStore, seed: int, mix: str = "ev
         )
     profiles = list(map(load, places))
     is_drawn = bool(drawn) or not all(lookalikes.values())
-    return Assignment(profiles, np.array(of_job), assumptions, warnings, is_drawn)
+    by_type = {
+        name: (typed, store.type_of(name)) for name in places if (typed := store.by_type(name))
+    }
+    return Assignment(profiles, np.array(of_job), assumptions, warnings, is_drawn, by_type)
 
 
 def _pool(

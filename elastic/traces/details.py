@@ -35,6 +35,9 @@ def read_details(
         if name in table and any(cells := table.text(name))
     }
 
+    if table.labels.get("job_name") == table.labels.get("job_id"):
+        found.pop("job_name", None)
+
     def unit_s(column: str) -> float | None:
         return unit_s_of(table, options, column) or log.units_s.get(column)
 

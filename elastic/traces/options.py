@@ -52,7 +52,7 @@ SPELLINGS = {
     "min_batch": (),
     "max_batch": (),
     "deadline": (),
-    "job_name": (),
+    "job_name": ("name",),
     "partition": ("partition_name", "queue_name"),
     "gpu_type": ("gpu_model",),
     "account": ("project",),

@@ -19,7 +19,7 @@ from elastic.traces.doubts import looks_like_gaps
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log
 from elastic.traces.options import SPELLINGS, LogOptions
-from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
+from elastic.traces.trace import Trace
 from elastic.traces.window import about_window, window_start_s
 from elastic.traces.work import by_model, read_work
 
@@ -103,18 +103,25 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
 
 
 def nothing_to_replay(
-    trace: Trace, no_gpu_fix: str = Log.no_gpu_fix, gpus: int = ANY_CLUSTER_GPUS
+    trace: Trace,
+    no_gpu_fix: str = Log.no_gpu_fix,
+    *,
+    skipped: dict[str, int] | None = None,
+    fix: str = "",
 ) -> InputError:
-    skipped = trace.skipped_by_reason(gpus)
+    skipped = skipped or trace.skipped_by_reason()
     fixes = {
         STILL_RUNNING: "To replay unfinished jobs as far as they got, give --include-running.",
         "no GPU": f"No job that ran has a GPU. {no_gpu_fix}",
         "larger than the cluster": "Raise --gpus.",
+        "over a limit by itself": "Raise the limits in the --cluster file.",
     }
     if "larger than the cluster" in skipped:
         del fixes["no GPU"]
     counts = ", ".join(f"{why}: {count:,}" for why, count in skipped.items())
-    fix = " ".join(fixes[why] for why in fixes if why in skipped) or "Export a longer period."
+    fix = (
+        fix or " ".join(fixes[why] for why in fixes if why in skipped) or "Export a longer period."
+    )
     return InputError(f"{trace.source}: no job can be replayed ({counts}). {fix}")
 
 

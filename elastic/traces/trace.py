@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from elastic.profiles.measurements import MAX_GPUS
 from elastic.tables import Bools, Floats, Ints
 
 ANY_CLUSTER_GPUS = 2**62
+_FIRST_BY_S = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,17 +81,32 @@ class Trace:
         values: Floats | None = getattr(self, column)
         return np.full(len(self), np.nan) if values is None else values
 
+    def ready_s(self) -> Floats:
+        """When each job was first allowed to run."""
+        return np.fmax(self.submit_time, self.amounts("eligible_time"))
+
+    def stated_gpus(self) -> int | None:
+        """`cluster_gpus`, unless a job shows it to be wrong."""
+        largest = self.gpus[self.has_work()].max(initial=1)
+        return self.cluster_gpus if largest <= (self.cluster_gpus or 0) <= MAX_GPUS else None
+
     def in_window(self) -> "Trace":
-        """With the jobs left over from before an export submitted as it began, or as they did."""
-        if self.window_start_s is None:
+        """Jobs left over from before an export arrive as it begins, with the work they had left."""
+        if (window_s := self.window_start_s) is None:
             return self
-        start_s = self.submit_time + self.amounts("logged_wait_s")
-        submit_s = np.maximum(self.submit_time, np.fmin(start_s, self.window_start_s))
-        eligible_s = (
-            None if self.eligible_time is None else np.maximum(self.eligible_time, submit_s)
-        )
+        logged_start_s = self.submit_time + self.amounts("logged_wait_s")
+        done_s = np.fmax(window_s - logged_start_s, 0)
+        # Those that were running go first, so that they get their GPUs back.
+        submit_s = np.maximum(self.submit_time, window_s - _FIRST_BY_S * (done_s > 0))
         return replace(
-            self, submit_time=submit_s, logged_wait_s=start_s - submit_s, eligible_time=eligible_s
+            self,
+            submit_time=submit_s,
+            duration=np.maximum(self.duration - done_s, 0),
+            logged_wait_s=np.maximum(logged_start_s - submit_s, 0),
+            eligible_time=None
+            if self.eligible_time is None
+            else np.maximum(self.eligible_time, submit_s),
+            window_start_s=None,
         )
 
     def has_work(self) -> Bools:

@@ -65,6 +65,6 @@ def about_window(start_s: float, submit_s: Floats) -> str:
     early_s = submit_s[submit_s < start_s]
     return (
         f"The export seems to begin {(start_s - early_s.min()) / 86_400:.3g} days after its first "
-        f"submission, with {counted(len(early_s), 'job')} left over from before. One that was "
-        "still waiting is replayed as if submitted then, and utilisation counts from then."
+        f"submission, with {counted(len(early_s), 'job')} left over from before. A replay "
+        "takes them as submitted then, with the work that they had left."
     )

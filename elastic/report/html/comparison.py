@@ -47,13 +47,17 @@ def write_comparison_report(
     ]
     if others := [name for name in found.policies if name not in pair]:
         sections.append(Section("The other policies", notes=[glossary([n]) or n for n in others]))
+    answer = verdict(found)
     page = Page(
         f"What scheduling would buy: {Path(found.source).name}",
-        verdict(found),
+        answer,
         f"{setting_of(found)} {glossary(pair)}",
         sections,
         other_assumptions(found) + ["The charts of jobs show the first seed."] * (found.seeds > 1),
-        [*skip_notes(found.skipped_by_reason, found.jobs), *found.warnings],
+        [
+            *skip_notes(found.skipped_by_reason, found.jobs),
+            *(one for one in found.warnings if one not in answer),
+        ],
     )
     write_page(page, path, command)
 

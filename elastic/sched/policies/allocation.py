@@ -1,6 +1,8 @@
 """For policies that work out every job's GPU count anew in each round."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import filterfalse
+from operator import attrgetter
 
 from elastic.sched.beliefs import Option
 from elastic.sched.cluster import Cluster
@@ -14,8 +16,9 @@ def admit(
 
     Running jobs arrived before waiting ones, so they stay in unless the cluster loses GPUs.
     """
-    menus, room, is_blocked = {}, cluster.gpus, False
-    for job in cluster.jobs:
+    pinned = {job for job in cluster.jobs if job.gpus and not job.is_pausable}
+    menus, room, is_blocked = {}, cluster.gpus - sum(job.gpus for job in pinned), False
+    for job in filterfalse(pinned.__contains__, cluster.jobs):
         if not is_blocked and (options := options_of(job))[0].gpus <= room:
             menus[job], room = options, room - options[0].gpus
         elif job.gpus:
@@ -27,11 +30,25 @@ def admit(
 
 def apply(cluster: Cluster, chosen: Mapping[Job, Option], reason: str) -> None:
     """Give each job its option. One whose count is unchanged stays where it is."""
-    moving = [job for job, option in chosen.items() if option.gpus != job.gpus]
+    moving = [
+        job
+        for job, option in chosen.items()
+        if job.gpus not in (option.gpus, _within_limits(cluster, job, option).gpus)
+    ]
     for job in moving:
         cluster.preempt(job, reason=reason)
     for job in sorted(moving, key=lambda job: -chosen[job].gpus):
-        cluster.run(job, chosen[job].gpus, chosen[job].batch, reason=reason)
+        option = _within_limits(cluster, job, chosen[job])
+        cluster.run(job, option.gpus, option.batch, reason=reason)
     for job, option in chosen.items():
-        if option.batch != job.batch:
+        if option.batch != job.batch and option.gpus == job.gpus:
             cluster.run(job, option.gpus, option.batch, reason="a better batch for its GPUs")
+
+
+def _within_limits(cluster: Cluster, job: Job, wanted: Option) -> Option:
+    """The most GPUs that the cluster's limits leave the job, up to those wanted."""
+    if wanted.gpus <= (most := cluster.most_for(job)):
+        return wanted
+    is_fixed = wanted.batch == job.request.batch
+    options = (job.scaling.at_fixed_batch if is_fixed else job.scaling).options
+    return max((one for one in options if one.gpus <= most), key=attrgetter("goodput"))

@@ -1,4 +1,4 @@
-"""EASY backfilling: the stand-in for a Slurm cluster, with exact run times as its estimates."""
+"""EASY backfilling, with exact run times as its estimates."""
 
 from bisect import bisect_left, insort
 
@@ -35,8 +35,9 @@ class Backfill(Policy):
         new = set(cluster.arrived) if cluster.admission == "drop" else ()
         for at in range(self._head, self._tail):
             if first := self._waiting.get(at):
-                if first.request.gpus <= cluster.free_gpus:
-                    self._start(first, cluster, "first in the queue")
+                fits = first.request.gpus <= cluster.free_gpus
+                if fits and self._start(first, cluster, "first in the queue"):
+                    pass
                 elif cluster.admission == "drop":
                     if first in new:
                         self._dequeue(first)
@@ -76,12 +77,14 @@ class Backfill(Policy):
             if not fits[found := int(fits.argmax())]:
                 return
             job = self._waiting[at + found]
-            spare -= 0 if in_time[found] else job.request.gpus
-            self._start(job, cluster, f"backfilled, since it cannot delay job {first.job_id}")
+            if self._start(job, cluster, f"backfilled, since it cannot delay job {first.job_id}"):
+                spare -= 0 if in_time[found] else job.request.gpus
             at += found + 1
 
-    def _start(self, job: Job, cluster: Cluster, reason: str) -> None:
-        cluster.run(job, job.request.gpus, reason=reason)
+    def _start(self, job: Job, cluster: Cluster, reason: str) -> bool:
+        if not cluster.run(job, job.request.gpus, reason=reason):
+            return False
         end = cluster.now_s + float(self._needs[1, job.index]), job.index, job.gpus
         insort(self._ends, self._end_of.setdefault(job, end))
         self._dequeue(job)
+        return True

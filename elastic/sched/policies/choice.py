@@ -18,6 +18,7 @@ from elastic.tables.times import spelled_s
 BUILT_IN = {
     "fifo": "fifo:Fifo",
     "backfill": "backfill:Backfill",
+    "slurm": "slurm:Slurm",
     "tiresias": "tiresias:Tiresias",
     "optimus": "optimus:Optimus",
     "dp": "dp:Dp",
@@ -25,7 +26,6 @@ BUILT_IN = {
     "greedy": "greedy:Greedy",
     "greedy-srpt": "greedy:GreedySrpt",
 }
-_RIGID = "fifo", "backfill", "tiresias"
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,6 @@ class PolicyChoice:
         name += "".join(f":{key}={value}" for key, value in parameters.items())
         _check(name, kind, given | parameters)
         return cls(name, kind, given | parameters)
-
-    @property
-    def keeps_requests(self) -> bool:
-        """Whether it is known to run each job just as it asked. A subclass might not."""
-        return self.kind in map(policy_class, _RIGID)
 
     def make(self) -> Policy:
         return self.kind(**self.parameters)

@@ -8,6 +8,8 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy
 
+_REASON = "first in the queue"
+
 
 class Fifo(Policy):
     """An evicted job keeps its place. One that the cluster is now too small for is passed."""
@@ -26,11 +28,10 @@ class Fifo(Policy):
         while at < len(queue):
             job = queue[at]
             if not job.ending:
-                if (gpus := job.request.gpus) <= cluster.free_gpus:
-                    cluster.run(job, gpus, reason="first in the queue")
-                elif gpus <= cluster.gpus and cluster.admission == "queue":
-                    return
-                else:
+                gpus = job.request.gpus
+                if gpus > cluster.free_gpus or not cluster.run(job, gpus, reason=_REASON):
+                    if gpus <= cluster.gpus and cluster.admission == "queue":
+                        return
                     at += 1
                     continue
             del queue[at]

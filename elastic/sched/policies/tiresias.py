@@ -25,15 +25,16 @@ class Tiresias(Policy):
         self._second_ranks = count(_SECOND_QUEUE)
         # When each running job of the first queue is due to drop. One lapses if the job stops.
         self._demotions: list[tuple[float, int, float, Job]] = []
+        # Jobs that cannot be paused leave the queues when they start, and their GPUs with them.
+        self._pinned: set[Job] = set()
+        self._pinned_gpus = 0
 
     def schedule(self, cluster: Cluster) -> None:
         queues = self._queues
         for job in cluster.departed:
-            queues.remove(job)
+            self._remove(job)
         for job in cluster.evicted:
-            rank = queues.rank[job]
-            queues.remove(job)
-            queues.add(job, rank)
+            queues.add(job, self._remove(job))
         for job in cluster.arrived:
             queues.add(job, job.index)
         demoted = self._due_to_drop(cluster)
@@ -41,7 +42,7 @@ class Tiresias(Policy):
             queues.remove(job)
             queues.add(job, next(self._second_ranks))
 
-        verdicts = queues.choose(cluster.gpus)
+        verdicts = queues.choose(cluster.gpus - self._pinned_gpus)
         stopping = [job for job, is_chosen in verdicts.items() if job.gpus and not is_chosen]
         for job in sorted(stopping, key=lambda j: j.index if j in demoted else queues.rank[j]):
             cluster.preempt(job, reason="jobs ahead of it need its GPUs")
@@ -58,11 +59,26 @@ class Tiresias(Policy):
         if self._demotions:
             cluster.wake_at(self._due_s(self._demotions[0][-1], cluster))
 
+    def _remove(self, job: Job) -> int:
+        """Gives its rank."""
+        if job in self._pinned:
+            self._pinned.remove(job)
+            self._pinned_gpus -= job.request.gpus
+            return job.index
+        rank = self._queues.rank[job]
+        self._queues.remove(job)
+        return rank
+
     def _start(self, job: Job, cluster: Cluster) -> None:
         is_young = self._queues.rank[job] < _SECOND_QUEUE
         reason = f"fits, in the {'first' if is_young else 'second'} queue"
-        cluster.run(job, cluster.emptiest(job.request.gpus), reason=reason)
-        if is_young:
+        if not cluster.run(job, cluster.emptiest(job.request.gpus), reason=reason):
+            self._queues.add(job, self._remove(job))  # so that it is chosen again
+        elif not job.is_pausable:
+            self._remove(job)
+            self._pinned.add(job)
+            self._pinned_gpus += job.gpus
+        elif is_young:
             heappush(self._demotions, (self._due_s(job, cluster), job.index, cluster.now_s, job))
 
     def _due_to_drop(self, cluster: Cluster) -> dict[Job, None]:

@@ -128,8 +128,3 @@ def _count_gpus(log: Log) -> None:
     if "gpu_type" not in table:
         types = [gpus.types[0] if len(gpus.types) == 1 else "" for _, gpus in found]
         log.table = table.derived("gpu_type", "gpus", types)
-    if len(kinds := {kind for _, gpus in set(found) for kind in gpus.types}) > 1:
-        log.assumptions.append(
-            f"GPUs of {len(kinds)} types ({', '.join(sorted(kinds)[:8])}) are replayed as one "
-            "pool. To study one type, export its partition alone."
-        )

@@ -18,7 +18,9 @@ from elastic.sched.policies.greedy.curves import SpeedCurve, curve_of
 from elastic.sched.policies.greedy.heap import Heap
 from elastic.sched.policies.greedy.lifetimes import Lifetimes
 from elastic.sched.policies.greedy.market import Market
+from elastic.sched.policies.greedy.pinned import Pinned
 
+_DISPLACED: Final = "other jobs gain more from its GPUs"
 _LEAST_LEFT_S: Final = 60.0
 _SHORTEST_RUN_S: Final = 60.0  # no job bids for a speed at which it would be over in less
 _START_BONUS: Final = 5.0  # as a speed-up: running at all is worth much more than one more GPU
@@ -42,6 +44,8 @@ class Auction:
         nodes = int(headroom * cluster.most_gpus / cluster.gpus_per_node)
         self._market = Market(headroom=nodes * cluster.gpus_per_node)
         self._now_s = 0.0
+        self._has_limits = cluster.has_limits
+        self._pinned = Pinned(cluster)
         self._contenders: dict[Job, Contender] = {}
         self._reviews: Heap[Contender] = Heap()
         self._curves: dict[Scaling, SpeedCurve] = {}
@@ -53,12 +57,15 @@ class Auction:
 
         for job in cluster.departed:
             finished = self._forget(job)
+            if not job.booking.is_pausable:
+                self._pinned.leave(job)
             finished.account(job.placed_s)
-            if job.ending != "cancelled" or finished.work_s:
+            if job.booking.is_pausable and (job.ending != "cancelled" or finished.work_s):
                 finished.lifetimes.end(finished.bin)
         for job in cluster.evicted:
             contenders[job].account(job.placed_s)
             contenders[job].speed = 0.0
+            self._pinned.leave(job)
             self._appraise(contenders[job], cluster)
         for job in cluster.arrived:
             contenders[job] = Contender(job, self._lifetimes[job.request.profile])
@@ -67,6 +74,9 @@ class Auction:
             if job.gpus:
                 contenders[job].retune(cluster)
             self._appraise(contenders[job], cluster)
+        if self._pinned.benched:
+            for job in self._pinned.recalled(cluster):
+                self._appraise(contenders[job], cluster)
         while reviews.lowest <= self._now_s:
             self._appraise(reviews.first(), cluster, is_changed=False)
 
@@ -78,6 +88,7 @@ class Auction:
             for job in cluster.arrived:
                 if not job.gpus:
                     self._forget(job)
+                    self._pinned.leave(job)
         if reviews.lowest < math.inf:
             cluster.wake_at(reviews.lowest)
 
@@ -87,15 +98,28 @@ class Auction:
         before = [contender.job.placement for contender in changed]
         for contender in changed:
             if contender.job.gpus:
-                cluster.preempt(contender.job, reason="other jobs gain more from its GPUs")
+                cluster.preempt(contender.job, reason=_DISPLACED)
+        # Those that can never move choose first. Any that they push aside are added to the list.
+        for contender in changed.copy():
+            if contender.gpus and not contender.job.booking.is_pausable:
+                for job, placement in self._pinned.start(contender.job, cluster):
+                    changed.append(self._contenders[job])
+                    before.append(placement)
         for at, contender in enumerate(changed):
-            if contender.gpus:
+            if contender.gpus and contender.job.booking.is_pausable:
+                if self._has_limits:
+                    contender.gpus = min(contender.gpus, cluster.most_for(contender.job))
                 contender.place(cluster, before[at])
             self._appraise(contender, cluster)
 
     def _appraise(self, contender: Contender, cluster: Cluster, is_changed: bool = True) -> None:
         """Find anew what GPUs are worth to a job, and when to look at it again."""
         job, now_s = contender.job, self._now_s
+        if not job.booking.is_pausable and (job.gpus or self._pinned.benches(job, cluster)):
+            contender.withdraw()
+            contender.review.leave()
+            contender.has_traded = False
+            return
         if contender.speed:
             contender.account(now_s)
         left_s = self._work_left_s(contender, cluster)
@@ -105,7 +129,7 @@ class Auction:
             resume_s = job.placed_s + job.restart_delay_s
             contender.since_s = now_s if now_s > resume_s else resume_s
         urgency, review_s = contender.urgency(now_s)
-        contender.appraisal = self._worth(contender, left_s, urgency)
+        contender.appraisal = self._worth(contender, cluster, left_s, urgency)
         self._market.quote(contender)
         if not now_s < contender.review.key <= review_s:
             self._reviews.put(contender.review, review_s, contender)
@@ -120,8 +144,12 @@ class Auction:
             goodput = scaling.goodput(job.gpus, len(job.placement), job.batch)
             contender.speed = goodput / curve.one_gpu_goodput
 
-    def _worth(self, contender: Contender, left_s: float, urgency: float) -> Appraisal:
+    def _worth(
+        self, contender: Contender, cluster: Cluster, left_s: float, urgency: float
+    ) -> Appraisal:
         job, curve, speed = contender.job, contender.curve, contender.speed
+        if self._has_limits and (most := max(job.gpus, cluster.most_for(job))) < curve.counts[-1]:
+            curve = curve.up_to(most)
         left_s += _LEAST_LEFT_S
         weight, lost = math.pow(left_s, -self._exponent), 0.0
         if job.gpus:

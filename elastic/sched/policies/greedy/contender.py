@@ -115,6 +115,8 @@ class Contender:
         job, worth, can_spread = self.job, self.appraisal, cluster.can_spread
         best, goodput, held, layouts = None, 0.0, worth.held, self.curve.layouts
         top = at = bisect_right(worth.counts, self.gpus) - 1
+        if top < 0:
+            return
         while at >= 0 and (options := layouts[at])[0].goodput > goodput:
             for option in options:
                 if option.goodput <= goodput:
@@ -124,7 +126,7 @@ class Contender:
                     break
             at -= 1
         speed = goodput / self.curve.one_gpu_goodput
-        no_gain = 0 < held < self.gpus and worth.move_weight * speed <= worth.keep_value
+        no_gain = 0 < held <= self.gpus and worth.move_weight * speed <= worth.keep_value
         if no_gain and cluster.is_free(old):
             cluster.run(job, dict(old), reason="no free layout is worth a restart")
         elif best:
@@ -132,8 +134,7 @@ class Contender:
                 "shrinks" if best.gpus < held else "grows" if held else "starts", speed
             )
             cluster.run(job, best.gpus, best.batch, nodes=best.nodes, reason=reason)
-        else:
-            packed = layouts[top][0]
+        elif (packed := layouts[top][0]).gpus <= cluster.free_gpus:
             cluster.run(job, packed.gpus, packed.batch, reason="takes the fragments that are free")
 
 

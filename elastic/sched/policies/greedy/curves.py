@@ -1,5 +1,6 @@
 """The few layouts that the greedy policies consider for a job, with their speeds."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from functools import lru_cache
 from typing import Final, NamedTuple
@@ -22,6 +23,12 @@ class SpeedCurve(NamedTuple):
     layouts: list[list[Option]]
     """For each count, the best first."""
     one_gpu_goodput: float
+
+    def up_to(self, gpus: int) -> "SpeedCurve":
+        stop = bisect_right(self.counts, gpus) or 1
+        return SpeedCurve(
+            self.counts[:stop], self.speeds[:stop], self.layouts[:stop], self.one_gpu_goodput
+        )
 
 
 def curve_of(job: Job, cluster_gpus: int, gpus_per_node: int) -> SpeedCurve:

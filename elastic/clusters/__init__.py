@@ -1,0 +1,16 @@
+"""Describing a real cluster: from a file, from Slurm's own output, or from what its log shows."""
+
+from elastic.clusters.describing import describe_cluster
+from elastic.clusters.file import read_cluster
+from elastic.clusters.writer import write_cluster
+from elastic.sched.spec import ClusterSpec, Limit, Outage, Pool
+
+__all__ = [
+    "ClusterSpec",
+    "Limit",
+    "Outage",
+    "Pool",
+    "describe_cluster",
+    "read_cluster",
+    "write_cluster",
+]

@@ -1,0 +1,117 @@
+"""Where in a cluster each of a log's jobs may run, and which jobs never could."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from elastic.phrases import first_few
+from elastic.sched.spec import ClusterSpec, Labels
+from elastic.tables import Bools, Ints
+from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
+
+TOO_LARGE = "larger than the cluster"
+NO_POOL = "no pool serves its partition and GPU type"
+OVER_POOL = "larger than any pool that it may use"
+OVER_LIMIT = "over a limit by itself"
+
+
+class Seat(NamedTuple):
+    labels: Labels
+    pools: tuple[int, ...]
+    """Those that can hold it."""
+    nodes: int
+    """0 if it is not known, or no pool has such nodes."""
+    most_gpus: int
+    """That the limits allow it."""
+    is_named: bool
+    """Whether it names its one pool, so that its logged run time is from there."""
+    refusal: str = ""
+
+
+@dataclass(frozen=True)
+class Seating:
+    seats: list[Seat]
+    of_row: Ints
+    left_out: dict[str, Bools]
+    """By reason, the rows that would run on some cluster, but not on this one."""
+
+    @classmethod
+    def of(cls, trace: Trace, spec: ClusterSpec) -> "Seating":
+        serving = cache(lambda labels: [at for at, p in enumerate(spec.pools) if p.serves(labels)])
+        most_gpus = cache(spec.most_gpus_for)
+
+        def seat(labels: Labels, gpus: int, nodes: int) -> Seat:
+            served, most = serving(labels), most_gpus(labels)
+            pools = [at for at in served if gpus <= spec.pools[at].gpus]
+            shaped = [at for at in pools if nodes and spec.pools[at].holds(gpus, nodes)]
+            refusals = {
+                NO_POOL: not served,
+                TOO_LARGE: gpus > spec.gpus,
+                OVER_POOL: not pools,
+                OVER_LIMIT: gpus > most,
+            }
+            is_named = len(served) == 1 and bool(labels.partition or labels.gpu_type)
+            refusal = next((why for why, holds in refusals.items() if holds), "")
+            return Seat(
+                labels, tuple(shaped or pools), nodes * bool(shaped), most, is_named, refusal
+            )
+
+        nodes = np.minimum(np.nan_to_num(trace.amounts("nodes")), trace.gpus).astype(np.int64)
+        # Most logs have no labels, and a user matters only to a limit.
+        named = [name for name in Labels._fields[not spec.limits :] if getattr(trace, name)]
+        places: dict[tuple[int | str, ...], int] = {}
+        keys = zip(trace.gpus.tolist(), nodes.tolist(), *map(trace.texts, named), strict=True)
+        of_row = np.array([places.setdefault(key, len(places)) for key in keys], np.int64)
+        seats = [
+            seat(Labels(**dict(zip(named, map(str, texts), strict=True))), int(gpus), int(count))
+            for gpus, count, *texts in places
+        ]
+        refusals, runs = np.array([one.refusal for one in seats]), trace.runs_on(ANY_CLUSTER_GPUS)
+        left_out = {why: runs & (refusals == why)[of_row] for why in sorted(set(refusals) - {""})}
+        return cls(seats, of_row, {str(why): rows for why, rows in left_out.items() if rows.any()})
+
+    def runs(self, trace: Trace) -> Bools:
+        """The rows that are replayed."""
+        refused = np.array([bool(one.refusal) for one in self.seats], bool)
+        return np.where(refused[self.of_row], False, trace.runs_on(ANY_CLUSTER_GPUS))
+
+    def skipped_by_reason(self, trace: Trace) -> dict[str, int]:
+        own = {why: int(rows.sum()) for why, rows in self.left_out.items()}
+        return trace.skipped_by_reason() | own
+
+    def floors(self, trace: Trace, spec: ClusterSpec) -> list[int]:
+        """The fewest GPUs that each pool needs, for every job to keep one that holds it."""
+        floors, runs = [1] * len(spec.pools), self.runs(trace)
+        for at, gpus in set(
+            zip(self.of_row[runs].tolist(), trace.gpus[runs].tolist(), strict=True)
+        ):
+            seat = self.seats[at]
+            pool = max(seat.pools, key=lambda place: spec.pools[place].gpus)
+            on_nodes = (seat.nodes - 1) * spec.pools[pool].gpus_per_node + -(
+                -gpus // (seat.nodes or 1)
+            )
+            floors[pool] = max(floors[pool], gpus, on_nodes * bool(seat.nodes))
+        return floors
+
+    def warnings(self, spec: ClusterSpec) -> list[str]:
+        said = []
+        unserved = {
+            " on ".join(filter(None, (seat.labels.gpu_type, seat.labels.partition)))
+            for at in np.unique(self.of_row[self.left_out.get(NO_POOL, [])])
+            for seat in [self.seats[at]]
+        }
+        if unserved:
+            said.append(
+                f"No pool serves {first_few(sorted(unserved))}. Give a pool that gpu_type, or add "
+                "the partition to its `partitions`."
+            )
+        labels = {seat.labels for seat in self.seats}
+        idle = [str(one) for one in spec.limits if all(one.share_of(x) is None for x in labels)]
+        if idle and len(idle) == len(spec.limits):
+            said.append(
+                f"No job of the log comes under any limit ({first_few(idle, 3)}). Check the names, "
+                "and export User, Account, QOS and Partition."
+            )
+        return said

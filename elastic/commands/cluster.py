@@ -1,0 +1,64 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from elastic.commands import options
+from elastic.commands.log_options import LogSource, reads_a_log
+
+
+@reads_a_log()
+def cluster(
+    source: LogSource,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", show_default="standard output", help="Write it here.")
+    ] = None,
+    sinfo: Annotated[
+        Path | None, Option(metavar="FILE", help="The output of sinfo -N -o '%N %P %G'.")
+    ] = None,
+    sacctmgr: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Of sacctmgr -P show assoc, or show qos. Repeatable."),
+    ] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Of scontrol show config.")] = None,
+    gpus: Annotated[
+        int | None, Option(show_default="the most that were in use", help="In all the pools.")
+    ] = None,
+    gpus_per_node: Annotated[int | None, Option(show_default="from the log")] = None,
+    profiles: options.Profiles = options.PROFILES,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a cluster file, from Slurm's own output or else from what the log shows."""
+    from elastic.clusters import describe_cluster, write_cluster
+    from elastic.clusters.seating import Seating
+    from elastic.clusters.wording import in_words
+    from elastic.clusters.writer import summary_of
+    from elastic.files import atomic_writer
+    from elastic.report import terminal
+    from elastic.report.replay import warn_about_log
+
+    options.check_outputs(out=out)
+    trace = source.read(profiles)
+    spec = describe_cluster(
+        trace,
+        gpus=gpus,
+        gpus_per_node=gpus_per_node,
+        sinfo=sinfo,
+        sacctmgr=sacctmgr or (),
+        config=config,
+    )
+    seating = Seating.of(trace, spec)
+    warnings = [*trace.warnings, *spec.notes, *seating.warnings(spec)]
+    warn_about_log(warnings, seating.skipped_by_reason(trace), len(trace))
+    if out:
+        with atomic_writer(out) as stream:
+            write_cluster(spec, stream)
+        terminal.tell(f"Saved {out}")
+    if as_json:
+        terminal.print_json(summary_of(spec) | {"warnings": warnings})
+    elif out:
+        for sentence in in_words(spec):
+            terminal.say(sentence)
+    else:
+        write_cluster(spec, sys.stdout)

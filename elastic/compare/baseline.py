@@ -1,0 +1,104 @@
+"""Whether the simulated baseline waits as the log's jobs really did, and if not, why."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from elastic.clusters.holds import held_share
+from elastic.clusters.idle import idle_by_reach
+from elastic.clusters.record import LoggedRuns
+from elastic.phrases import first_few, long_time
+from elastic.sched.spec import ClusterSpec
+from elastic.tables import Ints
+from elastic.traces.steps import Steps
+from elastic.traces.trace import Trace
+
+_TOLERANCE = 1 / 3
+_LEAST_GAP_S, _LEAST_GAP_SHARE = 60.0, 0.02  # the share is of the mean completion time
+_FIELDS = {
+    "eligible_time": "Eligible",
+    "time_limit": "Timelimit",
+    "account": "Account",
+    "qos": "QOS",
+    "partition": "Partition",
+}
+
+
+@dataclass(frozen=True)
+class BaselineCheck:
+    """The waits are means, from submission to start."""
+
+    logged_wait_s: float | None
+    simulated_wait_s: float | None
+    held_share: float | None
+    """Of the logged wait, the part that the baseline is given and does not predict."""
+    matches: bool | None
+    """None if the log has no waits."""
+    cause: str | None = None
+    """Where it does not match: the likely reason, and what to supply."""
+
+
+def check_baseline(
+    trace: Trace, rows: Ints, spec: ClusterSpec, simulated_s: float | None
+) -> BaselineCheck:
+    wait_s = trace.amounts("logged_wait_s")[rows]
+    if simulated_s is None or np.isnan(wait_s).all():
+        return BaselineCheck(None, simulated_s, None, None)
+    logged_s, run_s = float(np.nanmean(wait_s)), np.nan_to_num(trace.duration[rows]).mean()
+    allowed_s = max(_TOLERANCE * logged_s, _LEAST_GAP_S, _LEAST_GAP_SHARE * (logged_s + run_s))
+    matches = bool(abs(simulated_s - logged_s) <= allowed_s)
+    explain = _too_short if simulated_s < logged_s else _too_long
+    cause = None if matches else explain(LoggedRuns.of(trace), spec)
+    return BaselineCheck(logged_s, simulated_s, held_share(trace, rows), matches, cause)
+
+
+def mismatch_of(check: BaselineCheck, baseline: str) -> str:
+    return (
+        f"The replay does not match the log. Jobs really waited {long_time(check.logged_wait_s)} "
+        f"on average, and under the simulated {baseline} they wait "
+        f"{long_time(check.simulated_wait_s)}. {check.cause}"
+    )
+
+
+def _too_short(record: LoggedRuns, spec: ClusterSpec) -> str:
+    peak, idle_share = int(record.held().peak()), _share_beside_idle(record, spec)
+    if peak < 0.8 * spec.gpus:
+        cause = (
+            f"The log never shows more than {peak:,} of the {spec.gpus:,} GPUs in use, so the "
+            "cluster is likely smaller than --gpus says, or limits held jobs back."
+        )
+    elif idle_share > _TOLERANCE:
+        cause = (
+            f"For {idle_share:.0%} of their wait, enough GPUs stood idle. The likely cause is "
+            "limits, dependencies or reservations that the replay does not know."
+        )
+    else:
+        cause = "The cluster was mostly full, so the likely cause is its priorities or its nodes."
+    absent = [field for name, field in _FIELDS.items() if getattr(record.trace, name) is None]
+    export = f"Export {first_few(absent)} too. " * bool(absent)
+    return (
+        f"{cause} {export}Give a --cluster file made from sinfo, sacctmgr and scontrol by "
+        "`elastic cluster`. Failing that, --holds inferred takes the unexplained waits as given."
+    )
+
+
+def _too_long(record: LoggedRuns, spec: ClusterSpec) -> str:
+    if (peak := int(record.held().peak(least_s=1))) > spec.gpus:
+        return (
+            f"The log shows {peak:,} GPUs in use at once, so the cluster is likely larger than "
+            f"{spec.gpus:,}. Correct --gpus, or the --cluster file."
+        )
+    return (
+        "The likely cause is a pool or a limit that is tighter than the real one, other "
+        "priorities, or a --restart-delay that is long beside the jobs. Give a --cluster file "
+        "made from sinfo, sacctmgr and scontrol by `elastic cluster`."
+    )
+
+
+def _share_beside_idle(record: LoggedRuns, spec: ClusterSpec) -> float:
+    idle_s = 0.0
+    for jobs, idle in idle_by_reach(record, spec):
+        for gpus in np.unique(record.gpus[jobs]):
+            own, fits = jobs[record.gpus[jobs] == gpus], Steps(idle.times_s, idle.levels - gpus + 1)
+            idle_s += fits.time_within_s(record.ready_s[own], record.start_s[own]).sum()
+    return float(idle_s / ((record.start_s - record.ready_s).sum() or 1))

@@ -1,0 +1,51 @@
+"""Today's cluster: as a file describes it, as the log shows it, or else as demand suggests."""
+
+from typing import NamedTuple
+
+from elastic.clusters.describing import describe_cluster, on_clock
+from elastic.clusters.record import LoggedRuns
+from elastic.defaults import GPUS_PER_NODE
+from elastic.files import StrPath
+from elastic.profiles.store import ProfileStore
+from elastic.sched.spec import ClusterSpec
+from elastic.sim.demand import size_for_demand
+from elastic.sim.replaying import cluster_for
+from elastic.traces import Trace
+from elastic.traces.assignment import assign_profiles
+
+_INFERRED = (
+    "No --cluster file was given, so pools, limits and outages are inferred from the log. "
+    "`elastic cluster` writes them out for you to correct."
+)
+
+
+class Today(NamedTuple):
+    spec: ClusterSpec
+    basis: str
+    """`file`, `inferred` or `uniform`."""
+    is_size_assumed: bool
+    assumptions: list[str]
+
+
+def todays_cluster(
+    trace: Trace,
+    cluster: StrPath | ClusterSpec | None,
+    gpus: int | None,
+    gpus_per_node: int | None,
+    store: ProfileStore,
+    mix: str,
+) -> Today:
+    if cluster is not None:
+        return Today(cluster_for(trace, cluster, gpus), "file", False, [])
+    is_assumed, usual = not (gpus or trace.stated_gpus()), gpus_per_node or GPUS_PER_NODE
+    if LoggedRuns.of(trace).is_telling():
+        per_node = usual if trace.nodes is None else gpus_per_node
+        spec = on_clock(describe_cluster(trace, gpus=gpus, gpus_per_node=per_node), trace)
+        source = "the most that the log shows in use" if is_assumed else "as the log's header says"
+        size = [] if gpus else [f"No --gpus was given, so the cluster has {spec.gpus:,}: {source}."]
+        return Today(spec, "inferred", is_assumed, [*size, _INFERRED])
+    said = []
+    if not gpus:
+        gpus, why = size_for_demand(trace, assign_profiles(trace, store, 0, mix), usual)
+        said.append(why)
+    return Today(ClusterSpec.uniform(gpus, usual), "uniform", is_assumed, said)

@@ -1,0 +1,328 @@
+"""Slurm's two passes over its queue: one in strict order of priority, and one that backfills."""
+
+import math
+from bisect import bisect_left, insort
+from typing import Final
+
+from mypy_extensions import mypyc_attr
+
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.policies.slurm.count_plan import CountPlan, End, Plan
+from elastic.sched.policies.slurm.node_plan import NodePlan
+from elastic.sched.policies.slurm.priority import Priority
+from elastic.sched.policies.slurm.settings import SlurmSettings
+from elastic.sched.rules import closing
+from elastic.sched.spec import Labels
+
+_MOST_UNPARKED: Final = 32  # of like jobs that a limit had blocked, beyond those that now fit it
+
+
+@mypyc_attr(serializable=True)
+class Pending:
+    """A waiting job. The first part of a heterogeneous one stands for them all."""
+
+    def __init__(self, job: Job, run_s: float, eligible_s: float, priority: float) -> None:
+        self.job, self.run_s, self.eligible_s = job, run_s, eligible_s
+        self.gpus: int = job.request.gpus
+        self.nodes: int = job.booking.nodes
+        self.pools: tuple[int, ...] = job.booking.pools
+        self.rank: tuple[float, float, int] = (-priority, job.submit_s, job.key)
+        self.other_parts: list[Pending] = []
+        self.is_gone = False
+
+    def run_s_in(self, pool: int) -> float:
+        ratio: float = self.job.booking.time_ratio(pool)
+        delay_s: float = self.job.restart_delay_s
+        return delay_s + ratio * self.run_s
+
+
+@mypyc_attr(serializable=True)
+class Passes:
+    def __init__(self, cluster: Cluster, settings: SlurmSettings) -> None:
+        self._spec = spec = cluster.spec
+        self._settings, self._priority = settings, Priority(settings, cluster.most_gpus)
+        self._queue: list[Pending] = []
+        """By rank. Those that a limit blocks are parked instead, since they reserve nothing."""
+        self._parked: dict[tuple[Labels, int], list[Pending]] = {}
+        self._pending: dict[Job, Pending] = {}
+        self._ends: list[list[End]] = [[] for _ in spec.pools]
+        self._running: dict[Job, tuple[int, End]] = {}
+        self._by_node = [False] * len(spec.pools)
+        self._node_ranges, self._node_sizes = spec.node_ranges(), spec.node_sizes()
+        self._now_s = 0.0
+        self._next_cycle_s = self._calculated_s = -math.inf
+        self._needs_cycle = False
+
+    def round(self, cluster: Cluster) -> None:
+        self._now_s = now_s = cluster.now_s
+        for job in cluster.departed:
+            self._forget(job)
+        for job in cluster.evicted:
+            self._forget(job)
+        if cluster.arrived or cluster.evicted:
+            self._enqueue([*cluster.evicted, *cluster.arrived], cluster)
+        if self._priority.drifts:
+            self._recalculate()
+        while True:
+            has_more = bool(self._parked) and self._unpark(cluster)
+            if not (self._main_pass(cluster) and has_more):
+                break
+        if cluster.departed or cluster.arrived or cluster.evicted or cluster.nodes_joined:
+            self._needs_cycle = self._settings.backfill
+        if cluster.admission == "drop":
+            self._backfill(cluster)
+            for job in cluster.arrived:
+                if not job.gpus:
+                    self._forget(job)
+        elif self._needs_cycle and self._queue:
+            if now_s >= self._next_cycle_s:
+                self._backfill(cluster)
+            else:
+                cluster.wake_at(self._next_cycle_s)
+
+    def _enqueue(self, jobs: list[Job], cluster: Cluster) -> None:
+        firsts: dict[str, Pending] = {}
+        for job in jobs:
+            booking = job.booking
+            run_s = booking.time_limit_s or cluster.remaining_s(job)
+            self._pending[job] = one = Pending(job, run_s, self._now_s, self._priority.of(job, 0))
+            if one.nodes:
+                for pool in one.pools:
+                    self._by_node[pool] = True
+            if self._priority.fair_share:
+                self._priority.fair_share.note(job, 0, self._now_s)
+            if booking.gang and firsts.setdefault(booking.gang, one) is not one:
+                firsts[booking.gang].other_parts.append(one)
+            else:
+                self._insert(one)
+
+    def _insert(self, one: Pending) -> None:
+        if not self._queue or self._queue[-1].rank < one.rank:
+            self._queue.append(one)
+        else:
+            insort(self._queue, one, key=_rank_of)
+
+    def _forget(self, job: Job) -> None:
+        if job in self._running:
+            pool, end = self._running.pop(job)
+            del self._ends[pool][bisect_left(self._ends[pool], end[:2])]
+            if self._priority.fair_share:
+                self._priority.fair_share.note(job, -end[2], self._now_s)
+        elif one := self._pending.pop(job, None):
+            one.is_gone = True
+            self._queue = [other for other in self._queue if other is not one]
+            for part in one.other_parts:
+                if not part.is_gone:
+                    self._insert(part)
+
+    def _recalculate(self) -> None:
+        passed_s, priority = self._now_s - self._calculated_s, self._priority
+        if passed_s >= self._settings.priority_calc_period_s:
+            self._calculated_s = self._now_s
+            if priority.fair_share:
+                priority.fair_share.recalculate(self._now_s, passed_s)
+            for one in self._queue:
+                self._rerank(one)
+            self._queue.sort(key=_rank_of)
+
+    def _rerank(self, one: Pending) -> None:
+        priority = self._priority.of(one.job, self._now_s - one.eligible_s)
+        one.rank = -priority, one.rank[1], one.rank[2]
+
+    def _park(self, one: Pending) -> None:
+        like = self._parked.setdefault((one.job.booking.labels, one.gpus), [])
+        insort(like, one, key=_age_of)
+
+    def _unpark(self, cluster: Cluster) -> bool:
+        """Gives whether any stay parked that their limits would now let run."""
+        has_more = False
+        for key, like in list(self._parked.items()):
+            if (room := cluster.most_for(like[0].job)) >= key[1]:
+                count = room // key[1] + _MOST_UNPARKED
+                for one in like[:count]:
+                    if not one.is_gone:
+                        self._rerank(one)
+                        self._insert(one)
+                del like[:count]
+                has_more = has_more or bool(like)
+                if not like:
+                    del self._parked[key]
+        return has_more
+
+    def _main_pass(self, cluster: Cluster) -> bool:
+        """Start jobs until one does not fit, and then none in its pools. Gives whether any did."""
+        queue, at, any_started = self._queue, 0, False
+        blocked: set[int] = set()
+        while at < len(queue) and at < self._settings.bf_max_job_test:
+            one = queue[at]
+            if cluster.has_limits and cluster.most_for(one.job) < one.gpus:
+                self._park(queue.pop(at))
+                continue
+            if not blocked.issuperset(one.pools):
+                if self._start(one, cluster, blocked, None, "highest in priority"):
+                    del queue[at]
+                    any_started = True
+                    continue
+                if self._is_too_large(one, cluster):
+                    at += 1
+                    continue
+                for part in (one, *one.other_parts):
+                    blocked.update(part.pools)
+                if len(blocked) == len(self._ends):
+                    break
+            at += 1
+        return any_started
+
+    def _is_too_large(self, one: Pending, cluster: Cluster) -> bool:
+        """For the nodes in service; or else in all its parts, which then start one by one."""
+        parts = [one, *one.other_parts]
+        if one.other_parts and not self._running and cluster.gpus == cluster.most_gpus:
+            for part in one.other_parts:
+                self._insert(part)
+            one.other_parts = []
+            cluster.wake_at(self._now_s + 1e-3)
+        return sum([part.gpus for part in parts]) > cluster.gpus
+
+    def _start(
+        self,
+        first: Pending,
+        cluster: Cluster,
+        blocked: set[int],
+        plans: dict[int, Plan] | None,
+        reason: str,
+    ) -> bool:
+        """All its parts, or none."""
+        parts = [first, *[part for part in first.other_parts if not part.is_gone]]
+        pools: list[int] = []
+        for one in parts:
+            if (pool := self._start_part(one, cluster, blocked, plans, reason)) < 0:
+                for started in parts[: len(pools)]:
+                    cluster.preempt(started.job, reason="its other parts cannot start")
+                return False
+            pools.append(pool)
+        for at, one in enumerate(parts):
+            job, pool = one.job, pools[at]
+            end: End = (self._now_s + one.run_s_in(pool), job.key, one.gpus, job.placement)
+            insort(self._ends[pool], end)
+            self._running[job], one.is_gone = (pool, end), True
+            del self._pending[job]
+            if plans:
+                plans[pool].started(end)
+            if self._priority.fair_share:
+                self._priority.fair_share.note(job, one.gpus, self._now_s)
+        return True
+
+    def _start_part(
+        self,
+        one: Pending,
+        cluster: Cluster,
+        blocked: set[int],
+        plans: dict[int, Plan] | None,
+        reason: str,
+    ) -> int:
+        """Gives the pool, or -1."""
+        for pool in one.pools:
+            if pool in blocked or one.gpus > cluster.free_in(pool):
+                continue
+            run_s, avoid = one.run_s_in(pool), list[int]()
+            if plans is not None:
+                if not (plan := self._plan(pool, plans, cluster)).fits_now(
+                    one.gpus, one.nodes, run_s
+                ):
+                    continue
+                avoid = plan.to_avoid(run_s)
+            if self._spec.outages:
+                avoid += closing(self._spec.outages, self._now_s, self._now_s + run_s)
+            if cluster.start(one.job, pool, reason=reason, avoid=avoid):
+                return pool
+        return -1
+
+    def _backfill(self, cluster: Cluster) -> None:
+        """Start each job that delays none above it.
+
+        The plan is thrown away afterwards, so it is made only as far as some job might yet start.
+        """
+        self._needs_cycle = False
+        tested = self._tested(cluster)
+        free = [cluster.free_in(pool) for pool in range(len(self._ends))]
+        plans: dict[int, Plan] = {}
+        planned = 0
+        for at, one in enumerate(tested):
+            if one.gpus > (free[one.pools[0]] if len(one.pools) == 1 else max(free)):
+                continue
+            self._next_cycle_s = self._now_s + self._settings.bf_interval_s
+            while self._fits_now(one, plans, cluster):
+                if planned == at:
+                    reason = "backfilled, since it delays no job of higher priority"
+                    if self._start(one, cluster, set(), plans, reason):
+                        free = [cluster.free_in(pool) for pool in range(len(free))]
+                    break
+                if not (ahead := tested[planned]).is_gone:
+                    self._reserve(ahead, plans, cluster)
+                planned += 1
+        if plans:
+            self._queue = [one for one in self._queue if not one.is_gone]
+
+    def _tested(self, cluster: Cluster) -> list[Pending]:
+        most = self._settings.bf_max_job_test
+        if cluster.has_limits:
+            at = 0
+            while at < min(len(self._queue), most):
+                if cluster.most_for(self._queue[at].job) < self._queue[at].gpus:
+                    self._park(self._queue.pop(at))
+                else:
+                    at += 1
+        return self._queue[:most]
+
+    def _fits_now(self, one: Pending, plans: dict[int, Plan], cluster: Cluster) -> bool:
+        for pool in one.pools:
+            if self._plan(pool, plans, cluster).fits_now(one.gpus, one.nodes, one.run_s_in(pool)):
+                return True
+        return False
+
+    def _reserve(self, first: Pending, plans: dict[int, Plan], cluster: Cluster) -> None:
+        if cluster.has_limits and cluster.most_for(first.job) < first.gpus:
+            return
+        for one in (first, *first.other_parts):
+            best_s, best = self._now_s + self._settings.bf_window_s, -1
+            for pool in one.pools:
+                plan = self._plan(pool, plans, cluster)
+                start_s = plan.earliest_s(one.gpus, one.nodes, one.run_s_in(pool), best_s)
+                if start_s < best_s or (start_s == best_s and best < 0):
+                    best_s, best = start_s, pool
+            if best >= 0:
+                plans[best].reserve(one.gpus, one.nodes, best_s, one.run_s_in(best))
+
+    def _plan(self, pool: int, plans: dict[int, Plan], cluster: Cluster) -> Plan:
+        if pool in plans:
+            return plans[pool]
+        now_s, own, sizes = self._now_s, self._node_ranges[pool], self._node_sizes
+        ends, coming = self._ends[pool], []
+        for outage in self._spec.outages:
+            if now_s < outage.end_s and outage.start_s < now_s + 30 * self._settings.bf_window_s:
+                nodes = tuple([(node, sizes[node]) for node in outage.nodes if node in own])
+                back: End = (outage.end_s, -1, sum([size for _, size in nodes]), nodes)
+                if outage.start_s <= now_s:
+                    ends = sorted([*ends, back])
+                else:
+                    coming.append((outage.start_s, back))
+        plan: Plan
+        if self._by_node[pool]:
+            free = cluster.free_by_node()
+            size = self._spec.pools[pool].gpus_per_node
+            plan = NodePlan(now_s, {node: free[node] for node in own}, ends, size)
+        else:
+            plan = CountPlan(now_s, cluster.free_in(pool), ends)
+        for start_s, back in coming:
+            plan.close([node for node, _ in back[3]], back[2], start_s, back[0])
+        plans[pool] = plan
+        return plan
+
+
+def _rank_of(one: Pending) -> tuple[float, float, int]:
+    return one.rank
+
+
+def _age_of(one: Pending) -> tuple[float, int]:
+    return one.rank[1], one.rank[2]

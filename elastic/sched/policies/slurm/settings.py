@@ -1,0 +1,31 @@
+"""The parameters of the `slurm` policy. They are slurm.conf's, with its defaults."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+_Weight = Annotated[float, Field(ge=0, le=2**32)]
+_Time = Annotated[float, Field(ge=0, le=1e10)]
+_DAY_S = 86_400.0
+
+
+class SlurmSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    backfill: bool = True
+    """False is SchedulerType=sched/builtin."""
+    bf_interval_s: _Time = 30.0
+    bf_window_s: _Time = _DAY_S
+    bf_max_job_test: Annotated[int, Field(ge=1, le=10**6)] = 500
+    priority_weight_age: _Weight = 0
+    priority_weight_fairshare: _Weight = 0
+    priority_weight_job_size: _Weight = 0
+    priority_weight_qos: _Weight = 0
+    priority_favor_small: bool = False
+    priority_max_age_s: _Time = 7 * _DAY_S
+    priority_decay_half_life_s: _Time = 7 * _DAY_S
+    """0 is no decay."""
+    priority_calc_period_s: _Time = 300.0
+    shares: dict[str, _Weight] = {}
+    """By account. Any other has 1."""
+    qos_priorities: dict[str, _Weight] = {}

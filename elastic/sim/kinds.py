@@ -1,0 +1,171 @@
+"""Kinds of job: a request and a profile, with what is believed and what is true in each pool."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from elastic.profiles.batching import fewest_nodes
+from elastic.profiles.profile import Profile
+from elastic.sched.beliefs import Scaling, Speeds, Throughputs
+from elastic.sched.limits import Limits, Request
+from elastic.sched.spec import ClusterSpec, Pool
+from elastic.sim.pace import Pace, Paced
+from elastic.sim.truth import TruthTable
+from elastic.tables import Floats
+
+USUAL_RESTART_S = 30.0
+
+
+class Asked(NamedTuple):
+    """A job's columns of the trace, where 0 is what it does not say."""
+
+    gpus: int
+    batch: int
+    min_gpus: int
+    max_gpus: int
+    min_batch: int
+    max_batch: int
+    is_rigid: int
+
+
+class Reach(NamedTuple):
+    """Where some jobs may run. See `Seat`."""
+
+    pools: tuple[int, ...]
+    most_gpus: int
+    is_named: bool
+    has_duration: bool
+
+
+class JobKind(NamedTuple):
+    """All the jobs with one request and one profile, in the first pool that they may use."""
+
+    limits: Limits
+    beliefs: Sequence[Scaling]
+    """What policies are told, in each phase of training."""
+    pace: Paced
+    restart_delay_s: float
+    time_ratio: float = 1.0
+    """Their run time here as they asked, over the duration that the log gives."""
+    by_pool: Mapping[int, "JobKind"] | None = None
+    """In a cluster of several pools: the same in each that they may use."""
+
+
+class ProfileByType(NamedTuple):
+    """A profile, and the same workload's on each type of GPU."""
+
+    profile: Profile
+    by_type: Mapping[str, Profile]
+    own_type: str
+    """Which of those the profile is, if it is one."""
+
+    def on(self, pool: Pool, spec: ClusterSpec) -> tuple[Profile, float]:
+        """The profile that stands for it there, and how much faster than that it runs."""
+        if typed := self.by_type.get(pool.gpu_type.casefold()):
+            return typed, 1.0
+        if not self.own_type:
+            return self.profile, pool.speed
+        home = next(one for one in spec.pools if one.gpu_type.casefold() == self.own_type)
+        return self.by_type[self.own_type], pool.speed / home.speed
+
+
+class _Faster(NamedTuple):
+    speeds: Speeds
+    factor: float
+
+    def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        return self.factor * self.speeds.throughput(gpus, nodes, batch)
+
+
+def kinds_of(
+    jobs: Sequence[Asked],
+    workload: ProfileByType,
+    reach: Reach,
+    spec: ClusterSpec,
+    truth: Path | None,
+    restart_delay_s: float | None,
+) -> list[JobKind]:
+    base = workload.profile
+    jobs = [job._replace(batch=_batch(base, job)) for job in jobs]
+    delay_s = restart_delay_of(base, restart_delay_s)
+    by_pool = {}
+    for place in reach.pools:
+        pool = spec.pools[place]
+        profile, speed = workload.on(pool, spec)
+        most = min(pool.gpus, reach.most_gpus)
+        requests = [_request(base.name, profile, most, job) for job in jobs]
+        table = TruthTable.named(truth, profile.name) if truth else None
+        ratios = np.full(len(jobs), 1.0 if reach.is_named else 1 / speed)
+        if profile is not base and not reach.is_named:
+            gpus, batch = np.array([job[:2] for job in jobs]).T
+            asked = gpus, fewest_nodes(gpus, pool.gpus_per_node), batch
+            ratios *= base.throughput(*asked) / profile.throughput(*asked)
+        made = _in_pool(requests, profile, speed, table, pool.gpus_per_node)
+        by_pool[place] = [
+            JobKind(*parts, delay_s, ratio if reach.has_duration else 1.0)
+            for parts, ratio in zip(made, ratios.tolist(), strict=True)
+        ]
+    if len(spec.pools) == 1:
+        return by_pool[0]
+    return [
+        _in_each(dict(zip(by_pool, kinds, strict=True)), reach.has_duration)
+        for kinds in zip(*by_pool.values(), strict=True)
+    ]
+
+
+def _in_each(by_pool: dict[int, JobKind], has_duration: bool) -> JobKind:
+    first = next(iter(by_pool.values()))
+    if not has_duration:
+        sample_s = first.pace.requested_sample_s
+        by_pool = {
+            place: kind._replace(time_ratio=kind.pace.requested_sample_s / sample_s)
+            for place, kind in by_pool.items()
+        }
+    return first._replace(by_pool=by_pool)
+
+
+def _in_pool(
+    requests: list[Request], profile: Profile, speed: float, truth: TruthTable | None, per_node: int
+) -> Iterator[tuple[Limits, list[Scaling], Pace]]:
+    noise = profile.noise
+    # With the noise table, a job's noise scale would tell how far along the job is.
+    speeds: Speeds = profile.model_copy(update={"noise": None}) if noise else profile
+    speeds = speeds if speed == 1 else _Faster(speeds, speed)
+    limits = [Limits(request, profile.local_range, profile.batch_limits) for request in requests]
+    for predicted in Throughputs.of_each(limits, speeds, per_node):
+        beliefs = [Scaling(predicted)]
+        if noise:
+            beliefs = [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]
+        yield predicted.limits, beliefs, Pace(predicted, profile, truth, per_node, speed)
+
+
+def restart_delay_of(profile: Profile, given_s: float | None) -> float:
+    if given_s is not None:
+        return given_s
+    return profile.restart.total_s if profile.restart else USUAL_RESTART_S
+
+
+def _batch(profile: Profile, job: Asked) -> int:
+    full = job.gpus * int(profile.local_range_on(job.gpus)[1])
+    return job.batch or max(job.min_batch, min(full, job.max_batch or full))
+
+
+def _request(name: str, profile: Profile, most_gpus: int, job: Asked) -> Request:
+    gpus, batch, min_gpus, max_gpus, min_batch, max_batch, is_rigid = job
+    if is_rigid:
+        min_gpus, max_gpus, min_batch, max_batch = gpus, gpus, batch, batch
+    max_batch, least_local = max_batch or batch, int(profile.local_range_on(gpus)[0])
+    # On more GPUs than this, even the largest batch splits below the profile's range.
+    usable_gpus = max_batch if least_local == 1 else (max_batch - 1) // (least_local - 1)
+    return Request(
+        profile=name,
+        gpus=gpus,
+        batch=batch,
+        min_gpus=min(gpus, max(min_gpus, profile.min_gpus)),
+        max_gpus=max(gpus, min(max_gpus or most_gpus, most_gpus, usable_gpus)),
+        min_batch=min_batch or batch,
+        max_batch=max_batch,
+    )

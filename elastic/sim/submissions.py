@@ -1,0 +1,92 @@
+"""The jobs that a replay submits. Each is made as it arrives, so memory follows the active ones."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
+from typing import Final
+
+import numpy as np
+
+from elastic.sched.booking import UNBOUND, Booking, Offer
+from elastic.sched.job import Job
+from elastic.sim.kinds import JobKind
+from elastic.sim.workload import Arrivals
+from elastic.slurm.sacct import gang_of
+from elastic.tables import Floats, nan_as_none
+
+_REPORT_EVERY_JOBS: Final = 2000
+
+
+def submissions(
+    arrivals: Arrivals,
+    on_progress: Callable[[int, int], None] | None,
+    *,
+    pausable: bool,
+    keeps_nodes: bool,
+) -> Iterator[tuple[float, float, Job | None]]:
+    """When each is submitted, and when it becomes eligible."""
+    trace, rows = arrivals.trace, arrivals.rows
+    kinds = [(kind.limits.request, kind.beliefs[0]) for kind in arrivals.kinds]
+    usual_s = np.array([kind.restart_delay_s for kind in arrivals.kinds])[arrivals.kind_of_job]
+    own_s = trace.amounts("restart_delay")[rows]
+    job_ids, users = trace.job_id, trace.user
+    columns = zip(
+        rows.tolist(),
+        trace.submit_time[rows].tolist(),
+        _in_pieces(trace.ready_s()[rows]),
+        nan_as_none(trace.deadline[rows]),
+        _in_pieces(np.where(np.isnan(own_s), usual_s, own_s)),
+        arrivals.kind_of_job.tolist(),
+        _bookings(arrivals, pausable, keeps_nodes),
+        strict=False,
+    )
+    for key, (row, submit_s, ready_s, deadline_s, delay_s, kind, booking) in enumerate(columns):
+        if on_progress and not key % _REPORT_EVERY_JOBS:
+            on_progress(key, len(rows))
+        request, belief = kinds[kind]
+        job = Job(
+            key, job_ids[row], users[row], submit_s, deadline_s, request, belief, delay_s, booking
+        )
+        yield submit_s, ready_s, job
+    yield math.inf, math.inf, None
+
+
+def _in_pieces(values: Floats) -> Iterator[float]:
+    for at in range(0, len(values), _REPORT_EVERY_JOBS):
+        yield from values[at : at + _REPORT_EVERY_JOBS].tolist()
+
+
+def _bookings(arrivals: Arrivals, pausable: bool, keeps_nodes: bool) -> Iterable[Booking]:
+    trace, rows, seating = arrivals.trace, arrivals.rows, arrivals.seating
+    if seating is None:
+        return repeat(UNBOUND)
+    offers = list(map(_offers, arrivals.kinds))
+    ratios = np.array([kind.time_ratio for kind in arrivals.kinds])[arrivals.kind_of_job]
+    # A job may overrun its limit by the time that it takes to kill.
+    limits_s = np.maximum(trace.amounts("time_limit")[rows] * ratios, arrivals.length_s)
+    is_rigid = np.zeros(len(rows), bool) if arrivals.is_rigid is None else arrivals.is_rigid[rows]
+    has_gangs = "+" in "".join(trace.job_id)
+    known: dict[tuple[int, int, float | None, bool], Booking] = {}
+
+    def booking(row: int, at: int, kind: int, limit_s: float | None, is_fixed: bool) -> Booking:
+        key = at, kind if offers[kind] else 0, limit_s, is_fixed
+        if (found := known.get(key)) is None:
+            seat, is_pausable = seating.seats[at], pausable or not is_fixed
+            is_bound = keeps_nodes and seat.nodes > 0 and not is_pausable
+            found = known[key] = Booking(
+                seat.labels, offers[kind], seat.nodes, limit_s, not is_fixed, is_pausable, is_bound
+            )
+        gang = gang_of(trace.job_id[row]) if has_gangs else ""
+        return found._replace(gang=gang) if gang else found
+
+    places = rows.tolist(), seating.of_row[rows].tolist(), arrivals.kind_of_job.tolist()
+    return map(booking, *places, nan_as_none(limits_s), is_rigid.tolist())
+
+
+def _offers(kind: JobKind) -> dict[int, Offer] | None:
+    if kind.by_pool is None:
+        return None
+    return {
+        pool: Offer(own.beliefs[0], own.time_ratio / kind.time_ratio)
+        for pool, own in kind.by_pool.items()
+    }
