@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from elastic.clusters.idle import idle_by_reach
-from elastic.clusters.record import PATIENCE_S, LoggedRuns
+from elastic.clusters.record import LoggedRuns
 from elastic.sched.spec import ClusterSpec
 from elastic.tables import Floats, Ints
 from elastic.traces.steps import Steps
@@ -26,7 +26,7 @@ def with_holds(trace: Trace, holds: Holds, spec: ClusterSpec) -> Trace:
     for jobs, idle in idle_by_reach(record, spec):
         lasts = np.r_[np.diff(idle.times_s) > 0, True]
         idle = Steps(idle.times_s[lasts], np.r_[idle.levels, np.inf][lasts])
-        for at in jobs[record.start_s[jobs] - record.ready_s[jobs] > PATIENCE_S].tolist():
+        for at in jobs[record.start_s[jobs] > record.ready_s[jobs]].tolist():
             eligible_s[record.rows[at]] = _last_chance_s(record, at, run_s[at], idle)
     return replace(trace, eligible_time=eligible_s)
 
@@ -41,7 +41,7 @@ def _last_chance_s(record: LoggedRuns, at: int, run_s: float, idle: Steps) -> fl
     # The stretches between those in which too few were idle.
     from_s: Floats = np.concatenate([[ready_s], np.append(times_s, np.inf)[short + 1]])
     latest_s = np.minimum(np.append(times_s[short], np.inf) - run_s, start_s)
-    return float(latest_s[latest_s - from_s > PATIENCE_S].max(initial=ready_s))
+    return float(latest_s[latest_s > from_s].max(initial=ready_s))
 
 
 def held_share(trace: Trace, rows: Ints) -> float | None:

@@ -10,12 +10,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from elastic.clusters.idle import idle_by_reach
-from elastic.clusters.record import PATIENCE_S, LoggedRuns
+from elastic.clusters.record import LoggedRuns
 from elastic.sched.spec import ANY, ClusterSpec, Limit
 from elastic.tables import Floats, Ints
 from elastic.traces.steps import Steps
 
 _OVERLAP_S = 1.0
+_PATIENCE_S = 120.0  # a scheduler may take this long to use GPUs that have come free
 _FEWEST_RELEASES = 3
 _LEAST_EXPLAINED = 0.6  # of the time that the group's jobs waited beside idle GPUs
 _FEWEST_ALIKE = 3
@@ -73,12 +74,12 @@ class _Plateaus:
         needs = np.ones(len(waited)) if counts_jobs else record.gpus[waited]
         start_s, ends_s = record.start_s[waited], np.r_[-np.inf, np.sort(record.end_s[jobs])]
         last_end_s = ends_s[np.searchsorted(ends_s, start_s, "right") - 1]
-        is_released = (start_s - last_end_s <= PATIENCE_S) & (record.ready_s[waited] < last_end_s)
+        is_released = (start_s - last_end_s <= _PATIENCE_S) & (record.ready_s[waited] < last_end_s)
         is_released &= held.at(last_end_s - _OVERLAP_S) + needs > peak
         if len(set(last_end_s[is_released])) < _FEWEST_RELEASES:
             return False
         beside_idle_s, at_peak_s = self._waits_s(waited, held, peak - needs)
-        is_released &= at_peak_s > np.minimum(PATIENCE_S, (start_s - record.ready_s[waited]) / 2)
+        is_released &= at_peak_s > np.minimum(_PATIENCE_S, (start_s - record.ready_s[waited]) / 2)
         is_explained = at_peak_s.sum() >= _LEAST_EXPLAINED * beside_idle_s.sum()
         if len(set(last_end_s[is_released])) < _FEWEST_RELEASES or not is_explained:
             return False

@@ -9,9 +9,6 @@ from elastic.traces.formats.log import STILL_RUNNING
 from elastic.traces.steps import Steps
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
-PATIENCE_S = 120.0
-"""A scheduler may take this long to use GPUs that have come free."""
-
 
 @dataclass(frozen=True)
 class LoggedRuns:

@@ -32,7 +32,7 @@ def test_a_comparison_worked_by_hand(pair, toy_profiles):
     found = compare(
         pair, gpus=4, gpus_per_node=4, profiles=toy_profiles, price_per_gpu_hour=3.6, **options
     )
-    base, ours = (found.result(name).metrics for name in ("backfill", "greedy"))
+    base, ours = (found.result(name).metrics for name in ("slurm", "greedy"))
     assert (base["avg_jct_s"], ours["avg_jct_s"]) == pytest.approx((1000, 250))
     assert (base["deadlines_met"], ours["deadlines_met"]) == (1, 2)
     assert (ours["cost"], ours["cluster_cost"]) == pytest.approx((2, 4 * 5.25))
@@ -209,11 +209,11 @@ def test_the_command_leads_with_the_answer(elastic, write, toy_profiles):
     arguments = ["compare", write("log", LOG), "--profiles", toy_profiles, "--workers", 1]
     arguments += ["--gpus", 4, "--gpus-per-node", 4, "--restart-delay", 0, "--elastic-share", "1,0"]
     assert elastic(*arguments).out.splitlines()[0] == (
-        "Against backfill, greedy cuts the average completion time from 16.7 min to 4.2 min "
-        "(-75%); over the assumptions tried, -75% to 0%."
+        "Against slurm, greedy changes the average completion time by 0% to -75%, over the "
+        "assumptions tried. In the central case it goes from 16.7 min to 4.2 min (-75%)."
     )
     found = elastic(*arguments, "--json", "--target", "p99_jct=5m", "--policies", "fifo,dp").json
-    assert found["policies"] == ["backfill", "fifo", "dp"]
+    assert found["policies"] == ["slurm", "fifo", "dp"]
     assert [(one["policy"], one["target_s"]) for one in found["smallest"]][2] == ("dp", 300)
     assert found["smallest"][1]["gpus"] is None
 
@@ -223,7 +223,7 @@ def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles
     arguments += ["--profiles", toy_profiles, "--gpus-per-node", 4, "--elastic-share", 1]
     idle = elastic(*arguments, "--gpus", 32)
     assert (
-        "backfill itself reaches that on 4 GPUs (28 fewer), so the change of policy saves 0"
+        "slurm itself reaches that on 4 GPUs (28 fewer), so the change of policy saves 0"
         in idle.out
     )
     assert "Left out: 1 (larger than the cluster: 1)" in idle.out
@@ -233,14 +233,14 @@ def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles
     assert "assumed to have 68 GPUs" in answer
     assert "dp " in answer
     dropping = elastic(*arguments, "--no-search", "--admission", "drop", "--gpus", 64)
-    assert "It drops 0.0% of jobs, and backfill 33.3%" in dropping.out
+    assert "It drops 0.0% of jobs, and slurm 33.3%" in dropping.out
 
 
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
         (["--policies", "gredy"], "Did you mean greedy"),
-        (["--policies", "backfill"], "nothing to compare"),
+        (["--policies", "slurm"], "nothing to compare"),
         (["--elastic-share", "1,50"], "from 0 to 1"),
         (["--restart-delay", "soon"], "not a time"),
         (["--mix", "even,bset"], "--mix takes"),

@@ -125,7 +125,7 @@ def test_a_comparison_has_its_answer_and_its_curves(elastic, opened):
     assert page.inner_text(".answer p >> nth=0") == found.out.splitlines()[0]
     capacity, assumptions, completion, queue, *holdings = charts_in("c.html")
     assert [series.name for series in capacity.data] == [
-        "backfill",
+        "slurm",
         "greedy",
         "greedy, cautious assumptions",
         "target",

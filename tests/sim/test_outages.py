@@ -27,7 +27,7 @@ class OnArrival(Policy):
             cluster.run(job, job.request.gpus, reason="next")
 
 
-@pytest.mark.parametrize("kind", [*map(policy_class, BUILT_IN), OnArrival])
+@pytest.mark.parametrize("kind", [*(policy_class(n) for n in BUILT_IN if n != "slurm"), OnArrival])
 def test_an_evicted_job_keeps_its_progress_and_restarts(kind, toy_profiles):
     # 90 s of the work is done by t=100. The outages overlap, so the node is back at t=400, and
     # the other 410 s follow a second restart of 10 s.

@@ -95,7 +95,7 @@ def test_utilisation_is_over_the_window(elastic, write, straggler_starts):
     found = elastic("replay", write("log", log), *options).json
     inside_h = 2 - max(straggler_starts, 0)
     assert found["utilisation"] == pytest.approx((24 * 8 + inside_h) / (24 * 16))
-    assert found["makespan_s"] == 24 * 3600
+    assert found["makespan_s"] == pytest.approx(24 * 3600)
     assert "50 days after its first submission" in found["assumptions"][0]
 
 

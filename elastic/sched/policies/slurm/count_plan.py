@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection
 from typing import TypeAlias
 
 from mypy_extensions import mypyc_attr
@@ -28,7 +27,7 @@ class Plan:
     def reserve(self, gpus: int, nodes: int, start_s: float, run_s: float) -> None:
         raise NotImplementedError
 
-    def close(self, nodes: Collection[int], gpus: int, start_s: float, end_s: float) -> None:
+    def close(self, start_s: float, back: End) -> None:
         """For an outage."""
         raise NotImplementedError
 
@@ -88,8 +87,8 @@ class CountPlan(Plan):
             free[at] -= gpus
         self._short_from_s.clear()
 
-    def close(self, nodes: Collection[int], gpus: int, start_s: float, end_s: float) -> None:
-        self.reserve(gpus, 0, start_s, end_s - start_s)
+    def close(self, start_s: float, back: End) -> None:
+        self.reserve(back[2], 0, start_s, back[0] - start_s)
 
     def to_avoid(self, run_s: float) -> list[int]:
         return []

@@ -5,7 +5,6 @@ As in Slurm, a reservation takes whole nodes, however few of their GPUs the job 
 
 import math
 from bisect import insort
-from collections.abc import Collection
 
 from mypy_extensions import mypyc_attr
 
@@ -52,8 +51,8 @@ class NodePlan(Plan):
             usable &= ~chosen
         self._reserved.append((start_s, start_s + run_s, chosen))
 
-    def close(self, nodes: Collection[int], gpus: int, start_s: float, end_s: float) -> None:
-        self._reserved.append((start_s, end_s, sum([1 << node for node in nodes])))
+    def close(self, start_s: float, back: End) -> None:
+        self._reserved.append((start_s, back[0], sum([1 << node for node, _ in back[3]])))
 
     def to_avoid(self, run_s: float) -> list[int]:
         taken = self._taken(self._now_s, run_s)

@@ -12,8 +12,7 @@ from elastic.sched.policies.slurm.count_plan import CountPlan, End, Plan
 from elastic.sched.policies.slurm.node_plan import NodePlan
 from elastic.sched.policies.slurm.priority import Priority
 from elastic.sched.policies.slurm.settings import SlurmSettings
-from elastic.sched.rules import closing
-from elastic.sched.spec import Labels
+from elastic.sched.spec import ClusterSpec, Labels
 
 _MOST_UNPARKED: Final = 32  # of like jobs that a limit had blocked, beyond those that now fit it
 
@@ -49,7 +48,8 @@ class Passes:
         self._ends: list[list[End]] = [[] for _ in spec.pools]
         self._running: dict[Job, tuple[int, End]] = {}
         self._by_node = [False] * len(spec.pools)
-        self._node_ranges, self._node_sizes = spec.node_ranges(), spec.node_sizes()
+        self._node_ranges = spec.node_ranges()
+        self._outages = [_outages_in(nodes, spec) for nodes in self._node_ranges]
         self._now_s = 0.0
         self._next_cycle_s = self._calculated_s = -math.inf
         self._needs_cycle = False
@@ -232,9 +232,12 @@ class Passes:
                 ):
                     continue
                 avoid = plan.to_avoid(run_s)
-            if self._spec.outages:
-                avoid += closing(self._spec.outages, self._now_s, self._now_s + run_s)
-            if cluster.start(one.job, pool, reason=reason, avoid=avoid):
+            is_open = True
+            for start_s, back in self._outages[pool]:
+                if self._now_s < start_s < self._now_s + run_s:
+                    is_open = is_open and len(back[3]) < len(self._node_ranges[pool])
+                    avoid += [node for node, _ in back[3]] if is_open else []
+            if is_open and cluster.start(one.job, pool, reason=reason, avoid=avoid):
                 return pool
         return -1
 
@@ -297,16 +300,13 @@ class Passes:
     def _plan(self, pool: int, plans: dict[int, Plan], cluster: Cluster) -> Plan:
         if pool in plans:
             return plans[pool]
-        now_s, own, sizes = self._now_s, self._node_ranges[pool], self._node_sizes
+        now_s, own = self._now_s, self._node_ranges[pool]
         ends, coming = self._ends[pool], []
-        for outage in self._spec.outages:
-            if now_s < outage.end_s and outage.start_s < now_s + 30 * self._settings.bf_window_s:
-                nodes = tuple([(node, sizes[node]) for node in outage.nodes if node in own])
-                back: End = (outage.end_s, -1, sum([size for _, size in nodes]), nodes)
-                if outage.start_s <= now_s:
-                    ends = sorted([*ends, back])
-                else:
-                    coming.append((outage.start_s, back))
+        for start_s, back in self._outages[pool]:
+            if start_s <= now_s < back[0]:
+                ends = sorted([*ends, back])
+            elif now_s < start_s:
+                coming.append((start_s, back))
         plan: Plan
         if self._by_node[pool]:
             free = cluster.free_by_node()
@@ -315,9 +315,19 @@ class Passes:
         else:
             plan = CountPlan(now_s, cluster.free_in(pool), ends)
         for start_s, back in coming:
-            plan.close([node for node, _ in back[3]], back[2], start_s, back[0])
+            plan.close(start_s, back)
         plans[pool] = plan
         return plan
+
+
+def _outages_in(pool: range, spec: ClusterSpec) -> list[tuple[float, End]]:
+    """Each one's start; and its end, as if it were a job's."""
+    sizes, found = spec.node_sizes(), []
+    for outage in spec.outages:
+        if nodes := tuple([(node, sizes[node]) for node in outage.nodes if node in pool]):
+            back: End = (outage.end_s, -1, sum([size for _, size in nodes]), nodes)
+            found.append((outage.start_s, back))
+    return found
 
 
 def _rank_of(one: Pending) -> tuple[float, float, int]:

@@ -1,0 +1,33 @@
+"""The `slurm` policy beside a real slurmctld and slurmdbd, on 200 sleeping jobs."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from real_slurm import replayed, run_jobs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the exports; any that it has are used")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--cycle", type=int, default=30, help="Slurm's bf_interval, in seconds")
+    options = parser.parse_args()
+    if not (options.folder / "jobs.txt.gz").exists():
+        options.folder.mkdir(parents=True, exist_ok=True)
+        run_jobs(options.folder, 200, gap_s=3.5, longest_s=48, cycle_s=options.cycle, seed=options.seed)
+    print("| Policy | Logged wait, s | Simulated, s | Starts within a cycle | Median error, s |")
+    print("|---|---|---|---|---|")
+    for policy in ("slurm", "backfill", "fifo"):
+        _, logged_s, simulated_s, off_s = replayed(options.folder, policy)
+        print(
+            f"| `{policy}` | {logged_s:.1f} | {simulated_s:.1f} ({simulated_s / logged_s - 1:+.0%}) "
+            f"| {np.mean(off_s <= options.cycle):.0%} | {np.median(off_s):.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
