@@ -18,15 +18,16 @@ def main():
     options = parser.parse_args()
     if not (options.folder / "jobs.txt.gz").exists():
         options.folder.mkdir(parents=True, exist_ok=True)
-        run_jobs(options.folder, 200, gap_s=3.5, longest_s=48, cycle_s=options.cycle, seed=options.seed)
+        run_jobs(
+            options.folder, 200, gap_s=3.5, longest_s=48, cycle_s=options.cycle, seed=options.seed
+        )
     print("| Policy | Logged wait, s | Simulated, s | Starts within a cycle | Median error, s |")
     print("|---|---|---|---|---|")
     for policy in ("slurm", "backfill", "fifo"):
         _, logged_s, simulated_s, off_s = replayed(options.folder, policy)
-        print(
-            f"| `{policy}` | {logged_s:.1f} | {simulated_s:.1f} ({simulated_s / logged_s - 1:+.0%}) "
-            f"| {np.mean(off_s <= options.cycle):.0%} | {np.median(off_s):.0f} |"
-        )
+        waits = f"{logged_s:.1f} | {simulated_s:.1f} ({simulated_s / logged_s - 1:+.0%})"
+        starts = f"{np.mean(off_s <= options.cycle):.0%} | {np.median(off_s):.0f}"
+        print(f"| `{policy}` | {waits} | {starts} |")
 
 
 if __name__ == "__main__":

@@ -109,6 +109,8 @@ def main():
             curie = options.data / "waits" / "curie.swf.gz"
             arguments = curie, "--gpus", 93_312, "--gpus-per-node", 16, "--policy", "fifo", *bundled
             beside_simpy("Curie, 93,312 processors, `fifo`", philly, 1536, arguments, 2)
+            arguments = *arguments[:5], "--policy", "slurm", *bundled
+            beside_simpy("Curie, 93,312 processors, `slurm`", philly, 1536, arguments, 1)
             arguments = pollux_arguments(options.data / "pollux" / "upstream", folder)
             beside_simpy("Pollux workload 1, `greedy`", philly, 1536, arguments, 2)
         if "compare" in options.part:

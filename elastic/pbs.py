@@ -18,6 +18,7 @@ _KEYS = (
     *("ctime", "etime", "start", "end", "Exit_status"),
     *(f"Resource_List.{name}" for name in ("ngpus", "gpu_type", "ncpus", "nodect", "mem")),
     "Resource_List.walltime",
+    "Resource_List.select",
     *(f"resources_used.{name}" for name in ("walltime", "cput", "cpupercent", "mem")),
 )
 _STATE_BY_EXIT = {
@@ -53,21 +54,20 @@ def read_rows(source: str, stream: TextIO, headings: Headings) -> Table:
 
 def _runs(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, str]]]:
     unfinished: dict[str, tuple[int, dict[str, str]]] = {}
-    requeued_at: dict[str, str] = {}
+    requeued: dict[str, dict[str, str]] = {}
     for line, text in enumerate(lines, 1):
         if not (record := _RECORD.match(text.lstrip())):
             continue
         kind, job_id, attributes = record.groups()
         # An array has a record of its own, which spans those of its subjobs.
-        if kind not in "QSREDA" or "[]" in job_id:
-            continue
-        if kind in "DA":
-            if job_id in unfinished and unfinished[job_id][1]["state"] == states.PENDING:
-                unfinished[job_id][1]["state"] = states.CANCELLED
+        if kind not in "QSRE" or "[]" in job_id:
             continue
         run = _run_of(job_id, attributes)
-        if since := requeued_at.get(job_id):
-            run["ctime"] = since
+        if job_id in requeued:
+            if kind == "E" and run.get("start") == requeued[job_id].get("start"):
+                unfinished.pop(job_id, None)
+                continue  # it was deleted before it ran again
+            run["ctime"] = requeued[job_id]["end"]
         if kind in "QS":
             run["state"] = states.PENDING if kind == "Q" else states.RUNNING
             unfinished[job_id] = line, run
@@ -81,9 +81,9 @@ def _runs(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, st
         if kind == "R" and "end" not in run:  # old releases log only that there was a rerun
             continue
         if kind == "R":
-            run["state"], requeued_at[job_id] = states.REQUEUED, run["end"]
+            run["state"], requeued[job_id] = states.REQUEUED, run
         else:
-            requeued_at.pop(job_id, None)
+            requeued.pop(job_id, None)
         yield line, run
     yield from unfinished.values()
 

@@ -50,7 +50,9 @@ def _unrecorded(slurm):
 
 def _documented_exports():
     text = (MANUAL / "logs.md").read_text() + (MANUAL / "clusters.md").read_text()
-    commands = re.findall(r"^\$ ((?:TZ=UTC )?(?:sacct|sinfo|scontrol).*)", text.replace("\\\n", ""), re.M)
+    commands = re.findall(
+        r"^\$ ((?:TZ=UTC )?(?:sacct|sinfo|scontrol).*)", text.replace("\\\n", ""), re.M
+    )
     return [re.sub(r"--starttime \S+ --endtime \S+", "--starttime now-1days", c) for c in commands]
 
 

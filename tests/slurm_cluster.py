@@ -129,7 +129,9 @@ def slurm_cluster(*, gpus=None, partitions=None, accounts=None, settings=""):
         # Only now does the database know of GPUs.
         for name, limits in (accounts or {}).items():
             if limits:
-                assert not cluster.run("sacctmgr", "-i", "modify", "account", name, "set", limits).returncode
+                assert not cluster.run(
+                    "sacctmgr", "-i", "modify", "account", name, "set", limits
+                ).returncode
         stack.callback(cluster.run, "scancel", f"--user={getpass.getuser()}")
         yield cluster
 

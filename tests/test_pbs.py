@@ -89,3 +89,15 @@ def test_usage_is_for_a_chunk(elastic, write):
     kinds = Ending.FINISHED, Ending.KILLED, Ending.KILLED, Ending.CUT_SHORT, Ending.FINISHED
     assert tuple(usage.ending) == kinds
     assert {one["category"] for one in elastic("size", "log", "--json").json} >= {"train"}
+
+
+def test_unlike_chunks_are_not_averaged(write):
+    log = used(1, 0, "4gb").replace("\n", " Resource_List.select=1:ncpus=1+1:ncpus=15\n")
+    assert read_usage(write("log", log)).readings["memory"].peak.tolist() == [4096]
+
+
+def test_a_job_deleted_after_a_rerun_ran_once(write):
+    log = "".join(
+        record(kind, 1, "Resource_List.ngpus=4", ctime=0, start=5, end=9) for kind in "RE"
+    )
+    assert read_trace(write("log", log)).duration.tolist() == [4]

@@ -102,7 +102,7 @@ def _shares_gpus(record: LoggedRuns, pool: _Group, other: _Group) -> bool:
         starts_s = np.r_[record.start_s[pool.jobs], moved_s]
         ends_s = starts_s + (record.end_s - record.start_s)[both]
         peaks.append(Steps.summing(starts_s, ends_s, record.gpus[both]).peak(_OVERLAP_S))
-    return joint <= _peak(record, pool.jobs) or joint < sorted(peaks)[1]
+    return joint <= _peak(record, pool.jobs) or joint < min(peaks)
 
 
 def _joined(groups: list[_Group]) -> _Group:

@@ -89,8 +89,8 @@ class BarredRows:
         where = f"{self._source}, line {line}"
         if not (self._free and width <= len(cells) <= width + _MOST_SURPLUS_BARS):
             raise InputError(
-                f"{where}: {len(cells)} cells under a header of {width}. Correct the row, or "
-                "export it again."
+                f"{where}: {len(cells)} cells under a header of {width}. Correct the row. If it "
+                "is the rest of a name or a submit line, export without that field."
             )
         early, late = (self._aligned(cells, from_left=side) for side in (True, False))
         fixed = set(self._used) - set(self._free)

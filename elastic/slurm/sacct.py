@@ -37,12 +37,30 @@ def read_rows(source: str, stream: TextIO, found: layout.TableLayout, headings: 
     stream.seek(0)
     first_line = next(islice(stream, max(0, found.header_line - 1), None))
     if found.separator != "|" or first_line.startswith('"'):
-        return replace(layout.read_rows(source, stream, found, headings), warnings=())
+        table = layout.read_rows(source, stream, found, headings)
+        _restore_step_ids(table)
+        return replace(table, warnings=())
     layout.refuse_too_long(source, stream)
     barred = BarredRows(source, found.header, headings.locate(source, found.header).values())
     rows = barred.split(islice(enumerate(stream, 1), found.header_line, None))
     table = layout.table_of(source, found.header, rows, headings, separator="|")
     return replace(table, warnings=())
+
+
+def _restore_step_ids(table: Table) -> None:
+    """A spreadsheet saves the step 100.0 as 100. Unlike a job's next run, it has no user; or it
+    follows that job's batch step, and comes with no steps of its own."""
+    ids = table.columns.get("JobID") or table.columns.get("job_id") or []
+    users, latest = table.text("user"), ""
+    has_users = any(users)
+    for row, name in enumerate(ids):
+        if is_step(name):
+            continue
+        is_repeat, latest = name == latest and name.isdecimal(), name
+        above, below = ids[row - 1], ids[row + 1] if row + 1 < len(ids) else ""
+        is_amid = is_step(above) and not (is_batch_step(below) or is_extern_step(below))
+        if is_repeat and (not users[row] if has_users else is_amid):
+            ids[row] = f"{name}.0"
 
 
 def is_step(job_id: str) -> bool:

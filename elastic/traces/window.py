@@ -23,8 +23,9 @@ def rejoin(log: Log, times: Times, duration_s: Floats) -> None:
     table, start_s = log.table, times.start_s
     if "job_id" not in table or "start_time" not in table:
         return
-    rows_of: dict[tuple[str, str], list[int]] = {}
-    for row, key in enumerate(zip(*map(table.text, ("job_id", "submit_time")), strict=True)):
+    rows_of: dict[tuple[str, ...], list[int]] = {}
+    keys = zip(*map(table.text, ("cluster", "job_id", "submit_time")), strict=True)
+    for row, key in enumerate(keys):
         rows_of.setdefault(key, []).append(row)
     repeated, ended = np.zeros(len(table), bool), table.text("state")
     reach_s = np.nan_to_num(np.fmax(start_s, start_s + duration_s), nan=-np.inf)

@@ -232,3 +232,13 @@ def test_a_spreadsheets_day_numbers_are_noticed(inspect):
 def test_an_swf_header_with_any_line_ends(write):
     text = (CASES / "header.swf").read_text().replace("\n", "\r")
     assert read_trace(write("log", text)).cluster_gpus == 100
+
+
+def test_a_step_whose_id_a_spreadsheet_cut_is_no_job(inspect, write):
+    log = HEADER + "".join(row(name, 0, 0, 1) for name in ("100", "100.batch", "100", "101"))
+    assert inspect(log.replace("|", ","))["gpu_hours"] == 16
+
+
+def test_two_clusters_may_use_one_id(inspect):
+    log = "Cluster|" + HEADER + row("a|1", 0, 0, 1) + row("b|1", 0, 0, 2)
+    assert inspect(log)["gpu_hours"] == 24

@@ -1,5 +1,6 @@
 """PBS's accounting records, which give what a job asked for and used over all its nodes."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import TextIO
 
@@ -21,9 +22,11 @@ _SPELLINGS = {
     "requested_memory": ("Resource_List.mem",),
     "requested_cores": ("Resource_List.ncpus",),
     "chunks": ("Resource_List.nodect",),
+    "select": ("Resource_List.select",),
     "gpus": ("Resource_List.ngpus",),
     **dict.fromkeys(("id", "start", "state", "Exit_status"), ()),
 }
+_CHUNK = re.compile(r"(?:^|\+)(?:\d+:)?([^+]+)")
 _SIGKILL = 256 + 9
 _TIMES_THE_CPUS = 2  # a site may count cores where CPU time counts threads
 
@@ -34,6 +37,8 @@ def read(
     table = pbs.read_rows(source, stream, Headings(_SPELLINGS, chosen))
     time_s = table.durations_s("wall_time", 1.0)
     chunks = np.maximum(table.counts("chunks", least=0, default=1), 1)
+    # The use of unlike chunks may all be the largest one's.
+    chunks[[len(set(_CHUNK.findall(cell))) > 1 for cell in table.text("select")]] = 1
     used_mb, asked_mb = (table.sizes_mb(name, BYTE_MB) for name in ("memory", "requested_memory"))
     ending = endings(table.text("state"), table.text("Exit_status"), (*kill_codes, _SIGKILL))
     # Without cgroups, PBS polls, and ends a job that is over its limit as qdel would.
@@ -60,8 +65,9 @@ def read(
         identity=list(map(" ".join, zip(table.text("id"), table.text("start"), strict=True))),
         shapes=Shapes(gpus, np.full(len(table), np.nan)),
         notes={
-            "memory": "Memory is for a chunk of `select`, taking a job's chunks to use alike. PBS "
-            "samples, so a brief peak may be missed.",
+            "memory": "Memory is for a chunk of `select`, taking like chunks to use alike. Where they "
+            "differ, it is the whole job's. PBS samples, "
+            "so a brief peak may be missed.",
             "cores": "Cores are CPU time over wall time for each chunk, so a mean and not a peak.",
         },
         fixes={

@@ -21,6 +21,7 @@ SPELLINGS = {
     "time_limit": ("TimelimitRaw",),
     "nodes": ("NNodes", "AllocNodes", "nodes_alloc"),
     "suspended": (),
+    "cluster": (),
     **dict.fromkeys(tres.GPU_FIELDS, ()),
     "AllocTRES": ("tres_alloc",),
     "ReqTRES": ("tres_req",),

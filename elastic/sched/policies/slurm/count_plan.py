@@ -54,38 +54,43 @@ class CountPlan(Plan):
                 self._free.append(free_gpus)
             else:
                 self._free[-1] = free_gpus
-        self._short_from_s: dict[int, float] = {}
-        """By a count of GPUs, when there will first be fewer."""
+        # A cycle asks of one job after each reservation: its GPUs, and when there will be fewer.
+        self._watched, self._short_s = 0, math.inf
+        # Like jobs come in crowds, and none can start before the last one did.
+        self._not_before_s: dict[int, tuple[float, float]] = {}
 
     def fits_now(self, gpus: int, nodes: int, run_s: float) -> bool:
-        if (short_s := self._short_from_s.get(gpus)) is None:
-            short_s = math.inf
+        if gpus != self._watched:
+            self._watched, self._short_s = gpus, math.inf
             for at, free in enumerate(self._free):
                 if free < gpus:
-                    short_s = self._times[at]
+                    self._short_s = self._times[at]
                     break
-            self._short_from_s[gpus] = short_s
-        return self._now_s < short_s >= self._now_s + run_s
+        return self._now_s < self._short_s >= self._now_s + run_s
 
     def earliest_s(self, gpus: int, nodes: int, run_s: float, latest_s: float) -> float:
-        times, start_s = self._times, math.inf
-        for at, free in enumerate(self._free):
-            time_s = times[at]
-            if time_s >= start_s + run_s:
+        times, free, start_s, first = self._times, self._free, math.inf, 0
+        if gpus in self._not_before_s:
+            last_run_s, last_start_s = self._not_before_s[gpus]
+            first = bisect_left(times, last_start_s) if run_s >= last_run_s else 0
+        for at in range(first, len(free)):
+            if start_s != math.inf and times[at] >= start_s + run_s:
                 break
-            if free < gpus:
+            if free[at] < gpus:
                 start_s = math.inf
             elif start_s == math.inf:
-                if time_s > latest_s:
+                if times[at] > latest_s:
                     break
-                start_s = time_s
+                start_s = times[at]
+        self._not_before_s[gpus] = run_s, min(start_s, latest_s)
         return start_s
 
     def reserve(self, gpus: int, nodes: int, start_s: float, run_s: float) -> None:
-        first, free = self._step_at(start_s), self._free
+        first, free, watched = self._step_at(start_s), self._free, self._watched
         for at in range(first, self._step_at(start_s + run_s)):
-            free[at] -= gpus
-        self._short_from_s.clear()
+            free[at] = left = free[at] - gpus
+            if left < watched:
+                self._short_s, watched = min(self._short_s, self._times[at]), -(2**60)
 
     def close(self, start_s: float, back: End) -> None:
         self.reserve(back[2], 0, start_s, back[0] - start_s)

@@ -22,18 +22,19 @@ class Pending:
     """A waiting job. The first part of a heterogeneous one stands for them all."""
 
     def __init__(self, job: Job, run_s: float, eligible_s: float, priority: float) -> None:
-        self.job, self.run_s, self.eligible_s = job, run_s, eligible_s
+        self.job, self.eligible_s = job, eligible_s
         self.gpus: int = job.request.gpus
         self.nodes: int = job.booking.nodes
         self.pools: tuple[int, ...] = job.booking.pools
         self.rank: tuple[float, float, int] = (-priority, job.submit_s, job.key)
         self.other_parts: list[Pending] = []
         self.is_gone = False
+        self._run_s: list[float] = [
+            job.restart_delay_s + job.booking.time_ratio(pool) * run_s for pool in self.pools
+        ]
 
     def run_s_in(self, pool: int) -> float:
-        ratio: float = self.job.booking.time_ratio(pool)
-        delay_s: float = self.job.restart_delay_s
-        return delay_s + ratio * self.run_s
+        return self._run_s[0 if len(self.pools) == 1 else self.pools.index(pool)]
 
 
 @mypyc_attr(serializable=True)
@@ -53,6 +54,8 @@ class Passes:
         self._now_s = 0.0
         self._next_cycle_s = self._calculated_s = -math.inf
         self._needs_cycle = False
+        self._has_limits: bool = cluster.has_limits
+        self._window_s: float = settings.bf_window_s
 
     def round(self, cluster: Cluster) -> None:
         self._now_s = now_s = cluster.now_s
@@ -68,10 +71,12 @@ class Passes:
             has_more = bool(self._parked) and self._unpark(cluster)
             if not (self._main_pass(cluster) and has_more):
                 break
-        if cluster.departed or cluster.arrived or cluster.evicted or cluster.nodes_joined:
+        may_fit = any(not j.gpus and j.request.gpus <= cluster.free_gpus for j in cluster.arrived)
+        if may_fit or cluster.departed or cluster.evicted or cluster.nodes_joined:
             self._needs_cycle = self._settings.backfill
         if cluster.admission == "drop":
-            self._backfill(cluster)
+            if self._needs_cycle:
+                self._backfill(cluster)
             for job in cluster.arrived:
                 if not job.gpus:
                     self._forget(job)
@@ -156,7 +161,7 @@ class Passes:
         blocked: set[int] = set()
         while at < len(queue) and at < self._settings.bf_max_job_test:
             one = queue[at]
-            if cluster.has_limits and cluster.most_for(one.job) < one.gpus:
+            if self._has_limits and cluster.most_for(one.job) < one.gpus:
                 self._park(queue.pop(at))
                 continue
             if not blocked.issuperset(one.pools):
@@ -250,7 +255,7 @@ class Passes:
         tested = self._tested(cluster)
         free = [cluster.free_in(pool) for pool in range(len(self._ends))]
         plans: dict[int, Plan] = {}
-        planned = 0
+        planned, any_started = 0, False
         for at, one in enumerate(tested):
             if one.gpus > (free[one.pools[0]] if len(one.pools) == 1 else max(free)):
                 continue
@@ -260,16 +265,17 @@ class Passes:
                     reason = "backfilled, since it delays no job of higher priority"
                     if self._start(one, cluster, set(), plans, reason):
                         free = [cluster.free_in(pool) for pool in range(len(free))]
+                        any_started = True
                     break
                 if not (ahead := tested[planned]).is_gone:
                     self._reserve(ahead, plans, cluster)
                 planned += 1
-        if plans:
-            self._queue = [one for one in self._queue if not one.is_gone]
+        if any_started:
+            self._queue[: len(tested)] = [one for one in tested if not one.is_gone]
 
     def _tested(self, cluster: Cluster) -> list[Pending]:
         most = self._settings.bf_max_job_test
-        if cluster.has_limits:
+        if self._has_limits:
             at = 0
             while at < min(len(self._queue), most):
                 if cluster.most_for(self._queue[at].job) < self._queue[at].gpus:
@@ -284,18 +290,19 @@ class Passes:
                 return True
         return False
 
-    def _reserve(self, first: Pending, plans: dict[int, Plan], cluster: Cluster) -> None:
-        if cluster.has_limits and cluster.most_for(first.job) < first.gpus:
+    def _reserve(self, one: Pending, plans: dict[int, Plan], cluster: Cluster) -> None:
+        if self._has_limits and cluster.most_for(one.job) < one.gpus:
             return
-        for one in (first, *first.other_parts):
-            best_s, best = self._now_s + self._settings.bf_window_s, -1
-            for pool in one.pools:
-                plan = self._plan(pool, plans, cluster)
-                start_s = plan.earliest_s(one.gpus, one.nodes, one.run_s_in(pool), best_s)
-                if start_s < best_s or (start_s == best_s and best < 0):
-                    best_s, best = start_s, pool
-            if best >= 0:
-                plans[best].reserve(one.gpus, one.nodes, best_s, one.run_s_in(best))
+        best_s, best = self._now_s + self._window_s, -1
+        for pool in one.pools:
+            plan = self._plan(pool, plans, cluster)
+            start_s = plan.earliest_s(one.gpus, one.nodes, one.run_s_in(pool), best_s)
+            if start_s < best_s or (start_s == best_s and best < 0):
+                best_s, best = start_s, pool
+        if best >= 0:
+            plans[best].reserve(one.gpus, one.nodes, best_s, one.run_s_in(best))
+        for part in one.other_parts:
+            self._reserve(part, plans, cluster)
 
     def _plan(self, pool: int, plans: dict[int, Plan], cluster: Cluster) -> Plan:
         if pool in plans:

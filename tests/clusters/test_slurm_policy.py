@@ -1,0 +1,97 @@
+"""The `slurm` policy, on cases worked by hand and against the real thing."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from real_slurm import replayed, run_jobs
+
+from elastic.clusters import ClusterSpec, Outage, Pool
+from elastic.sched import replay
+from elastic.traces import read_trace, trace_from_columns
+
+WAITS = Path(__file__).parent / "waits"
+
+
+@pytest.mark.parametrize("log", sorted(WAITS.glob("*.txt")), ids=lambda path: path.stem)
+def test_a_worked_log_replays_to_its_logged_starts(log):
+    trace, file = read_trace(log), log.with_suffix(".toml")
+    where = {"cluster": file} if file.exists() else {"gpus": 16 if log.stem == "fragment" else 8}
+    found = replay(trace, "slurm", restart_delay_s=0, **where)
+    assert (found.jobs.start_time - trace.submit_time).tolist() == trace.logged_wait_s.tolist()
+    assert found.logged_wait_s == found.metrics.avg_queue_s
+
+
+def test_holds_are_counted_and_can_be_left_out():
+    trace = read_trace(WAITS / "eligible.txt")
+    assert (replay(trace, "slurm").gpus, replay(trace, "slurm").held_share) == (8, 1)
+    free = replay(trace, "slurm", gpus=48, holds="none")
+    assert (free.metrics.avg_queue_s, free.held_share) == (0, 0)
+    assert replay(trace, "greedy", gpus=48, holds="logged").metrics.avg_queue_s == 18_000
+
+
+def starts(policy="slurm", cluster=None, **columns):
+    where = {"cluster": cluster} if cluster else {"gpus": 8}
+    found = replay(trace_from_columns(**columns), policy, restart_delay_s=0, **where)
+    return found.jobs.start_time.tolist()
+
+
+QUEUE = {"submit_time": [0, 100, 200], "duration": [9000, 900, 600], "gpus": [4, 6, 2]}
+
+
+@pytest.mark.parametrize(
+    ("policy", "columns", "third_start_s"),
+    [
+        ("slurm", {}, 200),
+        ("slurm:backfill=false", {}, 9000),
+        # It would run beside the second job, but that one reserves its whole node.
+        ("slurm", {"time_limit": [None, None, 20_000]}, 200),
+        ("slurm", {"time_limit": [None, None, 20_000], "nodes": [1] * 3}, 9000),
+        ("slurm:bf_window_s=1h", {"time_limit": [None, None, 20_000], "nodes": [1] * 3}, 200),
+        ("slurm:bf_max_job_test=1", {}, 9000),
+    ],
+)
+def test_backfilling(policy, columns, third_start_s):
+    assert starts(policy, **QUEUE, **columns) == [0, 9000, third_start_s]
+
+
+@pytest.mark.parametrize(
+    ("policy", "order"),
+    [
+        ("slurm", [0, 1000, 2000]),
+        ("slurm:priority_weight_fairshare=1000:priority_weight_age=10", [0, 2000, 1000]),
+        ("slurm:priority_weight_job_size=10", [0, 2000, 1000]),
+        ("slurm:priority_weight_job_size=10:priority_favor_small=true", [0, 1000, 2000]),
+    ],
+)
+def test_priority(policy, order):
+    jobs = {"submit_time": [0, 1, 2], "duration": [1000] * 3, "gpus": [8, 7, 8]}
+    assert starts(policy, **jobs, account=["heavy", "heavy", "light"]) == order
+
+
+def test_no_job_starts_whose_limit_reaches_into_an_outage():
+    spec = ClusterSpec((Pool("all", 8, 8),), (Outage(1000, 2000, (0,)),))
+    jobs = {"submit_time": [0, 0], "duration": [500] * 2, "gpus": [1, 1]}
+    assert starts(cluster=spec, **jobs, time_limit=[1001, 1000]) == [2000, 0]
+
+
+def test_an_inferred_hold_ends_at_the_last_chance_that_the_job_passed_up():
+    # The second job could have run for its 100 s until t=900, and then not before t=3000.
+    jobs = {"submit_time": [0, 0, 1000], "duration": [10, 100, 2000], "gpus": [1, 8, 8]}
+    trace = trace_from_columns(**jobs, wait_time=[0, 3000, 0])
+    found = replay(trace, "slurm", gpus=8, holds="inferred", restart_delay_s=0)
+    assert (found.jobs.start_time[1], found.held_share) == (900, 0.3)
+
+
+@pytest.mark.slow
+def test_against_a_real_slurm(tmp_path):
+    run_jobs(tmp_path, 30, gap_s=1, longest_s=20, cycle_s=2)
+    spec, logged_s, simulated_s, off_s = replayed(tmp_path)
+    assert [(pool.name, pool.gpus) for pool in spec.pools] == [("big", 12), ("small", 8)]
+    assert (list(map(str, spec.limits)), spec.slurm["bf_interval_s"]) == (
+        ["4 GPUs for account bio"],
+        2,
+    )
+    assert logged_s > 5
+    assert simulated_s == pytest.approx(logged_s, rel=0.35)
+    assert np.median(off_s) <= 10
