@@ -84,7 +84,7 @@ def _merged(record: LoggedRuns, groups: list[_Group]) -> list[_Group]:
 
 
 def _shares_gpus(record: LoggedRuns, pool: _Group, other: _Group) -> bool:
-    """If they do, their joint peak is lower than it would be with one of them shifted in time."""
+    """If they do, the other adds far less to the peak than it would if shifted in time."""
     if "" in (*pool.partitions, *other.partitions) or {*pool.partitions} & {*other.partitions}:
         return True
     if len(pool.jobs) < _FEWEST_JOBS:
@@ -102,7 +102,7 @@ def _shares_gpus(record: LoggedRuns, pool: _Group, other: _Group) -> bool:
         starts_s = np.r_[record.start_s[pool.jobs], moved_s]
         ends_s = starts_s + (record.end_s - record.start_s)[both]
         peaks.append(Steps.summing(starts_s, ends_s, record.gpus[both]).peak(_OVERLAP_S))
-    return joint <= _peak(record, pool.jobs) or joint < min(peaks)
+    return bool(joint <= (_peak(record, pool.jobs) + np.median(peaks)) / 2)
 
 
 def _joined(groups: list[_Group]) -> _Group:

@@ -65,9 +65,8 @@ def read(
         identity=list(map(" ".join, zip(table.text("id"), table.text("start"), strict=True))),
         shapes=Shapes(gpus, np.full(len(table), np.nan)),
         notes={
-            "memory": "Memory is for a chunk of `select`, taking like chunks to use alike. Where they "
-            "differ, it is the whole job's. PBS samples, "
-            "so a brief peak may be missed.",
+            "memory": "Memory is for a chunk of `select`, taking like chunks to use alike. Where "
+            "they differ, it is the whole job's. PBS samples, so a brief peak may be missed.",
             "cores": "Cores are CPU time over wall time for each chunk, so a mean and not a peak.",
         },
         fixes={
