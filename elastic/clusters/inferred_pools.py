@@ -84,7 +84,7 @@ def _merged(record: LoggedRuns, groups: list[_Group]) -> list[_Group]:
 
 
 def _shares_gpus(record: LoggedRuns, pool: _Group, other: _Group) -> bool:
-    """If they do, the other adds far less to the peak than it would if shifted in time."""
+    """If they do, their sum keeps meeting a ceiling, which it passes if one is shifted in time."""
     if "" in (*pool.partitions, *other.partitions) or {*pool.partitions} & {*other.partitions}:
         return True
     if len(pool.jobs) < _FEWEST_JOBS:
@@ -96,13 +96,21 @@ def _shares_gpus(record: LoggedRuns, pool: _Group, other: _Group) -> bool:
     if joint >= _peak(record, pool.jobs) + _peak(record, other.jobs):
         return False
     first_s, span_s = record.start_s.min(), np.ptp(record.start_s) + 1
-    peaks = []
+    shifted = []
     for shift in _SHIFTS:
         moved_s = (record.start_s[other.jobs] - first_s + shift * span_s) % span_s + first_s
         starts_s = np.r_[record.start_s[pool.jobs], moved_s]
         ends_s = starts_s + (record.end_s - record.start_s)[both]
-        peaks.append(Steps.summing(starts_s, ends_s, record.gpus[both]).peak(_OVERLAP_S))
-    return bool(joint <= (_peak(record, pool.jobs) + np.median(peaks)) / 2)
+        shifted.append(Steps.summing(starts_s, ends_s, record.gpus[both]))
+    real_s, *others_s = (_time_from_s(held, joint) for held in (record.held(both), *shifted))
+    is_ceiling = joint < np.median([held.peak() for held in shifted])
+    return joint <= _peak(record, pool.jobs) or bool(
+        is_ceiling and 2 * real_s >= np.median(others_s)
+    )
+
+
+def _time_from_s(held: Steps, gpus: float) -> float:
+    return float(np.diff(held.times_s) @ (held.levels >= gpus))
 
 
 def _joined(groups: list[_Group]) -> _Group:
@@ -116,8 +124,7 @@ def _peak(record: LoggedRuns, jobs: Ints) -> int:
 
 def _is_often_full(record: LoggedRuns, group: _Group, pool: Pool) -> bool:
     held = record.held(group.jobs)
-    full_s = np.diff(held.times_s) @ (held.levels >= _FULL * pool.gpus)
-    return bool(full_s > _OFTEN * np.ptp(held.times_s))
+    return bool(_time_from_s(held, _FULL * pool.gpus) > _OFTEN * np.ptp(held.times_s))
 
 
 def _pool(
