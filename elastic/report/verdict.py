@@ -76,6 +76,8 @@ def verdict(found: Comparison) -> list[str]:
             f"{'busiest moments' if found.cluster.get('basis') == 'inferred' else 'demand'}. "
             "Give the real size with --gpus."
         )
+    if found.baseline_check.matches is None:
+        said.append("The log has no waits, so the baseline could not be checked against it.")
     if found.cluster.get("basis") == "inferred":
         counts = (
             counted(len(found.cluster[f"{one}s"]), one) for one in ("pool", "limit", "outage")
@@ -90,13 +92,13 @@ def verdict(found: Comparison) -> list[str]:
 def reality_check(found: Comparison) -> list[str]:
     """How like the real cluster the baseline is, where the log can tell."""
     check = found.baseline_check
-    if check.matches is None:
-        return ["The log has no waits, so the baseline could not be checked against it."]
+    if not check.matches:
+        return []
     return [
         f"The baseline matches the log. Jobs really waited {long_time(check.logged_wait_s)} on "
         f"average, and under the simulated {found.baseline} they wait "
         f"{long_time(check.simulated_wait_s)}."
-    ] * check.matches
+    ]
 
 
 def in_words(scenario: Scenario) -> str:
@@ -127,7 +129,7 @@ def _effect(found: Comparison, policy: str, metric: str) -> str:
         effect = f"{verb} the {name} from {before} to {after} ({change(moved.central)})"
     if moved is None or change(moved.low) == change(moved.high):
         return effect
-    low, high = (percent(abs(end), 0) for end in (moved.low, moved.high))
+    low, high = (change(end).lstrip("+-") for end in (moved.low, moved.high))
     spread = f"changes the {name} by {change(moved.high)} to {change(moved.low)}"
     if moved.high < 0 or moved.low > 0:
         spread = (
