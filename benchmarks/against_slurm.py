@@ -15,11 +15,12 @@ def main():
     parser.add_argument("folder", type=Path, help="for the exports; any that it has are used")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cycle", type=int, default=30, help="Slurm's bf_interval, in seconds")
+    parser.add_argument("--longest", type=int, default=32, help="of the sleeps, in seconds")
     options = parser.parse_args()
     if not (options.folder / "jobs.txt.gz").exists():
         options.folder.mkdir(parents=True, exist_ok=True)
         run_jobs(
-            options.folder, 200, gap_s=3.5, longest_s=48, cycle_s=options.cycle, seed=options.seed
+            options.folder, 200, gap_s=3.5, longest_s=options.longest, cycle_s=options.cycle, seed=options.seed
         )
     print("| Policy | Logged wait, s | Simulated, s | Starts within a cycle | Median error, s |")
     print("|---|---|---|---|---|")

@@ -56,7 +56,10 @@ def read_site(sacctmgr: Sequence[Path], config: Path | None) -> Site:
     qos, associations = (
         [row for row in rows if ("name" in row) == is_qos] for is_qos in (True, False)
     )
-    limits = [*_of_associations(associations), *(one for row in qos for one in _of_qos(row))]
+    by_qos = [one for row in qos for one in _of_qos(row)]
+    if any(one.max_gpus_per_job for one in by_qos):  # which Slurm takes in place of these
+        associations = [row | {"maxtres": ""} for row in associations]
+    limits = [*_of_associations(associations), *by_qos]
     keys, notes = site.config_in(*_read(config)) if config else {}, []
     enforced = keys.get("accountingstorageenforce", "limits").lower()
     if limits and not any(word in enforced for word in ("limits", "safe", "all")):

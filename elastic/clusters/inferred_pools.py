@@ -16,6 +16,7 @@ _FEWEST_JOBS = 30
 _SHIFTS = (0.13, 0.29, 0.41, 0.59, 0.71, 0.87)  # of the log's span
 _FULL, _OFTEN = 0.95, 0.01
 _MOST_POOLS = 64
+_MOST_UNSEEN = 1.25  # times the GPUs seen in use; beyond that, no pool is likelier to have the rest
 
 
 @dataclass
@@ -43,7 +44,7 @@ def infer_pools(
     spec, floors = ClusterSpec(tuple(pools)), [int(record.gpus[g.jobs].max()) for g in groups]
     # GPUs that the log never shows in use are not in a pool that was often full.
     roomy = [at for at, group in enumerate(groups) if not _is_often_full(record, group, pools[at])]
-    if roomy and gpus > spec.gpus:
+    if roomy and spec.gpus < gpus <= _MOST_UNSEEN * spec.gpus:
         others = ClusterSpec(tuple(pools[at] for at in roomy))
         for at, pool in zip(
             roomy, others.resized(others.gpus + gpus - spec.gpus).pools, strict=True

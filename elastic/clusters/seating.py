@@ -43,7 +43,10 @@ class Seating:
         most_gpus = cache(spec.most_gpus_for)
 
         def seat(labels: Labels, gpus: int, nodes: int) -> Seat:
-            served, most = serving(labels), most_gpus(labels)
+            served, is_placed = serving(labels), bool(labels.partition or labels.gpu_type)
+            if len(types := {spec.pools[at].gpu_type for at in served}) == 1:
+                labels = labels._replace(gpu_type=labels.gpu_type or types.pop())
+            most = most_gpus(labels)
             pools = [at for at in served if gpus <= spec.pools[at].gpus]
             shaped = [at for at in pools if nodes and spec.pools[at].holds(gpus, nodes)]
             refusals = {
@@ -52,7 +55,7 @@ class Seating:
                 OVER_POOL: not pools,
                 OVER_LIMIT: gpus > most,
             }
-            is_named = len(served) == 1 and bool(labels.partition or labels.gpu_type)
+            is_named = len(served) == 1 and is_placed
             refusal = next((why for why, holds in refusals.items() if holds), "")
             return Seat(
                 labels, tuple(shaped or pools), nodes * bool(shaped), most, is_named, refusal

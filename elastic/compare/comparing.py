@@ -93,13 +93,13 @@ def compare(
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
 
     trace, store = trace.in_window(), RememberingStore(profiles)
-    spec, basis, is_size_assumed, said = todays_cluster(
+    spec, basis, is_size_assumed, said, warnings = todays_cluster(
         trace, cluster, sizes[0] if sizes else None, gpus_per_node, store, mixes[0]
     )
     today, gpus_per_node = spec.gpus, spec.gpus_per_node
     assignment = assign_profiles(trace, store, 0, mixes[0], spec.gpu_types)
     trace, seating = with_holds(trace, holds, spec), Seating.of(trace, spec)
-    warnings = [*trace.warnings, *assignment.warnings, *seating.warnings(spec)]
+    warnings += [*trace.warnings, *assignment.warnings, *seating.warnings(spec)]
     skipped = seating.skipped_by_reason(trace)
     if not (replayed := seating.runs(trace)).any():
         raise nothing_to_replay(trace, skipped=skipped, fix=" ".join(seating.warnings(spec)))

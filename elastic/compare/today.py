@@ -13,6 +13,7 @@ from elastic.sim.replaying import cluster_for
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 
+_SEEN_SHARE = 0.6
 _INFERRED = (
     "No --cluster file was given, so pools, limits and outages are inferred from the log. "
     "`elastic cluster` writes them out for you to correct."
@@ -25,6 +26,7 @@ class Today(NamedTuple):
     """`file`, `inferred` or `uniform`."""
     is_size_assumed: bool
     assumptions: list[str]
+    warnings: list[str]
 
 
 def todays_cluster(
@@ -36,16 +38,22 @@ def todays_cluster(
     mix: str,
 ) -> Today:
     if cluster is not None:
-        return Today(cluster_for(trace, cluster, gpus), "file", False, [])
+        return Today(cluster_for(trace, cluster, gpus), "file", False, [], [])
     is_assumed, usual = not (gpus or trace.stated_gpus()), gpus_per_node or GPUS_PER_NODE
-    if LoggedRuns.of(trace).is_telling():
+    if (record := LoggedRuns.of(trace)).is_telling():
         per_node = usual if trace.nodes is None else gpus_per_node
         spec = on_clock(describe_cluster(trace, gpus=gpus, gpus_per_node=per_node), trace)
         source = "the most that the log shows in use" if is_assumed else "as the log's header says"
         size = [] if gpus else [f"No --gpus was given, so the cluster has {spec.gpus:,}: {source}."]
-        return Today(spec, "inferred", is_assumed, [*size, _INFERRED])
+        peak = int(record.held().peak())
+        unseen = (
+            f"The log never shows more than {peak:,} of the {spec.gpus:,} GPUs in use, so which "
+            "pools have the rest is a guess. Check --gpus, or give a --cluster file."
+        )
+        is_guess = len(spec.pools) > 1 and peak < _SEEN_SHARE * spec.gpus
+        return Today(spec, "inferred", is_assumed, [*size, _INFERRED], [unseen] * is_guess)
     said = []
     if not gpus:
         gpus, why = size_for_demand(trace, assign_profiles(trace, store, 0, mix), usual)
         said.append(why)
-    return Today(ClusterSpec.uniform(gpus, usual), "uniform", is_assumed, said)
+    return Today(ClusterSpec.uniform(gpus, usual), "uniform", is_assumed, said, [])

@@ -97,7 +97,7 @@ class Dispatch(Policy):
         if cluster.arrived or cluster.departed:
             self._let_through(cluster)
         self._run_wards(cluster, is_tick=bool(cluster.interval_s) and not self.event_driven)
-        if self._movable and self._move_waiting(cluster):
+        if self._movable and cluster.admission == "queue" and self._move_waiting(cluster):
             self._run_wards(cluster, is_tick=False)
         self._carry_out(cluster)
         if cluster.admission == "drop":

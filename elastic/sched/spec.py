@@ -6,6 +6,8 @@ from heapq import heapify, heapreplace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
+from elastic.phrases import counted
+
 ANY = "*"
 
 
@@ -88,9 +90,16 @@ class Limit:
 
     def __str__(self) -> str:
         each = (f"each {k}" if ANY in v else f"{k} {' + '.join(v)}" for k, v in self.on.items())
-        bounds = {"GPUs": self.max_gpus, "jobs": self.max_jobs, "GPUs a job": self.max_gpus_per_job}
-        most = " and ".join(f"{n:,} {what}" for what, n in bounds.items() if n is not None)
-        return f"{most} for {' in '.join(each)}"
+        bounds = [
+            counted(most, noun) + each_job
+            for most, noun, each_job in (
+                (self.max_gpus, "GPU", ""),
+                (self.max_jobs, "job", ""),
+                (self.max_gpus_per_job, "GPU", " a job"),
+            )
+            if most is not None
+        ]
+        return f"{' and '.join(bounds)} for {' with '.join(each)}"
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ class ClusterState:
         # Of each job that this round has touched: its GPUs, placement and batch, and the reason.
         self._before: dict[Job, tuple[int, Placement, int, str]] = {}
         self._returning: list[Job] = []
+        self._turned_away: list[Job] = []
         self._ghosts: set[Job] = set()
         self._quotas = quotas or (Quotas(spec.limits) if spec.limits else None)
         self.has_limits = self._quotas is not None
@@ -171,6 +172,10 @@ class ClusterState:
         self.now_s, self.wake_s = now_s, math.inf
         if capacity.surplus:
             capacity.reclaim()
+        if self._turned_away and (self.events.departed or self.events.nodes_joined):
+            while self._turned_away:
+                if (job := self._turned_away.pop(0)) in self.held:
+                    self.make_eligible(job)
         schedule()
         if self._owed:
             self._start_owed()
@@ -179,12 +184,7 @@ class ClusterState:
         if capacity.surplus:
             capacity.reclaim()
         if self.admission == "drop":
-            for job in arrived:
-                if not job.gpus:
-                    _set_ending(job, "dropped")
-                    del self.jobs[job]
-                    self._misjudged.discard(job)
-                    self._owed.pop(job, None)
+            self._drop([job for job in arrived if not job.gpus])
         while self._returning:
             if (job := self._returning.pop(0)) in self.held:
                 self.make_eligible(job)
@@ -297,6 +297,17 @@ class ClusterState:
         gpus = self._before[job][0] if job in self._before else job.gpus
         return self.jobs.get(job, 0.0) + gpus * (time_s - job.placed_s)
 
+    def _drop(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.placed_s > job.submit_s:  # evicted, not new: it arrives again when GPUs do
+                self.held[job] = self.jobs.pop(job)
+                self._turned_away.append(job)
+            else:
+                _set_ending(job, "dropped")
+                del self.jobs[job]
+            self._misjudged.discard(job)
+            self._owed.pop(job, None)
+
     def _arrive(self, job: Job, gpu_seconds: float) -> None:
         if job.index != self._arrivals:
             _set_index(job, self._arrivals)
@@ -391,6 +402,7 @@ class ClusterState:
         calls = self.declined_calls
         for job, (gpus, batch, reason) in list(self._owed.items()):
             asked = job.request
+            self._misjudged.add(job)
             if (
                 not job.gpus
                 and self.nodes.total_free

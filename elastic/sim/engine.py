@@ -81,7 +81,7 @@ class Engine:
 
     @property
     def is_finished(self) -> bool:
-        return not (self._state.jobs or self._holds) and self._next_arrival[2] is None
+        return not (self._state.jobs or self._state.held) and self._next_arrival[2] is None
 
     @property
     def declined_calls(self) -> int:
@@ -113,7 +113,7 @@ class Engine:
         to_come, holds = self._to_come, self._holds
         arrival_s, ready_s, arrival = self._next_arrival
         finish_s, idle_rounds = next_finish_s(), 0
-        while state.jobs or holds or arrival is not None:
+        while state.jobs or state.held or arrival is not None:
             now_s = finish_s if finish_s < state.wake_s else state.wake_s
             if edges and edges[-1][0] < now_s:
                 now_s = edges[-1][0]

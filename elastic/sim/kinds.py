@@ -102,7 +102,9 @@ def kinds_of(
         if profile is not base and not reach.is_named:
             gpus, batch = np.array([job[:2] for job in jobs]).T
             asked = gpus, fewest_nodes(gpus, pool.gpus_per_node), batch
-            ratios *= base.throughput(*asked) / profile.throughput(*asked)
+            home = workload.by_type.get(workload.own_type)
+            rates = _true_rates(home or base, truth if home else None, asked)
+            ratios *= rates / _true_rates(profile, truth if home else None, asked)
         made = _in_pool(requests, profile, speed, table, pool.gpus_per_node)
         by_pool[place] = [
             JobKind(*parts, delay_s, ratio if reach.has_duration else 1.0)
@@ -114,6 +116,14 @@ def kinds_of(
         _in_each(dict(zip(by_pool, kinds, strict=True)), reach.has_duration)
         for kinds in zip(*by_pool.values(), strict=True)
     ]
+
+
+def _true_rates(
+    profile: Profile, truth: Path | None, layout: tuple[ArrayLike, ArrayLike, ArrayLike]
+) -> Floats:
+    if truth is None:
+        return profile.throughput(*layout)
+    return profile.throughput_by(TruthTable.named(truth, profile.name).step_and_sync_time, *layout)
 
 
 def _in_each(by_pool: dict[int, JobKind], has_duration: bool) -> JobKind:

@@ -47,7 +47,7 @@ def gpu_nodes(source: str, text: str) -> Iterator[GpuNode]:
             hosts, partition, gres = (cells[at] for at in places)
             if gres.count("(") != gres.count(")") or gres.endswith(("+", ":")):
                 raise InputError(f"{source}, line {number}: the GRES is cut short. Run `{SINFO}`.")
-            by_type = tres.gpus_by_type(re.sub(r"\([^)]*\)", "", gres))
+            by_type = tres.gpus_by_type(re.sub(r"\([^)]*\)|:no_consume", "", gres))
             for host in _hosts(hosts) if by_type else ():
                 if (count := count + 1) > _MOST_NODES:
                     raise InputError(f"{source}: over the limit of {_MOST_NODES:,} nodes.")

@@ -144,3 +144,17 @@ def test_only_suitable_jobs_are_elastic():
         found = replay(trace, elastic_jobs=jobs, **setting)
         assert (found.jobs.finish_time - trace.submit_time < trace.duration).tolist() == grown
     assert found.elastic_gpu_hours_share == pytest.approx(28_900 / 36_100)
+
+
+@pytest.mark.parametrize("policy", [*BUILT_IN, OwnQueue, Scanning])
+def test_a_job_that_has_started_is_never_dropped(policy, toy_profiles):
+    setting = {"cluster": SPEC, "admission": "drop", "profiles": toy_profiles}
+    jobs = replay(crowd(1), PolicyChoice.of(policy), **setting).jobs
+    assert set(jobs.status[jobs.start_time >= 0]) == {"completed"}
+    assert "dropped" in jobs.status
+
+
+def test_a_limit_on_a_type_covers_jobs_that_can_use_no_other():
+    spec = ClusterSpec(POOLS[:1], limits=(Limit({"gpu_type": ("a100",)}, 4),))
+    trace = trace_from_columns(submit_time=[0, 0], duration=[200] * 2, gpus=[4, 4])
+    assert replay(trace, "slurm", cluster=spec, restart_delay_s=0).jobs.start_time[1] == 100
