@@ -20,7 +20,12 @@ def main():
     if not (options.folder / "jobs.txt.gz").exists():
         options.folder.mkdir(parents=True, exist_ok=True)
         run_jobs(
-            options.folder, 200, gap_s=3.5, longest_s=options.longest, cycle_s=options.cycle, seed=options.seed
+            options.folder,
+            200,
+            gap_s=3.5,
+            longest_s=options.longest,
+            cycle_s=options.cycle,
+            seed=options.seed,
         )
     print("| Policy | Logged wait, s | Simulated, s | Starts within a cycle | Median error, s |")
     print("|---|---|---|---|---|")

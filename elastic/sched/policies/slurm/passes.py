@@ -34,6 +34,9 @@ class Pending:
         self._run_s: list[float] = [
             job.restart_delay_s + job.booking.time_ratio(pool) * run_s for pool in self.pools
         ]
+        self.longest_s: float = max(self._run_s)
+        self.cycle, self.not_before_s = -1, 0.0
+        """What that cycle has found of its earliest start."""
 
     def run_s_in(self, pool: int) -> float:
         return self._run_s[0 if len(self.pools) == 1 else self.pools.index(pool)]
@@ -56,6 +59,7 @@ class Passes:
         self._now_s = 0.0
         self._next_cycle_s = self._calculated_s = -math.inf
         self._needs_cycle = False
+        self._cycle = 0
         self._has_limits: bool = cluster.has_limits
         self._window_s: float = settings.bf_window_s
 
@@ -253,7 +257,7 @@ class Passes:
 
         The plan is thrown away afterwards, so it is made only as far as some job might yet start.
         """
-        self._needs_cycle = False
+        self._needs_cycle, self._cycle = False, self._cycle + 1
         tested = self._tested(cluster)
         free = [cluster.free_in(pool) for pool in range(len(self._ends))]
         plans: dict[int, Plan] = {}
@@ -262,16 +266,23 @@ class Passes:
             if one.gpus > (free[one.pools[0]] if len(one.pools) == 1 else max(free)):
                 continue
             self._next_cycle_s = self._now_s + self._settings.bf_interval_s
+            clear = planned
             while self._fits_now(one, plans, cluster):
-                if planned == at:
+                # Jobs that cannot start before this one ends need no reservation yet.
+                until_s = math.inf if one.other_parts else self._now_s + one.longest_s
+                while clear < at and not self._may_start_by(tested[clear], until_s, plans, cluster):
+                    clear += 1
+                if clear == at:
                     reason = "backfilled, since it delays no job of higher priority"
                     if self._start(one, cluster, set(), plans, reason):
                         free = [cluster.free_in(pool) for pool in range(len(free))]
                         any_started = True
                     break
-                if not (ahead := tested[planned]).is_gone:
-                    self._reserve(ahead, plans, cluster)
-                planned += 1
+                clear += 1
+                while planned < clear:
+                    if not tested[planned].is_gone:
+                        self._reserve(tested[planned], plans, cluster)
+                    planned += 1
         if any_started:
             self._queue[: len(tested)] = [one for one in tested if not one.is_gone]
 
@@ -291,6 +302,19 @@ class Passes:
             if self._plan(pool, plans, cluster).fits_now(one.gpus, one.nodes, one.run_s_in(pool)):
                 return True
         return False
+
+    def _may_start_by(
+        self, one: Pending, until_s: float, plans: dict[int, Plan], cluster: Cluster
+    ) -> bool:
+        """If not, then nor can it once more is reserved."""
+        if one.is_gone or (one.cycle == self._cycle and until_s <= one.not_before_s):
+            return False
+        for pool in one.pools:
+            plan = self._plan(pool, plans, cluster)
+            if plan.earliest_s(one.gpus, one.nodes, one.run_s_in(pool), until_s) < until_s:
+                return True
+        one.cycle, one.not_before_s = self._cycle, until_s
+        return len(one.other_parts) > 0
 
     def _reserve(self, one: Pending, plans: dict[int, Plan], cluster: Cluster) -> None:
         if self._has_limits and cluster.most_for(one.job) < one.gpus:
