@@ -201,7 +201,8 @@ class ClusterState:
         held, free = job.gpus, self.nodes
         moves = gpus != held or (nodes is not None and nodes != len(job.placement))
         if self._is_strict and job not in self._ghosts:
-            pool = self.pool_of[job.placement[0][0]] if held else job.booking.pools[0]
+            offers = job.booking.offers
+            pool = self.pool_of[job.placement[0][0]] if held else min(offers) if offers else 0
             free = self.pools[pool].nodes
             if self._is_forbidden(job, gpus, batch, pool, moves):
                 return self._decline(job, gpus, batch, reason)

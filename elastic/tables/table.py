@@ -102,7 +102,10 @@ class Table:
         """The trimmed cells, less any apostrophe that guards a formula; empty if absent."""
         if column not in self:
             return [""] * len(self)
-        texts = (unicodedata.normalize("NFC", cell.strip()) for cell in self.columns[column])
+        texts = list(map(str.strip, self.columns[column]))
+        if (whole := "".join(texts)).isascii() and "'" not in whole:
+            return texts
+        texts = [unicodedata.normalize("NFC", text) for text in texts]
         return [text[1:] if text[:1] == "'" and FORMULA.match(text) else text for text in texts]
 
     def numbers(self, column: str, *, optional: bool = False) -> Floats:

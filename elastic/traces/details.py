@@ -67,7 +67,9 @@ def _nodes(table: Table) -> Floats:
 
 
 def _time_limits_s(table: Table, unit_s: float | None, duration_s: Floats) -> Floats:
-    cells = ["" if cell.lower() in _NO_LIMIT else cell for cell in table.text("time_limit")]
+    cells = table.text("time_limit")
+    blanks = {cell: "" for cell in set(cells) if cell.lower() in _NO_LIMIT}
+    cells = list(map(blanks.get, cells, cells))
     limit_s = table.derived("limit", "time_limit", cells).durations_s("limit", unit_s)
     limit_s[(limit_s == 0) | (limit_s > _LONGEST_LIMIT_S)] = np.nan
     overran = duration_s > 2 * limit_s + _OVERRUN_S

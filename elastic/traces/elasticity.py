@@ -1,7 +1,6 @@
 """Which of a log's jobs could be elastic."""
 
 import re
-from functools import cache
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -31,8 +30,8 @@ def could_be_elastic(trace: Trace, *, guesses: bool = True) -> Bools:
     likely = np.ones(len(trace), bool)
     if guesses and (trace.state or trace.job_name):
         for column, sign in (("state", _UNFINISHED), ("job_name", _INTERACTIVE)):
-            search = cache(sign.search)
-            likely &= [not search(text) for text in trace.texts(column)]
+            if ruled_out := set(filter(sign.search, set(texts := trace.texts(column)))):
+                likely &= ~np.fromiter(map(ruled_out.__contains__, texts), bool, len(trace))
         likely &= ~(trace.duration < SHORTEST_S)
         likely |= np.array(list(map(bool, trace.profile)), bool)
         for least, asked, most in (

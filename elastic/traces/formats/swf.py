@@ -41,7 +41,8 @@ def recognises(top: str) -> bool:
 def read(source: str, top: str, stream: TextIO, told: options.LogOptions) -> Log:
     table = table_of(source, _FIELDS, _records(source, stream), told.headings(_SPELLINGS))
     for column in table.columns.values():  # -1 is what is not known
-        column[:] = ["" if cell[:1] == "-" else cell for cell in column]
+        if "-" in "".join(column):
+            column[:] = ["" if cell[:1] == "-" else cell for cell in column]
     table.warnings = ()
     table = _with_parts_summed(table)
     cells = table.columns
@@ -52,7 +53,7 @@ def read(source: str, top: str, stream: TextIO, told: options.LogOptions) -> Log
     cells["state"] = [known.get(status, "") for status in cells["state"]]
 
     def unknown(column: str) -> Bools:
-        return np.array([not cell for cell in cells[column]], bool)
+        return ~np.fromiter(map(bool, cells[column]), bool, len(table))
 
     idle = ~(table.numbers("duration", optional=True) > 0)
     header = {key.lower(): value.strip() for key, value in _HEADER_LINE.findall(top)}
