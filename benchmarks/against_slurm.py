@@ -34,6 +34,8 @@ def main():
         waits = f"{logged_s:.1f} | {simulated_s:.1f} ({simulated_s / logged_s - 1:+.0%})"
         starts = f"{np.mean(off_s <= options.cycle):.0%} | {np.median(off_s):.0f}"
         print(f"| `{policy}` | {waits} | {starts} |")
+    own = [replayed(options.folder, jitter_seed=seed)[-1] <= options.cycle for seed in range(20)]
+    print(f"Against itself with run times a second off, {np.mean(own):.0%} are within a cycle.")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import random
 import re
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -56,11 +57,18 @@ def _documented_exports():
     return [re.sub(r"--starttime \S+ --endtime \S+", "--starttime now-1days", c) for c in commands]
 
 
-def replayed(folder, policy="slurm"):
-    """The cluster; the logged mean wait and the replay's; and how far off each start is."""
+def replayed(folder, policy="slurm", jitter_seed=None):
+    """The cluster; the logged mean wait and the replay's; and how far off each start is.
+
+    With a `jitter_seed`, the "log" is a replay in which each job ran up to a second more or less.
+    """
     trace = read_trace(folder / "jobs.txt.gz")
     files = {"sinfo": folder / "sinfo.txt", "config": folder / "config.txt"}
     spec = describe_cluster(trace, sacctmgr=[folder / "assoc.txt", folder / "qos.txt"], **files)
+    if jitter_seed is not None:
+        run_s = trace.duration + np.random.default_rng(jitter_seed).uniform(-1, 1, len(trace))
+        other = replay(replace(trace, duration=run_s), policy, cluster=spec, restart_delay_s=0)
+        trace = replace(trace, logged_wait_s=other.jobs.start_time - trace.submit_time)
     found = replay(trace, policy, cluster=spec, restart_delay_s=0)
     off_s = np.abs(found.jobs.start_time - trace.submit_time - trace.logged_wait_s)
     return spec, found.logged_wait_s, found.metrics.avg_queue_s, off_s

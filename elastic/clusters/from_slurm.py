@@ -17,6 +17,7 @@ from elastic.slurm import site, tres
 
 _Row = dict[str, str]
 _On = dict[str, tuple[str, ...]]
+_USUAL_PASS_DELAY_S = 3
 _WEIGHTS = {"age": "age", "fairshare": "fairshare", "jobsize": "job_size", "qos": "qos"}
 _TIMES = {
     "bf_window": "bf_window_s",
@@ -141,6 +142,9 @@ def _settings(keys: dict[str, str]) -> Iterator[tuple[str, Any]]:
     if "builtin" in keys.get("schedulertype", "") or keys.get("bf_interval") == "-1":
         yield "backfill", False
     counts = {"bf_interval": "bf_interval_s", "bf_max_job_test": "bf_max_job_test"}
+    if keys:
+        delay_s = _count(keys, "batch_sched_delay")
+        yield "batch_sched_delay_s", _USUAL_PASS_DELAY_S if delay_s is None else delay_s
     times = {"bf_window": "bf_window_s"}
     if "basic" not in keys.get("prioritytype", ""):
         counts |= {

@@ -174,6 +174,7 @@ def test_slurms_own_output(elastic, write):
     assert spec.slurm == {
         "priority_weight_fairshare": 1000,
         "priority_decay_half_life_s": 14 * 86_400,
+        "batch_sched_delay_s": 3,
         "bf_window_s": 2 * 86_400,
         "shares": {"root": 1, "life": 5, "bio": 1},
     }

@@ -69,6 +69,11 @@ def test_priority(policy, order):
     assert starts(policy, **jobs, account=["heavy", "heavy", "light"]) == order
 
 
+def test_passes_are_no_closer_than_the_delay():
+    jobs = {"submit_time": [0, 1, 2, 9], "duration": [100] * 4, "gpus": [1] * 4}
+    assert starts("slurm:batch_sched_delay_s=3:backfill=false", **jobs) == [0, 3, 3, 9]
+
+
 def test_no_job_starts_whose_limit_reaches_into_an_outage():
     spec = ClusterSpec((Pool("all", 8, 8),), (Outage(1000, 2000, (0,)),))
     jobs = {"submit_time": [0, 0], "duration": [500] * 2, "gpus": [1, 1]}

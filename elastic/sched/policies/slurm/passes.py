@@ -60,6 +60,8 @@ class Passes:
         self._next_cycle_s = self._calculated_s = -math.inf
         self._needs_cycle = False
         self._cycle = 0
+        self._next_pass_s = -math.inf
+        self._pass_delay_s: float = settings.batch_sched_delay_s
         self._has_limits: bool = cluster.has_limits
         self._window_s: float = settings.bf_window_s
 
@@ -73,10 +75,11 @@ class Passes:
             self._enqueue([*cluster.evicted, *cluster.arrived], cluster)
         if self._priority.drifts:
             self._recalculate()
-        while True:
-            has_more = bool(self._parked) and self._unpark(cluster)
-            if not (self._main_pass(cluster) and has_more):
-                break
+        if self._is_pass_due(cluster):
+            while True:
+                has_more = bool(self._parked) and self._unpark(cluster)
+                if not (self._main_pass(cluster) and has_more):
+                    break
         may_fit = any(not j.gpus and j.request.gpus <= cluster.free_gpus for j in cluster.arrived)
         if may_fit or cluster.departed or cluster.evicted or cluster.nodes_joined:
             self._needs_cycle = self._settings.backfill
@@ -91,6 +94,13 @@ class Passes:
                 self._backfill(cluster)
             else:
                 cluster.wake_at(self._next_cycle_s)
+
+    def _is_pass_due(self, cluster: Cluster) -> bool:
+        if self._now_s < self._next_pass_s and cluster.admission == "queue":
+            cluster.wake_at(self._next_pass_s)
+            return False
+        self._next_pass_s = self._now_s + self._pass_delay_s
+        return True
 
     def _enqueue(self, jobs: list[Job], cluster: Cluster) -> None:
         firsts: dict[str, Pending] = {}
@@ -259,6 +269,8 @@ class Passes:
         """
         self._needs_cycle, self._cycle = False, self._cycle + 1
         tested = self._tested(cluster)
+        if self._pass_delay_s:  # otherwise, a cycle that has no job to try takes no time
+            self._next_cycle_s = self._now_s + self._settings.bf_interval_s
         free = [cluster.free_in(pool) for pool in range(len(self._ends))]
         plans: dict[int, Plan] = {}
         planned, any_started = 0, False

@@ -22,6 +22,7 @@ class Slurm(Policy):
         self,
         *,
         backfill: bool | None = None,
+        batch_sched_delay_s: float | None = None,
         bf_interval_s: float | None = None,
         bf_window_s: float | None = None,
         bf_max_job_test: int | None = None,

@@ -14,6 +14,8 @@ class SlurmSettings(BaseModel):
 
     backfill: bool = True
     """False is SchedulerType=sched/builtin."""
+    batch_sched_delay_s: _Time = 0.0
+    """Slurm's is 3, which matters only to jobs of seconds. With 0, jobs start at once."""
     bf_interval_s: _Time = 30.0
     bf_window_s: _Time = _DAY_S
     bf_max_job_test: Annotated[int, Field(ge=1, le=10**6)] = 500
