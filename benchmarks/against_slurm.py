@@ -16,13 +16,14 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cycle", type=int, default=30, help="Slurm's bf_interval, in seconds")
     parser.add_argument("--longest", type=int, default=32, help="of the sleeps, in seconds")
+    parser.add_argument("--gap", type=float, default=3.5, help="mean seconds between submissions")
     options = parser.parse_args()
     if not (options.folder / "jobs.txt.gz").exists():
         options.folder.mkdir(parents=True, exist_ok=True)
         run_jobs(
             options.folder,
             200,
-            gap_s=3.5,
+            gap_s=options.gap,
             longest_s=options.longest,
             cycle_s=options.cycle,
             seed=options.seed,
