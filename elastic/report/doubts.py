@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+CAUTION = "Caution: "
+
 
 class Doubted(Protocol):
     @property
@@ -12,7 +14,7 @@ class Doubted(Protocol):
 
 
 def cautions(doubts: list[str]) -> list[str]:
-    return [f"Caution: {doubt}" for doubt in doubts]
+    return [CAUTION + doubt for doubt in doubts]
 
 
 def other_assumptions(answer: Doubted) -> list[str]:

@@ -2,11 +2,12 @@
 
 import html
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from elastic.report.terminal import printable
 
@@ -92,6 +93,52 @@ def time_unit(longest_s: float) -> tuple[str, float]:
     return "seconds", 1
 
 
+@dataclass(frozen=True)
+class TimeAxis:
+    """For times since a start. They are shown as dates, if that start is known."""
+
+    span_s: float
+    epoch_s: float | None = None
+    """The start, in seconds since 1970."""
+    since: str = "the first submission"
+
+    def x(self, times_s: ArrayLike) -> NDArray[Any]:
+        """For `line`, `band`, `rule` and `numbers`."""
+        if self.epoch_s is None:
+            return np.asarray(times_s, float) / time_unit(self.span_s)[1]
+        # As text, since Plotly would move a number into the reader's own time zone.
+        times_ms = np.round(1e3 * (np.asarray(times_s, float) + self.epoch_s))
+        unit = "s" if self.span_s > 600 else "ms"
+        return np.asarray(times_ms.astype("datetime64[ms]").astype(f"datetime64[{unit}]"), str)
+
+    @property
+    def axis(self) -> dict[str, Any]:
+        ends = numbers(self.x([0, self.span_s or 1]))
+        if self.epoch_s is None:
+            return axis(f"{time_unit(self.span_s)[0]} since {self.since}", range=ends)
+        return axis("date and time, UTC", type="date", range=ends)
+
+    @property
+    def hover(self) -> str:
+        """The time, as a part of a `hovertemplate`."""
+        if self.epoch_s is None:
+            return f"at %{{x:,.2f}} {time_unit(self.span_s)[0]}"
+        return f"%{{x|%Y-%m-%d %H:%M{':%S' * (self.span_s < 7200)}}} UTC"
+
+    def words(self, time_s: float) -> str:
+        """A time as its hover gives it, with no preposition."""
+        if self.epoch_s is None:
+            unit, unit_s = time_unit(self.span_s)
+            return f"{time_s / unit_s:,.2f} {unit}"
+        return f"{self.x([time_s])[0][: 19 if self.span_s < 7200 else 16].replace('T', ' ')} UTC"
+
+    def chart(self, series: Iterable[Series], y: dict[str, Any], **layout: Any) -> Chart:
+        """The charts of equal axes zoom together, and in time alone."""
+        margin = {"l": 70, "r": 20, "t": 40, "b": 60}
+        more = {"meta": label(repr(self), 200), "margin": margin, **layout}
+        return chart(series, self.axis, y | {"fixedrange": True}, **more)
+
+
 def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, **more: Any) -> Series:
     style = {"color": colour, "width": 2, **more.pop("line", {})}
     marker = {"color": colour, "size": 8, **more.pop("marker", {})}
@@ -110,7 +157,7 @@ def error_bars(values: ArrayLike, low: ArrayLike, high: ArrayLike) -> dict[str, 
     return {"array": numbers(above), "arrayminus": numbers(below), "thickness": 1.2, "width": 3}
 
 
-def rule(name: str, across: Sequence[float], level: float) -> Series:
+def rule(name: str, across: ArrayLike, level: float) -> Series:
     """A level to hold the other series against."""
     return line(name, across, [level, level], INK, line={"dash": "dash", "width": 1.2})
 
@@ -129,7 +176,9 @@ def label(text: str, longest: int = _LONGEST_LABEL) -> str:
     return html.escape(printable(shortened), quote=False).replace("%{", "%&#123;")
 
 
-def numbers(values: ArrayLike) -> list[float | None]:
-    """Six digits, which keeps a page small. What is not finite becomes a gap."""
+def numbers(values: ArrayLike) -> list[Any]:
+    """Six digits, which keeps a page small. What is not finite becomes a gap, and dates stay."""
+    if (array := np.asarray(values)).dtype.kind == "U":
+        return list(array.tolist())
     rounded = (float(f"{value:.6g}") for value in np.asarray(values, float).tolist())
     return [(int(v) if v.is_integer() else v) if math.isfinite(v) else None for v in rounded]

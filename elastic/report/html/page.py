@@ -9,8 +9,10 @@ from plotly.offline import get_plotlyjs
 
 from elastic import __version__
 from elastic.files import StrPath, atomic_writer
+from elastic.report.doubts import CAUTION
 from elastic.report.grid import Grid
 from elastic.report.html.charts import Chart
+from elastic.report.html.columns import columns_of
 from elastic.report.terminal import printable
 
 
@@ -22,6 +24,8 @@ class Section:
     charts: Sequence[Chart] = ()
     grids: Sequence[Grid] = ()
     notes: Sequence[str] = ()
+    code: Sequence[str] = ()
+    """Lines of commands, for the reader to copy."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ def write_page(page: Page, path: StrPath, command: str | None) -> None:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    templates.globals.update(caution=CAUTION, columns_of=columns_of)
     text = templates.get_template("page.html").render(
         page=page, command=command, version=__version__, plotly=get_plotlyjs()
     )
