@@ -10,6 +10,7 @@ import typer
 from elastic import ElasticError, InputError, __version__
 from elastic.commands import (
     advise,
+    audit,
     bench,
     cluster,
     compare,
@@ -45,6 +46,7 @@ for command in (
     advise.advise,
     inspect.inspect,
     cluster.cluster,
+    audit.audit,
     replay.replay,
     compare.compare,
     generate.generate,
@@ -66,7 +68,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Measure how training scales over GPUs, and what elastic scheduling would buy a cluster."""
+    """Measure how training scales over GPUs, why jobs wait on a cluster, and what would help."""
 
 
 def main(arguments: list[str] | None = None) -> None:

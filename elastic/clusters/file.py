@@ -60,6 +60,7 @@ class _PoolTable(_Table):
     partitions: _Names | None = None
     speed: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
     price: Annotated[float, Field(ge=0, le=1e9)] | None = None
+    overflow: _Names | None = None
 
 
 class _LimitTable(_Table):
@@ -138,6 +139,10 @@ def _spec_of(file: _ClusterFile) -> ClusterSpec:
     for number, name in enumerate(names, 1):
         if names.index(name) + 1 < number:
             raise _KeyError(f"[[pools]] {number}, key name", f"another pool is {name}. Rename one.")
+        for other in pools[number - 1].overflow:
+            if other.casefold() not in names:
+                problem = f"no pool is named {other}. {suggest(other, names)}"
+                raise _KeyError(f"[[pools]] {number}, key overflow", problem)
     if (spec := ClusterSpec(tuple(pools))).gpus > MAX_GPUS:
         raise _KeyError("pools", f"the nodes have over {MAX_GPUS:,} GPUs in all. Correct them.")
     return ClusterSpec(
@@ -154,7 +159,7 @@ def _pool(where: str, table: _PoolTable) -> Pool:
         raise _KeyError(f"{where}, key gpus", "only the last node may have fewer. Correct nodes.")
     partitions = tuple(table.partitions or [table.name])
     facts = table.gpus_per_node, table.gpu_type, partitions, table.speed, table.price
-    return Pool(table.name, gpus, *facts, table.inferred)
+    return Pool(table.name, gpus, *facts, table.inferred, tuple(table.overflow or ()))
 
 
 def _limit(where: str, table: _LimitTable) -> Limit:

@@ -25,7 +25,7 @@ class LoggedRuns:
     def of(cls, trace: Trace) -> "LoggedRuns":
         start_s = trace.submit_time + trace.amounts("logged_wait_s")
         end_s = np.where(trace.runs_on(ANY_CLUSTER_GPUS), start_s + trace.duration, np.nan)
-        last_s = np.fmax.reduce([*end_s, *start_s], initial=-np.inf)
+        last_s = np.fmax.reduce(np.r_[end_s, start_s], initial=-np.inf)
         end_s[trace.left_out.get(STILL_RUNNING, np.zeros(len(trace), bool))] = last_s
         rows = np.flatnonzero((trace.gpus > 0) & (end_s >= start_s))
         ready_s = np.minimum(trace.ready_s(), start_s)[rows]

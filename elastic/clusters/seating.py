@@ -28,6 +28,8 @@ class Seat(NamedTuple):
     is_named: bool
     """Whether it names its one pool, so that its logged run time is from there."""
     refusal: str = ""
+    overflow: tuple[int, ...] = ()
+    """The pools that it may use when its own have no room."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,16 @@ class Seating:
             }
             is_named = len(served) == 1 and is_placed
             refusal = next((why for why, holds in refusals.items() if holds), "")
-            return Seat(
-                labels, tuple(shaped or pools), nodes * bool(shaped), most, is_named, refusal
+            own, nodes = tuple(shaped or pools), nodes * bool(shaped)
+            return Seat(labels, own, nodes, most, is_named, refusal, overflow(own, gpus, nodes))
+
+        def overflow(own: tuple[int, ...], gpus: int, nodes: int) -> tuple[int, ...]:
+            names = {name.casefold() for at in own for name in spec.pools[at].overflow}
+            return tuple(
+                at
+                for at, pool in enumerate(spec.pools if names else ())
+                if pool.name.casefold() in names and at not in own and gpus <= pool.gpus
+                if not nodes or pool.holds(gpus, nodes)
             )
 
         nodes = np.minimum(np.nan_to_num(trace.amounts("nodes")), trace.gpus).astype(np.int64)

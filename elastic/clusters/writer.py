@@ -10,7 +10,7 @@ import tomli_w
 from elastic.sched.spec import ClusterSpec, Limit, Outage, Pool
 
 _HEADER = (
-    "A cluster, for the --cluster of elastic replay and compare. Correct what you know better."
+    "A cluster, for the --cluster of elastic audit, replay and compare. Correct what you know."
 )
 _INFERRED = {
     "pools": "Inferred from the most GPUs that the log shows in use. The real pool may be larger.",
@@ -67,6 +67,7 @@ def _pool(pool: Pool) -> dict[str, Any]:
         "partitions": None if pool.partitions == (pool.name,) else list(pool.partitions),
         "speed": None if pool.speed == 1 else pool.speed,
         "price": pool.price,
+        "overflow": list(pool.overflow) or None,
         "inferred": pool.is_inferred or None,
     }
 

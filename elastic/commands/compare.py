@@ -1,9 +1,19 @@
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
+from elastic.errors import InputError
+
+if TYPE_CHECKING:
+    from elastic.compare import ClusterComparison
+
+_ONE_CLUSTER_ONLY = {
+    *("policies", "gpus", "gpus_per_node", "target", "elastic_share", "elastic_jobs"),
+    *("pausable", "mix", "restart_delay", "seeds", "interval", "admission"),
+}
 
 
 @reads_a_log()
@@ -26,7 +36,13 @@ def compare(
         ),
     ] = None,
     gpus_per_node: Annotated[int | None, Option(show_default="from the log, or 8")] = None,
-    cluster: options.ClusterFile = None,
+    cluster: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="Today's, as `elastic cluster` writes it. Give a second, to compare the two.",
+        ),
+    ] = None,
     holds: Annotated[Literal["logged", "inferred", "none"], Option(help=options.HOLDS)] = "logged",
     target: Annotated[
         str,
@@ -66,12 +82,14 @@ def compare(
     dask: options.Dask = None,
     journal: options.Journal = None,
     report: options.Report = None,
+    user_names: options.UserNames = False,
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,
 ) -> None:
-    """Say what elastic scheduling would buy a cluster, from its job log."""
+    """Say what elastic scheduling or another change would buy a cluster, from its job log."""
     from elastic.commands.sweeps import execution
     from elastic.compare import compare as run
+    from elastic.compare import compare_clusters
     from elastic.report import terminal
     from elastic.report.comparison import print_comparison
     from elastic.report.replay import warn_about_log
@@ -79,6 +97,20 @@ def compare(
 
     options.load_policies(baseline, *options.names(policies))
     options.check_outputs(report=report)
+    if cluster and len(cluster) > 1:
+        _refuse_elastic_options(context)
+        with execution(workers, dask, journal) as where:
+            changed = compare_clusters(
+                source.read(profiles),
+                *cluster,
+                policy=baseline,
+                holds=holds,
+                price_per_gpu_hour=price,
+                profiles=profiles,
+                execution=where,
+            )
+        _show_clusters(changed, context, report, user_names=user_names, as_json=as_json)
+        return
     metric, _, limit = target.partition("=")
     with execution(workers, dask, journal) as where:
         found = run(
@@ -102,7 +134,7 @@ def compare(
             price_per_gpu_hour=price,
             profiles=profiles,
             execution=where,
-            cluster=cluster,
+            cluster=cluster[0] if cluster else None,
             holds=holds,
             pausable=pausable,
             elastic_jobs=elastic_jobs,
@@ -121,3 +153,39 @@ def compare(
         terminal.print_json(found.summary())
     else:
         print_comparison(found)
+
+
+def _refuse_elastic_options(context: Context) -> None:
+    for option in context.command.params:
+        source = context.get_parameter_source(option.name or "")
+        if option.name in _ONE_CLUSTER_ONLY and source and source.name == "COMMANDLINE":
+            raise InputError(
+                f"{option.opts[0]} does not go with a second --cluster, which replays the jobs as "
+                "they asked under --baseline. Leave out one or the other."
+            )
+
+
+def _show_clusters(
+    found: "ClusterComparison",
+    context: Context,
+    report: Path | None,
+    *,
+    user_names: bool,
+    as_json: bool,
+) -> None:
+    from elastic.report import terminal
+    from elastic.report.cluster_comparison import print_cluster_comparison
+    from elastic.report.replay import warn_about_log
+
+    in_answer = found.baseline_check.matches is False and not as_json
+    warn_about_log(found.warnings[in_answer:], found.skipped_by_reason, found.jobs)
+    if report:
+        from elastic.report.html import write_cluster_comparison_report
+
+        command = options.command_line(context)
+        write_cluster_comparison_report(found, report, user_names=user_names, command=command)
+        terminal.tell(f"Saved {report}")
+    if as_json:
+        terminal.print_json(found.summary())
+    else:
+        print_cluster_comparison(found)

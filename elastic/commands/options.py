@@ -41,6 +41,9 @@ AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and no
 Report = Annotated[
     Path | None, Option(metavar="FILE", help="Write a page of charts, as one HTML file.")
 ]
+UserNames = Annotated[
+    bool, Option("--user-names", help="Name users on the page, where letters stand for them.")
+]
 Columns = Annotated[
     str | None, Option(metavar="A,B,C", help="The fields of a file with no header, in order.")
 ]

@@ -18,6 +18,7 @@ from elastic.compare.scenarios import scenarios_from
 from elastic.compare.search import Search
 from elastic.compare.study import Cell, Study
 from elastic.compare.today import todays_cluster
+from elastic.compare.what_if import LARGE_LOG_JOBS
 from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive, suggest
 from elastic.files import StrPath
@@ -42,7 +43,6 @@ from elastic.traces.reader import nothing_to_replay
 
 TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
 _OTHER_SIZES = (0.75, 1.25)
-_LARGE_LOG_JOBS = 20_000  # in so many jobs, the draws even out within one seed
 _MOST_RUNS = 100_000
 
 
@@ -107,7 +107,7 @@ def compare(
     least_gpus = min(today, spec.resized(max(floors), floors).gpus)
     warnings += _warnings(trace, replayed, store.own_names() if assignment.is_drawn else [])
     asked, sizes = sizes, _sizes(sizes or [today], least_gpus, gpus_per_node, search, warnings)
-    seeds = seeds or (3 if replayed.sum() < _LARGE_LOG_JOBS else 1)
+    seeds = seeds or (3 if replayed.sum() < LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:
         mixes = mixes[:1]
         said.append("Every job's profile is known from its name, so no other mix is tried.")

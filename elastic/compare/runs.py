@@ -89,13 +89,17 @@ class ReplayInputs:
 
     def _digest(self) -> str:
         settings = self.gpus_per_node, self.interval_s, self.admission, self.store.digest()
-        digest = hashlib.sha256(ascii((settings, self.rules, self.trace.assumptions)).encode())
-        for column in (*vars(self.trace).values(), self.trace.has_work()):
-            if isinstance(column, np.ndarray | list):
-                digest.update(
-                    column.tobytes() if isinstance(column, np.ndarray) else ascii(column).encode()
-                )
-        return digest.hexdigest()
+        return ascii((settings, self.rules, digest_of_trace(self.trace)))
+
+
+def digest_of_trace(trace: Trace) -> str:
+    digest = hashlib.sha256(ascii(trace.assumptions).encode())
+    for column in (*vars(trace).values(), trace.has_work()):
+        if isinstance(column, np.ndarray | list):
+            digest.update(
+                column.tobytes() if isinstance(column, np.ndarray) else ascii(column).encode()
+            )
+    return digest.hexdigest()
 
 
 def make(inputs: ReplayInputs, run: Run) -> dict[str, Any]:

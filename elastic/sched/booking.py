@@ -13,6 +13,7 @@ class Offer(NamedTuple):
     scaling: Scaling
     time_ratio: float
     """Its run time there as it asked, over the run time that its time limit is for."""
+    is_overflow: bool = False
 
 
 class Booking(NamedTuple):
@@ -36,6 +37,10 @@ class Booking(NamedTuple):
 
     def time_ratio(self, pool: int) -> float:
         return self.offers[pool].time_ratio if self.offers else 1.0
+
+    def preference(self, pool: int) -> tuple[bool, float]:
+        """Least first: the job's own pools, and of those the fastest."""
+        return bool(self.offers and self.offers[pool].is_overflow), self.time_ratio(pool)
 
 
 UNBOUND = Booking()

@@ -162,9 +162,9 @@ class Dispatch(Policy):
     def _best_ward(self, job: Job) -> Ward:
         """The fastest that has room for all that its jobs ask, or else the least crowded."""
 
-        def merit(ward: Ward) -> tuple[float, float, float]:
+        def merit(ward: Ward) -> tuple[float, tuple[bool, float], float]:
             load = ward.load_with(job)
-            return max(load, 1.0), job.booking.time_ratio(ward.place), load
+            return max(load, 1.0), job.booking.preference(ward.place), load
 
         return min((self._wards[place] for place in job.booking.pools), key=merit)
 
@@ -232,7 +232,7 @@ class Dispatch(Policy):
             roomy = [ward for ward in others if ward.load_with(job) <= 1]
             if roomy and not stand_in.ending:
                 self._take_out(job, cluster.now_s)
-                fastest = min(roomy, key=lambda ward: job.booking.time_ratio(ward.place))
+                fastest = min(roomy, key=lambda ward: job.booking.preference(ward.place))
                 self._put_in(job, fastest, cluster.now_s)
                 has_moved = True
         return has_moved

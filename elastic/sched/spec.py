@@ -40,6 +40,8 @@ class Pool:
     speed: float = 1.0
     price: float | None = None
     is_inferred: bool = False
+    overflow: tuple[str, ...] = ()
+    """The other pools that its jobs may use when it has no room, whatever their type."""
 
     @property
     def nodes(self) -> int:

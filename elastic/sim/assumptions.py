@@ -54,14 +54,17 @@ def assumptions_of(arrivals: Arrivals, profiles: Sequence[Profile], policy: Poli
         f"{what}: {', '.join(sorted(names))}." for what, names in about_profiles.items() if names
     ]
     if isinstance(policy, Slurm):
-        if unlimited := int(np.isnan(trace.amounts("time_limit")[rows]).sum()):
-            said.append(
-                f"No time limit is given for {counted(unlimited, 'job')}. Backfilling plans on "
-                "their exact run times, which a real scheduler does not know."
-            )
+        said += about_time_limits(int(np.isnan(trace.amounts("time_limit")[rows]).sum()))
     elif policy.knows_lengths:
         said.append("The policy is told each job's exact remaining work, which real ones are not.")
     return said
+
+
+def about_time_limits(jobs_without: int) -> list[str]:
+    return [
+        f"No time limit is given for {counted(jobs_without, 'job')}. Backfilling plans on their "
+        "exact run times, which a real scheduler does not know."
+    ] * bool(jobs_without)
 
 
 def about_cluster(trace: Trace, spec: ClusterSpec, *, is_described: bool) -> list[str]:

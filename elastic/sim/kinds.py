@@ -35,9 +35,10 @@ class Reach(NamedTuple):
     """Where some jobs may run. See `Seat`."""
 
     pools: tuple[int, ...]
+    overflow: tuple[int, ...]
     most_gpus: int
     is_named: bool
-    has_duration: bool
+    has_duration: bool = True
 
 
 class JobKind(NamedTuple):
@@ -52,6 +53,7 @@ class JobKind(NamedTuple):
     """Their run time here as they asked, over the duration that the log gives."""
     by_pool: Mapping[int, "JobKind"] | None = None
     """In a cluster of several pools: the same in each that they may use."""
+    is_overflow: bool = False
 
 
 class ProfileByType(NamedTuple):
@@ -91,24 +93,30 @@ def kinds_of(
     base = workload.profile
     jobs = [job._replace(batch=_batch(base, job)) for job in jobs]
     delay_s = restart_delay_of(base, restart_delay_s)
-    by_pool = {}
-    for place in reach.pools:
+    places, by_pool = reach.pools + reach.overflow, {}
+    is_as_logged = reach.is_named and len(places) == 1
+    logged_ratios = np.ones(len(jobs))
+    for place in places:
         pool = spec.pools[place]
         profile, speed = workload.on(pool, spec)
         most = min(pool.gpus, reach.most_gpus)
         requests = [_request(base.name, profile, most, job) for job in jobs]
         table = TruthTable.named(truth, profile.name) if truth else None
-        ratios = np.full(len(jobs), 1.0 if reach.is_named else 1 / speed)
-        if profile is not base and not reach.is_named:
+        ratios = np.full(len(jobs), 1.0 if is_as_logged else 1 / speed)
+        if profile is not base and not is_as_logged:
             gpus, batch = np.array([job[:2] for job in jobs]).T
             asked = gpus, fewest_nodes(gpus, pool.gpus_per_node), batch
             home = workload.by_type.get(workload.own_type)
             rates = _true_rates(home or base, truth if home else None, asked)
             ratios *= rates / _true_rates(profile, truth if home else None, asked)
+        if reach.is_named and place == places[0]:
+            logged_ratios = ratios
         made = _in_pool(requests, profile, speed, table, pool.gpus_per_node)
         by_pool[place] = [
-            JobKind(*parts, delay_s, ratio if reach.has_duration else 1.0)
-            for parts, ratio in zip(made, ratios.tolist(), strict=True)
+            JobKind(
+                *parts, delay_s, ratio if reach.has_duration else 1.0, None, place in reach.overflow
+            )
+            for parts, ratio in zip(made, (ratios / logged_ratios).tolist(), strict=True)
         ]
     if len(spec.pools) == 1:
         return by_pool[0]

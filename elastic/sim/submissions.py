@@ -87,6 +87,6 @@ def _offers(kind: JobKind) -> dict[int, Offer] | None:
     if kind.by_pool is None:
         return None
     return {
-        pool: Offer(own.beliefs[0], own.time_ratio / kind.time_ratio)
+        pool: Offer(own.beliefs[0], own.time_ratio / kind.time_ratio, own.is_overflow)
         for pool, own in kind.by_pool.items()
     }

@@ -71,9 +71,11 @@ def prepare(
     seating = Seating.of(trace, spec)
     rows = np.flatnonzero(seating.runs(trace))
     rows = rows[np.argsort(trace.submit_time[rows], kind="stable")]
-    reaches: dict[tuple[tuple[int, ...], int, bool], int] = {}
+    reaches: dict[Reach, int] = {}
     reach_of_seat = [
-        reaches.setdefault((seat.pools, seat.most_gpus, seat.is_named), len(reaches))
+        reaches.setdefault(
+            Reach(seat.pools, seat.overflow, seat.most_gpus, seat.is_named), len(reaches)
+        )
         for seat in seating.seats
     ]
     fields = (
@@ -91,8 +93,7 @@ def prepare(
     for (at, reach_at, has_duration), alike in groupby(sorted(places), key=itemgetter(0, 1, 2)):
         own_keys, profile = list(alike), assignment.profiles[at]
         workload = ProfileByType(profile, *assignment.by_type.get(profile.name, ({}, "")))
-        pools, most_gpus, is_named = list(reaches)[reach_at]
-        reach = Reach(pools, most_gpus, is_named, bool(has_duration))
+        reach = list(reaches)[reach_at]._replace(has_duration=bool(has_duration))
         jobs = [Asked(*key[3:]) for key in own_keys]
         made = kinds_of(jobs, workload, reach, spec, truth, restart_delay_s)
         kind_at.update(zip((places[key] for key in own_keys), made, strict=True))

@@ -95,6 +95,7 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         shuffle_bytes=log.shuffle_bytes,
         cluster_gpus=log.cluster_gpus,
         window_start_s=window_s,
+        gpu_busy_share=log.gpu_busy_share,
         **details,
     )
     if (work.left_out or log.trusts_duration) and not (usable & (gpus > 0)).any():

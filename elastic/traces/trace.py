@@ -68,6 +68,8 @@ class Trace:
     restart_delay: Floats | None = None
     elastic: Floats | None = None
     """1 for true and 0 for false."""
+    gpu_busy_share: Floats | None = None
+    """The most that a job can have used of its GPUs, from 0 to 1."""
 
     def __len__(self) -> int:
         return len(self.job_id)

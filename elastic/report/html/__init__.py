@@ -1,5 +1,7 @@
 """Results as one HTML file each, which works offline."""
 
+from elastic.report.html.audit import write_audit_report
+from elastic.report.html.cluster_comparison import write_cluster_comparison_report
 from elastic.report.html.comparison import write_comparison_report
 from elastic.report.html.leaderboard import write_bench_report
 from elastic.report.html.replay import write_replay_report
@@ -8,7 +10,9 @@ from elastic.report.html.sizing import write_sizing_report
 
 __all__ = [
     "write_advice_report",
+    "write_audit_report",
     "write_bench_report",
+    "write_cluster_comparison_report",
     "write_comparison_report",
     "write_fit_report",
     "write_replay_report",

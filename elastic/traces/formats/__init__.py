@@ -43,9 +43,10 @@ def _read_json(source: str, stream: TextIO, options: LogOptions) -> Log:
     from elastic.slurm import sacct_json
     from elastic.traces.formats import philly
 
-    content = parse_json(source, stream.read())
+    content = parse_json(source, text := stream.read())
     if sacct_json.recognises(content):
-        rows = sacct_json.read_rows(source, content, options.headings(sacct.SPELLINGS))
+        headings = options.headings(sacct.SPELLINGS)
+        rows = sacct_json.read_rows(source, content, headings, steps='"gpuutil"' in text)
         return sacct.jobs_in(rows, options)
     if philly.recognises(content):
         return philly.read(source, content, options)

@@ -31,6 +31,7 @@ class Log:
     """Where durations leave out suspensions: how long those were, or NaN."""
     card_share: Floats | None = None
     """Of a whole card, that each of a job's GPUs is. NaN for a share of unknown size."""
+    gpu_busy_share: Floats | None = None
     epoch_s: float | None = None
     cluster_gpus: int | None = None
     input_bytes: Floats | None = None

@@ -6,7 +6,7 @@ from typing import TextIO
 import numpy as np
 
 from elastic.errors import InputError
-from elastic.slurm import sacct, states, tres
+from elastic.slurm import gpu_use, sacct, states, tres
 from elastic.tables import Table, layout
 from elastic.tables.cells import is_blank, looks_numeric
 from elastic.traces import options
@@ -22,7 +22,7 @@ SPELLINGS = {
     "nodes": ("NNodes", "AllocNodes", "nodes_alloc"),
     "suspended": (),
     "cluster": (),
-    **dict.fromkeys(tres.GPU_FIELDS, ()),
+    **dict.fromkeys((*tres.GPU_FIELDS, *gpu_use.FIELDS, "NTasks"), ()),
     "AllocTRES": ("tres_alloc",),
     "ReqTRES": ("tres_req",),
 }
@@ -62,7 +62,21 @@ def jobs_in(rows: Table, told: options.LogOptions) -> Log:
     _mark_unfinished(table)
     _count_nodes(table)
     _count_gpus(log)
+    if any(field in rows for field in gpu_use.FIELDS):
+        _read_gpu_use(log, rows)
     return log
+
+
+def _read_gpu_use(log: Log, rows: Table) -> None:
+    """Nothing else needs the steps, so one that cannot be read does not stop the log."""
+    try:
+        counts = (log.table.numbers(column, optional=True) for column in ("gpus", "nodes"))
+        busy = gpu_use.busy_shares(rows, *counts)
+    except InputError as error:
+        log.assumptions.append(f"The readings of gres/gpuutil are not used. {error}")
+        return
+    if busy is not None and log.card_share is not None:  # NVML cannot read a part of a GPU
+        log.gpu_busy_share = np.where(log.card_share == 1, busy, np.nan)
 
 
 def _spell_out(table: Table, told: options.LogOptions) -> None:

@@ -27,7 +27,7 @@ class Pending:
         self.nodes: int = job.booking.nodes
         self.pools: tuple[int, ...] = job.booking.pools
         if len(self.pools) > 1:
-            self.pools = tuple(sorted(self.pools, key=job.booking.time_ratio))
+            self.pools = tuple(sorted(self.pools, key=job.booking.preference))
         self.rank: tuple[float, float, int] = (-priority, job.submit_s, job.key)
         self.other_parts: list[Pending] = []
         self.is_gone = False

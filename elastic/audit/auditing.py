@@ -1,0 +1,157 @@
+"""Auditing a cluster's log."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from elastic.audit import gaps, purchases, ranking
+from elastic.audit.causes import CAUSES, Waits, explain_waits
+from elastic.audit.counting import Counted, total
+from elastic.audit.findings import Audit, LimitWait
+from elastic.audit.waste import waste_in
+from elastic.clusters.describing import check_size, dated
+from elastic.clusters.holds import Holds, with_holds
+from elastic.clusters.record import LoggedRuns
+from elastic.clusters.seating import Seating
+from elastic.clusters.writer import summary_of
+from elastic.compare.baseline import BaselineCheck, check_baseline, mismatch_of
+from elastic.compare.today import todays_cluster
+from elastic.compare.what_if import LARGE_LOG_JOBS, about_what_ifs, what_ifs
+from elastic.defaults import ASSUMED_PRICE
+from elastic.errors import InputError
+from elastic.files import StrPath
+from elastic.profiles.measurements import MAX_GPUS
+from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
+from elastic.sched import PolicyChoice
+from elastic.sched.spec import ClusterSpec
+from elastic.sim.inspection import logged_wait_s
+from elastic.sim.replaying import check_rules
+from elastic.sweep import Execution
+from elastic.traces import Trace
+from elastic.traces.reader import nothing_to_replay
+from elastic.traces.trace import ANY_CLUSTER_GPUS
+
+_NO_SIZE = (
+    "The log has no starts, so it does not show the cluster, and no change is tried. Give "
+    "--cluster or --gpus, or export Start too."
+)
+_UNCHECKED = "The log has no waits, so the replay could not be checked against it."
+
+
+def audit(
+    trace: Trace,
+    *,
+    cluster: StrPath | ClusterSpec | None = None,
+    gpus: int | None = None,
+    gpus_per_node: int | None = None,
+    tries_changes: bool = True,
+    holds: Holds = "logged",
+    prices: Mapping[str, float] | None = None,
+    buy_gpus: Sequence[int] = (),
+    new_types: Sequence[purchases.NewType] = (),
+    profiles: StrPath = DEFAULT_DIRECTORY,
+    execution: Execution | None = None,
+) -> Audit:
+    """Count a log's waits and waste. Then replay it with each change that might help.
+
+    With no `cluster`, one is inferred from the log. `prices` are of a GPU-hour, by pool, by type
+    or under `*`. `buy_gpus` are the sizes of purchase to try.
+    """
+    check_size(gpus, gpus_per_node)
+    check_rules(holds, "likely")
+    if not all(1 <= count <= MAX_GPUS for count in buy_gpus):
+        raise InputError(f"--buy takes counts of GPUs from 1 to {MAX_GPUS:,}.")
+    if not (rows := np.flatnonzero(trace.runs_on(ANY_CLUSTER_GPUS))).size:
+        raise nothing_to_replay(trace)
+    store, record = RememberingStore(profiles), LoggedRuns.of(trace)
+    today = todays_cluster(trace.in_window(), cluster, gpus, gpus_per_node, store, "even")
+    spec = purchases.priced(today.spec, prices or {})
+    seating = Seating.of(trace, spec)
+    waits = explain_waits(record, spec, seating, rows) if record.is_telling() else None
+    jobs = Counted(trace, rows, waits.by_cause_s[:, rows] if waits else None)
+    waste, logged = waste_in(jobs, record, spec, seating), logged_wait_s(trace, rows)
+    is_known = today.basis != "uniform" or not today.is_size_assumed
+    refused = len(rows) - int(seating.runs(trace).sum())
+    found = Audit(
+        source=trace.source,
+        jobs=len(trace),
+        skipped=len(trace) - len(rows),
+        skipped_by_reason=trace.skipped_by_reason(),
+        epoch_s=trace.epoch_s,
+        gpu_hours=total(jobs.gpu_hours),
+        logged_wait_s=logged,
+        wait_shares=_shares(waits),
+        limits=_at_limits(waits, spec),
+        groups=jobs.groups(),
+        over_time=jobs.over_time(record),
+        gpu_hours_by_state=jobs.gpu_hours_by_state(),
+        waste=waste,
+        cluster={"basis": today.basis} | summary_of(dated(spec, trace.epoch_s))
+        if is_known
+        else None,
+        is_size_assumed=today.is_size_assumed,
+        baseline_check=BaselineCheck(logged["mean"] if logged else None, None, None, None),
+        baseline=None,
+        changes=[],
+        retirements=[],
+        missing_fields=gaps.missing_fields(jobs),
+        doubts=[*gaps.doubts_about(jobs, today, waste, refused), *today.warnings],
+        assumptions=[*trace.assumptions, *gaps.notes_about(jobs)],
+        warnings=[*trace.warnings, *seating.warnings(spec)],
+    )
+    if not (tries_changes and is_known and refused < len(rows)):
+        return replace(found, doubts=[_NO_SIZE] * (not is_known) + found.doubts)
+    replayed = with_holds(trace.in_window(), holds, spec)
+    runs = Counted(replayed, np.flatnonzero(seating.runs(trace)), None)
+    effort = ranking.BRISK if len(rows) >= LARGE_LOG_JOBS else ranking.THOROUGH
+    candidates = ranking.Candidates(runs, spec, seating, waits, effort)
+    orders = buy_gpus or purchases.usual_orders(spec)
+    return _with_changes(found, candidates, orders, new_types, holds, store, execution)
+
+
+def _with_changes(
+    found: Audit,
+    candidates: ranking.Candidates,
+    orders: Sequence[int],
+    new_types: Sequence[purchases.NewType],
+    holds: Holds,
+    store: RememberingStore,
+    execution: Execution | None,
+) -> Audit:
+    trace, rows, spec = candidates.jobs.trace, candidates.jobs.rows, candidates.spec
+    tried = candidates.proposals(orders, new_types)
+    with what_ifs(trace, rows, spec, PolicyChoice.of("slurm"), store, execution) as replays:
+        replays.measure([*(one.variant for one in tried), replays.today])
+        check = check_baseline(trace, rows, spec, replays.fact(replays.today, "avg_queue_s"))
+        changes = ranking.ranked(replays, tried, len(rows), candidates.span_h)
+        retirements = [] if check.matches is False else candidates.retirements(replays)
+    doubts = {False: [mismatch_of(check, "slurm")], None: [_UNCHECKED], True: []}[check.matches]
+    said = [*about_what_ifs(trace, rows, holds, check.held_share), *candidates.untried()]
+    said += replays.fact(tried[0].variant, "doubts")
+    return replace(
+        found,
+        baseline_check=check,
+        baseline=replays.times(replays.today),
+        changes=changes,
+        retirements=retirements,
+        doubts=doubts + found.doubts,
+        warnings=doubts * (check.matches is False) + found.warnings,
+        assumptions=found.assumptions
+        + said
+        + [ASSUMED_PRICE] * any(pool.price is None for pool in spec.pools),
+    )
+
+
+def _shares(waits: Waits | None) -> dict[str, float] | None:
+    if waits is None or not (each_s := waits.by_cause_s.sum(axis=1)).any():
+        return None
+    return dict(zip(CAUSES, (each_s / each_s.sum()).tolist(), strict=True))
+
+
+def _at_limits(waits: Waits | None, spec: ClusterSpec) -> list[LimitWait]:
+    if waits is None:
+        return []
+    shares = (waits.by_limit_s / (waits.by_cause_s.sum() or 1)).tolist()
+    found = [LimitWait(*one) for one in zip(spec.limits, shares, strict=True) if one[1] > 0]
+    return sorted(found, key=lambda one: -one.share)

@@ -1,0 +1,165 @@
+"""What an audit found. Whatever the log cannot tell is None."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from elastic.compare import BaselineCheck
+from elastic.compare.what_if import GroupEffect, JobTimes
+from elastic.sched.spec import Limit
+
+
+@dataclass(frozen=True)
+class JobGroup:
+    by: str
+    """`account`, `user`, `partition`, `gpu_type`, `qos` or `size`."""
+    name: str
+    jobs: int
+    gpu_hours: float | None
+    avg_wait_s: float | None
+    wait_share: float | None
+    """Of all the logged waiting."""
+    main_cause: str | None
+    unfinished_gpu_hours: float | None
+    held_idle_gpu_hours: float | None
+
+
+@dataclass(frozen=True)
+class LogPeriod:
+    """An hour, a day or a week. The waits are those of the jobs that were submitted in it."""
+
+    start_s: float
+    """On the log's clock, whose zero is the audit's `epoch_s`."""
+    end_s: float
+    jobs: int
+    avg_wait_s: float | None
+    wait_s_by_cause: dict[str, float] | None
+    gpu_hours: float | None
+    """Held within it. If the log has no starts, those of the jobs that were submitted in it."""
+
+
+@dataclass(frozen=True)
+class LimitWait:
+    limit: Limit
+    share: float
+    """Of all the logged waiting, what passed at this limit."""
+
+
+@dataclass(frozen=True)
+class HeldIdle:
+    """By `gres/gpuutil`, which is a peak. So at least this much was idle."""
+
+    measured_gpu_hours: float
+    idle_gpu_hours: float
+    unused_jobs: int
+    """Those that never used a GPU at all."""
+    unused_gpu_hours: float
+
+
+@dataclass(frozen=True)
+class PoolUse:
+    """From the start of the log until its last job started."""
+
+    name: str
+    gpus: int
+    peak_gpus: int
+    gpu_hours: float
+    """In service."""
+    unheld_gpu_hours: float
+
+
+@dataclass(frozen=True)
+class LimitUse:
+    """How much of their time limits jobs used."""
+
+    jobs: int
+    jobs_without_limit: int
+    median_used_share: float
+    jobs_by_tenth: list[int]
+    """The first is those that used under a tenth."""
+
+
+@dataclass(frozen=True)
+class Waste:
+    unfinished_gpu_hours: float | None
+    """Of the jobs that failed in any way, timed out or were cancelled."""
+    held_idle: HeldIdle | None
+    cluster: PoolUse | None
+    pools: list[PoolUse]
+    """Those for which the log shows which jobs ran there."""
+    time_limits: LimitUse | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Remedy:
+    """One change, replayed by itself."""
+
+    kind: str
+    """`limit`, `overflow`, `time_limits`, `gpus` or `elastic`."""
+    subject: str
+    action: str
+    avg_wait_s: float = 0.0
+    gain: float | None = None
+    """The share of the baseline's average wait that it takes away."""
+    avg_jct_s: float = 0.0
+    gpu_hours: float = 0.0
+    gpus: int = 0
+    """That it adds."""
+    monthly_cost: float = 0.0
+    hours_saved_per_1000: float | None = None
+    """How much sooner jobs finish in all, for each 1,000 spent."""
+    setting: str | None = None
+    caveat: str | None = None
+    limit: Limit | None = None
+    """As it is today."""
+    winners: tuple[GroupEffect, ...] = ()
+    losers: tuple[GroupEffect, ...] = ()
+
+
+@dataclass(frozen=True)
+class Retirement:
+    """Nodes whose loss nobody would notice, if they alone were retired."""
+
+    pool: str
+    nodes: int
+    gpus: int
+    avg_wait_s: float
+    monthly_saving: float
+
+
+@dataclass(frozen=True)
+class Audit:
+    """Every counted figure is over the jobs that ran on GPUs."""
+
+    source: str
+    jobs: int
+    skipped: int
+    skipped_by_reason: dict[str, int]
+    epoch_s: float | None
+    gpu_hours: float | None
+    logged_wait_s: dict[str, float] | None
+    wait_shares: dict[str, float] | None
+    """By cause. They add up to 1."""
+    limits: list[LimitWait]
+    groups: list[JobGroup]
+    over_time: list[LogPeriod]
+    gpu_hours_by_state: dict[str, float] | None
+    waste: Waste
+    cluster: dict[str, Any] | None
+    """With the keys of a cluster file. Its `basis` is `file`, `inferred` or `uniform`."""
+    is_size_assumed: bool
+    baseline_check: BaselineCheck
+    baseline: JobTimes | None
+    """What `changes` are set against. None if nothing was replayed."""
+    changes: list[Remedy]
+    """By falling gain."""
+    retirements: list[Retirement]
+    missing_fields: dict[str, str]
+    """The fields of sacct that the log lacks, and what each would tell."""
+    doubts: list[str]
+    """What could undo the answer."""
+    assumptions: list[str]
+    warnings: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        """What `elastic audit --json` prints."""
+        return asdict(self)

@@ -1,0 +1,113 @@
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Context, Option
+
+from elastic.commands import options
+from elastic.commands.log_options import LogSource, reads_a_log
+from elastic.errors import InputError
+
+if TYPE_CHECKING:
+    from elastic.audit import NewType
+
+_NEW_TYPE = "b200:speed=2.5,price=6"
+
+
+@reads_a_log()
+def audit(
+    context: Context,
+    source: LogSource,
+    cluster: options.ClusterFile = None,
+    gpus: Annotated[
+        int | None, Option(show_default="the most that were in use", help="In all the pools.")
+    ] = None,
+    gpus_per_node: Annotated[int | None, Option(show_default="from the log, or 8")] = None,
+    changes: Annotated[
+        bool, Option(help="Replay the log with each change that might help.")
+    ] = True,
+    holds: Annotated[Literal["logged", "inferred", "none"], Option(help=options.HOLDS)] = "logged",
+    price: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[POOL=]MONEY",
+            show_default="the cluster file's, or 2",
+            help="Of a GPU-hour, in a pool or of a type. Repeatable.",
+        ),
+    ] = None,
+    buy: Annotated[
+        str | None,
+        Option(metavar="N,...", show_default="two sizes", help="How many more GPUs to try."),
+    ] = None,
+    new_type: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME:speed=X,price=Y",
+            help="Try buying this type too. It may have gpus_per_node=N. Repeatable.",
+        ),
+    ] = None,
+    workers: options.Workers = None,
+    dask: options.Dask = None,
+    journal: options.Journal = None,
+    report: options.Report = None,
+    user_names: options.UserNames = False,
+    profiles: options.Profiles = options.PROFILES,
+    as_json: options.AsJson = False,
+) -> None:
+    """Say why a cluster's jobs wait, what is wasted, and what to change."""
+    from elastic.audit import audit as run
+    from elastic.commands.sweeps import execution
+    from elastic.report import terminal
+    from elastic.report.audit import print_audit
+
+    options.check_outputs(report=report)
+    prices = options.pairs("--price", price, "a100=1.8", bare="*")
+    by_name = {name: _number(f"--price {name}=", text) for name, text in prices.items()}
+    buy_gpus, new_types = options.counts("--buy", buy) or (), list(map(_new_type, new_type or ()))
+    with execution(workers, dask, journal) as where:
+        found = run(
+            source.read(profiles),
+            cluster=cluster,
+            gpus=gpus,
+            gpus_per_node=gpus_per_node,
+            tries_changes=changes,
+            holds=holds,
+            prices=by_name,
+            buy_gpus=buy_gpus,
+            new_types=new_types,
+            profiles=profiles,
+            execution=where,
+        )
+    # In the terminal, the doubts stand in the answer.
+    for warning in dict.fromkeys([*found.doubts, *found.warnings]):
+        if as_json or warning not in found.doubts:
+            terminal.warn(warning)
+    if report:
+        from elastic.report.html import write_audit_report
+
+        command = options.command_line(context)
+        write_audit_report(found, report, user_names=user_names, command=command)
+        terminal.tell(f"Saved {report}")
+    if as_json:
+        terminal.print_json(found.summary())
+    else:
+        print_audit(found)
+
+
+def _new_type(text: str) -> "NewType":
+    from elastic.audit import NewType
+    from elastic.defaults import GPUS_PER_NODE
+
+    name, _, rest = text.rpartition(":")
+    given = options.pairs("--new-type", [rest] if name else [], _NEW_TYPE)
+    per_node = given.pop("gpus_per_node", str(GPUS_PER_NODE))
+    if given.keys() != {"speed", "price"} or not per_node.isdecimal():
+        raise InputError(f"--new-type {text} needs a speed and a price. Write it as {_NEW_TYPE}.")
+    speed, price = (_number(f"--new-type {name}:{key}=", given[key]) for key in ("speed", "price"))
+    return NewType(name.strip(), speed, price, int(per_node))
+
+
+def _number(option: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        option = option.removesuffix("*=")
+        raise InputError(f"{option}{text} is not a number. Write it as 1.8.") from None

@@ -1,0 +1,183 @@
+"""One log, replayed on today's cluster and with a change: what is gained, and by whom."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from elastic.clusters.holds import Holds
+from elastic.compare.runs import digest_of_trace
+from elastic.profiles.store import RememberingStore
+from elastic.sched import PolicyChoice
+from elastic.sched.spec import ClusterSpec
+from elastic.sim import replay
+from elastic.sim.assumptions import about_holds, about_time_limits
+from elastic.sim.workload import rigid_rows
+from elastic.sweep import Execution, Sweep, digest_of
+from elastic.tables import Floats, Ints
+from elastic.traces import Trace
+from elastic.traces.assignment import assign_profiles
+from elastic.traces.groups import Grouping, groupings_of
+
+LARGE_LOG_JOBS = 20_000  # in so many jobs, the draws even out within one seed
+NOTICED_S, NOTICED_SHARE = 60.0, 0.05  # less than either is within a replay's own scatter
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A cluster, and what else differs from the log."""
+
+    cluster: ClusterSpec
+    edit: Callable[[Trace, ClusterSpec], Trace] | None = None
+    """Its `repr` must say all that it does."""
+    elastic_share: float = 0.0
+    """With any, the policy is `greedy`."""
+
+    def __hash__(self) -> int:
+        return hash((self.cluster.pools, repr(self.edit), self.elastic_share))
+
+
+@dataclass(frozen=True)
+class JobTimes:
+    """Over the jobs that are compared. A wait is all the time in which a job holds no GPU."""
+
+    avg_wait_s: float
+    p99_wait_s: float
+    avg_jct_s: float
+    gpu_hours: float
+
+
+@dataclass(frozen=True)
+class GroupEffect:
+    by: str
+    name: str
+    jobs: int
+    today_wait_s: float
+    avg_wait_s: float
+    jct_change_s: float
+    """How much later its average job finishes. Below 0 is sooner."""
+
+    @property
+    def is_noticed(self) -> bool:
+        return is_noticed(self.jct_change_s, self.today_wait_s)
+
+
+def is_noticed(change_s: float, today_wait_s: float) -> bool:
+    return abs(change_s) > max(NOTICED_S, NOTICED_SHARE * today_wait_s)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    trace: Trace
+    rows: Ints
+    store: RememberingStore
+    policy: PolicyChoice
+    groupings: list[Grouping]
+
+    @cached_property
+    def digest(self) -> str | None:
+        facts = digest_of_trace(self.trace), self.rows.tolist(), self.store.digest()
+        return digest_of([self.policy.kind], self.policy.parameters, facts)
+
+
+class WhatIfs:
+    def __init__(self, sweep: Sweep[tuple[Variant, int]], inputs: _Inputs, today: Variant) -> None:
+        self._sweep, self._inputs, self.today = sweep, inputs, today
+        self.is_large = len(inputs.rows) >= LARGE_LOG_JOBS
+
+    def plan(self, variants: Iterable[Variant]) -> None:
+        """These go to workers that would otherwise idle."""
+        self._sweep.plan(run for one in variants for run in self._runs(one))
+
+    def measure(self, variants: Iterable[Variant]) -> None:
+        self._sweep.run(run for one in variants for run in self._runs(one))
+
+    def fact(self, variant: Variant, name: str) -> Any:
+        """The `avg_queue_s` of all its jobs, or its `doubts`."""
+        return self._sweep.results[variant, 0][name]
+
+    def times(self, variant: Variant) -> JobTimes:
+        return JobTimes(*self._mean(variant, "times").tolist())
+
+    def effects(self, variant: Variant) -> list[GroupEffect]:
+        """On every group. Those whose jobs gain the most time in all come first."""
+        found = []
+        for grouping in self._inputs.groupings:
+            (wait_s, jct_s), (new_wait_s, new_jct_s) = (
+                self._mean(one, grouping.by) for one in (self.today, variant)
+            )
+            jobs = grouping.sums(self._inputs.rows)
+            means_s = np.array([wait_s, new_wait_s, new_jct_s - jct_s]) / np.maximum(jobs, 1)
+            found += [
+                GroupEffect(grouping.by, name, int(count), *own_s)
+                for name, count, own_s in zip(grouping.names, jobs, means_s.T.tolist(), strict=True)
+                if count
+            ]
+        return sorted(found, key=lambda one: one.jobs * one.jct_change_s)
+
+    def _runs(self, variant: Variant) -> list[tuple[Variant, int]]:
+        seeds = 3 if variant.elastic_share and not self.is_large else 1
+        return [(variant, seed) for seed in range(seeds)]
+
+    def _mean(self, variant: Variant, name: str) -> Floats:
+        mean: Floats = np.mean([self._sweep.results[run][name] for run in self._runs(variant)], 0)
+        return mean
+
+
+@contextmanager
+def what_ifs(
+    trace: Trace,
+    rows: Ints,
+    today: ClusterSpec,
+    policy: PolicyChoice,
+    store: RememberingStore,
+    execution: Execution | None,
+) -> Iterator[WhatIfs]:
+    """`rows` are the jobs to compare, which every variant must be able to run."""
+    assign_profiles(trace, store, 0, "even", today.gpu_types)  # so that workers find them all
+    inputs = _Inputs(trace, rows, store, policy, groupings_of(trace))
+    where = execution or Execution()
+    with Sweep(_replay, inputs, lambda _: inputs.digest, [policy.kind], where) as sweep:
+        yield WhatIfs(sweep, inputs, Variant(today))
+
+
+def about_what_ifs(trace: Trace, rows: Ints, holds: Holds, held_share: float | None) -> list[str]:
+    unlimited = int(np.isnan(trace.amounts("time_limit")[rows]).sum())
+    return [
+        "Each change is replayed by itself, so gains do not add up. Users are assumed to submit "
+        "the same jobs at the same times, though many submit more when waits shorten.",
+        *about_holds(holds, held_share),
+        *about_time_limits(unlimited),
+    ]
+
+
+def _replay(inputs: _Inputs, run: tuple[Variant, int]) -> dict[str, Any]:
+    (variant, seed), rows = run, inputs.rows
+    trace = variant.edit(inputs.trace, variant.cluster) if variant.edit else inputs.trace
+    if (is_rigid := rigid_rows(trace, variant.elastic_share, seed)) is not None:
+        # A logged run time has the job's start-up in it, so only an elastic job pays for more.
+        delay_s = np.where(is_rigid, 0, trace.amounts("restart_delay"))
+        trace = replace(trace, restart_delay=delay_s)
+    outcome = replay(
+        trace,
+        "greedy" if variant.elastic_share else inputs.policy,
+        cluster=variant.cluster,
+        holds="logged",
+        elastic_share=variant.elastic_share,
+        profiles=inputs.store,
+        seed=seed,
+    )
+    jobs = outcome.jobs
+    wait_s, jct_s = jobs.waited_s[rows], (jobs.finish_time - jobs.submit_time)[rows]
+    times = wait_s.mean(), np.percentile(wait_s, 99), jct_s.mean(), jobs.gpu_seconds[rows].sum()
+    return {
+        "times": np.divide(times, [1, 1, 1, 3600]).tolist(),
+        "avg_queue_s": outcome.metrics.avg_queue_s,
+        "doubts": outcome.doubts,
+    } | {
+        one.by: [one.sums(rows, time_s).tolist() for time_s in (wait_s, jct_s)]
+        for one in inputs.groupings
+    }

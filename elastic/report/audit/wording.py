@@ -1,0 +1,253 @@
+"""What an audit found, in sentences."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+from elastic.audit import Audit, Remedy
+from elastic.compare.what_if import NOTICED_S, NOTICED_SHARE, is_noticed
+from elastic.phrases import counted, first_few, long_time
+from elastic.report.doubts import cautions
+from elastic.report.effects import foremost, group_name
+from elastic.report.units import change, figure, percent
+from elastic.slurm import states
+
+CAUSE_NAMES = {
+    "not_eligible": "not yet eligible",
+    "limit": "at a limit",
+    "outage": "in an outage",
+    "idle_in_pool": "GPUs idle in the pool",
+    "idle_elsewhere": "GPUs idle elsewhere",
+    "full": "the pool was full",
+    "unknown": "not known",
+}
+_BECAUSE = {
+    "not_eligible": "they were not yet eligible, as for a dependency or a hold",
+    "limit": "they were at a limit",
+    "outage": "their nodes were down",
+    "idle_in_pool": "enough GPUs stood idle in their own pool: in pieces, kept for a job ahead, or "
+    "barred by a rule that is not known here",
+    "idle_elsewhere": "their own pool was full, and enough GPUs stood idle in others",
+    "full": "the cluster was full",
+    "unknown": "the log does not show why",
+}
+_NOTABLE = 0.15
+_UNTRUSTED = (
+    "Until it does, the changes are ranked only for the replay, and no node is called spare."
+)
+
+
+def answer(found: Audit) -> list[str]:
+    is_off = found.baseline_check.matches is False
+    mismatch, others = found.doubts[:is_off], found.doubts[is_off:]
+    return [
+        *mismatch,
+        *[_UNTRUSTED] * is_off,
+        *_why(found),
+        *_what_helps(found),
+        *_wasted(found),
+        *cautions(others),
+    ]
+
+
+def basis_of(found: Audit) -> str:
+    first, last = found.over_time[0].start_s, found.over_time[-1].end_s - 1
+    when = f"over {long_time(last - first)}"
+    if found.epoch_s is not None:
+        days = [datetime.fromtimestamp(found.epoch_s + one, UTC).date() for one in (first, last)]
+        when = f"on {days[0]}" if days[0] == days[1] else f"from {days[0]} to {days[1]}"
+    hours = f" They held {figure(found.gpu_hours)} GPU-hours." * (found.gpu_hours is not None)
+    left_out = ", ".join(f"{why}: {count:,}" for why, count in found.skipped_by_reason.items())
+    return (
+        f"Counted: {counted(found.jobs - found.skipped, 'job')} of {Path(found.source).name}, "
+        f"{when}.{hours}" + f" Left out: {found.skipped:,} ({left_out})." * bool(left_out)
+    )
+
+
+def helpful(found: Audit) -> list[Remedy]:
+    """The changes whose gain stands out from a replay's own scatter."""
+    today_s = found.baseline.avg_wait_s if found.baseline else 0
+    return [one for one in found.changes if is_noticed(max(today_s - one.avg_wait_s, 0), today_s)]
+
+
+def about_ranking(found: Audit) -> list[str]:
+    check = found.baseline_check
+    today = f"an average wait of {long_time(check.simulated_wait_s)}"
+    if check.matches:
+        return [
+            f"Predicted, by replaying the log with each change. With none, the replay has {today}, "
+            f"which matches the log's {long_time(check.logged_wait_s)}."
+        ]
+    return [
+        found.doubts[0],
+        f"Predicted, by replaying the log with each change. With none, the replay has {today}.",
+    ]
+
+
+def about_the_rest(found: Audit) -> list[str]:
+    useful = len(helpful(found))
+    return [
+        f"From {useful + 1} on, the gain is under {percent(NOTICED_SHARE, 0)} or a minute, which a "
+        "replay cannot tell from none."
+    ] * any(one.kind != "gpus" for one in found.changes[useful:])
+
+
+def about_retiring(found: Audit) -> list[str]:
+    if found.baseline_check.matches is False:
+        return []
+    if not found.retirements:
+        return ["No node was found that could be retired without a longer wait for someone."]
+    return [
+        f"{counted(one.nodes, 'node')} ({counted(one.gpus, 'GPU')}){_of(found, one.pool)} could be "
+        f"retired, to save {figure(one.monthly_saving)} a month. The average wait would be "
+        f"{long_time(one.avg_wait_s)}."
+        for one in found.retirements
+    ] + ["Each holds only while nothing else changes, and no limit is raised."]
+
+
+def about_waste(found: Audit) -> Iterator[str]:
+    waste = found.waste
+    if by_state := found.gpu_hours_by_state:
+        each = (f"{name} {figure(hours)}" for name, hours in by_state.items())
+        saves = " A job that timed out may have saved its work." * (states.TIMEOUT in by_state)
+        yield f"GPU-hours by how jobs ended: {first_few(list(each), 8)}.{saves}"
+    if idle := waste.held_idle:
+        yield (
+            f"Of the {figure(idle.measured_gpu_hours)} GPU-hours that have a reading, at least "
+            f"{figure(idle.idle_gpu_hours)} were held but idle. Slurm keeps only a job's busiest "
+            f"reading, so it may be far more. {counted(idle.unused_jobs, 'job')} never used a GPU, "
+            f"and held {figure(idle.unused_gpu_hours)} GPU-hours."
+        )
+    if whole := waste.cluster:
+        pools = [
+            f"{one.name} {percent(one.unheld_gpu_hours / one.gpu_hours, 0)}"
+            for one in waste.pools
+            if one.gpu_hours and one.gpus < whole.gpus
+        ]
+        yield (
+            f"Nobody held {_at_least(found)}{figure(whole.unheld_gpu_hours)} of the "
+            f"{figure(whole.gpu_hours)} GPU-hours in service, up to the last job's start. At most "
+            f"{whole.peak_gpus:,} of {whole.gpus:,} GPUs were held at once."
+            + f" Not held, by pool: {first_few(pools, 8)}."
+            * bool(pools)
+        )
+    if limits := waste.time_limits:
+        yield (
+            f"The median job used {percent(limits.median_used_share, 0)} of its time limit, and "
+            f"{percent(limits.jobs_by_tenth[0] / limits.jobs, 0)} of jobs used under a tenth."
+            + f" Another {limits.jobs_without_limit:,} had none."
+            * bool(limits.jobs_without_limit)
+        )
+
+
+def to_export(found: Audit) -> list[str]:
+    needs = {"TRESUsageInTot": ". Leave out --allocations, since only steps have it"}
+    return [
+        f"{name}: {gives}{needs.get(name, '')}." for name, gives in found.missing_fields.items()
+    ]
+
+
+def _why(found: Audit) -> Iterator[str]:
+    if (waits_s := found.logged_wait_s) is None:
+        yield "The log has no starts, so it does not say how long jobs waited, or why."
+        return
+    waited = (
+        f"Jobs waited {long_time(waits_s['mean'])} on average, and one in a hundred "
+        f"{long_time(waits_s['p99'])} or more."
+    )
+    if not found.wait_shares:
+        yield waited if waits_s["max"] else "No job waited."
+        return
+    first, *others = sorted(found.wait_shares.items(), key=lambda one: -one[1])
+    yield f"{waited} For {percent(first[1], 0)} of that time, {_because(found, first[0])}."
+    for cause, share in others[:2]:
+        if share >= _NOTABLE:
+            yield f"For {percent(share, 0)}, {_because(found, cause)}."
+    for by in ("account", "partition"):
+        if len(own := [one for one in found.groups if one.by == by]) > 1:
+            top, jobs = own[0], found.jobs - found.skipped
+            if (top.wait_share or 0) > 1.5 * top.jobs / jobs:
+                name = group_name(by, top.name)
+                yield (
+                    f"{percent(top.wait_share, 0)} of the waiting fell on {name}, with "
+                    f"{percent(top.jobs / jobs, 0)} of the jobs. They waited "
+                    f"{long_time(top.avg_wait_s)} on average."
+                )
+            return
+
+
+def _because(found: Audit, cause: str) -> str:
+    if cause != "limit":
+        return _BECAUSE[cause]
+    top = found.limits[0]
+    most = f" ({percent(top.share, 0)})" * (len(found.limits) > 1)
+    return f"{_BECAUSE[cause]}{', above all' if most else ':'} {top.limit}{most}"
+
+
+def _what_helps(found: Audit) -> Iterator[str]:
+    if found.baseline is None:
+        return
+    if not (useful := helpful(found)):
+        is_short = found.baseline.avg_wait_s <= NOTICED_S
+        yield (
+            "In the replay jobs hardly wait, so no change could gain much."
+            if is_short
+            else "No change that was tried shortens the wait by much."
+        )
+    else:
+        best = useful[0]
+        yield f"What would help most: {_predicted(found, best)}"
+        easy = next((one for one in useful if one.kind not in ("gpus", "elastic")), best)
+        if easy is not best:
+            yield f"Of the changes that need no new GPUs or scheduler: {_predicted(found, easy)}"
+        buys = [one for one in found.changes if one.kind == "gpus"]
+        if buys and best.kind != "gpus":
+            gain, most = max(buys[0].gain or 0, 0), max(one.gpus for one in buys)
+            yield (
+                f"More GPUs would help little: up to {most:,} more, of any type that was tried, "
+                f"cut the wait by {percent(gain, 0)} at best."
+                if gain < _NOTABLE
+                else f"The best purchase: {_predicted(found, buys[0])}"
+            )
+    if found.retirements:
+        spare = found.retirements[0]
+        yield (
+            f"As things are, {counted(spare.gpus, 'GPU')}{_of(found, spare.pool)} could be retired "
+            "with little change in anyone's wait."
+        )
+
+
+def _predicted(found: Audit, remedy: Remedy) -> str:
+    assert found.baseline
+    losers = foremost(remedy.losers)
+    return (
+        f"{remedy.action[0].lower()}{remedy.action[1:]}"
+        + f", for {figure(remedy.monthly_cost)} a month" * bool(remedy.monthly_cost)
+        + f". In a replay, the average wait falls from {long_time(found.baseline.avg_wait_s)} to "
+        f"{long_time(remedy.avg_wait_s)} ({change(-(remedy.gain or 0))}). "
+        + (f"Who loses: {losers}." if losers else "No group finishes noticeably later.")
+    )
+
+
+def _wasted(found: Audit) -> Iterator[str]:
+    waste, said = found.waste, []
+    if waste.unfinished_gpu_hours and found.gpu_hours:
+        said.append(
+            f"{percent(waste.unfinished_gpu_hours / found.gpu_hours, 0)} of the GPU-hours went to "
+            "jobs that failed, timed out or were cancelled."
+        )
+    if (idle := waste.held_idle) and idle.measured_gpu_hours:
+        share = percent(idle.idle_gpu_hours / idle.measured_gpu_hours, 0)
+        said.append(f"Where their use was measured, jobs left at least {share} of their GPUs idle.")
+    if (whole := waste.cluster) and whole.gpu_hours:
+        share = percent(whole.unheld_gpu_hours / whole.gpu_hours, 0)
+        said.append(f"On average, nobody held {_at_least(found)}{share} of the GPUs.")
+    yield from [" ".join(said)] * bool(said)
+
+
+def _at_least(found: Audit) -> str:
+    return "at least " * found.is_size_assumed
+
+
+def _of(found: Audit, pool: str) -> str:
+    return f" of {pool}" if found.cluster and len(found.cluster["pools"]) > 1 else ""

@@ -1,0 +1,143 @@
+"""The page of an audit."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from elastic.audit import Audit
+from elastic.audit.findings import LimitUse
+from elastic.audit.privacy import without_user_names
+from elastic.files import StrPath
+from elastic.phrases import long_time
+from elastic.report.audit import tables, wording
+from elastic.report.html import charts
+from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, from_zero
+from elastic.report.html.page import Page, Section, write_page
+from elastic.report.units import figure
+
+_ROWS = 15
+_CAUSE_COLOURS = dict(
+    zip(wording.CAUSE_NAMES, [*(COLOURS[at] for at in (4, 1, 7, 2, 3, 0)), GREY], strict=True)
+)
+_CAUSES = (
+    "Each moment of each wait is given to the first of these that held. Not yet eligible: a "
+    "dependency, a begin time or a hold. At a limit: starting would have passed one. GPUs idle in "
+    "the pool: there were enough, but in pieces, kept for a job ahead, or barred by an unknown "
+    "rule. GPUs idle elsewhere: only other pools had enough. Otherwise the pool was full."
+)
+
+
+def write_audit_report(
+    found: Audit, path: StrPath, *, user_names: bool = False, command: str | None = None
+) -> None:
+    """Without `user_names`, users are A, B and so on."""
+    found = found if user_names else without_user_names(found)
+    has_users = not user_names and any(one.by == "user" for one in found.groups)
+    sections = [
+        *(
+            [Section("Why jobs waited", _CAUSES, grids=[tables.causes(found)])]
+            if found.wait_shares
+            else []
+        ),
+        *_changes(found),
+        _over_time(found),
+        Section(
+            "Who waits, and who holds the GPUs",
+            "Those that waited the longest in all come first."
+            + " Letters stand for users, unless the page is made with --user-names." * has_users,
+            grids=list(tables.groups(found, _ROWS)),
+        ),
+    ]
+    if notes := list(wording.about_waste(found)):
+        limits = found.waste.time_limits
+        sections.append(Section("Waste", charts=[_limits(limits)] if limits else [], notes=notes))
+    if notes := wording.to_export(found):
+        sections.append(Section("For more", "Add these fields to sacct's --format.", notes=notes))
+    page = Page(
+        f"Audit of {Path(found.source).name}",
+        wording.answer(found),
+        wording.basis_of(found),
+        sections,
+        found.assumptions,
+        [one for one in found.warnings if one not in found.doubts],
+    )
+    write_page(page, path, command)
+
+
+def _changes(found: Audit) -> Iterator[Section]:
+    if not found.changes:
+        return
+    numbered = list(enumerate(wording.helpful(found), 1))
+    yield Section(
+        "What would help",
+        " ".join(wording.about_ranking(found))
+        + " In brackets is how much sooner or later a group's average job finishes.",
+        grids=[tables.changes(found, with_winners=True)],
+        notes=[f"Change {number}: {one.caveat}" for number, one in numbered if one.caveat]
+        + wording.about_the_rest(found),
+    )
+    lines = [
+        line
+        for number, one in numbered
+        if one.setting
+        for line in (f"# {number}. {one.action}", *one.setting.splitlines())
+    ]
+    if lines:
+        caption = "These are alternatives, so choose among them. None of them has been run."
+        yield Section("How to tell Slurm", caption, code=lines)
+    yield Section(
+        "What to buy",
+        "By gain for the money: how many hours sooner jobs finish in all, for each 1,000 that the "
+        "new GPUs cost over the log's period.",
+        grids=[tables.purchases(found)],
+        notes=wording.about_retiring(found),
+    )
+
+
+def _over_time(found: Audit) -> Section:
+    periods = found.over_time
+    first_s, step_s = periods[0].start_s, periods[0].end_s - periods[0].start_s
+    epoch_s = None if found.epoch_s is None else found.epoch_s + first_s
+    clock = TimeAxis(periods[-1].end_s - first_s, epoch_s)
+    x = clock.x(step_s * np.arange(len(periods) + 1))
+
+    def steps(name: str, levels: list[float], texts: list[str], colour: str) -> Series:
+        hover = f"%{{text}}<br>in the {long_time(step_s)} that began {clock.hover}"
+        series = charts.line(name, x, [*levels, levels[-1]], colour, line={"shape": "hv"})
+        return series | {"text": [*texts, texts[-1]], "hovertemplate": hover}
+
+    drawn: list[Chart] = []
+    if found.wait_shares:
+        unit, unit_s = charts.time_unit(max(one.avg_wait_s or 0 for one in periods))
+        series = []
+        for cause in (name for name, share in found.wait_shares.items() if share):
+            each_s = [(one.wait_s_by_cause or {})[cause] / (one.jobs or 1) for one in periods]
+            colour, texts = _CAUSE_COLOURS[cause], [f"{long_time(s)} a job" for s in each_s]
+            area = steps(wording.CAUSE_NAMES[cause], [s / unit_s for s in each_s], texts, colour)
+            area["line"]["width"] = 0
+            series.append(area | {"stackgroup": "waits", "fillcolor": colour})
+        drawn.append(clock.chart(series, from_zero(f"average wait, {unit}")))
+    if found.gpu_hours is not None:
+        gpus = [(one.gpu_hours or 0) * 3600 / step_s for one in periods]
+        name = "held" if found.waste.cluster else "asked for by the jobs submitted"
+        texts = [f"{figure(count)} GPUs on average" for count in gpus]
+        series = [steps(name, gpus, texts, COLOURS[0]) | {"fill": "tozeroy"}]
+        if whole := found.waste.cluster:
+            series.append(charts.rule(f"the cluster: {whole.gpus:,} GPUs", x[[0, -1]], whole.gpus))
+        drawn.append(clock.chart(series, from_zero("GPUs"), height=300))
+    caption = f"Each step is the average over {long_time(step_s)}."
+    waits = " A wait is shown where its job was submitted." * bool(found.wait_shares)
+    return Section("Over time", caption + waits, drawn)
+
+
+def _limits(use: LimitUse) -> Chart:
+    bars = {
+        "type": "bar",
+        "x": [f"{tenth}-{tenth + 10}%" for tenth in range(0, 100, 10)],
+        "y": use.jobs_by_tenth,
+        "marker": {"color": COLOURS[0]},
+        "hovertemplate": "%{y:,} jobs used %{x} of their time limit<extra></extra>",
+    }
+    x = axis("share of its time limit that a job used", type="category")
+    return charts.chart([bars], x, from_zero("jobs"), height=300, showlegend=False)

@@ -1,0 +1,38 @@
+"""The page of today's cluster against proposed ones."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from elastic.audit.privacy import Aliases
+from elastic.compare import ClusterComparison
+from elastic.files import StrPath
+from elastic.report import cluster_comparison as words
+from elastic.report.html.page import Page, Section, write_page
+from elastic.report.replay import skip_notes
+
+_ROWS = 30
+
+
+def write_cluster_comparison_report(
+    found: ClusterComparison, path: StrPath, *, user_names: bool = False, command: str | None = None
+) -> None:
+    if not user_names:
+        aliases = Aliases(found.proposals[0].groups)
+        proposals = [replace(one, groups=aliases.groups(one.groups)) for one in found.proposals]
+        found = replace(found, proposals=proposals)
+    caption = "Those that gain the most time in all come first, and those that lose the most last."
+    sections = [
+        Section(f"With {one.name}", caption, grids=list(words.by_group(one.groups, _ROWS)))
+        for one in found.proposals
+    ]
+    answer = words.answer(found)
+    warnings = [one for one in found.warnings if one not in answer]
+    page = Page(
+        f"A change to the cluster: {Path(found.source).name}",
+        answer,
+        words.basis_of(found),
+        [Section("All jobs", grids=[words.totals(found)]), *sections],
+        found.assumptions,
+        [*skip_notes(found.skipped_by_reason, found.jobs), *warnings],
+    )
+    write_page(page, path, command)
