@@ -93,6 +93,7 @@ def audit(
         is_size_assumed=today.is_size_assumed,
         baseline_check=BaselineCheck(logged["mean"] if logged else None, None, None, None),
         baseline=None,
+        scatter_s=None,
         changes=[],
         retirements=[],
         missing_fields=gaps.missing_fields(jobs),
@@ -122,7 +123,7 @@ def _with_changes(
     trace, rows, spec = candidates.jobs.trace, candidates.jobs.rows, candidates.spec
     tried = candidates.proposals(orders, new_types)
     with what_ifs(trace, rows, spec, PolicyChoice.of("slurm"), store, execution) as replays:
-        replays.measure([*(one.variant for one in tried), replays.today])
+        replays.measure(one.variant for one in tried)
         check = check_baseline(trace, rows, spec, replays.fact(replays.today, "avg_queue_s"))
         changes = ranking.ranked(replays, tried, len(rows), candidates.span_h)
         retirements = [] if check.matches is False else candidates.retirements(replays)
@@ -133,6 +134,7 @@ def _with_changes(
         found,
         baseline_check=check,
         baseline=replays.times(replays.today),
+        scatter_s=replays.scatter_s(),
         changes=changes,
         retirements=retirements,
         doubts=doubts + found.doubts,

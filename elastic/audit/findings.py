@@ -100,6 +100,8 @@ class Remedy:
     avg_wait_s: float = 0.0
     gain: float | None = None
     """The share of the baseline's average wait that it takes away."""
+    is_clear: bool = False
+    """Whether the gain is large enough to notice, and more than chance."""
     avg_jct_s: float = 0.0
     gpu_hours: float = 0.0
     gpus: int = 0
@@ -150,6 +152,8 @@ class Audit:
     baseline_check: BaselineCheck
     baseline: JobTimes | None
     """What `changes` are set against. None if nothing was replayed."""
+    scatter_s: float | None
+    """How far the baseline's average wait moves by chance."""
     changes: list[Remedy]
     """By falling gain."""
     retirements: list[Retirement]

@@ -12,7 +12,7 @@ from elastic.audit.counting import Counted
 from elastic.audit.findings import Remedy, Retirement
 from elastic.audit.proposals import Proposal
 from elastic.clusters.seating import Seating
-from elastic.compare.what_if import GroupEffect, WhatIfs
+from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed
 from elastic.defaults import MONTH_H
 from elastic.sched.spec import ClusterSpec
 from elastic.tables import Floats
@@ -130,18 +130,19 @@ class Candidates:
 
 def ranked(replays: WhatIfs, tried: Sequence[Proposal], jobs: int, span_h: float) -> list[Remedy]:
     """By falling gain, and the cheaper first of two that gain alike."""
-    replays.measure(one.variant for one in tried)
     today, found = replays.times(replays.today), []
     for variant, remedy in tried:
         times = replays.times(variant)
         noticed = [one for one in replays.effects(variant) if one.is_noticed]
+        gain_s = today.avg_wait_s - times.avg_wait_s
         saved_h = (today.avg_jct_s - times.avg_jct_s) * jobs / 3600
         spent = remedy.monthly_cost * span_h / MONTH_H
         found.append(
             replace(
                 remedy,
                 avg_wait_s=times.avg_wait_s,
-                gain=1 - times.avg_wait_s / today.avg_wait_s if today.avg_wait_s else None,
+                gain=gain_s / today.avg_wait_s if today.avg_wait_s else None,
+                is_clear=is_noticed(max(gain_s, 0), today.avg_wait_s, replays.scatter_s()),
                 avg_jct_s=times.avg_jct_s,
                 gpu_hours=times.gpu_hours,
                 hours_saved_per_1000=1000 * saved_h / spent if spent else None,

@@ -47,6 +47,8 @@ class ClusterComparison:
     policy: str
     baseline_check: BaselineCheck
     today: ClusterResult
+    scatter_s: float
+    """How far today's average wait moves by chance."""
     proposals: list[ClusterResult]
     assumptions: list[str]
     warnings: list[str]
@@ -111,6 +113,7 @@ def compare_clusters(
         policy=choice.name,
         baseline_check=check,
         today=results[0],
+        scatter_s=made.scatter_s(),
         proposals=results[1:],
         assumptions=[
             *trace.assumptions,

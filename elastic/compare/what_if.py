@@ -20,10 +20,12 @@ from elastic.sweep import Execution, Sweep, digest_of
 from elastic.tables import Floats, Ints
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
+from elastic.traces.draws import draws_for
 from elastic.traces.groups import Grouping, groupings_of
 
 LARGE_LOG_JOBS = 20_000  # in so many jobs, the draws even out within one seed
-NOTICED_S, NOTICED_SHARE = 60.0, 0.05  # less than either is within a replay's own scatter
+NOTICED_S, NOTICED_SHARE = 60.0, 0.05
+JITTER = 0.02
 
 
 @dataclass(frozen=True)
@@ -59,14 +61,27 @@ class GroupEffect:
     avg_wait_s: float
     jct_change_s: float
     """How much later its average job finishes. Below 0 is sooner."""
+    scatter_s: float
+    """How far its wait moves by chance."""
 
     @property
     def is_noticed(self) -> bool:
-        return is_noticed(self.jct_change_s, self.today_wait_s)
+        return is_noticed(self.jct_change_s, self.today_wait_s, self.scatter_s)
 
 
-def is_noticed(change_s: float, today_wait_s: float) -> bool:
-    return abs(change_s) > max(NOTICED_S, NOTICED_SHARE * today_wait_s)
+def is_noticed(change_s: float, today_wait_s: float, scatter_s: float = 0.0) -> bool:
+    return abs(change_s) > max(NOTICED_S, NOTICED_SHARE * today_wait_s, scatter_s)
+
+
+@dataclass(frozen=True)
+class _Jittered:
+    """Scheduling is chaotic: a change to run times that means nothing still moves the waits."""
+
+    seed: int
+
+    def __call__(self, trace: Trace, _: ClusterSpec) -> Trace:
+        ratios = 1 + JITTER * (2 * draws_for(trace, self.seed, "jitter") - 1)
+        return replace(trace, duration=trace.duration * ratios, samples=trace.samples * ratios)
 
 
 @dataclass(frozen=True)
@@ -86,13 +101,12 @@ class _Inputs:
 class WhatIfs:
     def __init__(self, sweep: Sweep[tuple[Variant, int]], inputs: _Inputs, today: Variant) -> None:
         self._sweep, self._inputs, self.today = sweep, inputs, today
-        self.is_large = len(inputs.rows) >= LARGE_LOG_JOBS
-
-    def plan(self, variants: Iterable[Variant]) -> None:
-        """These go to workers that would otherwise idle."""
-        self._sweep.plan(run for one in variants for run in self._runs(one))
+        self._is_large = len(inputs.rows) >= LARGE_LOG_JOBS
+        seeds = range(1 if self._is_large else 6)
+        self._jittered = [Variant(today.cluster, _Jittered(seed)) for seed in seeds]
 
     def measure(self, variants: Iterable[Variant]) -> None:
+        variants = [*variants, self.today, *self._jittered]
         self._sweep.run(run for one in variants for run in self._runs(one))
 
     def fact(self, variant: Variant, name: str) -> Any:
@@ -102,6 +116,10 @@ class WhatIfs:
     def times(self, variant: Variant) -> JobTimes:
         return JobTimes(*self._mean(variant, "times").tolist())
 
+    def scatter_s(self) -> float:
+        """How far today's average wait moves by chance."""
+        return float(self._scatter("times")[0])
+
     def effects(self, variant: Variant) -> list[GroupEffect]:
         """On every group. Those whose jobs gain the most time in all come first."""
         found = []
@@ -109,8 +127,10 @@ class WhatIfs:
             (wait_s, jct_s), (new_wait_s, new_jct_s) = (
                 self._mean(one, grouping.by) for one in (self.today, variant)
             )
-            jobs = grouping.sums(self._inputs.rows)
-            means_s = np.array([wait_s, new_wait_s, new_jct_s - jct_s]) / np.maximum(jobs, 1)
+            jobs, scatter_s = grouping.sums(self._inputs.rows), self._scatter(grouping.by)[0]
+            means_s = np.array([wait_s, new_wait_s, new_jct_s - jct_s, scatter_s]) / np.maximum(
+                jobs, 1
+            )
             found += [
                 GroupEffect(grouping.by, name, int(count), *own_s)
                 for name, count, own_s in zip(grouping.names, jobs, means_s.T.tolist(), strict=True)
@@ -119,8 +139,14 @@ class WhatIfs:
         return sorted(found, key=lambda one: one.jobs * one.jct_change_s)
 
     def _runs(self, variant: Variant) -> list[tuple[Variant, int]]:
-        seeds = 3 if variant.elastic_share and not self.is_large else 1
+        seeds = 3 if variant.elastic_share and not self._is_large else 1
         return [(variant, seed) for seed in range(seeds)]
+
+    def _scatter(self, name: str) -> Floats:
+        """Twice the root mean square."""
+        moves = [self._mean(one, name) - self._mean(self.today, name) for one in self._jittered]
+        scatter: Floats = 2 * np.sqrt(np.mean(np.square(moves), axis=0))
+        return scatter
 
     def _mean(self, variant: Variant, name: str) -> Floats:
         mean: Floats = np.mean([self._sweep.results[run][name] for run in self._runs(variant)], 0)

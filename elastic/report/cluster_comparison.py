@@ -9,7 +9,7 @@ from elastic.compare.what_if import GroupEffect, is_noticed
 from elastic.phrases import counted, long_time
 from elastic.report import terminal
 from elastic.report.doubts import cautions
-from elastic.report.effects import GROUPINGS, foremost, later
+from elastic.report.effects import GROUPINGS, about_scatter, foremost, later
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure
 
@@ -33,7 +33,7 @@ def answer(found: ClusterComparison) -> list[str]:
     check = found.baseline_check
     said = found.warnings[: check.matches is False]
     for proposal in found.proposals:
-        said += _about(proposal, found.today)
+        said += _about(proposal, found.today, found.scatter_s)
     unchecked = "The log has no waits, so the replay could not be checked against it."
     return said + cautions([unchecked] * (check.matches is None))
 
@@ -74,16 +74,17 @@ def by_group(effects: Sequence[GroupEffect], most: int) -> Iterator[Grid]:
                 f"{one.jobs:,}",
                 *map(long_time, (one.today_wait_s, one.avg_wait_s)),
                 later(one.jct_change_s),
+                ("loses" if one.jct_change_s > 0 else "gains") * one.is_noticed,
             ]
             for one in ends
         ]
         if len(own) > 1 and rows not in shown:
             shown.append(rows)
             title += f" ({len(ends)} of {len(own):,})" * (len(ends) < len(own))
-            yield Grid([title, "jobs", "wait today", "wait then", "they finish"], rows, left=1)
+            yield Grid([title, "jobs", "wait today", "wait then", "they finish", ""], rows, left=1)
 
 
-def _about(proposal: ClusterResult, today: ClusterResult) -> Iterator[str]:
+def _about(proposal: ClusterResult, today: ClusterResult, scatter_s: float) -> Iterator[str]:
     before_s, after_s = today.times.avg_wait_s, proposal.times.avg_wait_s
     moved, extra = change(change_of(after_s, before_s)), proposal.monthly_cost - today.monthly_cost
     sooner_s = proposal.times.avg_jct_s - today.times.avg_jct_s
@@ -93,6 +94,8 @@ def _about(proposal: ClusterResult, today: ClusterResult) -> Iterator[str]:
         + f" Jobs finish {later(sooner_s)}." * is_noticed(sooner_s - after_s + before_s, before_s)
         + f" It costs {figure(abs(extra))} a month {'more' if extra > 0 else 'less'}." * bool(extra)
     )
+    if 0 < abs(after_s - before_s) <= scatter_s:
+        yield from cautions([f"That may be chance. {about_scatter(scatter_s)}"])
     noticed = [one for one in proposal.groups if one.is_noticed]
     winners = foremost((one for one in noticed if one.jct_change_s < 0), 3)
     losers = foremost((one for one in reversed(noticed) if one.jct_change_s > 0), 3)

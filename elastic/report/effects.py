@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from elastic.compare.what_if import GroupEffect
+from elastic.compare.what_if import JITTER, GroupEffect
 from elastic.phrases import long_time
 
 GROUPINGS = {
@@ -19,6 +19,13 @@ def group_name(by: str, name: str) -> str:
     if by == "size":
         return f"jobs of {name} GPU{'s' * (name != '1')}"
     return f"{GROUPINGS[by]} {name}" if name else f"jobs with no {GROUPINGS[by]}"
+
+
+def about_scatter(scatter_s: float) -> str:
+    return (
+        f"Chance alone moves the average wait by up to about {long_time(scatter_s)}, as found by "
+        f"changing each run time by up to {JITTER:.0%}."
+    )
 
 
 def later(change_s: float) -> str:

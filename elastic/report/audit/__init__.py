@@ -19,10 +19,9 @@ def print_audit(found: Audit) -> None:
         _title("What would help")
         for sentence in wording.about_ranking(found):
             terminal.say(sentence)
-        terminal.print_table(*tables.changes(found, with_winners=False))
+        terminal.print_table(*tables.changes(found, with_groups=False))
         for number, remedy in enumerate(wording.helpful(found), 1):
-            if remedy.setting or remedy.caveat:
-                terminal.say(f"{number}. {remedy.action}. {remedy.caveat or ''}".rstrip())
+            terminal.say(f"{number}. {wording.who_loses(remedy)} {remedy.caveat or ''}".rstrip())
             for line in (remedy.setting or "").splitlines():
                 terminal.say(f"     {line}")
         for sentence in wording.about_the_rest(found):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from elastic.audit import Audit, JobGroup, Remedy
 from elastic.phrases import long_time
 from elastic.report.audit.wording import CAUSE_NAMES, helpful
-from elastic.report.effects import GROUPINGS, foremost
+from elastic.report.effects import GROUPINGS, foremost, later
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, percent
 
@@ -25,23 +25,24 @@ def causes(found: Audit) -> Grid:
     return Grid(["cause", "of the wait", "for the\naverage job"], rows, left=1)
 
 
-def changes(found: Audit, *, with_winners: bool) -> Grid:
+def changes(found: Audit, *, with_groups: bool) -> Grid:
     """A purchase that gains little is left to the table of purchases."""
     useful = helpful(found)
     remedies = useful + [one for one in found.changes[len(useful) :] if one.kind != "gpus"]
     rows = [
         [
             f"{number}. {one.action}",
-            foremost(one.winners) * with_winners,
-            foremost(one.losers, 1 + with_winners) or "no group",
+            foremost(one.winners) * with_groups,
+            (foremost(one.losers) or "no group") * with_groups,
             long_time(one.avg_wait_s),
             _change(one),
+            later(one.avg_jct_s - found.baseline.avg_jct_s) if found.baseline else "",
             figure(one.monthly_cost) if one.monthly_cost else "none",
         ]
         for number, one in enumerate(remedies, 1)
     ]
     headers = ["change", "who gains", "who loses", "average\nwait", "against\ntoday"]
-    return Grid([*headers, "new GPUs,\na month"], rows, left=3)
+    return Grid([*headers, "jobs finish", "new GPUs,\na month"], rows, left=3)
 
 
 def purchases(found: Audit) -> Grid:
@@ -53,11 +54,12 @@ def purchases(found: Audit) -> Grid:
             long_time(one.avg_wait_s),
             _change(one),
             "" if one.hours_saved_per_1000 is None else f"{one.hours_saved_per_1000:z,.1f}",
+            "yes" if one.is_clear else "no",
         ]
         for one in sorted(buys, key=lambda one: -(one.hours_saved_per_1000 or 0))
     ]
     headers = ["purchase", "cost a\nmonth", "average\nwait", "against\ntoday"]
-    return Grid([*headers, "job-hours saved\nfor each 1,000"], rows, left=1)
+    return Grid([*headers, "job-hours saved\nfor each 1,000", "a clear\ngain"], rows, left=1)
 
 
 def groups(found: Audit, most: int) -> Iterator[Grid]:

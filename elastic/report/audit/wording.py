@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from elastic.audit import Audit, Remedy
-from elastic.compare.what_if import NOTICED_S, NOTICED_SHARE, is_noticed
+from elastic.compare.what_if import NOTICED_S
 from elastic.phrases import counted, first_few, long_time
 from elastic.report.doubts import cautions
-from elastic.report.effects import foremost, group_name
+from elastic.report.effects import about_scatter, foremost, group_name
 from elastic.report.units import change, figure, percent
 from elastic.slurm import states
 
@@ -65,9 +65,7 @@ def basis_of(found: Audit) -> str:
 
 
 def helpful(found: Audit) -> list[Remedy]:
-    """The changes whose gain stands out from a replay's own scatter."""
-    today_s = found.baseline.avg_wait_s if found.baseline else 0
-    return [one for one in found.changes if is_noticed(max(today_s - one.avg_wait_s, 0), today_s)]
+    return [one for one in found.changes if one.is_clear]
 
 
 def about_ranking(found: Audit) -> list[str]:
@@ -84,12 +82,16 @@ def about_ranking(found: Audit) -> list[str]:
     ]
 
 
+def who_loses(remedy: Remedy) -> str:
+    losers = foremost(remedy.losers)
+    return f"Who loses: {losers}." if losers else "No group finishes noticeably later."
+
+
 def about_the_rest(found: Audit) -> list[str]:
     useful = len(helpful(found))
-    return [
-        f"From {useful + 1} on, the gain is under {percent(NOTICED_SHARE, 0)} or a minute, which a "
-        "replay cannot tell from none."
-    ] * any(one.kind != "gpus" for one in found.changes[useful:])
+    little = f"From {useful + 1} on, any gain is too small to notice, or to tell from chance. "
+    has_rest = any(one.kind != "gpus" for one in found.changes[useful:])
+    return [little * has_rest + about_scatter(found.scatter_s or 0)]
 
 
 def about_retiring(found: Audit) -> list[str]:
@@ -219,13 +221,12 @@ def _what_helps(found: Audit) -> Iterator[str]:
 
 def _predicted(found: Audit, remedy: Remedy) -> str:
     assert found.baseline
-    losers = foremost(remedy.losers)
     return (
         f"{remedy.action[0].lower()}{remedy.action[1:]}"
         + f", for {figure(remedy.monthly_cost)} a month" * bool(remedy.monthly_cost)
         + f". In a replay, the average wait falls from {long_time(found.baseline.avg_wait_s)} to "
         f"{long_time(remedy.avg_wait_s)} ({change(-(remedy.gain or 0))}). "
-        + (f"Who loses: {losers}." if losers else "No group finishes noticeably later.")
+        + who_loses(remedy)
     )
 
 

@@ -73,7 +73,7 @@ def _changes(found: Audit) -> Iterator[Section]:
         "What would help",
         " ".join(wording.about_ranking(found))
         + " In brackets is how much sooner or later a group's average job finishes.",
-        grids=[tables.changes(found, with_winners=True)],
+        grids=[tables.changes(found, with_groups=True)],
         notes=[f"Change {number}: {one.caveat}" for number, one in numbered if one.caveat]
         + wording.about_the_rest(found),
     )
