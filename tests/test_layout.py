@@ -21,7 +21,9 @@ def test_no_two_classes_share_a_name():
 
 
 def test_the_scheduler_and_its_users_read_no_private_field_of_another():
-    paths = [p for p in SOURCES if {"sched", "sim", "compare", "bench"} & set(p.parts[-4:])]
+    paths = [
+        p for p in SOURCES if {"sched", "sim", "compare", "audit", "bench"} & set(p.parts[-4:])
+    ]
     assert not [
         f"{path.name}: {ast.unparse(node)}"
         for path, node in nodes_of(paths, ast.Attribute)

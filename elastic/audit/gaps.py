@@ -21,6 +21,7 @@ _TOLD_BY = {
     "gpu_busy_share": ("TRESUsageInTot", "the GPUs that jobs held but left idle"),
 }
 _MANY_LEFT_OUT = 0.1
+_MOST_OVER = 1.05  # real logs show a little more in use than there is, as one job follows another
 
 
 def missing_fields(jobs: Counted) -> dict[str, str]:
@@ -46,7 +47,7 @@ def doubts_about(jobs: Counted, today: Today, waste: Waste, refused: int) -> Ite
             "wrong. They are counted, but not replayed."
         )
     for use in filter(None, [waste.cluster, *waste.pools]):
-        if use.peak_gpus > use.gpus:
+        if use.peak_gpus > _MOST_OVER * use.gpus:
             yield (
                 f"The log shows {use.peak_gpus:,} GPUs in use at once, and "
                 f"{'the cluster' if use is waste.cluster else use.name} is said to have "

@@ -178,6 +178,7 @@ def elastic_scheduling(spec: ClusterSpec) -> Proposal:
         subject="all",
         action=f"Schedule elastically, with {ELASTIC_SHARE:.0%} of the suitable jobs resizable",
         caveat="It needs another scheduler than Slurm's own, and jobs that can resume on more or "
-        "fewer GPUs. How they scale is assumed: `elastic compare` tries other assumptions.",
+        "fewer GPUs. Part of the gain is from starting small jobs first. How jobs scale is "
+        "assumed: `elastic compare` tries other assumptions.",
     )
     return Proposal(Variant(spec, elastic_share=ELASTIC_SHARE), remedy)

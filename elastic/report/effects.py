@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from elastic.compare.what_if import JITTER, GroupEffect
-from elastic.phrases import long_time
+from elastic.phrases import counted, long_time
 
 GROUPINGS = {
     "account": "account",
@@ -41,4 +41,7 @@ def foremost(effects: Iterable[GroupEffect], most: int = 2) -> str:
     order = ["account", "partition", "user", *GROUPINGS]
     by = min((one.by for one in effects), key=order.index)
     own = [one for one in effects if one.by == by][:most]
-    return ", ".join(f"{group_name(by, one.name)} ({later(one.jct_change_s)})" for one in own)
+    return ", ".join(
+        f"{group_name(by, one.name)} ({counted(one.jobs, 'job')}, {later(one.jct_change_s)})"
+        for one in own
+    )

@@ -21,7 +21,8 @@ def print_audit(found: Audit) -> None:
             terminal.say(sentence)
         terminal.print_table(*tables.changes(found, with_groups=False))
         for number, remedy in enumerate(wording.helpful(found), 1):
-            terminal.say(f"{number}. {wording.who_loses(remedy)} {remedy.caveat or ''}".rstrip())
+            notes = wording.who_loses(remedy), *wording.notes_on(found, remedy)
+            terminal.say(f"{number}. {' '.join(notes)}")
             for line in (remedy.setting or "").splitlines():
                 terminal.say(f"     {line}")
         for sentence in wording.about_the_rest(found):

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from elastic.audit import Audit, Remedy
+from elastic.compare.comparison import change_of
 from elastic.compare.what_if import NOTICED_S
 from elastic.phrases import counted, first_few, long_time
 from elastic.report.doubts import cautions
@@ -33,7 +34,8 @@ _BECAUSE = {
 }
 _NOTABLE = 0.15
 _UNTRUSTED = (
-    "Until it does, the changes are ranked only for the replay, and no node is called spare."
+    "Until it does, no change is recommended, and the ranking holds only for the replay. What "
+    "follows here is counted from the log itself."
 )
 
 
@@ -44,7 +46,7 @@ def answer(found: Audit) -> list[str]:
         *mismatch,
         *[_UNTRUSTED] * is_off,
         *_why(found),
-        *_what_helps(found),
+        *([] if is_off else _what_helps(found)),
         *_wasted(found),
         *cautions(others),
     ]
@@ -87,11 +89,20 @@ def who_loses(remedy: Remedy) -> str:
     return f"Who loses: {losers}." if losers else "No group finishes noticeably later."
 
 
+def notes_on(found: Audit, remedy: Remedy) -> list[str]:
+    moved = change_of(remedy.gpu_hours, found.baseline.gpu_hours if found.baseline else None) or 0
+    hours = f"Jobs hold {percent(abs(moved), 0)} {'more' if moved > 0 else 'fewer'} GPU-hours."
+    return [hours] * (abs(moved) >= 0.01) + [remedy.caveat or ""] * bool(remedy.caveat)
+
+
 def about_the_rest(found: Audit) -> list[str]:
-    useful = len(helpful(found))
-    little = f"From {useful + 1} on, any gain is too small to notice, or to tell from chance. "
-    has_rest = any(one.kind != "gpus" for one in found.changes[useful:])
-    return [little * has_rest + about_scatter(found.scatter_s or 0)]
+    useful, said = len(helpful(found)), []
+    if any(one.kind != "gpus" for one in found.changes[useful:]):
+        which = f"From {useful + 1} on, any" if useful else "Any"
+        said.append(f"{which} cut in the wait is too small to notice, or to tell from chance.")
+    if scatter_s := round(found.scatter_s or 0):
+        said.append(about_scatter(scatter_s))
+    return said
 
 
 def about_retiring(found: Audit) -> list[str]:
@@ -225,8 +236,7 @@ def _predicted(found: Audit, remedy: Remedy) -> str:
         f"{remedy.action[0].lower()}{remedy.action[1:]}"
         + f", for {figure(remedy.monthly_cost)} a month" * bool(remedy.monthly_cost)
         + f". In a replay, the average wait falls from {long_time(found.baseline.avg_wait_s)} to "
-        f"{long_time(remedy.avg_wait_s)} ({change(-(remedy.gain or 0))}). "
-        + who_loses(remedy)
+        f"{long_time(remedy.avg_wait_s)} ({change(-(remedy.gain or 0))}). " + who_loses(remedy)
     )
 
 

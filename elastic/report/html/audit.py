@@ -69,12 +69,13 @@ def _changes(found: Audit) -> Iterator[Section]:
     if not found.changes:
         return
     numbered = list(enumerate(wording.helpful(found), 1))
+    notes = {number: wording.notes_on(found, one) for number, one in numbered}
     yield Section(
         "What would help",
         " ".join(wording.about_ranking(found))
         + " In brackets is how much sooner or later a group's average job finishes.",
         grids=[tables.changes(found, with_groups=True)],
-        notes=[f"Change {number}: {one.caveat}" for number, one in numbered if one.caveat]
+        notes=[f"Change {number}: {' '.join(said)}" for number, said in notes.items() if said]
         + wording.about_the_rest(found),
     )
     lines = [
