@@ -30,11 +30,11 @@ from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim import Timeline
 from elastic.sim.assumptions import about_holds
+from elastic.sim.doubts import of_even_mix, of_lost_work
 from elastic.sim.inspection import logged_wait_s
 from elastic.sim.kinds import USUAL_RESTART_S
 from elastic.sim.replaying import check_rules, check_setting
 from elastic.sweep import Execution, Sweep
-from elastic.tables import Bools
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.elasticity import ElasticJobs
@@ -105,7 +105,8 @@ def compare(
         raise nothing_to_replay(trace, skipped=skipped, fix=" ".join(seating.warnings(spec)))
     floors = seating.floors(trace, spec)
     least_gpus = min(today, spec.resized(max(floors), floors).gpus)
-    warnings += _warnings(trace, replayed, store.own_names() if assignment.is_drawn else [])
+    warnings += of_lost_work(trace, replayed)
+    warnings += of_even_mix(store.own_names() if assignment.is_drawn and "even" in mixes else [])
     asked, sizes = sizes, _sizes(sizes or [today], least_gpus, gpus_per_node, search, warnings)
     seeds = seeds or (3 if replayed.sum() < _LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:
@@ -190,7 +191,11 @@ def compare(
         assumptions=list(dict.fromkeys(said + doubts)),
         doubts=doubts,
         warnings=warnings,
-        timelines={name: Timeline(**run["timeline"]) for name, run in shown.items()},
+        # A journal may have its runs from the same jobs on other dates.
+        timelines={
+            name: Timeline(**run["timeline"] | {"epoch_s": trace.epoch_s})
+            for name, run in shown.items()
+        },
         jct_quantiles_s={name: run["jct_quantiles_s"] for name, run in shown.items()},
         baseline_check=check,
         cluster={"basis": basis} | summary_of(dated(spec, trace.epoch_s)),
@@ -209,22 +214,6 @@ def _check(seeds: int | None, target: str, target_s: float | None, price: float 
     if target_s is not None and not 0 <= target_s < math.inf:
         raise InputError(f"--target needs a time of 0 or more, not {target_s:g}.")
     require_positive("--price", price)
-
-
-def _warnings(trace: Trace, replayed: Bools, own_profiles: list[str]) -> list[str]:
-    said = []
-    gpu_s = np.nan_to_num(trace.gpus * trace.duration)
-    if lost_s := gpu_s[~replayed].sum():
-        said.append(
-            f"The jobs that the cluster could never run hold {lost_s / gpu_s.sum():.1%} of the "
-            "log's GPU-hours. Is --gpus right, or the --cluster file?"
-        )
-    if 0 < len(own_profiles) < 3:
-        said.append(
-            f"In the even mix, every job that names no profile scales like "
-            f"{' or '.join(own_profiles)}. For the bundled profiles, give an empty --profiles."
-        )
-    return said
 
 
 def _sizes(

@@ -30,6 +30,10 @@ class JobResults:
     deadline: Floats
     waited_s: Floats = field(default_factory=lambda: np.zeros(0))
     """All the time that a job held no GPU: before its start, and while preempted."""
+    user: list[str] | None = None
+    """This and the next two are as the trace has them: "" or None for what it does not say."""
+    account: list[str] | None = None
+    partition: list[str] | None = None
 
 
 @dataclass(frozen=True)

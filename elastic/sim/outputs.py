@@ -11,11 +11,13 @@ from elastic.sim.metrics import JobResults
 from elastic.tables import write_table
 
 _COLUMNS = ("submit_time", "start_time", "finish_time", "status", "gpu_seconds", "restarts")
+_LABELS = ("user", "account", "partition")
 
 
 def write_jobs(jobs: JobResults, path: StrPath) -> None:
     """A CSV row for each job of the trace."""
     columns = {name: getattr(jobs, name).tolist() for name in _COLUMNS}
+    columns |= {name: getattr(jobs, name) or [""] * len(jobs.job_id) for name in _LABELS}
     with atomic_writer(Path(path)) as stream:
         write_table(stream, {"job_id": jobs.job_id, **columns})
 

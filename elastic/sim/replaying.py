@@ -22,12 +22,16 @@ from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.dispatch import Dispatch
 from elastic.sched.policies import PolicyChoice
+from elastic.sched.policies.backfill import Backfill
+from elastic.sched.policies.fifo import Fifo
 from elastic.sched.policies.slurm import Slurm
+from elastic.sched.policies.tiresias import Tiresias
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim.assumptions import about_cluster, about_elasticity, about_holds, assumptions_of
 from elastic.sim.demand import size_for_demand
+from elastic.sim.doubts import of_even_mix, of_lost_work
 from elastic.sim.engine import Engine
 from elastic.sim.inspection import logged_wait_s
 from elastic.sim.kinds import USUAL_RESTART_S
@@ -41,6 +45,7 @@ from elastic.traces.trace import Trace
 
 _LEAST_INTERVAL_S = 1e-3
 _MOST_DELAY_S = 1e9
+_NEVER_RESIZE = (Backfill, Fifo, Slurm, Tiresias)
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Outcome:
     elastic_gpu_hours_share: float = 1.0
     declined_calls: int = 0
     """Of `run` and `preempt`, which the cluster's rules forbade."""
+    is_size_assumed: bool = False
+    """Whether `gpus` comes from the trace's demand."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
@@ -129,6 +136,7 @@ def replay(
     store = profiles if isinstance(profiles, ProfileStore) else ProfileStore(profiles)
     assignment = assign_profiles(trace, store, seed, mix, spec.gpu_types if spec else ())
     assumptions = [*trace.assumptions, *assignment.assumptions]
+    is_size_assumed = spec is None and gpus is None and not trace.stated_gpus()
     if spec is None and gpus is None:
         gpus, why = size_for_demand(trace, assignment, gpus_per_node)
         assumptions.insert(0, why)
@@ -176,6 +184,10 @@ def replay(
             f"A restart takes as long as its profile measured (--restart-delay): {each}."
         )
     doubts = doubts_of(assignment.in_use())
+    warnings = [*trace.warnings, *assignment.warnings, *arrivals.seating.warnings(spec)]
+    warnings += of_lost_work(trace, jobs.status != "skipped")
+    if assignment.is_drawn and mix == "even" and type(scheduler) not in _NEVER_RESIZE:
+        warnings += of_even_mix(store.own_names())
     counts = np.bincount(assignment.of_job[arrivals.rows], minlength=len(assignment.profiles))
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
@@ -192,11 +204,13 @@ def replay(
         jobs_by_profile=dict(sorted(by_profile)),
         assumptions=assumptions + assumptions_of(arrivals, assignment.in_use(), scheduler) + doubts,
         doubts=doubts,
-        warnings=[*trace.warnings, *assignment.warnings, *arrivals.seating.warnings(spec)],
+        warnings=warnings,
         elastic_share=elastic_share,
         mix=mix,
         restart_delay_s_by_profile=measured_s,
-        timeline=timeline_of(jobs, arrivals.rows, engine.holdings or ()) if timeline else None,
+        timeline=timeline_of(jobs, arrivals.rows, engine.holdings or (), trace.epoch_s)
+        if timeline
+        else None,
         holds=holds,
         logged_wait_s=waits["mean"] if (waits := logged_wait_s(trace, arrivals.rows)) else None,
         held_share=held,
@@ -204,6 +218,7 @@ def replay(
         elastic_gpu_hours_share=arrivals.elastic_work_share(),
         declined_calls=engine.declined_calls
         + (driver.declined_calls if isinstance(driver, Dispatch) else 0),
+        is_size_assumed=is_size_assumed,
     )
 
 
@@ -282,4 +297,7 @@ def _results(arrivals: Arrivals, engine: Engine) -> JobResults:
         one_gpu_length_s=by_row(arrivals.one_gpu_length_s()),
         deadline=trace.deadline,
         waited_s=by_row(engine.waited_s, 0.0),
+        user=trace.user,
+        account=trace.account,
+        partition=trace.partition,
     )
