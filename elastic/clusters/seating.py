@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.clusters.wording import without_users
 from elastic.phrases import first_few
 from elastic.sched.spec import ClusterSpec, Labels
 from elastic.tables import Bools, Ints
@@ -111,10 +112,10 @@ class Seating:
                 "the partition to its `partitions`."
             )
         labels = {seat.labels for seat in self.seats}
-        idle = [str(one) for one in spec.limits if all(one.share_of(x) is None for x in labels)]
+        idle = [one for one in spec.limits if all(one.share_of(x) is None for x in labels)]
         if idle and len(idle) == len(spec.limits):
             said.append(
-                f"No job of the log comes under any limit ({first_few(idle, 3)}). Check the names, "
-                "and export User, Account, QOS and Partition."
+                f"No job of the log comes under any limit ({first_few(without_users(idle), 3)}). "
+                "Check the names, and export User, Account, QOS and Partition."
             )
         return said

@@ -58,7 +58,7 @@ def cluster(
     if as_json:
         terminal.print_json(summary_of(spec) | {"warnings": warnings})
     elif out:
-        for sentence in in_words(spec):
+        for sentence in in_words(spec, names_users=True):
             terminal.say(sentence)
     else:
         write_cluster(spec, sys.stdout)
