@@ -12,6 +12,18 @@ def first_few(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + more
 
 
+def exact_time(time_s: float) -> str:
+    """A time that a user gave, in the largest unit that does not round it."""
+    for unit, unit_s, step_s, from_s in (
+        ("days", 86_400, 86_400, 172_800),
+        ("h", 3600, 900, 3600),
+        ("min", 60, 60, 120),
+    ):
+        if time_s >= from_s and time_s % step_s == 0:
+            return f"{time_s / unit_s:,.10g} {unit}"
+    return f"{time_s:,.10g} s"
+
+
 def long_time(time_s: float | None) -> str:
     if time_s is None:
         return ""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from elastic.errors import InputError
 from elastic.fit.choices import Choice
+from elastic.phrases import exact_time
 
 _DEFAULT_EFFICIENCY = 0.7
 
@@ -27,7 +28,7 @@ class Goal(NamedTuple):
 
     def in_words(self) -> str:
         clauses = (
-            self.deadline_s and f"meets the deadline of {self.deadline_s:,.0f} s",
+            self.deadline_s and f"meets the deadline of {exact_time(self.deadline_s)}",
             self.budget and f"stays within the budget of {self.budget:g}",
             self.min_efficiency and f"is at least {self.min_efficiency:.0%} efficient",
         )
