@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from elastic.fit import Advice, Estimate
+from elastic.fit import Advice, Choice, Estimate
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
-from elastic.report.doubts import cautions, other_assumptions
+from elastic.report.doubts import cautions, doubts_in, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.measurements import devices_heading
 from elastic.report.units import figure, long_time, percent
@@ -29,7 +29,7 @@ def verdict(advice: Advice) -> list[str]:
     chosen = next(choice for choice in advice.choices if choice.gpus == pick.gpus)
     said = [
         f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
-        *cautions(advice.doubts),
+        *cautions([*doubts_in(advice), *_unmeasured(advice, chosen)]),
         f"That is predicted to take {long_time(chosen.time_s.value)} for {advice.samples:,.0f} "
         f"samples (basis: {chosen.basis}). It is bound by {chosen.bound} "
         f"({percent(chosen.compute_share, 0)} compute, "
@@ -46,6 +46,20 @@ def verdict(advice: Advice) -> list[str]:
     return said
 
 
+def _unmeasured(advice: Advice, chosen: Choice) -> list[str]:
+    count = device_count(chosen.gpus, advice.device)
+    said = {
+        "assumed": [f"The network was not measured for {count}, so its speed is assumed."],
+        "extrapolated": [f"This run on {count} lies beyond what was measured."],
+    }
+    return said.get(chosen.basis, []) + cpu_doubts(advice.profile, advice.device)
+
+
+def cpu_doubts(name: str, device: str | None) -> list[str]:
+    doubt = f"{name} was measured on CPU workers, so none of its times is a GPU's."
+    return [doubt] * (device == "cpu")
+
+
 def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
     heading, pick = devices_heading(advice.device), advice.recommendation.gpus
     rows = [(f"{'use ' * (c.gpus == pick)}{c.gpus}", c) for c in advice.choices]
@@ -56,8 +70,8 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
                 count,
                 f"{c.batch:,}",
                 f"{c.local_batch:,}" + f" x {c.passes}" * (c.passes > 1),
-                _with_interval(c.speedup, lambda times: f"{times:.1f}"),
-                _with_interval(c.efficiency, lambda share: percent(share, 0)),
+                with_interval(c.speedup, lambda times: f"{times:.1f}"),
+                with_interval(c.efficiency, lambda share: percent(share, 0)),
                 c.bound.replace("communication", "comm.").replace(" loading", ""),
                 c.basis,
             ]
@@ -69,9 +83,9 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
         [
             [
                 count,
-                _with_interval(c.time_s, long_time),
-                _with_interval(c.cost, figure),
-                _with_interval(c.energy_kwh, figure),
+                with_interval(c.time_s, long_time),
+                with_interval(c.cost, figure),
+                with_interval(c.energy_kwh, figure),
                 figure(c.tokens_per_s),
             ]
             for count, c in rows
@@ -80,7 +94,7 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
     return speeds, costs
 
 
-def _with_interval(estimate: Estimate | None, spell: Callable[[float], str]) -> str:
+def with_interval(estimate: Estimate | None, spell: Callable[[float], str]) -> str:
     if estimate is None:
         return ""
     value, low, high = map(spell, (estimate.value, estimate.low, estimate.high))

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 
 from elastic.compare import Comparison, Scenario
-from elastic.compare.comparison import change_of
 from elastic.report import terminal
 from elastic.report.doubts import other_assumptions
 from elastic.report.grid import Grid
+from elastic.report.money import money
 from elastic.report.units import change, figure, long_time, percent
 from elastic.report.verdict import (
     TARGET_NAMES,
+    change_between,
     mix_name,
     reality_check,
     restart_name,
     setting_of,
+    title_of,
     verdict,
 )
 
@@ -24,13 +26,14 @@ _ROWS: list[tuple[str, str, Callable[[float | None], str]]] = [
     ("Waiting, with pauses, average", "avg_wait_s", long_time),
     ("  99th percentile", "p99_wait_s", long_time),
     ("GPU-hours held", "gpu_hours", figure),
-    ("Cost of those hours", "cost", figure),
-    ("Cost of the cluster, to the last job", "cluster_cost", figure),
+    ("Cost of those hours", "cost", money),
+    ("Cost of the cluster, to the last job", "cluster_cost", money),
     ("SJS efficiency", "sjs_efficiency", figure),
     ("Drop ratio", "drop_ratio", percent),
     ("Fairness: slowdown, 99th percentile", "p99_slowdown", figure),
     ("  worst", "max_slowdown", figure),
 ]
+_WITH_A_RANGE = ("p99_jct_s", "cost", "cluster_cost")
 
 
 def print_comparison(found: Comparison) -> None:
@@ -41,7 +44,8 @@ def print_comparison(found: Comparison) -> None:
     terminal.print_table(*metrics_grid(found))
     if len(found.scenarios) > 1:
         terminal.say(
-            f"Average completion time against {found.baseline}, as the assumptions change:"
+            f"Average completion time against {title_of(found, found.baseline)}, as the "
+            "assumptions change:"
         )
         terminal.print_table(*scenario_grid(found))
     if len(found.sizes) > 1:
@@ -64,37 +68,39 @@ def metrics_grid(found: Comparison) -> Grid:
         moved = found.changes.get(policy, {}).get(metric)
         return spell(metrics[policy][metric]) + (f" ({change(moved.central)})" if moved else "")
 
-    rows = [[label, *(cell(p, metric, spell) for p in metrics)] for label, metric, spell in _ROWS]
+    def spread(policy: str, metric: str, spell: Callable[[float | None], str]) -> str:
+        results = (found.result(policy, scenario=one) for one in found.scenarios)
+        each = [v for one in results for run in one.by_seed if (v := run[metric]) is not None]
+        low, high = spell(min(each, default=None)), spell(max(each, default=None))
+        return f"{low} to {high}" * (low != high)
+
+    rows = []
+    for label, metric, spell in _ROWS:
+        rows.append([label, *(cell(policy, metric, spell) for policy in metrics)])
+        if metric in _WITH_A_RANGE and any(ends := [spread(p, metric, spell) for p in metrics]):
+            rows.append([f"{'  ' * label.startswith(' ')}  over the assumptions tried", *ends])
     if deadlines := metrics[found.baseline]["deadlines"]:
         met = (f"{of['deadlines_met']:,.0f} of {deadlines:,.0f}" for of in metrics.values())
         rows.append(["Deadlines met", *met])
     else:
         rows.append(["Deadlines met", *["none set"] * len(metrics)])
     rows.append(["Restarts", *(f"{of['restarts']:,.0f}" for of in metrics.values())])
-    return Grid(["", *found.policies], rows, left=1)
+    return Grid(["", *_titles(found)], rows, left=1)
 
 
 def scenario_grid(found: Comparison) -> Grid:
     def cell(policy: str, scenario: Scenario) -> str:
-        mean, *by_seed = jct_changes(found, policy, scenario)
-        ends = change(min(by_seed)), change(max(by_seed))
-        return change(mean) + " ({} to {})".format(*ends) * (ends[0] != ends[1])
+        ours, base = (found.result(name, scenario=scenario) for name in (policy, found.baseline))
+        return change_between(ours, base, "avg_jct_s")
 
     return Grid(
-        ["assumptions", *(f"{p}{' (seeds)' * (found.seeds > 1)}" for p in found.policies[1:])],
+        ["assumptions", *(title + ", by seed" * (found.seeds > 1) for title in _titles(found)[1:])],
         [
             [scenario_name(found, one), *(cell(policy, one) for policy in found.policies[1:])]
             for one in found.scenarios
         ],
         left=1,
     )
-
-
-def jct_changes(found: Comparison, policy: str, scenario: Scenario) -> list[float]:
-    """Of the average completion time: the change of the mean, and then each seed's."""
-    ours, base = (found.result(name, scenario=scenario) for name in (policy, found.baseline))
-    pairs = zip([ours.metrics, *ours.by_seed], [base.metrics, *base.by_seed], strict=True)
-    return [change_of(one["avg_jct_s"], other["avg_jct_s"]) or 0.0 for one, other in pairs]
 
 
 def scenario_name(found: Comparison, scenario: Scenario) -> str:
@@ -115,7 +121,7 @@ def scenario_name(found: Comparison, scenario: Scenario) -> str:
 
 def size_grid(found: Comparison) -> Grid:
     return Grid(
-        ["GPUs", *found.policies],
+        ["GPUs", *_titles(found)],
         [
             [
                 f"{gpus:,}",
@@ -130,16 +136,22 @@ def smallest_grid(found: Comparison) -> Grid:
     rows = []
     for one in sorted(found.smallest, key=lambda one: found.policies.index(one.policy)):
         name = "central" if one.scenario == found.scenarios[0] else "cautious"
-        cells = ["none found", "", "", "", ""]
+        cells = ["none found", "", "", "", "", ""]
         if one.gpus:
-            ours = found.result(one.policy, one.gpus, one.scenario).metrics
-            today = found.result(found.baseline, scenario=one.scenario).metrics
+            ours = found.result(one.policy, one.gpus, one.scenario)
+            today = found.result(found.baseline, scenario=one.scenario)
             cells = [
                 f"{one.gpus:,}",
                 change(one.gpus / found.gpus - 1),
-                *(change(change_of(ours[m], today[m])) for m in ("cluster_cost", "p99_jct_s")),
+                money(ours.metrics["cluster_cost"]),
+                *(change_between(ours, today, metric) for metric in ("cluster_cost", "p99_jct_s")),
                 "the largest job" * one.is_floor,
             ]
-        rows.append([one.policy, name, long_time(one.target_s), *cells])
+        rows.append([title_of(found, one.policy), name, long_time(one.target_s), *cells])
     headers = ["policy", "assumptions", "target", "GPUs", "against\ntoday", "cluster\ncost"]
-    return Grid([*headers, "99th-percentile\ncompletion", "limited by"], rows, left=2)
+    changes = ["change\nin cost", "change for the\nslowest 1%"]
+    return Grid([*headers, *changes, "limited by"], rows, left=2)
+
+
+def _titles(found: Comparison) -> list[str]:
+    return [title_of(found, policy, "\n") for policy in found.policies]

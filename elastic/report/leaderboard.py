@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from elastic.bench import Entry, Estimate, Leaderboard
 from elastic.bench.leaderboard import SLA_TARGET
-from elastic.phrases import counted
+from elastic.phrases import counted, first_few
 from elastic.report import terminal
-from elastic.report.doubts import cautions, other_assumptions
+from elastic.report.doubts import cautions, doubts_in, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, long_time, percent
 
@@ -20,6 +20,7 @@ OTHER_AXES = (
     "Delays run from a change in demand to the agent's action, and to the workers arriving or "
     "leaving. Faithful is how often a signal that a reason cites really changes the action."
 )
+_CHANCE = 0.05
 
 
 def _whole(share: float | None) -> str:
@@ -44,7 +45,7 @@ _COLUMNS: list[tuple[str, str, str, Callable[[float | None], str]]] = [
 def print_leaderboard(found: Leaderboard) -> None:
     if not found.entries:
         return
-    for sentence in verdict(found) + cautions(found.doubts):
+    for sentence in verdict(found) + cautions_of(found):
         terminal.say(sentence, "bold")
     terminal.say(f"Simulated, on {counted(found.seeds, 'seed')}. {RANKING}")
     terminal.print_table(*cost_grid(found.entries))
@@ -59,6 +60,22 @@ def verdict(found: Leaderboard) -> list[str]:
         if best := next((e for e in found.entries if e.workload == workload), None):
             firsts[best.agent].append(workload)
     return [f"{agent} ranks first on {', '.join(names)}." for agent, names in firsts.items()]
+
+
+def cautions_of(found: Leaderboard) -> list[str]:
+    firsts = {entry.workload: entry for entry in reversed(found.entries)}
+    close = [
+        workload
+        for workload in found.classes
+        if workload in firsts
+        and (versus := firsts[workload].versus)
+        and not min(versus.cost_p, versus.sla_p) <= _CHANCE
+    ]
+    chance = (
+        f"On {first_few(close)}, the lead over the best rule could be chance: p is over "
+        f"{_CHANCE:g}, on {counted(found.seeds, 'seed')}. Give more --seeds."
+    )
+    return cautions([*doubts_in(found), *failure_notes(found), *[chance] * bool(close)])
 
 
 def failure_notes(found: Leaderboard) -> list[str]:

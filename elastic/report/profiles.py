@@ -44,7 +44,6 @@ def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
 
 def print_profile(profile: Profile) -> None:
     print_fit(profile)
-    _print_cautions(profile)
     facts = [
         f"Source: {profile.source}; fitted by {profile.fitted_by}",
         "Measured up to {}, on {}, at local batches {} to {}".format(
@@ -92,6 +91,7 @@ def accuracy_of(profile: Profile) -> str:
 
 def print_fit(profile: Profile) -> None:
     terminal.say(f"{profile.name}: {origin_of(profile)}", "bold")
+    _print_cautions(profile)
     if points := profile.points:
         picks = np.linspace(0, len(points) - 1, min(len(points), _ROWS_SHOWN)).round().astype(int)
         shown = [points[pick] for pick in picks]

@@ -1,32 +1,16 @@
 """The outcome of a replay."""
 
-import re
 from collections.abc import Iterable, Mapping
 
+from elastic.phrases import counted
 from elastic.report import terminal
-from elastic.report.doubts import cautions, other_assumptions
+from elastic.report.doubts import cautions, doubts_in, log_doubts, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time, percent
 from elastic.sim import Outcome
 
-_RULES = {
-    "fifo": "runs jobs as they asked, strictly in order",
-    "slurm": "stands for today: jobs run as they asked, by priority and within limits, and those "
-    "with short time limits fill gaps",
-    "backfill": "runs jobs as they asked, in order, and fills gaps with short ones",
-    "tiresias": "runs jobs as they asked, and pauses long ones for new ones",
-    "optimus": "resizes jobs to shorten their remaining times",
-    "dp": "resizes jobs, and their batches, for the most total speed-up",
-    "dp-fixed-batch": "resizes jobs for the most total speed-up",
-    "greedy": "is elastic: it grows, shrinks and pauses jobs, giving each GPU where it helps most",
-    "greedy-srpt": "is greedy, told how much work each job has left",
-}
-
-
-def glossary(policies: Iterable[str]) -> str:
-    """For a reader who has only the page."""
-    kinds = dict.fromkeys(re.sub(r":\w+=.*", "", name) for name in policies)
-    return " ".join(f"The policy {name} {_RULES[name]}." for name in kinds if name in _RULES)
+_NOTABLE_GAP = 2  # times the logged wait, or its inverse
+_LEAST_GAP_S = 60
 
 
 def warn_about_log(warnings: Iterable[str], skipped: Mapping[str, int], jobs: int) -> None:
@@ -40,12 +24,36 @@ def skip_notes(skipped: Mapping[str, int], jobs: int) -> list[str]:
 
 def print_outcome(outcome: Outcome) -> None:
     terminal.say(setting_of(outcome), "bold")
-    for caution in cautions(outcome.doubts):
+    for caution in cautions_of(outcome):
         terminal.say(caution, "bold")
     terminal.print_table(*metrics_grid(outcome))
     if outcome.metrics.worst_job is not None:
         terminal.say(f"Job with the worst slowdown: {outcome.metrics.worst_job}")
     terminal.print_notes("Assumed:", other_assumptions(outcome))
+
+
+def cautions_of(outcome: Outcome) -> list[str]:
+    m = outcome.metrics
+    said = doubts_in(outcome) + log_doubts(outcome.warnings, outcome.skipped_by_reason, m.jobs)
+    if m.dropped:
+        said.append(f"The times leave out {counted(m.dropped, 'job')} that the policy dropped.")
+    if outcome.is_size_assumed:
+        said.append(size_assumed(outcome.gpus, "demand"))
+    if outcome.policy == "slurm" and outcome.logged_wait_s is not None and m.completed:
+        less_s, more_s = sorted([outcome.logged_wait_s, m.avg_queue_s or 0])
+        if more_s > max(_NOTABLE_GAP * less_s, less_s + _LEAST_GAP_S):
+            said.append(
+                f"Jobs really waited {long_time(outcome.logged_wait_s)} on average, and here they "
+                f"wait {long_time(m.avg_queue_s)}. `elastic compare` looks for the cause."
+            )
+    return cautions(said)
+
+
+def size_assumed(gpus: int, source: str) -> str:
+    return (
+        f"Today's cluster is assumed to have {gpus:,} GPUs, from the log's {source}. "
+        "Give the real size with --gpus."
+    )
 
 
 def setting_of(outcome: Outcome) -> str:

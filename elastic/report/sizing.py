@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from elastic.phrases import counted, first_few
 from elastic.report import terminal
+from elastic.report.doubts import cautions, weighty
 from elastic.report.grid import Grid
-from elastic.report.units import percent
+from elastic.report.units import figure, percent
 from elastic.sizing import Allocation, Score, Scores, Sizing
 from elastic.sizing.notes import by_category
 from elastic.sizing.scoring import FOLDS, total
@@ -13,14 +14,17 @@ from elastic.sizing.usage import POOLED
 
 TITLES = {"memory": "Memory", "cores": "Cores", "disk": "Disk", "gpu_memory": "GPU memory"}
 _CATEGORIES_SHOWN = 30
+_SAME_SHARE = 1e-4
 
 
 def print_sizing(sizing: Sizing) -> None:
-    for allocations in by_resource(sizing):
+    for place, allocations in enumerate(by_resource(sizing)):
         first, *rest = verdict(sizing, allocations)
         terminal.say(first, "bold")
         for sentence in rest:
             terminal.say(sentence)
+        for caution in () if place else cautions(weighty(sizing.warnings)):
+            terminal.say(caution, "bold")
         terminal.print_table(*allocations_grid(sizing, allocations, _CATEGORIES_SHOWN))
         if (hidden := len(allocations) - 1 - _CATEGORIES_SHOWN) > 0:
             terminal.say(f"Smaller categories, in --json and --emit alone: {hidden:,}.")
@@ -86,7 +90,25 @@ def verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
             said[-1] += f", over the {counted(asked.count, 'task')} with one."
         else:
             said[-1] += f", and held {asked.held / mine.held:,.2f} times as much."
-    return said
+    return [*said, _saving(scores, own[0].resource)]
+
+
+def _saving(scores: Scores, resource: str) -> str:
+    """Against the log's own requests, if every task has one."""
+    mine, asked = scores.recommended, scores.requested
+    other, what = scores.always_maximum, "the maximum"
+    if asked and asked.count == mine.count:
+        other, what = asked, "those requests"
+    unit, unit_s = ("core-hours", 3600) if resource == "cores" else ("GB-hours", 1024 * 3600)
+    saved, held = (other.held - mine.held) / unit_s, other.held / unit_s
+    effect = f"saves {figure(saved)} of" if saved > 0 else f"adds {figure(-saved)} to"
+    effect = f"{effect} {figure(held)}" if abs(saved) > _SAME_SHARE * held else "saves no"
+    return f"Against {what}, the advice {effect} {unit} on the log's tasks."
+
+
+def retries_of(a: Allocation) -> tuple[float, ...]:
+    """The later tries. With none, the size for a task that is larger than any seen."""
+    return a.tries[1:] or a.fallbacks[:1]
 
 
 def allocations_grid(sizing: Sizing, allocations: Sequence[Allocation], most: int) -> Grid:
@@ -136,7 +158,7 @@ def _row(sizing: Sizing, a: Allocation) -> list[str]:
         f"{a.too_large:,}" if a.too_large else "",
         "" if peak is None else amount(round(peak, 2 if peak < 100 else 0)),
         amount(a.first_allocation),
-        ", ".join(map(amount, a.tries[1:])) or "".join(f"({amount(s)})" for s in a.fallbacks[:1]),
+        ", ".join(amount(size) if a.tries[1:] else f"({amount(size)})" for size in retries_of(a)),
         percent(scores.recommended.retry_rate) if scores else "",
         _waste(scores.recommended) if scores else "",
         _waste(a.held_out.recommended) if sizing.mode and a.held_out else "",

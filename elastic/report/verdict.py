@@ -4,9 +4,12 @@ from pathlib import Path
 
 from elastic.compare import Comparison, Scenario, Smallest
 from elastic.compare.baseline import mismatch_of
-from elastic.compare.comparison import change_of
+from elastic.compare.comparison import Result, change_of
 from elastic.phrases import counted
-from elastic.report.doubts import cautions
+from elastic.report.doubts import cautions, doubts_in, log_doubts
+from elastic.report.money import cluster_cost_in_words, cost_in_words
+from elastic.report.policies import is_elastic
+from elastic.report.replay import size_assumed
 from elastic.report.units import change, long_time, percent
 
 TARGET_NAMES = {
@@ -31,6 +34,15 @@ def leader(found: Comparison) -> str:
     return min(found.policies[1:], key=rank)
 
 
+def title_of(found: Comparison, policy: str, gap: str = " ") -> str:
+    """What a policy stands for, where that is known, and then its name."""
+    if policy == found.baseline and not is_elastic(policy):
+        return f"today{gap}({policy})"
+    if is_elastic(policy) and found.elastic_gpu_hours_share:
+        return f"elastic scheduling{gap}({policy})"
+    return policy
+
+
 def setting_of(found: Comparison) -> str:
     seeds = f"the mean of {found.seeds} seeds" if found.seeds > 1 else "one seed"
     left_out = ", ".join(f"{why}: {count:,}" for why, count in found.skipped_by_reason.items())
@@ -48,34 +60,33 @@ def verdict(found: Comparison) -> list[str]:
     ours, today = (found.result(name).metrics for name in (policy, found.baseline))
     is_trusted = found.baseline_check.matches is not False
     said = [] if is_trusted else [mismatch_of(found.baseline_check, found.baseline), _UNTRUSTED]
+    warnings = [one for one in found.warnings if one not in said]
     said += [
-        f"Against {found.baseline}, {policy} {_effect(found, policy, 'avg_jct_s')}.",
+        f"Against {title_of(found, found.baseline)}, {title_of(found, policy)} "
+        f"{_effect(found, policy, 'avg_jct_s')}.",
         f"It {_effect(found, policy, 'avg_wait_s')}.",
         f"In the central case, elastic jobs hold {percent(found.elastic_gpu_hours_share, 0)} of "
         "the GPU-hours.",
-        *cautions(found.doubts),
+        *cautions(doubts_in(found) + log_doubts(warnings, found.skipped_by_reason, found.jobs)),
+        f"For the slowest 1% of jobs, it {_effect(found, policy, 'p99_jct_s', 'completion time')}.",
     ]
     if (held := found.baseline_check.held_share or 0) > _NOTABLE:
         said.append(f"Holds are {percent(held, 0)} of the logged wait. No policy shortens those.")
     if ours["dropped"] or today["dropped"]:
         said.append(
-            f"It drops {percent(ours['drop_ratio'])} of jobs, and {found.baseline} "
-            f"{percent(today['drop_ratio'])}. The other figures are over the jobs that each ran."
+            f"It drops {percent(ours['drop_ratio'])} of jobs, and "
+            f"{title_of(found, found.baseline)} {percent(today['drop_ratio'])}. The other figures "
+            "are over the jobs that each ran."
         )
     if smallest := [one for one in found.smallest if one.policy == policy]:
         said += _capacity(found, *smallest)
-    hours = found.changes[policy].get("gpu_hours")
-    if is_trusted and hours and abs(hours.central) >= _SAME:
-        more = f"{percent(abs(hours.central), 0)} {'more' if hours.central > 0 else 'fewer'}"
-        said.append(f"On {found.gpus:,} GPUs it holds {more} GPU-hours.")
+    if is_trusted:
+        said += cost_in_words(found, policy)
     if policy in found.told_lengths:
         said.append("It is told how much work each job has left, which a real scheduler is not.")
     if found.is_size_assumed:
-        said.append(
-            f"Today's cluster is assumed to have {found.gpus:,} GPUs, from the log's "
-            f"{'busiest moments' if found.cluster.get('basis') == 'inferred' else 'demand'}. "
-            "Give the real size with --gpus."
-        )
+        source = "busiest moments" if found.cluster.get("basis") == "inferred" else "demand"
+        said.append(size_assumed(found.gpus, source))
     if found.baseline_check.matches is None:
         said.append("The log has no waits, so the baseline could not be checked against it.")
     if found.cluster.get("basis") == "inferred":
@@ -116,8 +127,21 @@ def mix_name(mix: str) -> str:
     return _MIX_NAMES.get(mix, mix) + " profiles" * (mix in ("best", "worst"))
 
 
-def _effect(found: Comparison, policy: str, metric: str) -> str:
-    name, moved = TARGET_NAMES[metric], found.changes[policy].get(metric)
+def change_between(ours: Result, today: Result, metric: str, form: str = "{} ({} to {})") -> str:
+    """The change of the mean, with the range over the seeds if they differ."""
+    mean, *by_seed = changes_by_seed(ours, today, metric)
+    low, high = change(min(by_seed)), change(max(by_seed))
+    return change(mean) if low == high else form.format(change(mean), low, high)
+
+
+def changes_by_seed(ours: Result, today: Result, metric: str) -> list[float]:
+    """The change of the mean, and then each seed's."""
+    pairs = zip([ours.metrics, *ours.by_seed], [today.metrics, *today.by_seed], strict=True)
+    return [change_of(one[metric], other[metric]) or 0.0 for one, other in pairs]
+
+
+def _effect(found: Comparison, policy: str, metric: str, name: str = "") -> str:
+    name, moved = name or TARGET_NAMES[metric], found.changes[policy].get(metric)
     before, after = (long_time(found.result(p).metrics[metric]) for p in (found.baseline, policy))
     if moved is None or abs(moved.central) < _SAME:
         is_same = moved or before == after
@@ -159,26 +183,28 @@ def _capacity(found: Comparison, central: Smallest, cautious: Smallest | None = 
     elif cautious:
         sentence += ", and needs no more under cautious assumptions"
     said = [f"{sentence}.{_catch(found, central.policy, central.gpus)}"]
+    said += cluster_cost_in_words(found, central, cautious)
     if (own := found.smallest[0].gpus) != found.gpus:
         saving = ""
         if own:
             verb = "saves" if central.gpus <= own else "needs another"
             saving = f", so the change of policy {verb} {abs(own - central.gpus):,}"
-        said.append(f"{found.baseline} itself reaches that on {_count(found, own)}{saving}.")
+        whose = found.baseline if is_elastic(found.baseline) else f"today's {found.baseline}"
+        said.append(f"By itself, {whose} reaches that on {_count(found, own)}{saving}.")
     return said
 
 
 def _catch(found: Comparison, policy: str, gpus: int) -> str:
     """What meeting one figure on a smaller cluster does to the others."""
-    ours, today = found.result(policy, gpus).metrics, found.result(found.baseline).metrics
+    ours, today = found.result(policy, gpus), found.result(found.baseline)
     harms = {
         "p99_jct_s": "the slowest 1% of jobs take longer ({})",
         "makespan_s": "a backlog outlasts the log (makespan {})",
     }
     said = [
-        harm.format(change(moved))
+        harm.format(change_between(ours, today, metric, "{}, or {} to {} by seed"))
         for metric, harm in harms.items()
-        if (moved := change_of(ours[metric], today[metric]) or 0) > _NOTABLE
+        if (change_of(ours.metrics[metric], today.metrics[metric]) or 0) > _NOTABLE
     ]
     return f" But on {gpus:,}, {', and '.join(said)}." if said else ""
 

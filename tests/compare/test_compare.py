@@ -209,8 +209,9 @@ def test_the_command_leads_with_the_answer(elastic, write, toy_profiles):
     arguments = ["compare", write("log", LOG), "--profiles", toy_profiles, "--workers", 1]
     arguments += ["--gpus", 4, "--gpus-per-node", 4, "--restart-delay", 0, "--elastic-share", "1,0"]
     assert elastic(*arguments).out.splitlines()[0] == (
-        "Against slurm, greedy changes the average completion time by 0% to -75%, over the "
-        "assumptions tried. In the central case it goes from 16.7 min to 4.2 min (-75%)."
+        "Against today (slurm), elastic scheduling (greedy) changes the average completion time "
+        "by 0% to -75%, over the assumptions tried. In the central case it goes from 16.7 min to "
+        "4.2 min (-75%)."
     )
     found = elastic(*arguments, "--json", "--target", "p99_jct=5m", "--policies", "fifo,dp").json
     assert found["policies"] == ["slurm", "fifo", "dp"]
@@ -223,7 +224,7 @@ def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles
     arguments += ["--profiles", toy_profiles, "--gpus-per-node", 4, "--elastic-share", 1]
     idle = elastic(*arguments, "--gpus", 32)
     assert (
-        "slurm itself reaches that on 4 GPUs (28 fewer), so the change of policy saves 0"
+        "today's slurm reaches that on 4 GPUs (28 fewer), so the change of policy saves 0"
         in idle.out
     )
     assert "Left out: 1 (larger than the cluster: 1)" in idle.out

@@ -2,13 +2,11 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import plotly.graph_objects as go
 import pytest
-from playwright.sync_api import sync_playwright
 
 from elastic.report.html import write_replay_report
 from elastic.sched import replay
@@ -16,37 +14,6 @@ from elastic.traces import trace_from_columns
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ["<script>alert(1)</script>", "[red]", "=1+1", '<a href="x">%{y}&amp;</a>', "<!--"]
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-@pytest.fixture
-def opened(browser):
-    """Opens a page, and insists that it draws every chart, asks for nothing and has no error."""
-    context, faults = browser.new_context(offline=True), []
-
-    def open_page(path):
-        page, url = context.new_page(), Path(path).resolve().as_uri()
-        page.on("request", lambda request: request.url == url or faults.append(request.url))
-        page.on("console", lambda message: message.type != "error" or faults.append(message.text))
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: faults.append(dialog.dismiss()))
-        page.goto(url)
-        page.wait_for_selector("body[data-drawn]", timeout=60_000)
-        for holder in page.locator(".chart").all():
-            assert holder.locator(".trace path").count()
-        return page
-
-    yield open_page
-    context.close()
-    assert faults == []
 
 
 def charts_in(path):
@@ -125,13 +92,14 @@ def test_a_comparison_has_its_answer_and_its_curves(elastic, opened):
     assert page.inner_text(".answer p >> nth=0") == found.out.splitlines()[0]
     capacity, assumptions, completion, queue, *holdings = charts_in("c.html")
     assert [series.name for series in capacity.data] == [
-        "slurm",
-        "greedy",
-        "greedy, cautious assumptions",
+        "today (slurm)",
+        "elastic scheduling (greedy)",
+        "elastic scheduling (greedy), cautious",
         "target",
     ]
     assert len(assumptions.data[0].y) == 8
-    assert [len(figure.data) for figure in (completion, queue, *holdings)] == [2, 2, 41, 41]
+    assert [len(figure.data) for figure in (completion, queue)] == [2, 4]
+    assert [sum(one.fill == "toself" for one in figure.data) for figure in holdings] == [40, 40]
 
 
 def test_a_page_of_a_large_log_stays_small(opened):

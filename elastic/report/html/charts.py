@@ -17,6 +17,7 @@ Series: TypeAlias = dict[str, Any]
 # Okabe and Ito's, which most colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a6fd0", "#8c6d31")
 GREY, INK = "#7d8794", "#1c2430"
+LEGEND = {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"}
 _LONGEST_LABEL = 60
 _TIME_TICKS = {
     0.001: "1 ms",
@@ -45,7 +46,7 @@ def chart(series: Iterable[Series], x: dict[str, Any], y: dict[str, Any], **layo
             "margin": {"l": 70, "r": 20, "t": 40, "b": 50},
             "font": {"family": "system-ui, sans-serif", "size": 13, "color": INK},
             "showlegend": True,
-            "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+            "legend": LEGEND,
             "hovermode": "closest",
             "hoverlabel": {"namelength": -1},
             **layout,
@@ -56,7 +57,7 @@ def chart(series: Iterable[Series], x: dict[str, Any], y: dict[str, Any], **layo
 def axis(title: str, **more: Any) -> dict[str, Any]:
     style = {"gridcolor": "#e9ecf0", "zerolinecolor": "#b9c0c9", "automargin": True}
     return {
-        "title": {"text": label(title, 200), "standoff": 12},
+        "title": {"text": label(title, 200), "standoff": 12, "font": {"size": 14}},
         "exponentformat": "none",
         **style,
         **more,
@@ -105,7 +106,7 @@ class TimeAxis:
     def x(self, times_s: ArrayLike) -> NDArray[Any]:
         """For `line`, `band`, `rule` and `numbers`."""
         if self.epoch_s is None:
-            return np.asarray(times_s, float) / time_unit(self.span_s)[1]
+            return np.asarray(np.divide(times_s, time_unit(self.span_s)[1]))
         # As text, since Plotly would move a number into the reader's own time zone.
         times_ms = np.round(1e3 * (np.asarray(times_s, float) + self.epoch_s))
         unit = "s" if self.span_s > 600 else "ms"
@@ -159,7 +160,13 @@ def error_bars(values: ArrayLike, low: ArrayLike, high: ArrayLike) -> dict[str, 
 
 def rule(name: str, across: ArrayLike, level: float) -> Series:
     """A level to hold the other series against."""
-    return line(name, across, [level, level], INK, line={"dash": "dash", "width": 1.2})
+    dashed = line(name, across, [level, level], INK, line={"dash": "dash", "width": 1.2})
+    return dashed | {"hoverinfo": "name"}
+
+
+def hover(*lines: str) -> dict[str, str]:
+    """For a series: its name above these lines, where a phone has room for it."""
+    return {"hovertemplate": "<br>".join(["%{fullData.name}", *lines]) + "<extra></extra>"}
 
 
 def colour_of(place: int) -> str:

@@ -2,26 +2,34 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from textwrap import wrap
 
 import numpy as np
 
 from elastic.compare import Comparison
 from elastic.files import StrPath
 from elastic.report import comparison as grids
-from elastic.report.doubts import other_assumptions
+from elastic.report.doubts import not_among, other_assumptions
 from elastic.report.html import charts, timelines
 from elastic.report.html.charts import INK, Series, axis, chart, from_zero, label, line
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.replay import glossary, skip_notes
+from elastic.report.html.peak import peak_sections
+from elastic.report.money import price_of
+from elastic.report.policies import glossary
+from elastic.report.replay import skip_notes
 from elastic.report.units import change
 from elastic.report.verdict import (
     TARGET_NAMES,
+    changes_by_seed,
     in_words,
     leader,
     reality_check,
     setting_of,
+    title_of,
     verdict,
 )
+
+_LABEL_LETTERS = 24
 
 
 def write_comparison_report(
@@ -29,21 +37,28 @@ def write_comparison_report(
 ) -> None:
     colours = {name: charts.colour_of(place) for place, name in enumerate(found.policies[1:])}
     colours[found.baseline] = charts.GREY
-    pair = {name: found.timelines[name] for name in (found.baseline, leader(found))}
+    titles = {name: title_of(found, name) for name in found.policies}
+    by_title = {titles[name]: colour for name, colour in colours.items()}
+    over_time = {titles[name]: one for name, one in found.timelines.items()}
+    quantiles_s = {titles[name]: one for name, one in found.jct_quantiles_s.items()}
+    pair, time = (found.baseline, leader(found)), timelines.time_axis(*over_time.values())
+    today = titles[found.baseline]
     sections = [
         *([_capacity(found, colours)] if found.smallest or len(found.sizes) > 1 else []),
         *([_sensitivity(found, colours)] if len(found.scenarios) > 1 else []),
         Section(
             f"On today's {found.gpus:,} GPUs",
-            f"In brackets is the change against {found.baseline}. Slowdown is a job's completion "
-            "time over its run time as requested. SJS efficiency is the work done, in one-GPU "
-            "hours, over the GPU-hours held.",
+            f"In brackets is the change against {today}. Costs are at "
+            f"{price_of(found)}. Slowdown is a job's completion time over "
+            "its run time as requested. SJS efficiency is the work done, in one-GPU hours, over "
+            "the GPU-hours held.",
             grids=[grids.metrics_grid(found)],
             notes=reality_check(found),
         ),
-        timelines.completion_section(found.jct_quantiles_s, colours),
-        timelines.queue_section(found.timelines, colours),
-        timelines.holdings_section(pair, found.gpus),
+        timelines.completion_section(quantiles_s, by_title),
+        timelines.queue_section(over_time, by_title, time),
+        timelines.holdings_section({titles[n]: found.timelines[n] for n in pair}, found.gpus, time),
+        *peak_sections(over_time[today], found.gpus, time, found.baseline),
     ]
     if others := [name for name in found.policies if name not in pair]:
         sections.append(Section("The other policies", notes=[glossary([n]) or n for n in others]))
@@ -54,19 +69,18 @@ def write_comparison_report(
         f"{setting_of(found)} {glossary(pair)}",
         sections,
         other_assumptions(found) + ["The charts of jobs show the first seed."] * (found.seeds > 1),
-        [
-            *skip_notes(found.skipped_by_reason, found.jobs),
-            *(one for one in found.warnings if one not in answer),
-        ],
+        not_among(answer, [*skip_notes(found.skipped_by_reason, found.jobs), *found.warnings]),
     )
     write_page(page, path, command)
 
 
 def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
     central, metric = found.scenarios[0], found.target
-    curves = {(name, central): name for name in found.policies}
+    curves = {(name, central): title_of(found, name) for name in found.policies}
     cautious = [s.scenario for s in found.smallest if s.policy == leader(found)][1:]
-    curves |= {(leader(found), one): f"{leader(found)}, cautious assumptions" for one in cautious}
+    curves |= {
+        (leader(found), one): f"{title_of(found, leader(found))}, cautious" for one in cautious
+    }
     today_s = found.result(found.baseline).metrics[metric] or 0.0
     target_s = found.smallest[0].target_s if found.smallest else today_s
     unit, unit_s = charts.time_unit(max(today_s, target_s))
@@ -77,12 +91,13 @@ def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
         times = [(r.metrics[metric] or 0.0) / unit_s for r in results]
         series.append(
             line(name, [r.gpus for r in results], times, colours[policy], mode="lines+markers")
-            | {"hovertemplate": f"%{{x:,}} GPUs: %{{y:.3g}} {unit}"}
+            | charts.hover("on %{x:,} GPUs", f"{TARGET_NAMES[metric]}: %{{y:,.3~r}} {unit}")
         )
         series[-1]["line"]["dash"] = "solid" if scenario == central else "dot"
     sizes = [gpus for one in series for gpus in one["x"]]
     highest = max(time for one in series for time in one["y"])
     series.append(charts.rule("target", [min(sizes), max(sizes)], target_s / unit_s))
+    series[-1] |= {"hoverinfo": "all"} | charts.hover(f"%{{y:,.3~r}} {unit}")
 
     marks = [(f"today: {found.gpus:,}", found.gpus, today_s, INK, -1)]
     ours = [one for one in found.smallest if one.policy == leader(found)]
@@ -103,7 +118,9 @@ def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
         "How many GPUs does the same work need?",
         "Each point is the whole log, replayed on a cluster of that size. A policy meets the "
         "target where its curve is at or below the dashed line. The table's changes are against "
-        f"{found.baseline} today."
+        f"{title_of(found, found.baseline)}. Costs are of the whole cluster until its last job "
+        f"ends, at {price_of(found)}."
+        + " In brackets is the range over the seeds." * (found.seeds > 1)
         + "".join(
             f" The cautious assumptions ({in_words(one)}) have a target of their own."
             for one in cautious
@@ -123,27 +140,41 @@ def _capacity(found: Comparison, colours: Mapping[str, str]) -> Section:
 
 def _sensitivity(found: Comparison, colours: Mapping[str, str]) -> Section:
     names = [
-        label(grids.scenario_name(found, one), 100).replace(", ", ",<br>")
+        "<br>".join(map(label, wrap(grids.scenario_name(found, one), _LABEL_LETTERS)))
         for one in found.scenarios
     ]
     series = []
     for policy in found.policies[1:]:
-        changes = np.array([grids.jct_changes(found, policy, one) for one in found.scenarios])
+        changes = np.array(
+            [
+                changes_by_seed(
+                    found.result(policy, scenario=one),
+                    found.result(found.baseline, scenario=one),
+                    "avg_jct_s",
+                )
+                for one in found.scenarios
+            ]
+        )
         means, low, high = changes[:, 0], changes.min(axis=1), changes.max(axis=1)
         series.append(
-            {"type": "bar", "orientation": "h", "name": label(policy), "y": names}
+            {"type": "bar", "orientation": "h", "y": names}
+            | {"name": label(title_of(found, policy))}
             | {"x": charts.numbers(means), "marker": {"color": colours[policy]}}
             | {"error_x": charts.error_bars(means, low, high) | {"visible": found.seeds > 1}}
             | {"text": list(map(change, means)), "insidetextanchor": "start", "textangle": 0}
-            | {"hovertemplate": "%{text}"}
+            | charts.hover("%{y}", "average completion time: %{text}")
         )
-    x = from_zero(f"change in average completion time against {found.baseline}", tickformat=".0%")
+    x = from_zero("change", tickformat=".0%")
     y = axis("", type="category", autorange="reversed", ticklabelstandoff=8)
-    height = 110 + len(names) * max(58, 26 + 18 * len(series))
+    lines = max(name.count("<br>") + 1 for name in names)
+    height = 110 + len(names) * max(20 * lines, 26 + 18 * len(series))
     return Section(
         "How much does the answer rest on assumptions?",
         "A log does not say which jobs could be resized, how they scale, or what a restart costs. "
         f"The central assumptions are: {in_words(found.scenarios[0])}. Each other row changes what "
-        "it names. A bar to the left is a gain." + " Whiskers span the seeds." * (found.seeds > 1),
+        "it names. Bars are the change in average completion time against "
+        f"{title_of(found, found.baseline)}, so one to the left is a gain."
+        + " Whiskers span the seeds."
+        * (found.seeds > 1),
         [chart(series, x, y, height=height)],
     )

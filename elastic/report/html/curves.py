@@ -1,7 +1,7 @@
 """A profile's measured points on its fitted curves."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,34 +12,36 @@ from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import MergedPoint
 from elastic.report.html import charts
-from elastic.report.html.charts import Series, chart, line, log_axis
+from elastic.report.html.charts import GREY, Series, chart, faded, line, log_axis
 from elastic.report.html.page import Section
+from elastic.report.units import figure
 from elastic.tables import Floats
 
 T = TypeVar("T")
 
 _LAYOUTS_SHOWN, _LAYOUTS_LISTED, _BATCHES_SHOWN = 4, 12, 3
 _CURVE_POINTS = 40
-_LEAST_REACH_GPUS = 8
 
 
-def curve_sections(profile: Profile) -> list[Section]:
+def curve_sections(profile: Profile, most_gpus: int) -> list[Section]:
     # With its points, a profile would answer with the measurement at each of them.
     model = Profile.model_validate(dict(profile) | {"points": ()})
-    sections = [_by_gpus(model, profile.points), _by_batch(model, profile.points)]
+    sections = [_by_gpus(model, profile.points, most_gpus), _by_batch(model, profile.points)]
     return [*sections, _errors(model, profile.points)] if len(profile.points) > 2 else sections
 
 
-def _by_gpus(model: Profile, points: Sequence[MergedPoint]) -> Section:
+def _by_gpus(model: Profile, points: Sequence[MergedPoint], most_gpus: int) -> Section:
     reach = model.coverage
     per_node = reach.likely_gpus_per_node
     packed = [p for p in points if p.nodes == fewest_nodes(p.gpus, per_node)]
     common = Counter(p.local_batch for p in packed).most_common()
     often = [batch for batch, count in common if 2 * count >= common[0][1]]
     batches = _spaced(sorted(often), _BATCHES_SHOWN) or sorted(set(model.local_range))
-    most = max(_LEAST_REACH_GPUS, reach.max_gpus)
+    most = max(most_gpus, reach.max_gpus)
     counts = [*np.geomspace(model.min_gpus, most, _CURVE_POINTS).round(), *(p.gpus for p in packed)]
-    gpus = np.unique(counts)
+    powers = [2**n for n in range(most.bit_length()) if 2**n >= model.min_gpus]
+    gpus = np.unique([*counts, *powers])
+    devices = device_count(2, model.device).removeprefix("2 ")
     unit, each = ("tokens", model.tokens_per_sample) if model.tokens_per_sample else ("samples", 1)
 
     series: list[Series] = []
@@ -49,14 +51,17 @@ def _by_gpus(model: Profile, points: Sequence[MergedPoint]) -> Section:
         mine = [
             (p.gpus, p.gpus * batch * each / p.step_time) for p in packed if p.local_batch == batch
         ]
-        series += _curve(f"local batch {batch:,}", place, gpus, rates, mine)
-    devices = device_count(2, model.device).removeprefix("2 ")
+        words = f"{devices}: %{{x:,}}", f"{unit}/s"
+        series += _curve(f"local batch {batch:,}", place, gpus, rates, step.basis, mine, *words)
     y = log_axis(f"{unit} a second (logarithmic)", [y for one in series for y in one["y"]])
+    shade = {"type": "rect", "layer": "below", "fillcolor": faded(GREY, 0.1), "line": {"width": 0}}
+    where = {"x0": max(reach.max_gpus, 1), "x1": most, "yref": "paper", "y0": 0, "y1": 1}
+    beyond = [shade | where] * (most > reach.max_gpus)
     return Section(
         f"Throughput against {devices}",
-        f"Dots are measured, lines fitted, and bands 90% intervals. Nodes of {per_node} are filled "
-        "in turn.",
-        [chart(series, log_axis(devices, gpus, base=2), y, height=420)],
+        f"{_key(packed)} Nodes of {per_node} are filled in turn."
+        + " The grey part is past the most that were measured." * bool(beyond),
+        [chart(series, log_axis(devices, gpus, base=2), y, height=420, shapes=beyond)],
     )
 
 
@@ -80,13 +85,14 @@ def _by_batch(model: Profile, points: Sequence[MergedPoint]) -> Section:
             "visible": (gpus, nodes) in shown or "legendonly",
             "legendrank": gpus + nodes / 1e6,
         }
-        series += [one | extra for one in _curve(name, place, batches, times_ms, mine)]
+        words = "local batch %{x:,.0f}", "ms a step"
+        curve = _curve(name, place, batches, times_ms, step.basis, mine, *words)
+        series += [one | extra for one in curve]
     y = log_axis("step time, ms (logarithmic)", [y for one in series for y in one["y"]])
     return Section(
         "Step time against local batch",
-        "Dots are measured, lines fitted, and bands 90% intervals."
-        + " Click a name to show or hide it." * (len(layouts) > len(shown)),
-        [chart(series, log_axis("local batch", batches, base=2), y, height=440, legend={})],
+        _key(points) + " Click a name to show or hide it." * (len(layouts) > len(shown)),
+        [chart(series, log_axis("local batch", batches, base=2), y, height=460)],
     )
 
 
@@ -100,9 +106,9 @@ def _errors(model: Profile, points: Sequence[MergedPoint]) -> Section:
         for p in points
     ]
     dots = line("", 1e3 * step_s, error, charts.COLOURS[0], mode="markers", text=hover)
-    dots["hovertemplate"] = "%{text}: %{y:+.1%}<extra></extra>"
+    dots["hovertemplate"] = "%{text}<br>measured: %{x:,.4~r} ms<br>fit: %{y:+.1%}<extra></extra>"
     x = log_axis("measured step time, ms (logarithmic)", 1e3 * step_s)
-    y = charts.from_zero("fitted against measured", tickformat="+.1%")
+    y = charts.from_zero("fitted against measured", tickformat="+.2~%")
     return Section(
         "The fit at every measured point",
         "Above zero, the fit is slower than what was measured. It has seen these points, so the "
@@ -111,17 +117,35 @@ def _errors(model: Profile, points: Sequence[MergedPoint]) -> Section:
     )
 
 
+def _key(points: Sequence[MergedPoint]) -> str:
+    dots = "Dots are measured. " * bool(points)
+    return f"{dots}Lines are predicted, and bands are their 90% intervals."
+
+
 def _curve(
-    name: str, place: int, x: ArrayLike, fitted: Floats, measured: Sequence[tuple[float, float]]
+    name: str,
+    place: int,
+    x: ArrayLike,
+    fitted: Floats,
+    basis: Iterable[str],
+    measured: Sequence[tuple[float, float]],
+    where: str,
+    unit: str,
 ) -> list[Series]:
     """`fitted` has three rows: the value, and the low and high ends of its interval."""
     colour, group = charts.colour_of(place), {"legendgroup": name}
     dots = np.reshape(measured, (-1, 2)).T
+    ends = [
+        f"90% interval: {figure(low)} to {figure(high)}<br>basis: {one}"
+        for low, high, one in zip(fitted[1], fitted[2], basis, strict=True)
+    ]
     return [
         charts.band(x, fitted[1], fitted[2], colour) | group,
-        line(name, x, fitted[0], colour, hovertemplate="fitted: %{y:,.4r} at %{x:,.0f}") | group,
+        line(name, x, fitted[0], colour, text=ends)
+        | charts.hover(where, f"predicted: %{{y:,.4~r}} {unit}", "%{text}")
+        | group,
         line(name, dots[0], dots[1], colour, mode="markers", showlegend=False)
-        | {"hovertemplate": "measured: %{y:,.4r} at %{x:,}"}
+        | charts.hover(where, f"measured: %{{y:,.4~r}} {unit}")
         | group,
     ]
 

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from elastic.bench import Entry, Leaderboard
 from elastic.bench.leaderboard import SLA_TARGET
 from elastic.files import StrPath
 from elastic.phrases import counted
 from elastic.report import leaderboard as text
-from elastic.report.doubts import cautions, other_assumptions
+from elastic.report.doubts import other_assumptions
 from elastic.report.html import charts
 from elastic.report.html.charts import Chart, axis, chart, from_zero, line
 from elastic.report.html.page import Page, Section, write_page
@@ -40,12 +38,11 @@ def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None
     )
     page = Page(
         "Autoscaling benchmark",
-        (text.verdict(found) or ["No agent finished."]) + cautions(found.doubts),
+        (text.verdict(found) or ["No agent finished."]) + text.cautions_of(found),
         f"Simulated, on {counted(found.seeds, 'seed')}. An agent sets the cluster's size as jobs "
         "come and go. SLA attainment is the share of jobs that meet their deadlines.",
         sections,
         other_assumptions(found),
-        text.failure_notes(found),
     )
     write_page(page, path, command)
 
@@ -64,26 +61,26 @@ def _frontier(entries: list[Entry], colours: Mapping[str, str]) -> Chart:
                 | {"color": colour}
             }
             | {"error_y": charts.error_bars([sla.mean], [sla.low], [sla.high]) | {"color": colour}}
-            | {"hovertemplate": "cost %{x:.3g}, SLA %{y:.1%}"}
+            | charts.hover("cost of a run: %{x:,.3~r}", "%{y:.1%} of deadlines met")
         )
     series.append(charts.rule(f"{SLA_TARGET:.0%}", [0, 1.05 * highest], SLA_TARGET))
     return chart(
-        series, from_zero("cost of a run"), axis("SLA attainment", tickformat=".0%"), height=300
+        series, from_zero("cost of a run"), axis("SLA attainment", tickformat=".0%"), height=360
     )
 
 
 def _capacity(found: Leaderboard, entries: list[Entry], colours: Mapping[str, str]) -> Chart:
     timelines = found.timelines[entries[0].workload]
     best = timelines[entries[0].agent]
-    unit, unit_s = charts.time_unit(best["time_s"][-1])
+    span_s = max(timelines[entry.agent]["time_s"][-1] for entry in entries)
+    time = charts.TimeAxis(span_s, since="the start")
+    hover = charts.hover("workers: %{y:,.1~f}", time.hover)
     shade = {"fill": "tozeroy", "fillcolor": charts.faded(charts.GREY, 0.25), "line": {"width": 0}}
-    series = [
-        line("demand", np.divide(best["time_s"], unit_s), best["demand"], charts.GREY, **shade)
-    ]
+    series = [line("demand", time.x(best["time_s"]), best["demand"], charts.GREY, **shade) | hover]
     for place, entry in enumerate(entries):
         own, shown = timelines[entry.agent], place < _DRAWN_AT_FIRST or "legendonly"
-        times = np.divide(own["time_s"], unit_s)
+        times = time.x(own["time_s"])
         series.append(
-            line(entry.agent, times, own["capacity"], colours[entry.agent], visible=shown)
+            line(entry.agent, times, own["capacity"], colours[entry.agent], visible=shown) | hover
         )
-    return chart(series, from_zero(unit), from_zero("workers"), height=300)
+    return chart(series, time.axis, from_zero("workers"), height=360)

@@ -1,7 +1,9 @@
 """A page of sections, and writing it with all that it needs inside."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from os.path import expanduser
 from pathlib import Path
 
 import jinja2
@@ -40,6 +42,7 @@ class Page:
 
 
 def write_page(page: Page, path: StrPath, command: str | None) -> None:
+    page, command = _without_home(page, command)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -55,3 +58,20 @@ def write_page(page: Page, path: StrPath, command: str | None) -> None:
     )
     with atomic_writer(Path(path)) as stream:
         stream.write(text)
+
+
+def _without_home(page: Page, command: str | None) -> tuple[Page, str | None]:
+    """A path through the home folder would name the user."""
+    home = re.compile(rf"(?<![^\s=])('?){re.escape(expanduser('~'))}/")  # noqa: PTH111
+
+    def shortened(texts: Sequence[str]) -> list[str]:
+        return [home.sub(r"~/\1", text) for text in texts]
+
+    basis, line = shortened([page.basis, command or ""])
+    return replace(
+        page,
+        answer=shortened(page.answer),
+        basis=basis,
+        assumptions=shortened(page.assumptions),
+        warnings=shortened(page.warnings),
+    ), line

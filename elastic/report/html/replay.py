@@ -4,10 +4,12 @@ from pathlib import Path
 
 from elastic.files import StrPath
 from elastic.phrases import counted
-from elastic.report.doubts import cautions, other_assumptions
+from elastic.report.doubts import not_among, other_assumptions
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.replay import glossary, metrics_grid, setting_of, skip_notes
+from elastic.report.html.peak import peak_sections, peaks_in_words
+from elastic.report.policies import glossary
+from elastic.report.replay import cautions_of, metrics_grid, setting_of, skip_notes
 from elastic.report.units import long_time, percent
 from elastic.sim import Outcome
 from elastic.sim.metrics import completion_quantiles_s, quantiles_of
@@ -20,12 +22,15 @@ def write_replay_report(
     m, policy, jobs = outcome.metrics, outcome.policy, outcome.jobs
     colours = {policy: charts.colour_of(0)}
     worst = [f"Job with the worst slowdown: {m.worst_job}"] * (m.worst_job is not None)
-    sections = []
-    if outcome.timeline:
+    sections, busiest = [], []
+    if timeline := outcome.timeline:
+        time = timelines.time_axis(timeline)
         sections += [
-            timelines.holdings_section({policy: outcome.timeline}, outcome.gpus),
-            timelines.queue_section({policy: outcome.timeline}, colours),
+            timelines.holdings_section({policy: timeline}, outcome.gpus, time),
+            timelines.queue_section({policy: timeline}, colours, time),
         ]
+        sections += peak_sections(timeline, outcome.gpus, time, policy)
+        busiest = peaks_in_words(timeline, outcome.gpus, time)
     answer = ["No job completed."]
     if m.completed:
         as_asked_s = quantiles_of(jobs.length_s[jobs.status == "completed"])
@@ -37,13 +42,14 @@ def write_replay_report(
             f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.",
         ]
     sections.append(Section("Figures", grids=[metrics_grid(outcome)], notes=worst))
+    answer += cautions_of(outcome) + busiest
     warnings = [*skip_notes(outcome.skipped_by_reason, m.jobs), *outcome.warnings]
     page = Page(
         f"Replay of {Path(source).name}",
-        answer + cautions(outcome.doubts),
+        answer,
         f"{setting_of(outcome)}. {glossary([policy])}",
         sections,
         other_assumptions(outcome),
-        warnings,
+        not_among(answer, warnings),
     )
     write_page(page, path, command)

@@ -4,17 +4,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from elastic.files import StrPath
-from elastic.fit import Advice, advise
+from elastic.fit import Advice, Estimate, advise
 from elastic.profiles import Profile
-from elastic.profiles.measurements import device_count
-from elastic.report.advice import PREDICTED, advice_grids, verdict
+from elastic.profiles.measurements import MAX_GPUS, device_count
+from elastic.report.advice import PREDICTED, advice_grids, cpu_doubts, verdict, with_interval
 from elastic.report.doubts import cautions, other_assumptions
+from elastic.report.grid import Grid
 from elastic.report.html.choices import speedup_section, split_section
 from elastic.report.html.curves import curve_sections
 from elastic.report.html.page import Page, Section, write_page
+from elastic.report.measurements import devices_heading
 from elastic.report.profiles import accuracy_of, origin_of
+from elastic.report.units import figure, percent, short_time
 
-_CPU = "measured on CPU workers, so none of its times is a GPU's"
+_LEAST_REACH_GPUS, _TIMES_MEASURED = 64, 4
+_BASES = {
+    "measured": "that very run was timed",
+    "interpolated": "it lies between runs that were timed",
+    "extrapolated": "it lies beyond those that were timed",
+    "assumed": "its communication comes from a model of the network",
+}
 
 
 def write_fit_report(
@@ -22,23 +31,79 @@ def write_fit_report(
 ) -> None:
     answer, sections, assumptions = list[str](), list[Section](), list[str]()
     for profile in profiles:
-        advice = advise(profile)
-        answer += [_headline(advice), accuracy_of(profile), *cautions(profile.doubts)]
-        own = [*curve_sections(profile), split_section(advice), speedup_section(advice)]
+        advice = advise(profile, gpus=_counts(profile))
+        doubts = [*profile.doubts, *cpu_doubts(profile.name, profile.device)]
+        if {choice.basis for choice in advice.choices[1:]} == {"assumed"}:
+            doubts.append(f"Every speed-up of {profile.name} rests on an assumed network.")
+        answer += [_headline(advice), accuracy_of(profile), *cautions(doubts)]
+        own = [
+            _table(profile, advice),
+            *curve_sections(profile, advice.choices[-1].gpus),
+            split_section(advice),
+            speedup_section(advice),
+        ]
         prefix = f"{profile.name}: " * (len(profiles) > 1)
         sections += [replace(section, title=prefix + section.title) for section in own]
-        said = dict.fromkeys([*profile.assumptions, *other_assumptions(advice)])
-        assumptions += [prefix + sentence for sentence in said]
+        assumptions += [prefix + sentence for sentence in _assumptions(profile)]
     page = Page(
         f"How {', '.join(profile.name for profile in profiles)} scale{'s' * (len(profiles) == 1)}",
         answer,
-        "Points are measured; lines and bars are predicted. "
+        "Figures are predicted, unless they are marked as measured. "
         + " ".join(f"The source of {profile.name}: {origin_of(profile)}." for profile in profiles),
         sections,
         assumptions,
-        [f"{profile.name} was {_CPU}." for profile in profiles if profile.device == "cpu"],
     )
     write_page(page, path, command)
+
+
+def _counts(profile: Profile) -> list[int]:
+    """Powers of two, to well past the most that were measured."""
+    measured = max(profile.coverage.max_gpus, 1)
+    most = min(MAX_GPUS, max(_LEAST_REACH_GPUS, _TIMES_MEASURED * measured))
+    return [profile.min_gpus, measured, *(2**n for n in range(most.bit_length()))]
+
+
+def _table(profile: Profile, advice: Advice) -> Section:
+    rows = []
+    for c in advice.choices:
+        step = profile.predict(c.gpus, c.nodes, c.local_batch)
+        step_s = Estimate(float(step.step_time), float(step.low), float(step.high))
+        rate = float(profile.throughput(c.gpus, c.nodes, c.batch))
+        rates = Estimate(1, step_s.value / step_s.high, step_s.value / step_s.low).times(rate)
+        rows.append(
+            [
+                f"{c.gpus:,}",
+                c.basis,
+                with_interval(c.speedup, lambda times: f"{times:.1f}"),
+                with_interval(c.efficiency, lambda share: percent(share, 0)),
+                with_interval(step_s, short_time),
+                with_interval(rates, figure),
+                f"{c.nodes:,}",
+                f"{c.local_batch:,}" + f" x {c.passes}" * (c.passes > 1),
+            ]
+        )
+    headers = ["basis", "speed-up", "efficiency", "step time", "samples/s", "nodes", "local batch"]
+    bases = dict.fromkeys(choice.basis for choice in advice.choices)
+    return Section(
+        "Speed at each count",
+        "Each count is at its best batch. In brackets are 90% intervals. The basis says what a "
+        "step time rests on. " + " ".join(f"{one.title()}: {_BASES[one]}." for one in bases),
+        grids=[Grid([devices_heading(profile.device), *headers], rows)],
+    )
+
+
+def _assumptions(profile: Profile) -> list[str]:
+    """Not those of `advise`, which are about work, prices and flags that this page lacks."""
+    per_node = device_count(profile.coverage.likely_gpus_per_node, profile.device)
+    said = [*profile.assumptions, f"A node is assumed to have {per_node}."]
+    if profile.noise is None:
+        said.append(
+            "There is no noise table (--noise), so a sample is assumed to be worth the same at "
+            "every batch. That flatters large batches."
+        )
+    if (least := profile.min_gpus) > 1:
+        said.append(f"The least count that holds the model, {least}, is a speed-up of {least}.")
+    return said
 
 
 def _headline(advice: Advice) -> str:
@@ -61,7 +126,7 @@ def write_advice_report(
         speedup_section(advice, is_priced=True),
         Section("The choices", PREDICTED, grids=advice_grids(advice)),
         split_section(advice),
-        *curve_sections(profile),
+        *curve_sections(profile, advice.choices[-1].gpus),
     ]
     page = Page(
         f"Advice for {profile.name}",
@@ -69,6 +134,5 @@ def write_advice_report(
         f"The profile's source: {origin_of(profile)}. {accuracy_of(profile)}",
         sections,
         other_assumptions(advice),
-        [f"{profile.name} was {_CPU}."] * (profile.device == "cpu"),
     )
     write_page(page, path, command)

@@ -6,6 +6,7 @@ import numpy as np
 
 from elastic.files import StrPath
 from elastic.phrases import counted
+from elastic.report.doubts import cautions, not_among, weighty
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, GREY, Chart, Series, chart, from_zero, line
 from elastic.report.html.page import Page, Section, write_page
@@ -16,6 +17,7 @@ from elastic.report.sizing import (
     basis,
     by_resource,
     ladder_offers,
+    retries_of,
     verdict,
 )
 from elastic.sizing import Allocation, Sizing
@@ -42,21 +44,27 @@ def write_sizing_report(sizing: Sizing, path: StrPath, *, command: str | None = 
         )
         drawn = own if len(own) == 1 else [*own[:_CATEGORIES_DRAWN], pool]
         sections += [_section(title, allocation) for allocation in drawn]
+    answer[1:1] = cautions(weighty(sizing.warnings))
     page = Page(
         f"What the tasks of {Path(sizing.source).name or sizing.source} should ask for",
         answer,
         basis(sizing),
         sections,
         sizing.assumptions,
-        sizing.warnings,
+        not_among(answer, sizing.warnings),
     )
     write_page(page, path, command)
 
 
 def _section(title: str, a: Allocation) -> Section:
-    caption = (
-        f"The peaks of {counted(a.count, 'task')}, and what each first allocation would waste on "
-        f"them, with a retry at {amount(a.maximum, a.unit)}."
+    caption = f"The first try is {amount(a.first_allocation, a.unit)}."
+    if retries := retries_of(a):
+        task = "A task that outgrows it" if a.tries[1:] else "Only a task larger than any seen"
+        caption += f" {task} is retried at {', then '.join(amount(s, a.unit) for s in retries)}."
+    caption += (
+        f" The bars are the peaks of {counted(a.count, 'task')}. The curve is what each first try "
+        "would waste on them, if those that outgrew it went straight to "
+        f"{'the last retry' if a.tries[1:] else 'the chosen size'}."
     )
     if len(a.tries) > 2:
         caption += " The ladder's further tries are why its point is off the curve."
@@ -70,7 +78,7 @@ def _chart(a: Allocation) -> Chart:
     low, high = max(ends[0] - margin, 0), ends[1] + margin
     edges = np.linspace(low, high, _BINS + 1)
     series = [
-        _bars(name, peaks[rows], edges, colour)
+        _bars(name, peaks[rows], edges, colour, a.unit)
         for name, rows, colour in (
             ("measured peaks", ~is_assumed, charts.faded(GREY, 0.5)),
             ("assumed peaks of killed tasks", is_assumed, charts.faded(COLOURS[1], 0.7)),
@@ -78,7 +86,8 @@ def _chart(a: Allocation) -> Chart:
         if rows.any()
     ]
     if (waste_pct := a.in_sample.recommended.waste_pct) is not None:
-        hover = {"yaxis": "y2", "hovertemplate": "%{x:,} wastes %{y:.1f}%<extra></extra>"}
+        words = f"a first try of %{{x:,.6~r}} {a.unit}<br>wastes %{{y:.1f}}%<extra></extra>"
+        hover = {"yaxis": "y2", "hovertemplate": words}
         ring = {"symbol": "circle-open", "size": 16, "line": {"width": 3}}
         chosen = f"chosen: {amount(a.first_allocation, a.unit)}"
         series += [
@@ -95,11 +104,11 @@ def _chart(a: Allocation) -> Chart:
         | {"overlaying": "y", "side": "right"},
         barmode="stack",
         bargap=0.05,
-        height=320,
+        height=360,
     )
 
 
-def _bars(name: str, peaks: np.ndarray, edges: np.ndarray, colour: str) -> Series:
+def _bars(name: str, peaks: np.ndarray, edges: np.ndarray, colour: str, unit: str) -> Series:
     counts, _ = np.histogram(peaks, edges)
     return {
         "type": "bar",
@@ -107,5 +116,5 @@ def _bars(name: str, peaks: np.ndarray, edges: np.ndarray, colour: str) -> Serie
         "x": charts.numbers((edges[1:] + edges[:-1]) / 2),
         "y": charts.numbers(counts),
         "marker": {"color": colour},
-        "hovertemplate": "%{y:,} near %{x:,.4~r}<extra></extra>",
+        **charts.hover("tasks: %{y:,}", f"near %{{x:,.4~r}} {unit}"),
     }

@@ -1,0 +1,34 @@
+"""Policies, for a reader who does not know their names."""
+
+import re
+from collections.abc import Iterable
+
+_RIGID = {
+    "fifo": "runs jobs as they asked, strictly in order",
+    "slurm": "runs jobs as they asked, by priority and within limits, and fills gaps with those "
+    "that have short time limits",
+    "backfill": "runs jobs as they asked, in order, and fills gaps with short ones",
+    "tiresias": "runs jobs as they asked, and pauses long ones for new ones",
+}
+_ELASTIC = {
+    "optimus": "resizes jobs to shorten their remaining times",
+    "dp": "resizes jobs, and their batches, for the most total speed-up",
+    "dp-fixed-batch": "resizes jobs for the most total speed-up",
+    "greedy": "is elastic: it grows, shrinks and pauses jobs, giving each GPU where it helps most",
+    "greedy-srpt": "is greedy, told how much work each job has left",
+}
+
+
+def glossary(policies: Iterable[str]) -> str:
+    """For a reader who has only the page."""
+    rules, kinds = _RIGID | _ELASTIC, dict.fromkeys(map(_kind, policies))
+    return " ".join(f"The policy {name} {rules[name]}." for name in kinds if name in rules)
+
+
+def is_elastic(policy: str) -> bool:
+    """Whether it is known to resize jobs, which a user's own is not."""
+    return _kind(policy) in _ELASTIC
+
+
+def _kind(policy: str) -> str:
+    return re.sub(r":\w+=.*", "", policy)
