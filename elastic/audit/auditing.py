@@ -97,7 +97,7 @@ def audit(
         changes=[],
         retirements=[],
         missing_fields=gaps.missing_fields(jobs),
-        doubts=[*gaps.doubts_about(jobs, today, waste, refused), *today.warnings],
+        doubts=[*gaps.doubts_about(today, waste, refused), *today.warnings],
         assumptions=[*trace.assumptions, *gaps.notes_about(jobs)],
         warnings=[*trace.warnings, *seating.warnings(spec)],
     )

@@ -20,7 +20,6 @@ _TOLD_BY = {
     "qos": ("QOS", "waits by QOS, and its limits"),
     "gpu_busy_share": ("TRESUsageInTot", "the GPUs that jobs held but left idle"),
 }
-_MANY_LEFT_OUT = 0.1
 _MOST_OVER = 1.05  # real logs show a little more in use than there is, as one job follows another
 
 
@@ -34,13 +33,9 @@ def missing_fields(jobs: Counted) -> dict[str, str]:
     return {field: gives for column, (field, gives) in _TOLD_BY.items() if not has(column)}
 
 
-def doubts_about(jobs: Counted, today: Today, waste: Waste, refused: int) -> Iterator[str]:
+def doubts_about(today: Today, waste: Waste, refused: int) -> Iterator[str]:
     """`refused` of the jobs could never run on this cluster."""
-    trace, gpus = jobs.trace, today.spec.gpus
-    left_out = {why: int(rows.sum()) for why, rows in trace.left_out.items()}
-    if (count := sum(left_out.values())) > _MANY_LEFT_OUT * (count + len(jobs.rows)):
-        why = max(left_out, key=left_out.__getitem__)
-        yield f"{count:,} of the log's jobs are left out, most of them as {why}."
+    gpus = today.spec.gpus
     if refused:
         yield (
             f"{counted(refused, 'job')} ran that this cluster could not, so its description is "

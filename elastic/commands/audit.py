@@ -57,6 +57,8 @@ def audit(
     from elastic.commands.sweeps import execution
     from elastic.report import terminal
     from elastic.report.audit import print_audit
+    from elastic.report.audit.wording import answer
+    from elastic.report.doubts import not_among
 
     options.check_outputs(report=report)
     prices = options.pairs("--price", price, "a100=1.8", bare="*")
@@ -76,10 +78,9 @@ def audit(
             profiles=profiles,
             execution=where,
         )
-    # In the terminal, the doubts stand in the answer.
-    for warning in dict.fromkeys([*found.doubts, *found.warnings]):
-        if as_json or warning not in found.doubts:
-            terminal.warn(warning)
+    warnings = dict.fromkeys([*found.doubts, *found.warnings])
+    for warning in not_among([] if as_json else answer(found), warnings):
+        terminal.warn(warning)
     if report:
         from elastic.report.html import write_audit_report
 

@@ -8,7 +8,7 @@ from elastic.compare.comparison import change_of
 from elastic.compare.what_if import GroupEffect, is_noticed
 from elastic.phrases import counted, long_time
 from elastic.report import terminal
-from elastic.report.doubts import cautions
+from elastic.report.doubts import cautions, log_doubts, not_among
 from elastic.report.effects import GROUPINGS, about_scatter, foremost, later
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure
@@ -35,7 +35,8 @@ def answer(found: ClusterComparison) -> list[str]:
     for proposal in found.proposals:
         said += _about(proposal, found.today, found.scatter_s)
     unchecked = "The log has no waits, so the replay could not be checked against it."
-    return said + cautions([unchecked] * (check.matches is None))
+    doubts = not_among(said, log_doubts(found.warnings, found.skipped_by_reason, found.jobs))
+    return said + cautions(doubts + [unchecked] * (check.matches is None))
 
 
 def basis_of(found: ClusterComparison) -> str:

@@ -3,6 +3,7 @@
 from elastic.audit import Audit
 from elastic.report import terminal
 from elastic.report.audit import tables, wording
+from elastic.report.doubts import other_assumptions
 
 _ROWS = 8
 
@@ -27,7 +28,8 @@ def print_audit(found: Audit) -> None:
                 terminal.say(f"     {line}")
         for sentence in wording.about_the_rest(found):
             terminal.say(sentence)
-        _title("What to buy, by gain for the money")
+        _title("What to buy")
+        terminal.say(" ".join(wording.about_buying(found)))
         terminal.print_table(*tables.purchases(found))
         for sentence in wording.about_retiring(found):
             terminal.say(sentence)
@@ -38,7 +40,7 @@ def print_audit(found: Audit) -> None:
     terminal.print_notes(
         "For more, add these fields to sacct's --format:", wording.to_export(found)
     )
-    terminal.print_notes("Assumed:", found.assumptions)
+    terminal.print_notes("Assumed:", other_assumptions(found))
 
 
 def _title(text: str) -> None:

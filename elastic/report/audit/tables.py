@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from elastic.audit import Audit, JobGroup, Remedy
 from elastic.phrases import long_time
-from elastic.report.audit.wording import CAUSE_NAMES, helpful
+from elastic.report.audit.wording import CAUSE_NAMES, listed
 from elastic.report.effects import GROUPINGS, foremost, later
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, percent
@@ -26,20 +26,17 @@ def causes(found: Audit) -> Grid:
 
 
 def changes(found: Audit, *, with_groups: bool) -> Grid:
-    """A purchase that gains little is left to the table of purchases."""
-    useful = helpful(found)
-    remedies = useful + [one for one in found.changes[len(useful) :] if one.kind != "gpus"]
     rows = [
         [
             f"{number}. {one.action}",
-            foremost(one.winners) * with_groups,
-            (foremost(one.losers) or "no group") * with_groups,
+            foremost(one.winners, 1) * with_groups,
+            (foremost(one.losers, 1) or "no group") * with_groups,
             long_time(one.avg_wait_s),
             _change(one),
             later(one.avg_jct_s - found.baseline.avg_jct_s) if found.baseline else "",
             figure(one.monthly_cost) if one.monthly_cost else "none",
         ]
-        for number, one in enumerate(remedies, 1)
+        for number, one in enumerate(listed(found), 1)
     ]
     headers = ["change", "who gains", "who loses", "average\nwait", "against\ntoday"]
     return Grid([*headers, "jobs finish", "new GPUs,\na month"], rows, left=3)

@@ -7,8 +7,9 @@ from pathlib import Path
 from elastic.audit import Audit, Remedy
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import NOTICED_S
+from elastic.defaults import ASSUMED_PRICE
 from elastic.phrases import counted, first_few, long_time
-from elastic.report.doubts import cautions
+from elastic.report.doubts import cautions, doubts_in, log_doubts, not_among
 from elastic.report.effects import about_scatter, foremost, group_name
 from elastic.report.units import change, figure, percent
 from elastic.slurm import states
@@ -41,14 +42,15 @@ _UNTRUSTED = (
 
 def answer(found: Audit) -> list[str]:
     is_off = found.baseline_check.matches is False
-    mismatch, others = found.doubts[:is_off], found.doubts[is_off:]
+    mismatch = found.doubts[:is_off]
+    doubts = [*log_doubts(found.warnings, found.skipped_by_reason, found.jobs), *doubts_in(found)]
     return [
         *mismatch,
         *[_UNTRUSTED] * is_off,
         *_why(found),
         *([] if is_off else _what_helps(found)),
         *_wasted(found),
-        *cautions(others),
+        *cautions(not_among(mismatch, doubts)),
     ]
 
 
@@ -68,6 +70,11 @@ def basis_of(found: Audit) -> str:
 
 def helpful(found: Audit) -> list[Remedy]:
     return [one for one in found.changes if one.is_clear]
+
+
+def listed(found: Audit) -> list[Remedy]:
+    """A purchase that gains little is left to the table of purchases."""
+    return [one for one in found.changes if one.is_clear or one.kind != "gpus"]
 
 
 def about_ranking(found: Audit) -> list[str]:
@@ -105,6 +112,14 @@ def about_the_rest(found: Audit) -> list[str]:
     return said
 
 
+def about_buying(found: Audit) -> list[str]:
+    return [
+        "By gain for the money: how many hours sooner jobs finish in all, for each 1,000 that the "
+        "new GPUs cost over the log's period.",
+        *[ASSUMED_PRICE] * (ASSUMED_PRICE in found.assumptions),
+    ]
+
+
 def about_retiring(found: Audit) -> list[str]:
     if found.baseline_check.matches is False:
         return []
@@ -112,7 +127,7 @@ def about_retiring(found: Audit) -> list[str]:
         return ["No node was found that could be retired without a longer wait for someone."]
     return [
         f"{counted(one.nodes, 'node')} ({counted(one.gpus, 'GPU')}){_of(found, one.pool)} could be "
-        f"retired, to save {figure(one.monthly_saving)} a month. The average wait would be "
+        f"retired, to save {figure(one.monthly_saving)} a month{_if_assumed(found)}. The average wait would be "
         f"{long_time(one.avg_wait_s)}."
         for one in found.retirements
     ] + ["Each holds only while nothing else changes, and no limit is raised."]
@@ -193,8 +208,9 @@ def _because(found: Audit, cause: str) -> str:
     if cause != "limit":
         return _BECAUSE[cause]
     top = found.limits[0]
-    most = f" ({percent(top.share, 0)})" * (len(found.limits) > 1)
-    return f"{_BECAUSE[cause]}{', above all' if most else ':'} {top.limit}{most}"
+    if top.share > 0.95 * sum(one.share for one in found.limits):
+        return f"{_BECAUSE[cause]}: {top.limit}"
+    return f"{_BECAUSE[cause]}, above all {top.limit} ({percent(top.share, 0)})"
 
 
 def _what_helps(found: Audit) -> Iterator[str]:
@@ -234,7 +250,8 @@ def _predicted(found: Audit, remedy: Remedy) -> str:
     assert found.baseline
     return (
         f"{remedy.action[0].lower()}{remedy.action[1:]}"
-        + f", for {figure(remedy.monthly_cost)} a month" * bool(remedy.monthly_cost)
+        + f", for {figure(remedy.monthly_cost)} a month{_if_assumed(found)}"
+        * bool(remedy.monthly_cost)
         + f". In a replay, the average wait falls from {long_time(found.baseline.avg_wait_s)} to "
         f"{long_time(remedy.avg_wait_s)} ({change(-(remedy.gain or 0))}). " + who_loses(remedy)
     )
@@ -254,6 +271,10 @@ def _wasted(found: Audit) -> Iterator[str]:
         share = percent(whole.unheld_gpu_hours / whole.gpu_hours, 0)
         said.append(f"On average, nobody held {_at_least(found)}{share} of the GPUs.")
     yield from [" ".join(said)] * bool(said)
+
+
+def _if_assumed(found: Audit) -> str:
+    return " at an assumed price" * (ASSUMED_PRICE in found.assumptions)
 
 
 def _at_least(found: Audit) -> str:

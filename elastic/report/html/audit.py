@@ -1,5 +1,6 @@
 """The page of an audit."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from elastic.audit.privacy import without_user_names
 from elastic.files import StrPath
 from elastic.phrases import long_time
 from elastic.report.audit import tables, wording
+from elastic.report.doubts import not_among, other_assumptions
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, from_zero
 from elastic.report.html.page import Page, Section, write_page
@@ -59,8 +61,8 @@ def write_audit_report(
         wording.answer(found),
         wording.basis_of(found),
         sections,
-        found.assumptions,
-        [one for one in found.warnings if one not in found.doubts],
+        other_assumptions(found),
+        not_among(wording.answer(found), found.warnings),
     )
     write_page(page, path, command)
 
@@ -68,14 +70,16 @@ def write_audit_report(
 def _changes(found: Audit) -> Iterator[Section]:
     if not found.changes:
         return
-    numbered = list(enumerate(wording.helpful(found), 1))
-    notes = {number: wording.notes_on(found, one) for number, one in numbered}
+    numbered, numbers_by_note = list(enumerate(wording.listed(found), 1)), defaultdict(list)
+    for number, remedy in numbered:
+        for note in wording.notes_on(found, remedy):
+            numbers_by_note[note].append(str(number))
     yield Section(
         "What would help",
         " ".join(wording.about_ranking(found))
         + " In brackets is how much sooner or later a group's average job finishes.",
         grids=[tables.changes(found, with_groups=True)],
-        notes=[f"Change {number}: {' '.join(said)}" for number, said in notes.items() if said]
+        notes=[f"{note} ({', '.join(numbers)})" for note, numbers in numbers_by_note.items()]
         + wording.about_the_rest(found),
     )
     lines = [
@@ -89,8 +93,7 @@ def _changes(found: Audit) -> Iterator[Section]:
         yield Section("How to tell Slurm", caption, code=lines)
     yield Section(
         "What to buy",
-        "By gain for the money: how many hours sooner jobs finish in all, for each 1,000 that the "
-        "new GPUs cost over the log's period.",
+        " ".join(wording.about_buying(found)),
         grids=[tables.purchases(found)],
         notes=wording.about_retiring(found),
     )

@@ -7,6 +7,7 @@ from elastic.audit.privacy import Aliases
 from elastic.compare import ClusterComparison
 from elastic.files import StrPath
 from elastic.report import cluster_comparison as words
+from elastic.report.doubts import not_among
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.replay import skip_notes
 
@@ -26,7 +27,7 @@ def write_cluster_comparison_report(
         for one in found.proposals
     ]
     answer = words.answer(found)
-    warnings = [one for one in found.warnings if one not in answer]
+    warnings = not_among(answer, found.warnings)
     page = Page(
         f"A change to the cluster: {Path(found.source).name}",
         answer,
