@@ -127,8 +127,8 @@ def about_retiring(found: Audit) -> list[str]:
         return ["No node was found that could be retired without a longer wait for someone."]
     return [
         f"{counted(one.nodes, 'node')} ({counted(one.gpus, 'GPU')}){_of(found, one.pool)} could be "
-        f"retired, to save {figure(one.monthly_saving)} a month{_if_assumed(found)}. The average wait would be "
-        f"{long_time(one.avg_wait_s)}."
+        f"retired, to save {figure(one.monthly_saving)} a month{_if_assumed(found)}. The average "
+        f"wait would be {long_time(one.avg_wait_s)}."
         for one in found.retirements
     ] + ["Each holds only while nothing else changes, and no limit is raised."]
 
