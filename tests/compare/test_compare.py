@@ -232,7 +232,7 @@ def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles
     guessed = elastic(*arguments, "--no-search", "--policies", "greedy-srpt,dp")
     answer = guessed.out.partition("\n\n")[0]
     assert "assumed to have 68 GPUs" in answer
-    assert "dp " in answer
+    assert "(dp) " in answer
     dropping = elastic(*arguments, "--no-search", "--admission", "drop", "--gpus", 64)
     assert "It drops 0.0% of jobs, and slurm 33.3%" in dropping.out
 

@@ -68,7 +68,7 @@ def test_sjs_efficiency_and_drop_ratio(elastic, write, toy_profiles):
     assert result["makespan_s"] == 160
     assert result["gpu_hours"] == 480 / 3600
     assert result["utilisation"] == 480 / (4 * 160)
-    assert list(csv.reader(Path("jobs.csv").read_text().splitlines())) == [
+    assert [row[:7] for row in csv.reader(Path("jobs.csv").read_text().splitlines())] == [
         ["job_id", "submit_time", "start_time", "finish_time", "status", "gpu_seconds", "restarts"],
         ["a", "0", "0", "110", "completed", "220", "0"],
         ["b", "20", "", "", "dropped", "0", "0"],

@@ -44,8 +44,9 @@ def queue_section(
     series, most, first = [], 1.0, next(iter(timelines.values()))
     for name, one in timelines.items():
         levels = one.most_waiting or one.waiting
-        hover = f"%{{y:,}} waiting{' at most' * _is_averaged(one)}"
-        series.append(_steps(name, one, levels, colours[name], time, hover))
+        hover = "%{y:,} waiting" + " at most, and %{customdata} on average" * _is_averaged(one)
+        means = {"customdata": [*one.waiting, one.waiting[-1]]}
+        series.append(_steps(name, one, levels, colours[name], time, hover) | means)
         for peak in one.peaks:
             ring = {"symbol": "circle-open", "size": 12, "line": {"width": 2}}
             series.append(
