@@ -234,7 +234,7 @@ def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles
     assert "assumed to have 68 GPUs" in answer
     assert "(dp) " in answer
     dropping = elastic(*arguments, "--no-search", "--admission", "drop", "--gpus", 64)
-    assert "It drops 0.0% of jobs, and slurm 33.3%" in dropping.out
+    assert "It drops 0.0% of jobs, and today (slurm) 33.3%" in dropping.out
 
 
 @pytest.mark.parametrize(

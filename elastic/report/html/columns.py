@@ -1,5 +1,6 @@
 """How a page lays out the columns of a grid."""
 
+import re
 from dataclasses import dataclass
 
 from elastic.report.grid import Grid
@@ -32,9 +33,9 @@ def columns_of(grid: Grid) -> list[Column]:
     for place, at in enumerate(grid.filled_columns()):
         is_text, heading = at < grid.left, grid.headers[at].split()
         cells = [row[at] for row in grid.rows]
-        # Text may break anywhere, and a figure only at a space.
-        wrapping, whole = (cells, []) if is_text else ([], " ".join(cells).split())
-        widths = [min(len(text), _WRAPS_FROM_LETTERS) for text in (*heading, *wrapping)]
+        # Text may break anywhere, and a figure only before its interval.
+        whole = [] if is_text else [part for cell in cells for part in re.split(r" (?=\()", cell)]
+        widths = [min(len(text), _WRAPS_FROM_LETTERS) for text in heading + cells * is_text]
         letters = max([*widths, *map(len, whole)], default=0)
         is_name = place == 0 or (place == 1 and is_text)
         columns.append(Column(at, " ".join(heading), is_text, is_name, letters))
