@@ -10,13 +10,15 @@ from comparison_speed import timed_s
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import made_up_site
 
+_PATIENCE = 2  # times the audit's time, after which `compare` is stopped
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     philly = parser.parse_args().data.resolve() / "traces" / "philly-attempts.csv"
     print(
-        "| Log | `--no-changes` over `inspect` | All over `compare` | `inspect`, s | `compare`, s |"
+        "| Log | `--no-changes` over `inspect` | All over `compare` | `inspect`, s | `audit`, s |"
     )
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
@@ -25,10 +27,14 @@ def main() -> None:
             quick = [("inspect", log), ("audit", log, "--no-changes")] * 3
             times_s = [timed_s(*command, folder=folder) for command in quick]
             inspect_s, counting_s = min(times_s[::2]), min(times_s[1::2])
-            compare_s, audit_s = (timed_s(one, log, folder=folder) for one in ("compare", "audit"))
+            audit_s = timed_s("audit", log, folder=folder)
+            compare_s = timed_s("compare", log, folder=folder, most_s=_PATIENCE * audit_s)
+            ratio = (
+                f"{audit_s / compare_s:.2f}" if audit_s / compare_s else f"under {1 / _PATIENCE}"
+            )
             print(
-                f"| {log.stem} | {counting_s / inspect_s:.2f}× | {audit_s / compare_s:.2f}× | "
-                f"{inspect_s:.1f} | {compare_s:.0f} |",
+                f"| {log.stem} | {counting_s / inspect_s:.2f}× | {ratio}× | {inspect_s:.1f} | "
+                f"{audit_s:.0f} |",
                 flush=True,
             )
 

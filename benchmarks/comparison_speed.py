@@ -1,6 +1,7 @@
 """The time of a default comparison, in replays of the same log, and the size of its report."""
 
 import argparse
+import math
 import subprocess
 import sys
 import tempfile
@@ -14,10 +15,17 @@ CASES = [
 ]
 
 
-def timed_s(*arguments: object, folder: str) -> float:
+def timed_s(*arguments: object, folder: str, most_s: float | None = None) -> float:
     command = [sys.executable, "-m", "elastic", *map(str, arguments)]
     start_s = time.perf_counter()
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, cwd=folder, **quiet) as process:
+        try:
+            if process.wait(most_s):
+                sys.exit(f"failed: {command}")
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            return math.inf
     return time.perf_counter() - start_s
 
 
