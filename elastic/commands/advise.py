@@ -1,15 +1,23 @@
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
 from elastic.commands import options
 from elastic.errors import InputError
 
+if TYPE_CHECKING:
+    from elastic.fit import Advice, AdviceBetween
+
 
 def advise(
     context: Context,
     name: Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")],
+    others: Annotated[
+        list[str] | None, Argument(metavar="[NAME...]", help="Others, to choose between them.")
+    ] = None,
     samples: Annotated[float | None, Option(help="The work: samples to train on.")] = None,
     epochs: Annotated[float | None, Option(help="The work, if elastic profiled it.")] = None,
     tokens: Annotated[
@@ -31,7 +39,8 @@ def advise(
     min_batch: Annotated[int | None, Option(help="The least global batch.")] = None,
     max_batch: Annotated[int | None, Option(help="The largest global batch.")] = None,
     price: Annotated[
-        float | None, Option(metavar="MONEY", show_default="2", help="Of a GPU-hour.")
+        list[str] | None,
+        Option(metavar="[NAME=]MONEY", show_default="2", help="Of a GPU-hour. Repeatable."),
     ] = None,
     gpu_watts: Annotated[
         float | None, Option(show_default="as measured, or 300", help="One GPU's power.")
@@ -50,22 +59,35 @@ def advise(
     if batch is not None and (min_batch, max_batch) != (None, None):
         raise InputError("--batch fixes the batch, so it cannot go with a range. Drop one.")
     options.check_outputs(report=report)
-    profile = ProfileStore(profiles).load(name)
-    advice = fit.advise(
-        profile,
-        samples=samples,
-        epochs=epochs,
-        tokens=None if tokens is None else options.amount("--tokens", tokens),
-        gpus=options.counts("--gpus", gpus),
-        gpus_per_node=gpus_per_node,
-        min_batch=min_batch if batch is None else batch,
-        max_batch=max_batch if batch is None else batch,
-        price_per_gpu_hour=price,
-        gpu_watts=gpu_watts,
-        deadline_s=None if deadline is None else options.seconds("--deadline", deadline),
-        budget=budget,
-        min_efficiency=min_efficiency,
-    )
+    store, prices = ProfileStore(profiles), options.prices(price, "h100-bert=3.2")
+    loaded = [store.load(one) for one in (name, *(others or ()))]
+    # A profile may be stored under another name than its own.
+    own_names = {given: one.name for given, one in zip((name, *(others or ())), loaded, strict=True)}
+    prices = {own_names.get(given, given): money for given, money in prices.items()}
+    asked: dict[str, Any] = {
+        "samples": samples,
+        "epochs": epochs,
+        "tokens": None if tokens is None else options.amount("--tokens", tokens),
+        "gpus": options.counts("--gpus", gpus),
+        "gpus_per_node": gpus_per_node,
+        "min_batch": min_batch if batch is None else batch,
+        "max_batch": max_batch if batch is None else batch,
+        "gpu_watts": gpu_watts,
+        "deadline_s": None if deadline is None else options.seconds("--deadline", deadline),
+        "budget": budget,
+        "min_efficiency": min_efficiency,
+    }
+    if others:
+        _choose(fit.advise_between(loaded, prices=prices, **asked), context, report, as_json=as_json)
+        return
+    (profile,), siblings = loaded, []
+    for unknown in prices.keys() - {profile.name, "*"}:
+        raise InputError(f"--price {unknown}=: the profile is {name}. Give the price alone.")
+    for own in store.own_names() if profile.setup else ():
+        with suppress(InputError):  # `show` tells of a damaged one
+            siblings.append(store.load(own))
+    money = prices.get(profile.name, prices.get("*"))
+    advice = fit.advise(profile, price_per_gpu_hour=money, others=siblings, **asked)
     warn_about(profile, as_json=as_json)
     if report:
         from elastic.report.html import write_advice_report
@@ -73,6 +95,27 @@ def advise(
         write_advice_report(advice, profile, report, command=options.command_line(context))
         terminal.tell(f"Saved {report}")
     if as_json:
-        terminal.print_json(asdict(advice))
+        terminal.print_json(_as_json(advice))
     else:
         print_advice(advice)
+
+
+def _choose(found: "AdviceBetween", context: Context, report: Path | None, *, as_json: bool) -> None:
+    from elastic.report import terminal
+    from elastic.report.alternatives import print_advice_between
+
+    if report:
+        from elastic.report.html import write_advice_between_report
+
+        write_advice_between_report(found, report, command=options.command_line(context))
+        terminal.tell(f"Saved {report}")
+    if as_json:
+        for warning in (*found.warnings, *found.doubts):
+            terminal.warn(warning)
+        terminal.print_json(asdict(found) | {"advice": list(map(_as_json, found.advice))})
+    else:
+        print_advice_between(found)
+
+
+def _as_json(advice: "Advice") -> dict[str, Any]:
+    return asdict(advice) | {"to_measure": advice.to_measure and advice.to_measure._asdict()}

@@ -61,8 +61,7 @@ def audit(
     from elastic.report.doubts import not_among
 
     options.check_outputs(report=report)
-    prices = options.pairs("--price", price, "a100=1.8", bare="*")
-    by_name = {name: _number(f"--price {name}=", text) for name, text in prices.items()}
+    prices = options.prices(price, "a100=1.8")
     buy_gpus, new_types = options.counts("--buy", buy) or (), list(map(_new_type, new_type or ()))
     with execution(workers, dask, journal) as where:
         found = run(
@@ -72,7 +71,7 @@ def audit(
             gpus_per_node=gpus_per_node,
             tries_changes=changes,
             holds=holds,
-            prices=by_name,
+            prices=prices,
             buy_gpus=buy_gpus,
             new_types=new_types,
             profiles=profiles,
@@ -102,13 +101,5 @@ def _new_type(text: str) -> "NewType":
     per_node = given.pop("gpus_per_node", str(GPUS_PER_NODE))
     if given.keys() != {"speed", "price"} or not per_node.isdecimal():
         raise InputError(f"--new-type {text} needs a speed and a price. Write it as {_NEW_TYPE}.")
-    speed, price = (_number(f"--new-type {name}:{key}=", given[key]) for key in ("speed", "price"))
+    speed, price = (options.number(f"--new-type {name}:{key}=", given[key]) for key in ("speed", "price"))
     return NewType(name.strip(), speed, price, int(per_node))
-
-
-def _number(option: str, text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        option = option.removesuffix("*=")
-        raise InputError(f"{option}{text} is not a number. Write it as 1.8.") from None

@@ -128,6 +128,19 @@ def pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> d
     return found
 
 
+def number(option: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{option}{text} is not a number. Write it as 1.8.") from None
+
+
+def prices(values: list[str] | None, like: str) -> dict[str, float]:
+    """A price with no name is under `*`."""
+    given = pairs("--price", values, like, bare="*").items()
+    return {name: number(f"--price {name}=".removesuffix("*="), text) for name, text in given}
+
+
 def check_outputs(*sources: Path, **outputs: Path | None) -> None:
     """Refuse, before any work, a path that would fail or would destroy another file of the run.
 

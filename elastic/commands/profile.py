@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from elastic.commands import options
 from elastic.defaults import NODE_TIMEOUT_S
@@ -9,14 +9,24 @@ from elastic.defaults import NODE_TIMEOUT_S
 
 def profile(
     context: Context,
+    script: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[-- SCRIPT ARGUMENT...]",
+            show_default=False,
+            help="Your own training script, or -m MODULE, in place of --model. In its arguments, "
+            "{batch} is each GPU's batch. There are also {global_batch}, {gpus_per_node}, {nodes}.",
+        ),
+    ] = None,
     model: Annotated[
         str,
         Option(
             metavar="NAME",
             help="A torchvision classifier, as resnet50; timm:NAME; hf:NAME; or your own, as "
             "file.py:factory or module:factory.",
+            show_default=False,
         ),
-    ],
+    ] = "",
     dataset: Annotated[
         str | None, Option(metavar="NAME", help="food101, cifar100, or an ImageFolder directory.")
     ] = None,
@@ -66,7 +76,7 @@ def profile(
     timeout: Annotated[
         float | None,
         options.time_option(
-            show_default="120, or 900 with --compile",
+            show_default="120; 300 for a script; 900 with --compile",
             help="So long with no progress is a hang.",
         ),
     ] = None,
@@ -112,6 +122,7 @@ def profile(
 
     settings = profiler.Settings(
         model=model,
+        script=script,
         dataset=dataset,
         name=name,
         gpus=options.counts("--gpus", gpus),

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive
 from elastic.fit.choices import Choice, best_run, priced
+from elastic.fit.planning import Configuration
 from elastic.fit.recommendation import Goal, Recommendation, recommend
+from elastic.fit.tips import Tip, tips_for
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import Profile
@@ -30,6 +32,13 @@ class Advice:
     assumptions: list[str]
     doubts: list[str] = field(default_factory=list)
     """Those of the assumptions that could undo the answer: that the profile is right."""
+    to_measure: Configuration | None = None
+    """A choice beyond the evidence that might be better, and so the one point that would settle it."""
+    tips: list[Tip] = field(default_factory=list)
+
+    @property
+    def chosen(self) -> Choice:
+        return next(one for one in self.choices if one.gpus == self.recommendation.gpus)
 
 
 def advise(
@@ -47,8 +56,12 @@ def advise(
     deadline_s: float | None = None,
     budget: float | None = None,
     min_efficiency: float | None = None,
+    others: Sequence[Profile] = (),
 ) -> Advice:
-    """The best batch at each GPU count, and one recommendation for the goals that are given."""
+    """The best batch at each GPU count, and one recommendation for the goals that are given.
+
+    Among `others`, the same workload in mixed precision gives a tip.
+    """
     amounts = (
         {"--samples": samples, "--epochs": epochs, "--gpus": min(gpus) if gpus else None}
         | {"--gpus-per-node": gpus_per_node, "--min-batch": min_batch, "--max-batch": max_batch}
@@ -78,9 +91,8 @@ def advise(
         )
 
     most = max(_DEFAULT_MOST_GPUS, reach.max_gpus_across_nodes)
-    counts = _counts(
-        profile, gpus or [profile.min_gpus, *(2**n for n in range(most.bit_length()))], said
-    )
+    usual = [profile.min_gpus, reach.max_gpus, *(2**n for n in range(most.bit_length()))]
+    counts = _counts(profile, gpus or usual, said)
     if counts[-1] > MAX_GPUS:
         raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
     runs = {
@@ -109,16 +121,20 @@ def advise(
         said += profile.assumptions
     best_s = min(choice.time_s.value for choice in choices)
     enough = next(choice for choice in choices if choice.time_s.value <= _STILL_HELPS * best_s)
+    pick, beyond = recommend(choices, Goal(deadline_s, budget, min_efficiency))
+    chosen = next(choice for choice in choices if choice.gpus == pick.gpus)
     return Advice(
         profile=profile.name,
         device=profile.device,
         samples=samples,
         price_per_gpu_hour=price,
         choices=choices,
-        recommendation=recommend(choices, Goal(deadline_s, budget, min_efficiency)),
+        recommendation=pick,
         stops_helping_at=None if enough is choices[-1] else enough.gpus,
         assumptions=said + profile.doubts,
         doubts=profile.doubts,
+        to_measure=beyond and Configuration(beyond.gpus, beyond.nodes, beyond.local_batch),
+        tips=tips_for(profile, chosen, choices, samples, others),
     )
 
 

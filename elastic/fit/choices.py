@@ -12,6 +12,8 @@ from elastic.profiles.profile import MergedPoint, Profile
 
 Bound: TypeAlias = Literal["compute", "communication", "data loading"]
 
+SUPPORTED = ("measured", "interpolated", "transferred")
+"""The bases on which a count may be recommended."""
 _DATA_BOUND_SHARE = 0.2
 # A power of two must beat a measured local batch by this, and any other batch must beat that.
 _WORTH_A_CHANGE = 1.025
@@ -45,10 +47,15 @@ class Choice:
     energy_kwh: Estimate | None
     peak_memory_bytes: float | None
     compute_share: float
+    """If `data_share` is None, any waiting for data is in this."""
     communication_share: float
-    data_share: float
+    data_share: float | None
     bound: Bound
     tokens_per_s: float | None = None
+
+    @property
+    def is_supported(self) -> bool:
+        return self.basis in SUPPORTED
 
 
 class TrainingRun(NamedTuple):
@@ -111,21 +118,22 @@ def priced(
     price: float,
     watts: float | None,
 ) -> Choice:
-    time_s, alone_s = run.time_s, alone.time_s.value * profile.min_gpus
+    alone_s = alone.time_s.value * profile.min_gpus
+    time_s = _within_evidence(profile, run, gpus, alone)
     speedup = Estimate(alone_s / time_s.value, alone_s / time_s.high, alone_s / time_s.low)
     if gpus == profile.min_gpus:
         speedup = Estimate(1.0, 1.0, 1.0).times(gpus)
 
-    data_share = 0.0
+    data_share = None
     if near := _nearest([p for p in profile.points if p.data_time is not None], gpus, run):
         busy_s = near.step_time - (near.sync_time or 0)
         data_share = (1 - run.communication_share) * min(1, (near.data_time or 0) / busy_s)
     if not watts and (near := _nearest([p for p in profile.points if p.power_w], gpus, run)):
         watts = (near.power_w or 0) / near.gpus
-    compute_share = 1 - run.communication_share - data_share
+    compute_share = 1 - run.communication_share - (data_share or 0)
     bound: Bound = "compute"
     # Loaders work ahead of the GPU, so any sizeable wait means that they set the pace.
-    if data_share > max(_DATA_BOUND_SHARE, run.communication_share):
+    if (data_share or 0) > max(_DATA_BOUND_SHARE, run.communication_share):
         bound = "data loading"
     elif run.communication_share > compute_share:
         bound = "communication"
@@ -148,8 +156,25 @@ def priced(
         communication_share=run.communication_share,
         data_share=data_share,
         bound=bound,
-        tokens_per_s=profile.tokens_per_sample and profile.tokens_per_sample * run.samples_per_s,
+        tokens_per_s=profile.tokens_per_sample
+        and profile.tokens_per_sample * run.samples_per_s * run.time_s.value / time_s.value,
     )
+
+
+def _within_evidence(profile: Profile, run: TrainingRun, gpus: int, alone: TrainingRun) -> Estimate:
+    """The run's time, but no more efficient than 100%, or than some measured run was."""
+    time_s, least = run.time_s, profile.min_gpus
+    if gpus == least or run.basis == alone.basis == "measured":
+        return time_s
+    most = 1.0
+    if run.basis in SUPPORTED:
+        rates = (p.local_batch / p.step_time for p in profile.points if p.gpus > least and not p.outlier)
+        most = max(most, max(rates, default=0) / (alone.samples_per_s / least))
+    least_s = alone.time_s.value * least / gpus / most
+    time_s = time_s.times(max(1.0, least_s / time_s.value))
+    if run.basis in SUPPORTED:
+        return time_s
+    return Estimate(time_s.value, max(time_s.low, min(least_s, time_s.value)), time_s.high)
 
 
 def _nearest(points: list[MergedPoint], gpus: int, run: TrainingRun) -> MergedPoint | None:

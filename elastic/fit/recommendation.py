@@ -16,14 +16,23 @@ class Goal(NamedTuple):
     budget: float | None
     min_efficiency: float | None
 
+    def or_default(self) -> "Goal":
+        return self if any(self) else self._replace(min_efficiency=_DEFAULT_EFFICIENCY)
+
+    def shortfall_at_best(self, choice: Choice) -> float:
+        return self._missed_by(choice.time_s.low, choice.cost.low, choice.efficiency.high)
+
     def shortfall(self, choice: Choice, *, cautious: bool) -> float:
         """The factor by which the worst-met goal is missed; at most 1 if all are met."""
         time_s = choice.time_s.high if cautious else choice.time_s.value
         cost = choice.cost.high if cautious else choice.cost.value
+        return self._missed_by(time_s, cost, choice.efficiency.value)
+
+    def _missed_by(self, time_s: float, cost: float, efficiency: float) -> float:
         return max(
             time_s / self.deadline_s if self.deadline_s else 0,
             cost / self.budget if self.budget else 0,
-            (self.min_efficiency or 0) / choice.efficiency.value,
+            (self.min_efficiency or 0) / efficiency,
         )
 
     def in_words(self) -> str:
@@ -43,19 +52,28 @@ class Recommendation:
     reason: str
 
 
-def recommend(choices: Sequence[Choice], goal: Goal) -> Recommendation:
+def recommend(choices: Sequence[Choice], goal: Goal) -> tuple[Recommendation, Choice | None]:
+    """Among those that measurements support, if any; and a choice beyond them that might be better."""
+    supported = [choice for choice in choices if choice.is_supported]
+    if not 0 < len(supported) < len(choices):
+        return _best_of(choices, goal), None
+    pick, hope = _best_of(supported, goal, " within the measurements"), _best_of(choices, goal)
+    beyond = next(choice for choice in choices if choice.gpus == hope.gpus)
+    return pick, beyond if hope.meets_goal and not beyond.is_supported else None
+
+
+def _best_of(choices: Sequence[Choice], goal: Goal, where: str = "") -> Recommendation:
     """With a deadline the cheapest that meets every goal, and otherwise the fastest."""
     if (goal.min_efficiency or 0) > 1:
         raise InputError(f"--min-efficiency is a share, such as 0.8, not {goal.min_efficiency:g}.")
-    if not any(goal):
-        goal = goal._replace(min_efficiency=_DEFAULT_EFFICIENCY)
+    goal = goal.or_default()
     timed = bool(goal.deadline_s or goal.budget)
     for cautious in (True, False):
         if fitting := [c for c in choices if goal.shortfall(c, cautious=cautious) <= 1]:
             best = min(fitting, key=lambda c: (c.cost if goal.deadline_s else c.time_s).value)
             margin = "even at" if cautious else "but not at"
-            reason = f"the {'cheapest' if goal.deadline_s else 'fastest'} that {goal.in_words()}"
+            reason = f"the {'cheapest' if goal.deadline_s else 'fastest'}{where} that {goal.in_words()}"
             reason += f", {margin} the slow end of its interval" if timed else ""
             return Recommendation(best.gpus, best.batch, True, reason)
     best = min(choices, key=lambda choice: goal.shortfall(choice, cautious=False))
-    return Recommendation(best.gpus, best.batch, False, f"none {goal.in_words()}; this is nearest")
+    return Recommendation(best.gpus, best.batch, False, f"none{where} {goal.in_words()}; this is nearest")

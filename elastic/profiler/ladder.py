@@ -13,11 +13,15 @@ _BRACKET = 1 / 16
 _MEMORY_MARGIN = 0.9
 
 
-def next_trial(limit: BatchLimit) -> int | None:
-    """The next batch to try in the search for the largest: double, then bisect to within 1/16."""
+def next_trial(limit: BatchLimit, *, is_dear: bool = False) -> int | None:
+    """The next batch to try in the search for the largest: double, then bisect to within 1/16.
+
+    Where each trial starts a script anew, it goes up fourfold from 8, and ends within a half.
+    """
+    first, growth, bracket = (8, 4, 1 / 2) if is_dear else (SMALLEST_BATCH, 2, _BRACKET)
     if limit.too_large is None:
-        return max(SMALLEST_BATCH, 2 * limit.fits) if limit.fits < _LARGEST_BATCH else None
-    if limit.too_large - limit.fits <= max(1, _BRACKET * limit.fits):
+        return max(first, growth * limit.fits) if limit.fits < _LARGEST_BATCH else None
+    if limit.too_large - limit.fits <= max(1, bracket * limit.fits):
         return None
     return (limit.fits + limit.too_large) // 2
 

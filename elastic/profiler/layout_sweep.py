@@ -21,6 +21,7 @@ from elastic.profiler.measurement_file import MeasurementFile
 from elastic.profiler.observer import Observer
 from elastic.profiler.recipe import UserCodeError
 from elastic.profiler.settings import Settings
+from elastic.profiler.workloads.script import Script
 from elastic.profiles.measurements import BatchLimit, Failure, Point, device_count
 
 _LEAST_POINTS = 3
@@ -51,7 +52,10 @@ class LayoutSweep:
         self._ranks_here = len(layout.ranks_on(0))
         self._most_loaded = preflight.largest_loaded_batch(self._workload, self._ranks_here)
         self._cuda = spec.hardware.device == "cuda"
-        self._sharded = settings.strategy == "fsdp"
+        blueprint = spec.training.blueprint
+        self._script = blueprint if isinstance(blueprint, Script) else None
+        self._launch_s = 0.0
+        """What a script's last point took beyond its timed steps."""
         self._file = file
         self._observer = observer
         self._layouts = layouts
@@ -74,7 +78,7 @@ class LayoutSweep:
                 self._workers.close()  # cuDNN would keep the trials' untuned plans
             self._warn_of_shared_memory()
             while (local_batch := self._next_batch(share_ends_s, last_start_s)) is not None:
-                if self._time_point(local_batch, share_ends_s) and wants_restart:
+                if self._time_point(local_batch, share_ends_s, wants_restart) and wants_restart:
                     wants_restart = False
                     self._time_restart()
                 if len(self._points()) >= _LEAST_POINTS and wants_all_reduces:
@@ -89,11 +93,21 @@ class LayoutSweep:
         """Whether too few batches were tried to tell how step time grows with the batch."""
         return len(self._points()) < _LEAST_POINTS and bool(self._candidates())
 
+    def may_be_sharded(self) -> bool:
+        """A script does not say, until it has run."""
+        measurements = self._file.measurements
+        if self._script:
+            return bool(measurements.sharding) or not measurements.points
+        return self._settings.strategy == "fsdp"
+
     def _points(self) -> list[Point]:
         points = self._file.measurements.points
         return [p for p in points if (p.gpus, p.nodes) == self._layout and not p.recorded_on]
 
     def _candidates(self) -> list[int]:
+        if self._script and not self._script.takes_batch:
+            own = next((point.local_batch for point in self._file.measurements.points), 1)
+            return [own] * (not (self._points() or self._tried) and self._may_fit(own))
         if len(self._tried) >= _LEAST_POINTS and not (self._points() or self._settings.batch_sizes):
             return []  # they all failed, so the batch is not the cause
         done = self._tried | {point.local_batch for point in self._points()}
@@ -107,7 +121,7 @@ class LayoutSweep:
             local_batch < failure.local_batch
             for failure in self._file.measurements.failures
             if failure.kind == "out_of_memory"
-            and (failure.gpus >= self._gpus if self._sharded else failure.gpus <= self._gpus)
+            and (failure.gpus >= self._gpus if self.may_be_sharded() else failure.gpus <= self._gpus)
         )
 
     def _ladder(self) -> list[int]:
@@ -116,7 +130,7 @@ class LayoutSweep:
         limit = measurements.batch_limit
         earlier = {point.local_batch for point in measurements.points if point.gpus < self._gpus}
         will_do = len(earlier) >= _LEAST_POINTS and self._may_fit(max(earlier))
-        if self._sharded and earlier and limit:
+        if self.may_be_sharded() and earlier and limit:
             earlier.add(2 * max(earlier))  # the shards are smaller here
         if will_do:
             return sorted(earlier)
@@ -165,7 +179,7 @@ class LayoutSweep:
         step_s = ladder.guess_step_s(self._file.measurements.points, local_batch)
         tuning_s = _TUNING_STEPS * step_s * self._cuda
         # Several ranks run slower, and are timed with and without communication.
-        return tuning_s + (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
+        return self._launch_s + tuning_s + (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
 
     def _allowance_s(self, local_batch: int, share_ends_s: float) -> float:
         if self._settings.whole_grid:
@@ -174,18 +188,23 @@ class LayoutSweep:
             to_come = max(1, _LEAST_POINTS - len(self._points()))
         step_s = ladder.guess_step_s(self._file.measurements.points, local_batch)
         fair_s = (share_ends_s - time.monotonic()) / to_come - 2 * step_s  # less the warm-up
+        fair_s = max(fair_s - self._launch_s, _QUICKEST_POINT_S) if self._script else fair_s
         return min(fair_s, max(_POINT_S, _POINT_STEPS * step_s))
 
-    def _time_point(self, local_batch: int, share_ends_s: float) -> bool:
-        self._subject = f"batch {local_batch}"
+    def _time_point(self, local_batch: int, share_ends_s: float, with_restart: bool) -> bool:
+        is_chosen = self._script is None or self._script.takes_batch
+        self._subject = f"batch {local_batch}" if is_chosen else "its own batch"
         try:
             self._workers.start()
             of_cores = self._core_warnings()
-            request = TimePoint(local_batch, self._allowance_s(local_batch, share_ends_s))
-            point = self._workers.ask(request)
+            began_s, allowance_s = time.monotonic(), self._allowance_s(local_batch, share_ends_s)
+            point = self._workers.ask(TimePoint(local_batch, allowance_s, with_restart))
+            if self._script:
+                timed_s = sum(point.step_times) + sum(point.no_sync_step_times)
+                self._launch_s = max(0.0, time.monotonic() - began_s - timed_s)
             point = point.model_copy(update={"warnings": (*point.warnings, *of_cores)})
-            if self._file.measurements.parameters is None:
-                self._file.update(**self._workers.ask(Describe())._asdict())
+            if self._file.measurements.parameters is None or self._script:
+                self._file.describe(self._workers.ask(Describe()))
         except WorkerError as error:
             self._stop_for_users_code(error)
             kind, where = error.failure.kind, self._layout._asdict()
@@ -201,8 +220,9 @@ class LayoutSweep:
 
     def _stop_for_users_code(self, error: WorkerError) -> None:
         """Every other point would fail in the same way."""
-        if error.failure.traceback:
-            message = f"--model {self._settings.model} failed on {self._where()}, {self._subject}: "
+        if error.failure.traceback is not None:
+            what = self._script.target if self._script else f"--model {self._settings.model}"
+            message = f"{what} failed on {self._where()}, {self._subject}: "
             raise UserCodeError(message + str(error), error.failure.traceback) from None
 
     def _core_warnings(self) -> list[str]:
@@ -237,7 +257,7 @@ class LayoutSweep:
             return
         done = {t.size_bytes for t in measurements.all_reduce if (t.gpus, t.nodes) == self._layout}
         sizes_bytes = ladder.message_sizes_bytes(
-            measurements.gradient_bytes, self._cuda, sharded=self._sharded
+            measurements.gradient_bytes, self._cuda, sharded=self.may_be_sharded()
         )
         for size_bytes in (size for size in sizes_bytes if size not in done):
             self._subject = f"all-reduce of {size_bytes / 1e6:.3g} MB"
@@ -251,10 +271,12 @@ class LayoutSweep:
         """On the fewest GPUs that hold any."""
         limit = self._file.measurements.batch_limit or BatchLimit()
         if (limit.gpus or self._gpus) != self._gpus:
-            if limit.fits or not self._sharded:
+            if limit.fits or not self.may_be_sharded():
                 return
             limit = BatchLimit()
-        while (trial := ladder.next_trial(limit)) and time.monotonic() < share_ends_s:
+        if self._script:  # its points need time to start too
+            share_ends_s = (time.monotonic() + share_ends_s) / 2
+        while (trial := ladder.next_trial(limit, is_dear=bool(self._script))) and time.monotonic() < share_ends_s:
             self._subject = f"does batch {trial} fit?"
             try:
                 self._workers.ask(TryBatch(trial))

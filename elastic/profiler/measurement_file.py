@@ -7,6 +7,7 @@ from typing import Any
 
 from elastic.errors import InputError
 from elastic.files import lock_for
+from elastic.profiler.launch.messages import Facts
 from elastic.profiles.measurements import AllReduce, Failure, Measurements, Point, Setup
 
 
@@ -42,6 +43,15 @@ class MeasurementFile:
                 )
             self.measurements.save(self.path)
         self._replacing = False
+
+    def describe(self, facts: Facts) -> None:
+        """A script may be sharded only on several GPUs, so a later run does not undo that."""
+        fields, setup = facts._asdict(), self.measurements.setup
+        if (seen := fields.pop("workload")) and setup:
+            workload = setup.workload.model_copy(update=seen)
+            fields["setup"] = setup.model_copy(update={"workload": workload})
+        if facts.sharding or not self.measurements.sharding:
+            self.update(**fields)
 
     def add_point(self, point: Point) -> None:
         points = sorted(

@@ -44,7 +44,7 @@ class Recipe:
 
 
 class UserCodeError(InputError):
-    """The code that `--model` names raised an error."""
+    """The user's recipe or script raised an error, or cannot be profiled as it is."""
 
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)

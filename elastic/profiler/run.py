@@ -66,7 +66,7 @@ def profile(
         warn(preflight.busy_core_warnings(setup.workload, ranks))
 
         training = Training(setup.workload, resolved.blueprint, _checkpoint_dir(settings, path))
-        timeout_s = settings.timeout_s or (900 if settings.compile else 120)
+        timeout_s = settings.timeout_s or (900 if settings.compile else 300 if settings.script else 120)
         spec = WorkerSpec(setup.hardware, training, timeout_s, log_dir=store.logs_path(name))
         channel.say(hello={"gpus": resolved.gpus_per_node, "setup": setup.model_dump(mode="json")})
         if launched.node:
@@ -80,7 +80,7 @@ def profile(
             began_s = time.monotonic()  # waiting for either is not measuring time
         with exclusive(path):
             file = MeasurementFile(path, name, setup, overwrite=settings.overwrite)
-            if setup.workload != resolved.setup.workload:
+            if setup.workload != resolved.setup.workload and not settings.script:
                 observer.warning(_as_stored(path, setup))
             _measure(settings, spec, channel, file, observer, layouts, began_s)
         if not file.measurements.points:
@@ -98,6 +98,7 @@ def _measure(
     began_s: float,
 ) -> None:
     from elastic.profiler.layout_sweep import LayoutSweep
+    from elastic.profiler.workloads.script import Script
 
     device = spec.hardware.device
     usual_s = _DEFAULT_BUDGET_S[device] * max(1, len(layouts) / _LAYOUTS_A_BUDGET)
@@ -107,6 +108,9 @@ def _measure(
     search = settings.find_largest_batch
     if search is None:
         search = device == "cuda" and settings.batch_sizes is None
+    assert spec.training
+    if isinstance(script := spec.training.blueprint, Script) and not script.takes_batch:
+        search = False
     observer.started(file.measurements, None if settings.whole_grid else budget_s)
     _explain(spec, settings, observer)
 
@@ -120,7 +124,7 @@ def _measure(
         else:
             share_s = (ends_s - now_s) * weights[index] / sum(weights[index:])
         sweep = LayoutSweep(settings, spec, channel, file, observer, layouts, layout)
-        searches_here = search and (index == 0 or settings.strategy == "fsdp")
+        searches_here = search and (index == 0 or sweep.may_be_sharded())
         sweep.run(share_ends_s=now_s + share_s, last_start_s=last_start_s, search=searches_here)
         if sweep.is_short():
             short.append(device_count(layout.gpus, device, layout.nodes))
@@ -178,6 +182,7 @@ def _nothing_measured(measurements: Measurements, settings: Settings) -> Elastic
     fix = ""
     if last is None or last.kind == "out_of_memory":
         more = "--strategy fsdp" if settings.strategy == "ddp" else "more GPUs"
+        more = "FSDP" if settings.script else more
         fix = f" If the model is too large for one device, try {more}."
     cause = last.message.rstrip(".") if last else "nothing fits"
     return ElasticError(f"No point could be measured. The last failure was: {cause}.{fix}")

@@ -19,7 +19,7 @@ class Settings:
     A `precision` or `channels_last` of None is as a stored run had it, if one is resumed.
     """
 
-    model: str
+    model: str = ""
     dataset: str | None = None
     name: str | None = None
     gpus: Sequence[int] | None = None
@@ -46,6 +46,8 @@ class Settings:
     node_timeout_s: float = NODE_TIMEOUT_S
     restart_cost: bool = True
     checkpoint_dir: StrPath | None = None
+    script: Sequence[str] | None = None
+    """In place of a `model`: a training script and its arguments, where `{batch}` is filled in."""
 
     @property
     def whole_grid(self) -> bool:
@@ -53,6 +55,11 @@ class Settings:
         return self.full_grid or self.batch_sizes is not None
 
     def __post_init__(self) -> None:
+        if bool(self.model) == bool(self.script) or isinstance(self.script, str):
+            raise InputError(
+                "Give either --model, or after -- a script and its arguments, as in: "
+                "elastic profile --name mine -- train.py --batch {batch}"
+            )
         require_known("--device", self.device, get_args(DeviceChoice))
         require_known("--precision", self.precision or "default", get_args(Precision))
         require_known("--strategy", self.strategy, get_args(Strategy))

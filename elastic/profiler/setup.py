@@ -11,6 +11,7 @@ from elastic.profiler import machine
 from elastic.profiler.launch.environment import LaunchEnvironment
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import Blueprint, blueprint_for
+from elastic.profiler.workloads.script import SEEN_FIELDS, Script
 from elastic.profiles.measurements import ProfiledWorkload, Setup
 
 _DEFAULT_CPU_WORKERS = 4
@@ -19,7 +20,7 @@ _DEFAULT_CPU_WORKERS = 4
 @dataclass(frozen=True)
 class Resolved:
     setup: Setup
-    blueprint: Blueprint
+    blueprint: Blueprint | Script
     gpus_per_node: int
 
 
@@ -67,7 +68,7 @@ def resolve(settings: Settings, launched: LaunchEnvironment = LaunchEnvironment(
 def resuming(setup: Setup, settings: Settings, earlier: Setup) -> Setup:
     """With what the user left unsaid as an earlier run had it, whatever the defaults now are."""
     unsaid = (name for name in ("precision", "channels_last") if getattr(settings, name) is None)
-    kept = {name: getattr(earlier.workload, name) for name in unsaid}
+    kept = {name: getattr(earlier.workload, name) for name in (SEEN_FIELDS if settings.script else unsaid)}
     hardware = setup.hardware
     if hardware.device == "cpu" and earlier.hardware.cpu_name == (name := machine.cpu_family()):
         hardware = hardware.model_copy(update={"device_name": name, "cpu_name": name})

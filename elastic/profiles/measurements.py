@@ -119,6 +119,8 @@ class Point(Record):
     step_energy_j: float | None = None
     utilisation: float | None = None
     warnings: tuple[str, ...] = ()
+    passes: Count = 1
+    """The batches that a script accumulates. Its raw times are each of so many."""
     step_times: tuple[float, ...] = ()
     data_times: tuple[float, ...] = ()
     no_sync_step_times: tuple[float, ...] = ()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from elastic.fit import Advice, Choice, Estimate
+from elastic.fit import Advice, Choice, Estimate, Tip
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.doubts import cautions, doubts_in, other_assumptions
@@ -21,38 +21,85 @@ def print_advice(advice: Advice) -> None:
     for grid in advice_grids(advice):
         terminal.print_table(*grid)
     terminal.say(PREDICTED)
+    terminal.print_notes("To try:", tips_in_words(advice))
     terminal.print_notes("Assumed:", other_assumptions(advice))
 
 
 def verdict(advice: Advice) -> list[str]:
-    pick = advice.recommendation
-    chosen = next(choice for choice in advice.choices if choice.gpus == pick.gpus)
+    pick, chosen = advice.recommendation, advice.chosen
     said = [
         f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
-        *cautions([*doubts_in(advice), *_unmeasured(advice, chosen)]),
+        *cautions(doubts_about(advice)),
         f"That is predicted to take {long_time(chosen.time_s.value)} for {advice.samples:,.0f} "
-        f"samples (basis: {chosen.basis}). It is bound by {chosen.bound} "
-        f"({percent(chosen.compute_share, 0)} compute, "
-        f"{percent(chosen.communication_share, 0)} communication, "
-        f"{percent(chosen.data_share, 0)} waiting for data).",
+        f"samples (basis: {chosen.basis}). {_diagnosis(chosen)}",
+        *what_might_be(advice),
     ]
-    if advice.stops_helping_at:
-        enough = device_count(advice.stops_helping_at, advice.device)
-        said.append(f"More than {enough} stop helping: no larger count is 10% faster.")
-    elif len(advice.choices) > 1:
-        last = advice.choices[-1]
-        most = device_count(last.gpus, advice.device)
-        said.append(f"More still help at {most} (basis: {last.basis}).")
+    enough = next((c for c in advice.choices if c.gpus == advice.stops_helping_at), None)
+    if enough and enough.is_supported:
+        # It rests on the next count too.
+        is_shown = advice.choices[advice.choices.index(enough) + 1].is_supported
+        more = f"More than {device_count(enough.gpus, advice.device)}"
+        stop = "stop helping" if is_shown else "may not help"
+        said.append(f"{more} {stop}: no larger count is predicted to be 10% faster.")
+    elif len(supported := [c for c in advice.choices if c.is_supported]) > 1:
+        most = device_count(supported[-1].gpus, advice.device)
+        said.append(f"More still help at {most} (basis: {supported[-1].basis}).")
     return said
 
 
-def _unmeasured(advice: Advice, chosen: Choice) -> list[str]:
-    count = device_count(chosen.gpus, advice.device)
-    said = {
-        "assumed": [f"The network was not measured for {count}, so its speed is assumed."],
-        "extrapolated": [f"This run on {count} lies beyond what was measured."],
+def doubts_about(advice: Advice) -> list[str]:
+    chosen, count = advice.chosen, device_count(advice.chosen.gpus, advice.device)
+    by_basis = {
+        "assumed": f"The network was not measured for {count}, so its speed is assumed.",
+        "extrapolated": f"This run on {count} lies beyond what was measured.",
+        "transferred": f"The speed on {count} is transferred from another type of GPU.",
     }
-    return said.get(chosen.basis, []) + cpu_doubts(advice.profile, advice.device)
+    said = [*doubts_in(advice), *filter(None, [by_basis.get(chosen.basis)])]
+    if "data loading" in (chosen.bound, advice.choices[0].bound):
+        said.append(
+            "A job that is bound by data loading may not scale at all on shared storage, since "
+            "more workers only share the same disks. Speed up the loading first."
+        )
+    return said + cpu_doubts(advice.profile, advice.device)
+
+
+def what_might_be(advice: Advice) -> list[str]:
+    if not (point := advice.to_measure):
+        return []
+    hope = next(choice for choice in advice.choices if choice.gpus == point.gpus)
+    would = "do better" if advice.recommendation.meets_goal else "meet the goal"
+    return [
+        f"{device_count(hope.gpus, advice.device)} might {would}, in "
+        f"{with_interval(hope.time_s, long_time)}, but that is {hope.basis}. To settle it, measure "
+        f"{device_count(point.gpus, advice.device, point.nodes)} at local batch "
+        f"{point.local_batch:,}."
+    ]
+
+
+def tips_in_words(advice: Advice) -> list[str]:
+    def gain(tip: Tip) -> str:
+        saving = f"for {percent(1 - tip.cost / advice.chosen.cost.value, 0)} less"
+        pace = f"{tip.speedup:.2f} times as fast, " * (tip.speedup > 1)
+        return f"{pace}{long_time(tip.time_s)}, {saving}"
+
+    return [
+        f"{tip.action}. Predicted: {gain(tip)} (basis: {tip.basis}). {tip.caveat}".strip()
+        for tip in advice.tips
+    ]
+
+
+def _diagnosis(chosen: Choice) -> str:
+    compute, communication = (percent(s, 0) for s in (chosen.compute_share, chosen.communication_share))
+    if chosen.data_share is not None:
+        return (
+            f"It is bound by {chosen.bound} ({compute} compute, {communication} communication, "
+            f"{percent(chosen.data_share, 0)} waiting for data)."
+        )
+    is_bound = "It is bound by communication. " * (chosen.bound == "communication")
+    return (
+        f"{is_bound}Communication takes {communication} of a step. How much of the rest is waiting "
+        "for data is unknown, since that was not measured."
+    )
 
 
 def cpu_doubts(name: str, device: str | None) -> list[str]:
@@ -62,7 +109,8 @@ def cpu_doubts(name: str, device: str | None) -> list[str]:
 
 def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
     heading, pick = devices_heading(advice.device), advice.recommendation.gpus
-    rows = [(f"{'use ' * (c.gpus == pick)}{c.gpus}", c) for c in advice.choices]
+    marks = {pick: "use "} | ({advice.to_measure.gpus: "maybe "} if advice.to_measure else {})
+    rows = [(f"{marks.get(c.gpus, '')}{c.gpus}", c) for c in advice.choices]
     speeds = Grid(
         [heading, "batch", "local\nbatch", "speed-up", "efficiency", "bound by", "basis"],
         [
@@ -72,7 +120,9 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
                 f"{c.local_batch:,}" + f" x {c.passes}" * (c.passes > 1),
                 with_interval(c.speedup, lambda times: f"{times:.1f}"),
                 with_interval(c.efficiency, lambda share: percent(share, 0)),
-                c.bound.replace("communication", "comm.").replace(" loading", ""),
+                "compute or data"
+                if c.data_share is None and c.bound == "compute"
+                else c.bound.replace("communication", "comm.").replace(" loading", ""),
                 c.basis,
             ]
             for count, c in rows

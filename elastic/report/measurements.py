@@ -127,7 +127,7 @@ def print_measurements(measurements: Measurements) -> None:
                 str(p.nodes) * is_spread,
                 str(p.local_batch),
                 short_time(p.step_time) + ("*" if p.steady is False else ""),
-                _share(p.step_time_iqr, p),
+                percent(p.step_time_iqr and p.step_time_iqr / p.step_time, 0),
                 figure(p.samples_per_s),
                 figure(p.tokens_per_s),
                 *(_share(part_s, p) for part_s in (p.compute_time, p.sync_time, p.data_time)),
@@ -137,6 +137,11 @@ def print_measurements(measurements: Measurements) -> None:
     )
     if any(point.steady is False for point in measurements.points):
         terminal.say("* Its time ran out before the mean was steady to 1%.")
+    if (passes := max((point.passes for point in measurements.points), default=1)) > 1:
+        terminal.say(
+            f"The script accumulates up to {passes} batches for each step of its optimizer. A step "
+            "here is one batch, with the communication that ends such a series."
+        )
     for flags in dict.fromkeys(point.precision_flags for point in measurements.points):
         if flags and (device == "cuda" or {flags.mkldnn_matmul, flags.mkldnn_conv} != {"ieee"}):
             terminal.say(f"On fp32 tensors, PyTorch was set to use {flags.in_words(device)}.")
@@ -197,7 +202,7 @@ def print_measurements(measurements: Measurements) -> None:
 
 
 def _share(part_s: float | None, point: Point) -> str:
-    return "" if part_s is None else percent(part_s / point.step_time, 0)
+    return "unknown" if part_s is None else percent(part_s / point.step_time, 0)
 
 
 def _cause(failure: Failure) -> str:

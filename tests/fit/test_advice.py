@@ -114,3 +114,119 @@ def test_show_lists_profiles_and_gives_provenance(elastic, write):
     assert "t4-bert" in elastic("show").out
     assert "Source: mine.csv" in elastic("show", "mine").out
     assert "Pollux" in elastic("show", "t4-bert").out
+
+
+def profile_of(rows, name="p", parameters=None, **workload):
+    """A row is GPUs, nodes, local batch, step time and, if any, more fields of a point."""
+    points = [
+        Point(gpus=g, nodes=n, local_batch=b, step_time=s, **(more[0] if more else {}))
+        for g, n, b, s, *more in rows
+    ]
+    fields = {"model": "net", "dataset": "d", "synthetic_data": False, "precision": "fp32"}
+    fields |= {"channels_last": False, "compile": False, "threads": 1, "loader_workers": 2}
+    hardware = {"device": "cuda", "device_name": "A100", "backend": "nccl", "cpu_name": "c"}
+    setup = {"workload": fields | workload, "hardware": hardware | {"cpu_cores": 8}, "versions": {}}
+    return fit(Measurements(name=name, points=points, setup=setup, parameters=parameters))
+
+
+def linear(sample_s, counts=(1, 2, 4), sync_s=0.01):
+    return [(g, 1, b, b * sample_s + sync_s * (g > 1)) for g in counts for b in (16, 32, 64)]
+
+
+@pytest.mark.parametrize("rows", [[(1, 1, 8, 0.5)], [(1, 1, 8, 0.5), (2, 1, 8, 0.42)], linear(0.01, (1, 2))])
+def test_no_count_beyond_the_evidence_is_recommended_or_called_superlinear(rows):
+    advice, most = advise(profile_of(rows), samples=1e6), rows[-1][0]
+    assert advice.recommendation.gpus == most
+    assert max(c.efficiency.high for c in advice.choices if c.gpus > most) <= 1 + 1e-9
+    measured = rows[len(rows) // most - 1][3] / rows[-1][3]
+    assert advice.chosen.efficiency.value == pytest.approx(measured, rel=0.01)
+
+
+def test_what_might_meet_a_deadline_comes_with_the_measurement_that_would_settle_it(elastic):
+    ProfileStore("profiles").save(profile_of(linear(0.01, (1, 2))))
+    said = elastic("advise", "p", "--samples", 3.6e6, "--deadline", "2.4h", "--gpus", "1,2,8").out
+    assert "Use 2 GPUs at batch 128: none within the measurements meets the deadline" in said
+    assert "8 GPUs might meet the goal" in said
+    assert "To settle it, measure 8 GPUs at local batch 64." in said
+
+
+def test_a_wait_for_data_that_was_not_measured_is_unknown(elastic):
+    ProfileStore("profiles").save(profile_of(linear(0.01)))
+    assert elastic("advise", "p", "--json").json["choices"][0]["data_share"] is None
+    said = elastic("advise", "p").out
+    assert "waiting for data is unknown" in said
+    assert "bound by compute" not in said
+
+
+def test_a_job_that_waits_for_data_is_told_what_to_try_and_what_to_doubt(elastic):
+    rows = [(1, 1, b, b / 100, {"data_time": 0.75 * b / 100}) for b in (16, 32, 64)]
+    (tip,) = advise(profile := profile_of(rows), samples=3600).tips
+    assert (tip.kind, tip.speedup, tip.time_s) == ("loader_workers", pytest.approx(4), pytest.approx(9))
+    assert "about 8 a GPU, and not 2" in tip.action
+    ProfileStore("profiles").save(profile)
+    assert "may not scale at all on shared storage" in elastic("advise", "p").out
+    assert "waiting for data" in elastic("show", "p").out
+
+
+def test_a_job_that_communicates_is_told_what_to_try(ask):
+    advice = ask(gpus=[4, 8], deadline_s=1000)
+    tips = {tip.kind: tip for tip in advice.tips if "same GPUs" not in tip.action}
+    # 1 s of compute and 1 s of communication, of which 0.25 s is there on one node too.
+    assert tips["accumulation"].speedup == pytest.approx(4 * 2 / 5)
+    assert tips["network"].speedup == pytest.approx(2 / (2 - 0.75 / 2))
+    assert tips["fewer_nodes"].cost / advice.chosen.cost.value == pytest.approx(1.25 / 2)
+
+
+def test_mixed_precision_is_a_tip_only_if_a_profile_of_the_same_model_shows_it():
+    full = profile_of(linear(0.01), parameters=10**6)
+    half, other = (profile_of(linear(0.004), "half", n, precision="bf16") for n in (10**6, 10**5))
+    (tip,) = advise(full, gpus=[1], others=[full, half, other]).tips
+    assert (tip.kind, tip.speedup) == ("precision", pytest.approx(2.5, rel=0.02))
+    assert not advise(full, gpus=[1], others=[other]).tips
+
+
+@pytest.fixture
+def pair():
+    """`fast` does 360,000 samples in half an hour of one GPU, and `slow` in an hour."""
+    for name, sample_s in (("slow", 0.01), ("fast", 0.005)):
+        ProfileStore("profiles").save(profile_of(linear(sample_s), name, 10**6, seq_len=128))
+    return "slow", "fast"
+
+
+@pytest.mark.parametrize(
+    ("fast_price", "deadline", "winner", "gpus", "is_clear"),
+    [
+        (3, "2h", "slow", 1, True),
+        (1.2, "2h", "fast", 1, True),
+        (2.02, "2h", "slow", 1, False),
+        (9, "10m", "fast", 4, True),
+    ],
+)
+def test_the_cheapest_way_to_meet_a_deadline(elastic, pair, fast_price, deadline, winner, gpus, is_clear):
+    goal = "--samples", 360_000, "--deadline", deadline, "--price", "slow=1", "--price", f"fast={fast_price}"
+    found = elastic("advise", *pair, *goal, "--json").json
+    pick = found["recommendation"]
+    assert (pick["profile"], pick["gpus"], pick["is_clear"]) == (winner, gpus, is_clear)
+    assert found["advice"][1]["choices"][0]["cost"]["value"] == pytest.approx(fast_price / 2)
+    assert found["warnings"] == found["doubts"] == []
+    assert ("do not separate" in elastic("advise", *pair, *goal).out) != is_clear
+
+
+def test_speeds_side_by_side(elastic, pair):
+    speeds = elastic("show", *pair, "--json").json["speeds"]
+    assert [(one["profile"], one["gpus"]) for one in speeds[:3]] == [("slow", 1), ("fast", 1), ("slow", 2)]
+    assert (speeds[1]["samples_per_s"]["value"], speeds[1]["against_first"]["value"]) == pytest.approx((200, 2))
+    said = elastic("show", *pair).out
+    assert "On 1 GPU, fast is predicted to be 2.00 (" in said
+    assert all(fact in said for fact in ("1,000,000", "128", "fp32", "A100"))
+
+
+def test_a_comparison_warns_of_what_would_undo_it(elastic, pair):
+    ProfileStore("profiles").save(profile_of(linear(0.01), "long", 2 * 10**6, seq_len=512))
+    for command in ("show", "advise"):
+        said = elastic(command, "slow", "long").out
+        assert "models of 1,000,000 and 2,000,000 parameters, and sequence lengths of 128 and 512" in said
+        assert "Nothing shows that t4-bert and a100-bert" in elastic(command, "t4-bert", "a100-bert").out
+    assert "The price of fast is assumed" in elastic("advise", *pair, "--price", "slow=1").out
+    assert elastic("advise", *pair, "--price", "fats=1").refused("Did you mean fast")
+    assert elastic("show", "slow", "slow").refused("each only once")

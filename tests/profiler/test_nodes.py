@@ -6,9 +6,11 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
+import scripts
 
 from elastic import InputError
 from elastic.profiler.launch.environment import LaunchEnvironment, launch_environment
@@ -172,3 +174,17 @@ def test_ranks_are_spread_evenly():
     assert [list(RankLayout(5, 3).ranks_on(node)) for node in range(4)] == [[0, 1], [2, 3], [4], []]
     with pytest.raises(InputError, match="at most 8"):
         layouts_for(4, 2, [9], None)
+
+
+@pytest.mark.slow
+def test_a_script_on_two_nodes(write):
+    write("train.py", scripts.PLAIN)
+    options = ["-m", "elastic", "profile", "--name", "t", "--device", "cpu", "--gpus", "2"]
+    options += ["--batch-sizes", "4,8", "--", "train.py", "--batch", "{batch}", "--count", "400"]
+    with slurm_nodes(options, options) as nodes:
+        errors = [node.communicate(timeout=300)[1] for node in nodes]
+        assert [node.returncode for node in nodes] == [0, 0], errors
+    saved = Measurements.load("profiles/t.measurements.json")
+    assert [(p.gpus, p.nodes, p.local_batch) for p in saved.points] == [(2, 2, 4), (2, 2, 8)]
+    assert (saved.failures, {one.nodes for one in saved.all_reduce}) == ((), {2})
+    assert not list(Path().glob("*.pt"))

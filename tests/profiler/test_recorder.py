@@ -373,3 +373,48 @@ def test_the_lightning_callback():
     assert (point.local_batch, len(point.step_times)) == (8, 100)
     assert set(noise_rows()[:, 1]) == {32}
     assert noise_rows()[:, 2].mean() == pytest.approx(100, rel=0.15)
+
+
+def test_the_trainer_callback():
+    from transformers import Trainer, TrainingArguments
+
+    from elastic.profiler.huggingface import TrainerRecorder
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    options = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 20}
+    settings = TrainingArguments("out", use_cpu=True, report_to=[], save_strategy="no", **options)
+    samples = [{"x": torch.ones(3)}] * 400
+    Trainer(Model(3, 1), settings, train_dataset=samples, callbacks=[TrainerRecorder("m")]).train()
+    saved = Measurements.load(SAVED)
+    (point,) = saved.points
+    assert (saved.parameters, point.gpus, point.local_batch) == (4, 1, 4)
+    assert len(point.step_times) == len(point.no_sync_step_times) > 10
+    assert 0 < point.data_time < point.step_time
+
+
+@pytest.mark.parametrize(("has_loader", "data_s"), [(True, 0.03), (False, None)])
+def test_the_wait_for_a_loader_is_measured_and_any_other_is_unknown(monkeypatch, has_loader, data_s):
+    clock = SimpleNamespace(now_s=0.0)
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
+
+    def read(samples):
+        clock.now_s += 0.03
+        return torch.ones(len(samples), 3)
+
+    loader = torch.utils.data.DataLoader(range(400), 8, collate_fn=read)
+    methods = type(iter(loader)).__next__, type(loader).__iter__
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Recorder("m", optimizer, 8) as recorder:
+        for batch in loader if has_loader else map(read, [range(8)] * 50):
+            model(batch).sum().backward()
+            optimizer.step()
+            clock.now_s += 0.01
+            recorder.step()
+    (point,) = Measurements.load(SAVED).points
+    expected = 0.04, data_s, data_s and 0.01
+    assert (point.step_time, point.data_time, point.compute_time) == pytest.approx(expected)
+    assert (type(iter(loader)).__next__, type(loader).__iter__) == methods

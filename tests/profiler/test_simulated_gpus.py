@@ -196,3 +196,30 @@ def test_the_check_of_a_gpu_machine_writes_one_file(on_gpus):
     assert (found.returncode, "GPU tests" in found.stdout) == (1, False)
     for phrase in ("PyTorch sees none, so nothing was checked", "Upgrade the driver"):
         assert phrase in report.read_text()
+
+
+SCRIPT = """
+import os, sys, torch, torchvision
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+torch.cuda.set_device(device)
+torch.backends.cudnn.benchmark = True
+torch.distributed.init_process_group("nccl", device_id=device)
+model = torch.nn.parallel.DistributedDataParallel(torchvision.models.get_model("any", 101))
+optimizer = torch.optim.SGD(model.parameters())
+for images in torch.utils.data.DataLoader(torch.ones(10**6, 3, 1, 1), int(sys.argv[1])):
+    model(images).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_script_gives_what_the_gpus_were_given(on_gpus, write):
+    write("train.py", SCRIPT)
+    options = "--name", "s", "--gpus", 2, "--batch-sizes", "64,512", "--no-restart-cost"
+    done = on_gpus("profile", *options, "--", "train.py", "{batch}", watts=[300, 400])
+    assert done.returncode == 0, done.stderr
+    saved = Measurements.load("profiles/s.measurements.json")
+    (point,) = saved.points
+    assert (point.step_time, point.compute_time) == pytest.approx((true_step_s(2, 64), 0.072), rel=0.01)
+    assert (point.device, point.peak_memory_bytes) == ("cuda", 10**9 + 64 * 5 * 10**7)
+    assert point.power_w == pytest.approx(700, rel=0.1)
+    assert [(one.local_batch, one.kind) for one in saved.failures] == [(512, "out_of_memory")]

@@ -10,6 +10,8 @@ from elastic.profiler.launch.layouts import RankLayout
 from elastic.profiler.launch.local_workers import LocalWorkers, WorkerError
 from elastic.profiler.launch.messages import Failed, Meeting, Request, WorkerSpec
 from elastic.profiler.launch.node_channel import NodeChannel
+from elastic.profiler.launch.script_workers import ScriptWorkers
+from elastic.profiler.workloads.script import Script
 
 _REQUESTS = {kind.__name__: kind for kind in get_args(Request)}
 _HEARING_OUT_S = 1.0
@@ -159,7 +161,9 @@ def _local_workers(
     watch: Callable[[], None],
 ) -> LocalWorkers:
     where = channel.launched
+    is_script = spec.training and isinstance(spec.training.blueprint, Script)
+    kind = ScriptWorkers if is_script else LocalWorkers
     if layout.nodes == 1:
-        return LocalWorkers(spec, layout, heard, watch)
+        return kind(spec, layout, heard, watch)
     meeting = Meeting(where.host, where.port, f"elastic{where.attempt}-group{number}")
-    return LocalWorkers(spec, layout, heard, watch, where.node, meeting, channel.interface())
+    return kind(spec, layout, heard, watch, where.node, meeting, channel.interface())

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
@@ -37,23 +37,34 @@ class WorkerError(Exception):
         self.failure = failure
 
 
-class _Worker:
-    def __init__(self, rank: int, scratch: Path, env: dict[str, str]) -> None:
-        self.rank = rank
-        self.log = scratch / f"rank-{rank}.log"
-        ours, theirs = socket.socketpair()
-        with theirs, self.log.open("wb") as log:
-            module = "elastic.profiler.worker"
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", module, str(theirs.fileno()), str(scratch)],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C reaches the parent alone
-                env=env,
-            )
-        self.channel = Connection(ours.detach())
+def start_module(
+    module: str, arguments: Sequence[object], log: Path, env: dict[str, str], fds: Sequence[int] = ()
+) -> "subprocess.Popen[bytes]":
+    with log.open("wb") as stream:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", module, *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=stream,
+            stderr=stream,
+            pass_fds=fds,
+            start_new_session=True,  # Ctrl-C reaches the parent alone
+            env=env,
+        )
+
+
+class RankProcess:
+    def __init__(
+        self, rank: int, log: Path, process: "subprocess.Popen[bytes]", channel: Connection
+    ) -> None:
+        self.rank, self.log, self.process, self.channel = rank, log, process, channel
+
+    @staticmethod
+    def started(rank: int, scratch: Path, env: dict[str, str]) -> "RankProcess":
+        log, (ours, theirs) = scratch / f"rank-{rank}.log", socket.socketpair()
+        with theirs:
+            fds = [theirs.fileno()]
+            process = start_module("elastic.profiler.worker", [*fds, scratch], log, env, fds)
+        return RankProcess(rank, log, process, Connection(ours.detach()))
 
     def send(self, message: Start | Request) -> None:
         with suppress(OSError):  # a dead worker is noticed while waiting for its answer
@@ -75,6 +86,9 @@ class _Worker:
             return f"rank {self.rank} was ended by a signal ({signal.strsignal(-status)})"
         last_words = " ".join(worker_logs.tail(self.log).splitlines()[-1:])
         return f"rank {self.rank} exited with status {status}. {last_words}".strip()
+
+    def log_stack(self) -> None:
+        self.process.send_signal(signal.SIGUSR1)
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -103,24 +117,27 @@ class LocalWorkers:
     ) -> None:
         self._spec = spec
         self._layout = layout
-        self._ranks = layout.ranks_on(node)
+        self._node, self._ranks = node, layout.ranks_on(node)
         self._meeting = meeting
         self._interface = interface
         self._heard = heard
         self._watch = watch
-        self._workers: list[_Worker] = []
+        self._workers: list[RankProcess] = []
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
-    def _start(self) -> Any:
-        self._heard("starting")
+    def _new_scratch(self) -> Path:
         self._scratch = tempfile.TemporaryDirectory(prefix="elastic-", ignore_cleanup_errors=True)
-        scratch = Path(self._scratch.name)
+        return Path(self._scratch.name)
+
+    def _start(self, spec: WorkerSpec) -> Any:
+        self._heard("starting")
+        scratch = self._new_scratch()
         rendezvous = self._meeting or str(scratch / "store")
         for local_rank, rank in enumerate(self._ranks):
-            self._workers.append(_Worker(rank, scratch, self._environment(rank, local_rank)))
+            self._workers.append(RankProcess.started(rank, scratch, self._environment(rank, local_rank)))
         # Apart, since a worker may take its time to read, and the others can be importing.
         for local_rank, worker in enumerate(self._workers):
-            worker.send(Start(self._spec, self._layout, worker.rank, local_rank, rendezvous))
+            worker.send(Start(spec, self._layout, worker.rank, local_rank, rendezvous))
         return self._answer(max(self._spec.timeout_s, self._spec.start_timeout_s))
 
     def ask(self, request: Request | None) -> Any:
@@ -129,7 +146,7 @@ class LocalWorkers:
         The first request is None, which starts the workers.
         """
         if request is None:
-            return self._start()
+            return self._start(self._spec)
         for worker in self._workers:
             worker.send(request)
         return self._answer(self._spec.timeout_s)
@@ -198,11 +215,11 @@ class LocalWorkers:
             if time.monotonic() - heard_s > timeout_s:
                 hang = f"no progress for {timeout_s:g} s. If steps are that slow, raise --timeout"
                 for worker in self._workers:
-                    worker.process.send_signal(signal.SIGUSR1)  # each logs its stack
+                    worker.log_stack()
                 raise self._end(Failed("hang", hang))
         return answers[self._ranks[0]]
 
-    def _end(self, failure: Failed, teller: _Worker | None = None) -> WorkerError:
+    def _end(self, failure: Failed, teller: RankProcess | None = None) -> WorkerError:
         """End them all and name the cause: one rank's death shows first as another's error."""
         time.sleep(_POLL_S)
         if failure.kind != "out_of_memory":
@@ -210,7 +227,7 @@ class LocalWorkers:
                 failure = Failed("crash", death, is_death=True)
             nearest = sorted(self._workers, key=lambda one: (not one.death(), one is not teller))
             message, cause = failure.message, worker_logs.nccl_cause([one.log for one in nearest])
-            if cause and cause not in message and not failure.traceback:
+            if cause and cause not in message and failure.traceback is None:
                 message = f"{message.rstrip('.')}. NCCL last said: {cause}"
             failure = replace(failure, message=message, logs=self.keep_logs())
         self.close()

@@ -1,19 +1,23 @@
 """What the parent and its workers say to each other."""
 
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from elastic.profiler.launch.layouts import RankLayout
-from elastic.profiles.measurements import FailureKind, Hardware, ProfiledWorkload, Sharding
+from elastic.profiles.measurements import FailureKind, Hardware, Point, ProfiledWorkload, Restart, Sharding
 
 if TYPE_CHECKING:
     from elastic.profiler.workloads import Blueprint
+    from elastic.profiler.workloads.script import Script
+
+NEVER = timedelta(days=1)  # a worker's timeout, since the parent decides what counts as a hang
 
 
 class Training(NamedTuple):
     workload: ProfiledWorkload
-    blueprint: "Blueprint"
+    blueprint: "Blueprint | Script"
     checkpoint_dir: Path
 
 
@@ -54,6 +58,8 @@ class TimePoint:
 
     local_batch: int
     allowance_s: float
+    with_restart: bool = False
+    """A script is not there to be asked afterwards."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,26 @@ class Facts(NamedTuple):
     tokens_per_sample: float | None
     epoch_samples: int | None
     sharding: Sharding | None
+    workload: dict[str, Any] | None = None
+    """The fields of it that a script turned out to have."""
+
+
+class ScriptOrder(NamedTuple):
+    """One run of a script, on one node."""
+
+    spec: WorkerSpec
+    layout: RankLayout
+    node: int
+    meeting: Meeting | None
+    request: TimePoint | TryBatch
+    launched_at_s: float
+
+
+class ScriptAnswer(NamedTuple):
+    point: Point
+    facts: Facts
+    restart: Restart | str | None
+    """Or why it could not be measured."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +138,7 @@ class Failed:
     recovered: bool = False
     """The worker can take another request."""
     traceback: str | None = None
-    """If the fault is in the user's own code."""
+    """If the fault is in the user's own code, which ends the run. It may be empty."""
     is_death: bool = False
     logs: str | None = None
     """The folder, on the node that failed, where the workers' logs were kept."""
@@ -123,6 +149,6 @@ class Failed:
         return (
             self.kind == "out_of_memory",
             self.is_death,
-            bool(self.traceback),
+            self.traceback is not None,
             self.kind != "hang",
         )

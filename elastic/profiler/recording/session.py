@@ -121,10 +121,14 @@ class Session:
             self._where["gpus"] * self._where["local_batch"] / step_s,
             self._model.tokens_per_sample,
         )
+        is_split = times.data_s is not None and (self._where["gpus"] == 1 or sync_s is not None)
+        compute_s = max(0.0, step_s - (sync_s or 0) - (times.data_s or 0))
         point = Point(
             **self._where,
             step_time=step_s,
+            compute_time=compute_s if is_split else None,
             sync_time=sync_s,
+            data_time=times.data_s,
             step_time_iqr=steady.iqr(times.stepping_s),
             samples_per_s=rate,
             tokens_per_s=tokens and tokens * rate,

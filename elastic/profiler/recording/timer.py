@@ -2,7 +2,7 @@
 
 import multiprocessing
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from elastic.errors import InputError
+from elastic.profiler.loader_watch import LoaderWatch
 from elastic.profiler.steady import LEAST_SAMPLES, Sustained, sustained
+from elastic.tables import Floats
 
 _WARM_UP_STEPS = 10
 _MOST_BATCHES_A_STEP = 4096
@@ -31,14 +33,17 @@ class LoopTimes(NamedTuple):
     """From one step of the optimizer to the next."""
     passes: float
     """Batches an iteration."""
+    data_s: float | None
+    """What a batch waits for a DataLoader. None if the loop has none."""
+    exposed_s: float
+    """What the batches that end in a step take beyond the others, but for those waits."""
 
     def step_and_sync_s(self, *, may_sync: bool) -> tuple[float, float | None]:
         """What a batch takes in the long run, with any communication that the others skip."""
         batch_s = self.iterations.step_s / self.passes
         if not (may_sync and self.accumulating_s):
             return batch_s, None
-        # Stalls may favour one kind of batch, so compare the quick ones.
-        sync_s = float(np.quantile(self.stepping_s, 0.25) - np.quantile(self.accumulating_s, 0.25))
+        sync_s = self.exposed_s
         step_s = batch_s + sync_s * (1 - 1 / self.passes)
         # Any less, and every batch may be communicating.
         is_sync = 0 < _LEAST_SYNC_SHARE * step_s < sync_s < step_s
@@ -65,6 +70,7 @@ class StepTimer:
         self._offered = self._steps = 0
         self._marks = [self._mark()]
         self._ends_a_step: list[bool] = []
+        self._watch, self._waits_so_far = LoaderWatch(self._mark), [0]
         self._batches_since_step = self._passes = 0
         self._hook = weight.register_hook(self._count_pass)  # type: ignore[no-untyped-call]
 
@@ -89,6 +95,7 @@ class StepTimer:
     def _note(self, has_stepped: bool) -> None:
         self._marks.append(self._mark())
         self._ends_a_step.append(has_stepped)
+        self._waits_so_far.append(len(self._watch.waits))
         self._batches_since_step += 1
         if has_stepped:
             self._steps, self._batches_since_step = self._steps + 1, 0
@@ -96,8 +103,10 @@ class StepTimer:
             if self._steps >= warm + self._multiples[0] * timed:
                 self._due = len(self._ends_a_step)
                 del self._multiples[0]
+                if not self._multiples:
+                    self._watch.detach()
         if len(self._ends_a_step) == LEAST_SAMPLES:
-            self.detach()
+            self._hook.remove()
             if self._passes >= 2 * LEAST_SAMPLES:
                 raise InputError(
                     "there are several backward passes to each call of step(). Call it after every "
@@ -108,11 +117,10 @@ class StepTimer:
 
     def _times(self, batches: int) -> LoopTimes:
         marks = self._marks[: batches + 1]
-        if self._device.type == "cpu":
-            spans_s = np.diff(marks)
-        else:
+        if self._device.type != "cpu":
             marks[-1].synchronize()
-            spans_s = np.array([start.elapsed_time(end) / 1e3 for start, end in pairwise(marks)])
+        spans_s, counts = self._between_s(pairwise(marks)), self._waits_so_far[: batches + 1]
+        waited_s = np.r_[0, self._between_s(self._watch.waits[: counts[-1]]).cumsum()][counts]
         ends = np.flatnonzero(self._ends_a_step[:batches]) + 1
         if len(ends) <= LEAST_SAMPLES:
             raise InputError(f"it ended after {len(ends)} timed steps, which is too few.")
@@ -121,15 +129,30 @@ class StepTimer:
         ends = ends[min(warm, max(len(ends) // 3, len(ends) - timed)) - 1 :]
         iterations = sustained(np.add.reduceat(spans_s[: ends[-1]], ends[:-1]))
         passes, last = np.diff(ends)[iterations.counted].mean(), ends[-timed - 1 :]
+        stepping, accumulating = last[1:] - 1, np.setdiff1d(np.arange(last[0], last[-1]), last - 1)
+        # A loader that serves only for validation says nothing of the training's own data.
+        has_loader = np.median(np.diff(np.take(counts, ends))) > 0
+        data_s = float(np.diff(waited_s[ends])[iterations.counted].mean() / passes)
+        # Other ranks' stalls may favour one kind of batch, so compare the quick ones.
+        busy_s = spans_s - np.diff(waited_s)
+        quick_s = [np.quantile(busy_s[own], 0.25) for own in (stepping, accumulating) if len(own)]
         return LoopTimes(
-            stepping_s=spans_s[last[1:] - 1].tolist(),
-            accumulating_s=spans_s[np.setdiff1d(np.arange(last[0], last[-1]), last - 1)].tolist(),
+            stepping_s=spans_s[stepping].tolist(),
+            accumulating_s=spans_s[accumulating].tolist(),
             iterations=iterations,
             passes=float(passes),
+            data_s=data_s if has_loader else None,
+            exposed_s=float(quick_s[0] - quick_s[-1]),
         )
 
     def detach(self) -> None:
         self._hook.remove()
+        self._watch.detach()
+
+    def _between_s(self, pairs: Iterable[tuple[Any, Any]]) -> Floats:
+        if self._device.type == "cpu":
+            return np.array([end - start for start, end in pairs], float)
+        return np.array([start.elapsed_time(end) / 1e3 for start, end in pairs], float)
 
     def _wanted_steps(self, passes: float) -> tuple[int, int]:
         """To warm up, and to time."""

@@ -1,23 +1,12 @@
 """A worker process: `python -m elastic.profiler.worker SOCKET_FD SCRATCH_FOLDER`."""
 
-import faulthandler
-import os
-import shutil
-import signal
 import sys
-import threading
 import traceback
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from elastic.profiler.launch.messages import Done, Heartbeat, Start
-
-
-def _end_with_parent(scratch: str) -> None:
-    """The parent never writes to our standard input, which closes however the parent dies."""
-    os.read(0, 1)
-    shutil.rmtree(scratch, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # our own group, so that data loaders go too
+from elastic.profiler.worker.lifeline import end_with_parent
 
 
 def _serve(parent: Connection, start: Start) -> None:
@@ -52,11 +41,7 @@ def _serve(parent: Connection, start: Start) -> None:
 
 def main() -> None:
     socket_fd, scratch = sys.argv[1:]
-    lifeline = threading.Thread(target=_end_with_parent, args=[scratch], daemon=True)
-    lifeline.start()
-    # So that the log shows where a rank crashed, or where it hung.
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    lifeline = end_with_parent(scratch)
     parent = Connection(int(socket_fd))
     _serve(parent, parent.recv())
     lifeline.join()  # an exit would look to the parent like this rank being killed

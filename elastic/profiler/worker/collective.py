@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable
-from datetime import timedelta
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -11,16 +10,16 @@ import torch
 import torch.distributed as dist
 
 from elastic.profiler import steady
-from elastic.profiler.launch.messages import Request, Start, TimeAllReduce
+from elastic.profiler.launch.messages import NEVER, Request, Start, TimeAllReduce
 from elastic.profiler.worker.devices import CpuDevice, CudaDevice
 from elastic.profiles.measurements import AllReduce
+from elastic.tables import Floats
 
 T = TypeVar("T")
 # Runs so many repeats, and gives each one's duration and the part of it spent waiting for data.
 Round: TypeAlias = Callable[[int], list[tuple[float, float]]]
 
 _ALL_REDUCE_S = 0.6
-_NEVER = timedelta(days=1)  # the parent decides what counts as a hang
 
 
 class Timings(NamedTuple):
@@ -32,6 +31,19 @@ class Timings(NamedTuple):
     """The longest that a rank waited for data."""
     busy_s: list[float]
     """The longest that a rank took beyond its own wait."""
+
+    @classmethod
+    def of_ends(cls, ends_s: list[float], waits_s: list[float], busy_s: list[float]) -> "Timings":
+        return cls(np.diff(ends_s, prepend=0).tolist(), waits_s, busy_s)
+
+
+def as_ends(repeats: list[tuple[float, float]]) -> Floats:
+    """One rank's figures, of which the largest over the ranks make `Timings`.
+
+    Ends, and not durations: one rank's pause may show in another rank's next step.
+    """
+    times_s, waits_s = np.transpose(repeats)
+    return np.array([times_s.cumsum(), waits_s, times_s - waits_s])
 
 
 class Collective:
@@ -51,7 +63,7 @@ class Collective:
             store=_store(start),
             rank=start.rank,
             world_size=start.layout.gpus,
-            timeout=_NEVER,
+            timeout=NEVER,
             device_id=self.device.torch if cuda else None,
         )
 
@@ -88,13 +100,9 @@ class Collective:
     def slowest(self, run: Round, count: int) -> Timings:
         """One round. Every rank gets the same figures."""
         dist.barrier()  # or a late rank would look like slow communication
-        times_s, waits_s = np.transpose(run(count))
-        own = np.array([times_s.cumsum(), waits_s, times_s - waits_s])
-        most = torch.tensor(own, device=self.device.torch)
+        most = torch.tensor(as_ends(run(count)), device=self.device.torch)
         dist.all_reduce(most, op=dist.ReduceOp.MAX)
-        # By ends, not durations: one rank's pause may show in another rank's next step.
-        ends_s, waits_s, busy_s = most.tolist()
-        return Timings(np.diff(ends_s, prepend=0).tolist(), waits_s, busy_s)
+        return Timings.of_ends(*most.tolist())
 
     def most(self, value: float) -> float:
         """Over the ranks."""
@@ -113,4 +121,4 @@ def _store(start: Start) -> Any:
     if isinstance(start.rendezvous, str):
         return stores.FileStore(start.rendezvous, start.layout.gpus)
     host, port, prefix = start.rendezvous
-    return stores.PrefixStore(prefix, stores.TCPStore(host, port, timeout=_NEVER))
+    return stores.PrefixStore(prefix, stores.TCPStore(host, port, timeout=NEVER))

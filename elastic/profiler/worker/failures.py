@@ -7,6 +7,7 @@ import torch
 
 from elastic.profiler.launch.messages import Failed, Training
 from elastic.profiler.workloads.own import OwnCode, users_traceback
+from elastic.profiler.workloads.script import Script
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(no|')t allocate memory|alloc(ation)?_failed|bad_alloc"
@@ -28,7 +29,8 @@ def failure_of(error: BaseException, training: Training | None) -> Failed:
         return Failed("crash", f"{summary.rstrip('.')}. {fix}")
     if _is_out_of_memory(error):
         return Failed("out_of_memory", summary)
-    if training and isinstance(training.blueprint, OwnCode) and not _OF_THE_NETWORK.search(summary):
+    is_users = training and isinstance(training.blueprint, OwnCode | Script)
+    if is_users and not _OF_THE_NETWORK.search(summary):
         return Failed("crash", summary, traceback=users_traceback(error))
     return Failed("crash", summary)
 

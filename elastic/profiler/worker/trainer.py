@@ -56,10 +56,7 @@ class Trainer:
         self._scaler.update()
 
     def checksum(self) -> int | None:
-        """A sum over the weights' bits, equal on ranks whose weights are equal."""
-        if isinstance(self._strategy, Fsdp):
-            return None
-        return sum(int(w.detach().float().view(torch.int32).sum()) for w in self._trainable)
+        return None if isinstance(self._strategy, Fsdp) else checksum_of(self._trainable)
 
     def facts(self) -> Facts:
         """Ask after a step, so that the optimizer has its state."""
@@ -100,6 +97,11 @@ class Trainer:
         self._scaler = torch.amp.GradScaler(
             self._device.type, init_scale=256.0, enabled=self._workload.precision == "fp16"
         )
+
+
+def checksum_of(weights: Iterable[Tensor]) -> int:
+    """A sum over their bits, equal on ranks whose weights are equal."""
+    return sum(int(weight.detach().float().view(torch.int32).sum()) for weight in weights)
 
 
 def _bytes_of(tensors: Iterable[Tensor]) -> int:

@@ -22,13 +22,15 @@ from elastic.profiler.launch.messages import (
 from elastic.profiler.worker import checkpoint
 from elastic.profiler.worker.collective import Collective, Round
 from elastic.profiler.worker.feed import Feed
+from elastic.profiler.worker.points import RankState, TimedSteps, point_of
 from elastic.profiler.worker.trainer import Trainer
 from elastic.profiler.workloads.own import OwnCode
+from elastic.profiler.workloads.script import Script
 from elastic.profiles.measurements import Point, Restart
 
-_WARM_UP_S = 0.5
-_SYNCED_SHARE = 0.6
-_LOADER_CYCLES = 3
+WARM_UP_S = 0.5
+SYNCED_SHARE = 0.6
+LOADER_CYCLES = 3
 _DRAIN_S, _MOST_DRAINED = 0.2, 250
 
 
@@ -44,6 +46,7 @@ class TrainingTimer:
         self.device = self._all.device
         self._flags_asked = machine.precision_flags(self.device.torch)
         heartbeat("building the model")
+        assert not isinstance(training.blueprint, Script)
         recipe = training.blueprint.recipe(self._workload, self.device.torch)
         self._trainer = Trainer(recipe, self._workload, self.device.torch)
         self._cold_s: float | None = None
@@ -108,7 +111,7 @@ class TrainingTimer:
     def _time_point(self, local_batch: int, allowance_s: float) -> Point:
         self._trainer.begin_point(compiled=self._workload.compile)
         feed = self._feed(self._trainer.recipe.batches, local_batch)
-        share = _SYNCED_SHARE if self._ranks > 1 else 1.0
+        share = SYNCED_SHARE if self._ranks > 1 else 1.0
 
         first_s, cycle_s = self._warm_up(feed)
         self.device.reset_peak_memory()  # kernel tuning peaks far above steady use
@@ -116,61 +119,40 @@ class TrainingTimer:
             steps_s, waits_s, _ = self._all.repeat(
                 "timing",
                 partial(self._train, feed),
-                max(self.device.least_timing_s, _LOADER_CYCLES * cycle_s),
-                max(share * allowance_s, (_LOADER_CYCLES + 1) * cycle_s),
+                max(self.device.least_timing_s, LOADER_CYCLES * cycle_s),
+                max(share * allowance_s, (LOADER_CYCLES + 1) * cycle_s),
                 has_stalls=cycle_s > 0,
             )
-        own = self._trainer.checksum(), self.device.peak_memory_bytes(), telemetry
-        checksums, peaks, readings = zip(*self._all.gather(own), strict=True)
-        found, busy_s = steady.sustained(steps_s), np.subtract(steps_s, waits_s).clip(0)
-        step_s, working_s = found.step_s, float(busy_s[found.counted].mean())
-        if self._cold_s is None:
-            self._cold_s = max(0.0, first_s - step_s)
-
-        sync_s, alone_s = 0.0, list[float]()
+        ranks = self._all.gather(
+            RankState(self._trainer.checksum(), self.device.peak_memory_bytes(), telemetry)
+        )
+        alone_s = []
         if self._ranks > 1:
             # Overlap defeats a timer around the all-reduce, so compare with steps that skip it.
             alone_s = self._time_alone(partial(self._train, feed, sync=False), allowance_s)
-            compute_s, typical_s = statistics.median(alone_s), float(np.median(busy_s))
-            sync_s = working_s * (1 - compute_s / typical_s) if typical_s > compute_s else 0.0
-
-        gpus = nvml.Telemetry.combined(readings)
         flags = machine.precision_flags(self.device.torch)
-        warnings = steady.warnings_for(found, busy_s) + self._faults(checksums, feed, local_batch)
-        if gpus.is_shared:
-            warnings.append("another process was on the GPU. If it was working, this is too slow.")
+        warnings = self._faults((rank.checksum for rank in ranks), feed, local_batch)
         asked, cuda = self._workload.precision, self._hardware.device == "cuda"
         if cuda and asked in ("fp32", "tf32") and flags != self._flags_asked:
             warnings.append(f"the recipe overruled --precision {asked}: {flags.in_words('cuda')}.")
-        rate, tokens = self._ranks * local_batch / step_s, self._trainer.recipe.tokens_per_sample
-        return Point(
-            **self._layout._asdict(),
-            local_batch=local_batch,
-            step_time=step_s,
-            compute_time=working_s - sync_s,
-            sync_time=sync_s,
-            data_time=max(0.0, step_s - working_s),
-            step_time_iqr=steady.iqr(steps_s),
-            samples_per_s=rate,
-            tokens_per_s=tokens and tokens * rate,
+        point = point_of(
+            self._layout,
+            local_batch,
+            TimedSteps(steps_s, waits_s, alone_s),
+            ranks,
             device=self._hardware.device,
-            precision_flags=flags,
-            steady=found.is_steady,
-            weights_agree=None if None in checksums else len(set(checksums)) == 1,
-            peak_memory_bytes=None if None in peaks else max(peaks),
-            power_w=gpus.power_w,
-            step_energy_j=gpus.power_w and gpus.power_w * step_s,
-            utilisation=gpus.utilisation,
-            warnings=tuple(warnings),
-            step_times=tuple(steps_s),
-            data_times=tuple(waits_s),
-            no_sync_step_times=tuple(alone_s),
+            flags=flags,
+            tokens_per_sample=self._trainer.recipe.tokens_per_sample,
+            warnings=warnings,
         )
+        if self._cold_s is None:
+            self._cold_s = max(0.0, first_s - point.step_time)
+        return point
 
     def _time_alone(self, unsynced: Round, allowance_s: float) -> list[float]:
         if self._workload.compile:
             unsynced(1)  # this path may compile apart
-        least_s, most_s = self.device.least_timing_s / 2, (1 - _SYNCED_SHARE) * allowance_s
+        least_s, most_s = self.device.least_timing_s / 2, (1 - SYNCED_SHARE) * allowance_s
         return self._all.repeat("timing without communication", unsynced, least_s, most_s).busy_s
 
     def _faults(self, checksums: Iterable[int | None], feed: Feed, local_batch: int) -> list[str]:
@@ -218,7 +200,7 @@ class TrainingTimer:
         wait_s = max(self._drain(feed), self._drain(feed))
         cycle_s = wait_s * (wait_s > busy_s)
         spent_s = 0.0 if cycle_s or self._hardware.device == "cuda" else busy_s
-        while spent_s < _WARM_UP_S:  # for the clocks to rise
+        while spent_s < WARM_UP_S:  # for the clocks to rise
             spent_s += step()[0]
         return first_s, cycle_s
 

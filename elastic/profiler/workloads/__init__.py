@@ -1,4 +1,4 @@
-"""What `--model` can name. Each kind is checked in the parent, and built in the workers."""
+"""What can be profiled. Each kind is checked in the parent, and built in the workers."""
 
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,6 +9,8 @@ from elastic.profiles.measurements import ProfiledWorkload
 
 if TYPE_CHECKING:
     import torch
+
+    from elastic.profiler.workloads.script import Script
 
 PREFETCH_BATCHES = 2
 """By each of our data loaders."""
@@ -29,7 +31,11 @@ class Blueprint(Protocol):
     def recipe(self, workload: ProfiledWorkload, device: "torch.device") -> Recipe: ...
 
 
-def blueprint_for(settings: Settings) -> Blueprint:
+def blueprint_for(settings: Settings) -> "Blueprint | Script":
+    if settings.script:
+        from elastic.profiler.workloads.script import Script
+
+        return Script.named(settings)
     kind, _, rest = settings.model.partition(":")
     if kind == "hf":
         from elastic.profiler.workloads.language import LanguageModel

@@ -44,7 +44,7 @@ class OwnCode:
                 f"--model {settings.model} names no function. Write it as path/to/file.py:factory."
             )
         is_path = target.endswith(".py")
-        file = Path(target) if is_path else _file_of(target)
+        file = Path(target) if is_path else file_of(target)
         if file is None or not file.is_file():
             kind = "file" if is_path else "module"
             raise InputError(f"--model {settings.model}: there is no {kind} {target}. Correct it.")
@@ -98,7 +98,7 @@ class OwnCode:
         return module
 
 
-def _file_of(module: str) -> Path | None:
+def file_of(module: str) -> Path | None:
     """Found without running the packages above it."""
     top, *rest = module.split(".")
     spec = PathFinder.find_spec(top, [str(Path.cwd()), *sys.path]) or (
@@ -111,11 +111,17 @@ def _file_of(module: str) -> Path | None:
 
 
 def users_traceback(error: BaseException) -> str:
-    """As Python prints it, from the first frame that is neither ours nor torch's."""
+    """As Python prints it."""
     told = traceback.TracebackException.from_exception(error)
-    ours = [frame.filename.startswith(_NOT_THE_USERS) or _is_stdlib(frame) for frame in told.stack]
-    del told.stack[: ours.index(False) if False in ours else None]
+    told.stack = users_frames(told.stack)
     return "".join(told.format())
+
+
+def users_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """From the first that is neither ours nor torch's."""
+    ours = [frame.filename.startswith(_NOT_THE_USERS) or _is_stdlib(frame) for frame in stack]
+    del stack[: ours.index(False) if False in ours else None]
+    return stack
 
 
 def _is_stdlib(frame: traceback.FrameSummary) -> bool:

@@ -1,5 +1,6 @@
 """Results as one HTML file each, which works offline."""
 
+from elastic.report.html.alternatives import write_advice_between_report, write_side_by_side_report
 from elastic.report.html.audit import write_audit_report
 from elastic.report.html.cluster_comparison import write_cluster_comparison_report
 from elastic.report.html.comparison import write_comparison_report
@@ -9,6 +10,7 @@ from elastic.report.html.scaling import write_advice_report, write_fit_report
 from elastic.report.html.sizing import write_sizing_report
 
 __all__ = [
+    "write_advice_between_report",
     "write_advice_report",
     "write_audit_report",
     "write_bench_report",
@@ -16,5 +18,6 @@ __all__ = [
     "write_comparison_report",
     "write_fit_report",
     "write_replay_report",
+    "write_side_by_side_report",
     "write_sizing_report",
 ]

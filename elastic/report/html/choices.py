@@ -16,10 +16,11 @@ def split_section(advice: Advice) -> Section:
     choices = advice.choices
     ticks = [f"{c.gpus:,}" for c in choices]
     runs = [_run(c, advice.device) for c in choices]
+    is_split = all(c.data_share is not None for c in choices)
     shares = {
-        "compute": [c.compute_share for c in choices],
+        "compute" if is_split else "compute, with any waiting for data": [c.compute_share for c in choices],
         "communication": [c.communication_share for c in choices],
-        "waiting for data": [c.data_share for c in choices],
+        "waiting for data": [c.data_share or 0 for c in choices],
     }
     series = [
         {"type": "bar", "name": name, "x": ticks, "y": charts.numbers(values)}
@@ -33,7 +34,7 @@ def split_section(advice: Advice) -> Section:
     return Section(
         "Where a step's time goes",
         "Predicted, at the best batch for each count. Communication is the part of it that compute "
-        "does not hide.",
+        "does not hide." + " Waiting for data was not measured, so its share is unknown." * (not is_split),
         [chart(series, axis(devices_heading(advice.device), type="category"), y, barmode="stack")],
     )
 
@@ -50,7 +51,7 @@ def speedup_section(advice: Advice, *, is_priced: bool = False) -> Section:
         + (f"<br>time: {with_interval(c.time_s, long_time)}" if is_priced else f" times {one}'s")
         for c in choices
     ]
-    is_beyond = [c.basis in ("extrapolated", "assumed") for c in choices]
+    is_beyond = [not c.is_supported for c in choices]
     dots = {"symbol": ["circle-open" if beyond else "circle" for beyond in is_beyond]}
     series = [
         line("predicted", speedup[0], cost[0], COLOURS[0], mode="lines+markers+text", marker=dots)

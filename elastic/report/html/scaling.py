@@ -7,7 +7,7 @@ from elastic.files import StrPath
 from elastic.fit import Advice, Estimate, advise
 from elastic.profiles import Profile
 from elastic.profiles.measurements import MAX_GPUS, device_count
-from elastic.report.advice import PREDICTED, advice_grids, cpu_doubts, verdict, with_interval
+from elastic.report.advice import PREDICTED, advice_grids, cpu_doubts, tips_in_words, verdict, with_interval
 from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.html.choices import speedup_section, split_section
@@ -123,6 +123,7 @@ def write_advice_report(
     advice: Advice, profile: Profile, path: StrPath, *, command: str | None = None
 ) -> None:
     sections = [
+        *[Section("To try", notes=tips_in_words(advice))] * bool(advice.tips),
         speedup_section(advice, is_priced=True),
         Section("The choices", PREDICTED, grids=advice_grids(advice)),
         split_section(advice),

@@ -1,0 +1,154 @@
+"""Several profiles side by side: which is faster, and which is the cheaper way to a goal."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from elastic.errors import InputError, suggest
+from elastic.fit.advice import Advice, advise
+from elastic.fit.choices import Choice, Estimate
+from elastic.fit.likeness import WorkloadFacts, unlikeness_warnings
+from elastic.fit.recommendation import Goal
+from elastic.profiles.profile import Profile
+
+
+@dataclass(frozen=True)
+class Speed:
+    """At its own best batch."""
+
+    profile: str
+    gpus: int
+    nodes: int
+    batch: int
+    local_batch: int
+    basis: str
+    samples_per_s: Estimate
+    against_first: Estimate | None
+    """Times the first profile's speed on as many GPUs."""
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    profiles: list[WorkloadFacts]
+    speeds: list[Speed]
+    """By count, and then in the order of the profiles."""
+    warnings: list[str]
+    """That the workloads differ, or may."""
+    doubts: list[str]
+
+
+@dataclass(frozen=True)
+class Winner:
+    profile: str
+    gpus: int
+    batch: int
+    meets_goal: bool
+    reason: str
+    is_clear: bool
+    """Whether the intervals separate it from every other profile's choices."""
+    too_close: list[str]
+    """The profiles from which they do not."""
+
+
+@dataclass(frozen=True)
+class AdviceBetween:
+    recommendation: Winner
+    advice: list[Advice]
+    """For each profile by itself."""
+    profiles: list[WorkloadFacts]
+    warnings: list[str]
+    doubts: list[str]
+
+
+def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
+    """At powers of two, as far as any of them was measured."""
+    _check(profiles)
+    most = max(max(one.coverage.max_gpus, one.min_gpus) for one in profiles)
+    counts = {*(2**n for n in range(most.bit_length())), most}
+    speeds: list[Speed] = []
+    for profile in profiles:
+        for c in advise(profile, gpus=sorted(counts)).choices:
+            rate = float(profile.throughput(c.gpus, c.nodes, c.batch))
+            time_s = c.time_s
+            rates = Estimate(1, time_s.value / time_s.high, time_s.value / time_s.low).times(rate)
+            first = [one for one in speeds if (one.profile, one.gpus) == (profiles[0].name, c.gpus)]
+            ratio = ratio_of(rates, first[0].samples_per_s) if first else None
+            where = c.gpus, c.nodes, c.batch, c.local_batch
+            speeds.append(Speed(profile.name, *where, c.basis, rates, ratio))
+    return SideBySide(
+        list(map(WorkloadFacts.of, profiles)),
+        sorted(speeds, key=lambda one: one.gpus),
+        unlikeness_warnings(profiles),
+        [doubt for profile in profiles for doubt in profile.doubts],
+    )
+
+
+def ratio_of(top: Estimate, bottom: Estimate) -> Estimate:
+    """Their errors are taken to be independent."""
+    down = math.hypot(math.log(top.low / top.value), math.log(bottom.high / bottom.value))
+    up = math.hypot(math.log(top.high / top.value), math.log(bottom.low / bottom.value))
+    return Estimate(1, math.exp(-down), math.exp(up)).times(top.value / bottom.value)
+
+
+def advise_between(
+    profiles: Sequence[Profile], *, prices: Mapping[str, float] | None = None, **options: Any
+) -> AdviceBetween:
+    """`options` are those of `advise`. `prices` are of a GPU-hour by profile, or under `*`."""
+    _check(profiles)
+    prices, names = prices or {}, [one.name for one in profiles]
+    for name in prices.keys() - {*names, "*"}:
+        raise InputError(f"--price {name}=: that is none of the profiles. {suggest(name, names)}")
+    usual = prices.get("*", options.pop("price_per_gpu_hour", None))
+    each: list[Advice] = []
+    for profile in profiles:
+        price = prices.get(profile.name, usual)
+        each.append(advise(profile, price_per_gpu_hour=price, others=profiles, **options))
+        if not any(options.get(work) for work in ("samples", "epochs", "tokens")):
+            options["samples"] = each[0].samples  # or each would assume its own
+    goal = Goal(*map(options.get, Goal._fields))
+    facts, doubts = list(map(WorkloadFacts.of, profiles)), list[str]()
+    unpriced = [name for name in names if prices.get(name, usual) is None]
+    is_same_hardware = len({one.hardware for one in facts}) == 1 and facts[0].hardware
+    if unpriced and not (is_same_hardware and len(unpriced) == len(names)):
+        doubts.append(
+            f"The price of {' and '.join(unpriced)} is assumed, so costs do not compare. Give "
+            f"{' '.join(f'--price {name}=MONEY' for name in unpriced)}."
+        )
+    doubts += [doubt for profile in profiles for doubt in profile.doubts]
+    return AdviceBetween(_winner(each, goal), each, facts, unlikeness_warnings(profiles), doubts)
+
+
+def _check(profiles: Sequence[Profile]) -> None:
+    if not 1 < len({one.name for one in profiles}) == len(profiles):
+        raise InputError("Give two or more profiles, and each only once.")
+
+
+def _winner(each: Sequence[Advice], goal: Goal) -> Winner:
+    """As between counts: the cheapest for a deadline, and otherwise the fastest."""
+    goal = goal.or_default()
+
+    def measure(choice: Choice) -> Estimate:
+        return choice.cost if goal.deadline_s else choice.time_s
+
+    def rank(advice: Advice) -> tuple[float, bool, float]:
+        missed_by = max(1.0, goal.shortfall(advice.chosen, cautious=False))
+        is_risky = missed_by > 1 or goal.shortfall(advice.chosen, cautious=True) > 1
+        return missed_by, is_risky, measure(advice.chosen).value
+
+    def might_win(other: Choice) -> bool:
+        if not pick.meets_goal:
+            return goal.shortfall_at_best(other) <= goal.shortfall(best.chosen, cautious=True)
+        is_risky = goal.shortfall(best.chosen, cautious=True) > 1
+        might_be_better = is_risky or measure(other).low <= measure(best.chosen).high
+        return goal.shortfall_at_best(other) <= 1 and might_be_better
+
+    best = min(each, key=rank)
+    pick = best.recommendation
+    too_close = [
+        one.profile
+        for one in each
+        if one is not best and any(might_win(c) for c in one.choices if c.is_supported or c is one.chosen)
+    ]
+    why = pick.meets_goal, pick.reason
+    return Winner(best.profile, pick.gpus, pick.batch, *why, not too_close, too_close)
