@@ -23,7 +23,8 @@ def build():
     return Recipe(model=torchvision.models.shufflenet_v2_x0_5, batches=batches, loss=loss)
 
 if __name__ == "__main__":
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    rank = os.environ["LOCAL_RANK"]
+    device = torch.device(f"cuda:{rank}" if torch.cuda.is_available() else "cpu")
     torch.backends.cudnn.benchmark = True
     torch.distributed.init_process_group()
     model = torch.nn.parallel.DistributedDataParallel(build().model().to(device))

@@ -62,7 +62,9 @@ def advise(
     store, prices = ProfileStore(profiles), options.prices(price, "h100-bert=3.2")
     loaded = [store.load(one) for one in (name, *(others or ()))]
     # A profile may be stored under another name than its own.
-    own_names = {given: one.name for given, one in zip((name, *(others or ())), loaded, strict=True)}
+    own_names = {
+        given: one.name for given, one in zip((name, *(others or ())), loaded, strict=True)
+    }
     prices = {own_names.get(given, given): money for given, money in prices.items()}
     asked: dict[str, Any] = {
         "samples": samples,
@@ -78,7 +80,9 @@ def advise(
         "min_efficiency": min_efficiency,
     }
     if others:
-        _choose(fit.advise_between(loaded, prices=prices, **asked), context, report, as_json=as_json)
+        _choose(
+            fit.advise_between(loaded, prices=prices, **asked), context, report, as_json=as_json
+        )
         return
     (profile,), siblings = loaded, []
     for unknown in prices.keys() - {profile.name, "*"}:
@@ -100,7 +104,9 @@ def advise(
         print_advice(advice)
 
 
-def _choose(found: "AdviceBetween", context: Context, report: Path | None, *, as_json: bool) -> None:
+def _choose(
+    found: "AdviceBetween", context: Context, report: Path | None, *, as_json: bool
+) -> None:
     from elastic.report import terminal
     from elastic.report.alternatives import print_advice_between
 

@@ -101,5 +101,7 @@ def _new_type(text: str) -> "NewType":
     per_node = given.pop("gpus_per_node", str(GPUS_PER_NODE))
     if given.keys() != {"speed", "price"} or not per_node.isdecimal():
         raise InputError(f"--new-type {text} needs a speed and a price. Write it as {_NEW_TYPE}.")
-    speed, price = (options.number(f"--new-type {name}:{key}=", given[key]) for key in ("speed", "price"))
+    speed, price = (
+        options.number(f"--new-type {name}:{key}=", given[key]) for key in ("speed", "price")
+    )
     return NewType(name.strip(), speed, price, int(per_node))

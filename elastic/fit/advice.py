@@ -33,7 +33,7 @@ class Advice:
     doubts: list[str] = field(default_factory=list)
     """Those of the assumptions that could undo the answer: that the profile is right."""
     to_measure: Configuration | None = None
-    """A choice beyond the evidence that might be better, and so the one point that would settle it."""
+    """The one point that would show whether a choice beyond the evidence is better."""
     tips: list[Tip] = field(default_factory=list)
 
     @property
@@ -133,7 +133,7 @@ def advise(
         stops_helping_at=None if enough is choices[-1] else enough.gpus,
         assumptions=said + profile.doubts,
         doubts=profile.doubts,
-        to_measure=beyond and Configuration(beyond.gpus, beyond.nodes, beyond.local_batch),
+        to_measure=Configuration(beyond.gpus, beyond.nodes, beyond.local_batch) if beyond else None,
         tips=tips_for(profile, chosen, choices, samples, others),
     )
 

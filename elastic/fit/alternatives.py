@@ -148,7 +148,8 @@ def _winner(each: Sequence[Advice], goal: Goal) -> Winner:
     too_close = [
         one.profile
         for one in each
-        if one is not best and any(might_win(c) for c in one.choices if c.is_supported or c is one.chosen)
+        if one is not best
+        and any(might_win(c) for c in one.choices if c.is_supported or c is one.chosen)
     ]
     why = pick.meets_goal, pick.reason
     return Winner(best.profile, pick.gpus, pick.batch, *why, not too_close, too_close)

@@ -168,7 +168,9 @@ def _within_evidence(profile: Profile, run: TrainingRun, gpus: int, alone: Train
         return time_s
     most = 1.0
     if run.basis in SUPPORTED:
-        rates = (p.local_batch / p.step_time for p in profile.points if p.gpus > least and not p.outlier)
+        rates = (
+            p.local_batch / p.step_time for p in profile.points if p.gpus > least and not p.outlier
+        )
         most = max(most, max(rates, default=0) / (alone.samples_per_s / least))
     least_s = alone.time_s.value * least / gpus / most
     time_s = time_s.times(max(1.0, least_s / time_s.value))

@@ -53,7 +53,7 @@ class Recommendation:
 
 
 def recommend(choices: Sequence[Choice], goal: Goal) -> tuple[Recommendation, Choice | None]:
-    """Among those that measurements support, if any; and a choice beyond them that might be better."""
+    """Among those that measurements support, if any; and one beyond them that might be better."""
     supported = [choice for choice in choices if choice.is_supported]
     if not 0 < len(supported) < len(choices):
         return _best_of(choices, goal), None
@@ -72,8 +72,12 @@ def _best_of(choices: Sequence[Choice], goal: Goal, where: str = "") -> Recommen
         if fitting := [c for c in choices if goal.shortfall(c, cautious=cautious) <= 1]:
             best = min(fitting, key=lambda c: (c.cost if goal.deadline_s else c.time_s).value)
             margin = "even at" if cautious else "but not at"
-            reason = f"the {'cheapest' if goal.deadline_s else 'fastest'}{where} that {goal.in_words()}"
+            reason = (
+                f"the {'cheapest' if goal.deadline_s else 'fastest'}{where} that {goal.in_words()}"
+            )
             reason += f", {margin} the slow end of its interval" if timed else ""
             return Recommendation(best.gpus, best.batch, True, reason)
     best = min(choices, key=lambda choice: goal.shortfall(choice, cautious=False))
-    return Recommendation(best.gpus, best.batch, False, f"none{where} {goal.in_words()}; this is nearest")
+    return Recommendation(
+        best.gpus, best.batch, False, f"none{where} {goal.in_words()}; this is nearest"
+    )

@@ -50,7 +50,9 @@ def tips_for(
 ) -> list[Tip]:
     """The cheapest first. `others` may hold the same workload at another precision."""
 
-    def rerun(nodes: int = run.nodes, batch: int = run.batch, of: Profile = profile) -> TrainingRun | None:
+    def rerun(
+        nodes: int = run.nodes, batch: int = run.batch, of: Profile = profile
+    ) -> TrainingRun | None:
         return best_run(of, run.gpus, nodes, batch, batch, samples)
 
     ideas = [

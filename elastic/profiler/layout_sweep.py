@@ -121,7 +121,9 @@ class LayoutSweep:
             local_batch < failure.local_batch
             for failure in self._file.measurements.failures
             if failure.kind == "out_of_memory"
-            and (failure.gpus >= self._gpus if self.may_be_sharded() else failure.gpus <= self._gpus)
+            and (
+                failure.gpus >= self._gpus if self.may_be_sharded() else failure.gpus <= self._gpus
+            )
         )
 
     def _ladder(self) -> list[int]:
@@ -179,7 +181,11 @@ class LayoutSweep:
         step_s = ladder.guess_step_s(self._file.measurements.points, local_batch)
         tuning_s = _TUNING_STEPS * step_s * self._cuda
         # Several ranks run slower, and are timed with and without communication.
-        return self._launch_s + tuning_s + (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
+        return (
+            self._launch_s
+            + tuning_s
+            + (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
+        )
 
     def _allowance_s(self, local_batch: int, share_ends_s: float) -> float:
         if self._settings.whole_grid:
@@ -276,7 +282,9 @@ class LayoutSweep:
             limit = BatchLimit()
         if self._script:  # its points need time to start too
             share_ends_s = (time.monotonic() + share_ends_s) / 2
-        while (trial := ladder.next_trial(limit, is_dear=bool(self._script))) and time.monotonic() < share_ends_s:
+        while (
+            trial := ladder.next_trial(limit, is_dear=bool(self._script))
+        ) and time.monotonic() < share_ends_s:
             self._subject = f"does batch {trial} fit?"
             try:
                 self._workers.ask(TryBatch(trial))

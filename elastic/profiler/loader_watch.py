@@ -1,4 +1,4 @@
-"""Timing a loop's waits for its DataLoaders. PyTorch has no hook there, so two methods are wrapped."""
+"""Timing a loop's waits for its DataLoaders. They have no hook, so two methods are wrapped."""
 
 import os
 import threading
@@ -9,7 +9,10 @@ from typing import Any
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 # Beginning an epoch is a wait too, since it starts the loaders' processes.
-_METHODS = {(kind, name): getattr(kind, name) for kind, name in ((_BaseDataLoaderIter, "__next__"), (DataLoader, "__iter__"))}
+_METHODS = {
+    (kind, name): getattr(kind, name)
+    for kind, name in ((_BaseDataLoaderIter, "__next__"), (DataLoader, "__iter__"))
+}
 _watches: list["LoaderWatch"] = []
 
 
@@ -44,7 +47,9 @@ class LoaderWatch:
 def _watched(real: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @wraps(real)
     def method(source: Any) -> Any:
-        began = {one: one.mark() for one in _watches if one.is_on_own_thread() and not one.is_inside}
+        began = {
+            one: one.mark() for one in _watches if one.is_on_own_thread() and not one.is_inside
+        }
         for watch in began:
             watch.is_inside = True
         try:

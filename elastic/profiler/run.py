@@ -66,7 +66,9 @@ def profile(
         warn(preflight.busy_core_warnings(setup.workload, ranks))
 
         training = Training(setup.workload, resolved.blueprint, _checkpoint_dir(settings, path))
-        timeout_s = settings.timeout_s or (900 if settings.compile else 300 if settings.script else 120)
+        timeout_s = settings.timeout_s or (
+            900 if settings.compile else 300 if settings.script else 120
+        )
         spec = WorkerSpec(setup.hardware, training, timeout_s, log_dir=store.logs_path(name))
         channel.say(hello={"gpus": resolved.gpus_per_node, "setup": setup.model_dump(mode="json")})
         if launched.node:

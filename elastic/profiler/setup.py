@@ -68,7 +68,10 @@ def resolve(settings: Settings, launched: LaunchEnvironment = LaunchEnvironment(
 def resuming(setup: Setup, settings: Settings, earlier: Setup) -> Setup:
     """With what the user left unsaid as an earlier run had it, whatever the defaults now are."""
     unsaid = (name for name in ("precision", "channels_last") if getattr(settings, name) is None)
-    kept = {name: getattr(earlier.workload, name) for name in (SEEN_FIELDS if settings.script else unsaid)}
+    kept = {
+        name: getattr(earlier.workload, name)
+        for name in (SEEN_FIELDS if settings.script else unsaid)
+    }
     hardware = setup.hardware
     if hardware.device == "cpu" and earlier.hardware.cpu_name == (name := machine.cpu_family()):
         hardware = hardware.model_copy(update={"device_name": name, "cpu_name": name})

@@ -89,7 +89,9 @@ def tips_in_words(advice: Advice) -> list[str]:
 
 
 def _diagnosis(chosen: Choice) -> str:
-    compute, communication = (percent(s, 0) for s in (chosen.compute_share, chosen.communication_share))
+    compute, communication = (
+        percent(s, 0) for s in (chosen.compute_share, chosen.communication_share)
+    )
     if chosen.data_share is not None:
         return (
             f"It is bound by {chosen.bound} ({compute} compute, {communication} communication, "

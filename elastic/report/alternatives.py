@@ -69,7 +69,9 @@ def _times(speed: Speed) -> str:
 def facts_grid(profiles: Sequence[WorkloadFacts]) -> Grid:
     def row(title: str, field: str, *, is_needed: bool = True) -> list[list[str]]:
         values = [getattr(one, field) for one in profiles]
-        cells = [f"{value:,}" if isinstance(value, int) else value or "not known" for value in values]
+        cells = [
+            f"{value:,}" if isinstance(value, int) else value or "not known" for value in values
+        ]
         return [[title, *cells]] * (is_needed or any(values))
 
     rows = [
@@ -97,7 +99,11 @@ def speed_grid(found: SideBySide) -> Grid:
         for one in found.speeds
     ]
     against = f"times\n{found.profiles[0].name}"
-    return Grid(["profile", _devices(found.profiles), "local\nbatch", "samples/s", against, "basis"], rows, 1)
+    return Grid(
+        ["profile", _devices(found.profiles), "local\nbatch", "samples/s", against, "basis"],
+        rows,
+        1,
+    )
 
 
 def winning(found: AdviceBetween) -> Advice:
@@ -115,13 +121,16 @@ def advice_answer(found: AdviceBetween) -> list[str]:
         "as good. Measuring both at their chosen counts would narrow them.",
     ]
     doubts = [*found.warnings, *found.doubts, *single.doubts_about(best)]
-    said += cautions(doubts + [d for one in found.advice for d in cpu_doubts(one.profile, one.device)])
+    said += cautions(
+        doubts + [d for one in found.advice for d in cpu_doubts(one.profile, one.device)]
+    )
     for one in sorted(found.advice, key=lambda one: one is not best):
         c, misses = one.chosen, " It misses the goal." * (not one.recommendation.meets_goal)
         said.append(
             f"{one.profile} on {device_count(c.gpus, one.device)} is predicted to take "
             f"{with_interval(c.time_s, long_time)}, and to cost {with_interval(c.cost, figure)} at "
-            f"{one.price_per_gpu_hour:g} a GPU-hour.{misses} {' '.join(single.what_might_be(one))}".strip()
+            f"{one.price_per_gpu_hour:g} a GPU-hour.{misses}"
+            + "".join(f" {hope}" for hope in single.what_might_be(one))
         )
     return said
 
@@ -147,7 +156,10 @@ def assumptions_of(found: AdviceBetween) -> list[str]:
     """Those of every profile once, and the others with their profiles' names."""
     shown = doubts_in(winning(found))
     each = {
-        one.profile: [*other_assumptions(one), *(d for d in doubts_in(one) if d not in shown + found.doubts)]
+        one.profile: [
+            *other_assumptions(one),
+            *(d for d in doubts_in(one) if d not in shown + found.doubts),
+        ]
         for one in found.advice
     }
     said = []

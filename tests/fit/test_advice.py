@@ -133,7 +133,9 @@ def linear(sample_s, counts=(1, 2, 4), sync_s=0.01):
     return [(g, 1, b, b * sample_s + sync_s * (g > 1)) for g in counts for b in (16, 32, 64)]
 
 
-@pytest.mark.parametrize("rows", [[(1, 1, 8, 0.5)], [(1, 1, 8, 0.5), (2, 1, 8, 0.42)], linear(0.01, (1, 2))])
+@pytest.mark.parametrize(
+    "rows", [[(1, 1, 8, 0.5)], [(1, 1, 8, 0.5), (2, 1, 8, 0.42)], linear(0.01, (1, 2))]
+)
 def test_no_count_beyond_the_evidence_is_recommended_or_called_superlinear(rows):
     advice, most = advise(profile_of(rows), samples=1e6), rows[-1][0]
     assert advice.recommendation.gpus == most
@@ -161,7 +163,11 @@ def test_a_wait_for_data_that_was_not_measured_is_unknown(elastic):
 def test_a_job_that_waits_for_data_is_told_what_to_try_and_what_to_doubt(elastic):
     rows = [(1, 1, b, b / 100, {"data_time": 0.75 * b / 100}) for b in (16, 32, 64)]
     (tip,) = advise(profile := profile_of(rows), samples=3600).tips
-    assert (tip.kind, tip.speedup, tip.time_s) == ("loader_workers", pytest.approx(4), pytest.approx(9))
+    assert (tip.kind, tip.speedup, tip.time_s) == (
+        "loader_workers",
+        pytest.approx(4),
+        pytest.approx(9),
+    )
     assert "about 8 a GPU, and not 2" in tip.action
     ProfileStore("profiles").save(profile)
     assert "may not scale at all on shared storage" in elastic("advise", "p").out
@@ -202,8 +208,19 @@ def pair():
         (9, "10m", "fast", 4, True),
     ],
 )
-def test_the_cheapest_way_to_meet_a_deadline(elastic, pair, fast_price, deadline, winner, gpus, is_clear):
-    goal = "--samples", 360_000, "--deadline", deadline, "--price", "slow=1", "--price", f"fast={fast_price}"
+def test_the_cheapest_way_to_meet_a_deadline(
+    elastic, pair, fast_price, deadline, winner, gpus, is_clear
+):
+    goal = (
+        "--samples",
+        360_000,
+        "--deadline",
+        deadline,
+        "--price",
+        "slow=1",
+        "--price",
+        f"fast={fast_price}",
+    )
     found = elastic("advise", *pair, *goal, "--json").json
     pick = found["recommendation"]
     assert (pick["profile"], pick["gpus"], pick["is_clear"]) == (winner, gpus, is_clear)
@@ -214,8 +231,15 @@ def test_the_cheapest_way_to_meet_a_deadline(elastic, pair, fast_price, deadline
 
 def test_speeds_side_by_side(elastic, pair):
     speeds = elastic("show", *pair, "--json").json["speeds"]
-    assert [(one["profile"], one["gpus"]) for one in speeds[:3]] == [("slow", 1), ("fast", 1), ("slow", 2)]
-    assert (speeds[1]["samples_per_s"]["value"], speeds[1]["against_first"]["value"]) == pytest.approx((200, 2))
+    assert [(one["profile"], one["gpus"]) for one in speeds[:3]] == [
+        ("slow", 1),
+        ("fast", 1),
+        ("slow", 2),
+    ]
+    assert (
+        speeds[1]["samples_per_s"]["value"],
+        speeds[1]["against_first"]["value"],
+    ) == pytest.approx((200, 2))
     said = elastic("show", *pair).out
     assert "On 1 GPU, fast is predicted to be 2.00 (" in said
     assert all(fact in said for fact in ("1,000,000", "128", "fp32", "A100"))
@@ -225,8 +249,14 @@ def test_a_comparison_warns_of_what_would_undo_it(elastic, pair):
     ProfileStore("profiles").save(profile_of(linear(0.01), "long", 2 * 10**6, seq_len=512))
     for command in ("show", "advise"):
         said = elastic(command, "slow", "long").out
-        assert "models of 1,000,000 and 2,000,000 parameters, and sequence lengths of 128 and 512" in said
-        assert "Nothing shows that t4-bert and a100-bert" in elastic(command, "t4-bert", "a100-bert").out
+        assert (
+            "models of 1,000,000 and 2,000,000 parameters, and sequence lengths of 128 and 512"
+            in said
+        )
+        assert (
+            "Nothing shows that t4-bert and a100-bert"
+            in elastic(command, "t4-bert", "a100-bert").out
+        )
     assert "The price of fast is assumed" in elastic("advise", *pair, "--price", "slow=1").out
     assert elastic("advise", *pair, "--price", "fats=1").refused("Did you mean fast")
     assert elastic("show", "slow", "slow").refused("each only once")

@@ -80,7 +80,8 @@ TRAINER = (
     + """
 from transformers import Trainer, TrainingArguments
 settings = TrainingArguments(
-    "out", use_cpu=True, per_device_train_batch_size=args.batch, report_to=[], save_steps=args.count,
+    "out", use_cpu=True, per_device_train_batch_size=args.batch, report_to=[],
+    save_steps=args.count,
     gradient_accumulation_steps=args.passes, ddp_find_unused_parameters=False,
 )
 Trainer(Net(), settings, train_dataset=Samples(args.read)).train()

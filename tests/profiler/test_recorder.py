@@ -396,7 +396,9 @@ def test_the_trainer_callback():
 
 
 @pytest.mark.parametrize(("has_loader", "data_s"), [(True, 0.03), (False, None)])
-def test_the_wait_for_a_loader_is_measured_and_any_other_is_unknown(monkeypatch, has_loader, data_s):
+def test_the_wait_for_a_loader_is_measured_and_any_other_is_unknown(
+    monkeypatch, has_loader, data_s
+):
     clock = SimpleNamespace(now_s=0.0)
     monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
 

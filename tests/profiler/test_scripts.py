@@ -76,7 +76,9 @@ def test_loaders_that_fall_behind_are_not_hidden_by_what_they_prefetched(profile
 
 
 @slow
-@pytest.mark.parametrize(("framework", "count"), [("PLAIN", 160), ("TRAINER", 20), ("LIGHTNING", 320)])
+@pytest.mark.parametrize(
+    ("framework", "count"), [("PLAIN", 160), ("TRAINER", 20), ("LIGHTNING", 320)]
+)
 def test_a_script_is_stopped_before_it_saves(profiled, framework, count):
     (point,) = profiled(getattr(scripts, framework), "--gpus 2", f"--count {count}").json["points"]
     assert point["step_time"] == STEP_S
@@ -88,7 +90,9 @@ def test_a_script_is_stopped_before_it_saves(profiled, framework, count):
 def test_a_module_gets_its_arguments_as_they_are(elastic, write):
     write("pkg/__main__.py", "import sys; open('seen', 'w').write(repr(sys.argv[1:]))\n")
     odd = "a b", "$(touch ran); `x`", '{"k": 1}', "--name", "*"
-    found = elastic("profile", "--gpus", 1, "--batch-sizes", 4, "--", "-m", "pkg", *odd, "n={batch}")
+    found = elastic(
+        "profile", "--gpus", 1, "--batch-sizes", 4, "--", "-m", "pkg", *odd, "n={batch}"
+    )
     assert found.refused("ended without one step of a torch.optim optimizer")
     assert Path("seen").read_text() == repr([*odd, "n=4"])
 
@@ -97,7 +101,11 @@ def test_a_module_gets_its_arguments_as_they_are(elastic, write):
 @pytest.mark.parametrize(
     ("options", "arguments", "phrase"),
     [
-        ("--gpus 2", "--wrap alone", "trains 2 separate copies of its model: it ignores the process"),
+        (
+            "--gpus 2",
+            "--wrap alone",
+            "trains 2 separate copies of its model: it ignores the process",
+        ),
         ("--gpus 2", "--wrap logging", "separate copies of its model: their weights differ"),
         ("--gpus 1", "--count 24", "began to save after only 3"),
         ("--gpus 1", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
@@ -128,9 +136,14 @@ def test_a_script_that_never_steps_is_shown_where_it_was(profiled):
 def test_running_out_of_memory_or_crashing_costs_one_point(profiled):
     faults = "if args.batch == 4: os.abort()\nhoard = torch.ones(args.batch // 16 * 10**9)\n"
     text = scripts.PLAIN.replace("model = Net()", faults + "model = Net()")
-    found = profiled(text, "--gpus 1 --batch-sizes 4,8,16,32 --memory-limit 1", "--batch {batch}").json
+    found = profiled(
+        text, "--gpus 1 --batch-sizes 4,8,16,32 --memory-limit 1", "--batch {batch}"
+    ).json
     assert [point["local_batch"] for point in found["points"]] == [8]
-    assert [(f["local_batch"], f["kind"]) for f in found["failures"]] == [(4, "crash"), (16, "out_of_memory")]
+    assert [(f["local_batch"], f["kind"]) for f in found["failures"]] == [
+        (4, "crash"),
+        (16, "out_of_memory"),
+    ]
     assert "rank 0 was ended by a signal (Abort" in found["failures"][0]["message"]
     assert Measurements.load("profiles/t.measurements.json").failures
 
@@ -156,5 +169,10 @@ def test_placeholders_are_filled_in_and_arguments_are_not_stored(write):
     write("train.py", "")
     words = "python3 train.py {batch}/{global_batch} {gpus_per_node}x{nodes} {other} --key=secret"
     script = Script.named(Settings(script=words.split()))
-    assert script.arguments_for(RankLayout(8, 2), 16) == ["16/128", "4x2", "{other}", "--key=secret"]
+    assert script.arguments_for(RankLayout(8, 2), 16) == [
+        "16/128",
+        "4x2",
+        "{other}",
+        "--key=secret",
+    ]
     assert "secret" not in str(script.fields())

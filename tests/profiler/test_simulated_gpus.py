@@ -219,7 +219,9 @@ def test_a_script_gives_what_the_gpus_were_given(on_gpus, write):
     assert done.returncode == 0, done.stderr
     saved = Measurements.load("profiles/s.measurements.json")
     (point,) = saved.points
-    assert (point.step_time, point.compute_time) == pytest.approx((true_step_s(2, 64), 0.072), rel=0.01)
+    assert (point.step_time, point.compute_time) == pytest.approx(
+        (true_step_s(2, 64), 0.072), rel=0.01
+    )
     assert (point.device, point.peak_memory_bytes) == ("cuda", 10**9 + 64 * 5 * 10**7)
     assert point.power_w == pytest.approx(700, rel=0.1)
     assert [(one.local_batch, one.kind) for one in saved.failures] == [(512, "out_of_memory")]

@@ -13,11 +13,11 @@ import transformers
 from elastic import InputError
 from elastic.profiler import Recipe, Settings
 from elastic.profiler.setup import resolve
+from elastic.profiler.users_code import users_traceback
 from elastic.profiler.worker import strategies
 from elastic.profiler.worker.checkpoint import round_trip
 from elastic.profiler.worker.feed import Feed, _each_tensor
 from elastic.profiler.worker.trainer import Trainer
-from elastic.profiler.workloads.own import users_traceback
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 

@@ -38,7 +38,11 @@ class WorkerError(Exception):
 
 
 def start_module(
-    module: str, arguments: Sequence[object], log: Path, env: dict[str, str], fds: Sequence[int] = ()
+    module: str,
+    arguments: Sequence[object],
+    log: Path,
+    env: dict[str, str],
+    fds: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
     with log.open("wb") as stream:
         return subprocess.Popen(
@@ -134,7 +138,9 @@ class LocalWorkers:
         scratch = self._new_scratch()
         rendezvous = self._meeting or str(scratch / "store")
         for local_rank, rank in enumerate(self._ranks):
-            self._workers.append(RankProcess.started(rank, scratch, self._environment(rank, local_rank)))
+            self._workers.append(
+                RankProcess.started(rank, scratch, self._environment(rank, local_rank))
+            )
         # Apart, since a worker may take its time to read, and the others can be importing.
         for local_rank, worker in enumerate(self._workers):
             worker.send(Start(spec, self._layout, worker.rank, local_rank, rendezvous))

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from elastic.profiler.launch.layouts import RankLayout
-from elastic.profiles.measurements import FailureKind, Hardware, Point, ProfiledWorkload, Restart, Sharding
+from elastic.profiles.measurements import (
+    FailureKind,
+    Hardware,
+    Point,
+    ProfiledWorkload,
+    Restart,
+    Sharding,
+)
 
 if TYPE_CHECKING:
     from elastic.profiler.workloads import Blueprint

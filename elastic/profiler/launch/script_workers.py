@@ -12,7 +12,12 @@ from typing import Any
 import psutil
 
 from elastic.profiler.launch import worker_logs
-from elastic.profiler.launch.local_workers import LocalWorkers, RankProcess, WorkerError, start_module
+from elastic.profiler.launch.local_workers import (
+    LocalWorkers,
+    RankProcess,
+    WorkerError,
+    start_module,
+)
 from elastic.profiler.launch.messages import (
     Describe,
     Failed,
@@ -106,7 +111,7 @@ class ScriptWorkers(LocalWorkers):
         return super().ask(request)
 
     def _begin_anew(self) -> None:
-        """The last run ends only now, since other nodes' ranks hear of its end through its store."""
+        """The last run ends only now, since other nodes hear of its end through its store."""
         self.close()
         self._are_plain = False
         if self._meeting:

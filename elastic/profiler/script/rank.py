@@ -19,8 +19,8 @@ from elastic.profiler.launch.messages import Done, Failed, Heartbeat, ScriptOrde
 from elastic.profiler.script import guards
 from elastic.profiler.script.peers import Peers
 from elastic.profiler.script.timing import ScriptError, ScriptTimer
+from elastic.profiler.users_code import users_frames
 from elastic.profiler.worker.failures import failure_of
-from elastic.profiler.workloads.own import users_frames
 from elastic.profiler.workloads.script import Script
 
 _PATIENCE = 0.9  # of the parent's, so that this rank's account of a hang comes first
@@ -28,15 +28,18 @@ _LAST_LINES = 20
 
 
 class ScriptRun:
-    """A rank that is done stays where it is, so that no more of the script runs, until it is killed."""
+    """A rank that is done waits to be killed, so that no more of the script runs."""
 
     def __init__(self, order: ScriptOrder, rank: int, pipe: Path, log: Path) -> None:
         assert order.spec.training
-        assert isinstance(script := order.spec.training.blueprint, Script)
+        script = order.spec.training.blueprint
+        assert isinstance(script, Script)
         self._order, self._script, self._rank, self._log = order, script, rank, log
         self._parent, self._sending = Connection(os.open(pipe, os.O_WRONLY)), threading.Lock()
         self._peers = Peers(rank, order.layout.gpus)
-        self._timer = ScriptTimer(order, script, self._peers, lambda what: self._send(Heartbeat(what)))
+        self._timer = ScriptTimer(
+            order, script, self._peers, lambda what: self._send(Heartbeat(what))
+        )
         self._measuring = self._timer.measure()
         self._clock: object = None
         """The first optimizer to step. Its steps are the ones that are timed."""
@@ -46,8 +49,13 @@ class ScriptRun:
 
     def run(self) -> NoReturn:
         register_optimizer_step_post_hook(self._on_step)
-        guards.before_spawning(partial(self._refuse, "starts workers of its own. Give it the "
-            "arguments with which it runs under torchrun"))
+        guards.before_spawning(
+            partial(
+                self._refuse,
+                "starts workers of its own. Give it the "
+                "arguments with which it runs under torchrun",
+            )
+        )
         self._send(Done(None))
         self._send(Heartbeat("running up to its first step"))
         if self._rank:

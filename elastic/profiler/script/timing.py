@@ -1,4 +1,4 @@
-"""Timing a script's steps. It keeps control, so this is a generator that yields until its next step."""
+"""Timing a script's steps. It keeps control, so this generator yields until its next step."""
 
 import os
 import time
@@ -55,7 +55,9 @@ class ScriptTimer:
         self._cuda = order.spec.hardware.device == "cuda"
         # Its limit on memory must come before the model. A GPU is known only after a step.
         workload, neighbours = self._training.workload, len(order.layout.ranks_on(order.node))
-        self._device: CpuDevice | CudaDevice = CpuDevice(None if self._cuda else workload, neighbours)
+        self._device: CpuDevice | CudaDevice = CpuDevice(
+            None if self._cuda else workload, neighbours
+        )
         self.batches, self._traits = ScriptBatches(time.perf_counter), Traits()
         self.steps = self._passes = self._synced_passes = 0
         self._rounds: list[list[_Edge]] = []
@@ -87,7 +89,9 @@ class ScriptTimer:
                 has_stalls=cycle_s > 0,
             )
         own = self._traits.checksum(), self._device.peak_memory_bytes(), asdict(telemetry)
-        ranks = [RankState(c, peak, nvml.Telemetry(**t)) for c, peak, t in self._peers.combined(own)]
+        ranks = [
+            RankState(c, peak, nvml.Telemetry(**t)) for c, peak, t in self._peers.combined(own)
+        ]
         self._timed = timings, ranks
         if can_skip_sync:
             for wrapper in self._traits.wrappers:
@@ -225,8 +229,9 @@ class ScriptTimer:
             return seen
         if has_loader and request.local_batch not in self.batches.dimensions:
             raise ScriptError(
-                f"was to give each GPU a batch of {request.local_batch}, and its loader gave {seen}. "
-                "Use {batch} for each GPU's batch, and {global_batch} for one that the script divides"
+                f"was to give each GPU a batch of {request.local_batch}, and its loader gave "
+                f"{seen}. Use {{batch}} for each GPU's batch, and {{global_batch}} for one that "
+                "the script divides"
             )
         return request.local_batch
 
@@ -255,7 +260,9 @@ class ScriptTimer:
             nonlocal depth
             if not depth:  # checkpointed activations make passes within a pass
                 self._passes += 1
-                self._synced_passes += any(one.require_forward_param_sync for one in self._traits.wrappers)
+                self._synced_passes += any(
+                    one.require_forward_param_sync for one in self._traits.wrappers
+                )
             if self._passes > _MOST_PASSES_A_STEP and not self.steps:
                 raise ScriptError(
                     f"made {_MOST_PASSES_A_STEP:,} backward passes without one step of a "

@@ -56,7 +56,9 @@ class Traits:
             elif kind.__name__ in _MIXED_PRECISION:
                 self._dtypes.add(getattr(thing, "param_dtype", None) or torch.float32)
             self._is_compiled |= kind.__name__ == "OptimizedModule"
-        held = (w for one in self._optimizers for group in one.param_groups for w in group["params"])
+        held = (
+            w for one in self._optimizers for group in one.param_groups for w in group["params"]
+        )
         self._weights = [weight for weight in dict.fromkeys(held) if weight.requires_grad]
         self.whole = whole_model(self._weights)
 
@@ -82,7 +84,7 @@ class Traits:
             "loader_workers": loader_workers,
             "seq_len": seq_len,
             "compile": self._is_compiled,
-        } | {"precision": name for name in halves}
+        } | ({"precision": halves[0]} if halves else {})
         return Facts(whole.parameters, whole.gradient_bytes, seq_len, None, sharding, workload)
 
     def _state(self) -> Iterator[Tensor]:

@@ -6,7 +6,8 @@ import traceback
 import torch
 
 from elastic.profiler.launch.messages import Failed, Training
-from elastic.profiler.workloads.own import OwnCode, users_traceback
+from elastic.profiler.users_code import users_traceback
+from elastic.profiler.workloads.own import OwnCode
 from elastic.profiler.workloads.script import Script
 
 _OUT_OF_MEMORY = re.compile(

@@ -1,15 +1,13 @@
 """The measurements of training that one rank makes, in step with the others."""
 
-import statistics
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 
-from elastic.profiler import machine, nvml, steady
+from elastic.profiler import machine, nvml
 from elastic.profiler.launch.messages import (
     Describe,
     Request,

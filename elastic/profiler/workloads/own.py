@@ -3,26 +3,23 @@
 import hashlib
 import inspect
 import sys
-import traceback
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
 import torch
 
-import elastic
 from elastic.errors import InputError
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
+from elastic.profiler.users_code import file_of
 from elastic.profiler.workloads import refuse_options
 from elastic.profiles.measurements import ProfiledWorkload
 
 _PASSED_ON = ("dataset", "data_root", "seq_len", "image_size")
-_NOT_THE_USERS = (str(Path(elastic.__file__).parent), str(Path(torch.__file__).parent), "<frozen")
 
 
 @dataclass(frozen=True)
@@ -96,34 +93,3 @@ class OwnCode:
         sys.modules[name] = module = module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
-
-
-def file_of(module: str) -> Path | None:
-    """Found without running the packages above it."""
-    top, *rest = module.split(".")
-    spec = PathFinder.find_spec(top, [str(Path.cwd()), *sys.path]) or (
-        find_spec(top) if top.isidentifier() else None
-    )
-    for part in rest:
-        folders = spec and spec.submodule_search_locations
-        spec = PathFinder.find_spec(part, list(folders)) if folders else None
-    return Path(spec.origin) if spec and spec.origin else None
-
-
-def users_traceback(error: BaseException) -> str:
-    """As Python prints it."""
-    told = traceback.TracebackException.from_exception(error)
-    told.stack = users_frames(told.stack)
-    return "".join(told.format())
-
-
-def users_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
-    """From the first that is neither ours nor torch's."""
-    ours = [frame.filename.startswith(_NOT_THE_USERS) or _is_stdlib(frame) for frame in stack]
-    del stack[: ours.index(False) if False in ours else None]
-    return stack
-
-
-def _is_stdlib(frame: traceback.FrameSummary) -> bool:
-    folder = Path(traceback.__file__).parent
-    return folder in Path(frame.filename).parents[:2]

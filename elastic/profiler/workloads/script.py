@@ -9,12 +9,30 @@ from typing import Any, Self
 from elastic.errors import InputError
 from elastic.profiler.launch.layouts import RankLayout
 from elastic.profiler.settings import Settings
-from elastic.profiler.workloads.own import file_of
+from elastic.profiler.users_code import file_of
 
 _PLACEHOLDER = re.compile(r"\{(batch|global_batch|gpus_per_node|nodes)\}")
 _PYTHON = re.compile(r"python[\d.]*")
-_LAUNCHERS = ("torchrun", "accelerate", "deepspeed", "srun", "mpirun", "torch.distributed.run", "torch.distributed.launch")
-_ITS_OWN_CHOICE = ("dataset", "data_root", "download", "image_size", "seq_len", "precision", "channels_last", "compile", "loader_workers")
+_LAUNCHERS = (
+    "torchrun",
+    "accelerate",
+    "deepspeed",
+    "srun",
+    "mpirun",
+    "torch.distributed.run",
+    "torch.distributed.launch",
+)
+_ITS_OWN_CHOICE = (
+    "dataset",
+    "data_root",
+    "download",
+    "image_size",
+    "seq_len",
+    "precision",
+    "channels_last",
+    "compile",
+    "loader_workers",
+)
 SEEN_FIELDS = ("precision", "channels_last", "strategy", "loader_workers", "seq_len", "compile")
 """Of the workload, those that only running the script shows."""
 
@@ -37,7 +55,11 @@ class Script:
         target, *arguments = words[is_module:] or [""]
         if Path(target).name in _LAUNCHERS:
             raise InputError(f"Leave out {target} and its options: elastic starts torchrun itself.")
-        file = (file_of(f"{target}.__main__") or file_of(target)) if is_module and target else Path(target)
+        file = (
+            (file_of(f"{target}.__main__") or file_of(target))
+            if is_module and target
+            else Path(target)
+        )
         if file is None or not file.is_file() or file.suffix in (".sh", ".sbatch"):
             raise InputError(
                 f"There is no Python {'module' if is_module else 'file'} {target!r}. After --, "

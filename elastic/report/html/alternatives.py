@@ -1,6 +1,7 @@
 """The pages of several profiles side by side."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -60,14 +61,19 @@ def write_advice_between_report(
             | {"mode": "lines+markers+text", "text": [f"{c.gpus:,} " for c in own]}
             | {"textposition": "top left", "cliponaxis": False}
         )
-    ring = {"mode": "markers", "marker": {"symbol": "circle-open", "size": 20}, "hoverinfo": "skip"}
+    ring: dict[str, Any] = {
+        "mode": "markers",
+        "marker": {"symbol": "circle-open", "size": 20},
+        "hoverinfo": "skip",
+    }
     spot = [best.chosen.time_s.value / unit_s], [best.chosen.cost.value]
-    x_axis = log_axis(f"time, {unit} (logarithmic)", [x for one in series for x in one["x"]])
+    times = [c.time_s.value / unit_s for one in found.advice for c in one.choices]
+    x_axis = log_axis(f"time, {unit} (logarithmic)", times)
     series.append(line("recommended", *spot, charts.INK, **ring))
     sections = [
         Section(
             "Time against cost",
-            f"Each point is labelled with its count. Left is sooner, and lower is cheaper. {_HOLLOW}",
+            f"Each label is a count. Left is sooner, and lower is cheaper. {_HOLLOW}",
             [chart(series, x_axis, from_zero("cost"))],
             [words.choices_grid(found)],
         ),
@@ -87,7 +93,10 @@ def _points(
     bases: Sequence[str],
     hovers: Sequence[str],
 ) -> Series:
-    ends, colour = np.array([(one.value, one.low, one.high) for one in y]).T, charts.colour_of(place)
+    ends, colour = (
+        np.array([(one.value, one.low, one.high) for one in y]).T,
+        charts.colour_of(place),
+    )
     dots = {"symbol": ["circle" if basis in SUPPORTED else "circle-open" for basis in bases]}
     return (
         line(name, x, ends[0], colour, mode="lines+markers", marker=dots)

@@ -18,7 +18,9 @@ def split_section(advice: Advice) -> Section:
     runs = [_run(c, advice.device) for c in choices]
     is_split = all(c.data_share is not None for c in choices)
     shares = {
-        "compute" if is_split else "compute, with any waiting for data": [c.compute_share for c in choices],
+        "compute" if is_split else "compute, with any waiting for data": [
+            c.compute_share for c in choices
+        ],
         "communication": [c.communication_share for c in choices],
         "waiting for data": [c.data_share or 0 for c in choices],
     }
@@ -34,7 +36,9 @@ def split_section(advice: Advice) -> Section:
     return Section(
         "Where a step's time goes",
         "Predicted, at the best batch for each count. Communication is the part of it that compute "
-        "does not hide." + " Waiting for data was not measured, so its share is unknown." * (not is_split),
+        "does not hide."
+        + " Waiting for data was not measured, so its share is unknown."
+        * (not is_split),
         [chart(series, axis(devices_heading(advice.device), type="category"), y, barmode="stack")],
     )
 

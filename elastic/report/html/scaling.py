@@ -7,7 +7,14 @@ from elastic.files import StrPath
 from elastic.fit import Advice, Estimate, advise
 from elastic.profiles import Profile
 from elastic.profiles.measurements import MAX_GPUS, device_count
-from elastic.report.advice import PREDICTED, advice_grids, cpu_doubts, tips_in_words, verdict, with_interval
+from elastic.report.advice import (
+    PREDICTED,
+    advice_grids,
+    cpu_doubts,
+    tips_in_words,
+    verdict,
+    with_interval,
+)
 from elastic.report.doubts import cautions, other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.html.choices import speedup_section, split_section
