@@ -30,7 +30,7 @@ def main() -> None:
     }
     rank = sys.executable, "-P", "-u", "-m", __package__, scratch
     try:
-        torchrun.main([*(f"--{k}={v}" for k, v in options.items()), "--no-python", *rank])  # type: ignore[no-untyped-call]
+        torchrun.main([*(f"--{k}={v}" for k, v in options.items()), "--no-python", *rank])
     except ChildFailedError as error:
         first, failure = error.get_first_failure()
         if (status := failure.exitcode) < 0:

@@ -101,5 +101,5 @@ class Traits:
 
 def collectives_so_far() -> int:
     """In all of this rank's process groups."""
-    groups = dist.distributed_c10d._world.pg_map if dist.is_initialized() else ()
+    groups: Any = dist.distributed_c10d._world.pg_map if dist.is_initialized() else ()
     return sum(group._get_sequence_number_for_group() for group in groups)
