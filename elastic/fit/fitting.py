@@ -83,6 +83,7 @@ def fit(
         device=setup.hardware.device if setup else measurements.points[0].device,
         setup=setup,
         precision_flags=flags[0] if len(flags) == 1 else None,
+        parameters=int(parameters) if parameters else measurements.parameters,
         coverage=coverage,
         validation=cross_validate(rows, most_knots),
         model=model,

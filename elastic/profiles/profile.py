@@ -8,7 +8,7 @@ from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import NonNegativeFloat, PositiveFloat, computed_field, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, computed_field, model_validator
 
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
@@ -128,6 +128,8 @@ class Profile(Document):
     device: Device | None = None
     setup: Setup | None = None
     precision_flags: PrecisionFlags | None = None
+    parameters: PositiveInt | None = None
+    """The model's size, if it was counted or given."""
     coverage: Coverage
     validation: Validation | None = None
     assumptions: tuple[str, ...] = ()

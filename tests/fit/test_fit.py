@@ -128,6 +128,14 @@ def test_a_parameter_count_sets_the_assumed_all_reduce():
     assert profile.step_time(2, 1, 32) == pytest.approx(0.5 + 0.1 + 2e-5)
 
 
+def test_the_models_size_is_kept_only_if_it_was_counted_or_given():
+    rows = measurements([(1, 1, 32, 0.5)])
+    counted = rows.model_copy(update={"parameters": 1000, "gradient_bytes": 2000})
+    assert fit(rows).parameters is None
+    assert fit(counted).parameters == 1000
+    assert fit(counted, parameters=25.6e6).parameters == 25_600_000
+
+
 def test_an_unmeasured_node_is_assumed_no_slower_than_the_measured_network():
     rows = [(n, n, b, b / 100 + 0.01 * (n > 1)) for n in (1, 2, 4) for b in (8, 32)]
     profile = fit(measurements(rows), parameters=10e6)
