@@ -155,7 +155,15 @@ def _links(curves: list[AllReduceCurve], size_bytes: float) -> dict[str, Link]:
 
 def _inside_given(across: Link | None) -> Link:
     """A cluster with a fast network does not have slower links inside its nodes."""
-    if across is None or max(across.busbw_gb_per_s) <= _INSIDE_GB_PER_S:
+    if across is None:
         return _DEFAULT_INSIDE
-    source = f"a link as fast as {across.source}"
-    return across.model_copy(update={"source": source, "left_out_error": None, "doubt": 5})
+    fastest = max(across.by_nodes or [across], key=lambda table: max(table.busbw_gb_per_s))
+    if max(fastest.busbw_gb_per_s) <= _INSIDE_GB_PER_S:
+        return _DEFAULT_INSIDE
+    return Link(
+        source=f"a link as fast as {across.source}",
+        latency_s=across.latency_s,
+        gpus_per_node=fastest.gpus_per_node,
+        busbw_gb_per_s=fastest.busbw_gb_per_s,
+        doubt=5,
+    )

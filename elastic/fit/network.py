@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.profiles.equations import ring_factor
-from elastic.profiles.link import Link
+from elastic.profiles.link import BandwidthOnNodes, Link
 from elastic.profiles.measurements import AllReduce
 from elastic.profiles.profile import layout_of
 from elastic.tables import Floats
@@ -56,9 +56,11 @@ def curves_of(timings: Iterable[AllReduce], source: str) -> list[AllReduceCurve]
 
 def link_from(curves: Sequence[AllReduceCurve], size_bytes: float) -> Link:
     """The link for messages of this size. The curves are all of one node, or all of several."""
-    link, error = _link(curves, size_bytes), left_out_error(curves)
-    doubt = max(_LEAST_DOUBT, 1 + 2 * (error or 0))
-    return link.model_copy(update={"left_out_error": error, "doubt": doubt})
+    # That node counts differ is no doubt about those that were timed.
+    error = max(left_out_error(same) or 0 for same in _by_nodes(curves).values())
+    return _link(curves, size_bytes).model_copy(
+        update={"left_out_error": left_out_error(curves), "doubt": max(_LEAST_DOUBT, 1 + 2 * error)}
+    )
 
 
 def left_out_error(curves: Sequence[AllReduceCurve]) -> float | None:
@@ -81,16 +83,32 @@ def curve_error(left_out: AllReduceCurve, others: Sequence[AllReduceCurve]) -> f
 def _link(curves: Sequence[AllReduceCurve], size_bytes: float) -> Link:
     # The least, so that what remains of every curve's time is transfer.
     hop_s = min(min(c.latency_s(), c.time_s(size_bytes) / 2) / math.log2(c.gpus) for c in curves)
+    tables = tuple(_table(same, size_bytes, hop_s) for same in _by_nodes(curves).values())
+    fullest = max(tables, key=lambda table: len(table.gpus_per_node))
+    return Link(
+        source=f"the link timed in {', '.join(dict.fromkeys(curve.source for curve in curves))}",
+        latency_s=hop_s,
+        gpus_per_node=fullest.gpus_per_node,
+        busbw_gb_per_s=fullest.busbw_gb_per_s,
+        doubt=_LEAST_DOUBT,
+        by_nodes=tables if len(tables) > 1 else (),
+    )
+
+
+def _by_nodes(curves: Sequence[AllReduceCurve]) -> dict[int, list[AllReduceCurve]]:
+    counts = sorted({curve.nodes for curve in curves})
+    return {nodes: [curve for curve in curves if curve.nodes == nodes] for nodes in counts}
+
+
+def _table(curves: Sequence[AllReduceCurve], size_bytes: float, hop_s: float) -> BandwidthOnNodes:
     bandwidths = defaultdict(list)
     for curve in curves:
         transfer_s = curve.time_s(size_bytes) - hop_s * math.log2(curve.gpus)
         sent_gb = float(ring_factor(np.array(curve.gpus))) * size_bytes / 1e9
         bandwidths[curve.gpus / curve.nodes].append(sent_gb / transfer_s)
     per_node = tuple(sorted(bandwidths))
-    return Link(
-        source=f"the link timed in {', '.join(dict.fromkeys(curve.source for curve in curves))}",
-        latency_s=hop_s,
+    return BandwidthOnNodes(
+        nodes=curves[0].nodes,
         gpus_per_node=per_node,
         busbw_gb_per_s=tuple(geometric_mean(bandwidths[count]) for count in per_node),
-        doubt=_LEAST_DOUBT,
     )

@@ -11,7 +11,7 @@ from elastic.errors import InputError
 from elastic.files import StrPath, atomic_writer, open_text, parse_json
 from elastic.records import first_fault
 
-_NEWEST_VERSION = 3
+_NEWEST_VERSION = 4
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 
 

@@ -242,6 +242,8 @@ class Profile(Document):
         )
 
     def _least_version(self) -> int:
+        if self.across_nodes and self.across_nodes.by_nodes:
+            return 4
         own = 2 if self.sharding or self.min_gpus > 1 else 1
         return max(own, self.setup.least_version() if self.setup else 1)
 

@@ -1,12 +1,14 @@
 """Scaling from one GPU, with made-up nccl-tests logs."""
 
+import numpy as np
 import pytest
 from toys import measurements
 
 from elastic import InputError
 from elastic.fit import fit
 from elastic.fit.nccl_log import read_nccl_log
-from elastic.profiles import AllReduce, Measurements
+from elastic.profiles import AllReduce, Measurements, Profile
+from elastic.profiles.profile import layout_of
 
 ONE_GPU = [(1, 1, 16, 0.1), (1, 1, 32, 0.2)]
 
@@ -81,6 +83,36 @@ def test_bandwidth_that_grows_with_a_nodes_gpus_is_learned_and_scored(write):
     assert (
         fit(measurements(ONE_GPU), networks=logs, parameters=25e6).across_nodes.left_out_error > 0.5
     )
+
+
+def all_reduce_s(profile, gpus, nodes):
+    return profile.step_time(gpus, nodes, 32) - 0.2
+
+
+def test_each_node_count_keeps_its_own_bandwidth(write):
+    logs = [write("few.log", log(8, 2, 160)), write("many.log", log(128, 32, 40))]
+    fit(measurements(ONE_GPU), networks=logs, parameters=25e6).save("p.json")
+    profile = Profile.load("p.json")
+    # As timed; halfway between, in logarithms; and on along the same fall.
+    gpus, busbw = np.array([8, 128, 32, 512]), np.array([160, 40, 80, 20])
+    expected_s = 0.2 * (gpus - 1) / gpus / busbw
+    assert all_reduce_s(profile, gpus, gpus // 4) == pytest.approx(expected_s, rel=0.01)
+    timed, between = profile.across_nodes.doubt_at(layout_of([8, 32], [2, 8], 1)[0])
+    assert 1.5 == timed < between
+    assert profile.format_version == 4
+
+
+def test_a_node_count_with_one_log_borrows_how_the_gpus_a_node_matter(write):
+    shapes = (2, 2, 20), (16, 2, 160), (128, 16, 80)
+    logs = [write(f"{shape[0]}.log", log(*shape)) for shape in shapes]
+    profile = fit(measurements(ONE_GPU), networks=logs, parameters=25e6)
+    assert all_reduce_s(profile, 16, 16) == pytest.approx(0.1875 / 10, rel=0.01)
+
+
+def test_logs_of_one_node_count_need_no_newer_format(write):
+    logs = [write(f"g{g}.log", log(2 * g, 2, 20 * g)) for g in (1, 2)]
+    fit(measurements(ONE_GPU), networks=logs, parameters=25e6).save("p.json")
+    assert Profile.load("p.json").format_version == 1
 
 
 def test_another_runs_all_reduce_timings_serve_as_the_network():
