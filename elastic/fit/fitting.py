@@ -13,6 +13,7 @@ from elastic.fit.bandwidth import bandwidths
 from elastic.fit.memory import batch_limits, fewest_gpus, fit_memory, safe_batch
 from elastic.fit.noise_table import read_noise_table
 from elastic.fit.posterior import MOST_KNOTS, fit_model
+from elastic.fit.repeats import about_repeats, with_scatter
 from elastic.fit.rows import merge_repeats, rows_of
 from elastic.fit.validation import cross_validate, outliers
 from elastic.phrases import counted, first_few
@@ -48,7 +49,7 @@ def fit(
     points = merge_repeats(measurements.points)
     rows = rows_of(points)
     most_knots = 1 if coefficients_only else MOST_KNOTS
-    model = fit_model(rows, most_knots)
+    model = with_scatter(fit_model(rows, most_knots), points)
     coverage = _coverage(rows.at)
     middle, _ = layout_of(1, 1, (coverage.min_local_batch * coverage.max_local_batch) ** 0.5)
     gradient_bytes = (
@@ -75,22 +76,24 @@ def fit(
         for point, far in zip(points, outliers(rows, model).tolist(), strict=True)
     )
     setup = measurements.setup
+    device = setup.hardware.device if setup else measurements.points[0].device
     flags = list({point.precision_flags for point in measurements.points} - {None})
     return Profile(
         name=measurements.name if name is None else name,
         source=source,
         fitted_by=f"elastic {__version__}",
-        device=setup.hardware.device if setup else measurements.points[0].device,
+        device=device,
         setup=setup,
         precision_flags=flags[0] if len(flags) == 1 else None,
         parameters=int(parameters) if parameters else measurements.parameters,
         coverage=coverage,
-        validation=cross_validate(rows, most_knots),
+        validation=cross_validate(points, most_knots),
         model=model,
         points=() if coefficients_only else tuple(flagged),
         assumptions=(*measurements.assumptions, *communication.assumptions, *of_memory),
         warnings=(
             *_warnings(measurements.points, are_flags_mixed=len(flags) > 1),
+            *about_repeats(points, device),
             *communication.warnings,
         ),
         gradient_bytes=gradient_bytes or communication.gradient_bytes,

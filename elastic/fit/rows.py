@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastic.fit.repeats import disagreement_s
 from elastic.profiles.equations import Layout
 from elastic.profiles.measurements import Point
 from elastic.profiles.profile import MergedPoint
@@ -44,6 +45,7 @@ def merge_repeats(points: Sequence[Point]) -> list[MergedPoint]:
                 peak_memory_bytes=_median_of(p.peak_memory_bytes for p in same),
                 power_w=_median_of(p.power_w for p in same),
                 repeats=len(same),
+                repeat_range_s=disagreement_s([p.step_time for p in same]) if same[1:] else None,
             )
         )
     return observations

@@ -14,9 +14,10 @@ from elastic.tables import Floats
 
 # The fit's noise is Student's t with 4 degrees of freedom. This widens its scale to the sigma
 # of a normal with a similar 90% interval.
-_HEAVY_TAILS = 1.25
+HEAVY_TAILS = 1.25
 # Past the measurements there is nothing to learn a correction's pace from, so assume a faster one.
 _UNSEEN_DRIFT = 3.0
+_CHUNK_ROWS = 10_000  # derivatives take a few kB a row
 
 
 class Correction(Record):
@@ -66,6 +67,14 @@ class ScalingModel(Record):
     def network_s(self, at: Layout) -> Floats:
         return self._surface(at).network_s(self._unknowns)
 
+    def log_sigma(self, at: Layout) -> Floats:
+        """The standard deviation of one run's log step time."""
+        sigma = np.empty(len(at.gpus))
+        for start in range(0, len(sigma), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
+            sigma[rows] = np.hypot(*self.log_sigmas(at.take(rows)))
+        return sigma
+
     def log_sigmas(self, at: Layout) -> tuple[Floats, Floats]:
         """Standard deviations of log step time: of the fitted curve, and of one run about it."""
         step = self.linearise(at)
@@ -80,7 +89,7 @@ class ScalingModel(Record):
 
     def noise(self, step: Linearised) -> Floats:
         scale: Floats = np.hypot(self.step_noise, self.network_noise * step.by_log_network)
-        return _HEAVY_TAILS * scale
+        return HEAVY_TAILS * scale
 
     def _drift(self, at: Layout, step: Linearised) -> Floats:
         """The variance that corrections gather beyond what was measured."""

@@ -33,7 +33,6 @@ LEAST_VALIDATED_POINTS = 6
 """With fewer, each point that is left out takes a whole feature of the curve with it."""
 _POOR_ERROR = 0.25
 _LEAST_EXPOSED = 0.1  # of an assumed all-reduce, when the backward pass hides all that it can
-_CHUNK_ROWS = 10_000  # derivatives take a few kB a row
 
 
 class Coverage(Record):
@@ -76,6 +75,8 @@ class MergedPoint(Record):
     peak_memory_bytes: NonNegativeFloat | None = None
     power_w: NonNegativeFloat | None = None
     repeats: Count = 1
+    repeat_range_s: tuple[PositiveFloat, PositiveFloat] | None = None
+    """The quickest and the slowest repeat, if they disagree."""
     outlier: bool = False
     """So far from the other rows that the model's time is used in its place."""
 
@@ -228,7 +229,7 @@ class Profile(Document):
         at, shape = layout_of(gpus, nodes, local_batch)
         fitted_at, assumed_s, doubt = self._assume(at)
         step_s, _ = self._fitted_times_s(fitted_at)
-        spread = np.exp(Z90 * self._log_sigma(fitted_at))
+        low_s, high_s = self._fitted_interval_s(fitted_at, step_s)
         basis = np.select(
             [assumed_s > 0, self._observed(at) >= 0, self._is_covered(at)],
             ["assumed", "measured", "interpolated"],
@@ -236,13 +237,15 @@ class Profile(Document):
         )
         return Prediction(
             step_time=(step_s + assumed_s).reshape(shape),
-            low=(step_s / spread + _LEAST_EXPOSED * assumed_s / doubt).reshape(shape),
-            high=(step_s * spread + assumed_s * doubt).reshape(shape),
+            low=(low_s + _LEAST_EXPOSED * assumed_s / doubt).reshape(shape),
+            high=(high_s + assumed_s * doubt).reshape(shape),
             basis=basis.reshape(shape),
         )
 
     def _least_version(self) -> int:
-        if self.across_nodes and self.across_nodes.by_nodes:
+        if (self.across_nodes and self.across_nodes.by_nodes) or any(
+            point.repeat_range_s for point in self.points
+        ):
             return 4
         own = 2 if self.sharding or self.min_gpus > 1 else 1
         return max(own, self.setup.least_version() if self.setup else 1)
@@ -285,12 +288,14 @@ class Profile(Document):
                 compute_s[row] = point.step_time
         return step_s, compute_s
 
-    def _log_sigma(self, at: Layout) -> Floats:
-        sigma = np.empty(len(at.gpus))
-        for start in range(0, len(sigma), _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
-            sigma[rows] = np.hypot(*self.model.log_sigmas(at.take(rows)))
-        return sigma
+    def _fitted_interval_s(self, at: Layout, step_s: Floats) -> tuple[Floats, Floats]:
+        """It holds every repeat that disagreed."""
+        spread = np.exp(Z90 * self.model.log_sigma(at))
+        low_s, high_s, observed = step_s / spread, step_s * spread, self._observed(at)
+        for row in np.flatnonzero(observed >= 0):
+            if ends_s := self.points[observed[row]].repeat_range_s:
+                low_s[row], high_s[row] = min(low_s[row], ends_s[0]), max(high_s[row], ends_s[1])
+        return low_s, high_s
 
     def _observed(self, at: Layout) -> NDArray[np.intp]:
         """Each row's place in `points`, or -1."""
