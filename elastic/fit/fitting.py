@@ -19,9 +19,14 @@ from elastic.fit.validation import cross_validate, outliers
 from elastic.phrases import counted, first_few
 from elastic.profiles.equations import Layout
 from elastic.profiles.measurements import Measurements, Point, Sharding, Strategy, device_count
+from elastic.profiles.packing import Packing
 from elastic.profiles.profile import Coverage, Profile, layout_of
 
 _GRADIENT_BYTES_PER_PARAMETER = 4
+_NOT_SPREAD = (
+    "No GPU count was measured on two node counts. The same GPUs on more nodes are assumed to "
+    "save nothing inside a node, and to add the time across nodes."
+)
 
 
 def fit(
@@ -75,6 +80,8 @@ def fit(
         point.model_copy(update={"outlier": far})
         for point, far in zip(points, outliers(rows, model).tolist(), strict=True)
     )
+    packing = Packing.of(rows.at)
+    of_packing = [_NOT_SPREAD] * bool(packing and coverage.max_nodes > 1)
     setup = measurements.setup
     device = setup.hardware.device if setup else measurements.points[0].device
     flags = list({point.precision_flags for point in measurements.points} - {None})
@@ -90,7 +97,7 @@ def fit(
         validation=cross_validate(points, most_knots),
         model=model,
         points=() if coefficients_only else tuple(flagged),
-        assumptions=(*measurements.assumptions, *communication.assumptions, *of_memory),
+        assumptions=(*measurements.assumptions, *communication.assumptions, *of_packing, *of_memory),
         warnings=(
             *_warnings(measurements.points, are_flags_mixed=len(flags) > 1),
             *about_repeats(points, device),
@@ -99,6 +106,7 @@ def fit(
         gradient_bytes=gradient_bytes or communication.gradient_bytes,
         inside_node=communication.inside_node,
         across_nodes=communication.across_nodes,
+        packing=packing,
         safe_batch=None if sharding else safe_batch(points, measurements),
         min_gpus=min_gpus,
         sharding=sharding,

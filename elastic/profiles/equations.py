@@ -83,11 +83,16 @@ def network_s(c: Coefficients, at: Layout) -> Floats:
         + c.node_tree_s * np.log2(per_node)
         + c.node_hop_s * (per_node - 1)
     )
+    across = across_s(c, gpus, nodes, per_node)
+    total: Floats = inside + np.exp(c.two_node_log_factor * (nodes == 2)) * across
+    return total
+
+
+def across_s(c: Coefficients, gpus: Floats, nodes: Floats, per_node: Floats) -> Floats:
     transfer = c.flat_ring_s * ring_factor(gpus) + c.leader_ring_s * ring_factor(nodes)
     latency = c.tree_s * np.log2(gpus) + c.gpu_hop_s * (gpus - 1) + c.leader_hop_s * (nodes - 1)
-    across = transfer * per_node**c.sharing_exponent + latency
-    total: Floats = inside + (nodes > 1) * np.exp(c.two_node_log_factor * (nodes == 2)) * across
-    return total
+    time_s: Floats = (nodes > 1) * (transfer * per_node**c.sharing_exponent + latency)
+    return time_s
 
 
 def step_s(c: Coefficients, compute: Floats, network: Floats) -> Floats:

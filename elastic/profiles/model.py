@@ -67,6 +67,16 @@ class ScalingModel(Record):
     def network_s(self, at: Layout) -> Floats:
         return self._surface(at).network_s(self._unknowns)
 
+    def crossing_s(self, packed: Layout, nodes: Floats) -> Floats:
+        """What more nodes add to a step, if nothing is saved inside them."""
+        c, gpus, per_node = Coefficients(**self.coefficients), packed.gpus, packed.per_node
+        spread_s, packed_s = (
+            equations.across_s(c, gpus, count, per_node) for count in (nodes, packed.nodes)
+        )
+        (before_s, compute_s), network_s = self.times_s(packed), self.network_s(packed)
+        after_s = equations.step_s(c, compute_s, network_s + spread_s - packed_s)
+        return np.maximum(after_s - before_s, 0)
+
     def log_sigma(self, at: Layout) -> Floats:
         """The standard deviation of one run's log step time."""
         sigma = np.empty(len(at.gpus))

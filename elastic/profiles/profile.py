@@ -26,6 +26,7 @@ from elastic.profiles.measurements import Count, Device, PrecisionFlags, Restart
 from elastic.profiles.memory import MemoryModel
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
+from elastic.profiles.packing import Packing
 from elastic.tables import Bools, Floats
 
 Z90 = 1.645
@@ -140,6 +141,7 @@ class Profile(Document):
     inside_node: Link | None = None
     """Stands in for the model on several GPUs of one node, where it was not measured."""
     across_nodes: Link | None = None
+    packing: Packing | None = None
     safe_batch: Count | None = None
     """The largest measured local batch below one that ran out of memory."""
     min_gpus: Count = 1
@@ -205,9 +207,7 @@ class Profile(Document):
     ) -> tuple[Floats, Floats]:
         """Seconds for one step, and the part of them that communication adds."""
         at, shape = layout_of(gpus, nodes, local_batch)
-        fitted_at, assumed_s, _ = self._assume(at)
-        step_s, compute_s = self._fitted_times_s(fitted_at)
-        step_s = step_s + assumed_s
+        step_s, compute_s = self._times_s(at)
         return step_s.reshape(shape), np.maximum(step_s - compute_s, 0).reshape(shape)
 
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
@@ -230,25 +230,53 @@ class Profile(Document):
         fitted_at, assumed_s, doubt = self._assume(at)
         step_s, _ = self._fitted_times_s(fitted_at)
         low_s, high_s = self._fitted_interval_s(fitted_at, step_s)
+        low_s, high_s = low_s + _LEAST_EXPOSED * assumed_s / doubt, high_s + assumed_s * doubt
+        step_s, is_assumed = step_s + assumed_s, assumed_s > 0
+        if self.packing:
+            # The interval keeps the fit's own low end, since spreading does help on some networks.
+            fitted_s, step_s = step_s, self._times_s(at)[0]
+            low_s, high_s = np.minimum(low_s, low_s * step_s / fitted_s), high_s * step_s / fitted_s
+            is_assumed |= self.packing.is_spread(at)
         basis = np.select(
-            [assumed_s > 0, self._observed(at) >= 0, self._is_covered(at)],
+            [is_assumed, self._observed(at) >= 0, self._is_covered(at)],
             ["assumed", "measured", "interpolated"],
             "extrapolated",
         )
         return Prediction(
-            step_time=(step_s + assumed_s).reshape(shape),
-            low=(low_s + _LEAST_EXPOSED * assumed_s / doubt).reshape(shape),
-            high=(high_s + assumed_s * doubt).reshape(shape),
+            step_time=step_s.reshape(shape),
+            low=low_s.reshape(shape),
+            high=high_s.reshape(shape),
             basis=basis.reshape(shape),
         )
 
     def _least_version(self) -> int:
-        if (self.across_nodes and self.across_nodes.by_nodes) or any(
-            point.repeat_range_s for point in self.points
+        if (
+            self.packing
+            or (self.across_nodes and self.across_nodes.by_nodes)
+            or any(point.repeat_range_s for point in self.points)
         ):
             return 4
         own = 2 if self.sharding or self.min_gpus > 1 else 1
         return max(own, self.setup.least_version() if self.setup else 1)
+
+    def _times_s(self, at: Layout) -> tuple[Floats, Floats]:
+        """Step and compute time."""
+        step_s, compute_s = self._unbounded_times_s(at)
+        if not self.packing or not (rows := self.packing.is_spread(at)).any():
+            return step_s, compute_s
+        spread = at.take(rows)
+        packed = self.packing.packed(spread)
+        packed_s, compute_s[rows] = self._unbounded_times_s(packed)
+        if self.across_nodes:
+            step_s[rows] = np.maximum(step_s[rows], packed_s)
+        else:
+            step_s[rows] = packed_s + self.model.crossing_s(packed, spread.nodes)
+        return step_s, compute_s
+
+    def _unbounded_times_s(self, at: Layout) -> tuple[Floats, Floats]:
+        fitted_at, assumed_s, _ = self._assume(at)
+        step_s, compute_s = self._fitted_times_s(fitted_at)
+        return step_s + assumed_s, compute_s
 
     def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
         """Split each row into what the fit can answer, and an assumed all-reduce with its doubt."""
@@ -321,6 +349,8 @@ class Profile(Document):
             & (at.nodes <= reach.max_nodes)
             & (at.per_node <= reach.max_gpus_per_node)
         )
+        if self.packing:
+            covered &= at.nodes == self.packing.nodes_for(at.gpus)
         return covered
 
 
