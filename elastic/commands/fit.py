@@ -35,6 +35,18 @@ def fit(
             "or a preset such as nvlink-h100 or ethernet-100g. May be repeated.",
         ),
     ] = None,
+    like: Annotated[
+        str | None,
+        Option(
+            metavar="PROFILE",
+            help="The same workload on another GPU type, to transfer its scaling from. "
+            "--network may then name another workload's profile on this type.",
+        ),
+    ] = None,
+    like_network: Annotated[
+        list[str] | None,
+        Option(metavar="LOG", help="As --network, for the GPU type of --like. May be repeated."),
+    ] = None,
     parameters: Annotated[
         str | None,
         Option(
@@ -70,6 +82,8 @@ def fit(
         name=name,
         noise=noise,
         networks=network or (),
+        like=like,
+        like_networks=like_network or (),
         parameters=None if parameters is None else options.amount("--parameters", parameters),
         gpus_per_node=gpus_per_node,
         values=values,

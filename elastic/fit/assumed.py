@@ -17,17 +17,21 @@ from elastic.profiles.profile import Coverage
 
 # Cautious guesses at an ordinary server.
 _INSIDE_GB_PER_S = 10.0
-_DEFAULT_INSIDE = Link(
+DEFAULT_INSIDE = Link(
     source="a PCIe-class link of 10 GB/s",
     latency_s=2e-5,
     gpus_per_node=(1, 8),
     busbw_gb_per_s=(_INSIDE_GB_PER_S, _INSIDE_GB_PER_S),
     doubt=5,
 )
-_DEFAULT_ACROSS = presets.ACROSS_NODES["ethernet-25g"].model_copy(update={"doubt": 5})
+DEFAULT_ACROSS = presets.ACROSS_NODES["ethernet-25g"].model_copy(update={"doubt": 5})
 _UNKNOWN_GRADIENT_SHARE = 0.1
 _SATURATING_BYTES = 2**25  # nccl-tests' own default size
-_INSIDE, _ACROSS = "on several devices of one node", "across nodes"
+INSIDE, ACROSS = "on several devices of one node", "across nodes"
+UNKNOWN_SIZE = (
+    "The gradients' size is unknown. It is assumed to be "
+    "what 10 GB/s carries in a tenth of a step. --parameters gives the real size."
+)
 
 
 class Communication(NamedTuple):
@@ -39,7 +43,7 @@ class Communication(NamedTuple):
 
 
 @dataclass
-class _Networks:
+class Networks:
     """All that `--network` gave."""
 
     curves: list[AllReduceCurve] = field(default_factory=list)
@@ -56,31 +60,21 @@ def assume_communication(
     compute_s: float,
 ) -> Communication:
     """`compute_s` is one GPU's step at a middling batch."""
-    told = _read_networks(networks, gradient_bytes or 0)
+    told = read_networks(networks, gradient_bytes or 0, "--network")
     size_known = gradient_bytes is not None
     if gradient_bytes is None:
         if networks:
-            raise InputError(
-                "--network needs the gradients' size, which these measurements do not hold. "
-                "Give the model's parameter count with --parameters."
-            )
-        # Tied to the step, so that communication is neither free nor absurd for any model.
-        gradient_bytes = _UNKNOWN_GRADIENT_SHARE * compute_s * _INSIDE_GB_PER_S * 1e9
+            raise size_is_needed("--network")
+        gradient_bytes = guessed_bytes(compute_s)
 
     own = curves_of(measurements.all_reduce, "these measurements")
-    given = _links(told.curves, gradient_bytes)
-    if both := set(given) & set(told.presets):
-        raise InputError(
-            f"--network gives both a preset and a log for runs {both.pop()}. Drop one."
-        )
-    given |= told.presets
+    given = given_links(told, gradient_bytes, "--network")
     links = _links(own, gradient_bytes) | given
-    links.setdefault(_INSIDE, _inside_given(links.get(_ACROSS)))
-    links.setdefault(_ACROSS, _DEFAULT_ACROSS)
+    links.setdefault(INSIDE, inside_given(links.get(ACROSS)))
+    links.setdefault(ACROSS, DEFAULT_ACROSS)
 
     assumptions, megabytes = [], f"{gradient_bytes / 1e6:,.{1 if gradient_bytes > 1e6 else 4}f}"
-    measured = {_INSIDE: coverage.max_gpus_on_one_node > 1, _ACROSS: coverage.max_nodes > 1}
-    for where, was_measured in measured.items():
+    for where, was_measured in measured_kinds(coverage).items():
         if not was_measured:
             assumptions.append(
                 f"No run {where} was measured. Such steps are assumed to add, with no overlap, "
@@ -91,33 +85,53 @@ def assume_communication(
         if where in given:
             assumptions.append(f"Runs {where} were measured, so --network is not used for them.")
     if links and not size_known:
-        assumptions.append(
-            "The gradients' size is unknown. It is assumed to be "
-            "what 10 GB/s carries in a tenth of a step. --parameters gives the real size."
-        )
+        assumptions.append(UNKNOWN_SIZE)
     assumptions += told.assumptions
     return Communication(
-        gradient_bytes, links.get(_INSIDE), links.get(_ACROSS), assumptions, told.warnings
+        gradient_bytes, links.get(INSIDE), links.get(ACROSS), assumptions, told.warnings
     )
 
 
-def _read_networks(networks: Sequence[StrPath], size_bytes: float) -> _Networks:
-    told = _Networks()
+def guessed_bytes(compute_s: float) -> float:
+    """Tied to the step, so that communication is neither free nor absurd for any model."""
+    return _UNKNOWN_GRADIENT_SHARE * compute_s * _INSIDE_GB_PER_S * 1e9
+
+
+def measured_kinds(coverage: Coverage) -> dict[str, bool]:
+    return {INSIDE: coverage.max_gpus_on_one_node > 1, ACROSS: coverage.max_nodes > 1}
+
+
+def size_is_needed(option: str) -> InputError:
+    return InputError(
+        f"{option} needs the gradients' size, which these measurements do not hold. "
+        "Give the model's parameter count with --parameters."
+    )
+
+
+def given_links(told: Networks, size_bytes: float, option: str) -> dict[str, Link]:
+    timed = _links(told.curves, size_bytes)
+    if both := set(timed) & set(told.presets):
+        raise InputError(f"{option} gives both a preset and a log for runs {both.pop()}. Drop one.")
+    return timed | told.presets
+
+
+def read_networks(networks: Sequence[StrPath], size_bytes: float, option: str) -> Networks:
+    told = Networks()
     for network in dict.fromkeys(networks):
         path, name = Path(network), str(network).lower()
         if path.exists():
             _add_file(told, path, size_bytes)
         elif link := presets.INSIDE_NODE.get(name) or presets.ACROSS_NODES.get(name):
-            where = _INSIDE if name in presets.INSIDE_NODE else _ACROSS
+            where = INSIDE if name in presets.INSIDE_NODE else ACROSS
             if told.presets.setdefault(where, link) is not link:
-                raise InputError(f"--network names two presets for runs {where}. Drop one.")
+                raise InputError(f"{option} names two presets for runs {where}. Drop one.")
         else:
             known = suggest(name, presets.INSIDE_NODE | presets.ACROSS_NODES)
-            raise InputError(f"--network {network} is neither a file nor a preset. {known}")
+            raise InputError(f"{option} {network} is neither a file nor a preset. {known}")
     return told
 
 
-def _add_file(told: _Networks, path: Path, size_bytes: float) -> None:
+def _add_file(told: Networks, path: Path, size_bytes: float) -> None:
     with open_text(path) as stream:
         text = stream.read()
     if path.suffix.lower() == ".json" and not ("nThread" in text or is_json_report(text)):
@@ -147,19 +161,19 @@ def _measured_curves(path: Path) -> list[AllReduceCurve]:
 
 def _links(curves: list[AllReduceCurve], size_bytes: float) -> dict[str, Link]:
     kinds = {
-        _INSIDE: [curve for curve in curves if curve.nodes == 1],
-        _ACROSS: [curve for curve in curves if curve.nodes > 1],
+        INSIDE: [curve for curve in curves if curve.nodes == 1],
+        ACROSS: [curve for curve in curves if curve.nodes > 1],
     }
     return {where: link_from(group, size_bytes) for where, group in kinds.items() if group}
 
 
-def _inside_given(across: Link | None) -> Link:
+def inside_given(across: Link | None) -> Link:
     """A cluster with a fast network does not have slower links inside its nodes."""
     if across is None:
-        return _DEFAULT_INSIDE
+        return DEFAULT_INSIDE
     fastest = max(across.by_nodes or [across], key=lambda table: max(table.busbw_gb_per_s))
     if max(fastest.busbw_gb_per_s) <= _INSIDE_GB_PER_S:
-        return _DEFAULT_INSIDE
+        return DEFAULT_INSIDE
     return Link(
         source=f"a link as fast as {across.source}",
         latency_s=across.latency_s,

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from elastic.errors import InputError
 from elastic.files import StrPath, will_read
+from elastic.fit import presets
 from elastic.fit.fitting import fit
+from elastic.fit.transfer import Network
 from elastic.profiles.measurements import Strategy
 from elastic.profiles.profile import Profile
 from elastic.profiles.readers import Speed, read_measurements
@@ -22,6 +24,8 @@ def fit_files(
     name: str | None = None,
     noise: StrPath | None = None,
     networks: Sequence[StrPath] = (),
+    like: str | None = None,
+    like_networks: Sequence[StrPath] = (),
     parameters: float | None = None,
     gpus_per_node: int | None = None,
     values: Speed | None = None,
@@ -31,7 +35,8 @@ def fit_files(
 ) -> list[Profile]:
     """Fit each file, or every measurement file in `profiles`, and save the profiles there.
 
-    Nothing is saved unless every file can be fitted.
+    Nothing is saved unless every file can be fitted. `like` names the same workload's profile on
+    another GPU type. With it, a network may also be the name of another workload's profile.
     """
     store = ProfileStore(profiles)
     paths = [Path(file) for file in files] or store.measurement_files()
@@ -41,6 +46,7 @@ def fit_files(
             "or name a CSV: elastic fit FILE."
         )
     of_one = {"--name": name, "--noise": noise, "--parameters": parameters, "--min-gpus": min_gpus}
+    of_one["--like"] = like
     for option, value in of_one.items():
         if value is not None and len(paths) > 1:
             raise InputError(
@@ -54,7 +60,18 @@ def fit_files(
                 f"{by_name[chosen]} and {path} would both become {store.path(chosen)}. "
                 "Fit them one at a time, with --name."
             )
-    for source in filter(None, [*paths, noise, *map(noise_beside, paths), *networks]):
+    other = None if like is None else store.load(like)
+    if other and other.name in by_name:
+        raise InputError(
+            f"--like {like} is the profile that this fit would replace. Give another --name."
+        )
+    ours, theirs = (
+        [_network(store, one) if other else one for one in given]
+        for given in (networks, like_networks)
+    )
+    for source in filter(
+        None, [*paths, noise, *map(noise_beside, paths), *networks, *like_networks]
+    ):
         will_read(Path(source))
     for path in map(store.path, by_name):
         claim_output(f"The profile {path}", path, is_updated=True)
@@ -70,7 +87,9 @@ def fit_files(
                 name=chosen,
                 source=path.name,
                 noise=noise or noise_beside(path),
-                networks=networks,
+                networks=ours,
+                like=other,
+                like_networks=theirs,
                 parameters=parameters,
                 strategy=strategy,
                 min_gpus=min_gpus,
@@ -84,3 +103,14 @@ def fit_files(
         for doubt in profile.doubts if profile.is_poor or profile.warnings else ():
             on_warning(doubt)
     return fitted
+
+
+def _network(store: ProfileStore, network: StrPath) -> Network:
+    """The profile that it names, unless it is a log, a measurement file or a preset."""
+    name = str(network)
+    if Path(network).exists():
+        with suppress(InputError):
+            return Profile.load(network)
+        return network
+    is_preset = name.lower() in presets.INSIDE_NODE | presets.ACROSS_NODES
+    return store.load(name) if store.find([name]) and not is_preset else network

@@ -15,6 +15,7 @@ from elastic.fit.noise_table import read_noise_table
 from elastic.fit.posterior import MOST_KNOTS, fit_model
 from elastic.fit.repeats import about_repeats, with_scatter
 from elastic.fit.rows import merge_repeats, rows_of
+from elastic.fit.transfer import Network, Target, transfer_communication, with_workload_of
 from elastic.fit.validation import cross_validate, outliers
 from elastic.phrases import counted, first_few
 from elastic.profiles.equations import Layout
@@ -35,7 +36,9 @@ def fit(
     name: str | None = None,
     source: str = "measurements",
     noise: StrPath | None = None,
-    networks: Sequence[StrPath] = (),
+    networks: Sequence[Network] = (),
+    like: Profile | None = None,
+    like_networks: Sequence[Network] = (),
     parameters: float | None = None,
     strategy: Strategy | None = None,
     min_gpus: int | None = None,
@@ -46,11 +49,20 @@ def fit(
     `networks` are nccl-tests logs, measurement files or preset names, for the GPU counts that
     were not measured. With `coefficients_only` the profile keeps no row and no curve
     through the rows, so it can be shared where the measurements cannot.
+
+    `like` is the same workload on another GPU type, from which those counts are then transferred.
+    `like_networks` are of that type. Both lists may then hold other workloads' profiles too.
     """
     if not measurements.points:
         raise InputError(f"{source}: there are no points to fit. Measure some, or remove it.")
     if parameters is not None and not (1 <= parameters <= 1e15 and parameters % 1 == 0):
         raise InputError(f"--parameters must be a count such as 25.6M, not {parameters:g}.")
+    named = [one for one in networks if not isinstance(one, Profile)]
+    if like is None and (like_networks or len(named) < len(networks)):
+        raise InputError(
+            "--like-network, or a profile as a --network, needs --like. Name the workload's "
+            "profile on another GPU type."
+        )
     points = merge_repeats(measurements.points)
     rows = rows_of(points)
     most_knots = 1 if coefficients_only else MOST_KNOTS
@@ -62,13 +74,14 @@ def fit(
     )
     sharding = _sharding(measurements, strategy, gradient_bytes)
     traffic_bytes = sharding.traffic_bytes if sharding else gradient_bytes
-    communication = assume_communication(
-        measurements,
-        coverage,
-        networks,
-        traffic_bytes,
-        compute_s=float(model.times_s(middle)[0][0]),
-    )
+    compute_s, transfer = float(model.times_s(middle)[0][0]), None
+    if like:
+        target = Target(points, coverage, traffic_bytes, compute_s)
+        communication, transfer = transfer_communication(target, like, networks, like_networks)
+    else:
+        communication = assume_communication(
+            measurements, coverage, named, traffic_bytes, compute_s
+        )
     memory, of_memory = fit_memory(points, measurements, sharding), list[str]()
     if min_gpus is None:
         min_gpus, of_memory = fewest_gpus(points, measurements, memory) if sharding else (1, [])
@@ -85,7 +98,7 @@ def fit(
     setup = measurements.setup
     device = setup.hardware.device if setup else measurements.points[0].device
     flags = list({point.precision_flags for point in measurements.points} - {None})
-    return Profile(
+    profile = Profile(
         name=measurements.name if name is None else name,
         source=source,
         fitted_by=f"elastic {__version__}",
@@ -97,7 +110,12 @@ def fit(
         validation=cross_validate(points, most_knots),
         model=model,
         points=() if coefficients_only else tuple(flagged),
-        assumptions=(*measurements.assumptions, *communication.assumptions, *of_packing, *of_memory),
+        assumptions=(
+            *measurements.assumptions,
+            *communication.assumptions,
+            *of_packing,
+            *of_memory,
+        ),
         warnings=(
             *_warnings(measurements.points, are_flags_mixed=len(flags) > 1),
             *about_repeats(points, device),
@@ -107,6 +125,7 @@ def fit(
         inside_node=communication.inside_node,
         across_nodes=communication.across_nodes,
         packing=packing,
+        transfer=transfer,
         safe_batch=None if sharding else safe_batch(points, measurements),
         min_gpus=min_gpus,
         sharding=sharding,
@@ -122,6 +141,7 @@ def fit(
         memory=memory,
         noise=None if noise is None else read_noise_table(Path(noise)),
     )
+    return with_workload_of(profile, like) if like else profile
 
 
 def _warnings(points: Sequence[Point], *, are_flags_mixed: bool) -> list[str]:

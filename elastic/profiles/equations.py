@@ -96,12 +96,18 @@ def across_s(c: Coefficients, gpus: Floats, nodes: Floats, per_node: Floats) -> 
 
 
 def step_s(c: Coefficients, compute: Floats, network: Floats) -> Floats:
+    return overlapped_s(compute, network, c.gamma, c.backward_share, c.hideable_share)
+
+
+def overlapped_s(
+    compute: Floats, network: Floats, gamma: Any, backward_share: Any, hideable_share: Any
+) -> Floats:
     """Only the backward pass can hide communication, and never the last bucket of it.
 
     With both shares at 1 this is Pollux's overlap; with gamma at 1 it is the additive model.
     """
-    backward, hideable = c.backward_share * compute, c.hideable_share * network
-    total: Floats = compute - backward + network - hideable + p_norm(backward, hideable, c.gamma)
+    backward, hideable = backward_share * compute, hideable_share * network
+    total: Floats = compute - backward + network - hideable + p_norm(backward, hideable, gamma)
     return total
 
 

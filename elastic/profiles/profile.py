@@ -27,6 +27,7 @@ from elastic.profiles.memory import MemoryModel
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
 from elastic.profiles.packing import Packing
+from elastic.profiles.transfer import Transfer
 from elastic.tables import Bools, Floats
 
 Z90 = 1.645
@@ -142,6 +143,8 @@ class Profile(Document):
     """Stands in for the model on several GPUs of one node, where it was not measured."""
     across_nodes: Link | None = None
     packing: Packing | None = None
+    transfer: Transfer | None = None
+    """With it, the links' all-reduces overlap compute, and the workload's waits are added."""
     safe_batch: Count | None = None
     """The largest measured local batch below one that ran out of memory."""
     min_gpus: Count = 1
@@ -227,19 +230,16 @@ class Profile(Document):
     def predict(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Prediction:
         """Step times with their intervals, and what each one rests on."""
         at, shape = layout_of(gpus, nodes, local_batch)
-        fitted_at, assumed_s, doubt = self._assume(at)
-        step_s, _ = self._fitted_times_s(fitted_at)
-        low_s, high_s = self._fitted_interval_s(fitted_at, step_s)
-        low_s, high_s = low_s + _LEAST_EXPOSED * assumed_s / doubt, high_s + assumed_s * doubt
-        step_s, is_assumed = step_s + assumed_s, assumed_s > 0
+        step_s, low_s, high_s, is_assumed = self._unbounded_interval_s(at)
+        is_transferred = is_assumed & self._is_within_transfer(at)
         if self.packing:
             # The interval keeps the fit's own low end, since spreading does help on some networks.
             fitted_s, step_s = step_s, self._times_s(at)[0]
             low_s, high_s = np.minimum(low_s, low_s * step_s / fitted_s), high_s * step_s / fitted_s
             is_assumed |= self.packing.is_spread(at)
         basis = np.select(
-            [is_assumed, self._observed(at) >= 0, self._is_covered(at)],
-            ["assumed", "measured", "interpolated"],
+            [is_transferred, is_assumed, self._observed(at) >= 0, self._is_covered(at)],
+            ["transferred", "assumed", "measured", "interpolated"],
             "extrapolated",
         )
         return Prediction(
@@ -252,6 +252,7 @@ class Profile(Document):
     def _least_version(self) -> int:
         if (
             self.packing
+            or self.transfer
             or (self.across_nodes and self.across_nodes.by_nodes)
             or any(point.repeat_range_s for point in self.points)
         ):
@@ -274,9 +275,32 @@ class Profile(Document):
         return step_s, compute_s
 
     def _unbounded_times_s(self, at: Layout) -> tuple[Floats, Floats]:
+        """The same, where spreading may still be faster."""
         fitted_at, assumed_s, _ = self._assume(at)
         step_s, compute_s = self._fitted_times_s(fitted_at)
+        if self.transfer:
+            return self.transfer.step_s(at, fitted_at, step_s, assumed_s), compute_s
         return step_s + assumed_s, compute_s
+
+    def _unbounded_interval_s(self, at: Layout) -> tuple[Floats, Floats, Floats, Bools]:
+        """That step, its low and high ends, and whether a link stands in for measurements."""
+        fitted_at, assumed_s, doubt = self._assume(at)
+        fitted_s, _ = self._fitted_times_s(fitted_at)
+        low_s, high_s = self._fitted_interval_s(fitted_at, fitted_s)
+        is_assumed = assumed_s > 0
+        if not self.transfer:
+            low_s, high_s = low_s + _LEAST_EXPOSED * assumed_s / doubt, high_s + assumed_s * doubt
+            return fitted_s + assumed_s, low_s, high_s, is_assumed
+        step_s = self.transfer.step_s(at, fitted_at, fitted_s, assumed_s)
+        added = is_assumed * self.transfer.log_doubts(at, fitted_at, fitted_s, assumed_s, doubt)
+        below, above = np.hypot(added, np.log([fitted_s / low_s, high_s / fitted_s]))
+        return step_s, step_s / np.exp(below), step_s * np.exp(above), is_assumed
+
+    def _is_within_transfer(self, at: Layout) -> Bools:
+        if not self.transfer:
+            return np.zeros(len(at.gpus), dtype=bool)
+        least, most = self.coverage.min_local_batch, self.coverage.max_local_batch
+        return self.transfer.reaches(at) & (least <= at.local_batch) & (at.local_batch <= most)
 
     def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
         """Split each row into what the fit can answer, and an assumed all-reduce with its doubt."""

@@ -1,18 +1,21 @@
 """Fitted profiles and their predictions."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
+from elastic.fit.likeness import WorkloadFacts
 from elastic.phrases import counted, first_few
 from elastic.profiles.measurements import device_count
-from elastic.profiles.profile import LEAST_VALIDATED_POINTS, Profile, layout_of
+from elastic.profiles.profile import LEAST_VALIDATED_POINTS, MergedPoint, Profile, layout_of
 from elastic.report import terminal
 from elastic.report.doubts import cautions
 from elastic.report.measurements import describe, devices_heading, restart_in_words
 from elastic.report.units import figure, percent, short_time, size
 
 _ROWS_SHOWN = 30
+_NOTABLE_WAIT = 0.05
 
 
 def warn_about(profile: Profile, *, as_json: bool) -> None:
@@ -86,33 +89,29 @@ def accuracy_of(profile: Profile) -> str:
     return (
         f"Cross-validated error: {percent(check.mean_error)} on average, "
         f"{percent(check.worst_error)} at worst ({check.points:,} points, {check.folds} folds)."
+    ) + " That is of the measured points, and not of what is transferred." * bool(profile.transfer)
+
+
+def workload_of(profile: Profile) -> str:
+    facts = WorkloadFacts.of(profile)
+    parts = {
+        "Parameters": facts.parameters,
+        "Image size" if facts.image_size else "Sequence length": facts.image_size or facts.seq_len,
+        "Precision": facts.precision,
+        "Hardware": facts.hardware,
+    }
+    return " ".join(
+        f"{title}: {value:,}." if isinstance(value, int) else f"{title}: {value or 'unknown'}."
+        for title, value in parts.items()
     )
 
 
 def print_fit(profile: Profile) -> None:
     terminal.say(f"{profile.name}: {origin_of(profile)}", "bold")
     _print_cautions(profile)
+    terminal.say(workload_of(profile))
     if points := profile.points:
-        picks = np.linspace(0, len(points) - 1, min(len(points), _ROWS_SHOWN)).round().astype(int)
-        shown = [points[pick] for pick in picks]
-        at, _ = layout_of(*np.array([(p.gpus, p.nodes, p.local_batch) for p in shown]).T)
-        terminal.print_table(
-            [
-                devices_heading(profile.device),
-                *("nodes", "local\nbatch", "measured\nstep", "fitted\nstep"),
-                *("fitted\ncompute", "fitted\ncomm.", "error"),
-            ],
-            (
-                [
-                    *map(str, (p.gpus, p.nodes, p.local_batch)),
-                    *map(short_time, (p.step_time, step_s, compute_s, max(0, step_s - compute_s))),
-                    f"{step_s / p.step_time - 1:+.1%}",
-                ]
-                for p, step_s, compute_s in zip(shown, *profile.model.times_s(at), strict=True)
-            ),
-        )
-        if len(shown) < len(points):
-            terminal.say(f"{len(shown)} of {len(points):,} configurations are shown.")
+        _print_points(profile)
     terminal.say(accuracy_of(profile))
     if far := [f"({p.gpus}, {p.nodes}, {p.local_batch})" for p in points if p.outlier]:
         listed = first_few(far, 10)
@@ -121,8 +120,50 @@ def print_fit(profile: Profile) -> None:
     terminal.print_notes("Assumed:", profile.assumptions)
 
 
+def _print_points(profile: Profile) -> None:
+    points = profile.points
+    picks = np.linspace(0, len(points) - 1, min(len(points), _ROWS_SHOWN)).round().astype(int)
+    shown = [points[pick] for pick in picks]
+    at, _ = layout_of(*np.array([(p.gpus, p.nodes, p.local_batch) for p in shown]).T)
+    has_waits = any(p.data_time is not None for p in shown)
+    terminal.print_table(
+        [
+            devices_heading(profile.device),
+            *("nodes", "local\nbatch", "measured\nstep", "fitted\nstep", "fitted\ncompute"),
+            *["waiting\nfor data"] * has_waits,
+            *("fitted\ncomm.", "error"),
+        ],
+        (
+            [
+                *map(str, (p.gpus, p.nodes, p.local_batch)),
+                *map(short_time, (p.step_time, step_s)),
+                *(_compute_and_wait(p, busy_s) if has_waits else [short_time(busy_s)]),
+                short_time(max(0, step_s - busy_s)),
+                f"{step_s / p.step_time - 1:+.1%}",
+            ]
+            for p, step_s, busy_s in zip(shown, *profile.model.times_s(at), strict=True)
+        ),
+    )
+    if len(shown) < len(points):
+        terminal.say(f"{len(shown)} of {len(points):,} configurations are shown.")
+    if not has_waits:
+        terminal.say("Time spent waiting for data was not measured. Any of it is within compute.")
+    elif (share := max((p.data_time or 0) / p.step_time for p in points)) >= _NOTABLE_WAIT:
+        terminal.say(f"Up to {percent(share, 0)} of a measured step is spent waiting for data.")
+
+
+def _compute_and_wait(point: MergedPoint, busy_s: float) -> list[str]:
+    """The fit has one time for both, from which the measured wait is taken."""
+    if point.data_time is None:
+        return ["unknown", "unknown"]
+    return [short_time(max(0, busy_s - point.data_time)), short_time(point.data_time)]
+
+
 def _print_other_models(profile: Profile) -> None:
     least = device_count(profile.min_gpus, profile.device)
+    if (transfer := profile.transfer) and transfer.max_gpus:
+        reach = device_count(transfer.max_gpus, profile.device)
+        terminal.say(f"Its scaling is transferred from {transfer.like}, up to {reach}.")
     if sharding := profile.sharding:
         state = f" shards {size(sharding.state_bytes)} of state, and" * bool(sharding.state_bytes)
         terminal.say(
@@ -172,8 +213,9 @@ def _print_other_models(profile: Profile) -> None:
 def summary(profile: Profile) -> dict[str, Any]:
     fields = {"name", "source", "device", "coverage", "validation", "assumptions"}
     fields |= {"min_gpus", "sharding", "restart", "bandwidths", "tokens_per_sample"}
-    fields |= {"memory", "inside_node", "across_nodes"}
-    return profile.model_dump(mode="json", include=fields) | {"doubts": profile.doubts}
+    fields |= {"memory", "inside_node", "across_nodes", "transfer"}
+    more = {"workload": asdict(WorkloadFacts.of(profile)), "doubts": profile.doubts}
+    return profile.model_dump(mode="json", include=fields) | more
 
 
 def print_predictions(profile: Profile, rows: list[dict[str, Any]]) -> None:
@@ -199,5 +241,5 @@ def print_predictions(profile: Profile, rows: list[dict[str, Any]]) -> None:
         ),
     )
     _print_cautions(profile)
-    if any(row["basis"] == "assumed" for row in rows):
+    if any(row["basis"] in ("assumed", "transferred") for row in rows):
         terminal.print_notes("Assumed:", profile.assumptions)

@@ -22,6 +22,7 @@ _BASES = {
     "measured": "that very run was timed",
     "interpolated": "it lies between runs that were timed",
     "extrapolated": "it lies beyond those that were timed",
+    "transferred": "it is carried over from the same workload on another GPU type",
     "assumed": "its communication comes from a model of the network",
 }
 
