@@ -2,6 +2,7 @@
 
 DIR holds a table for each model and type, as MODEL.TYPE.csv. Each is left out in turn but for its
 one-GPU rows, and predicted from each other type. The networks are learned from the other models.
+Without --parameters, the tables need `sync_time`, which then stands in for the models' sizes.
 """
 
 import argparse
@@ -49,13 +50,14 @@ def cases(tables, parameters):
             ways = {
                 "One-GPU points alone": fit(alone, parameters=size),
                 "With the other type's profile, and no network": fit(alone, like=like),
-                "Transferred, with the new type's network": fit(
-                    alone, like=like, networks=networks
-                ),
-                "Transferred, with both types' networks": fit(
-                    alone, like=like, networks=networks, like_networks=others(model, source)
-                ),
             }
+            if all(m in parameters for m, _ in tables):
+                ways["Transferred, with the new type's network"] = fit(
+                    alone, like=like, networks=networks
+                )
+            ways["Transferred, with both types' networks"] = fit(
+                alone, like=like, networks=networks, like_networks=others(model, source)
+            )
             yield kind, {way: score(profile, unseen) for way, profile in ways.items()}
 
 

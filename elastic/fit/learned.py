@@ -46,15 +46,17 @@ def learned_link(
         each_s = [all_reduce_s(one, gpus, nodes) for one in useful]
         speeds = ring_factor(gpus) * size_bytes / 1e9 / np.quantile(each_s, _QUANTILE, axis=0)
         tables.append(
-            BandwidthOnNodes(nodes=nodes, gpus_per_node=per_node, busbw_gb_per_s=speeds.tolist())
+            BandwidthOnNodes(
+                nodes=nodes, gpus_per_node=tuple(per_node), busbw_gb_per_s=speeds.tolist()
+            )
         )
     return Link(
         source=f"the network that {', '.join(one.profile.name for one in useful)} ran on",
         latency_s=0,
-        gpus_per_node=per_node,
+        gpus_per_node=tuple(per_node),
         busbw_gb_per_s=tables[0].busbw_gb_per_s,
         doubt=doubt,
-        by_nodes=tables if len(tables) > 1 else (),
+        by_nodes=tuple(tables) if len(tables) > 1 else (),
     )
 
 

@@ -79,6 +79,9 @@ def transfer_communication(
     size_bytes = known_bytes or assumed.guessed_bytes(target.compute_s)
     ours = _fabric("--network", networks, target.points, known_bytes)
     theirs = _fabric("--like-network", like_networks, like.points, known_bytes)
+    if ours.witnesses and not (ours.is_sized or theirs.witnesses):
+        # Sync times alone misjudge a size severalfold, unless the old type can correct them.
+        raise _sizes_are_needed("--network", ours.witnesses[0].profile)
     shrink = _shrink(like, theirs, size_bytes)
     given = {where: ours.link(where, size_bytes, shrink) for where in (INSIDE, ACROSS)}
     usual = {INSIDE: assumed.inside_given(given[ACROSS]), ACROSS: assumed.DEFAULT_ACROSS}
@@ -116,8 +119,8 @@ def transfer_communication(
         like=like.name,
         max_gpus_on_one_node=most_gpus if given[INSIDE] else 0,
         max_gpus_across_nodes=most_gpus if given[ACROSS] else 0,
-        gpus=gpus,
-        local_batches=batches,
+        gpus=tuple(gpus),
+        local_batches=tuple(batches),
         waits_s=waits_s.tolist(),
     )
 
@@ -158,13 +161,17 @@ def _fabric(
         by_sync = _lone_sync_s(points), _lone_sync_s(other.points)
         pairs = [(a, b) for a, b in ((known_bytes, _traffic_bytes(other)), by_sync) if a and b]
         if not pairs:
-            raise InputError(
-                f"{option} {other.name} needs the size of both models' gradients. "
-                "Fit each with its parameter count, in --parameters."
-            )
+            raise _sizes_are_needed(option, other)
         witnesses.append(Witness(other, pairs[0][0] / pairs[0][1]))
     is_sized = bool(known_bytes) and all(_traffic_bytes(one.profile) for one in witnesses)
     return _Fabric(told, assumed.given_links(told, known_bytes or 0, option), witnesses, is_sized)
+
+
+def _sizes_are_needed(option: str, other: Profile) -> InputError:
+    return InputError(
+        f"{option} {other.name} is another workload, so every model's size is needed. "
+        "Fit each with its parameter count, in --parameters."
+    )
 
 
 def _shrink(like: Profile, theirs: _Fabric, size_bytes: float) -> float:

@@ -96,4 +96,5 @@ class Link(BandwidthTable):
         weights = [np.interp(x, known_x, one) for one in np.eye(len(known_x))]
         slope = np.clip((on_each[-1] - on_each[-2]) / (known_x[-1] - known_x[-2]), -1, 0)
         y: Floats = np.sum(np.multiply(weights, on_each), axis=0)
-        return y + slope * np.maximum(x - known_x[-1], 0)
+        y += slope * np.maximum(x - known_x[-1], 0)
+        return y

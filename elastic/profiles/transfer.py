@@ -65,18 +65,23 @@ class Transfer(Record):
     ) -> Floats:
         """Two rows: how far below and above its step the 90% interval ends, as logarithms.
 
-        `doubt` is the factor by which the network may be wrong. The causes are independent.
+        `doubt` is the factor by which the network may be wrong. The causes add as squares.
         """
         wait_s = self._more_wait_s(at, fitted_at)
         step_s = usual_step_s(fitted_s + wait_s, network_s)
-        ways = np.array([[-1.0], [1.0]])
-        ends_s = [
-            usual_step_s(fitted_s * _COMPUTE_DOUBT**ways + wait_s, network_s),
-            usual_step_s(fitted_s + wait_s * _WAIT_DOUBT**ways, network_s),
-            usual_step_s(fitted_s + wait_s, network_s * doubt**ways),
+        # All that looked like a wait may have been the old type's network.
+        quick_s = [
+            usual_step_s(fitted_s / _COMPUTE_DOUBT + wait_s, network_s),
+            usual_step_s(fitted_s, network_s / doubt),
         ]
-        distances: Floats = np.linalg.norm(np.log(ends_s / step_s), axis=0)
-        return distances
+        slow_s = [
+            usual_step_s(fitted_s * _COMPUTE_DOUBT + wait_s, network_s),
+            usual_step_s(fitted_s + wait_s * _WAIT_DOUBT, network_s),
+            usual_step_s(fitted_s + wait_s, network_s * doubt),
+        ]
+        return np.array(
+            [np.linalg.norm(np.log(ends / step_s), axis=0) for ends in (quick_s, slow_s)]
+        )
 
     def _more_wait_s(self, at: Layout, fitted_at: Layout) -> Floats:
         return np.maximum(self.wait_s(at) - self.wait_s(fitted_at), 0)
