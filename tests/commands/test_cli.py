@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,7 +79,7 @@ def test_two_files_cannot_become_one_profile(elastic, write):
     ("damage", "phrase"),
     [
         (lambda text: text[: len(text) // 2], "truncated"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "Upgrade"),
+        (lambda text: re.sub(r'("format_version": )\d', r"\g<1>9", text), "Upgrade"),
         (lambda text: text.replace('"profile"', '"measurements"'), "a measurements file"),
         (lambda text: text.replace('"max_nodes": 1', '"max_nodes": 0'), "coverage.max_nodes"),
         (lambda text: text.replace('"fixed_s": ', '"fixed_s": -'), "outside its range"),
