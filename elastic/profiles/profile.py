@@ -26,6 +26,8 @@ from elastic.profiles.measurements import Count, Device, PrecisionFlags, Restart
 from elastic.profiles.memory import MemoryModel
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
+from elastic.profiles.packing import Packing
+from elastic.profiles.transfer import Transfer
 from elastic.tables import Bools, Floats
 
 Z90 = 1.645
@@ -33,7 +35,6 @@ LEAST_VALIDATED_POINTS = 6
 """With fewer, each point that is left out takes a whole feature of the curve with it."""
 _POOR_ERROR = 0.25
 _LEAST_EXPOSED = 0.1  # of an assumed all-reduce, when the backward pass hides all that it can
-_CHUNK_ROWS = 10_000  # derivatives take a few kB a row
 
 
 class Coverage(Record):
@@ -76,6 +77,8 @@ class MergedPoint(Record):
     peak_memory_bytes: NonNegativeFloat | None = None
     power_w: NonNegativeFloat | None = None
     repeats: Count = 1
+    repeat_range_s: tuple[PositiveFloat, PositiveFloat] | None = None
+    """The quickest and the slowest repeat, if they disagree."""
     outlier: bool = False
     """So far from the other rows that the model's time is used in its place."""
 
@@ -139,6 +142,9 @@ class Profile(Document):
     inside_node: Link | None = None
     """Stands in for the model on several GPUs of one node, where it was not measured."""
     across_nodes: Link | None = None
+    packing: Packing | None = None
+    transfer: Transfer | None = None
+    """With it, the links' all-reduces overlap compute, and the workload's waits are added."""
     safe_batch: Count | None = None
     """The largest measured local batch below one that ran out of memory."""
     min_gpus: Count = 1
@@ -204,9 +210,7 @@ class Profile(Document):
     ) -> tuple[Floats, Floats]:
         """Seconds for one step, and the part of them that communication adds."""
         at, shape = layout_of(gpus, nodes, local_batch)
-        fitted_at, assumed_s, _ = self._assume(at)
-        step_s, compute_s = self._fitted_times_s(fitted_at)
-        step_s = step_s + assumed_s
+        step_s, compute_s = self._times_s(at)
         return step_s.reshape(shape), np.maximum(step_s - compute_s, 0).reshape(shape)
 
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
@@ -226,24 +230,77 @@ class Profile(Document):
     def predict(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Prediction:
         """Step times with their intervals, and what each one rests on."""
         at, shape = layout_of(gpus, nodes, local_batch)
-        fitted_at, assumed_s, doubt = self._assume(at)
-        step_s, _ = self._fitted_times_s(fitted_at)
-        spread = np.exp(Z90 * self._log_sigma(fitted_at))
+        step_s, low_s, high_s, is_assumed = self._unbounded_interval_s(at)
+        is_transferred = is_assumed & self._is_within_transfer(at)
+        if self.packing:
+            # The interval keeps the fit's own low end, since spreading does help on some networks.
+            fitted_s, step_s = step_s, self._times_s(at)[0]
+            low_s, high_s = np.minimum(low_s, low_s * step_s / fitted_s), high_s * step_s / fitted_s
+            is_assumed |= self.packing.is_spread(at)
         basis = np.select(
-            [assumed_s > 0, self._observed(at) >= 0, self._is_covered(at)],
-            ["assumed", "measured", "interpolated"],
+            [is_transferred, is_assumed, self._observed(at) >= 0, self._is_covered(at)],
+            ["transferred", "assumed", "measured", "interpolated"],
             "extrapolated",
         )
         return Prediction(
-            step_time=(step_s + assumed_s).reshape(shape),
-            low=(step_s / spread + _LEAST_EXPOSED * assumed_s / doubt).reshape(shape),
-            high=(step_s * spread + assumed_s * doubt).reshape(shape),
+            step_time=step_s.reshape(shape),
+            low=low_s.reshape(shape),
+            high=high_s.reshape(shape),
             basis=basis.reshape(shape),
         )
 
     def _least_version(self) -> int:
+        if (
+            self.packing
+            or self.transfer
+            or (self.across_nodes and self.across_nodes.by_nodes)
+            or any(point.repeat_range_s for point in self.points)
+        ):
+            return 4
         own = 2 if self.sharding or self.min_gpus > 1 else 1
         return max(own, self.setup.least_version() if self.setup else 1)
+
+    def _times_s(self, at: Layout) -> tuple[Floats, Floats]:
+        """Step and compute time."""
+        step_s, compute_s = self._unbounded_times_s(at)
+        if not self.packing or not (rows := self.packing.is_spread(at)).any():
+            return step_s, compute_s
+        spread = at.take(rows)
+        packed = self.packing.packed(spread)
+        packed_s, compute_s[rows] = self._unbounded_times_s(packed)
+        if self.across_nodes:
+            step_s[rows] = np.maximum(step_s[rows], packed_s)
+        else:
+            step_s[rows] = packed_s + self.model.crossing_s(packed, spread.nodes)
+        return step_s, compute_s
+
+    def _unbounded_times_s(self, at: Layout) -> tuple[Floats, Floats]:
+        """The same, where spreading may still be faster."""
+        fitted_at, assumed_s, _ = self._assume(at)
+        step_s, compute_s = self._fitted_times_s(fitted_at)
+        if self.transfer:
+            return self.transfer.step_s(at, fitted_at, step_s, assumed_s), compute_s
+        return step_s + assumed_s, compute_s
+
+    def _unbounded_interval_s(self, at: Layout) -> tuple[Floats, Floats, Floats, Bools]:
+        """That step, its low and high ends, and whether a link stands in for measurements."""
+        fitted_at, assumed_s, doubt = self._assume(at)
+        fitted_s, _ = self._fitted_times_s(fitted_at)
+        low_s, high_s = self._fitted_interval_s(fitted_at, fitted_s)
+        is_assumed = assumed_s > 0
+        if not self.transfer:
+            low_s, high_s = low_s + _LEAST_EXPOSED * assumed_s / doubt, high_s + assumed_s * doubt
+            return fitted_s + assumed_s, low_s, high_s, is_assumed
+        step_s = self.transfer.step_s(at, fitted_at, fitted_s, assumed_s)
+        added = is_assumed * self.transfer.log_doubts(at, fitted_at, fitted_s, assumed_s, doubt)
+        below, above = np.hypot(added, np.log([fitted_s / low_s, high_s / fitted_s]))
+        return step_s, step_s / np.exp(below), step_s * np.exp(above), is_assumed
+
+    def _is_within_transfer(self, at: Layout) -> Bools:
+        if not self.transfer:
+            return np.zeros(len(at.gpus), dtype=bool)
+        least, most = self.coverage.min_local_batch, self.coverage.max_local_batch
+        return self.transfer.reaches(at) & (least <= at.local_batch) & (at.local_batch <= most)
 
     def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
         """Split each row into what the fit can answer, and an assumed all-reduce with its doubt."""
@@ -283,12 +340,14 @@ class Profile(Document):
                 compute_s[row] = point.step_time
         return step_s, compute_s
 
-    def _log_sigma(self, at: Layout) -> Floats:
-        sigma = np.empty(len(at.gpus))
-        for start in range(0, len(sigma), _CHUNK_ROWS):
-            rows = slice(start, start + _CHUNK_ROWS)
-            sigma[rows] = np.hypot(*self.model.log_sigmas(at.take(rows)))
-        return sigma
+    def _fitted_interval_s(self, at: Layout, step_s: Floats) -> tuple[Floats, Floats]:
+        """It holds every repeat that disagreed."""
+        spread = np.exp(Z90 * self.model.log_sigma(at))
+        low_s, high_s, observed = step_s / spread, step_s * spread, self._observed(at)
+        for row in np.flatnonzero(observed >= 0):
+            if ends_s := self.points[observed[row]].repeat_range_s:
+                low_s[row], high_s[row] = min(low_s[row], ends_s[0]), max(high_s[row], ends_s[1])
+        return low_s, high_s
 
     def _observed(self, at: Layout) -> NDArray[np.intp]:
         """Each row's place in `points`, or -1."""
@@ -314,6 +373,8 @@ class Profile(Document):
             & (at.nodes <= reach.max_nodes)
             & (at.per_node <= reach.max_gpus_per_node)
         )
+        if self.packing:
+            covered &= at.nodes == self.packing.nodes_for(at.gpus)
         return covered
 
 
