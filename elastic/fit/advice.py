@@ -91,7 +91,7 @@ def advise(
         )
 
     most = max(_DEFAULT_MOST_GPUS, reach.max_gpus_across_nodes)
-    usual = [profile.min_gpus, reach.max_gpus, *(2**n for n in range(most.bit_length()))]
+    usual = [profile.min_gpus, profile.supported_gpus, *(2**n for n in range(most.bit_length()))]
     counts = _counts(profile, gpus or usual, said)
     if counts[-1] > MAX_GPUS:
         raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")

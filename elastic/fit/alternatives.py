@@ -64,7 +64,7 @@ class AdviceBetween:
 def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
     """At powers of two, as far as any of them was measured."""
     _check(profiles)
-    most = max(max(one.coverage.max_gpus, one.min_gpus) for one in profiles)
+    most = max(max(one.supported_gpus, one.min_gpus) for one in profiles)
     counts = {*(2**n for n in range(most.bit_length())), most}
     speeds: list[Speed] = []
     for profile in profiles:

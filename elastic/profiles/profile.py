@@ -167,6 +167,11 @@ class Profile(Document):
         return self.validation if self.validation and self.validation.has_enough_points else None
 
     @property
+    def supported_gpus(self) -> int:
+        """The most that were measured, here or in the profiles that this was transferred from."""
+        return max(self.coverage.max_gpus, self.transfer.max_gpus if self.transfer else 0)
+
+    @property
     def is_poor(self) -> bool:
         return bool(self.validation and self.validation.is_poor)
 
