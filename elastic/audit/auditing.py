@@ -55,8 +55,8 @@ def audit(
 ) -> Audit:
     """Count a log's waits and waste. Then replay it with each change that might help.
 
-    With no `cluster`, one is inferred from the log. `prices` are of a GPU-hour, by pool, by type
-    or under `*`. `buy_gpus` are the sizes of purchase to try.
+    With no `cluster`, one is inferred from the log. `prices` are of a GPU-hour, by pool, type
+    or partition, or under `*`. `buy_gpus` are the sizes of purchase to try.
     """
     check_size(gpus, gpus_per_node)
     check_rules(holds, "likely")
@@ -66,9 +66,10 @@ def audit(
         raise nothing_to_replay(trace)
     store, record = RememberingStore(profiles), LoggedRuns.of(trace)
     today = todays_cluster(trace.in_window(), cluster, gpus, gpus_per_node, store, "even")
-    spec = purchases.priced(today.spec, prices or {})
-    seating = Seating.of(trace, spec)
-    waits = explain_waits(record, spec, seating, rows) if record.is_telling() else None
+    seating = Seating.of(trace, today.spec)
+    spec, waits = purchases.priced(today.spec, prices or {}, seating), None
+    if record.is_telling():
+        waits = explain_waits(record, spec, seating, rows, today.seen_sizes)
     jobs = Counted(trace, rows, waits.by_cause_s[:, rows] if waits else None)
     waste, logged = waste_in(jobs, record, spec, seating), logged_wait_s(trace, rows)
     is_known = today.basis != "uniform" or not today.is_size_assumed
@@ -91,6 +92,8 @@ def audit(
         if is_known
         else None,
         is_size_assumed=today.is_size_assumed,
+        is_split_guessed=today.seen_sizes is not None,
+        holds=holds,
         baseline_check=BaselineCheck(logged["mean"] if logged else None, None, None, None),
         baseline=None,
         scatter_s=None,
@@ -108,7 +111,7 @@ def audit(
     effort = ranking.BRISK if len(rows) >= LARGE_LOG_JOBS else ranking.THOROUGH
     candidates = ranking.Candidates(runs, spec, seating, waits, effort)
     orders = buy_gpus or purchases.usual_orders(spec)
-    return _with_changes(found, candidates, orders, new_types, holds, store, execution)
+    return _with_changes(found, candidates, orders, new_types, store, execution)
 
 
 def _with_changes(
@@ -116,7 +119,6 @@ def _with_changes(
     candidates: ranking.Candidates,
     orders: Sequence[int],
     new_types: Sequence[purchases.NewType],
-    holds: Holds,
     store: RememberingStore,
     execution: Execution | None,
 ) -> Audit:
@@ -126,13 +128,13 @@ def _with_changes(
         replays.measure(one.variant for one in tried)
         check = check_baseline(trace, rows, spec, replays.fact(replays.today, "avg_queue_s"))
         changes = ranking.ranked(replays, tried, len(rows), candidates.span_h)
-        retirements = [] if check.matches is False else candidates.retirements(replays)
+        found = replace(found, baseline_check=check)
+        retirements = [] if found.bar_to_retiring() else candidates.retirements(replays)
     doubts = {False: [mismatch_of(check, "slurm")], None: [_UNCHECKED], True: []}[check.matches]
-    said = [*about_what_ifs(trace, rows, holds, check.held_share), *candidates.untried()]
+    said = [*about_what_ifs(trace, rows, found.holds, check.held_share), *candidates.untried()]
     said += replays.fact(tried[0].variant, "doubts")
     return replace(
         found,
-        baseline_check=check,
         baseline=replays.times(replays.today),
         scatter_s=replays.scatter_s(),
         changes=changes,

@@ -1,7 +1,7 @@
 """Why each job waited, moment by moment, by the log's own record of who held what."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -34,15 +34,24 @@ class Waits(NamedTuple):
         return wait_s
 
 
-def explain_waits(record: LoggedRuns, spec: ClusterSpec, seating: Seating, rows: Ints) -> Waits:
-    """Of these rows. What came before an export's period is unknown, since it lacks other jobs."""
-    trace = record.trace
+def explain_waits(
+    record: LoggedRuns,
+    spec: ClusterSpec,
+    seating: Seating,
+    rows: Ints,
+    seen_sizes: Sequence[int] | None = None,
+) -> Waits:
+    """Of these rows. What came before an export's period is unknown, since it lacks other jobs.
+
+    GPUs beyond the pools' `seen_sizes` count as the cluster's, and as no pool's own.
+    """
+    trace, seen = record.trace, spec.with_sizes(seen_sizes) if seen_sizes else spec
     window_s = -np.inf if trace.window_start_s is None else trace.window_start_s
     from_s = np.clip(window_s, record.ready_s, record.start_s)
     waits = np.isin(record.rows, rows) & (from_s < record.start_s)
     limits, causes_s = _Limits(record, spec, seating), np.zeros((len(CAUSES), len(trace)))
     everywhere = in_service(record, spec, range(len(spec.pools))).less(record.held())
-    for jobs, idle in idle_by_reach(record, spec, seating):
+    for jobs, idle in idle_by_reach(record, seen, seating):
         up = in_service(record, spec, seating.seats[seating.of_row[record.rows[jobs[0]]]].pools)
         for own in _alike(jobs[waits[jobs]], record.gpus):
             gpus = record.gpus[own[0]]

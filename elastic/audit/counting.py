@@ -17,6 +17,7 @@ from elastic.traces.trace import Trace
 _DAY_S = 86_400
 _PERIODS_S = (60, 600, 3600, 6 * 3600, _DAY_S, 7 * _DAY_S)
 _MOST_PERIODS = 120
+_MOST_OVERHANG = 4  # times as many, with those in which jobs only ran
 _FIRST_MONDAY_S = 4 * _DAY_S
 
 
@@ -105,20 +106,22 @@ class Counted:
                 yield JobGroup(grouping.by, grouping.names[at], int(jobs[at]), *figures[at])
 
     def over_time(self, record: LoggedRuns) -> list[LogPeriod]:
-        """A job from before an export's period counts in the first."""
+        """They span every run. A job from before an export's period is submitted as that begins."""
         trace = self.trace
         first_s = trace.window_start_s
         submit_s = np.fmax(trace.submit_time, -np.inf if first_s is None else first_s)
-        last_s = submit_s[self.rows].max()
-        if record.is_telling():
-            last_s = max(last_s, record.start_s.max())
-        edges_s = _edges_s(submit_s[self.rows].min(), last_s, trace.epoch_s)
+        timed = np.isin(record.rows, self.rows) & record.is_telling()
+        times_s = np.r_[submit_s[self.rows], record.start_s[timed], record.end_s[timed]]
+        span_s = max(np.ptp(submit_s[self.rows]), np.ptp(times_s) / _MOST_OVERHANG)
+        edges_s = _edges_s(times_s.min(), times_s.max(), span_s, trace.epoch_s)
         place = np.searchsorted(edges_s, submit_s, "right") - 1
         periods = Grouping("time", [""] * (len(edges_s) - 1), place)
         jobs = periods.sums(self.rows)
-        hours = np.where(jobs > 0, self.totals(periods, self.gpu_hours), 0)
-        if record.is_telling():
-            hours = record.held().means(edges_s) * np.diff(edges_s) / 3600
+        untimed_hours = np.where(np.isin(self.rows, record.rows[timed]), 0, self.gpu_hours)
+        hours = np.where(jobs > 0, self.totals(periods, untimed_hours), 0)
+        if timed.any():
+            held_hours = record.held(timed).means(edges_s) * np.diff(edges_s) / 3600
+            hours = np.nan_to_num(hours) + held_hours
         by_cause: list[dict[str, float] | None] = [None] * len(jobs)
         if self.wait_s_by_cause is not None:
             each_s = np.array([periods.sums(self.rows, one) for one in self.wait_s_by_cause])
@@ -135,9 +138,9 @@ def total(values: Floats) -> float | None:
     return None if np.isnan(values).all() else float(np.nansum(values))
 
 
-def _edges_s(first_s: float, last_s: float, epoch_s: float | None) -> Floats:
-    """In a dated log, days begin at midnight in UTC, and weeks on Monday."""
-    least_s = (last_s - first_s) / _MOST_PERIODS
+def _edges_s(first_s: float, last_s: float, span_s: float, epoch_s: float | None) -> Floats:
+    """In steps that suit `span_s`. With dates, days begin at midnight UTC, and weeks on Monday."""
+    least_s = span_s / _MOST_PERIODS
     weeks_s = np.ceil(least_s / _PERIODS_S[-1]) * _PERIODS_S[-1]
     step_s = next((one for one in _PERIODS_S if one >= least_s), weeks_s)
     if epoch_s is not None:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from elastic.clusters.holds import Holds
 from elastic.compare import BaselineCheck
 from elastic.compare.what_if import GroupEffect, JobTimes
 from elastic.sched.spec import Limit
@@ -34,7 +35,7 @@ class LogPeriod:
     avg_wait_s: float | None
     wait_s_by_cause: dict[str, float] | None
     gpu_hours: float | None
-    """Held within it. If the log has no starts, those of the jobs that were submitted in it."""
+    """Held within it. A job with no logged start counts where it was submitted."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Remedy:
     """That it adds."""
     monthly_cost: float = 0.0
     hours_saved_per_1000: float | None = None
-    """How much sooner jobs finish in all, for each 1,000 spent."""
+    """How much sooner jobs finish in all, for each 1,000 units of money spent."""
     setting: str | None = None
     caveat: str | None = None
     limit: Limit | None = None
@@ -149,6 +150,9 @@ class Audit:
     cluster: dict[str, Any] | None
     """With the keys of a cluster file. Its `basis` is `file`, `inferred` or `uniform`."""
     is_size_assumed: bool
+    is_split_guessed: bool
+    """Whether GPUs that the log never shows in use were shared between its pools by a guess."""
+    holds: Holds
     baseline_check: BaselineCheck
     baseline: JobTimes | None
     """What `changes` are set against. None if nothing was replayed."""
@@ -163,6 +167,21 @@ class Audit:
     """What could undo the answer."""
     assumptions: list[str]
     warnings: list[str]
+
+    def recommended(self) -> list[Remedy]:
+        """The changes with a clear gain, unless the replay misses the log."""
+        is_off = self.baseline_check.matches is False
+        return [one for one in self.changes if one.is_clear and not is_off]
+
+    def bar_to_retiring(self) -> str | None:
+        """Why the replay cannot show which nodes are spare, if it cannot."""
+        bars = {
+            "the replay could not be checked against the log": self.baseline_check.matches is None,
+            "the replay does not match the log": not self.baseline_check.matches,
+            "inferred holds fix waits that fewer GPUs might lengthen": self.holds == "inferred",
+            "the pools' sizes are a guess": self.is_split_guessed,
+        }
+        return next((why for why, holds in bars.items() if holds), None)
 
     def summary(self) -> dict[str, Any]:
         """What `elastic audit --json` prints."""

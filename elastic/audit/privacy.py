@@ -7,10 +7,11 @@ from string import ascii_uppercase
 from typing import TypeVar
 
 from elastic.audit.findings import Audit, JobGroup, Remedy
-from elastic.audit.proposals import subject_of
+from elastic.audit.proposals import CHECK_INFERRED, subject_of
 from elastic.compare.what_if import GroupEffect
 from elastic.sched.spec import ANY, Limit
 
+_LINE_WITHHELD = "Its sacctmgr line names a user, so it is only in the terminal's output."
 _Group = TypeVar("_Group", JobGroup, GroupEffect)
 
 
@@ -40,25 +41,27 @@ class Aliases:
 
 
 def without_user_names(found: Audit) -> Audit:
-    aliases = Aliases(found.groups)
+    aliases, recommended = Aliases(found.groups), found.recommended()
     return replace(
         found,
         groups=aliases.groups(found.groups),
         limits=[replace(one, limit=aliases.limit(one.limit)) for one in found.limits],
-        changes=[_renamed(one, aliases) for one in found.changes],
+        changes=[_renamed(one, aliases, one in recommended) for one in found.changes],
     )
 
 
-def _renamed(remedy: Remedy, aliases: Aliases) -> Remedy:
+def _renamed(remedy: Remedy, aliases: Aliases, is_recommended: bool) -> Remedy:
     winners, losers = (tuple(aliases.groups(one)) for one in (remedy.winners, remedy.losers))
     remedy = replace(remedy, winners=winners, losers=losers)
     if remedy.limit is None or (limit := aliases.limit(remedy.limit)) == remedy.limit:
         return remedy
+    notes = [CHECK_INFERRED] * limit.is_inferred
+    notes += [_LINE_WITHHELD] * bool(is_recommended and remedy.setting)
     return replace(
         remedy,
         subject=subject_of(limit),
         action=remedy.action.replace(str(remedy.limit), str(limit)),
         limit=limit,
         setting=None,
-        caveat="Its sacctmgr line names a user, so it is only in the terminal's output.",
+        caveat=" ".join(notes) or None,
     )

@@ -17,6 +17,10 @@ from elastic.traces.groups import grouping_by
 from elastic.traces.trace import Trace
 
 ELASTIC_SHARE = 0.2
+CHECK_INFERRED = (
+    "The limit is inferred from the log. First check that it exists, and whether it is set on an "
+    "association or on a QOS."
+)
 _SLACK, _SHORTEST_LIMIT_S = 2, 900
 _FEWEST_LOWERED = 0.1  # of the jobs, for a change to time limits to be worth a replay
 
@@ -40,12 +44,16 @@ def raised_limits(spec: ClusterSpec, places: Sequence[int], qos: str) -> Iterato
             remedy = Remedy(
                 kind="limit",
                 subject=subject_of(limit),
-                action=f"{verb} the limit of {limit}",
+                action=f"{verb} the limit of {named(limit)}",
                 setting=setting,
-                caveat=caveat,
+                caveat=CHECK_INFERRED if limit.is_inferred else caveat,
                 limit=limit,
             )
             yield Proposal(Variant(replace(spec, limits=limits)), remedy)
+
+
+def named(limit: Limit) -> str:
+    return f"{limit}{' (inferred)' * limit.is_inferred}"
 
 
 def subject_of(limit: Limit) -> str:
@@ -62,9 +70,6 @@ def _limit_setting(
         return None, None
     on = {label: names[0] for label, names in limit.on.items()}
     doubts = {
-        "The limit is inferred, so first see where it is set: on an association, or on a QOS.": (
-            limit.is_inferred
-        ),
         "The line takes the first of these accounts for the parent of the others.": bool(is_shared),
         "The line takes the limit to be set on the log's usual QOS.": (
             ANY in on.values() and len(on) == 1
@@ -135,11 +140,11 @@ class _MaxTimes:
 def tighter_time_limits(jobs: Counted, spec: ClusterSpec) -> Iterator[Proposal]:
     trace = jobs.trace
 
-    def lowers_many(edit: _HonestLimits | _MaxTimes) -> bool:
+    def lowered_share(edit: _HonestLimits | _MaxTimes) -> float:
         before_s, after_s = (one.amounts("time_limit") for one in (trace, edit(trace, spec)))
-        return bool((after_s < before_s)[jobs.rows].mean() >= _FEWEST_LOWERED)
+        return float((after_s < before_s)[jobs.rows].mean())
 
-    if lowers_many(honest := _HonestLimits()):
+    if lowered_share(honest := _HonestLimits()) >= _FEWEST_LOWERED:
         remedy = Remedy(
             kind="time_limits",
             subject="all",
@@ -148,15 +153,17 @@ def tighter_time_limits(jobs: Counted, spec: ClusterSpec) -> Iterator[Proposal]:
             f"and no limit is cut below {long_time(_SHORTEST_LIMIT_S)}.",
         )
         yield Proposal(Variant(spec, honest), remedy)
-    if lowers_many(capped := _MaxTimes(tuple(_longest_runs(jobs)))):
+    capped = _MaxTimes(tuple(_longest_runs(jobs)))
+    if (over := lowered_share(capped)) >= _FEWEST_LOWERED:
         lines = [changes.max_time_line(*one) for one in capped.hours_by_partition]
         remedy = Remedy(
             kind="time_limits",
             subject=",".join(name for name, _ in capped.hours_by_partition),
             action="Cap each partition's time limit at its longest run",
             setting="\n".join(filter(None, lines)) or None,
-            caveat="In slurm.conf, add MaxTime to the partition's own line. It stops no job of the "
-            "log, but those that ask for more will not start until they ask for less.",
+            caveat=f"Warn users first: {over:.0%} of the log's jobs asked for more than this "
+            "MaxTime, and Slurm would reject such jobs or never start them. In slurm.conf, add it "
+            "to the partition's own line.",
         )
         yield Proposal(Variant(spec, capped), remedy)
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 from elastic.audit.findings import Remedy, Retirement
 from elastic.audit.proposals import Proposal
+from elastic.clusters.seating import Seating
 from elastic.compare.what_if import Variant, WhatIfs, is_noticed
 from elastic.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive, suggest
 from elastic.phrases import counted
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.sched.spec import ClusterSpec, Pool
+from elastic.sched.spec import ANY, ClusterSpec, Pool
 
 _BEARABLE_S, _BEARABLE_SHARE = 600.0, 0.1  # more wait, for any one group
 
@@ -37,18 +38,37 @@ class NewType:
             )
 
 
-def priced(spec: ClusterSpec, prices: Mapping[str, float]) -> ClusterSpec:
-    """`prices` are by pool or by type. That of `*` is for pools that have no other."""
+def priced(spec: ClusterSpec, prices: Mapping[str, float], seating: Seating) -> ClusterSpec:
+    """`prices` are by pool, type or partition. That of `*` is for pools that have no other."""
     known = {name.casefold(): price for name, price in prices.items()}
-    names = {name.casefold() for pool in spec.pools for name in (pool.name, pool.gpu_type) if name}
+    partitions = {pool.name: set(map(str.casefold, pool.partitions)) for pool in spec.pools}
+    # A pool that serves any partition lists none, so the log's own are added.
+    for seat in seating.seats:
+        if len(asked := seat.labels.names("partition")) == 1:
+            for at in seat.pools:
+                partitions[spec.pools[at].name].update(asked)
+    own = {name.casefold() for pool in spec.pools for name in (pool.name, pool.gpu_type) if name}
+    names = own.union(*partitions.values()) - {ANY}
     for name, price in known.items():
         require_positive("--price", price)
-        if name not in {*names, "*"}:
-            raise InputError(f"--price {name}=: no pool has that name. {suggest(name, names)}")
+        if name not in {*names, ANY}:
+            raise InputError(
+                f"--price {name}=: no pool, GPU type or partition has that name. "
+                f"{suggest(name, names)}"
+            )
 
     def price_of(pool: Pool) -> float | None:
-        given = known.get(pool.name.casefold(), known.get(pool.gpu_type.casefold(), pool.price))
-        return known.get("*") if given is None else given
+        for name in (pool.name.casefold(), pool.gpu_type.casefold()):
+            if name in known:
+                return known[name]
+        given = sorted(partitions[pool.name].intersection(known) - own - {ANY})
+        if len({known[name] for name in given}) > 1:
+            raise InputError(
+                f"--price: {' and '.join(given)} share the GPUs of {pool.name}. Give one price."
+            )
+        if given:
+            return known[given[0]]
+        return known.get(ANY) if pool.price is None else pool.price
 
     return replace(spec, pools=tuple(replace(one, price=price_of(one)) for one in spec.pools))
 

@@ -16,7 +16,7 @@ _FEWEST_JOBS = 30
 _SHIFTS = (0.13, 0.29, 0.41, 0.59, 0.71, 0.87)  # of the log's span
 _FULL, _OFTEN = 0.95, 0.01
 _MOST_POOLS = 64
-_MOST_UNSEEN = 1.25  # times the GPUs seen in use; beyond that, no pool is likelier to have the rest
+_MOST_UNSEEN = 1.25  # times the GPUs seen in use; beyond that, a pool's peak alone says little
 
 
 @dataclass
@@ -43,8 +43,9 @@ def infer_pools(
         return tuple(pools)
     spec, floors = ClusterSpec(tuple(pools)), [int(record.gpus[g.jobs].max()) for g in groups]
     # GPUs that the log never shows in use are not in a pool that was often full.
-    roomy = [at for at, group in enumerate(groups) if not _is_often_full(record, group, pools[at])]
-    if roomy and spec.gpus < gpus <= _MOST_UNSEEN * spec.gpus:
+    is_full = _is_often_full if gpus <= _MOST_UNSEEN * spec.gpus else _queues_when_full
+    roomy = [at for at, group in enumerate(groups) if not is_full(record, group, pools[at])]
+    if roomy and spec.gpus < gpus:
         others = ClusterSpec(tuple(pools[at] for at in roomy))
         for at, pool in zip(
             roomy, others.resized(others.gpus + gpus - spec.gpus).pools, strict=True
@@ -126,6 +127,15 @@ def _peak(record: LoggedRuns, jobs: Ints) -> int:
 def _is_often_full(record: LoggedRuns, group: _Group, pool: Pool) -> bool:
     held = record.held(group.jobs)
     return bool(_time_from_s(held, _FULL * pool.gpus) > _OFTEN * np.ptp(held.times_s))
+
+
+def _queues_when_full(record: LoggedRuns, group: _Group, pool: Pool) -> bool:
+    """Whether it was often full, and most of its jobs' waiting passed while it was."""
+    held = record.held(group.jobs)
+    full = Steps(held.times_s, (held.levels >= _FULL * pool.gpus).astype(float))
+    ready_s, start_s = record.ready_s[group.jobs], record.start_s[group.jobs]
+    is_cause = 2 * full.time_within_s(ready_s, start_s).sum() > (start_s - ready_s).sum()
+    return bool(is_cause) and _is_often_full(record, group, pool)
 
 
 def _pool(

@@ -30,7 +30,7 @@ def audit(
         Option(
             metavar="[POOL=]MONEY",
             show_default="the cluster file's, or 2",
-            help="Of a GPU-hour, in a pool or of a type. Repeatable.",
+            help="Of a GPU-hour, by pool, type or partition. Repeatable.",
         ),
     ] = None,
     buy: Annotated[

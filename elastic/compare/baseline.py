@@ -7,13 +7,15 @@ import numpy as np
 from elastic.clusters.holds import held_share
 from elastic.clusters.idle import idle_by_reach
 from elastic.clusters.record import LoggedRuns
-from elastic.phrases import first_few, long_time
+from elastic.clusters.seen import seen_sizes
+from elastic.phrases import long_time
 from elastic.sched.spec import ClusterSpec
 from elastic.tables import Ints
 from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 
 _TOLERANCE = 1 / 3
+_SEEN_SHARE = 0.8
 _LEAST_GAP_S, _LEAST_GAP_SHARE = 60.0, 0.02  # the share is of the mean completion time
 _FIELDS = {
     "eligible_time": "Eligible",
@@ -55,17 +57,22 @@ def check_baseline(
 def mismatch_of(check: BaselineCheck, baseline: str) -> str:
     return (
         f"The replay does not match the log. Jobs really waited {long_time(check.logged_wait_s)} "
-        f"on average, and under the simulated {baseline} they wait "
+        f"on average, and in a replay under the {baseline} policy they wait "
         f"{long_time(check.simulated_wait_s)}. {check.cause}"
     )
 
 
 def _too_short(record: LoggedRuns, spec: ClusterSpec) -> str:
-    peak, idle_share = int(record.held().peak()), _share_beside_idle(record, spec)
-    if peak < 0.8 * spec.gpus:
+    idle_share = _share_beside_idle(record, spec)
+    # Pools are busiest at different times, so the cluster's own peak says little of its size.
+    if sum(seen_sizes(record, spec)) < _SEEN_SHARE * spec.gpus:
+        is_guess = len(spec.pools) > 1 and any(pool.is_inferred for pool in spec.pools)
+        wrong = (
+            "the rest may be in other pools than was guessed" if is_guess else "it may have fewer"
+        )
         cause = (
-            f"The log never shows more than {peak:,} of the {spec.gpus:,} GPUs in use, so the "
-            "cluster is likely smaller than --gpus says, or limits held jobs back."
+            f"The log never shows more than {int(record.held().peak()):,} of the cluster's "
+            f"{spec.gpus:,} GPUs in use. So {wrong}, or limits held jobs back."
         )
     elif idle_share > _TOLERANCE:
         cause = (
@@ -75,7 +82,8 @@ def _too_short(record: LoggedRuns, spec: ClusterSpec) -> str:
     else:
         cause = "The cluster was mostly full, so the likely cause is its priorities or its nodes."
     absent = [field for name, field in _FIELDS.items() if getattr(record.trace, name) is None]
-    export = f"Export {first_few(absent)} too. " * bool(absent)
+    fields = " and ".join(filter(None, [", ".join(absent[:-1]), *absent[-1:]]))
+    export = f"Add {fields} to sacct's --format. " * bool(absent)
     return (
         f"{cause} {export}Give a --cluster file made from sinfo, sacctmgr and scontrol by "
         "`elastic cluster`. Failing that, --holds inferred takes the unexplained waits as given."

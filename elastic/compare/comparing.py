@@ -93,7 +93,7 @@ def compare(
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
 
     trace, store = trace.in_window(), RememberingStore(profiles)
-    spec, basis, is_size_assumed, said, warnings = todays_cluster(
+    spec, basis, is_size_assumed, said, warnings, _ = todays_cluster(
         trace, cluster, sizes[0] if sizes else None, gpus_per_node, store, mixes[0]
     )
     today, gpus_per_node = spec.gpus, spec.gpus_per_node

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from elastic.clusters.describing import describe_cluster, on_clock
 from elastic.clusters.record import LoggedRuns
+from elastic.clusters.seen import seen_sizes
 from elastic.defaults import GPUS_PER_NODE
 from elastic.files import StrPath
 from elastic.profiles.store import ProfileStore
@@ -13,7 +14,6 @@ from elastic.sim.replaying import cluster_for
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 
-_SEEN_SHARE = 0.6
 _INFERRED = (
     "No --cluster file was given, so pools, limits and outages are inferred from the log. "
     "`elastic cluster` writes them out for you to correct."
@@ -27,6 +27,8 @@ class Today(NamedTuple):
     is_size_assumed: bool
     assumptions: list[str]
     warnings: list[str]
+    seen_sizes: list[int] | None = None
+    """What the log shows of each pool, if the other GPUs were shared out by a guess."""
 
 
 def todays_cluster(
@@ -45,13 +47,15 @@ def todays_cluster(
         spec = on_clock(describe_cluster(trace, gpus=gpus, gpus_per_node=per_node), trace)
         source = "the most that the log shows in use" if is_assumed else "as the log's header says"
         size = [] if gpus else [f"No --gpus was given, so the cluster has {spec.gpus:,}: {source}."]
-        peak = int(record.held().peak())
+        today = Today(spec, "inferred", is_assumed, [*size, _INFERRED], [])
+        if is_assumed or len(spec.pools) == 1 or sum(seen := seen_sizes(record, spec)) == spec.gpus:
+            return today
+        peak, fix = int(record.held().peak()), "Check --gpus, or give" if gpus else "Give"
         unseen = (
             f"The log never shows more than {peak:,} of the {spec.gpus:,} GPUs in use, so which "
-            "pools have the rest is a guess. Check --gpus, or give a --cluster file."
+            f"pools have the rest is a guess. {fix} a --cluster file."
         )
-        is_guess = len(spec.pools) > 1 and peak < _SEEN_SHARE * spec.gpus
-        return Today(spec, "inferred", is_assumed, [*size, _INFERRED], [unseen] * is_guess)
+        return today._replace(warnings=[unseen], seen_sizes=seen)
     said = []
     if not gpus:
         gpus, why = size_for_demand(trace, assign_profiles(trace, store, 0, mix), usual)

@@ -20,7 +20,10 @@ TARGET_NAMES = {
     "p99_wait_s": "99th-percentile wait",
 }
 _MIX_NAMES = {"even": "an even mix of profiles", "best": "best-scaling", "worst": "worst-scaling"}
-_UNTRUSTED = "Until it does, no saving of GPUs is claimed, and the rest holds only for the replay."
+_UNTRUSTED = (
+    "Until the replay matches the log, no saving of GPUs is claimed, and the rest holds only for "
+    "the replay."
+)
 _SAME = 0.005
 _NOTABLE = 0.1
 
@@ -107,7 +110,7 @@ def reality_check(found: Comparison) -> list[str]:
         return []
     return [
         f"The baseline matches the log. Jobs really waited {long_time(check.logged_wait_s)} on "
-        f"average, and under the simulated {found.baseline} they wait "
+        f"average, and in a replay under the {found.baseline} policy they wait "
         f"{long_time(check.simulated_wait_s)}."
     ]
 

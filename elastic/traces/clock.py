@@ -50,8 +50,20 @@ def read_times(log: Log, options: LogOptions) -> Times:
     earliest_s = np.nan_to_num(submit_s, nan=np.nan_to_num(np.fmin.reduce(submit_s)))
     for times_s in (start_s, end_s, eligible_s):  # how databases write "never"
         times_s[(times_s <= 0) & (times_s < earliest_s)] = np.nan
+    is_derived = log.is_export and log.trusts_duration and _has_only_ends(table)
+    if is_derived:  # elsewhere a duration may count queueing
+        suspended_s = 0 if log.suspended_s is None else np.nan_to_num(log.suspended_s)
+        start_s = end_s - duration_s - suspended_s
+        clock.assumptions.append(
+            f"Each job's start is taken to be {table.labels['end_time']} less "
+            f"{table.labels['duration']}."
+        )
     wait_s = clock.waits_s(submit_s, start_s)
-    if "start_time" not in table and ("duration" not in table or log.trusts_duration):
+    if (
+        "start_time" not in table
+        and not is_derived
+        and ("duration" not in table or log.trusts_duration)
+    ):
         start_s = submit_s + wait_s
     submit_s = clock.filled_in(submit_s, start_s, wait_s)
 
@@ -232,6 +244,11 @@ class _Clock:
             self.warnings.append(f"The logged waits are not used. {error}")
             return np.full(len(table), np.nan)
         return wait_s
+
+
+def _has_only_ends(table: Table) -> bool:
+    has_starts = "start_time" in table or "wait_time" in table
+    return "end_time" in table and "duration" in table and not has_starts
 
 
 def _reject_ages(table: Table, column: str, times_s: Floats) -> None:

@@ -24,8 +24,9 @@ def print_audit(found: Audit) -> None:
         for number, remedy in enumerate(wording.helpful(found), 1):
             notes = wording.who_loses(remedy), *wording.notes_on(found, remedy)
             terminal.say(f"{number}. {' '.join(notes)}")
-            for line in (remedy.setting or "").splitlines():
-                terminal.say(f"     {line}")
+            if remedy in found.recommended():
+                for line in (remedy.setting or "").splitlines():
+                    terminal.say(f"     {line}")
         for sentence in wording.about_the_rest(found):
             terminal.say(sentence)
         _title("What to buy")

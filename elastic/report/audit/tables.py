@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from elastic.audit import Audit, JobGroup, Remedy
+from elastic.audit.proposals import named
 from elastic.phrases import long_time
 from elastic.report.audit.wording import CAUSE_NAMES, listed
 from elastic.report.effects import GROUPINGS, foremost, later
@@ -18,7 +19,7 @@ def causes(found: Audit) -> Grid:
     for cause, share in sorted((found.wait_shares or {}).items(), key=lambda one: -one[1]):
         parts = [(CAUSE_NAMES[cause].removeprefix("the "), share)]
         if cause == "limit":
-            parts += [(f"  {one.limit}", one.share) for one in found.limits[:_MOST_LIMITS]]
+            parts += [(f"  {named(one.limit)}", one.share) for one in found.limits[:_MOST_LIMITS]]
         rows += [
             [name, percent(of), long_time(of * mean_s)] for name, of in parts if of > _LEAST_SHARE
         ]
@@ -56,7 +57,9 @@ def purchases(found: Audit) -> Grid:
         for one in sorted(buys, key=lambda one: -(one.hours_saved_per_1000 or 0))
     ]
     headers = ["purchase", "cost a\nmonth", "average\nwait", "against\ntoday"]
-    return Grid([*headers, "job-hours saved\nfor each 1,000", "a clear\ngain"], rows, left=1)
+    return Grid(
+        [*headers, "job-hours saved\nfor each 1,000\nunits of money", "a clear\ngain"], rows, left=1
+    )
 
 
 def groups(found: Audit, most: int) -> Iterator[Grid]:

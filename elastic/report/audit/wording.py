@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from elastic.audit import Audit, Remedy
+from elastic.audit.findings import LogPeriod
+from elastic.audit.proposals import named
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import NOTICED_S
 from elastic.defaults import ASSUMED_PRICE
@@ -19,8 +21,8 @@ CAUSE_NAMES = {
     "limit": "at a limit",
     "outage": "in an outage",
     "idle_in_pool": "GPUs idle in the pool",
-    "idle_elsewhere": "GPUs idle elsewhere",
-    "full": "the pool was full",
+    "idle_elsewhere": "GPUs idle in other pools",
+    "full": "the cluster was full",
     "unknown": "not known",
 }
 _BECAUSE = {
@@ -34,9 +36,10 @@ _BECAUSE = {
     "unknown": "the log does not show why",
 }
 _NOTABLE = 0.15
+_LEAST_GAIN = 0.01
 _UNTRUSTED = (
-    "Until it does, no change is recommended, and the ranking holds only for the replay. What "
-    "follows here is counted from the log itself."
+    "Until the replay matches the log, no change is recommended, and the ranking holds only for "
+    "the replay. What follows here is counted from the log itself."
 )
 
 
@@ -47,6 +50,7 @@ def answer(found: Audit) -> list[str]:
     return [
         *mismatch,
         *[_UNTRUSTED] * is_off,
+        *_about_holds(found),
         *_why(found),
         *([] if is_off else _what_helps(found)),
         *_wasted(found),
@@ -54,8 +58,15 @@ def answer(found: Audit) -> list[str]:
     ]
 
 
+def covered_periods(found: Audit) -> list[LogPeriod]:
+    """From the first submission to the last. Outside those, the log lacks the other jobs."""
+    places = [at for at, one in enumerate(found.over_time) if one.jobs]
+    return found.over_time[places[0] : places[-1] + 1]
+
+
 def basis_of(found: Audit) -> str:
-    first, last = found.over_time[0].start_s, found.over_time[-1].end_s - 1
+    periods = covered_periods(found)
+    first, last = periods[0].start_s, periods[-1].end_s - 1
     when = f"over {long_time(last - first)}"
     if found.epoch_s is not None:
         days = [datetime.fromtimestamp(found.epoch_s + one, UTC).date() for one in (first, last)]
@@ -81,9 +92,14 @@ def about_ranking(found: Audit) -> list[str]:
     check = found.baseline_check
     today = f"an average wait of {long_time(check.simulated_wait_s)}"
     if check.matches:
+        logged = f"the log's {long_time(check.logged_wait_s)}"
+        how = f"which matches {logged}"
+        if held := _held_share(found):
+            how = f"against {logged}. That proves little, since holds give it {percent(held, 0)}"
+            how += " of the log's wait"
         return [
             f"Predicted, by replaying the log with each change. With none, the replay has {today}, "
-            f"which matches the log's {long_time(check.logged_wait_s)}."
+            f"{how}."
         ]
     return [
         found.doubts[0],
@@ -114,15 +130,15 @@ def about_the_rest(found: Audit) -> list[str]:
 
 def about_buying(found: Audit) -> list[str]:
     return [
-        "By gain for the money: how many hours sooner jobs finish in all, for each 1,000 that the "
-        "new GPUs cost over the log's period.",
+        "By gain for the money: how many hours sooner jobs finish in all, for each 1,000 units of "
+        "money that the new GPUs cost over the log's period.",
         *[ASSUMED_PRICE] * (ASSUMED_PRICE in found.assumptions),
     ]
 
 
 def about_retiring(found: Audit) -> list[str]:
-    if found.baseline_check.matches is False:
-        return []
+    if why := found.bar_to_retiring():
+        return [f"No advice is given on retiring nodes, since {why}."]
     if not found.retirements:
         return ["No node was found that could be retired without a longer wait for someone."]
     return [
@@ -130,7 +146,7 @@ def about_retiring(found: Audit) -> list[str]:
         f"retired, to save {figure(one.monthly_saving)} a month{_if_assumed(found)}. The average "
         f"wait would be {long_time(one.avg_wait_s)}."
         for one in found.retirements
-    ] + ["Each holds only while nothing else changes, and no limit is raised."]
+    ] + ["Each holds only by itself, and not together with any change above."]
 
 
 def about_waste(found: Audit) -> Iterator[str]:
@@ -140,23 +156,27 @@ def about_waste(found: Audit) -> Iterator[str]:
         saves = " A job that timed out may have saved its work." * (states.TIMEOUT in by_state)
         yield f"GPU-hours by how jobs ended: {first_few(list(each), 8)}.{saves}"
     if idle := waste.held_idle:
+        unused = (
+            f" {counted(idle.unused_jobs, 'job')} never used a GPU, and held "
+            f"{figure(idle.unused_gpu_hours)} GPU-hours."
+        )
         yield (
             f"Of the {figure(idle.measured_gpu_hours)} GPU-hours that have a reading, at least "
             f"{figure(idle.idle_gpu_hours)} were held but idle. Slurm keeps only a job's busiest "
-            f"reading, so it may be far more. {counted(idle.unused_jobs, 'job')} never used a GPU, "
-            f"and held {figure(idle.unused_gpu_hours)} GPU-hours."
+            f"reading, so it may be far more.{unused * bool(idle.unused_jobs)}"
         )
     if whole := waste.cluster:
+        guessed = " as guessed" * found.is_split_guessed
         pools = [
             f"{one.name} {percent(one.unheld_gpu_hours / one.gpu_hours, 0)}"
             for one in waste.pools
             if one.gpu_hours and one.gpus < whole.gpus
         ]
         yield (
-            f"Nobody held {_at_least(found)}{figure(whole.unheld_gpu_hours)} of the "
-            f"{figure(whole.gpu_hours)} GPU-hours in service, up to the last job's start. At most "
+            f"Of the {figure(whole.gpu_hours)} GPU-hours in service up to the last job's start, "
+            f"{_at_least(found)}{figure(whole.unheld_gpu_hours)} were unallocated. At most "
             f"{whole.peak_gpus:,} of {whole.gpus:,} GPUs were held at once."
-            + f" Not held, by pool: {first_few(pools, 8)}."
+            + f" Unallocated, by pool{guessed}: {first_few(pools, 8)}."
             * bool(pools)
         )
     if limits := waste.time_limits:
@@ -173,6 +193,23 @@ def to_export(found: Audit) -> list[str]:
     return [
         f"{name}: {gives}{needs.get(name, '')}." for name, gives in found.missing_fields.items()
     ]
+
+
+def _held_share(found: Audit) -> float:
+    """Of the logged wait, what the replay was given. 0 if that is too little to matter."""
+    share = found.baseline_check.held_share or 0
+    return share if share >= _NOTABLE else 0
+
+
+def _about_holds(found: Audit) -> Iterator[str]:
+    if held := _held_share(found):
+        source = "--holds inferred" if found.holds == "inferred" else "the log's eligible times"
+        yield (
+            f"The replay takes {percent(held, 0)} of the logged wait as given, from {source}. "
+            "No gain can be predicted on that part"
+            + ", though a change might really shorten it" * (found.holds == "inferred")
+            + "."
+        )
 
 
 def _why(found: Audit) -> Iterator[str]:
@@ -209,41 +246,55 @@ def _because(found: Audit, cause: str) -> str:
         return _BECAUSE[cause]
     top = found.limits[0]
     if top.share > 0.95 * sum(one.share for one in found.limits):
-        return f"{_BECAUSE[cause]}: {top.limit}"
-    return f"{_BECAUSE[cause]}, above all {top.limit} ({percent(top.share, 0)})"
+        return f"{_BECAUSE[cause]}: {named(top.limit)}"
+    return f"{_BECAUSE[cause]}, above all {named(top.limit)}, for {percent(top.share, 0)}"
 
 
 def _what_helps(found: Audit) -> Iterator[str]:
     if found.baseline is None:
         return
-    if not (useful := helpful(found)):
-        is_short = found.baseline.avg_wait_s <= NOTICED_S
-        yield (
-            "In the replay jobs hardly wait, so no change could gain much."
-            if is_short
-            else "No change that was tried shortens the wait by much."
-        )
+    if useful := helpful(found):
+        # A retirement was replayed with nothing else changed, so it may not hold beside these.
+        yield from _best_changes(found, useful)
+        return
+    if found.baseline.avg_wait_s <= NOTICED_S:
+        yield "In the replay jobs hardly wait, so no change could gain much."
+    elif _held_share(found):
+        yield "On the rest of the wait, no change that was tried gains enough to recommend."
     else:
-        best = useful[0]
-        yield f"What would help most: {_predicted(found, best)}"
-        easy = next((one for one in useful if one.kind not in ("gpus", "elastic")), best)
-        if easy is not best:
-            yield f"Of the changes that need no new GPUs or scheduler: {_predicted(found, easy)}"
-        buys = [one for one in found.changes if one.kind == "gpus"]
-        if buys and best.kind != "gpus":
-            gain, most = max(buys[0].gain or 0, 0), max(one.gpus for one in buys)
-            yield (
-                f"More GPUs would help little: up to {most:,} more, of any type that was tried, "
-                f"cut the wait by {percent(gain, 0)} at best."
-                if gain < _NOTABLE
-                else f"The best purchase: {_predicted(found, buys[0])}"
-            )
+        yield "No change that was tried shortens the wait by much."
     if found.retirements:
         spare = found.retirements[0]
         yield (
             f"As things are, {counted(spare.gpus, 'GPU')}{_of(found, spare.pool)} could be retired "
             "with little change in anyone's wait."
         )
+
+
+def _best_changes(found: Audit, useful: list[Remedy]) -> Iterator[str]:
+    best = _best_of(found, useful)
+    yield f"What would help most: {_predicted(found, best)}"
+    easy = next((one for one in useful if one.kind not in ("gpus", "elastic")), best)
+    if easy is not best:
+        yield f"Of the changes that need no new GPUs or scheduler: {_predicted(found, easy)}"
+    buys = [one for one in found.changes if one.kind == "gpus"]
+    if not buys or best.kind == "gpus":
+        return
+    gain, clear = buys[0].gain or 0, [one for one in buys if one.is_clear]
+    more = f"up to {max(one.gpus for one in buys):,} more, of any type that was tried,"
+    if gain >= _NOTABLE:
+        yield f"The best purchase: {_predicted(found, _best_of(found, clear or buys))}"
+    elif gain >= _LEAST_GAIN:
+        yield f"More GPUs would help little: {more} cut the wait by {percent(gain, 0)} at best."
+    else:
+        yield f"More GPUs would not help: {more} do not shorten the wait."
+
+
+def _best_of(found: Audit, ranked: list[Remedy]) -> Remedy:
+    """The cheapest of those that only chance sets apart from the first."""
+    longest_s = ranked[0].avg_wait_s + (found.scatter_s or 0)
+    tied = [one for one in ranked if one.avg_wait_s <= longest_s]
+    return min(tied, key=lambda one: (one.monthly_cost, one.kind == "elastic"))
 
 
 def _predicted(found: Audit, remedy: Remedy) -> str:
@@ -269,7 +320,7 @@ def _wasted(found: Audit) -> Iterator[str]:
         said.append(f"Where their use was measured, jobs left at least {share} of their GPUs idle.")
     if (whole := waste.cluster) and whole.gpu_hours:
         share = percent(whole.unheld_gpu_hours / whole.gpu_hours, 0)
-        said.append(f"On average, nobody held {_at_least(found)}{share} of the GPUs.")
+        said.append(f"On average, {_at_least(found)}{share} of the GPUs were unallocated.")
     yield from [" ".join(said)] * bool(said)
 
 

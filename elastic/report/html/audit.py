@@ -26,7 +26,8 @@ _CAUSES = (
     "Each moment of each wait is given to the first of these that held. Not yet eligible: a "
     "dependency, a begin time or a hold. At a limit: starting would have passed one. GPUs idle in "
     "the pool: there were enough, but in pieces, kept for a job ahead, or barred by an unknown "
-    "rule. GPUs idle elsewhere: only other pools had enough. Otherwise the pool was full."
+    "rule. GPUs idle in other pools: its own was full, but the cluster had enough. Otherwise the "
+    "cluster was full."
 )
 
 
@@ -70,8 +71,8 @@ def write_audit_report(
 def _changes(found: Audit) -> Iterator[Section]:
     if not found.changes:
         return
-    numbered, numbers_by_note = list(enumerate(wording.listed(found), 1)), defaultdict(list)
-    for number, remedy in numbered:
+    numbers_by_note = defaultdict(list)
+    for number, remedy in enumerate(wording.helpful(found), 1):
         for note in wording.notes_on(found, remedy):
             numbers_by_note[note].append(str(number))
     yield Section(
@@ -84,12 +85,13 @@ def _changes(found: Audit) -> Iterator[Section]:
     )
     lines = [
         line
-        for number, one in numbered
+        for number, one in enumerate(found.recommended(), 1)
         if one.setting
         for line in (f"# {number}. {one.action}", *one.setting.splitlines())
     ]
     if lines:
-        caption = "These are alternatives, so choose among them. None of them has been run."
+        caption = "These are alternatives, so choose among them. None has been run. "
+        caption += "First read the note on each, above."
         yield Section("How to tell Slurm", caption, code=lines)
     yield Section(
         "What to buy",
@@ -100,7 +102,7 @@ def _changes(found: Audit) -> Iterator[Section]:
 
 
 def _over_time(found: Audit) -> Section:
-    periods = found.over_time
+    periods = wording.covered_periods(found)
     first_s, step_s = periods[0].start_s, periods[0].end_s - periods[0].start_s
     epoch_s = None if found.epoch_s is None else found.epoch_s + first_s
     clock = TimeAxis(periods[-1].end_s - first_s, epoch_s)
