@@ -151,9 +151,12 @@ def test_a_price_may_name_a_partition():
     for trace in (full_beside_idle(), trace_from_columns(**pairs())):
         found = audit(trace, prices={"Busy": 1.5}, tries_changes=False)
         assert found.cluster["pools"][0]["price"] == 1.5
+    said = box(audited(full_beside_idle(), prices={"busy": 1}))
+    assert "for 5,840 a month. " in said
     shared = trace_from_columns(**pairs(partition=["long", "short"] * 6))
+    spec = ClusterSpec((replace(BUSY, partitions=("long", "short")),))
     with pytest.raises(InputError, match="long and short share the GPUs"):
-        audit(shared, prices={"long": 1, "short": 2}, tries_changes=False)
+        audit(shared, cluster=spec, prices={"long": 1, "short": 2}, tries_changes=False)
 
 
 def test_starts_are_derived_from_ends(write):

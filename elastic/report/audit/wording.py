@@ -143,8 +143,8 @@ def about_retiring(found: Audit) -> list[str]:
         return ["No node was found that could be retired without a longer wait for someone."]
     return [
         f"{counted(one.nodes, 'node')} ({counted(one.gpus, 'GPU')}){_of(found, one.pool)} could be "
-        f"retired, to save {figure(one.monthly_saving)} a month{_if_assumed(found)}. The average "
-        f"wait would be {long_time(one.avg_wait_s)}."
+        f"retired, to save {figure(one.monthly_saving)} a month{_if_assumed(found, one.pool)}. "
+        f"The average wait would be {long_time(one.avg_wait_s)}."
         for one in found.retirements
     ] + ["Each holds only by itself, and not together with any change above."]
 
@@ -247,7 +247,8 @@ def _because(found: Audit, cause: str) -> str:
     top = found.limits[0]
     if top.share > 0.95 * sum(one.share for one in found.limits):
         return f"{_BECAUSE[cause]}: {named(top.limit)}"
-    return f"{_BECAUSE[cause]}, above all {named(top.limit)}, for {percent(top.share, 0)}"
+    share = f"{percent(top.share, 0)} of the wait"
+    return f"{_BECAUSE[cause]}. The limit of {named(top.limit)} alone caused {share}"
 
 
 def _what_helps(found: Audit) -> Iterator[str]:
@@ -301,7 +302,7 @@ def _predicted(found: Audit, remedy: Remedy) -> str:
     assert found.baseline
     return (
         f"{remedy.action[0].lower()}{remedy.action[1:]}"
-        + f", for {figure(remedy.monthly_cost)} a month{_if_assumed(found)}"
+        + f", for {figure(remedy.monthly_cost)} a month{_if_assumed(found, remedy.subject)}"
         * bool(remedy.monthly_cost)
         + f". In a replay, the average wait falls from {long_time(found.baseline.avg_wait_s)} to "
         f"{long_time(remedy.avg_wait_s)} ({change(-(remedy.gain or 0))}). " + who_loses(remedy)
@@ -324,8 +325,9 @@ def _wasted(found: Audit) -> Iterator[str]:
     yield from [" ".join(said)] * bool(said)
 
 
-def _if_assumed(found: Audit) -> str:
-    return " at an assumed price" * (ASSUMED_PRICE in found.assumptions)
+def _if_assumed(found: Audit, pool: str) -> str:
+    own = (one for one in (found.cluster or {}).get("pools", ()) if one["name"] == pool)
+    return " at an assumed price" * any(one.get("price") is None for one in own)
 
 
 def _at_least(found: Audit) -> str:
