@@ -68,10 +68,12 @@ def _too_short(record: LoggedRuns, spec: ClusterSpec) -> str:
     if sum(seen_sizes(record, spec)) < _SEEN_SHARE * spec.gpus:
         is_guess = len(spec.pools) > 1 and any(pool.is_inferred for pool in spec.pools)
         wrong = (
-            "the rest may be in other pools than was guessed" if is_guess else "it may have fewer"
+            "the rest may be in other pools than was guessed"
+            if is_guess
+            else "the cluster may have fewer"
         )
         cause = (
-            f"The log never shows more than {int(record.held().peak()):,} of the cluster's "
+            f"The log never shows more than {int(record.held().peak()):,} of the "
             f"{spec.gpus:,} GPUs in use. So {wrong}, or limits held jobs back."
         )
     elif idle_share > _TOLERANCE:
