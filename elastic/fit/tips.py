@@ -127,7 +127,7 @@ def _across_nodes(
         yield _Idea("fewer_nodes", action, less.time_s.value, less.basis, caveat, less.gpus)
     layouts = [run.gpus, max(1, run.gpus // run.nodes)], [run.nodes, 1], run.local_batch
     all_s, inside_s = profile.step_and_sync_time(*layouts)[1]
-    across = run.communication_share * max(0.0, 1 - inside_s / all_s)
+    across = run.communication_share * max(0.0, 1 - float(inside_s / all_s))
     caveat = "It assumes that the time between nodes halves. Latency and slow ranks would not."
     action = "Use a network twice as fast"
     yield _Idea("network", action, run.time_s.value * (1 - across / 2), "assumed", caveat)

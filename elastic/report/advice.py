@@ -78,8 +78,8 @@ def what_might_be(advice: Advice) -> list[str]:
 
 def tips_in_words(advice: Advice) -> list[str]:
     def gain(tip: Tip) -> str:
-        saving = f"for {percent(1 - tip.cost / advice.chosen.cost.value, 0)} less"
-        pace = f"{tip.speedup:.2f} times as fast, " * (tip.speedup > 1)
+        saving = f"at {percent(1 - tip.cost / advice.chosen.cost.value, 0)} less cost"
+        pace = f"{tip.speedup:.2f} times as fast, " if tip.speedup > 1 else ""
         return f"{pace}{long_time(tip.time_s)}, {saving}"
 
     return [

@@ -260,3 +260,12 @@ def test_a_comparison_warns_of_what_would_undo_it(elastic, pair):
     assert "The price of fast is assumed" in elastic("advise", *pair, "--price", "slow=1").out
     assert elastic("advise", *pair, "--price", "fats=1").refused("Did you mean fast")
     assert elastic("show", "slow", "slow").refused("each only once")
+
+
+@pytest.mark.parametrize("names", [["chatty"], ["chatty", "chatty-noisy"]])
+def test_the_tip_of_a_faster_network_is_printed(elastic, toy_profiles, tmp_path, names):
+    asked = "--profiles", toy_profiles, "--gpus", 8, "--batch", 800, "--samples", 360_000
+    said = elastic("advise", *names, *asked, "--report", page := tmp_path / "advice.html").out
+    tip = "twice as fast. Predicted: 1.23 times as fast, 12.2 min, at 19% less cost"
+    assert tip in said
+    assert tip in page.read_text()
