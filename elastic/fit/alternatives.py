@@ -7,7 +7,7 @@ from typing import Any
 
 from elastic.errors import InputError, suggest
 from elastic.fit.advice import Advice, advise
-from elastic.fit.choices import Choice, Estimate
+from elastic.fit.choices import Choice, Estimate, held_back_by
 from elastic.fit.likeness import WorkloadFacts, unlikeness_warnings
 from elastic.fit.recommendation import Goal
 from elastic.profiles.profile import Profile
@@ -68,8 +68,10 @@ def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
     counts = {*(2**n for n in range(most.bit_length())), most}
     speeds: list[Speed] = []
     for profile in profiles:
-        for c in advise(profile, gpus=sorted(counts)).choices:
+        advice = advise(profile, gpus=sorted(counts))
+        for c in advice.choices:
             rate = float(profile.throughput(c.gpus, c.nodes, c.batch))
+            rate /= held_back_by(profile, c, advice.samples)
             time_s = c.time_s
             rates = Estimate(1, time_s.value / time_s.high, time_s.value / time_s.low).times(rate)
             first = [one for one in speeds if (one.profile, one.gpus) == (profiles[0].name, c.gpus)]

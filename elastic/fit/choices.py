@@ -179,6 +179,12 @@ def _within_evidence(profile: Profile, run: TrainingRun, gpus: int, alone: Train
     return Estimate(time_s.value, max(time_s.low, min(least_s, time_s.value)), time_s.high)
 
 
+def held_back_by(profile: Profile, choice: Choice, samples: float) -> float:
+    """The choice's time over the profile's own: above 1 where its efficiency was capped."""
+    run = best_run(profile, choice.gpus, choice.nodes, choice.batch, choice.batch, samples)
+    return choice.time_s.value / run.time_s.value if run else 1.0
+
+
 def _nearest(points: list[MergedPoint], gpus: int, run: TrainingRun) -> MergedPoint | None:
     def distance(point: MergedPoint) -> float:
         per_node = point.gpus / point.nodes / (gpus / run.nodes)

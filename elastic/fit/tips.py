@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elastic.defaults import GPUS_PER_NODE
-from elastic.fit.choices import Choice, TrainingRun, best_run
+from elastic.fit.choices import Choice, TrainingRun, best_run, held_back_by
 from elastic.fit.likeness import WorkloadFacts, is_shown_alike
 from elastic.phrases import counted
 from elastic.profiles.batching import fewest_nodes
@@ -49,11 +49,15 @@ def tips_for(
     others: Sequence[Profile],
 ) -> list[Tip]:
     """The cheapest first. `others` may hold the same workload at another precision."""
+    slower = held_back_by(profile, run, samples)
 
     def rerun(
         nodes: int = run.nodes, batch: int = run.batch, of: Profile = profile
     ) -> TrainingRun | None:
-        return best_run(of, run.gpus, nodes, batch, batch, samples)
+        """Under the run's own cap and noise table, so that only the change makes a gain."""
+        of = of.model_copy(update={"noise": profile.noise})
+        found = best_run(of, run.gpus, nodes, batch, batch, samples)
+        return found._replace(time_s=found.time_s.times(slower)) if found else None
 
     ideas = [
         *_more_loaders(profile, run),

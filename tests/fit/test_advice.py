@@ -2,7 +2,7 @@
 
 import pytest
 
-from elastic.fit import advise, fit
+from elastic.fit import advise, advise_between, fit, side_by_side
 from elastic.profiles import Measurements, Point, ProfileStore
 
 
@@ -269,3 +269,30 @@ def test_the_tip_of_a_faster_network_is_printed(elastic, toy_profiles, tmp_path,
     tip = "twice as fast. Predicted: 1.23 times as fast, 12.2 min, at 19% less cost"
     assert tip in said
     assert tip in page.read_text()
+
+
+def superlinear(name="p", **workload):
+    """Two GPUs take a step 20% sooner than one, which is no evidence that eight do."""
+    rows = [(g, 1, b, b * sample_s) for g, sample_s in ((1, 0.01), (2, 0.008)) for b in (16, 64)]
+    return profile_of(rows, name, 1000, **workload)
+
+
+def test_a_cap_on_efficiency_is_not_offered_back_as_a_gain():
+    twin = superlinear("half", precision="bf16")
+    advice = advise(superlinear(), gpus=[8], others=[twin])
+    assert advice.chosen.efficiency.value == pytest.approx(1)
+    assert advice.tips == []
+
+
+def test_speeds_side_by_side_are_capped_as_advice_is():
+    speeds = side_by_side([superlinear(), profile_of(linear(0.01, (1, 8)), "wide")]).speeds
+    rates = {one.gpus: one.samples_per_s.value for one in speeds if one.profile == "p"}
+    assert rates == pytest.approx({1: 100, 2: 250, 4: 400, 8: 800})
+
+
+def test_a_twin_with_no_noise_table_is_not_faster_for_that(toy_profiles):
+    noise = ProfileStore(toy_profiles).load("noisy").noise
+    full = profile_of(linear(0.01), parameters=10**6).model_copy(update={"noise": noise})
+    half = profile_of(linear(0.005), "half", 10**6, precision="bf16")
+    tips = advise(full, gpus=[1], min_batch=512, max_batch=512, others=[half]).tips
+    assert [(tip.kind, tip.speedup) for tip in tips] == [("precision", pytest.approx(2))]
