@@ -104,7 +104,7 @@ def advise(
     alone = runs[profile.min_gpus]
     if alone is None or not any(runs[count] for count in counts):
         raise InputError(
-            f"No allowed batch splits into the local batches that were measured, "
+            f"No allowed batch splits into the local batches that {profile.name} measured, "
             f"{profile.local_range[0]} to {profile.local_range[1]}. Widen the batch range."
         )
     if left_out := [str(count) for count in counts if not runs[count]]:

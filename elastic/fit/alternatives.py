@@ -118,7 +118,16 @@ def advise_between(
             f"{' '.join(f'--price {name}=MONEY' for name in unpriced)}."
         )
     doubts += [doubt for profile in profiles for doubt in profile.doubts]
-    return AdviceBetween(_winner(each, goal), each, facts, unlikeness_warnings(profiles), doubts)
+    warnings = unlikeness_warnings(profiles)
+    if options.get("epochs") and len({one.samples for one in each}) > 1:
+        sizes = " and ".join(f"{one.samples:,.0f} samples for {one.profile}" for one in each)
+        warnings.append(f"The datasets differ in size, so the work is {sizes}. Give --samples.")
+    if 0 < len(unweighed := [one.name for one in profiles if not one.noise]) < len(profiles):
+        warnings.append(
+            f"With no noise table, {' and '.join(unweighed)} alone can use a large batch at no "
+            "loss, so the times may not compare. Fit each with the same --noise."
+        )
+    return AdviceBetween(_winner(each, goal), each, facts, warnings, doubts)
 
 
 def _check(profiles: Sequence[Profile]) -> None:

@@ -115,7 +115,7 @@ def advice_answer(found: AdviceBetween) -> list[str]:
     said = [
         f"Use {pick.profile}, on {device_count(pick.gpus, best.device)} at batch {pick.batch:,}: "
         f"{pick.reason}.",
-        "The intervals separate it from the other choices."
+        "The intervals separate it from the other profiles' choices."
         if pick.is_clear
         else f"The intervals do not separate it from {' or '.join(pick.too_close)}, which may be "
         "as good. Measuring both at their chosen counts would narrow them.",
@@ -128,8 +128,8 @@ def advice_answer(found: AdviceBetween) -> list[str]:
         c, misses = one.chosen, " It misses the goal." * (not one.recommendation.meets_goal)
         said.append(
             f"{one.profile} on {device_count(c.gpus, one.device)} is predicted to take "
-            f"{with_interval(c.time_s, long_time)}, and to cost {with_interval(c.cost, figure)} at "
-            f"{one.price_per_gpu_hour:g} a GPU-hour.{misses}"
+            f"{with_interval(c.time_s, long_time)} for {one.samples:,.0f} samples, and to cost "
+            f"{with_interval(c.cost, figure)} at {one.price_per_gpu_hour:g} a GPU-hour.{misses}"
             + "".join(f" {hope}" for hope in single.what_might_be(one))
         )
     return said

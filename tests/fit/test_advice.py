@@ -296,3 +296,21 @@ def test_a_twin_with_no_noise_table_is_not_faster_for_that(toy_profiles):
     half = profile_of(linear(0.005), "half", 10**6, precision="bf16")
     tips = advise(full, gpus=[1], min_batch=512, max_batch=512, others=[half]).tips
     assert [(tip.kind, tip.speedup) for tip in tips] == [("precision", pytest.approx(2))]
+
+
+def test_a_comparison_warns_if_the_profiles_are_given_different_work(toy_profiles):
+    small, large = (
+        profile_of(linear(0.01), name, 10**6, epoch_samples=size)
+        for name, size in (("small", 1000), ("large", 3000))
+    )
+    (warning,) = advise_between([small, large], epochs=2).warnings
+    assert "2,000 samples for small and 6,000 samples for large" in warning
+    assert advise_between([small, large], samples=2000).warnings == []
+    noise = ProfileStore(toy_profiles).load("noisy").noise
+    (warning,) = advise_between([small.model_copy(update={"noise": noise}), large]).warnings
+    assert warning.startswith("With no noise table, large alone")
+
+
+def test_a_comparison_names_its_work_and_the_profile_that_cannot_run(elastic, pair):
+    assert "for 1,000,000 samples" in elastic("advise", *pair).out
+    assert elastic("advise", *pair, "--batch", 3).refused("that slow measured, 16 to 64")
