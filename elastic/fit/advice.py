@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive
-from elastic.fit.choices import Choice, best_run, priced
+from elastic.fit.choices import Choice, TrainingRun, best_run, priced
 from elastic.fit.planning import Configuration
 from elastic.fit.recommendation import Goal, Recommendation, recommend
 from elastic.fit.tips import Tip, tips_for
@@ -16,7 +16,7 @@ from elastic.profiles.profile import Profile
 _DEFAULT_MOST_GPUS = 64
 _DEFAULT_SAMPLES = 1e6
 _DEFAULT_WATTS = 300.0
-_STILL_HELPS = 1.1
+STILL_HELPS = 1.1
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Advice:
     choices: list[Choice]
     recommendation: Recommendation
     stops_helping_at: int | None
-    """No larger count is 10% faster than this one. None if the largest count still gains."""
+    """No larger count is 10% faster than this one. None if a larger count still gains."""
     assumptions: list[str]
     doubts: list[str] = field(default_factory=list)
     """Those of the assumptions that could undo the answer: that the profile is right."""
@@ -95,12 +95,12 @@ def advise(
     counts = _counts(profile, gpus or usual, said)
     if counts[-1] > MAX_GPUS:
         raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
-    runs = {
-        count: best_run(
-            profile, count, fewest_nodes(count, gpus_per_node), min_batch, max_batch, samples
-        )
-        for count in {profile.min_gpus, *counts}
-    }
+
+    def run_on(count: int) -> TrainingRun | None:
+        nodes = fewest_nodes(count, gpus_per_node)
+        return best_run(profile, count, nodes, min_batch, max_batch, samples)
+
+    runs = {count: run_on(count) for count in {profile.min_gpus, *counts}}
     alone = runs[profile.min_gpus]
     if alone is None or not any(runs[count] for count in counts):
         raise InputError(
@@ -120,7 +120,12 @@ def advise(
     if any(choice.basis == "assumed" for choice in choices):
         said += profile.assumptions
     best_s = min(choice.time_s.value for choice in choices)
-    enough = next(choice for choice in choices if choice.time_s.value <= _STILL_HELPS * best_s)
+    enough = next(choice for choice in choices if choice.time_s.value <= STILL_HELPS * best_s)
+    # --gpus may skip a count that does help.
+    skipped = (run_on(count) for count in set(usual) - set(counts) if count > enough.gpus)
+    stops_helping = enough is not choices[-1] and not any(
+        run and STILL_HELPS * run.time_s.value < enough.time_s.value for run in skipped
+    )
     pick, beyond = recommend(choices, Goal(deadline_s, budget, min_efficiency))
     chosen = next(choice for choice in choices if choice.gpus == pick.gpus)
     return Advice(
@@ -130,7 +135,7 @@ def advise(
         price_per_gpu_hour=price,
         choices=choices,
         recommendation=pick,
-        stops_helping_at=None if enough is choices[-1] else enough.gpus,
+        stops_helping_at=enough.gpus if stops_helping else None,
         assumptions=said + profile.doubts,
         doubts=profile.doubts,
         to_measure=Configuration(beyond.gpus, beyond.nodes, beyond.local_batch) if beyond else None,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from elastic.fit import Advice, Choice, Estimate, Tip
+from elastic.fit.advice import STILL_HELPS
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.doubts import cautions, doubts_in, other_assumptions
@@ -42,8 +43,10 @@ def verdict(advice: Advice) -> list[str]:
         stop = "stop helping" if is_shown else "may not help"
         said.append(f"{more} {stop}: no larger count is predicted to be 10% faster.")
     elif len(supported := [c for c in advice.choices if c.is_supported]) > 1:
-        most = device_count(supported[-1].gpus, advice.device)
-        said.append(f"More still help at {most} (basis: {supported[-1].basis}).")
+        *fewer, last = supported
+        if STILL_HELPS * last.time_s.value < min(c.time_s.value for c in fewer):
+            most = device_count(last.gpus, advice.device)
+            said.append(f"More still help at {most} (basis: {last.basis}).")
     return said
 
 

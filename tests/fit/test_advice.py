@@ -314,3 +314,15 @@ def test_a_comparison_warns_if_the_profiles_are_given_different_work(toy_profile
 def test_a_comparison_names_its_work_and_the_profile_that_cannot_run(elastic, pair):
     assert "for 1,000,000 samples" in elastic("advise", *pair).out
     assert elastic("advise", *pair, "--batch", 3).refused("that slow measured, 16 to 64")
+
+
+@pytest.mark.parametrize(
+    ("counts", "gpus"), [((1, 4, 8, 16), "4,8"), ((1, 4, 8), "1,4,8,16,32,64")]
+)
+def test_a_dip_in_speed_is_called_neither_the_end_nor_a_gain(elastic, counts, gpus):
+    """Eight GPUs are slower than four, and sixteen are faster than both."""
+    rows = [(g, max(1, g // 4), b, b / 100 + (g > 4)) for g in counts for b in (16, 32, 64)]
+    ProfileStore("profiles").save(profile_of(rows))
+    said = elastic("advise", "p", "--gpus", gpus).out
+    assert "stop helping" not in said
+    assert "still help" not in said
