@@ -139,19 +139,16 @@ def _winner(each: Sequence[Advice], goal: Goal) -> Winner:
     """As between counts: the cheapest for a deadline, and otherwise the fastest."""
     goal = goal.or_default()
 
-    def measure(choice: Choice) -> Estimate:
-        return choice.cost if goal.deadline_s else choice.time_s
-
     def rank(advice: Advice) -> tuple[float, bool, float]:
         missed_by = max(1.0, goal.shortfall(advice.chosen, cautious=False))
         is_risky = missed_by > 1 or goal.shortfall(advice.chosen, cautious=True) > 1
-        return missed_by, is_risky, measure(advice.chosen).value
+        return missed_by, is_risky, goal.aim(advice.chosen).value
 
     def might_win(other: Choice) -> bool:
         if not pick.meets_goal:
             return goal.shortfall_at_best(other) <= goal.shortfall(best.chosen, cautious=True)
         is_risky = goal.shortfall(best.chosen, cautious=True) > 1
-        might_be_better = is_risky or measure(other).low <= measure(best.chosen).high
+        might_be_better = is_risky or goal.aim(other).low <= goal.aim(best.chosen).high
         return goal.shortfall_at_best(other) <= 1 and might_be_better
 
     best = min(each, key=rank)

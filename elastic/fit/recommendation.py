@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elastic.errors import InputError
-from elastic.fit.choices import Choice
+from elastic.fit.choices import Choice, Estimate
 from elastic.phrases import exact_time
 
 _DEFAULT_EFFICIENCY = 0.7
+_WORTH_MEASURING = 1.05
 
 
 class Goal(NamedTuple):
@@ -18,6 +19,10 @@ class Goal(NamedTuple):
 
     def or_default(self) -> "Goal":
         return self if any(self) else self._replace(min_efficiency=_DEFAULT_EFFICIENCY)
+
+    def aim(self, choice: Choice) -> Estimate:
+        """What should be least once the goals are met: cost with a deadline, and otherwise time."""
+        return choice.cost if self.deadline_s else choice.time_s
 
     def shortfall_at_best(self, choice: Choice) -> float:
         return self._missed_by(choice.time_s.low, choice.cost.low, choice.efficiency.high)
@@ -57,9 +62,19 @@ def recommend(choices: Sequence[Choice], goal: Goal) -> tuple[Recommendation, Ch
     supported = [choice for choice in choices if choice.is_supported]
     if not 0 < len(supported) < len(choices):
         return _best_of(choices, goal), None
-    pick, hope = _best_of(supported, goal, " within the measurements"), _best_of(choices, goal)
-    beyond = next(choice for choice in choices if choice.gpus == hope.gpus)
-    return pick, beyond if hope.meets_goal and not beyond.is_supported else None
+    pick, goal = _best_of(supported, goal, " within the measurements"), goal.or_default()
+    chosen = next(choice for choice in supported if choice.gpus == pick.gpus)
+    # These go by their predictions, since measuring is what would narrow their intervals.
+    hopes = [c for c in choices if not c.is_supported and goal.shortfall(c, cautious=False) <= 1]
+    if goal.shortfall(chosen, cautious=True) <= 1:
+        hopes = [c for c in hopes if _WORTH_MEASURING * goal.aim(c).value <= goal.aim(chosen).value]
+    elif pick.meets_goal:  # with no margin, so only a better or a safer run would be news
+        hopes = [
+            c
+            for c in hopes
+            if goal.aim(c).value < goal.aim(chosen).value or goal.shortfall(c, cautious=True) <= 1
+        ]
+    return pick, min(hopes, key=lambda choice: goal.aim(choice).value, default=None)
 
 
 def _best_of(choices: Sequence[Choice], goal: Goal, where: str = "") -> Recommendation:
@@ -70,7 +85,7 @@ def _best_of(choices: Sequence[Choice], goal: Goal, where: str = "") -> Recommen
     timed = bool(goal.deadline_s or goal.budget)
     for cautious in (True, False):
         if fitting := [c for c in choices if goal.shortfall(c, cautious=cautious) <= 1]:
-            best = min(fitting, key=lambda c: (c.cost if goal.deadline_s else c.time_s).value)
+            best = min(fitting, key=lambda c: goal.aim(c).value)
             margin = "even at" if cautious else "but not at"
             reason = (
                 f"the {'cheapest' if goal.deadline_s else 'fastest'}{where} that {goal.in_words()}"

@@ -326,3 +326,10 @@ def test_a_dip_in_speed_is_called_neither_the_end_nor_a_gain(elastic, counts, gp
     said = elastic("advise", "p", "--gpus", gpus).out
     assert "stop helping" not in said
     assert "still help" not in said
+
+
+def test_the_run_to_measure_is_the_cheapest_that_is_predicted_to_meet_the_deadline():
+    advice = advise(profile_of([(1, 1, 4, 0.15)]), samples=1e6, deadline_s=7200)
+    eight = next(choice for choice in advice.choices if choice.gpus == 8)
+    assert eight.time_s.value < 7200 < eight.time_s.high
+    assert advice.to_measure.gpus == 8
