@@ -117,7 +117,7 @@ def advise(
         for count in counts
         if (run := runs[count])
     ]
-    if any(choice.basis == "assumed" for choice in choices):
+    if any(choice.basis in ("assumed", "transferred") for choice in choices):
         said += profile.assumptions
     best_s = min(choice.time_s.value for choice in choices)
     enough = next(choice for choice in choices if choice.time_s.value <= STILL_HELPS * best_s)

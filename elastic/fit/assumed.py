@@ -73,12 +73,12 @@ def assume_communication(
     links.setdefault(INSIDE, inside_given(links.get(ACROSS)))
     links.setdefault(ACROSS, DEFAULT_ACROSS)
 
-    assumptions, megabytes = [], f"{gradient_bytes / 1e6:,.{1 if gradient_bytes > 1e6 else 4}f}"
+    assumptions = []
     for where, was_measured in measured_kinds(coverage).items():
         if not was_measured:
             assumptions.append(
                 f"No run {where} was measured. Such steps are assumed to add, with no overlap, "
-                f"an all-reduce of {megabytes} MB over {links[where].source}."
+                f"an all-reduce of {size_in_words(gradient_bytes)} over {links[where].source}."
             )
             continue
         del links[where]
@@ -181,3 +181,7 @@ def inside_given(across: Link | None) -> Link:
         busbw_gb_per_s=fastest.busbw_gb_per_s,
         doubt=5,
     )
+
+
+def size_in_words(size_bytes: float) -> str:
+    return f"{size_bytes / 1e6:,.1f} MB" if size_bytes >= 1e6 else f"{size_bytes:,.0f} bytes"

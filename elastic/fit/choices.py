@@ -102,7 +102,8 @@ def best_run(
     sync_s = profile.step_and_sync_time(gpus, nodes, local_batch)[1]
     sharded = bool(profile.sharding)
     iteration_s = batching.iteration_s(step.step_time, sync_s, np.array(passes), sharded=sharded)
-    share = float(sync_s * (passes if sharded else 1) / iteration_s)
+    # A table may give one GPU a sync_time, which is DDP's own work.
+    share = float(sync_s * (passes if sharded else 1) / iteration_s) if gpus > 1 else 0.0
     low, high = (time_s * float(end / step.step_time) for end in (step.low, step.high))
     estimate, basis = Estimate(time_s, low, high), str(step.basis)
     return TrainingRun(
@@ -126,7 +127,7 @@ def priced(
 
     data_share = None
     if near := _nearest([p for p in profile.points if p.data_time is not None], gpus, run):
-        busy_s = near.step_time - (near.sync_time or 0)
+        busy_s = near.step_time - (near.sync_time or 0) * (near.gpus > 1)
         data_share = (1 - run.communication_share) * min(1, (near.data_time or 0) / busy_s)
     if not watts and (near := _nearest([p for p in profile.points if p.power_w], gpus, run)):
         watts = (near.power_w or 0) / near.gpus

@@ -92,7 +92,7 @@ def transfer_communication(
             said.append(f"Runs {where} were measured, so --like is not used for them.")
             continue
         links[where] = given[where] or usual[where]
-        size = f" of {size_bytes / 1e6:,.1f} MB" * bool(known_bytes)
+        size = f" of {assumed.size_in_words(size_bytes)}" * bool(known_bytes)
         said.append(
             f"No run {where} was measured. Such steps keep the waits of {like.name}, and overlap "
             f"an all-reduce{size} over {links[where].source}."

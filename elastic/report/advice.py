@@ -51,7 +51,8 @@ def verdict(advice: Advice) -> list[str]:
 
 
 def doubts_about(advice: Advice) -> list[str]:
-    chosen, count = advice.chosen, device_count(advice.chosen.gpus, advice.device)
+    chosen = advice.chosen
+    count = device_count(chosen.gpus, advice.device, chosen.nodes)
     by_basis = {
         "assumed": f"The network was not measured for {count}, so its speed is assumed.",
         "extrapolated": f"This run on {count} lies beyond what was measured.",

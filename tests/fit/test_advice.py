@@ -333,3 +333,23 @@ def test_the_run_to_measure_is_the_cheapest_that_is_predicted_to_meet_the_deadli
     eight = next(choice for choice in advice.choices if choice.gpus == 8)
     assert eight.time_s.value < 7200 < eight.time_s.high
     assert advice.to_measure.gpus == 8
+
+
+def test_transferred_advice_lists_the_network_that_it_rests_on():
+    alone = Measurements(points=[Point(gpus=1, local_batch=b, step_time=b / 200) for b in (16, 64)])
+    profile = fit(alone, like=profile_of(linear(0.01)), parameters=1000, networks=["pcie4"])
+    advice = advise(profile, gpus=[1, 4])
+    assert advice.choices[1].basis == "transferred"
+    assert any("an all-reduce of 4,000 bytes over" in line for line in advice.assumptions)
+
+
+def test_one_gpu_does_not_communicate():
+    profile = profile_of([(1, 1, 8, 0.1, {"sync_time": 0.02, "data_time": 0.04})])
+    run = advise(profile, gpus=[1]).chosen
+    assert (run.communication_share, run.data_share) == (0, pytest.approx(0.4))
+
+
+def test_a_doubt_about_the_network_names_the_nodes(elastic):
+    ProfileStore("profiles").save(profile_of(linear(0.01)))
+    said = elastic("advise", "p", "--gpus", 4, "--gpus-per-node", 1).out
+    assert "The network was not measured for 4 GPUs on 4 nodes" in said
