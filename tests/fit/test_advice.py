@@ -273,8 +273,7 @@ def test_the_tip_of_a_faster_network_is_printed(elastic, toy_profiles, tmp_path,
 
 def superlinear(name="p", **workload):
     """Two GPUs take a step 20% sooner than one, which is no evidence that eight do."""
-    rows = [(g, 1, b, b * sample_s) for g, sample_s in ((1, 0.01), (2, 0.008)) for b in (16, 64)]
-    return profile_of(rows, name, 1000, **workload)
+    return profile_of([(1, 1, 16, 0.16), (2, 1, 16, 0.128)], name, 1000, **workload)
 
 
 def test_a_cap_on_efficiency_is_not_offered_back_as_a_gain():
