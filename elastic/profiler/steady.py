@@ -141,9 +141,10 @@ def iqr(times_s: Sequence[float] | Floats) -> float:
 def warnings_for(found: Sustained, busy_s: Sequence[float] | Floats = ()) -> list[str]:
     """`busy_s` is the steps less their waits for data, which are uneven on any machine."""
     said = []
-    if len(busy_s) and (spread_s := iqr(busy_s)) > _NOISY_IQR * np.median(busy_s) > 0:
+    if len(busy_s) and (spread_s := iqr(busy_s)) > _NOISY_IQR * found.step_s > 0:
         said.append(
-            f"noisy: the interquartile range is {spread_s / np.median(busy_s):.0%} of the median. "
+            f"noisy: waits for data aside, the interquartile range is "
+            f"{spread_s / found.step_s:.0%} of a step. "
             "Stop other work on this machine, then measure again with --overwrite."
         )
     elif found.error > _ROUGH_ERROR:

@@ -86,3 +86,9 @@ def test_a_pause_is_waited_out_or_else_told():
     assert steady.warnings_for(with_a_pause(8)) == [
         "one pause of 2 s was left out. If such pauses recur, steps take up to 25% longer."
     ]
+
+
+def test_jitter_in_a_sliver_of_the_step_is_not_called_noise():
+    busy_s = np.tile([0.002, 0.004], 20)
+    assert steady.warnings_for(steady.sustained(busy_s + 0.067), busy_s) == []
+    assert "50% of a step" in steady.warnings_for(steady.sustained(busy_s + 0.001), busy_s)[0]
