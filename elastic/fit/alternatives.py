@@ -7,7 +7,7 @@ from typing import Any
 
 from elastic.errors import InputError, suggest
 from elastic.fit.advice import Advice, advise
-from elastic.fit.choices import Choice, Estimate
+from elastic.fit.choices import Choice, Estimate, held_back_by
 from elastic.fit.likeness import WorkloadFacts, unlikeness_warnings
 from elastic.fit.recommendation import Goal
 from elastic.profiles.profile import Profile
@@ -68,8 +68,10 @@ def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
     counts = {*(2**n for n in range(most.bit_length())), most}
     speeds: list[Speed] = []
     for profile in profiles:
-        for c in advise(profile, gpus=sorted(counts)).choices:
+        advice = advise(profile, gpus=sorted(counts))
+        for c in advice.choices:
             rate = float(profile.throughput(c.gpus, c.nodes, c.batch))
+            rate /= held_back_by(profile, c, advice.samples)
             time_s = c.time_s
             rates = Estimate(1, time_s.value / time_s.high, time_s.value / time_s.low).times(rate)
             first = [one for one in speeds if (one.profile, one.gpus) == (profiles[0].name, c.gpus)]
@@ -116,7 +118,16 @@ def advise_between(
             f"{' '.join(f'--price {name}=MONEY' for name in unpriced)}."
         )
     doubts += [doubt for profile in profiles for doubt in profile.doubts]
-    return AdviceBetween(_winner(each, goal), each, facts, unlikeness_warnings(profiles), doubts)
+    warnings = unlikeness_warnings(profiles)
+    if options.get("epochs") and len({one.samples for one in each}) > 1:
+        sizes = " and ".join(f"{one.samples:,.0f} samples for {one.profile}" for one in each)
+        warnings.append(f"The datasets differ in size, so the work is {sizes}. Give --samples.")
+    if 0 < len(unweighed := [one.name for one in profiles if not one.noise]) < len(profiles):
+        warnings.append(
+            f"With no noise table, {' and '.join(unweighed)} alone can use a large batch at no "
+            "loss, so the times may not compare. Fit each with the same --noise."
+        )
+    return AdviceBetween(_winner(each, goal), each, facts, warnings, doubts)
 
 
 def _check(profiles: Sequence[Profile]) -> None:
@@ -128,19 +139,16 @@ def _winner(each: Sequence[Advice], goal: Goal) -> Winner:
     """As between counts: the cheapest for a deadline, and otherwise the fastest."""
     goal = goal.or_default()
 
-    def measure(choice: Choice) -> Estimate:
-        return choice.cost if goal.deadline_s else choice.time_s
-
     def rank(advice: Advice) -> tuple[float, bool, float]:
         missed_by = max(1.0, goal.shortfall(advice.chosen, cautious=False))
         is_risky = missed_by > 1 or goal.shortfall(advice.chosen, cautious=True) > 1
-        return missed_by, is_risky, measure(advice.chosen).value
+        return missed_by, is_risky, goal.aim(advice.chosen).value
 
     def might_win(other: Choice) -> bool:
         if not pick.meets_goal:
             return goal.shortfall_at_best(other) <= goal.shortfall(best.chosen, cautious=True)
         is_risky = goal.shortfall(best.chosen, cautious=True) > 1
-        might_be_better = is_risky or measure(other).low <= measure(best.chosen).high
+        might_be_better = is_risky or goal.aim(other).low <= goal.aim(best.chosen).high
         return goal.shortfall_at_best(other) <= 1 and might_be_better
 
     best = min(each, key=rank)

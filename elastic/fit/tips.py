@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from elastic.defaults import GPUS_PER_NODE
-from elastic.fit.choices import Choice, TrainingRun, best_run
+from elastic.fit.choices import Choice, TrainingRun, best_run, held_back_by
 from elastic.fit.likeness import WorkloadFacts, is_shown_alike
 from elastic.phrases import counted
 from elastic.profiles.batching import fewest_nodes
@@ -49,11 +49,15 @@ def tips_for(
     others: Sequence[Profile],
 ) -> list[Tip]:
     """The cheapest first. `others` may hold the same workload at another precision."""
+    slower = held_back_by(profile, run, samples)
 
     def rerun(
         nodes: int = run.nodes, batch: int = run.batch, of: Profile = profile
     ) -> TrainingRun | None:
-        return best_run(of, run.gpus, nodes, batch, batch, samples)
+        """Under the run's own cap and noise table, so that only the change makes a gain."""
+        of = of.model_copy(update={"noise": profile.noise})
+        found = best_run(of, run.gpus, nodes, batch, batch, samples)
+        return found._replace(time_s=found.time_s.times(slower)) if found else None
 
     ideas = [
         *_more_loaders(profile, run),
@@ -127,7 +131,7 @@ def _across_nodes(
         yield _Idea("fewer_nodes", action, less.time_s.value, less.basis, caveat, less.gpus)
     layouts = [run.gpus, max(1, run.gpus // run.nodes)], [run.nodes, 1], run.local_batch
     all_s, inside_s = profile.step_and_sync_time(*layouts)[1]
-    across = run.communication_share * max(0.0, 1 - inside_s / all_s)
+    across = run.communication_share * max(0.0, 1 - float(inside_s / all_s))
     caveat = "It assumes that the time between nodes halves. Latency and slow ranks would not."
     action = "Use a network twice as fast"
     yield _Idea("network", action, run.time_s.value * (1 - across / 2), "assumed", caveat)

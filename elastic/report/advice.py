@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from elastic.fit import Advice, Choice, Estimate, Tip
+from elastic.fit.advice import STILL_HELPS
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.doubts import cautions, doubts_in, other_assumptions
@@ -42,13 +43,16 @@ def verdict(advice: Advice) -> list[str]:
         stop = "stop helping" if is_shown else "may not help"
         said.append(f"{more} {stop}: no larger count is predicted to be 10% faster.")
     elif len(supported := [c for c in advice.choices if c.is_supported]) > 1:
-        most = device_count(supported[-1].gpus, advice.device)
-        said.append(f"More still help at {most} (basis: {supported[-1].basis}).")
+        *fewer, last = supported
+        if STILL_HELPS * last.time_s.value < min(c.time_s.value for c in fewer):
+            most = device_count(last.gpus, advice.device)
+            said.append(f"More still help at {most} (basis: {last.basis}).")
     return said
 
 
 def doubts_about(advice: Advice) -> list[str]:
-    chosen, count = advice.chosen, device_count(advice.chosen.gpus, advice.device)
+    chosen = advice.chosen
+    count = device_count(chosen.gpus, advice.device, chosen.nodes)
     by_basis = {
         "assumed": f"The network was not measured for {count}, so its speed is assumed.",
         "extrapolated": f"This run on {count} lies beyond what was measured.",
@@ -78,8 +82,8 @@ def what_might_be(advice: Advice) -> list[str]:
 
 def tips_in_words(advice: Advice) -> list[str]:
     def gain(tip: Tip) -> str:
-        saving = f"for {percent(1 - tip.cost / advice.chosen.cost.value, 0)} less"
-        pace = f"{tip.speedup:.2f} times as fast, " * (tip.speedup > 1)
+        saving = f"at {percent(1 - tip.cost / advice.chosen.cost.value, 0)} less cost"
+        pace = f"{tip.speedup:.2f} times as fast, " if tip.speedup > 1 else ""
         return f"{pace}{long_time(tip.time_s)}, {saving}"
 
     return [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from elastic.fit import advise, fit
+from elastic.fit import advise, advise_between, fit, side_by_side
 from elastic.profiles import Measurements, Point, ProfileStore
 
 
@@ -260,3 +260,95 @@ def test_a_comparison_warns_of_what_would_undo_it(elastic, pair):
     assert "The price of fast is assumed" in elastic("advise", *pair, "--price", "slow=1").out
     assert elastic("advise", *pair, "--price", "fats=1").refused("Did you mean fast")
     assert elastic("show", "slow", "slow").refused("each only once")
+
+
+@pytest.mark.parametrize("names", [["chatty"], ["chatty", "chatty-noisy"]])
+def test_the_tip_of_a_faster_network_is_printed(elastic, toy_profiles, tmp_path, names):
+    asked = "--profiles", toy_profiles, "--gpus", 8, "--batch", 800, "--samples", 360_000
+    said = elastic("advise", *names, *asked, "--report", page := tmp_path / "advice.html").out
+    tip = "twice as fast. Predicted: 1.23 times as fast, 12.2 min, at 19% less cost"
+    assert tip in said
+    assert tip in page.read_text()
+
+
+def superlinear(name="p", **workload):
+    """Two GPUs take a step 20% sooner than one, which is no evidence that eight do."""
+    return profile_of([(1, 1, 16, 0.16), (2, 1, 16, 0.128)], name, 1000, **workload)
+
+
+def test_a_cap_on_efficiency_is_not_offered_back_as_a_gain():
+    twin = superlinear("half", precision="bf16")
+    advice = advise(superlinear(), gpus=[8], others=[twin])
+    assert advice.chosen.efficiency.value == pytest.approx(1)
+    assert advice.tips == []
+
+
+def test_speeds_side_by_side_are_capped_as_advice_is():
+    speeds = side_by_side([superlinear(), profile_of(linear(0.01, (1, 8)), "wide")]).speeds
+    rates = {one.gpus: one.samples_per_s.value for one in speeds if one.profile == "p"}
+    assert rates == pytest.approx({1: 100, 2: 250, 4: 400, 8: 800})
+
+
+def test_a_twin_with_no_noise_table_is_not_faster_for_that(toy_profiles):
+    noise = ProfileStore(toy_profiles).load("noisy").noise
+    full = profile_of(linear(0.01), parameters=10**6).model_copy(update={"noise": noise})
+    half = profile_of(linear(0.005), "half", 10**6, precision="bf16")
+    tips = advise(full, gpus=[1], min_batch=512, max_batch=512, others=[half]).tips
+    assert [(tip.kind, tip.speedup) for tip in tips] == [("precision", pytest.approx(2))]
+
+
+def test_a_comparison_warns_if_the_profiles_are_given_different_work(toy_profiles):
+    small, large = (
+        profile_of(linear(0.01), name, 10**6, epoch_samples=size)
+        for name, size in (("small", 1000), ("large", 3000))
+    )
+    (warning,) = advise_between([small, large], epochs=2).warnings
+    assert "2,000 samples for small and 6,000 samples for large" in warning
+    assert advise_between([small, large], samples=2000).warnings == []
+    noise = ProfileStore(toy_profiles).load("noisy").noise
+    (warning,) = advise_between([small.model_copy(update={"noise": noise}), large]).warnings
+    assert warning.startswith("With no noise table, large alone")
+
+
+def test_a_comparison_names_its_work_and_the_profile_that_cannot_run(elastic, pair):
+    assert "for 1,000,000 samples" in elastic("advise", *pair).out
+    assert elastic("advise", *pair, "--batch", 3).refused("that slow measured, 16 to 64")
+
+
+@pytest.mark.parametrize(
+    ("counts", "gpus"), [((1, 4, 8, 16), "4,8"), ((1, 4, 8), "1,4,8,16,32,64")]
+)
+def test_a_dip_in_speed_is_called_neither_the_end_nor_a_gain(elastic, counts, gpus):
+    """Eight GPUs are slower than four, and sixteen are faster than both."""
+    rows = [(g, max(1, g // 4), b, b / 100 + (g > 4)) for g in counts for b in (16, 32, 64)]
+    ProfileStore("profiles").save(profile_of(rows))
+    said = elastic("advise", "p", "--gpus", gpus).out
+    assert "stop helping" not in said
+    assert "still help" not in said
+
+
+def test_the_run_to_measure_is_the_cheapest_that_is_predicted_to_meet_the_deadline():
+    advice = advise(profile_of([(1, 1, 4, 0.15)]), samples=1e6, deadline_s=7200)
+    eight = next(choice for choice in advice.choices if choice.gpus == 8)
+    assert eight.time_s.value < 7200 < eight.time_s.high
+    assert advice.to_measure.gpus == 8
+
+
+def test_transferred_advice_lists_the_network_that_it_rests_on():
+    alone = Measurements(points=[Point(gpus=1, local_batch=b, step_time=b / 200) for b in (16, 64)])
+    profile = fit(alone, like=profile_of(linear(0.01)), parameters=1000, networks=["pcie4"])
+    advice = advise(profile, gpus=[1, 4])
+    assert advice.choices[1].basis == "transferred"
+    assert any("an all-reduce of 4,000 bytes over" in line for line in advice.assumptions)
+
+
+def test_one_gpu_does_not_communicate():
+    profile = profile_of([(1, 1, 8, 0.1, {"sync_time": 0.02, "data_time": 0.04})])
+    run = advise(profile, gpus=[1]).chosen
+    assert (run.communication_share, run.data_share) == (0, pytest.approx(0.4))
+
+
+def test_a_doubt_about_the_network_names_the_nodes(elastic):
+    ProfileStore("profiles").save(profile_of(linear(0.01)))
+    said = elastic("advise", "p", "--gpus", 4, "--gpus-per-node", 1).out
+    assert "The network was not measured for 4 GPUs on 4 nodes" in said
