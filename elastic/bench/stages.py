@@ -137,6 +137,9 @@ class _Speeds:
         speeds: Floats = self._stage.time_s(1) / np.vectorize(self._stage.time_s)(gpus)
         return speeds
 
+    def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        return np.zeros(np.shape(gpus))
+
 
 @cache
 def _counts_up_to(width: int) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ def replay(
         Option(
             metavar="NAME",
             help="greedy, greedy-srpt, slurm, fifo, backfill, tiresias, optimus, dp, "
-            "dp-fixed-batch, "
+            "dp-fixed-batch, gavel, deadline, "
             "or your own as module:Class. Parameters follow it, as in greedy:headroom=0.",
         ),
     ] = "greedy",
@@ -53,7 +53,15 @@ def replay(
         Path | None,
         Option(metavar="DIR", help="Measurement tables, named by profile, that set real speeds."),
     ] = None,
-    seed: Annotated[int, Option(help="For drawing profiles, and the elastic jobs.")] = 0,
+    learn: Annotated[
+        Literal["job", "model"] | None,
+        Option(help="Correct speeds from what jobs report: each alone, or a profile's together."),
+    ] = None,
+    bound: Annotated[
+        bool,
+        Option("--bound", help="Also give a floor under any schedule's average completion time."),
+    ] = False,
+    seed: Annotated[int, Option(help="For drawing profiles, elastic jobs and reports' noise.")] = 0,
     jobs_out: Annotated[
         Path | None, Option(metavar="FILE", help="Write each job's result, as CSV.")
     ] = None,
@@ -96,6 +104,8 @@ def replay(
             holds=holds,
             pausable=pausable,
             elastic_jobs=elastic_jobs,
+            learn=learn,
+            bound=bound,
         )
     warn_about_log(
         outcome.warnings + outcome.doubts * as_json, outcome.skipped_by_reason, len(jobs)

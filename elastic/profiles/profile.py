@@ -28,7 +28,7 @@ from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
 from elastic.profiles.packing import Packing
 from elastic.profiles.transfer import Transfer
-from elastic.tables import Bools, Floats
+from elastic.tables import Bools, Floats, Ints
 
 Z90 = 1.645
 LEAST_VALIDATED_POINTS = 6
@@ -222,15 +222,28 @@ class Profile(Document):
         """Samples a second at a global batch, with gradient accumulation where it is needed."""
         return self.throughput_by(self.step_and_sync_time, gpus, nodes, batch)
 
+    def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        """The communication in one step of the optimizer, at a global batch."""
+        local_batch, passes = self._split(gpus, batch)
+        sync_s: Floats = self.step_and_sync_time(gpus, nodes, local_batch)[1]
+        return passes * sync_s if self.sharding else sync_s
+
     def throughput_by(
         self, times: StepTimes, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike
     ) -> Floats:
         """The same from other step times. A local batch below the range is timed at its least."""
+        local_batch, passes = self._split(gpus, batch)
+        step_s, sync_s = times(gpus, nodes, local_batch)
+        return np.asarray(batch, dtype=np.int64) / iteration_s(
+            step_s, sync_s, passes, sharded=bool(self.sharding)
+        )
+
+    def _split(self, gpus: ArrayLike, batch: ArrayLike) -> tuple[Ints, Ints]:
         least, most = self.local_range_on(gpus)
-        batches = np.asarray(batch, dtype=np.int64)
-        local_batch, passes = split_batch(batches, np.asarray(gpus, dtype=np.int64), most)
-        step_s, sync_s = times(gpus, nodes, np.maximum(local_batch, least))
-        return batches / iteration_s(step_s, sync_s, passes, sharded=bool(self.sharding))
+        local_batch, passes = split_batch(
+            np.asarray(batch, np.int64), np.asarray(gpus, np.int64), most
+        )
+        return np.maximum(local_batch, least), passes
 
     def predict(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Prediction:
         """Step times with their intervals, and what each one rests on."""

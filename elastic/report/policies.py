@@ -9,6 +9,7 @@ _RIGID = {
     "that have short time limits",
     "backfill": "runs jobs as they asked, in order, and fills gaps with short ones",
     "tiresias": "runs jobs as they asked, and pauses long ones for new ones",
+    "gavel": "runs jobs as they asked, in fair turns on the types of GPU that suit them",
 }
 _ELASTIC = {
     "optimus": "resizes jobs to shorten their remaining times",
@@ -16,6 +17,7 @@ _ELASTIC = {
     "dp-fixed-batch": "resizes jobs for the most total speed-up",
     "greedy": "is elastic: it grows, shrinks and pauses jobs, giving each GPU where it helps most",
     "greedy-srpt": "is greedy, told how much work each job has left",
+    "deadline": "admits a job only if it can meet its deadline, and resizes jobs to keep that",
 }
 
 

@@ -36,7 +36,8 @@ def cautions_of(outcome: Outcome) -> list[str]:
     m = outcome.metrics
     said = doubts_in(outcome) + log_doubts(outcome.warnings, outcome.skipped_by_reason, m.jobs)
     if m.dropped:
-        said.append(f"The times leave out {counted(m.dropped, 'job')} that the policy dropped.")
+        how = "declined" if m.declined == m.dropped else "dropped"
+        said.append(f"The times leave out {counted(m.dropped, 'job')} that the policy {how}.")
     if outcome.is_size_assumed:
         said.append(size_assumed(outcome.gpus, "demand"))
     if outcome.policy == "slurm" and outcome.logged_wait_s is not None and m.completed:
@@ -75,8 +76,14 @@ def metrics_grid(outcome: Outcome) -> Grid:
         ("Jobs", f"{m.jobs:,}", ""),
         ("  completed", f"{m.completed:,}", ""),
         ("  dropped", f"{m.dropped:,}", ""),
+        ("    of those, declined", f"{m.declined:,}" if m.declined else "", ""),
         *((f"  skipped: {why}", f"{n:,}", "") for why, n in outcome.skipped_by_reason.items()),
         _time_row("Completion time, average", m.avg_jct_s),
+        _time_row(
+            "  no schedule is below" + ", by the simple bound" * bool(outcome.is_bound_simple),
+            outcome.lower_bound_jct_s,
+        ),
+        _time_row("  each job alone", None if outcome.is_bound_simple else outcome.alone_jct_s),
         _time_row("  median", m.p50_jct_s),
         _time_row("  99th percentile", m.p99_jct_s),
         _time_row("Queueing time, average", m.avg_queue_s),

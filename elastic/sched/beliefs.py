@@ -1,5 +1,6 @@
 """How fast the scheduler believes that a job runs, within the job's limits."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol, Self, TypeAlias
@@ -9,11 +10,15 @@ from numpy.typing import ArrayLike
 
 from elastic.profiles import batching
 from elastic.profiles.noise import NoiseScale
+from elastic.sched.correction import Cells, Correction, Doubt
 from elastic.sched.limits import Limits
 from elastic.tables import Floats, Ints
 
 Layouts: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a GPU count and a node count."""
+
+
+_STAGE = 0.15  # a step in the log of the noise scale
 
 
 class Option(NamedTuple):
@@ -30,9 +35,15 @@ class Speeds(Protocol):
 
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats: ...
 
+    def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        """The communication in one step of the optimizer."""
+
 
 class Throughputs:
     """Predicted samples a second for one request, cached. All its phases share one."""
+
+    one_gpu_ratio = 1.0
+    """Its speed there, over its profile's."""
 
     def __init__(
         self,
@@ -40,7 +51,12 @@ class Throughputs:
         profile: Speeds,
         gpus_per_node: int,
         known: dict[tuple[int, int, int], float] | None = None,
+        pool: str = "",
+        doubt: Doubt | None = None,
     ) -> None:
+        self.pool, self.doubt = pool, doubt or Doubt()
+        self._cell: dict[tuple[int, int, int], Cells] = {}
+        self._cells: dict[Layouts, Cells] = {}
         self.limits, self.request = limits, limits.request
         self._gpus_per_node = gpus_per_node
         self._profile = profile
@@ -70,6 +86,37 @@ class Throughputs:
                     self._exact.setdefault((*layout, request.min_batch), rate)
         return self._menus[layouts]
 
+    def cell(self, gpus: int, nodes: int, batch: int) -> Cells:
+        key = gpus, nodes, batch
+        if key not in self._cell:
+            self._cell[key] = self._cells_at(*key, np.array(batch / self.at(*key)))
+        return self._cell[key]
+
+    def cells(self, layouts: Layouts) -> Cells:
+        """Those of the menu."""
+        if layouts not in self._cells:
+            (batches, rates), (gpus, nodes) = self.menu(layouts), np.array(layouts).T[:, :, None]
+            step_s = batches / np.where(rates > 0, rates, 1)
+            self._cells[layouts] = self._cells_at(gpus, nodes, batches, step_s)
+        return self._cells[layouts]
+
+    def hopeful(self, sigmas: float) -> "Throughputs":
+        """With communication quicker by so many standard deviations, if reports could show that."""
+        return self
+
+    def corrected(self, correction: Correction) -> "Throughputs":
+        return _Corrected(self, correction)
+
+    def _cells_at(
+        self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike, step_s: Floats
+    ) -> Cells:
+        return Cells.of(gpus, nodes, step_s, self._profile.sync_s(gpus, nodes, batch))
+
+    @property
+    def as_asked(self) -> float:
+        gpus, batch = self.request.gpus, self.request.batch
+        return self.at(gpus, batching.fewest_nodes(gpus, self._gpus_per_node), batch)
+
     @cached_property
     def packed(self) -> Layouts:
         counts = range(self.request.min_gpus, self.request.max_gpus + 1)
@@ -80,7 +127,9 @@ class Throughputs:
         return Throughputs(self.limits.at_fixed_batch(), self._profile, self._gpus_per_node)
 
     @classmethod
-    def of_each(cls, limits: Sequence[Limits], profile: Speeds, gpus_per_node: int) -> list[Self]:
+    def of_each(
+        cls, limits: Sequence[Limits], profile: Speeds, gpus_per_node: int, pool: str, doubt: Doubt
+    ) -> list[Self]:
         """Every request is predicted as asked and on one GPU, in one call to the profile."""
         asked = [
             (gpus, batching.fewest_nodes(gpus, gpus_per_node), one.request.batch)
@@ -88,7 +137,38 @@ class Throughputs:
             for gpus in (one.request.gpus, 1)
         ]
         known = dict(zip(asked, profile.throughput(*np.array(asked).T).tolist(), strict=True))
-        return [cls(one, profile, gpus_per_node, known) for one in limits]
+        return [cls(one, profile, gpus_per_node, known, pool, doubt) for one in limits]
+
+
+class _Corrected(Throughputs):
+    def __init__(self, prior: Throughputs, correction: Correction) -> None:
+        self.limits, self.request, self.pool = prior.limits, prior.request, prior.pool
+        self.packed, self._prior, self._correction = prior.packed, prior, correction
+        self._exact, self._menus = {}, {}
+        self._hopeful: dict[float, Throughputs] = {}
+        self.one_gpu_ratio = math.exp(-correction.mean[0]) / correction.quirks.get((1, 1), 1.0)
+
+    def at(self, gpus: int, nodes: int, batch: int) -> float:
+        key = gpus, nodes, batch
+        if key not in self._exact:
+            self._exact[key] = batch / self._correction.one_step_s(self._prior.cell(*key))
+        return self._exact[key]
+
+    def menu(self, layouts: Layouts) -> tuple[Ints, Floats]:
+        if layouts not in self._menus:
+            batches, rates = self._prior.menu(layouts)
+            step_s = self._correction.step_s(self._prior.cells(layouts))
+            self._menus[layouts] = batches, (rates > 0) * batches / step_s
+        return self._menus[layouts]
+
+    def hopeful(self, sigmas: float) -> Throughputs:
+        if sigmas not in self._hopeful:
+            self._hopeful[sigmas] = _Corrected(self._prior, self._correction._replace(hope=sigmas))
+        return self._hopeful[sigmas]
+
+    @cached_property
+    def at_fixed_batch(self) -> Throughputs:
+        return _Corrected(self._prior.at_fixed_batch, self._correction)
 
 
 class Scaling:
@@ -101,6 +181,41 @@ class Scaling:
         self._throughputs = throughputs
         self._noise = noise
         self._base_batch = base_batch
+        self._prior: Scaling | None = None
+        self._in_phase: dict[NoiseScale, Scaling] = {}
+        # By batch, and by menu. A correction changes neither, so it shares them.
+        self._efficiency: dict[int, float] = {}
+        self._efficiencies: dict[Layouts, Floats] = {}
+
+    @property
+    def throughputs(self) -> Throughputs:
+        return self._throughputs
+
+    @property
+    def prior(self) -> "Scaling":
+        """As the profile has it, before any report."""
+        return self._prior or self
+
+    @cached_property
+    def stage(self) -> int:
+        """Phases of one stage have much the same noise scale, and so scale much alike."""
+        if self._prior or self._noise is None:
+            return self._prior.stage if self._prior else 0
+        return round(float(np.log(np.add(self._noise.scales, self._base_batch)).mean()) / _STAGE)
+
+    def with_speeds(self, corrected: Throughputs) -> "Scaling":
+        scaling = Scaling(corrected, self._noise, self._base_batch)
+        scaling._prior = self
+        scaling._efficiency, scaling._efficiencies = self._efficiency, self._efficiencies
+        return scaling
+
+    def in_phase_of(self, other: "Scaling") -> "Scaling":
+        """These speeds, at the stage of training that the other is in."""
+        if self._noise is None or (noise := other._noise) is None or noise is self._noise:
+            return self
+        if noise not in self._in_phase:
+            self._in_phase[noise] = Scaling(self._throughputs, noise, self._base_batch)
+        return self._in_phase[noise]
 
     def allows(self, gpus: int, batch: int) -> bool:
         """Whether this is the job's request, or else within its ranges and its profile's."""
@@ -115,7 +230,9 @@ class Scaling:
         throughput = self._throughputs.at(gpus, nodes, batch)
         if self._noise is None:
             return throughput
-        return throughput * float(self._noise.efficiency(batch, self._base_batch))
+        if batch not in self._efficiency:
+            self._efficiency[batch] = float(self._noise.efficiency(batch, self._base_batch))
+        return throughput * self._efficiency[batch]
 
     @cached_property
     def options(self) -> tuple[Option, ...]:
@@ -124,28 +241,36 @@ class Scaling:
 
     def options_on(self, layouts: Layouts) -> tuple[Option, ...]:
         """The best allowed batch for each (gpus, nodes), less those that the job cannot use."""
-        request = self._throughputs.request
+        request, rows = (
+            self._throughputs.request,
+            zip(layouts, *self.best_batches(layouts), strict=True),
+        )
         return tuple(
-            option
-            for option in self._best_on(layouts)
-            if option.goodput and request.min_gpus <= option.gpus <= request.max_gpus
+            Option(gpus, nodes, batch, goodput)
+            for (gpus, nodes), batch, goodput in rows
+            if goodput and request.min_gpus <= gpus <= request.max_gpus
         )
 
     @cached_property
     def one_gpu_goodput(self) -> float:
         """At the best allowed batch, even if the job may not run on one GPU: the unit of speed."""
-        (alone,) = self._best_on(((1, 1),))
-        return alone.goodput or self.goodput(1, 1, self._throughputs.request.batch)
+        if self._prior:  # on one GPU, a correction scales every batch alike
+            return self._prior.one_gpu_goodput * self._throughputs.one_gpu_ratio
+        (goodput,) = self.best_batches(((1, 1),))[1]
+        return goodput or self.goodput(1, 1, self._throughputs.request.batch)
 
     @cached_property
     def at_fixed_batch(self) -> "Scaling":
         """The same, if the job had to keep its requested batch."""
         return Scaling(self._throughputs.at_fixed_batch, self._noise, self._base_batch)
 
-    def _best_on(self, layouts: Layouts) -> list[Option]:
+    def best_batches(self, layouts: Layouts) -> tuple[list[int], list[float]]:
+        """For each layout, with its goodput, which is 0 if no batch is allowed there."""
         batches, rates = self._throughputs.menu(layouts)
         if self._noise is not None:
-            rates = rates * self._noise.efficiency(batches, self._base_batch)
+            if (worth := self._efficiencies.get(layouts)) is None:
+                worth = self._noise.efficiency(batches, self._base_batch)
+                self._efficiencies[layouts] = worth
+            rates = rates * worth
         best = np.arange(len(layouts)), rates.argmax(axis=1)
-        rows = zip(layouts, batches[best].tolist(), rates[best].tolist(), strict=True)
-        return [Option(gpus, nodes, batch, goodput) for (gpus, nodes), batch, goodput in rows]
+        return batches[best].tolist(), rates[best].tolist()

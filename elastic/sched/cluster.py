@@ -6,8 +6,10 @@ from operator import attrgetter, index
 from typing import Any
 
 from elastic.defaults import GPUS_PER_NODE
+from elastic.sched.beliefs import Scaling
 from elastic.sched.decision import PolicyError
 from elastic.sched.job import Job
+from elastic.sched.learning import Scope
 from elastic.sched.placement import Placement
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission, ClusterState
@@ -52,6 +54,7 @@ class Cluster:
         gpus: int = GPUS_PER_NODE,
         gpus_per_node: int = GPUS_PER_NODE,
         admission: Admission = "queue",
+        learn: Scope | None = None,
     ) -> None:
         self._state = state or ClusterState(
             ClusterSpec.uniform(gpus, gpus_per_node), admission=admission
@@ -63,6 +66,8 @@ class Cluster:
         """With every node in service."""
         self.gpus_per_node = self._state.spec.gpus_per_node
         self.admission = self._state.admission
+        self.learn = self._state.learn if learn is None else learn
+        """Under `job`, a policy must learn nothing of one job from another."""
         self.restart_delay_s = restart_delay_s
         """Of a job with no measured one. See `Job.restart_delay_s`."""
         self.interval_s = interval_s
@@ -134,6 +139,10 @@ class Cluster:
         """Take all of a job's GPUs. It keeps its progress. False if it cannot be paused."""
         return self._state.preempt(job, str(reason))
 
+    def decline(self, job: Job, *, reason: str) -> None:
+        """Turn away a waiting job for good. It counts as dropped, and as declined."""
+        self._state.decline(job, str(reason))
+
     def start(self, job: Job, pool: int, *, reason: str, avoid: Collection[int] = ()) -> bool:
         """Start a waiting job on the GPUs and nodes that it asked for, if this pool has them."""
         return self._state.start(job, pool, job.booking.nodes, avoid, reason)
@@ -141,6 +150,10 @@ class Cluster:
     def most_for(self, job: Job) -> int:
         """The GPUs that the cluster's limits let a job hold now."""
         return self._state.most_for(job)
+
+    def scaling_in(self, job: Job, pool: int) -> Scaling:
+        """How fast a job is believed to run now, in one of the pools that may take it."""
+        return self._state.scaling_in(job, pool)
 
     def free_in(self, pool: int) -> int:
         return self._state.pools[pool].nodes.total_free

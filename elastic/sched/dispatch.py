@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count, islice
 
+from elastic.sched.broker import Broker, Brokering
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy
@@ -38,11 +39,12 @@ class Ward:
         self.asked_gpus = 0
         self.has_news = False
         self._outer = outer
-        self._cluster = Cluster(
+        self.cluster = Cluster(
             state=self.state,
             restart_delay_s=outer.restart_delay_s,
             interval_s=outer.interval_s,
             work_left=self._work_left if policy.knows_lengths else None,
+            learn=outer.learn,
         )
 
     def load_with(self, job: Job) -> float:
@@ -54,7 +56,7 @@ class Ward:
         changed: list[tuple[Job, str]] = []
         while self.has_news or is_tick or self.state.wake_s <= now_s:
             self.has_news = is_tick = False
-            changes = self.state.round(now_s, partial(self.policy.schedule, self._cluster))
+            changes = self.state.round(now_s, partial(self.policy.schedule, self.cluster))
             changed += [(change[0], change[-1]) for change in changes]
         return changed
 
@@ -83,8 +85,10 @@ class Dispatch(Policy):
         self._movable: dict[Job, None] = {}
         """Waiting in one pool, and free to use another."""
         self._changed: dict[Job, str] = {}
+        self._declined: dict[Job, str] = {}
         self._just_placed: list[Job] = []
         self._keys = count()
+        self._broker = Broker()
 
     @property
     def declined_calls(self) -> int:
@@ -95,9 +99,18 @@ class Dispatch(Policy):
             self._begin(cluster)
         self._pass_on_events(cluster)
         if cluster.arrived or cluster.departed:
-            self._let_through(cluster)
+            self._let_through(cluster, cluster.arrived)
+            for job in cluster.departed:
+                self._offer_what_is_left(job)
         self._run_wards(cluster, is_tick=bool(cluster.interval_s) and not self.event_driven)
         if self._movable and cluster.admission == "queue" and self._move_waiting(cluster):
+            self._run_wards(cluster, is_tick=False)
+        while self._declined:
+            self._try_elsewhere(*self._declined.popitem(), cluster)
+        for job, place in self._broker.moves():
+            self._take_out(job, cluster.now_s)
+            self._put_in(job, self._wards[place], cluster)
+            self._changed.setdefault(job, "waits for another type of GPU")
             self._run_wards(cluster, is_tick=False)
         self._carry_out(cluster)
         if cluster.admission == "drop":
@@ -114,6 +127,8 @@ class Dispatch(Policy):
             Ward(place, policy, cluster, self._claimed if limits else None)
             for place, policy in enumerate(policies)
         ]
+        if len(policies) > 1 and isinstance(self._first, Brokering):
+            self._broker = self._first.broker(cluster, [(w.policy, w.cluster) for w in self._wards])
 
     def _pass_on_events(self, cluster: Cluster) -> None:
         now_s = cluster.now_s
@@ -134,15 +149,15 @@ class Dispatch(Policy):
             if job not in self._stays:
                 continue
             ward, stand_in = self._stays[job]
-            if job.scaling is not stand_in.scaling and job.limits is stand_in.limits:
-                ward.state.rescale(stand_in, job.scaling)
+            if (scaling := cluster.scaling_in(job, ward.place)) is not stand_in.scaling:
+                ward.state.rescale(stand_in, scaling)
                 ward.has_news = True
         self._just_placed = []
 
-    def _let_through(self, cluster: Cluster) -> None:
+    def _let_through(self, cluster: Cluster, arrived: Sequence[Job]) -> None:
         """In order of arrival, passing over those that a limit still blocks."""
         asked, blocked = self._asked, self._blocked
-        for job in cluster.arrived:
+        for job in arrived:
             blocked.setdefault((asked.of(job), job.request.gpus), deque()).append(job)
         queues = list(blocked.items())
         while queues := [
@@ -153,14 +168,14 @@ class Dispatch(Policy):
             key, queue = min(queues, key=lambda one: one[1][0].index)
             if not (job := queue.popleft()).ending:
                 asked.charge(job, job.request.gpus)
-                self._put_in(job, self._best_ward(job), cluster.now_s)
+                self._put_in(job, self._best_ward(job), cluster)
             if not queue:
                 del blocked[key]
-        for job in cluster.departed:
-            self._offer_what_is_left(job)
 
     def _best_ward(self, job: Job) -> Ward:
         """The fastest that has room for all that its jobs ask, or else the least crowded."""
+        if (place := self._broker.pool_for(job)) is not None:
+            return self._wards[place]
 
         def merit(ward: Ward) -> tuple[float, tuple[bool, float], float]:
             load = ward.load_with(job)
@@ -168,11 +183,8 @@ class Dispatch(Policy):
 
         return min((self._wards[place] for place in job.booking.pools), key=merit)
 
-    def _put_in(self, job: Job, ward: Ward, now_s: float) -> None:
-        booking = job.booking
-        scaling = booking.offers[ward.place].scaling if booking.offers else job.scaling
-        if scaling.limits is job.limits:
-            scaling = job.scaling
+    def _put_in(self, job: Job, ward: Ward, cluster: Cluster) -> None:
+        booking, scaling = job.booking, cluster.scaling_in(job, ward.place)
         limit_s = booking.time_limit_s and booking.time_limit_s * booking.time_ratio(ward.place)
         own = booking._replace(offers=None, time_limit_s=limit_s)
         facts = job.job_id, job.user, job.submit_s, job.deadline_s, scaling.limits.request
@@ -180,16 +192,17 @@ class Dispatch(Policy):
         self._stays[job], ward.real[stand_in] = (ward, stand_in), job
         ward.state.submit(stand_in)
         ward.asked_gpus, ward.has_news = ward.asked_gpus + job.request.gpus, True
-        if len(booking.pools) > 1:
-            self._movable[job] = None
+        self._broker.entered(job, ward.place, stand_in)
+        self._note_waiting(job)
         self._claimed.charge(stand_in, 0)
         for quota in self._claimed.of(stand_in):
             while quota.gpus < 0:
                 grown = max(quota.holders, key=lambda one: one.gpus - one.request.gpus)
-                self._evict(self._real(grown), now_s)
+                self._evict(self._real(grown), cluster.now_s)
 
     def _take_out(self, job: Job, now_s: float) -> None:
         ward, stand_in = self._stays.pop(job)
+        self._broker.left(job)
         if not stand_in.ending:
             ward.state.end(stand_in, now_s, job.ending or "cancelled")
         del ward.real[stand_in]
@@ -219,10 +232,32 @@ class Dispatch(Policy):
         for ward in self._wards:
             for stand_in, reason in ward.rounds(cluster.now_s, is_tick=is_tick):
                 self._changed[job := ward.real[stand_in]] = reason
-                if stand_in.gpus:
+                if stand_in.ending == "declined":
+                    self._declined[job] = self._changed.pop(job)
                     self._movable.pop(job, None)
-                elif len(job.booking.pools) > 1:
-                    self._movable[job] = None
+                elif stand_in.gpus:
+                    self._movable.pop(job, None)
+                else:
+                    self._note_waiting(job)
+
+    def _try_elsewhere(self, job: Job, reason: str, cluster: Cluster) -> None:
+        """A job is declined only if each of its pools declines it."""
+        tried = self._stays[job][0].place
+        for place in sorted(set(job.booking.pools) - {tried}, key=job.booking.preference):
+            self._take_out(job, cluster.now_s)
+            self._put_in(job, self._wards[place], cluster)
+            self._run_wards(cluster, is_tick=False)
+            if self._declined.pop(job, None) is None:
+                return
+        self._take_out(job, cluster.now_s)
+        self._asked.release(job)
+        cluster.decline(job, reason=reason)
+        self._let_through(cluster, ())
+        self._run_wards(cluster, is_tick=False)
+
+    def _note_waiting(self, job: Job) -> None:
+        if len(job.booking.pools) > 1 and not self._broker.handles(job):
+            self._movable[job] = None
 
     def _move_waiting(self, cluster: Cluster) -> bool:
         has_moved = False
@@ -233,7 +268,7 @@ class Dispatch(Policy):
             if roomy and not stand_in.ending:
                 self._take_out(job, cluster.now_s)
                 fastest = min(roomy, key=lambda ward: job.booking.preference(ward.place))
-                self._put_in(job, fastest, cluster.now_s)
+                self._put_in(job, fastest, cluster)
                 has_moved = True
         return has_moved
 

@@ -7,7 +7,7 @@ from elastic.sched.booking import UNBOUND, Booking
 from elastic.sched.limits import Limits, Request
 from elastic.sched.placement import Placement
 
-Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped"]
+Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped", "declined"]
 _LATER = (
     *("batch", "booking", "ending", "gpus", "key", "limits", "placed_s", "placement"),
     "restart_delay_s",

@@ -12,6 +12,7 @@ from elastic.sched.capacity import Capacity
 from elastic.sched.decision import PolicyError
 from elastic.sched.events import Events
 from elastic.sched.job import Ending, Job
+from elastic.sched.learning import Learning, Scope
 from elastic.sched.placement import Nodes, Placement
 from elastic.sched.quotas import UNLIMITED, Quotas
 from elastic.sched.spec import ClusterSpec
@@ -53,7 +54,10 @@ class ClusterState:
         admission: Admission = "queue",
         hears_events: bool = False,
         quotas: Quotas | None = None,
+        learn: Scope | None = None,
     ) -> None:
+        self.learn = learn
+        self._learning = Learning(learn) if learn else None
         self.spec = spec
         self.admission = admission
         sizes, ranges = spec.node_sizes(), spec.node_ranges()
@@ -79,6 +83,7 @@ class ClusterState:
         self._arrivals = 0
         # Of each job that this round has touched: its GPUs, placement and batch, and the reason.
         self._before: dict[Job, tuple[int, Placement, int, str]] = {}
+        self._declined: dict[Job, str] = {}
         self._returning: list[Job] = []
         self._turned_away: list[Job] = []
         self._ghosts: set[Job] = set()
@@ -109,6 +114,8 @@ class ClusterState:
         """Whether it was running, waiting or held. Gives all the GPU-seconds that it had."""
         events = self.events
         _set_ending(job, ending)
+        if self._learning is not None:
+            self._learning.forget(job)
         if self._misjudged:
             self._misjudged.discard(job)
             self._owed.pop(job, None)
@@ -139,11 +146,18 @@ class ClusterState:
 
     def rescale(self, job: Job, scaling: Scaling, *, is_news: bool = True) -> None:
         """What is believed of a job's speed has changed."""
-        _set_scaling(job, scaling)
+        _set_scaling(job, self._corrected(job, scaling))
         events = self.events
         is_heard = job.gpus or (self._hears_events and job in self.jobs)
         if is_news and is_heard and job not in events.arrived and job not in events.rescaled:
             events.rescaled.append(job)
+
+    def report(self, job: Job, step_s: float) -> None:
+        """How long a step of a running job's optimizer takes, as the job is now."""
+        if (learning := self._learning) is not None and learning.hear(job, step_s):
+            for one in self.jobs if self.learn == "model" else [job]:
+                if learning.shares(job, one):
+                    self.rescale(one, one.scaling)
 
     def jobs_on(self, node: int) -> list[Job]:
         if self.pools[self.pool_of[node]].is_idle(node):
@@ -183,8 +197,10 @@ class ClusterState:
         changes = self._commit() if self._before else []
         if capacity.surplus:
             capacity.reclaim()
+        if self._declined:
+            changes += self._turn_away()
         if self.admission == "drop":
-            self._drop([job for job in arrived if not job.gpus])
+            self._drop([job for job in arrived if not (job.gpus or job.ending)])
         while self._returning:
             if (job := self._returning.pop(0)) in self.held:
                 self.make_eligible(job)
@@ -205,7 +221,7 @@ class ClusterState:
             pool = self.pool_of[job.placement[0][0]] if held else min(offers) if offers else 0
             free = self.pools[pool].nodes
             if self._is_forbidden(job, gpus, batch, pool, moves):
-                return self._decline(job, gpus, batch, reason)
+                return self._refuse(job, gpus, batch, reason)
             if moves and self._is_bound(job, pool):
                 return self._start_bound(job, pool, reason)
             if self._misjudged and moves and nodes is not None and not free.can_spread(gpus, nodes):
@@ -240,7 +256,7 @@ class ClusterState:
             moves = placement != job.placement
             is_wrong = len(pools) > 1 or bool(taken and self._misjudged)
             if is_wrong or self._is_forbidden(job, gpus, batch, pool, moves):
-                return self._decline(job, gpus, batch, reason)
+                return self._refuse(job, gpus, batch, reason)
             if moves and not taken and not self._suits(job, placement, pool):
                 return self._start_bound(job, pool, reason)
         if taken:
@@ -277,15 +293,27 @@ class ClusterState:
         if self._is_strict:
             self._owed.pop(job, None)
             if self._is_pinned(job) or self._is_gone_unnoticed(job):
-                return self._decline(job, 0, 0, reason)
+                return self._refuse(job, 0, 0, reason)
         self._touch(job, reason)
         self._release(job)
         self._give(job, 0, ())
         return True
 
+    def decline(self, job: Job, reason: str) -> None:
+        self._touch(job, reason)
+        if job.gpus or self._before[job][0]:
+            raise PolicyError(f"Job {job.job_id} is running, so it is too late to decline it.")
+        self._declined[job] = reason
+
     def most_for(self, job: Job) -> int:
         """The GPUs that the limits let it hold now."""
         return UNLIMITED if self._quotas is None else self._quotas.most_for(job)
+
+    def scaling_in(self, job: Job, pool: int) -> Scaling:
+        offers = job.booking.offers
+        if offers is None or offers[pool].scaling.limits is job.limits:
+            return job.scaling
+        return self._corrected(job, offers[pool].scaling.in_phase_of(job.scaling))
 
     def wake_at(self, time_s: float) -> None:
         if not time_s > self.now_s:
@@ -297,6 +325,21 @@ class ClusterState:
         """So far, of a job that waits or runs."""
         gpus = self._before[job][0] if job in self._before else job.gpus
         return self.jobs.get(job, 0.0) + gpus * (time_s - job.placed_s)
+
+    def _corrected(self, job: Job, scaling: Scaling) -> Scaling:
+        return scaling if self._learning is None else self._learning.corrected(job, scaling)
+
+    def _turn_away(self) -> list[Change]:
+        declined, self._declined = self._declined, {}
+        changes: list[Change] = []
+        for job, reason in declined.items():
+            if job in self.jobs and not job.gpus:
+                _set_ending(job, "declined")
+                del self.jobs[job]
+                self._misjudged.discard(job)
+                self._owed.pop(job, None)
+                changes.append((job, 0, (), job.placed_s, reason))
+        return changes
 
     def _drop(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -313,6 +356,8 @@ class ClusterState:
         if job.index != self._arrivals:
             _set_index(job, self._arrivals)
         self._arrivals += 1
+        if self._learning is not None:
+            _set_scaling(job, self._learning.corrected(job, job.scaling))
         self.jobs[job] = gpu_seconds
         self.events.arrived.append(job)
 
@@ -382,14 +427,14 @@ class ClusterState:
         self._check(job, request.gpus, request.batch, self.pools[pool].nodes)
         if job.gpus or self.start(job, pool, nodes, (), reason):
             return True
-        return self._decline(job, request.gpus, request.batch, reason)
+        return self._refuse(job, request.gpus, request.batch, reason)
 
     def _enter(self, job: Job, pool: int) -> None:
         if (offers := job.booking.offers) and offers[pool].scaling.limits is not job.limits:
-            _set_scaling(job, offers[pool].scaling)
+            _set_scaling(job, self.scaling_in(job, pool))
             _set_limits(job, offers[pool].scaling.limits)
 
-    def _decline(self, job: Job, gpus: int, batch: int, reason: str) -> bool:
+    def _refuse(self, job: Job, gpus: int, batch: int, reason: str) -> bool:
         self.declined_calls += 1
         if job in self.jobs:
             self._misjudged.add(job)

@@ -8,9 +8,11 @@ from elastic.clusters.holds import Holds
 from elastic.clusters.wording import in_words
 from elastic.phrases import counted, first_few
 from elastic.profiles.profile import Profile
+from elastic.sched.learning import Scope
 from elastic.sched.policies.slurm import Slurm
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
+from elastic.sim.reports import NOISE
 from elastic.sim.workload import Arrivals
 from elastic.traces.elasticity import SHORTEST_S, ElasticJobs
 from elastic.traces.trace import Trace
@@ -97,6 +99,17 @@ def about_elasticity(
     return [
         f"Elastic jobs hold {arrivals.elastic_work_share():.0%} of the GPU-hours. {' '.join(why)} "
         f"The others run as they asked, {rest}."
+    ]
+
+
+def about_learning(learn: Scope | None, *, has_truth: bool) -> list[str]:
+    if not learn:
+        return []
+    who = "Each job learns alone" if learn == "job" else "Jobs of one profile learn together"
+    said = f"{who}, from reports of step time that are off by about {NOISE:.0%}."
+    return [
+        said
+        + " With no --truth the profiles are right, so there is nothing to learn." * (not has_truth)
     ]
 
 

@@ -11,10 +11,12 @@ from typing import Final
 from elastic.sched.cluster import Cluster, PooledCluster
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
+from elastic.sched.learning import Scope
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission, Change, ClusterState
 from elastic.sim.progress import SAME_TIME_S, Progress
+from elastic.sim.reports import Reports
 from elastic.sim.submissions import submissions
 from elastic.sim.workload import Arrivals
 
@@ -39,6 +41,8 @@ class Engine:
         wakes_on_phases: bool = False,
         pausable: bool = False,
         keeps_nodes: bool = False,
+        learn: Scope | None = None,
+        seed: int = 0,
     ) -> None:
         count = len(arrivals.rows)
         self.start_s = [math.nan] * count
@@ -46,6 +50,8 @@ class Engine:
         self.gpu_seconds = [0.0] * count
         self.restarts = [0] * count
         self.waited_s = [0.0] * count
+        self.declined = 0
+        """The count of jobs that the policy turned away."""
         self.holdings = array("d") if keeps_holdings else None
         """Fours of a job's key, a start, an end, and the GPUs that it held between them."""
 
@@ -53,7 +59,10 @@ class Engine:
         self._interval_s = float(interval_s)
         self._on_decision = on_decision
         self._wakes_on_phases = wakes_on_phases
-        self._state = ClusterState(spec, admission=admission, hears_events=policy.hears_events)
+        self._state = ClusterState(
+            spec, admission=admission, hears_events=policy.hears_events, learn=learn
+        )
+        self._reports = Reports(self._state, seed) if learn else None
         self._progress = Progress(arrivals, self._state)
         self._cluster = (PooledCluster if len(spec.pools) > 1 else Cluster)(
             state=self._state,
@@ -110,7 +119,7 @@ class Engine:
             partial(self._policy.schedule, self._cluster),
             progress.next_finish_s,
         )
-        to_come, holds = self._to_come, self._holds
+        to_come, holds, reports = self._to_come, self._holds, self._reports
         arrival_s, ready_s, arrival = self._next_arrival
         finish_s, idle_rounds = next_finish_s(), 0
         while state.jobs or state.held or arrival is not None:
@@ -121,6 +130,8 @@ class Engine:
                 now_s = holds[0][0]
             if self._wakes_on_phases:
                 now_s = min(now_s, progress.next_phase_end_s())
+            if reports is not None:
+                now_s = min(now_s, reports.next_s())
             if arrival_s <= now_s + SAME_TIME_S:
                 now_s = arrival_s
             if now_s > pause_s:
@@ -152,6 +163,8 @@ class Engine:
                 arrival_s, ready_s, arrival = next(to_come)
             if progress.phase_ends:
                 progress.enter_phases(now_s)
+            if reports is not None:
+                reports.deliver(until_s)
 
             self._round_s = now_s
             if changes := state.round(now_s, schedule):
@@ -209,7 +222,11 @@ class Engine:
                     self.start_s[key] = now_s
                 elif job.gpus:
                     self.restarts[key] += 1
+            elif job.ending == "declined":
+                self.declined += 1
             self._progress.change(job, now_s, moved)
+            if self._reports is not None and job.gpus:
+                self._reports.expect(job, now_s, self._progress.step_s(job))
         if self._on_decision:
             # Releases first, so that whoever follows the log sees GPUs freed before they are taken.
             for job, *_, reason in sorted(changes, key=lambda change: change[0].gpus > change[1]):

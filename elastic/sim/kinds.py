@@ -1,7 +1,6 @@
 """Kinds of job: a request and a profile, with what is believed and what is true in each pool."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,10 +9,11 @@ from numpy.typing import ArrayLike
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.profile import Profile
 from elastic.sched.beliefs import Scaling, Speeds, Throughputs
+from elastic.sched.correction import Doubt
 from elastic.sched.limits import Limits, Request
 from elastic.sched.spec import ClusterSpec, Pool
 from elastic.sim.pace import Pace, Paced
-from elastic.sim.truth import TruthTable
+from elastic.sim.truth import Truth, TruthTable
 from elastic.tables import Floats
 
 USUAL_RESTART_S = 30.0
@@ -81,13 +81,16 @@ class _Faster(NamedTuple):
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
         return self.factor * self.speeds.throughput(gpus, nodes, batch)
 
+    def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        return self.speeds.sync_s(gpus, nodes, batch) / self.factor
+
 
 def kinds_of(
     jobs: Sequence[Asked],
     workload: ProfileByType,
     reach: Reach,
     spec: ClusterSpec,
-    truth: Path | None,
+    truth: Truth | None,
     restart_delay_s: float | None,
 ) -> list[JobKind]:
     base = workload.profile
@@ -101,7 +104,7 @@ def kinds_of(
         profile, speed = workload.on(pool, spec)
         most = min(pool.gpus, reach.most_gpus)
         requests = [_request(base.name, profile, most, job) for job in jobs]
-        table = TruthTable.named(truth, profile.name) if truth else None
+        table = truth(profile.name) if truth else None
         ratios = np.full(len(jobs), 1.0 if is_as_logged else 1 / speed)
         if profile is not base and not is_as_logged:
             gpus, batch = np.array([job[:2] for job in jobs]).T
@@ -111,7 +114,7 @@ def kinds_of(
             ratios *= rates / _true_rates(profile, truth if home else None, asked)
         if reach.is_named and place == places[0]:
             logged_ratios = ratios
-        made = _in_pool(requests, profile, speed, table, pool.gpus_per_node)
+        made = _in_pool(requests, profile, speed, table, pool)
         by_pool[place] = [
             JobKind(
                 *parts, delay_s, ratio if reach.has_duration else 1.0, None, place in reach.overflow
@@ -127,11 +130,11 @@ def kinds_of(
 
 
 def _true_rates(
-    profile: Profile, truth: Path | None, layout: tuple[ArrayLike, ArrayLike, ArrayLike]
+    profile: Profile, truth: Truth | None, layout: tuple[ArrayLike, ArrayLike, ArrayLike]
 ) -> Floats:
     if truth is None:
         return profile.throughput(*layout)
-    return profile.throughput_by(TruthTable.named(truth, profile.name).step_and_sync_time, *layout)
+    return profile.throughput_by(truth(profile.name).step_and_sync_time, *layout)
 
 
 def _in_each(by_pool: dict[int, JobKind], has_duration: bool) -> JobKind:
@@ -146,14 +149,15 @@ def _in_each(by_pool: dict[int, JobKind], has_duration: bool) -> JobKind:
 
 
 def _in_pool(
-    requests: list[Request], profile: Profile, speed: float, truth: TruthTable | None, per_node: int
+    requests: list[Request], profile: Profile, speed: float, truth: TruthTable | None, pool: Pool
 ) -> Iterator[tuple[Limits, list[Scaling], Pace]]:
-    noise = profile.noise
+    noise, per_node = profile.noise, pool.gpus_per_node
+    doubt = Doubt(profile.inside_node is not None, profile.across_nodes is not None)
     # With the noise table, a job's noise scale would tell how far along the job is.
     speeds: Speeds = profile.model_copy(update={"noise": None}) if noise else profile
     speeds = speeds if speed == 1 else _Faster(speeds, speed)
     limits = [Limits(request, profile.local_range, profile.batch_limits) for request in requests]
-    for predicted in Throughputs.of_each(limits, speeds, per_node):
+    for predicted in Throughputs.of_each(limits, speeds, per_node, pool.name, doubt):
         beliefs = [Scaling(predicted)]
         if noise:
             beliefs = [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]

@@ -64,9 +64,11 @@ class Metrics:
     deadlines_met: int
     avg_wait_s: float | None = None
     p99_wait_s: float | None = None
+    declined: int = 0
+    """Of the dropped jobs, those that the policy turned away, as `deadline` does."""
 
 
-def measure(jobs: JobResults, gpus: int) -> Metrics:
+def measure(jobs: JobResults, gpus: int, declined: int = 0) -> Metrics:
     done, arrived = jobs.status == "completed", jobs.status != "skipped"
     completed, dropped = int(done.sum()), int((arrived & ~done).sum())
     jct_s = (jobs.finish_time - jobs.submit_time)[done]
@@ -101,6 +103,7 @@ def measure(jobs: JobResults, gpus: int) -> Metrics:
         deadlines_met=int((jobs.finish_time <= jobs.deadline + SAME_TIME_S).sum()),
         avg_wait_s=_ratio(jobs.waited_s[done].sum(), completed),
         p99_wait_s=_percentile(jobs.waited_s[done], 99),
+        declined=declined,
     )
 
 

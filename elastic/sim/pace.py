@@ -64,8 +64,9 @@ class Pace:
         self.noise = profile.noise
         self.has_phases = profile.noise is not None
         self._predicted = predicted
-        self._profile = profile
-        self._truth, self._speed = truth, speed
+        self.profile, self.speed, self.has_table = profile, speed, truth is not None
+        self.times = (truth or profile).step_and_sync_time
+        """Before `speed`."""
         self._courses: dict[int, Course] = {}
         self._sample_s: dict[tuple[int, int, int], float] = {}
         packed_nodes = fewest_nodes(request.gpus, gpus_per_node)
@@ -98,11 +99,15 @@ class Pace:
         throughputs = [self._throughput(1, 1, batch) for batch in batches.tolist()]
         return float((costs / throughputs).min(axis=1).sum())
 
+    def step_s(self, gpus: int, nodes: int, batch: int) -> float:
+        """Of the optimizer."""
+        samples = self.course(gpus, nodes, batch).samples_per_sample if self.noise else 1.0
+        return batch * self.sample_s(gpus, nodes, batch) / samples
+
     def _throughput(self, gpus: int, nodes: int, batch: int) -> float:
-        if self._truth is None:
+        if not self.has_table:
             return self._predicted.at(gpus, nodes, batch)
-        times = self._truth.step_and_sync_time
-        return self._speed * float(self._profile.throughput_by(times, gpus, nodes, batch))
+        return self.speed * float(self.profile.throughput_by(self.times, gpus, nodes, batch))
 
 
 def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:

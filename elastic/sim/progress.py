@@ -10,7 +10,7 @@ from mypy_extensions import mypyc_attr
 from elastic.sched.job import Job
 from elastic.sched.state import ClusterState
 from elastic.sim.kinds import JobKind
-from elastic.sim.pace import Course
+from elastic.sim.pace import Course, Pace
 from elastic.sim.workload import Arrivals
 
 SAME_TIME_S: Final = 1e-6
@@ -86,6 +86,12 @@ class Progress:
         heappush(self._finishes, (stint.finish_s, self._count, stint))
         if course:
             self._enter_phase(stint, self._count, now_s, is_news=False)
+
+    def step_s(self, job: Job) -> float:
+        """Of a running job's optimizer."""
+        pace = self._kinds[job.key].pace
+        assert isinstance(pace, Pace)
+        return pace.step_s(job.gpus, len(job.placement), job.batch)
 
     def next_finish_s(self) -> float:
         finishes = self._finishes

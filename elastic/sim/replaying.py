@@ -21,15 +21,24 @@ from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.dispatch import Dispatch
+from elastic.sched.learning import Scope
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policies.backfill import Backfill
 from elastic.sched.policies.fifo import Fifo
+from elastic.sched.policies.gavel import Gavel
 from elastic.sched.policies.slurm import Slurm
 from elastic.sched.policies.tiresias import Tiresias
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
-from elastic.sim.assumptions import about_cluster, about_elasticity, about_holds, assumptions_of
+from elastic.sim.assumptions import (
+    about_cluster,
+    about_elasticity,
+    about_holds,
+    about_learning,
+    assumptions_of,
+)
+from elastic.sim.bound import TOO_LARGE, lower_bound
 from elastic.sim.demand import size_for_demand
 from elastic.sim.doubts import of_even_mix, of_lost_work
 from elastic.sim.engine import Engine
@@ -45,7 +54,7 @@ from elastic.traces.trace import Trace
 
 _LEAST_INTERVAL_S = 1e-3
 _MOST_DELAY_S = 1e9
-_NEVER_RESIZE = (Backfill, Fifo, Slurm, Tiresias)
+_NEVER_RESIZE = (Backfill, Fifo, Gavel, Slurm, Tiresias)
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,13 @@ class Outcome:
     """Of `run` and `preempt`, which the cluster's rules forbade."""
     is_size_assumed: bool = False
     """Whether `gpus` comes from the trace's demand."""
+    learn: Scope | None = None
+    lower_bound_jct_s: float | None = None
+    """No schedule of the completed jobs has a lower average. Only if it was asked for."""
+    alone_jct_s: float | None = None
+    """The simple bound: their average if each had the cluster to itself."""
+    is_bound_simple: bool | None = None
+    """Whether the log was too large for a tighter one."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
@@ -110,6 +126,8 @@ def replay(
     holds: Holds | None = None,
     pausable: bool = False,
     elastic_jobs: ElasticJobs = "likely",
+    learn: Scope | None = None,
+    bound: bool = False,
 ) -> Outcome:
     """Simulate a cluster. With no `gpus` or `cluster`, its size is chosen from the trace's demand.
 
@@ -117,10 +135,13 @@ def replay(
     policy `slurm`, and otherwise `none`. With `pausable`, jobs that are not elastic may be paused.
 
     With no `restart_delay_s`, a job's is the one measured in its profile, or else 30 s.
+    With `learn`, beliefs are corrected from the step times that jobs report, for each `job` alone
+    or for each `model`. With `bound`, the outcome has a floor under any schedule's average.
     `on_progress` is told now and then how many jobs have arrived, and how many there are.
     """
     check_setting(gpus, gpus_per_node, restart_delay_s, interval_s, admission, elastic_share, seed)
     check_rules(holds, elastic_jobs)
+    require_known("--learn", learn or "job", get_args(Scope))
     another: Callable[[], Policy]
     if isinstance(policy, Policy):
         name, scheduler, another = type(policy).__name__, policy, partial(_copy_of, policy)
@@ -151,6 +172,7 @@ def replay(
     assumptions += about_cluster(trace, spec, is_described=cluster is not None)
     assumptions += about_elasticity(arrivals, elastic_share, elastic_jobs, pausable)
     assumptions += about_holds(holds, held := held_share(trace, arrivals.rows))
+    assumptions += about_learning(learn, has_truth=bool(truth))
     driver = scheduler
     if (len(spec.pools) > 1 or spec.limits) and not scheduler.sees_rules:
         driver = Dispatch(scheduler, another)
@@ -169,6 +191,8 @@ def replay(
         keeps_holdings=timeline,
         pausable=pausable,
         keeps_nodes=cluster is not None,
+        learn=learn,
+        seed=seed,
     )
     engine.run()
 
@@ -192,13 +216,17 @@ def replay(
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
     )
+    floor, completed = None, ~np.isnan(engine.finish_s)
+    if bound and completed.any():
+        floor = lower_bound(arrivals, spec, completed, interval_s)
+        warnings += [TOO_LARGE] * floor.is_simple
     return Outcome(
         policy=name,
         gpus=gpus,
         gpus_per_node=gpus_per_node,
         **setting,
         seed=seed,
-        metrics=measure(jobs, gpus),
+        metrics=measure(jobs, gpus, engine.declined),
         jobs=jobs,
         skipped_by_reason=arrivals.seating.skipped_by_reason(trace),
         jobs_by_profile=dict(sorted(by_profile)),
@@ -219,6 +247,10 @@ def replay(
         declined_calls=engine.declined_calls
         + (driver.declined_calls if isinstance(driver, Dispatch) else 0),
         is_size_assumed=is_size_assumed,
+        learn=learn,
+        lower_bound_jct_s=floor.jct_s if floor else None,
+        alone_jct_s=floor.alone_s if floor else None,
+        is_bound_simple=floor.is_simple if floor else None,
     )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from elastic.sched.booking import UNBOUND, Booking, Offer
 from elastic.sched.job import Job
 from elastic.sim.kinds import JobKind
+from elastic.sim.pace import Pace
 from elastic.sim.workload import Arrivals
 from elastic.slurm.sacct import gang_of
 from elastic.tables import Floats, nan_as_none
@@ -27,15 +28,13 @@ def submissions(
     """When each is submitted, and when it becomes eligible."""
     trace, rows = arrivals.trace, arrivals.rows
     kinds = [(kind.limits.request, kind.beliefs[0]) for kind in arrivals.kinds]
-    usual_s = np.array([kind.restart_delay_s for kind in arrivals.kinds])[arrivals.kind_of_job]
-    own_s = trace.amounts("restart_delay")[rows]
     job_ids, users = trace.job_id, trace.user
     columns = zip(
         rows.tolist(),
         trace.submit_time[rows].tolist(),
         _in_pieces(trace.ready_s()[rows]),
         nan_as_none(trace.deadline[rows]),
-        _in_pieces(np.where(np.isnan(own_s), usual_s, own_s)),
+        _in_pieces(arrivals.restart_delay_s()),
         arrivals.kind_of_job.tolist(),
         _bookings(arrivals, pausable, keeps_nodes),
         strict=False,
@@ -62,8 +61,11 @@ def _bookings(arrivals: Arrivals, pausable: bool, keeps_nodes: bool) -> Iterable
         return repeat(UNBOUND)
     offers = list(map(_offers, arrivals.kinds))
     ratios = np.array([kind.time_ratio for kind in arrivals.kinds])[arrivals.kind_of_job]
+    longest_s = (
+        arrivals.length_s * np.array(list(map(_overrun, arrivals.kinds)))[arrivals.kind_of_job]
+    )
     # A job may overrun its limit by the time that it takes to kill.
-    limits_s = np.maximum(trace.amounts("time_limit")[rows] * ratios, arrivals.length_s)
+    limits_s = np.maximum(trace.amounts("time_limit")[rows] * ratios, longest_s)
     is_rigid = np.zeros(len(rows), bool) if arrivals.is_rigid is None else arrivals.is_rigid[rows]
     has_gangs = "+" in "".join(trace.job_id)
     known: dict[tuple[int, int, float | None, bool], Booking] = {}
@@ -87,6 +89,19 @@ def _offers(kind: JobKind) -> dict[int, Offer] | None:
     if kind.by_pool is None:
         return None
     return {
-        pool: Offer(own.beliefs[0], own.time_ratio / kind.time_ratio, own.is_overflow)
+        pool: Offer(own.beliefs[0], _told_ratio(own, kind), own.is_overflow)
         for pool, own in kind.by_pool.items()
     }
+
+
+def _told_ratio(own: JobKind, first: JobKind) -> float:
+    """Its run time in one pool over that in its first, as far as policies may know it."""
+    if own is not first and isinstance(own.pace, Pace) and own.pace.has_table:
+        return first.beliefs[0].throughputs.as_asked / own.beliefs[0].throughputs.as_asked
+    return own.time_ratio / first.time_ratio
+
+
+def _overrun(first: JobKind) -> float:
+    """The most by which its run time in any pool is longer than policies are told."""
+    pools = (first.by_pool or {0: first}).values()
+    return max(own.time_ratio / first.time_ratio / _told_ratio(own, first) for own in pools)

@@ -1,8 +1,9 @@
 """Speeds taken straight from a measurement table, which policies never see."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,6 +26,10 @@ class TruthTable:
         columns = [p.step_time for p in points], [p.sync_time or 0.0 for p in points]
         sums = np.column_stack([np.bincount(repeat_of, column) for column in columns])
         self._times_s = sums / np.bincount(repeat_of)[:, None]
+        self._runs: dict[tuple[float, float], list[int]] = {}
+        """The rows of each count of GPUs and nodes."""
+        for row, (gpus, nodes, _) in enumerate(self._where.tolist()):
+            self._runs.setdefault((gpus, nodes), []).append(row)
 
     @classmethod
     def named(cls, folder: Path, name: str) -> "TruthTable":
@@ -37,20 +42,22 @@ class TruthTable:
     def step_and_sync_time(
         self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike
     ) -> tuple[Floats, Floats]:
-        at, shape = layout_of(gpus, nodes, local_batch)
-        step_s, sync_s = np.array([self._lookup(row) for row in np.column_stack(at)]).T
-        return step_s.reshape(shape), sync_s.reshape(shape)
-
-    def _lookup(self, row: Floats) -> Floats:
         """Linear in the batch if that suffices, else linear in all three, else the nearest row."""
-        same = (self._where[:, :2] == row[:2]).all(axis=1)
-        batches = self._where[same, 2]
-        if same.any() and batches[0] <= row[2] <= batches[-1]:
-            return np.array([np.interp(row[2], batches, times) for times in self._times_s[same].T])
-        times_s: Floats = self._linear(row).ravel() if self._linear else np.array([np.nan])
-        if np.isnan(times_s).any():
-            times_s = self._times_s[np.square(self._where - row).sum(axis=1).argmin()]
-        return times_s
+        at, shape = layout_of(gpus, nodes, local_batch)
+        rows = np.column_stack(at)
+        times_s = np.full((len(rows), 2), np.nan)
+        for layout in (
+            set(zip(at.gpus.tolist(), at.nodes.tolist(), strict=True)) & self._runs.keys()
+        ):
+            run, own = self._runs[layout], (at.gpus == layout[0]) & (at.nodes == layout[1])
+            for column in (0, 1):
+                known = self._where[run, 2], self._times_s[run, column]
+                times_s[own, column] = np.interp(at.local_batch[own], *known, np.nan, np.nan)
+        if (left := np.isnan(times_s[:, 0])).any() and self._linear:
+            times_s[left] = self._linear(rows[left])
+        for row in np.flatnonzero(np.isnan(times_s[:, 0])):
+            times_s[row] = self._times_s[np.square(self._where - rows[row]).sum(axis=1).argmin()]
+        return times_s[:, 0].reshape(shape), times_s[:, 1].reshape(shape)
 
     @cached_property
     def _linear(self) -> Any:
@@ -61,3 +68,11 @@ class TruthTable:
             return LinearNDInterpolator(self._where, self._times_s)
         except QhullError:  # the rows lie in a plane, so they enclose nothing
             return None
+
+
+Truth: TypeAlias = Callable[[str], TruthTable]
+
+
+def truth_in(folder: Path) -> Truth:
+    """Each profile's table is read once."""
+    return cache(partial(TruthTable.named, folder))

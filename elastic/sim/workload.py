@@ -12,6 +12,7 @@ from elastic.clusters.seating import Seating
 from elastic.errors import InputError
 from elastic.sched.spec import ClusterSpec
 from elastic.sim.kinds import Asked, JobKind, ProfileByType, Reach, kinds_of
+from elastic.sim.truth import truth_in
 from elastic.tables import Bools, Floats, Ints
 from elastic.traces.assignment import Assignment
 from elastic.traces.clock import MAX_TIME_S
@@ -40,6 +41,11 @@ class Arrivals:
         ratios = np.array([pace.one_gpu_sample_s / pace.requested_sample_s for pace in paces])
         length_s: Floats = self.length_s * ratios[self.kind_of_job]
         return length_s
+
+    def restart_delay_s(self) -> Floats:
+        usual_s = np.array([kind.restart_delay_s for kind in self.kinds])[self.kind_of_job]
+        own_s = self.trace.amounts("restart_delay")[self.rows]
+        return np.where(np.isnan(own_s), usual_s, own_s)
 
     def elastic_work_share(self) -> float:
         """Of the GPU-hours that the jobs ask for."""
@@ -89,13 +95,14 @@ def prepare(
     keys = zip(*(field[rows].tolist() for field in fields), strict=True)
     kind_of_job = np.array([places.setdefault(key, len(places)) for key in keys], dtype=np.int64)
 
+    tables = truth_in(truth) if truth else None
     kind_at: dict[int, JobKind] = {}
     for (at, reach_at, has_duration), alike in groupby(sorted(places), key=itemgetter(0, 1, 2)):
         own_keys, profile = list(alike), assignment.profiles[at]
         workload = ProfileByType(profile, *assignment.by_type.get(profile.name, ({}, "")))
         reach = list(reaches)[reach_at]._replace(has_duration=bool(has_duration))
         jobs = [Asked(*key[3:]) for key in own_keys]
-        made = kinds_of(jobs, workload, reach, spec, truth, restart_delay_s)
+        made = kinds_of(jobs, workload, reach, spec, tables, restart_delay_s)
         kind_at.update(zip((places[key] for key in own_keys), made, strict=True))
     kinds = [kind_at[place] for place in range(len(places))]
     sample_s = np.array([kind.pace.requested_sample_s for kind in kinds])[kind_of_job]

@@ -25,6 +25,8 @@ BUILT_IN = {
     "dp-fixed-batch": "dp:DpFixedBatch",
     "greedy": "greedy:Greedy",
     "greedy-srpt": "greedy:GreedySrpt",
+    "gavel": "gavel:Gavel",
+    "deadline": "deadline:Deadline",
 }
 
 

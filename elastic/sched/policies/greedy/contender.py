@@ -7,6 +7,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
+from elastic.sched.beliefs import Option
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
@@ -15,7 +16,7 @@ from elastic.sched.policies.greedy.curves import SpeedCurve
 from elastic.sched.policies.greedy.heap import HeapEntry
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 
-_WORTH_A_NEW_BATCH: Final = 1.02  # or the batch would flap
+_WORTH_A_NEW_BATCH: Final = 1.01  # or the batch would flap
 _PATIENCE_S: Final = 4 * 86_400.0  # a wait this long outweighs any difference in length
 _PROTECTED_SHARE: Final = 0.25
 _FIRST_REVIEW_S: Final = 600.0
@@ -34,13 +35,16 @@ class Contender:
         "gpus",
         "has_traded",
         "job",
+        "left_s",
         "lifetimes",
         "need",
+        "pace",
         "review",
         "review_pace",
         "since_s",
         "speed",
         "wanted",
+        "weight",
         "work_s",
     )
 
@@ -53,6 +57,9 @@ class Contender:
         self.bin, self.work_s = 0, 0.0
         """The work done by `since_s`, in one-GPU seconds, going by the predicted speeds."""
         self.since_s = job.submit_s
+        self.pace = 1.0
+        """One of this pool's GPUs, in those in which its work is counted."""
+        self.weight = self.left_s = 0.0
         self.speed = self.credit = 0.0
         self.credit_until_s = -math.inf
         # A job's best batch drifts as it trains; its likely length changes more slowly.
@@ -68,6 +75,12 @@ class Contender:
         self.ask: HeapEntry[Contender] = HeapEntry(-job.index)
         self.review: HeapEntry[Contender] = HeapEntry(job.index)
 
+    def continued_as(self, job: Job, pace: float) -> "Contender":
+        """In another pool."""
+        there = Contender(job, self.lifetimes)
+        there.bin, there.work_s, there.pace = self.bin, self.work_s, pace
+        return there
+
     def withdraw(self) -> None:
         self.bid.leave()
         self.need.leave()
@@ -75,7 +88,7 @@ class Contender:
 
     def account(self, now_s: float) -> None:
         if self.speed and now_s > self.since_s:
-            self.work_s += self.speed * (now_s - self.since_s)
+            self.work_s += self.pace * self.speed * (now_s - self.since_s)
             self.since_s, before, self.bin = now_s, self.bin, bin_of(self.work_s)
             if self.bin > before:
                 self.lifetimes.advance(before, self.bin)
@@ -110,23 +123,29 @@ class Contender:
                 reason = f"this batch now gives {best.goodput / goodput - 1:.0%} more goodput"
                 cluster.run(job, best.gpus, best.batch, reason=reason)
 
-    def place(self, cluster: Cluster, old: Placement) -> None:
-        """Take the best layout that is really free, up to the GPUs won. Its old ones are free."""
-        job, worth, can_spread = self.job, self.appraisal, cluster.can_spread
-        best, goodput, held, layouts = None, 0.0, worth.held, self.curve.layouts
-        top = at = bisect_right(worth.counts, self.gpus) - 1
-        if top < 0:
-            return
-        while at >= 0 and (options := layouts[at])[0].goodput > goodput:
+    def best_free(self, cluster: Cluster) -> Option | None:
+        """The best layout that is really free, up to the GPUs won."""
+        best, goodput, can_spread = None, 0.0, cluster.can_spread
+        at = bisect_right(self.appraisal.counts, self.gpus) - 1
+        while at >= 0 and (options := self.curve.options(at))[0].goodput > goodput:
             for option in options:
-                if option.goodput <= goodput:
-                    continue
-                if can_spread(option.gpus, option.nodes):
+                if option.goodput > goodput and can_spread(option.gpus, option.nodes):
                     best, goodput = option, option.goodput
                     break
             at -= 1
-        speed = goodput / self.curve.one_gpu_goodput
-        no_gain = 0 < held <= self.gpus and worth.move_weight * speed <= worth.keep_value
+        return best
+
+    def ideal(self) -> Option | None:
+        """The same, if the free GPUs were wherever it liked."""
+        at = bisect_right(self.appraisal.counts, self.gpus) - 1
+        return self.curve.options(at)[0] if at >= 0 else None
+
+    def place(self, cluster: Cluster, old: Placement, best: Option | None, ideal: Option) -> None:
+        """Its old GPUs have been freed."""
+        job, worth, held = self.job, self.appraisal, self.appraisal.held
+        goodput = best.goodput if best else 0.0
+        speed = goodput / self.curve.scaling.one_gpu_goodput
+        no_gain = 0 < held <= self.gpus and worth.moved(speed) <= worth.keep_value
         if no_gain and cluster.is_free(old):
             cluster.run(job, dict(old), reason="no free layout is worth a restart")
         elif best:
@@ -134,8 +153,8 @@ class Contender:
                 "shrinks" if best.gpus < held else "grows" if held else "starts", speed
             )
             cluster.run(job, best.gpus, best.batch, nodes=best.nodes, reason=reason)
-        elif (packed := layouts[top][0]).gpus <= cluster.free_gpus:
-            cluster.run(job, packed.gpus, packed.batch, reason="takes the fragments that are free")
+        elif ideal.gpus <= cluster.free_gpus:
+            cluster.run(job, ideal.gpus, ideal.batch, reason="takes the fragments that are free")
 
 
 @lru_cache(maxsize=4096)

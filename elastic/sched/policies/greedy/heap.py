@@ -42,6 +42,10 @@ class Heap(Generic[Item]):
         assert item is not None
         return item
 
+    def top(self, count: int) -> list[Item]:
+        """So many items from the highest levels, in no order."""
+        return [entry.item for entry in self._entries[:count] if entry.item is not None]
+
     def put(self, entry: HeapEntry[Item], key: float, item: Item) -> None:
         if entry.heap is not self:
             entry.leave()

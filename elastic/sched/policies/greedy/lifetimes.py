@@ -16,8 +16,9 @@ _MIDDLES_S = (_EDGES_S[:-1] + _EDGES_S[1:]) / 2
 # From the middle of one bin (row) to an end in another; in its own bin, half a width is left.
 _LEFT_S = np.maximum(_MIDDLES_S - _MIDDLES_S[:, None], np.diff(_EDGES_S)[:, None] / 2)
 # Until jobs teach otherwise, this share of them ends in each bin: a heavy-tailed Pareto.
-_PRIOR_HAZARD: Final = 0.08
-_PRIOR_JOBS: Final = 0.25
+_PRIOR_HAZARD: Final = 0.085
+_PRIOR_JOBS: Final = 0.035
+_LEAST_SHARE_LEFT: Final = 0.3  # of its bin's, for a job that has all but outlived it
 
 
 def bin_of(work_s: float) -> int:
@@ -30,7 +31,8 @@ def bin_of(work_s: float) -> int:
 class Lifetimes:
     """A life table over bins of work, in one-GPU seconds. Unfinished jobs count as survivors."""
 
-    def __init__(self, priority_exponent: float) -> None:
+    def __init__(self, priority_exponent: float, *, learns: bool = True) -> None:
+        self._learns = learns
         self._exponent, self._priorities = priority_exponent, _LEFT_S**-priority_exponent
         # Summed from the left, these are the jobs that have worked through each bin.
         self._survivor_steps = [0] * _BINS
@@ -48,12 +50,15 @@ class Lifetimes:
         self._ended_in[at] += 1
         self._news += 1
 
-    def left_s(self, at: int) -> float:
+    def left_s(self, at: int, work_s: float = 0.0) -> float:
         """The work left to a job in this bin, averaged so that its priority is the expected one."""
-        if self._news > self._seen // 8:
+        if self._learns and self._news > self._seen // 32:
             self._seen, self._news = self._seen + self._news, 0
             self._left_s = self._estimate()
-        return self._left_s[at]
+        left_s = self._left_s[at]
+        if self._learns and work_s:
+            return max(left_s - (work_s - float(_MIDDLES_S[at])), _LEAST_SHARE_LEFT * left_s)
+        return left_s
 
     def _estimate(self) -> list[float]:
         ended, survived = np.array(self._ended_in), np.cumsum(self._survivor_steps)

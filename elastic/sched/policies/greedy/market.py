@@ -14,10 +14,11 @@ from elastic.sched.policies.greedy.heap import Heap
 
 # Taking GPUs from a job costs it a second restart to get them back, so a buyer must bid well
 # over the seller's price. The more headroom there is to wait for, the higher that bar.
-_LEAST_OUTBID: Final = 1.2
+_LEAST_OUTBID: Final = 1.3
 _MOST_OUTBID: Final = 6.0
 _OUTBID_BY_HEADROOM: Final = 0.1
 _REFUSALS_A_ROUND: Final = 2
+_LEADERS: Final = 31  # of each book
 
 _Book: TypeAlias = Heap[Contender]
 """Asks by their price, and bids by minus theirs, so that the best comes first."""
@@ -32,7 +33,7 @@ class Market:
 
     def __init__(self, headroom: int) -> None:
         self._headroom = headroom
-        self._outbid = min(_MOST_OUTBID, _LEAST_OUTBID + _OUTBID_BY_HEADROOM * headroom)
+        self.outbid = min(_MOST_OUTBID, _LEAST_OUTBID + _OUTBID_BY_HEADROOM * headroom)
         # A job that fails to outbid another waits among the patient for GPUs to come free.
         self._starters: _Book = Heap()
         self._eager: _Book = Heap()
@@ -60,6 +61,11 @@ class Market:
             self._starters.put(bidder.bid, -price, bidder)
             self._starters_by_need[worth.counts[0]].put(bidder.need, -price, bidder)
 
+    def leaders(self) -> list[Contender]:
+        """Those whose bids and asks are among the best."""
+        books = self._starters, self._eager, self._patient, self._sellers
+        return list(dict.fromkeys([one for book in books for one in book.top(_LEADERS)]))
+
     def trade(self, free_gpus: int) -> list[Contender]:
         """Trade until nobody gains, and list the bidders that did. They must be quoted again.
 
@@ -71,7 +77,7 @@ class Market:
         refused: list[tuple[_Book, float, Contender]] = []
         starters_refused = patient_refused = 0
         while True:
-            asked = self._outbid * self._sellers.lowest
+            asked = self.outbid * self._sellers.lowest
             book, price = None, 0.0
             bid = -starters.lowest
             if bid > 0 and starters_refused < _REFUSALS_A_ROUND and (self._free or bid > asked):
@@ -137,7 +143,7 @@ class Market:
 
         To start, a job may displace several others; to grow, only one.
         """
-        sellers, outbid = self._sellers, self._outbid
+        sellers, outbid = self._sellers, self.outbid
         asked: list[tuple[float, Contender]] = []
         sales: list[tuple[Contender, int]] = []
         while missing > 0 and not (asked and buyer.gpus):

@@ -1,14 +1,18 @@
 """The greedy policies and their parameters. `Auction` does their work."""
 
+from collections.abc import Sequence
+from typing import Self
+
 from elastic.errors import InputError
 from elastic.sched.cluster import Cluster
 from elastic.sched.policies.greedy.auction import Auction
 from elastic.sched.policies.greedy.contender import Contender
+from elastic.sched.policies.greedy.exchange import Exchange
 from elastic.sched.policy import Policy
 
 
 class Greedy(Policy):
-    """A job's weight is its work left to the power of minus `priority_exponent`.
+    """A job's weight falls with its work left to the power of `priority_exponent`.
 
     A new placement must repay its restart within `horizon_s`, and gain `least_gain` beyond that.
     Running jobs leave the share `headroom` of the cluster to newcomers.
@@ -19,9 +23,9 @@ class Greedy(Policy):
     def __init__(
         self,
         *,
-        priority_exponent: float = 0.45,
-        horizon_s: float = 300.0,
-        least_gain: float = 0.1,
+        priority_exponent: float = 0.18,
+        horizon_s: float = 360.0,
+        least_gain: float = 0.08,
         headroom: float = 0.04,
     ) -> None:
         for name, value, least, most in (
@@ -37,12 +41,18 @@ class Greedy(Policy):
 
     def work_left_s(self, contender: Contender, cluster: Cluster) -> float:
         """In one-GPU seconds: a guess from how far jobs of this profile have got before."""
-        return contender.lifetimes.left_s(contender.bin)
+        return contender.lifetimes.left_s(contender.bin, contender.work_s)
 
     def schedule(self, cluster: Cluster) -> None:
+        self.auction(cluster).round(cluster)
+
+    def auction(self, cluster: Cluster) -> Auction:
         if self._auction is None:
             self._auction = Auction(cluster, *self._parameters, self.work_left_s)
-        self._auction.round(cluster)
+        return self._auction
+
+    def broker(self, cluster: Cluster, pools: Sequence[tuple[Self, Cluster]]) -> Exchange:
+        return Exchange(cluster, [(policy.auction(own), own) for policy, own in pools])
 
 
 class GreedySrpt(Greedy):
@@ -51,4 +61,5 @@ class GreedySrpt(Greedy):
     knows_lengths = True
 
     def work_left_s(self, contender: Contender, cluster: Cluster) -> float:
-        return cluster.remaining_samples(contender.job) / contender.job.scaling.one_gpu_goodput
+        own_s = cluster.remaining_samples(contender.job) / contender.job.scaling.one_gpu_goodput
+        return own_s * contender.pace

@@ -1,0 +1,99 @@
+"""Learning how fast jobs run, from the step times that they report."""
+
+import math
+from collections import deque
+from typing import Literal, TypeAlias
+
+from elastic.sched.beliefs import Scaling, Throughputs
+from elastic.sched.correction import Cells, Correction, Doubt
+from elastic.sched.job import Job
+
+Scope: TypeAlias = Literal["job", "model"]
+"""Whether each job learns alone, or the jobs of one profile learn together."""
+
+_WORTH_TELLING = 0.03  # a smaller change of belief would change no decision
+_SURPRISING = 4.5  # standard deviations
+_REPORTS_KEPT, _KEPT_BY_LAYOUT = 16, 4
+_REVISED_LAYOUTS = 12  # with more, the weights have settled, and so have the other layouts' quirks
+_QUIRKLESS_REPORTS = 0.5  # imagined, so that one report is not wholly believed
+
+
+class _Lesson:
+    """What is known of one workload in one pool. Policies see it as it was when last told."""
+
+    def __init__(self, doubt: Doubt) -> None:
+        self._doubt = doubt
+        self._by_layout: dict[tuple[int, int], deque[tuple[Cells, float]]] = {}
+        self._quirks: dict[tuple[int, int], float] = {}
+        self._latest = self._told = Correction.before_reports(doubt)
+        self._reports: deque[tuple[Cells, float]] = deque(maxlen=_REPORTS_KEPT)
+        self._speeds: dict[Throughputs, Throughputs] = {}
+        self._scalings: dict[Scaling, Scaling] = {}
+
+    def corrected(self, prior: Scaling) -> Scaling:
+        if prior not in self._scalings:
+            if (speeds := prior.throughputs) not in self._speeds:
+                self._speeds[speeds] = speeds.corrected(self._told)
+            self._scalings[prior] = prior.with_speeds(self._speeds[speeds])
+        return self._scalings[prior]
+
+    def hear(self, at: Cells, step_s: float) -> bool:
+        self._reports.append((at, step_s))
+        self._latest = self._latest.after(at, step_s)
+        if self._latest.surprise > _SURPRISING and not self._doubt.level:
+            # The profile is of something else, so the earlier reports were misread too.
+            self._doubt = self._doubt._replace(level=True)
+            self._latest = Correction.before_reports(self._doubt)
+            for report in self._reports:
+                self._latest = self._latest.after(*report)
+        layout = at.layouts[0]
+        self._by_layout.setdefault(layout, deque(maxlen=_KEPT_BY_LAYOUT)).append((at, step_s))
+        stale = self._by_layout if len(self._by_layout) < _REVISED_LAYOUTS else [layout]
+        self._quirks = self._quirks | {one: self._quirk(one) for one in stale}
+        now = self._latest._replace(quirks=self._quirks)
+        change = math.log(now.one_step_s(at) / self._told.one_step_s(at))
+        if abs(change) < _WORTH_TELLING and len(self._reports) > 1:
+            return False
+        self._told, self._speeds, self._scalings = now, {}, {}
+        return True
+
+    def _quirk(self, layout: tuple[int, int]) -> float:
+        reports = self._by_layout[layout]
+        missed = sum(math.log(step_s / self._latest.one_step_s(at)) for at, step_s in reports)
+        return math.exp(missed / (len(reports) + _QUIRKLESS_REPORTS))
+
+
+class Learning:
+    """It is given reports and nothing else, in a replay and in a live run alike."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._lessons: dict[Job | str, dict[str, _Lesson]] = {}
+        self._blank: dict[Doubt, _Lesson] = {}
+        """For jobs that have reported nothing."""
+
+    def corrected(self, job: Job, scaling: Scaling) -> Scaling:
+        speeds = scaling.prior.throughputs
+        lesson = self._lessons.get(self._learner(job), {}).get(speeds.pool)
+        if lesson is None and (lesson := self._blank.get(speeds.doubt)) is None:
+            lesson = self._blank[speeds.doubt] = _Lesson(speeds.doubt)
+        return lesson.corrected(scaling.prior)
+
+    def hear(self, job: Job, step_s: float) -> bool:
+        """Of a running job's optimizer, as the job is now. True if the belief has changed."""
+        speeds = job.scaling.prior.throughputs
+        lessons = self._lessons.setdefault(self._learner(job), {})
+        if speeds.pool not in lessons:
+            lessons[speeds.pool] = _Lesson(speeds.doubt)
+        return lessons[speeds.pool].hear(
+            speeds.cell(job.gpus, len(job.placement), job.batch), step_s
+        )
+
+    def shares(self, job: Job, other: Job) -> bool:
+        return self._learner(job) == self._learner(other)
+
+    def forget(self, job: Job) -> None:
+        self._lessons.pop(job, None)
+
+    def _learner(self, job: Job) -> Job | str:
+        return job if self._scope == "job" else job.request.profile

@@ -1,0 +1,125 @@
+"""Choosing each job's type of GPU, by what it gains there against what other jobs would lose."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from operator import itemgetter
+from typing import NamedTuple
+
+from elastic.sched.broker import Broker
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.policies.greedy.auction import Auction
+from elastic.sched.policies.greedy.contender import Contender
+from elastic.sched.policies.greedy.prices import Prices
+
+# In one round. On a large cluster, jobs take turns to be considered.
+_MOST_MOVES, _MOST_CONSIDERED = 4, 24
+_WORTH_ANOTHER_TYPE = 1.09  # beyond what any move must gain
+
+
+class _Stay(NamedTuple):
+    pool: int
+    contender: Contender
+    paces: dict[int, float]
+    """A GPU of each of its pools, in average GPUs."""
+
+
+class Exchange(Broker):
+    """Each pool's auction decides the counts. A job goes where it has most left after paying."""
+
+    def __init__(self, cluster: Cluster, pools: Sequence[tuple[Auction, Cluster]]) -> None:
+        self._cluster, self._pools = cluster, pools
+        self._stays: dict[Job, _Stay] = {}
+        self._prices: dict[int, Prices] = {}
+
+    def handles(self, job: Job) -> bool:
+        offers = job.booking.offers or {}
+        has_choice = len(offers) > 1 and not any(one.is_overflow for one in offers.values())
+        return has_choice and job.is_pausable
+
+    def pool_for(self, job: Job) -> int | None:
+        if not self.handles(job):
+            return None
+        paces = self._paces_of(job)
+        fastest = max(paces, key=paces.__getitem__)
+        # Jobs with the same pools count their work alike, so the first pool keeps their lengths.
+        contender = self._pools[0][0].contender_for(job, (job.request.profile, *paces))
+        contender.pace = self._pace_as_it_is(job, paces)
+        contender.left_s = self._pools[0][0].left_s(contender, self._cluster)
+        auction, view = self._pools[fastest]
+        curve = auction.curve_for(contender, self._cluster.scaling_in(job, fastest), view)
+        contender.weight = auction.crowd.weight(curve, paces[fastest], contender.left_s)
+        self._stays[job] = stay = _Stay(fastest, contender, paces)
+        _, gpus, pool = max((*self._best_in(pool, job, stay), pool) for pool in paces)
+        if not gpus:
+            return None
+        self._prices_in(pool).sell(gpus)
+        return pool
+
+    def entered(self, job: Job, pool: int, stand_in: Job) -> None:
+        if stay := self._stays.get(job):
+            contender = stay.contender.continued_as(stand_in, stay.paces[pool])
+            self._stays[job] = _Stay(pool, contender, stay.paces)
+            self._pools[pool][0].expect(contender)
+
+    def left(self, job: Job) -> None:
+        if job.ending:
+            self._stays.pop(job, None)
+        elif (stay := self._stays.get(job)) and not stay.contender.job.ending:
+            self._pools[stay.pool][0].let_go(stay.contender, self._cluster.now_s)
+        elif stay:
+            del self._stays[job]
+
+    def moves(self) -> Iterator[tuple[Job, int]]:
+        considered = list(islice(self._stays, _MOST_CONSIDERED))
+        for job in considered:
+            self._stays[job] = self._stays.pop(job)
+        considered = [job for job in considered if not self._stays[job].contender.job.ending]
+        for _ in range(_MOST_MOVES):
+            self._prices = {}
+            if not (gains := [one for one in self._gains(considered) if one[0] > 0]):
+                break
+            _, job, pool = max(gains, key=itemgetter(0))
+            considered.remove(job)
+            yield job, pool
+        self._prices = {}
+
+    def _gains(self, jobs: list[Job]) -> Iterator[tuple[float, Job, int]]:
+        for job in jobs:
+            own, contender, paces = stay = self._stays[job]
+            worth = contender.appraisal
+            here = _WORTH_ANOTHER_TYPE * worth.keep_value if worth.held else worth.stop_value
+            here -= self._prices_in(own).gain_without(contender)
+            for pool in paces:
+                if pool != own:
+                    yield self._best_in(pool, job, stay)[0] - here, job, pool
+
+    def _best_in(self, pool: int, job: Job, stay: _Stay) -> tuple[float, int]:
+        """The most that it would have left there after paying, and on how many GPUs."""
+        (auction, view), prices = self._pools[pool], self._prices_in(pool)
+        curve = auction.curve_for(stay.contender, self._cluster.scaling_in(job, pool), view)
+        most = self._cluster.most_for(job) if self._cluster.has_limits else view.most_gpus
+        return auction.best_offer(
+            stay.contender,
+            curve,
+            stay.paces[pool],
+            prices,
+            max(most, job.request.gpus),
+            self._cluster.now_s,
+        )
+
+    def _prices_in(self, pool: int) -> Prices:
+        if pool not in self._prices:
+            auction, view = self._pools[pool]
+            self._prices[pool] = Prices(auction.market, view.free_gpus)
+        return self._prices[pool]
+
+    def _paces_of(self, job: Job) -> dict[int, float]:
+        pools, sizes = job.booking.pools, [pool.gpus for pool in self._cluster.spec.pools]
+        rates = {at: self._cluster.scaling_in(job, at).prior.one_gpu_goodput for at in pools}
+        mean = sum(rates[at] * sizes[at] for at in pools) / sum(sizes[at] for at in pools)
+        return {at: rate / mean for at, rate in rates.items()}
+
+    def _pace_as_it_is(self, job: Job, paces: dict[int, float]) -> float:
+        """In the pool that its `scaling` is for."""
+        return next(paces[at] for at in paces if self._cluster.scaling_in(job, at) is job.scaling)

@@ -1,0 +1,30 @@
+"""Repairing fragmentation: moving one small job, so that a larger one can have fewer nodes."""
+
+from collections.abc import Iterable
+
+from elastic.sched.beliefs import Option
+from elastic.sched.cluster import Cluster
+from elastic.sched.policies.greedy.contender import Contender
+
+
+def make_room(
+    wanted: Option, gain: float, others: Iterable[Contender], cluster: Cluster
+) -> Contender | None:
+    """Move the job whose restart costs least, if that is under `gain`. Gives the one that moved."""
+    free = cluster.free_by_node()
+    emptiest = [node for _, node in sorted([(-gpus, node) for node, gpus in enumerate(free)])]
+    chosen = emptiest[: wanted.nodes]
+    missing = wanted.gpus - sum([free[node] for node in chosen])
+    if missing <= 0 or len(emptiest) <= wanted.nodes:
+        return None
+    target, best = emptiest[wanted.nodes], None
+    for other in others:
+        job = other.job
+        if missing <= job.gpus <= free[target] and len(job.placement) == 1:
+            loss = other.weight * other.pace * other.speed * job.restart_delay_s
+            if loss < gain and job.placement[0][0] in chosen and job.booking.is_pausable:
+                best, gain = other, loss
+    if best:
+        reason = "moves, so that a larger job can have fewer nodes"
+        cluster.run(best.job, {target: best.job.gpus}, reason=reason)
+    return best
