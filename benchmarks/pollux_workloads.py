@@ -1,28 +1,23 @@
 """Average completion time on Pollux's eight workloads, starting from its `simulator/` folder.
 
-Policies see profiles fitted from 24 rows of each table. Jobs run at the whole tables' speeds.
+Policies see profiles fitted from a few rows of each table. Jobs run at the whole tables' speeds.
 """
 
 import argparse
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from statistics import fmean
 
 from public_data import POLLUX_MODELS, pollux_table, rows, sparse_draw
+from published import OURS, Terms, print_bounds, print_table, save_profiles
 
-from elastic.fit import fit
-from elastic.profiles import Measurements, ProfileStore
-from elastic.sched import replay
 from elastic.traces import trace_from_columns
 
 # From the artifact's results-jobload folder.
 PUBLISHED_MEAN_S = {"Pollux": 2751, "tiresias": 4038, "optimus": 5682}
 EPOCHS = {"bert": 2, "cifar10": 100, "deepspeech2": 80, "imagenet": 90, "ncf": 10, "yolov3": 50}
 NCF_BATCH = 32_768  # Pollux holds ncf to this, on one GPU
-POLICIES = ("fifo", "backfill", "tiresias", "optimus", "dp", "greedy", "greedy-srpt")
+BASELINES, VARIED = ("tiresias", "optimus", "dp"), ("greedy", "tiresias")
+SETTING = {"gpus": 64, "gpus_per_node": 4, "interval_s": 60, "restart_delay_s": 30}
 
 
 def prepare(upstream, model, folder):
@@ -47,8 +42,7 @@ def prepare(upstream, model, folder):
 
     table = pollux_table(upstream, model)
     table.save(folder / "truth" / f"{model}.measurements.json")
-    sparse = Measurements(name=model, points=sparse_draw(table.points, seed=0))
-    ProfileStore(folder / "profiles").save(fit(sparse, noise=noise))
+    save_profiles(folder, table, sparse_draw(table.points, seed=0), noise)
     batches = (NCF_BATCH, NCF_BATCH) if model == "ncf" else (base, max(by_batch))
     return round(ends[-1] * base), *batches
 
@@ -70,43 +64,21 @@ def workload(path, facts):
     )
 
 
-def run(folder, policy, load, trace):
-    return replay(
-        replace(trace, submit_time=trace.submit_time / load),
-        policy,
-        gpus=64,
-        gpus_per_node=4,
-        interval_s=60,
-        restart_delay_s=30,
-        profiles=folder / "profiles",
-        truth=folder / "truth",
-    ).metrics
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--upstream", type=Path, required=True, help="holds traces/ and workloads/")
-    parser.add_argument("--policies", nargs="+", default=POLICIES)
+    parser.add_argument("--policies", nargs="*", default=BASELINES, help="to run beside ours")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, ProcessPoolExecutor() as pool:
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         facts = {model: prepare(options.upstream, model, folder) for model in POLLUX_MODELS}
         paths = sorted((options.upstream / "workloads").glob("workload-*.csv"))
         traces = [workload(path, facts) for path in paths]
-        print("| Policy | Mean, s | Workloads 1-4 | 5-8 | 99th percentile | Half load | Twice |")
-        print("|---|---|---|---|---|---|---|")
-        for policy in options.policies:
-            usual, half, twice = (
-                list(pool.map(partial(run, folder, policy, load), traces)) for load in (1, 0.5, 2)
-            )
-            means = [fmean(m.avg_jct_s for m in runs) for runs in (usual, usual[:4], usual[4:])]
-            means.append(fmean(m.p99_jct_s for m in usual))
-            means += [fmean(m.avg_jct_s for m in runs) for runs in (half, twice)]
-            print(f"| `{policy}` | {' | '.join(f'{mean:,.0f}' for mean in means)} |", flush=True)
-            if policy == "greedy":
-                by_workload = ", ".join(f"{m.avg_jct_s:,.0f}" for m in usual)
-    if "greedy" in options.policies:
-        print(f"\ngreedy by workload: {by_workload}")
+        setting = SETTING | {"truth": folder / "truth"}
+        terms = [*OURS, *map(Terms, options.policies)]
+        terms += [one._replace(is_varied=True) for one in (OURS[0], *map(Terms, VARIED))]
+        print_table(terms, traces, folder, **setting)
+        print_bounds(traces, folder, **setting)
     print(f"Published means: {PUBLISHED_MEAN_S}")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
+from elastic.fit import plan
 from elastic.profiles import Measurements, Point
 
 POLLUX_MODELS = ("bert", "cifar10", "deepspeech2", "imagenet", "ncf", "yolov3")
@@ -56,6 +57,14 @@ def sparse_draw(points: Sequence[Point], seed: int, count: int = 24) -> list[Poi
     on_one = min(len(one_node), round((count - 3) * 5 / 21))
     draw = random.Random(seed)
     return [*ends, *draw.sample(one_node, on_one), *draw.sample(several, count - 3 - on_one)]
+
+
+def planned_draw(points: Sequence[Point]) -> list[Point]:
+    """The 24 rows that `plan` asks for, in two turns."""
+    by_place, have = {(p.gpus, p.nodes, p.local_batch): p for p in points}, []
+    for _ in range(2):
+        have += [by_place[pick] for pick in plan(by_place, 12, have)]
+    return have
 
 
 def a100_table(path: Path) -> Measurements:

@@ -13,6 +13,7 @@ from random import Random
 
 from pollux_workloads import prepare, workload
 from public_data import POLLUX_MODELS, rows
+from published import SPARSE
 
 from elastic import compiled
 from elastic.traces import write_trace
@@ -83,7 +84,7 @@ def pollux_arguments(upstream, folder):
     with (folder / "pollux.csv").open("w") as stream:
         write_trace(workload(upstream / "workloads" / "workload-1.csv", facts), stream)
     cluster = "--gpus", 64, "--gpus-per-node", 4, "--interval", 60
-    tables = "--profiles", folder / "profiles", "--truth", folder / "truth"
+    tables = "--profiles", folder / SPARSE, "--truth", folder / "truth"
     return folder / "pollux.csv", *cluster, *tables
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 from baseline_models import additive, columns, pollux
-from public_data import POLLUX_MODELS, a100_table, pollux_table, sparse_draw
+from public_data import POLLUX_MODELS, a100_table, planned_draw, pollux_table, sparse_draw
 from synthetic_clusters import synthetic_table, with_outliers
 
-from elastic.fit import fit, plan
+from elastic.fit import fit
 from elastic.fit.nccl_log import read_nccl_log
 from elastic.fit.network import curve_error, curves_of
 from elastic.profiles import Measurements
@@ -52,9 +52,7 @@ def without_sync(points, seed):
 
 
 def planned(table):
-    by_place, have = {where(point): point for point in table}, []
-    for _ in range(2):
-        have += [by_place[pick] for pick in plan(by_place, 12, have)]
+    have = planned_draw(table)
     return have, others(table, have)
 
 
