@@ -18,10 +18,12 @@ from elastic.commands import (
     fit,
     generate,
     inspect,
+    jobs,
     plan,
     predict,
     profile,
     replay,
+    run,
     show,
     size,
 )
@@ -49,10 +51,12 @@ for command in (
     audit.audit,
     replay.replay,
     compare.compare,
+    run.run,
     generate.generate,
     size.size,
 ):
     app.command()(command)
+app.add_typer(jobs.app, name="jobs")
 app.add_typer(bench.app, name="bench")
 
 

@@ -26,6 +26,7 @@ PUBLIC = [
             "audit",
             "bench",
             "bench.env",
+            "live",
             "sizing",
             "report.html",
         )

@@ -18,7 +18,7 @@ def replay(
         Option(
             metavar="NAME",
             help="greedy, greedy-srpt, slurm, fifo, backfill, tiresias, optimus, dp, "
-            "dp-fixed-batch, gavel, deadline, "
+            "dp-fixed-batch, gavel, deadline, makespan, "
             "or your own as module:Class. Parameters follow it, as in greedy:headroom=0.",
         ),
     ] = "greedy",

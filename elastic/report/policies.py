@@ -18,6 +18,7 @@ _ELASTIC = {
     "greedy": "is elastic: it grows, shrinks and pauses jobs, giving each GPU where it helps most",
     "greedy-srpt": "is greedy, told how much work each job has left",
     "deadline": "admits a job only if it can meet its deadline, and resizes jobs to keep that",
+    "makespan": "resizes jobs so that the last one ends soonest",
 }
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
+from elastic.live.results import RunOutcome
 from elastic.phrases import counted
+from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.doubts import cautions, doubts_in, log_doubts, other_assumptions
 from elastic.report.grid import Grid
@@ -38,6 +40,8 @@ def cautions_of(outcome: Outcome) -> list[str]:
     if m.dropped:
         how = "declined" if m.declined == m.dropped else "dropped"
         said.append(f"The times leave out {counted(m.dropped, 'job')} that the policy {how}.")
+    if ended := " and ".join(f"{n:,} {how}" for how, n in _unfinished(outcome).items() if n):
+        said.append(f"The times leave out the jobs that did not finish: {ended}.")
     if outcome.is_size_assumed:
         said.append(size_assumed(outcome.gpus, "demand"))
     if outcome.policy == "slurm" and outcome.logged_wait_s is not None and m.completed:
@@ -58,6 +62,8 @@ def size_assumed(gpus: int, source: str) -> str:
 
 
 def setting_of(outcome: Outcome) -> str:
+    if isinstance(outcome, RunOutcome):
+        return f"Ran: {outcome.policy} on {device_count(outcome.gpus, outcome.device)}"
     delay = f"a restart delay of {outcome.restart_delay_s:g} s"
     if measured := outcome.restart_delay_s_by_profile:
         others = f", or else {outcome.restart_delay_s:g} s" * (
@@ -75,6 +81,7 @@ def metrics_grid(outcome: Outcome) -> Grid:
     rows = [
         ("Jobs", f"{m.jobs:,}", ""),
         ("  completed", f"{m.completed:,}", ""),
+        *((f"  {how}", f"{n:,}", "") for how, n in _unfinished(outcome).items() if n),
         ("  dropped", f"{m.dropped:,}", ""),
         ("    of those, declined", f"{m.declined:,}" if m.declined else "", ""),
         *((f"  skipped: {why}", f"{n:,}", "") for why, n in outcome.skipped_by_reason.items()),
@@ -96,7 +103,11 @@ def metrics_grid(outcome: Outcome) -> Grid:
         ),
         _time_row("Waiting, with pauses, average", m.avg_wait_s),
         _time_row("Makespan", m.makespan_s),
-        ("GPU-hours", f"{m.gpu_hours:,.{1 if m.gpu_hours >= 10 else 3}f}", ""),
+        (
+            "Worker-hours" if getattr(outcome, "device", "") == "cpu" else "GPU-hours",
+            f"{m.gpu_hours:,.{1 if m.gpu_hours >= 10 else 3}f}",
+            "",
+        ),
         ("Utilisation", percent(m.utilisation), ""),
         ("SJS efficiency", "" if m.sjs_efficiency is None else f"{m.sjs_efficiency:.3f}", ""),
         ("Drop ratio", percent(m.drop_ratio), ""),
@@ -108,6 +119,12 @@ def metrics_grid(outcome: Outcome) -> Grid:
         ("Deadlines met", f"{m.deadlines_met:,} of {m.deadlines:,}" if m.deadlines else "", ""),
     ]
     return Grid(["", "", ""], [row for row in rows if row[1]], left=1)
+
+
+def _unfinished(outcome: Outcome) -> dict[str, int]:
+    if not isinstance(outcome, RunOutcome):
+        return {}
+    return {"failed": outcome.failed, "cancelled": outcome.cancelled}
 
 
 def _time_row(label: str, time_s: float | None) -> tuple[str, str, str]:

@@ -17,8 +17,9 @@ class Decision(NamedTuple):
     time: float
     job_id: str
     placement: Placement
-    batch: int
-    local_batch: int
+    batch: int | None
+    local_batch: int | None
+    """In a live run, neither is known of a job that does not report."""
     reason: str
 
     @classmethod

@@ -28,8 +28,9 @@ A bare tuple, because there are millions.
 _set_batch, _set_gpus, _set_placed_s, _set_placement = [
     getattr(Job, name).__set__ for name in ("batch", "gpus", "placed_s", "placement")
 ]
-_set_ending, _set_index, _set_limits, _set_scaling = [
-    getattr(Job, name).__set__ for name in ("ending", "index", "limits", "scaling")
+_set_ending, _set_index, _set_limits, _set_scaling, _set_restart_delay_s = [
+    getattr(Job, name).__set__
+    for name in ("ending", "index", "limits", "scaling", "restart_delay_s")
 ]
 
 
@@ -158,6 +159,10 @@ class ClusterState:
             for one in self.jobs if self.learn == "model" else [job]:
                 if learning.shares(job, one):
                     self.rescale(one, one.scaling)
+
+    def retime(self, job: Job, restart_delay_s: float) -> None:
+        """A live run has measured what a new placement costs a job."""
+        _set_restart_delay_s(job, restart_delay_s)
 
     def jobs_on(self, node: int) -> list[Job]:
         if self.pools[self.pool_of[node]].is_idle(node):

@@ -17,6 +17,8 @@ from elastic.sim.truth import Truth, TruthTable
 from elastic.tables import Floats
 
 USUAL_RESTART_S = 30.0
+STAND_IN = "a stand-in"
+"""The `source` of a profile that nothing was measured for."""
 
 
 class Asked(NamedTuple):
@@ -152,7 +154,11 @@ def _in_pool(
     requests: list[Request], profile: Profile, speed: float, truth: TruthTable | None, pool: Pool
 ) -> Iterator[tuple[Limits, list[Scaling], Pace]]:
     noise, per_node = profile.noise, pool.gpus_per_node
-    doubt = Doubt(profile.inside_node is not None, profile.across_nodes is not None)
+    doubt = Doubt(
+        profile.inside_node is not None,
+        profile.across_nodes is not None,
+        profile.source == STAND_IN,
+    )
     # With the noise table, a job's noise scale would tell how far along the job is.
     speeds: Speeds = profile.model_copy(update={"noise": None}) if noise else profile
     speeds = speeds if speed == 1 else _Faster(speeds, speed)

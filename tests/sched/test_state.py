@@ -19,7 +19,6 @@ from released_policies import OwnQueue, Scanning
 
 from elastic.sched import Cluster, Job, Policy, PolicyError, Request, Scaling
 from elastic.sched.beliefs import Throughputs
-from elastic.sched.handover import Handover
 from elastic.sched.limits import Limits
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.sched.spec import ClusterSpec
@@ -57,7 +56,6 @@ class Driver(RuleBasedStateMachine):
     @initialize(admission=st.sampled_from(["queue", "queue", "drop"]))
     def begin(self, admission):
         self.state = ClusterState(SPEC, admission=admission, hears_events=self.policy.hears_events)
-        self.handover = Handover(self.state)
         self.cluster = Cluster(
             state=self.state,
             restart_delay_s=30,
@@ -111,14 +109,11 @@ class Driver(RuleBasedStateMachine):
             self.state.lose_node(node, self.now_s)
         self.lost ^= {node}
 
-    @rule(later_s=st.sampled_from([0, 10, 5000, 200_000]), stops=st.booleans())
-    def round(self, later_s, stops):
+    @rule(later_s=st.sampled_from([0, 10, 5000, 200_000]))
+    def round(self, later_s):
         self.now_s += later_s
         changes = self.state.round(self.now_s, partial(self.policy.schedule, self.cluster))
         assert not any(job.ending for job, *_ in changes)
-        for job in self.handover.to_stop() if stops else ():
-            self.handover.stopped(job)
-        list(self.handover.to_launch())
 
     @invariant()
     def no_gpu_is_given_twice(self):
@@ -130,8 +125,6 @@ class Driver(RuleBasedStateMachine):
             assert job.gpus == sum(dict(job.placement).values())
             assert (job.ending, job in self.cluster.jobs) == (None, True)
             assert job.limits.allows(job.gpus, job.batch)
-        really = sum((Counter(dict(at)) for at in self.handover.launched.values()), Counter())
-        assert really <= Counter(dict(enumerate(SPEC.node_sizes())))
 
     def teardown(self):
         if not hasattr(self, "state"):
@@ -147,9 +140,8 @@ class Driver(RuleBasedStateMachine):
 
     def drain(self):
         while True:
-            self.round(1, stops=True)
+            self.round(1)
             self.no_gpu_is_given_twice()
-            assert set(self.handover.launched) == set(self.running())
             if self.running():
                 self.finish_or_fail(0, "finished")
             elif self.state.wake_s > self.now_s:
@@ -202,16 +194,3 @@ def test_what_a_policy_hears():
     assert (state.end(a, 20, "cancelled"), state.end(b, 20, "failed")) == (4 * 5, 4 * 10)
     assert heard(20) == {"departed": [a, b], "nodes_joined": [0]}
     assert (a.ending, b.ending, state.wake_s) == ("cancelled", "failed", math.inf)
-
-
-def test_gpus_are_busy_until_their_last_job_has_stopped():
-    state = ClusterState(ClusterSpec.uniform(4, 4))
-    handover, old, new = Handover(state), new_job(0, gpus=4), new_job(1, gpus=2)
-    state.submit(old)
-    state.submit(new)
-    state.round(0, lambda: state.run(old, 4, 100, None, ""))
-    assert list(handover.to_launch()) == [old]
-    state.round(9, lambda: (state.preempt(old, ""), state.run(new, 2, 100, None, "")))
-    assert (handover.to_stop(), list(handover.to_launch())) == ([old], [])
-    handover.stopped(old)
-    assert (handover.to_stop(), list(handover.to_launch())) == ([], [new])

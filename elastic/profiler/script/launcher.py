@@ -2,15 +2,13 @@
 
 import pickle
 import signal
-import socket
 import sys
 from pathlib import Path
 from typing import Any
 
 from elastic.profiler.launch.messages import NEVER, ScriptOrder
 from elastic.profiler.worker.lifeline import end_with_parent
-
-_LOOPBACK = "127.0.0.1"
+from elastic.rendezvous import LOOPBACK, serve_store
 
 
 def main() -> None:
@@ -19,8 +17,8 @@ def main() -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     order: ScriptOrder = pickle.loads(Path(scratch, "order").read_bytes())
-    host = order.meeting.host if order.meeting else _LOOPBACK
-    server = None if order.node else _serve_store(host)
+    host = order.meeting.host if order.meeting else LOOPBACK
+    server = None if order.node else serve_store(host)
     options = {
         "nnodes": order.layout.nodes,
         "node-rank": order.node,
@@ -37,19 +35,6 @@ def main() -> None:
             sys.exit(f"rank {first} was ended by a signal ({signal.strsignal(-status)})")
         sys.exit(f"rank {first} exited with status {status}")
     sys.exit("the script left by os._exit")
-
-
-def _serve_store(host: str) -> Any:
-    """torchrun shares it. Its own would need a port beforehand, and listen on every interface."""
-    import torch.distributed
-
-    stores: Any = torch.distributed
-    options = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
-    if host not in (_LOOPBACK, "localhost"):
-        return stores.TCPStore(host, 0, **options)
-    listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    return stores.TCPStore(host, port, master_listen_fd=listener.detach(), **options)
 
 
 def _agreed_port(order: ScriptOrder, server: Any) -> int:

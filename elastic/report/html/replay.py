@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from elastic.files import StrPath
+from elastic.live.results import RunOutcome
 from elastic.phrases import counted
 from elastic.report.doubts import not_among, other_assumptions
 from elastic.report.html import charts, timelines
@@ -45,7 +46,7 @@ def write_replay_report(
     answer += cautions_of(outcome) + busiest
     warnings = [*skip_notes(outcome.skipped_by_reason, m.jobs), *outcome.warnings]
     page = Page(
-        f"Replay of {Path(source).name}",
+        f"{'Run' if isinstance(outcome, RunOutcome) else 'Replay'} of {Path(source).name}",
         answer,
         f"{setting_of(outcome)}. {glossary([policy])}",
         sections,

@@ -27,6 +27,7 @@ BUILT_IN = {
     "greedy-srpt": "greedy:GreedySrpt",
     "gavel": "gavel:Gavel",
     "deadline": "deadline:Deadline",
+    "makespan": "makespan:Makespan",
 }
 
 

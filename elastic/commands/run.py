@@ -1,0 +1,82 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Context, Exit, Option
+
+from elastic.commands import options
+from elastic.defaults import GPUS_PER_NODE
+
+
+def run(
+    context: Context,
+    jobs_file: Annotated[Path, Argument(metavar="JOBS", help="A TOML file of [[jobs]].")],
+    gpus: Annotated[
+        int | None,
+        Option(show_default="all of this machine's", help="The most to use at once."),
+    ] = None,
+    device: Annotated[
+        Literal["cuda", "cpu"], Option(help="With cpu, workers stand in for GPUs.")
+    ] = "cuda",
+    policy: Annotated[
+        str,
+        Option(metavar="NAME", help="As for replay. makespan finishes the whole queue soonest."),
+    ] = "greedy",
+    learn: Annotated[
+        Literal["job", "model", "none"],
+        Option(help="Correct speeds from what jobs report: each alone, or a profile's together."),
+    ] = "model",
+    state: Annotated[
+        Path | None,
+        Option(metavar="DIR", show_default="JOBS.run", help="For logs, checkpoints and results."),
+    ] = None,
+    slurm: Annotated[bool, Option("--slurm", help="Submit each placement with sbatch.")] = False,
+    gpus_per_node: Annotated[int, Option(help="Of Slurm's nodes.")] = GPUS_PER_NODE,
+    poll: Annotated[float, options.time_option(help="Between two calls of squeue.")] = 10.0,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Replay the file in place of running it.")
+    ] = False,
+    report: options.Report = None,
+    profiles: options.Profiles = options.PROFILES,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a file of jobs on this machine or through Slurm. The same command resumes."""
+    from elastic import live
+    from elastic.report import terminal
+    from elastic.report.html import write_replay_report
+    from elastic.report.live import display, print_run
+    from elastic.report.replay import print_outcome
+
+    options.load_policies(policy)
+    options.check_outputs(jobs_file, report=report)
+    settings = live.RunSettings(
+        gpus,
+        device,
+        policy,
+        None if learn == "none" else learn,
+        state,
+        slurm,
+        gpus_per_node,
+        poll,
+        profiles,
+    )
+    pages = [report] if report else []
+    if dry_run:
+        outcome = live.dry_run(jobs_file, settings, timeline=bool(report))
+    else:
+        with display(device) as shown:
+            outcome = live.run(
+                jobs_file, settings, on_change=shown.change, on_tick=shown.tick, warn=shown.warn
+            )
+        pages.append(Path(outcome.state, "report.html"))
+    for page in pages:
+        write_replay_report(
+            outcome, page, source=str(jobs_file), command=options.command_line(context)
+        )
+    if as_json:
+        terminal.print_json(outcome.summary())
+    elif isinstance(outcome, live.RunOutcome):
+        print_run(outcome)
+    else:
+        print_outcome(outcome)
+    if isinstance(outcome, live.RunOutcome) and outcome.failed:
+        raise Exit(1)

@@ -1,0 +1,97 @@
+"""The policy's side of a live run: the state, and the learning, that a replay drives too."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
+
+from elastic.live.intake import Intake, cluster_of
+from elastic.live.ledger import Record, Setting
+from elastic.sched.booking import Booking
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Ending, Job
+from elastic.sched.learning import Scope
+from elastic.sched.policy import Policy
+from elastic.sched.spec import Labels
+from elastic.sched.state import ClusterState
+from elastic.sim.pace import Pace
+
+_LEAST_LEFT = 0.01  # of a job that has outrun its stated length
+
+
+class Desk:
+    """It says where jobs belong. A job that must stay as it is gets no place here, nor its GPUs."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        policy: Policy,
+        learn: Scope | None,
+        share_done: Callable[[int], float],
+    ) -> None:
+        self._gpus = self._usable = setting.gpus
+        self._state = ClusterState(
+            cluster_of(setting), hears_events=policy.hears_events, learn=learn
+        )
+        work_left = self._work_left if policy.knows_lengths else None
+        view = Cluster(state=self._state, restart_delay_s=0, interval_s=0, work_left=work_left)
+        self._schedule, self._share_done = partial(policy.schedule, view), share_done
+        self.jobs: dict[int, Job] = {}
+        """By the keys of their records."""
+        self._intakes: dict[int, Intake] = {}
+        self._has_news = False
+
+    def submit(self, record: Record, intake: Intake, restart_delay_s: float) -> None:
+        spec, kind = record.spec, intake.kind
+        labels = Labels(spec.user or "", spec.account or "", spec.qos or "")
+        booking = Booking(labels, None, 0, spec.time_limit, spec.elastic, spec.elastic)
+        facts = spec.name, labels.user, spec.submit_time, spec.deadline, kind.limits.request
+        job = Job(record.key, *facts, kind.beliefs[0], restart_delay_s, booking)
+        self.jobs[record.key], self._intakes[record.key], self._has_news = job, intake, True
+        self._state.submit(job)
+        self.follow_phase(record.key)
+
+    def remove(self, key: int, now_s: float, ending: Ending) -> None:
+        if job := self.jobs.pop(key, None):
+            self._has_news = True
+            if not job.ending:
+                self._state.end(job, now_s, ending)
+
+    def leave_out(self, gpus: int, now_s: float, is_launched: Callable[[int], bool]) -> None:
+        """So many GPUs are not the policy's to give. Jobs that were promised them wait again."""
+        if (usable := max(0, self._gpus - gpus)) == self._usable:
+            return
+        for key, job in self.jobs.items() if usable < self._usable else ():
+            if job.gpus and not is_launched(key):
+                self._state.evict(job, now_s)
+        self._state.resize(usable, now_s)
+        self._usable, self._has_news = usable, True
+
+    def report(self, key: int, step_s: float) -> None:
+        self._state.report(self.jobs[key], step_s)
+        self._has_news = True
+
+    def retime(self, key: int, restart_delay_s: float) -> None:
+        self._state.retime(self.jobs[key], restart_delay_s)
+
+    def follow_phase(self, key: int) -> None:
+        job, kind = self.jobs[key], self._intakes[key].kind
+        if isinstance(kind.pace, Pace) and (noise := kind.pace.noise):
+            belief = kind.beliefs[bisect_right(noise.ends[:-1], self._share_done(key))]
+            if job.scaling.prior is not belief:
+                self._state.rescale(job, belief)
+                self._has_news = True
+
+    def round(self, now_s: float) -> dict[int, str]:
+        """If one is due. Gives the reason for each job that it changed."""
+        reasons: dict[int, str] = {}
+        while self._has_news or self._state.wake_s <= now_s:
+            self._has_news = False
+            reasons |= {
+                job.key: reason for job, *_, reason in self._state.round(now_s, self._schedule)
+            }
+        return reasons
+
+    def _work_left(self, job: Job) -> tuple[float, float]:
+        intake = self._intakes[job.key]
+        left_s = (intake.length_s or 0) * max(_LEAST_LEFT, 1 - self._share_done(job.key))
+        return left_s / intake.kind.pace.requested_sample_s, left_s

@@ -1,0 +1,149 @@
+"""Turning a job of the file into one that a policy can schedule, as a replay would."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from elastic.errors import InputError
+from elastic.fit import fit
+from elastic.live.jobs_file import JobSpec
+from elastic.live.ledger import Record, Setting
+from elastic.profiles import Measurements, Point, Profile, ProfileStore
+from elastic.sched.spec import ClusterSpec
+from elastic.sim.kinds import STAND_IN, JobKind
+from elastic.sim.workload import prepare, rigid_rows
+from elastic.traces import Trace, trace_from_columns
+from elastic.traces.assignment import assign_profiles
+
+_USUAL_LOCAL_BATCH = 32
+_FIXED_SHARE = 0.2  # of a step, that a smaller batch does not shorten
+_ASSUMED = "stand-in"
+_AS_GIVEN = (
+    *("gpus", "min_batch", "max_batch", "submit_time", "eligible_time", "deadline", "time_limit"),
+    *("user", "account", "qos"),
+)
+
+
+class Intake(NamedTuple):
+    kind: JobKind
+    length_s: float | None
+    """As it asked, if the file tells."""
+
+
+class Profiles(ProfileStore):
+    """With a stand-in for each job that names no profile, from which learning starts."""
+
+    def __init__(self, directory: str) -> None:
+        super().__init__(directory)
+        self._load = cache(super().load)
+        self._made: dict[str, Profile] = {}
+
+    def name_for(self, record: Record) -> str:
+        spec = record.spec
+        if spec.profile:
+            if not (name := self.find([spec.profile]).get(spec.profile)):
+                why = self.explain_missing(spec.profile)
+                raise InputError(f"Job {spec.name}: its profile {spec.profile} {why}")
+            profile = self._load(name)
+        else:
+            name = f"{_ASSUMED}-{record.key}" if spec.elastic else _ASSUMED
+            profile = _assumed(
+                -(-_batch(spec) // spec.gpus) if spec.elastic else _USUAL_LOCAL_BATCH
+            )
+        changes: dict[str, Any] = {"name": name}
+        if most := record.max_local_batch:
+            changes |= {"name": f"{name}-{record.key}-fitting", "batch_limits": ()}
+            changes["safe_batch"] = max(most, profile.local_range[0])
+        self._made[changes["name"]] = profile.model_copy(update=changes)
+        return str(changes["name"])
+
+    @staticmethod
+    def is_about_stand_in(sentence: str) -> bool:
+        return _ASSUMED in sentence
+
+    def find(self, names: Iterable[str]) -> dict[str, str]:
+        names = list(names)
+        return super().find(names) | {name: name for name in names if name in self._made}
+
+    def load(self, name: str) -> Profile:
+        return self._made.get(name) or self._load(name)
+
+
+def cluster_of(setting: Setting) -> ClusterSpec:
+    return ClusterSpec.uniform(setting.gpus, setting.gpus_per_node)
+
+
+def trace_of(records: Sequence[Record], profiles: Profiles) -> Trace:
+    """A job that does not tell its length has one of a second."""
+    rows = [_row(record, profiles) for record in records]
+    return trace_from_columns(**{name: [row[name] for row in rows] for name in rows[0]})
+
+
+def take_in(record: Record, setting: Setting, profiles: Profiles) -> Intake:
+    spec = record.spec
+    check_fits(spec, setting, profiles)
+    trace = trace_of([record], profiles)
+    assignment = assign_profiles(trace, profiles, seed=0)
+    jobs = prepare(trace, assignment, cluster_of(setting), None, rigid_rows(trace, 1, 0))
+    kind = jobs.kinds[0]._replace(restart_delay_s=float(jobs.restart_delay_s()[0]))
+    return Intake(kind, float(jobs.length_s[0]) if spec.has_length else None)
+
+
+def check_fits(spec: JobSpec, setting: Setting, profiles: Profiles) -> None:
+    if spec.gpus > setting.gpus:
+        raise InputError(
+            f"Job {spec.name} asks for {spec.gpus} GPUs, and the run has {setting.gpus} (--gpus)."
+        )
+    if (spec.nodes or 1) > 1 and not setting.is_slurm:
+        raise InputError(f"Job {spec.name} asks for {spec.nodes} nodes, which needs --slurm.")
+    if setting.needs_lengths and not spec.has_length:
+        raise InputError(
+            f"The policy {setting.policy} must know how long job {spec.name} runs. Give its "
+            "duration, or its samples and its profile."
+        )
+    if spec.profile and spec.gpus < (
+        least := profiles.load(profiles.name_for(Record(spec=spec))).min_gpus
+    ):
+        raise InputError(
+            f"Job {spec.name}: {spec.profile} does not fit in fewer than {least} GPUs. "
+            "Raise its gpus."
+        )
+
+
+def _row(record: Record, profiles: Profiles) -> dict[str, Any]:
+    spec = record.spec
+    least, most = record.min_gpus or spec.min_gpus, record.max_gpus or spec.max_gpus
+    row = {name: getattr(spec, name) for name in _AS_GIVEN}
+    return row | {
+        "job_id": spec.name,
+        "profile": profiles.name_for(record),
+        "gpus": min(max(spec.gpus, least or 1), most or spec.gpus * 10**6),
+        "min_gpus": least,
+        "max_gpus": most,
+        "batch": spec.batch if spec.profile else _batch(spec),
+        "elastic": str(spec.elastic),
+        "duration": spec.duration if spec.has_length else 1,
+        "samples": spec.samples if spec.has_length else None,
+        # A rigid job's start is part of its duration.
+        "restart_delay": spec.restart_delay if spec.elastic else spec.restart_delay or 0,
+    }
+
+
+def _batch(spec: JobSpec) -> int:
+    return spec.batch or spec.gpus * _USUAL_LOCAL_BATCH
+
+
+@cache
+def _assumed(local_batch: int) -> Profile:
+    """A middling model, on one GPU."""
+    points = [
+        Point(
+            gpus=1,
+            local_batch=batch,
+            step_time=_FIXED_SHARE + (1 - _FIXED_SHARE) * batch / local_batch,
+        )
+        for batch in sorted({1, -(-local_batch // 2), local_batch})
+    ]
+    return fit(Measurements(name=_ASSUMED, points=tuple(points))).model_copy(
+        update={"source": STAND_IN}
+    )
