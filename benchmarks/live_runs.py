@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--data", type=Path, help="for the T4 tables, and not the bundled profiles")
     parser.add_argument("--mean", type=float, default=60, help="of a job's seconds")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs' own files")
     options = parser.parse_args()
 
     def times_of(name):
@@ -31,7 +32,8 @@ def main():
         return TruthTable.named(tables, name.removeprefix("t4-")).step_and_sync_time
 
     with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder.mkdir(exist_ok=True)
         settings = RunSettings(SLOTS, "cpu", profiles=folder / "profiles", gpus_per_node=SLOTS)
         if options.part == "slurm":
             nodes = {"main": SLOTS // SLOTS_PER_NODE}

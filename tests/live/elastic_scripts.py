@@ -95,7 +95,7 @@ from transformers import TrainingArguments
 from elastic.live.huggingface import ElasticTrainer
 
 settings = TrainingArguments(
-    "out", use_cpu=True, per_device_train_batch_size=7, num_train_epochs=2, learning_rate=0.01,
+    "trainer", use_cpu=True, per_device_train_batch_size=7, num_train_epochs=2, learning_rate=0.01,
     report_to=[], save_strategy="no", ddp_find_unused_parameters=False,
 )
 ElasticTrainer(net, settings, train_dataset=Samples(), batch=13).train()

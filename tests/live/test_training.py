@@ -1,0 +1,58 @@
+"""The helper's own arithmetic, in one process."""
+
+from itertools import chain
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elastic.errors import InputError
+from elastic.live import Training
+from elastic.live.mailbox import MARK, Mailbox, Orders
+from elastic.live.training.shares import Position, Shares
+
+small = st.integers(1, 5)
+
+
+@given(st.integers(1, 90), st.lists(st.tuples(st.integers(1, 30), small, small), min_size=1))
+def test_no_sample_is_skipped_or_repeated_however_the_job_changes(size, changes):
+    position, seen = Position(), []
+    for batch, passes, ranks in chain.from_iterable([changes] * size):
+        if position.offset == size:
+            break
+        shares = [Shares(position, size, batch, passes, rank, ranks, 7) for rank in range(ranks)]
+        for own in shares:
+            for turn, rows in zip(range(passes), own, strict=False):
+                seen += rows * bool(weight := own.weight(turn))
+                assert weight in (0, pytest.approx(len(rows) * passes * ranks / own.step_size))
+        position.offset += shares[0].step_size
+    assert sorted(seen) == list(range(size))
+
+
+def step_of(tmp_path, monkeypatch, lr_rule):
+    """The scheduler has given a batch of 16 to a script that asks for 4. Every gradient is 1."""
+    facts = {"batch": 16, "max_local_batch": 5, "has_batch_range": True}
+    Mailbox(tmp_path).write("orders", Orders([], "", {}, "", str(tmp_path), 1, **facts)._asdict())
+    monkeypatch.setenv(MARK, str(tmp_path))
+    model = torch.nn.Linear(1, 1, bias=False)
+    before, optimizer = model.weight.item(), torch.optim.SGD(model.parameters(), lr=0.5)
+    training = Training(model, optimizer, batch=4, lr_rule=lr_rule)
+    for _ in training.epochs(1):
+        for step in training.steps(torch.ones(16, 1)):
+            for inputs in step:
+                assert len(inputs) == 4
+                training.backward(model(inputs).mean())
+            optimizer.step()
+    assert optimizer.param_groups[0]["lr"] == 0.5
+    return before - model.weight.item()
+
+
+@pytest.mark.parametrize(("lr_rule", "moved"), [("constant", 0.5), ("sqrt", 1), ("linear", 2)])
+def test_the_learning_rate_follows_the_rule(tmp_path, monkeypatch, lr_rule, moved):
+    assert step_of(tmp_path, monkeypatch, lr_rule) == pytest.approx(moved, abs=1e-5)
+
+
+def test_a_range_of_batches_needs_a_rule(tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="lr_rule"):
+        step_of(tmp_path, monkeypatch, None)
