@@ -33,6 +33,7 @@ def cost(episode: Episode, agent: Agent) -> Axis:
         "total": sum(parts.values()),
         **parts,
         "worker_hours": worker_hours,
+        **{f"{use}_hours": round(s / 3600, 9) + 0.0 for use, s in episode.uses_s().items()},
         "tokens": agent.tokens,
     }
 

@@ -1,16 +1,18 @@
 """Every agent on every workload, with the same seeds."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from elastic.bench.agents import DEFAULT, entrant, read_tuning
-from elastic.bench.agents.llm import LlmSettings, Reply
+from elastic.bench.agents import DEFAULT, TUNABLE, Entrant, entrant, read_tuning
+from elastic.bench.agents.llm.settings import LlmSettings, Reply
 from elastic.bench.episode import Episode
 from elastic.bench.interface import Agent, Reward, Terms
-from elastic.bench.leaderboard import Leaderboard, ranked
-from elastic.bench.runs import EpisodeInputs, EpisodeRun
-from elastic.bench.workloads import CLASSES, SHIFTED, Workload, named, workload_named
-from elastic.errors import InputError
+from elastic.bench.leaderboard import Leaderboard, Standings
+from elastic.bench.reference import NAME
+from elastic.bench.runs import REFERENCE, TIMEOUT_S, EpisodeInputs, EpisodeRun
+from elastic.bench.workloads import CLASSES, GROUNDED, SHIFTED, Workload, named, workload_named
+from elastic.errors import InputError, require_positive
 from elastic.files import StrPath
 from elastic.plugins import with_distinct_names
 from elastic.profiles.profile import doubts_of
@@ -31,8 +33,14 @@ def bench(
     tuning: StrPath | None = None,
     llm: LlmSettings | None = None,
     execution: Execution | None = None,
+    reference: bool = True,
+    agent_timeout_s: float = TIMEOUT_S,
 ) -> Leaderboard:
-    """`policy` is one of replay's, in place of sharing the workers by deadline."""
+    """`policy` is one of replay's, in place of sharing the workers by deadline.
+
+    `reference` adds the clairvoyant. `agent_timeout_s` is for each decision of a user's own agent.
+    """
+    require_positive("--agent-timeout", agent_timeout_s)
     if not (1 <= seeds <= _MOST_SEEDS and agents and workloads):
         raise InputError(
             f"The benchmark needs an agent, a class, and 1 to {_MOST_SEEDS:,} --seeds."
@@ -42,38 +50,55 @@ def bench(
         _refuse_the_impossible(workload, terms, reward)
     llm = llm and replace(llm, budget=llm.budget / (seeds * len(chosen)))
     entrants = with_distinct_names(entrant(agent, llm) for agent in dict.fromkeys(agents))
-    tuned = read_tuning(tuning)
+    tuned, planner = read_tuning(tuning)
+    if "planner" in agents:
+        entrants["planner"] = Entrant(planner, planner)
     inputs = EpisodeInputs(
-        chosen, entrants, terms, reward, PolicyChoice.of(policy) if policy else None
+        chosen,
+        entrants,
+        terms,
+        reward,
+        PolicyChoice.of(policy) if policy else None,
+        agent_timeout_s,
     )
     # A shifted class is met with what was tuned on its original.
     parameters = {name: tuned.get(name.removesuffix(SHIFTED), {}) for name in chosen}
-    runs = [
-        EpisodeRun(
-            name, agent, seed, tuple(parameters[name].get(agent, {}).items()), is_shown=not seed
-        )
+    # The reference is the same whatever the tuning.
+    bundled = read_tuning(None).parameters
+    given = {
+        name: parameters[name]
+        | {REFERENCE: bundled.get(name.removesuffix(SHIFTED), {}).get("planner", {})}
         for name in chosen
-        for agent in entrants
+    }
+    runs = [
+        EpisodeRun(name, agent, seed, tuple(given[name].get(agent, {}).items()), is_shown=not seed)
+        for name in chosen
+        for agent in [*entrants, *[REFERENCE] * reference]
         for seed in range(seeds)
     ]
     with inputs.sweep(execution) as sweep:
         sweep.run(runs)
 
     rows = {run: _row(run, sweep.results[run]) for run in runs}
-    entries = [
-        entry
-        for name in chosen
-        for entry in ranked(
+    by_agent = defaultdict(list)
+    for run, row in rows.items():
+        by_agent[run.workload, run.agent].append(row)
+    standings = [
+        Standings(
             name,
-            {a: [row for run, row in rows.items() if run[:2] == (name, a)] for a in entrants},
+            {a: by_agent[name, a] for a in entrants},
             parameters[name],
+            by_agent[name, REFERENCE],
         )
+        for name in chosen
     ]
     shown = {run: sweep.results[run].get("timeline") for run in runs}
     untuned = (
-        [name for name in chosen if not parameters[name]] if set(entrants) & set(DEFAULT) else []
+        [name for name in chosen if not parameters[name]] if set(entrants) & set(TUNABLE) else []
     )
-    said = _assumptions(terms, policy, untuned, llm) + _cautions(chosen, seeds, tuning)
+    said = _assumptions(terms, policy, untuned, llm, has_ppo="ppo" in entrants) + _cautions(
+        chosen, seeds, tuning
+    )
     doubts = doubts_of(profile for one in chosen.values() for profile in one.profiles.values())
     return Leaderboard(
         classes=list(chosen),
@@ -81,15 +106,17 @@ def bench(
         seeds=seeds,
         terms=terms,
         reward=reward,
-        entries=entries,
-        runs=list(rows.values()),
+        entries=[entry for one in standings for entry in one.entries],
+        runs=[row for run, row in rows.items() if run.agent != REFERENCE],
         assumptions=said + doubts,
         doubts=doubts,
         timelines={
-            name: {r.agent: t for r, t in shown.items() if t and r.workload == name}
+            name: {r.agent or NAME: t for r, t in shown.items() if t and r.workload == name}
             for name in chosen
         },
         replies=[Reply(*reply) for run in runs for reply in sweep.results[run]["replies"]],
+        references=[entry for one in standings for entry in one.references],
+        verdicts=[verdict for one in standings for verdict in one.verdicts()],
     )
 
 
@@ -105,7 +132,7 @@ def _refuse_the_impossible(workload: Workload, terms: Terms, reward: Reward) -> 
 
 def _cautions(chosen: dict[str, Workload], seeds: int, tuning: StrPath | None) -> list[str]:
     said = []
-    stock = (name for name in chosen if name.removesuffix(SHIFTED) in CLASSES)
+    stock = (name for name in chosen if name.removesuffix(SHIFTED) in CLASSES + GROUNDED)
     if not tuning and any(chosen[name].specs != workload_named(name).specs for name in stock):
         said.append(
             "The classes were changed, and the built-in agents are tuned for the originals."
@@ -119,11 +146,11 @@ def _row(run: EpisodeRun, result: dict[str, object]) -> dict[str, object]:
     where = {"workload": run.workload, "agent": run.agent, "seed": run.seed}
     if isinstance(axes := result.get("axes"), dict):
         return where | axes | {key: result[key] for key in ("reward", "out_of_budget")}
-    return where | {"error": result["error"]}
+    return where | {key: result[key] for key in ("error", "out_of_budget")}
 
 
 def _assumptions(
-    terms: Terms, policy: str | None, untuned: list[str], llm: LlmSettings | None
+    terms: Terms, policy: str | None, untuned: list[str], llm: LlmSettings | None, *, has_ppo: bool
 ) -> list[str]:
     said = [
         f"Agents decide every {terms.interval_s:g} s, on {terms.min_workers} to "
@@ -134,6 +161,8 @@ def _assumptions(
         f"Workers are shared out by {policy or 'earliest deadline'}. Every agent is given "
         "estimates of each job's time left, which err by about 20% on a stage.",
     ]
+    if untuned and has_ppo:
+        said.append("The bundled ppo was trained on the six made-up classes alone.")
     if untuned:
         said.append(
             f"The built-in agents are not tuned for {', '.join(untuned)}, so the rules have their "

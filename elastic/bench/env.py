@@ -7,10 +7,11 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from elastic.bench.agents import features
+from elastic.bench.agents.ppo import FEATURES
 from elastic.bench.episode import Episode
 from elastic.bench.interface import AgentError, Reward, Terms
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, workload_named
+from elastic.errors import InputError
 
 __all__ = ["AutoscalingEnv"]
 
@@ -18,7 +19,8 @@ __all__ = ["AutoscalingEnv"]
 class AutoscalingEnv(gymnasium.Env[NDArray[np.float32], np.int64]):
     """Each episode is a run of one of the workloads, on a seed that the benchmark never scores.
 
-    `info["observation"]` is the whole `Observation`, as any agent gets it.
+    `info["observation"]` is the whole `Observation`, as any agent gets it. `version` 2 has the
+    figures and choices of the bundled learner.
     """
 
     def __init__(
@@ -26,7 +28,11 @@ class AutoscalingEnv(gymnasium.Env[NDArray[np.float32], np.int64]):
         workloads: Sequence[str | Workload] = CLASSES,
         terms: Terms | None = None,
         reward: Reward = "utility",
+        version: int = 1,
     ) -> None:
+        if version not in FEATURES:
+            raise InputError(f"The environment's version is 1 or 2, not {version}.")
+        self._version, features = version, FEATURES[version]
         workloads = [workloads] if isinstance(workloads, str) else workloads
         self._workloads = [
             workload_named(one) if isinstance(one, str) else one for one in workloads
@@ -47,6 +53,7 @@ class AutoscalingEnv(gymnasium.Env[NDArray[np.float32], np.int64]):
     def step(
         self, action: np.int64
     ) -> tuple[NDArray[np.float32], float, bool, bool, dict[str, Any]]:
+        features = FEATURES[self._version]
         if not self.action_space.contains(action):
             raise AgentError(f"{action!r} is not one of the choices, 0 to {features.CHOICES - 1}")
         reward = self.episode.step(features.action_for(int(action), self.episode.observation))
@@ -55,7 +62,8 @@ class AutoscalingEnv(gymnasium.Env[NDArray[np.float32], np.int64]):
 
     def _seen(self) -> tuple[NDArray[np.float32], dict[str, Any]]:
         seen = self.episode.observation
-        return features.vector_of(seen), {"observation": seen}
+        return FEATURES[self._version].vector_of(seen), {"observation": seen}
 
 
 gymnasium.register("elastic/Autoscaling-v0", f"{__name__}:AutoscalingEnv")
+gymnasium.register("elastic/Autoscaling-v1", f"{__name__}:AutoscalingEnv", kwargs={"version": 2})

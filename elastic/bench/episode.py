@@ -35,6 +35,8 @@ class EpisodeRecord:
     capacity: list[tuple[float, int]] = field(default_factory=list)
     """The ready workers, from each time on."""
     billed_worker_s: float = 0.0
+    ordered_worker_s: float = 0.0
+    """Of those, the ones spent on the way."""
 
 
 class Episode:
@@ -86,6 +88,35 @@ class Episode:
         """NaN for a job that has not."""
         return self._engine.finish_s
 
+    def true_progress(self) -> list[tuple[int, int, float]]:
+        """Of each job in the system: its place in `paces`, its stage, and the share left."""
+        engine, now_s = self._engine, self.now_s + SAME_TIME_S
+        return [
+            (job.key, *self.paces[job.key].place(engine.share_done(job, now_s)))
+            for job in engine.jobs
+        ]
+
+    def uses_s(self) -> dict[str, float]:
+        """What became of the worker-seconds that were billed."""
+        engine, paces, record = self._engine, self.paces, self.record
+        done = (~np.isnan(self.finish_s)).astype(float)
+        stints = np.reshape(engine.holdings or [], (-1, 4)).tolist()
+        for job in engine.jobs:
+            done[job.key] = engine.share_done(job, self.now_s)
+            stints.append([job.key, job.placed_s, self.now_s, job.gpus])
+        work_s = float(done @ [pace.one_gpu_sample_s for pace in paces])
+        restarts_s = sum(
+            workers * min(until_s - since_s, paces[int(key)].restart_delay_s)
+            for key, since_s, until_s, workers in stints
+        )
+        return {
+            "work": work_s,
+            "width": self._held_s - work_s - restarts_s,
+            "restart": restarts_s,
+            "order": record.ordered_worker_s,
+            "idle": record.billed_worker_s - record.ordered_worker_s - self._held_s,
+        }
+
     def step(self, action: Action) -> float:
         """Go on to the next decision. The reward's unit is the cost of the mean job's work."""
         action = checked(action, self.observation)
@@ -120,6 +151,7 @@ class Episode:
             until_s = max(self.now_s, *self.finish_s)
         draining, span_s = online - self.record.capacity[-1][1], until_s - self.now_s
         self.record.billed_worker_s += (self._provider.size + draining) * span_s
+        self.record.ordered_worker_s += (self._provider.size - self.record.capacity[-1][1]) * span_s
         self._online_s += online * span_s
         self.now_s = until_s
 
@@ -169,4 +201,4 @@ class Episode:
         # One node: workers are alike, and the stages' speeds allow for the network.
         spec = ClusterSpec.uniform(most, gpus_per_node=most)
         arrivals = Arrivals(trace, order, kinds, order, np.array(lengths_s))
-        return Engine(arrivals, policy, spec, wakes_on_phases=True)
+        return Engine(arrivals, policy, spec, wakes_on_phases=True, keeps_holdings=True)

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from statistics import fmean
+from typing import Any, TypeAlias
 
+from elastic.bench import reference
 from elastic.bench.agents import RULES
-from elastic.bench.agents.llm import Reply
+from elastic.bench.agents.llm.settings import Reply
 from elastic.bench.interface import Terms
+from elastic.bench.scoring import SLA_TARGET, score
 from elastic.bench.statistics import Estimate, estimate, holm, paired_p
 
 AXES = ("cost", "sla", "responsiveness", "oscillation", "interpretability")
-SLA_TARGET = 0.95
-_SHORTFALL_WEIGHT = 10.0
+CHANCE = 0.05
+
+Runs: TypeAlias = Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Versus:
 
     rule: str
     cost_change: Estimate
-    """As a share of the rule's: -0.2 is 20% less."""
+    """Of the mean cost, as a share of the rule's: -0.2 is 20% less."""
     sla_change: Estimate
     cost_p: float
     sla_p: float
@@ -35,10 +39,27 @@ class Entry:
     reward: Estimate | None
     parameters: dict[str, float]
     versus: Versus | None = None
+    gap_closed: float | None = None
+    """Its saving on the best rule, as a share of the reference's."""
 
     def mean(self, axis: str, measure: str) -> float:
         found = self.axes[axis][measure]
         return found.mean if found else math.nan
+
+
+@dataclass(frozen=True)
+class Verdict:
+    workload: str
+    first: str
+    """In the ranking."""
+    meets_sla: bool
+    best_rule: str | None
+    rival: str | None
+    """Whom the lead is over: the best rule, unless that is first or absent, and then the second."""
+    p: float | None
+    """Of the lead in cost, or else in attainment. None with one seed, or with no rival."""
+    winner: str | None
+    """The first, if its lead is significant."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +79,9 @@ class Leaderboard:
     replies: list[Reply] = field(repr=False)
     doubts: list[str] = field(default_factory=list)
     """Those of the assumptions that could undo the result: that each profile is right."""
+    references: list[Entry] = field(default_factory=list)
+    """The clairvoyant's, by workload. It is not ranked."""
+    verdicts: list[Verdict] = field(default_factory=list)
 
     @property
     def failures(self) -> list[dict[str, Any]]:
@@ -70,51 +94,98 @@ class Leaderboard:
         return {"axes": list(AXES), **content, "failures": self.failures}
 
 
-def score(cost: float, attainment: float, target: float = SLA_TARGET) -> float:
-    """Lower is better. Each point of attainment short of the target weighs as 10% more cost."""
-    return math.log(cost or 1e-300) + _SHORTFALL_WEIGHT * max(0.0, target - attainment)
+class Standings:
+    """Of one workload."""
+
+    def __init__(
+        self,
+        workload: str,
+        runs_by_agent: Mapping[str, Runs],
+        parameters: Mapping[str, dict[str, float]],
+        reference_runs: Runs,
+    ) -> None:
+        self._runs = {
+            name: runs
+            for name, runs in runs_by_agent.items()
+            if not any("error" in r for r in runs)
+        }
+        entries = sorted(
+            (_entry(workload, n, runs, parameters.get(n, {})) for n, runs in self._runs.items()),
+            key=lambda entry: score(entry.mean("cost", "total"), entry.mean("sla", "attainment")),
+        )
+        self._rule = rule = next((one for one in entries if one.agent in RULES), None)
+        self.references = (
+            [_entry(workload, reference.NAME, reference_runs, {})] if reference_runs else []
+        )
+        self._versus: dict[str, Versus] = {}
+        if entries:
+            base = (rule or entries[0]).agent
+            others = {name: runs for name, runs in self._runs.items() if name != base}
+            self._versus = _against(base, self._runs[base], others)
+        if rule:
+            entries = [
+                replace(one, versus=self._versus.get(one.agent), gap_closed=self._gap_closed(one))
+                for one in entries
+            ]
+        if rule and reference_runs:
+            (versus,) = _against(rule.agent, self._runs[rule.agent], {"": reference_runs}).values()
+            self.references = [replace(self.references[0], versus=versus)]
+        self.entries = entries
+
+    def verdicts(self) -> list[Verdict]:
+        """None if no agent finished."""
+        if not self.entries:
+            return []
+        first, rule, p = self.entries[0], self._rule.agent if self._rule else None, None
+        rival = next(
+            (one for one in self.entries[1:] if rule in (None, first.agent, one.agent)), None
+        )
+        if rival and len(self._runs[first.agent]) > 1:
+            versus = self._versus.get(first.agent) or self._versus[rival.agent]
+            ours, theirs = (one.mean("sla", "attainment") for one in (first, rival))
+            leads = [versus.cost_p] * (first.mean("cost", "total") < rival.mean("cost", "total"))
+            p = min(leads + [versus.sla_p] * (theirs < min(ours, SLA_TARGET)), default=1.0)
+        meets_sla = first.mean("sla", "attainment") >= SLA_TARGET - 1e-9
+        over = rival.agent if rival else None
+        winner = first.agent if p is not None and p <= CHANCE else None
+        return [Verdict(first.workload, first.agent, meets_sla, rule, over, p, winner)]
+
+    def _gap_closed(self, entry: Entry) -> float | None:
+        if not (self._rule and self.references):
+            return None
+        rule, own, least = (
+            one.mean("cost", "total") for one in (self._rule, entry, *self.references)
+        )
+        return (rule - own) / (rule - least) if least < rule else None
 
 
-def ranked(
-    workload: str,
-    runs_by_agent: Mapping[str, Sequence[Mapping[str, Any]]],
-    parameters: Mapping[str, dict[str, float]],
-) -> list[Entry]:
-    whole = {
-        name: runs for name, runs in runs_by_agent.items() if not any("error" in r for r in runs)
+def _entry(workload: str, agent: str, runs: Runs, parameters: dict[str, float]) -> Entry:
+    axes = {
+        axis: {m: estimate([run[axis][m] for run in runs]) for m in runs[0][axis]} for axis in AXES
     }
-    entries = [
-        Entry(
-            workload,
-            name,
-            {
-                axis: {m: estimate([run[axis][m] for run in runs]) for m in runs[0][axis]}
-                for axis in AXES
-            },
-            estimate([run["reward"] for run in runs]),
-            parameters.get(name, {}),
-        )
-        for name, runs in whole.items()
-    ]
-    entries.sort(
-        key=lambda entry: score(entry.mean("cost", "total"), entry.mean("sla", "attainment"))
-    )
-    if not (rule := next((entry.agent for entry in entries if entry.agent in RULES), None)):
-        return entries
+    return Entry(workload, agent, axes, estimate([run["reward"] for run in runs]), parameters)
 
-    def column(name: str, axis: str, measure: str) -> list[float]:
-        return [run[axis][measure] for run in whole[name]]
 
-    others = [entry.agent for entry in entries if entry.agent != rule]
-    costs = {name: column(name, "cost", "total") for name in whole}
-    slas = {name: column(name, "sla", "attainment") for name in whole}
-    cost_ps, sla_ps = (holm([paired_p(of[n], of[rule]) for n in others]) for of in (costs, slas))
+def _against(base: str, base_runs: Runs, others: Mapping[str, Runs]) -> dict[str, Versus]:
+    def pairs(axis: str, measure: str) -> list[tuple[list[float], list[float]]]:
+        theirs = [run[axis][measure] for run in base_runs]
+        return [([run[axis][measure] for run in runs], theirs) for runs in others.values()]
+
+    costs, slas = pairs("cost", "total"), pairs("sla", "attainment")
+    cost_ps, sla_ps = (holm([paired_p(*pair) for pair in of]) for of in (costs, slas))
     versus = {}
-    for name, cost_p, sla_p in zip(others, cost_ps, sla_ps, strict=True):
-        cost = estimate(
-            [a / b - 1 if b else 0.0 for a, b in zip(costs[name], costs[rule], strict=True)]
-        )
-        sla = estimate([a - b for a, b in zip(slas[name], slas[rule], strict=True)])
-        if cost and sla:
-            versus[name] = Versus(rule, cost, sla, cost_p, sla_p)
-    return [replace(entry, versus=versus.get(entry.agent)) for entry in entries]
+    for at, name in enumerate(others):
+        cost = estimate(_change_by_seed(*costs[at]))
+        sla = estimate([ours - theirs for ours, theirs in zip(*slas[at], strict=True)])
+        assert cost
+        assert sla
+        versus[name] = Versus(base, cost, sla, cost_ps[at], sla_ps[at])
+    return versus
+
+
+def _change_by_seed(ours: list[float], theirs: list[float]) -> list[float]:
+    """Values whose mean is the change of the means, and whose spread is that change's own."""
+    if not (mean := fmean(theirs)):
+        return [0.0]
+    ratio = fmean(ours) / mean
+    return [ratio - 1 + (a - ratio * b) / mean for a, b in zip(ours, theirs, strict=True)]

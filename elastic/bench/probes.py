@@ -4,12 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from functools import lru_cache
 from statistics import fmean
 
+from elastic.bench.agents.llm.agent import Llm
 from elastic.bench.axes import Axis
-from elastic.bench.interface import Action, Agent, Observation, checked
+from elastic.bench.interface import Action, Agent, Observation
 
 _FACTORS = (0.1, 10.0)
+_MOST_CITED = 3  # a reason that names more says nothing of which mattered
 
 
 def _utilisation(seen: Observation, factor: float) -> Observation:
@@ -62,39 +65,71 @@ SIGNALS: dict[str, Callable[[Observation, float], Observation]] = {
 
 
 class Probes:
-    def __init__(self) -> None:
+    """It is given only the decisions that an agent is due to make."""
+
+    def __init__(self, ask: Callable[[Agent, Observation], Action]) -> None:
+        self.decisions = 0
+        self._ask, self._with_reason = ask, 0
         self._faithful: list[bool] = []
         self._consistent: list[bool] = []
+        self._explained: list[bool] = []
+
+    def note(self, action: Action) -> None:
+        self.decisions += 1
+        self._with_reason += 0 < len(_cited_by(action.reason)) <= _MOST_CITED
 
     def decide(self, agent: Agent, seen: Observation) -> Action:
         """The agent's own decision. It is never shown a probe, which goes to a copy."""
         try:
             before = deepcopy(agent)
         except Exception:  # it holds a lock or a socket, so it goes unprobed
-            return checked(agent.decide(seen), seen)
-        action = checked(agent.decide(seen), seen)
-        again = deepcopy(before)
-        # Twice, or a copy of its random generator would make any agent consistent.
-        self._consistent.append(all(_target(again, seen) == action.target for _ in range(2)))
-        for words, scale in SIGNALS.items():
-            if re.search(words, action.reason, re.I):
-                targets = (_target(deepcopy(before), scale(seen, factor)) for factor in _FACTORS)
-                self._faithful.append(any(t not in (None, action.target) for t in targets))
+            return self._ask(agent, seen)
+        action = self._ask(agent, seen)
+        if fallbacks_of(agent) == fallbacks_of(before):
+            self._probe(before, seen, action)
+        else:  # a fallback is always the same, which is no merit
+            self._explained.append(False)
         return action
 
-    def axis(self, actions: Sequence[Action], agent: Agent) -> Axis:
+    def axis(self, agent: Agent) -> Axis:
         return {
-            "with_reason": _share([bool(action.reason.strip()) for action in actions]),
+            "with_reason": self._with_reason / self.decisions if self.decisions else None,
             "faithfulness": _share(self._faithful),
             "consistency": _share(self._consistent),
+            "explained": _share(self._explained),
             "bad_replies": agent.bad_replies,
+            "fallbacks": fallbacks_of(agent) / self.decisions if self.decisions else None,
         }
 
+    def _probe(self, before: Agent, seen: Observation, action: Action) -> None:
+        # Twice, or a copy of its random generator would make any agent consistent.
+        again = deepcopy(before)
+        repeats = (self._tried(again, seen) for _ in range(2))
+        self._consistent.append(all(one and one.target == action.target for one in repeats))
+        cited, is_explained = _cited_by(action.reason), True
+        for scale in cited:
+            others = (self._tried(deepcopy(before), scale(seen, factor)) for factor in _FACTORS)
+            changed = (one for one in others if one and one.target != action.target)
+            other = next(changed, None) if len(cited) <= _MOST_CITED else None
+            self._faithful.append(other is not None)
+            is_explained &= other is not None and other.reason != action.reason
+        self._explained.append(is_explained and bool(cited))
 
-def _target(agent: Agent, seen: Observation) -> int | None:
-    with suppress(Exception):  # a made-up observation is no fair ground for failing a run
-        return checked(agent.decide(seen), seen).target
-    return None
+    def _tried(self, agent: Agent, seen: Observation) -> Action | None:
+        with suppress(Exception):  # a made-up observation is no fair ground for failing a run
+            before, action = fallbacks_of(agent), self._ask(agent, seen)
+            return action if fallbacks_of(agent) == before else None
+        return None
+
+
+def fallbacks_of(agent: Agent) -> int:
+    """The decisions that it could not make, and at which it held its size."""
+    return agent.bad_replies + (agent.unasked if isinstance(agent, Llm) else 0)
+
+
+@lru_cache(maxsize=1024)
+def _cited_by(reason: str) -> list[Callable[[Observation, float], Observation]]:
+    return [scale for words, scale in SIGNALS.items() if re.search(words, reason, re.I)]
 
 
 def _share(outcomes: Sequence[bool]) -> float | None:

@@ -117,11 +117,15 @@ class StagedPace:
             self._courses[gpus] = Course(self._ends, times_s)
         return self._courses[gpus]
 
-    def outlook(self, done: float) -> tuple[int, tuple[tuple[int, float], ...]]:
-        """The present stage's width, and the estimated seconds left by count of workers."""
+    def place(self, done: float) -> tuple[int, float]:
+        """The present stage, and the share of it that is left."""
         at = bisect_right(self._ends, done + 1e-9, hi=len(self._ends) - 1)
         begins = self._ends[at - 1] if at else 0.0
-        left = min(1.0, max(0.0, (self._ends[at] - done) / (self._ends[at] - begins)))
+        return at, min(1.0, max(0.0, (self._ends[at] - done) / (self._ends[at] - begins)))
+
+    def outlook(self, done: float) -> tuple[int, tuple[tuple[int, float], ...]]:
+        """The present stage's width, and the estimated seconds left by count of workers."""
+        at, left = self.place(done)
         rows = zip(self._counts, self._own_s[at], self._later_s[at], strict=True)
         curve = tuple([(count, left * own_s + later_s) for count, own_s, later_s in rows])
         return min(self.job.stages[at].width, self.request.gpus), curve

@@ -1,19 +1,16 @@
 """Tuning the rules and our agent by one search, with the same number of trials for each."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
-from elastic.bench.agents import DEFAULT, Tuning, entrant
+from elastic.bench.agents import TUNABLE, Tuning, entrant
 from elastic.bench.interface import Terms
-from elastic.bench.leaderboard import SLA_TARGET, score
 from elastic.bench.runs import EpisodeInputs, EpisodeRun
+from elastic.bench.scoring import SLA_TARGET, score
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, named
 from elastic.errors import InputError
-from elastic.files import StrPath, atomic_writer
 from elastic.sweep import Execution, Sweep
 from elastic.tables import Floats
 
@@ -26,7 +23,12 @@ _RANGES = {
         "min_executors": (0.05, 3.0),
         "idle_timeout_s": (10.0, 600.0),
     },
-    "planner": {"pooling": (0.5, 1.3), "reserve": (0.3, 4.0), "patience_s": (10.0, 300.0)},
+    "planner": {
+        "share": (0.4, 1.3),
+        "spare": (0.1, 2.5),
+        "least_spare": (0.01, 2.0),
+        "hold_s": (8.0, 300.0),
+    },
 }
 _IN_WORKERS = ("workers", "min_replicas", "min_executors")
 _STEPS = (0.2, 0.13, 0.08, 0.05)
@@ -34,7 +36,7 @@ _STEPS = (0.2, 0.13, 0.08, 0.05)
 
 def tune(
     workloads: Sequence[str | Workload] = CLASSES,
-    agents: Sequence[str] = DEFAULT,
+    agents: Sequence[str] = TUNABLE,
     *,
     trials: int = 40,
     seeds: int = 4,
@@ -97,11 +99,12 @@ class _Search:
             _RANGES[self.agent].items(), at.tolist(), strict=True
         ):
             value = low * (high / low) ** share
-            values[name] = (
-                max(1, round(value * self._mean_workers))
-                if name in _IN_WORKERS
-                else round(value, 3)
-            )
+            if name in _IN_WORKERS:
+                values[name] = max(1, round(value * self._mean_workers))
+            else:
+                values[name] = round(
+                    value * (self._mean_workers if name == "least_spare" else 1), 3
+                )
         return values
 
     def runs(self, at: Floats) -> list[EpisodeRun]:
@@ -118,8 +121,3 @@ class _Search:
             return score(fmean(one["cost"]["total"] for one in axes), attainment, self._sla)
 
         return min(self.tried, key=scored)
-
-
-def write_tuning(tuning: Tuning, path: StrPath) -> None:
-    with atomic_writer(Path(path)) as stream:
-        stream.write(json.dumps({"format_version": 1, "parameters": tuning}, indent=2) + "\n")

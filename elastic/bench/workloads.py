@@ -20,6 +20,8 @@ from elastic.traces import Spec, Trace
 from elastic.traces.spec import NO_JOBS, DrawnJobs, Shape
 
 CLASSES = ("etl", "queries", "training", "graph", "streaming", "mixed")
+GROUNDED = ("swim", "alibaba", "itp")
+"""Fitted to public logs. They have no shifted variants."""
 SHIFTED = "-shifted"
 MAX_JOBS = 20_000
 FIRST_TRAINING_SEED = 1_000_000
@@ -121,15 +123,17 @@ def _training(profile: Profile, width: int, duration_s: float) -> Epochs:
 
 
 def workload_named(name: str, changes: Mapping[str, Any] | None = None) -> Workload:
-    """One of the six classes, or with `-shifted` its variant. `changes` are as a TOML file's."""
+    """A class, or with `-shifted` its variant. `changes` are as a TOML file's."""
     kind = name.removesuffix(SHIFTED)
-    require_known("--classes", kind, CLASSES)
+    require_known("--classes", kind, CLASSES + GROUNDED)
+    if kind in GROUNDED and kind != name:
+        raise InputError(f"{kind} is fitted to a log, and has no --shifted variant.")
     specs = []
     for part in CLASSES[:-1] if kind == "mixed" else [kind]:
         content = tomllib.loads(
             Path(__file__).with_name("classes").joinpath(f"{part}.toml").read_text()
         )
-        shift = content.pop("shifted")
+        shift = content.pop("shifted", {})
         spec = Spec().changed(content).changed(shift if name != kind else {})
         if kind == "mixed":
             rate = _MIXED_SHARE * spec.arrivals.jobs_per_hour

@@ -39,15 +39,16 @@ def bench(
             "--agents",
             "--agent",
             metavar="A,B",
-            help="fixed, hpa, spark, planner, random, ppo:FILE, llm, or your own as module:Class.",
+            help="fixed, hpa, spark, planner, ppo, ppo:FILE, random, llm, "
+            "or your own as module:Class.",
         ),
-    ] = _RULES_AND_OURS,
+    ] = f"{_RULES_AND_OURS},ppo",
     classes: Annotated[
         str | None,
         Option(
             metavar="A,B",
-            show_default="all",
-            help="etl, queries, training, graph, streaming, mixed.",
+            show_default="the first six",
+            help="etl, queries, training, graph, streaming, mixed; swim, alibaba, itp.",
         ),
     ] = None,
     shifted: Annotated[
@@ -80,6 +81,12 @@ def bench(
     tuning: Annotated[
         Path | None, Option(metavar="FILE", help="Parameters from `elastic bench tune`.")
     ] = None,
+    reference: Annotated[
+        bool, Option(help="Also run the clairvoyant, which takes most of the time.")
+    ] = True,
+    agent_timeout: Annotated[
+        float, options.time_option(help="For each decision of your own agent.")
+    ] = 60.0,
     llm_url: Annotated[
         str | None,
         Option(metavar="URL", help="An OpenAI-compatible endpoint. Its key: ELASTIC_LLM_API_KEY."),
@@ -139,6 +146,8 @@ def bench(
             policy=policy,
             tuning=tuning,
             llm=llm,
+            reference=reference,
+            agent_timeout_s=agent_timeout,
             execution=where,
         )
     for note in failure_notes(found):
@@ -181,7 +190,7 @@ def train(
             seed=seed,
             on_progress=on_progress,
         )
-    terminal.tell(f"Saved {out}. Next: elastic bench --agents spark,random,ppo:{out}")
+    terminal.tell(f"Saved {out}. Next: elastic bench --agents spark,ppo,ppo:{out}")
 
 
 @app.command()

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from elastic.bench import Entry, Estimate, Leaderboard
-from elastic.bench.leaderboard import SLA_TARGET
-from elastic.phrases import counted, first_few
+from elastic.bench import Entry, Estimate, Leaderboard, Verdict
+from elastic.bench.scoring import SLA_TARGET
+from elastic.phrases import counted
 from elastic.report import terminal
 from elastic.report.doubts import cautions, doubts_in, other_assumptions
 from elastic.report.grid import Grid
@@ -14,13 +14,19 @@ from elastic.report.units import change, figure, long_time, percent
 RANKING = (
     f"The cheapest is first, but each point of SLA attainment under {SLA_TARGET:.0%} weighs as 10% "
     "more cost. In brackets are 95% intervals over the seeds. The changes are against the best "
-    "rule, paired by seed; p is Wilcoxon's, with Holm's correction."
+    "rule, paired by seed; p is Wilcoxon's, with Holm's correction. The clairvoyant knows the "
+    "future, and is not ranked. The gap closed is an agent's saving over the clairvoyant's."
+)
+USES = (
+    "Where the worker-hours went. Work is what the jobs would take on one worker each, and width "
+    "is what they waste on more. Orders are workers on their way."
 )
 OTHER_AXES = (
     "Delays run from a change in demand to the agent's action, and to the workers arriving or "
-    "leaving. Faithful is how often a signal that a reason cites really changes the action."
+    "leaving. Faithful is how often a signal that a reason cites really changes the action. "
+    "Explained is how often all of them do, and the reason changes too."
 )
-_CHANCE = 0.05
+_USES = {"work": "work", "width": "width", "restart": "restarts", "order": "orders", "idle": "idle"}
 
 
 def _whole(share: float | None) -> str:
@@ -38,6 +44,7 @@ _COLUMNS: list[tuple[str, str, str, Callable[[float | None], str]]] = [
     ("with a\nreason", "interpretability", "with_reason", _whole),
     ("faithful", "interpretability", "faithfulness", _whole),
     ("consistent", "interpretability", "consistency", _whole),
+    ("explained", "interpretability", "explained", _whole),
     ("bad\nreplies", "interpretability", "bad_replies", lambda count: figure(count or None)),
 ]
 
@@ -48,34 +55,56 @@ def print_leaderboard(found: Leaderboard) -> None:
     for sentence in verdict(found) + cautions_of(found):
         terminal.say(sentence, "bold")
     terminal.say(f"Simulated, on {counted(found.seeds, 'seed')}. {RANKING}")
-    terminal.print_table(*cost_grid(found.entries))
+    terminal.print_table(*cost_grid(found))
+    terminal.say(USES)
+    terminal.print_table(*uses_grid(found))
     terminal.say(OTHER_AXES)
     terminal.print_table(*behaviour_grid(found.entries))
     terminal.print_notes("Assumed:", other_assumptions(found))
 
 
 def verdict(found: Leaderboard) -> list[str]:
-    firsts = defaultdict(list)
-    for workload in found.classes:
-        if best := next((e for e in found.entries if e.workload == workload), None):
-            firsts[best.agent].append(workload)
-    return [f"{agent} ranks first on {', '.join(names)}." for agent, names in firsts.items()]
+    entries = {(entry.workload, entry.agent): entry for entry in found.entries}
+    return [
+        _in_words(
+            one, entries[one.workload, one.first], entries.get((one.workload, one.rival or ""))
+        )
+        for one in found.verdicts
+    ]
+
+
+def _in_words(verdict: Verdict, first: Entry, rival: Entry | None) -> str:
+    def named(agent: str) -> str:
+        return agent + " (the best rule)" * (agent == verdict.best_rule)
+
+    attained = percent(first.mean("sla", "attainment"))
+    met = f"{'met' if verdict.meets_sla else 'missed'} the SLA, at {attained}"
+    if rival is None:
+        return f"{verdict.workload}: only {first.agent} is ranked. It {met}."
+    ours, theirs = (one.mean("cost", "total") for one in (first, rival))
+    more = ours / theirs - 1 if theirs else 0.0
+    lead = (
+        f"{abs(more):.0%} {'more' if more > 0 else 'less'} than"
+        if abs(more) >= 0.005
+        else "about the same as"
+    )
+    costs = f"cost {lead} {named(rival.agent)}"
+    if rival.mean("sla", "attainment") < SLA_TARGET:
+        costs += f", which attained {percent(rival.mean('sla', 'attainment'))}"
+    if verdict.p is None:
+        said = f"{named(first.agent)} {met}, and {costs}"
+        return f"{verdict.workload}: one seed shows no winner. {said}."
+    p = f"p = {verdict.p:.3f}" if verdict.p >= 0.001 else "p < 0.001"
+    how = (
+        f"wins by a significant lead ({p})"
+        if verdict.winner
+        else f"is first, but its lead is not significant ({p})"
+    )
+    return f"{verdict.workload}: {named(first.agent)} {how}. It {met}, and {costs}."
 
 
 def cautions_of(found: Leaderboard) -> list[str]:
-    firsts = {entry.workload: entry for entry in reversed(found.entries)}
-    close = [
-        workload
-        for workload in found.classes
-        if workload in firsts
-        and (versus := firsts[workload].versus)
-        and not min(versus.cost_p, versus.sla_p) <= _CHANCE
-    ]
-    chance = (
-        f"On {first_few(close)}, the lead over the best rule could be chance: p is over "
-        f"{_CHANCE:g}, on {counted(found.seeds, 'seed')}. Give more --seeds."
-    )
-    return cautions([*doubts_in(found), *failure_notes(found), *[chance] * bool(close)])
+    return cautions([*doubts_in(found), *failure_notes(found)])
 
 
 def failure_notes(found: Leaderboard) -> list[str]:
@@ -92,9 +121,9 @@ def failure_notes(found: Leaderboard) -> list[str]:
     ]
 
 
-def cost_grid(entries: list[Entry]) -> Grid:
+def cost_grid(found: Leaderboard) -> Grid:
     rows = []
-    for entry in entries:
+    for entry in with_references(found):
         against = ["", "", "", ""]
         if versus := entry.versus:
             against = [
@@ -103,6 +132,7 @@ def cost_grid(entries: list[Entry]) -> Grid:
                 f"{100 * versus.sla_change.mean:+.1f}",
                 f"{versus.sla_p:.3f}",
             ]
+        against.append(_gap(entry))
         cost, sla = entry.axes["cost"], entry.axes["sla"]
         rows.append(
             [
@@ -116,7 +146,29 @@ def cost_grid(entries: list[Entry]) -> Grid:
             ]
         )
     headers = ["workload", "agent", "cost", "worker-\nhours", "SLA", "completion,\n95%"]
-    return Grid([*headers, "cost change", "p", "SLA,\npoints", "p"], rows, left=2)
+    return Grid([*headers, "cost change", "p", "SLA,\npoints", "p", "gap\nclosed"], rows, left=2)
+
+
+def with_references(found: Leaderboard) -> list[Entry]:
+    """Each after its workload's agents."""
+    return sorted(found.entries + found.references, key=lambda e: found.classes.index(e.workload))
+
+
+def _gap(entry: Entry) -> str:
+    if entry.gap_closed is None or not entry.versus:
+        return ""
+    if entry.gap_closed <= 0:
+        return "none"
+    return _whole(entry.gap_closed) + ", below SLA" * (entry.mean("sla", "attainment") < SLA_TARGET)
+
+
+def uses_grid(found: Leaderboard) -> Grid:
+    def cell(entry: Entry, use: str) -> str:
+        total = entry.mean("cost", "worker_hours")
+        return _whole(round(entry.mean("cost", f"{use}_hours") / total, 2) + 0.0) if total else ""
+
+    rows = [[e.workload, e.agent, *(cell(e, use) for use in _USES)] for e in with_references(found)]
+    return Grid(["workload", "agent", *_USES.values()], rows, left=2)
 
 
 def behaviour_grid(entries: list[Entry]) -> Grid:

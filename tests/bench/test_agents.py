@@ -16,6 +16,7 @@ from elastic.compare import Execution
 HERE = Execution(workers=1)
 SHORT = [workload_named("queries", {"hours": 0.5})]
 QUICK = ("bench", "--classes", "queries", "--hours", 0.3, "--seeds", 2, "--workers", 1)
+QUICK += ("--no-reference",)
 
 
 def seen(time_s, workers, *, size=None, utilisation=1.0, demand=0, interval_s=15):
@@ -180,14 +181,17 @@ def test_the_leaderboard_has_every_class_and_axis(elastic):
     ).json
     assert found["classes"] == ["etl", "queries", "training", "graph", "streaming", "mixed"]
     assert found["axes"] == ["cost", "sla", "responsiveness", "oscillation", "interpretability"]
-    assert len(found["runs"]) == len(found["entries"]) == 24
+    assert len(found["runs"]) == len(found["entries"]) == 5 * len(found["references"]) == 30
     assert all(set(found["axes"]) < set(run) for run in found["runs"])
     assert "Workload: graph" in Path("b.html").read_text()
 
 
 def test_paired_tests_find_a_steady_difference():
     found = bench(
-        ["spark", Spendthrift], [workload_named("queries", {"hours": 0.2})], execution=HERE
+        ["spark", Spendthrift],
+        [workload_named("queries", {"hours": 0.2})],
+        execution=HERE,
+        reference=False,
     )
     versus = found.entries[1].versus
     assert (versus.rule, versus.cost_p) == ("spark", pytest.approx(2 / 2**10))
@@ -236,10 +240,13 @@ def test_a_real_log_is_a_workload(elastic, write):
 
 
 @pytest.mark.filterwarnings("ignore:.*render")
-def test_the_gymnasium_environment():
-    check_env(AutoscalingEnv())
+@pytest.mark.parametrize(("options", "shape"), [({}, (12, 9)), ({"version": 2}, (16, 27))])
+def test_the_gymnasium_environment(options, shape):
+    check_env(env := AutoscalingEnv(**options))
+    assert (*env.observation_space.shape, env.action_space.n) == shape
 
 
+@pytest.mark.slow
 def test_a_trained_policy_acts_and_never_sees_a_shifted_class(elastic):
     assert elastic(*QUICK, "--shifted", "train").refused("kept for testing")
     assert elastic(*QUICK, "train", "--steps", 8000).status == 0
@@ -258,6 +265,8 @@ def test_a_trained_policy_acts_and_never_sees_a_shifted_class(elastic):
         (["--classes", "etll"], "Did you mean etl"),
         (["--size", "lognormal:median=4"], "size.lognormal.sigma"),
         (["--max-workers", "1", "--jobs-per-hour", "5000"], "Raise --max-workers"),
+        (["--classes", "swim", "--shifted"], "no --shifted variant"),
+        (["--agent-timeout", "0"], "--agent-timeout"),
         (["--interval", "0"], "1 s or more"),
         (["--hours", "1e4"], "at most 20,000 jobs"),
         (["--llm-url", "http://me:secret@127.0.0.1:1", "--llm-model", "m"], "hold no key"),

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -9,34 +10,41 @@ from pathlib import Path
 import pytest
 
 from elastic.bench import Action, Episode, Terms, workload_named
-from elastic.bench.agents.llm import prompt_for
+from elastic.bench.agents.llm.prompts import FIRST_PROMPT, PROMPT
 
 KEY = "sk-very-secret"
 BENCH = ("bench", "--classes", "queries", "--hours", 0.4, "--seeds", 1, "--workers", 1)
-BENCH += ("--agents", "fixed", "--json")
+BENCH += ("--agents", "fixed", "--json", "--no-reference")
 
 
 def sensible(state):
-    direction = "up" if state["size"] < 30 else "hold" if state["size"] == 30 else "down"
-    return "```json\n" + json.dumps({"direction": direction, "target": 30, "reason": KEY}) + "\n```"
+    return "```json\n" + json.dumps({"target": 30, "reason": KEY}) + "\n```"
 
 
 @pytest.fixture
 def endpoint(monkeypatch):
+    """`refusal` gives a request's status, message and headers, if it is to be refused."""
+
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.keys.append(self.headers["Authorization"])
-            answer = server.answer(json.loads(request["messages"][-1]["content"]))
-            usage = {"prompt_tokens": 100, "completion_tokens": 10}
-            body = {"choices": [{"message": {"content": answer}}], "usage": usage}
+            server.requests.append(request)
+            status, message, headers = server.refusal(request) or (200, None, {})
+            body = {"error": {"message": message}}
+            if status == 200:
+                answer = server.answer(json.loads(request["messages"][-1]["content"]))
+                usage = {"prompt_tokens": 100, "completion_tokens": 10}
+                body = {"choices": [{"message": {"content": answer}}], "usage": usage}
             with suppress(OSError):
-                self.send_response(401 if answer is None else 200)
-                self.send_header("Content-Type", "application/json")
+                self.send_response(status)
+                for header in ({"Content-Type": "application/json"} | headers).items():
+                    self.send_header(*header)
                 self.end_headers()
-                self.wfile.write(
-                    json.dumps(body if answer else {"error": f"bad key {KEY}"}).encode()
-                )
+                for _ in range(server.drips):
+                    self.wfile.write(b" ")
+                    time.sleep(0.05)
+                self.wfile.write(json.dumps(body).encode())
 
         def log_message(self, *_):
             pass
@@ -44,7 +52,8 @@ def endpoint(monkeypatch):
     monkeypatch.setenv("ELASTIC_LLM_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.keys, server.answer = [], sensible
+        server.keys, server.requests, server.answer = [], [], sensible
+        server.refusal, server.drips = lambda request: None, 0
         server.options = (
             "--llm-url",
             f"http://127.0.0.1:{server.server_port}/v1",
@@ -78,14 +87,50 @@ def test_tokens_are_cost_replies_replay_and_the_key_is_written_nowhere(elastic, 
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["more, please", '{"target": 5}', '{"direction": "up", "target": 1e9, "reason": ""}', "} {"],
+    "text", ["", "more", '{"target": 5}', '{"target": 1e9, "reason": ""}', '{"target": []}', "} {"]
 )
-def test_a_bad_reply_holds_the_size_and_is_counted(elastic, endpoint, text):
+def test_a_model_that_gives_only_bad_replies_is_not_ranked(elastic, endpoint, text):
     endpoint.answer = lambda state: text
+    found = elastic(*BENCH, *endpoint.options)
+    assert [entry["agent"] for entry in found.json["entries"]] == ["fixed"]
+    assert f"decisions were fallbacks. The last was {text!r}" in found.json["failures"][0]["error"]
+
+
+def test_a_bad_reply_holds_the_size_and_is_counted(elastic, endpoint):
+    texts = ["more, please"]
+    endpoint.answer = lambda state: texts.pop() if texts else '{"target": 9, "reason": "demand"}'
     run = elastic(*BENCH, *endpoint.options).json["runs"][1]
-    assert run["interpretability"]["bad_replies"] == run["cost"]["tokens"] / 110 > 0
-    assert run["responsiveness"]["decisions_per_hour"] == 0
+    asked, scores = run["cost"]["tokens"] / 110, run["interpretability"]
+    assert (scores["bad_replies"], scores["fallbacks"]) == (1, 1 / asked)
+    assert scores["with_reason"] == pytest.approx(1 - 1 / asked)
+
+
+def test_the_schema_allows_only_valid_actions(elastic, endpoint):
+    elastic(*BENCH, *endpoint.options, "--max-workers", 99)
+    schema = endpoint.requests[0]["response_format"]["json_schema"]["schema"]
+    assert schema["properties"]["target"] == {"type": "integer", "minimum": 1, "maximum": 99}
+    assert (schema["required"], schema["additionalProperties"]) == (["target", "reason"], False)
+
+
+def test_options_that_a_model_refuses_are_dropped_once(elastic, endpoint):
+    messages = {
+        "max_tokens": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
+        "temperature": "'temperature' does not support 0 with this model.",
+    }
+    endpoint.refusal = lambda request: next(
+        ((400, said, {}) for name, said in messages.items() if name in request), None
+    )
+    assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
+    assert all(request["max_completion_tokens"] > 1000 for request in endpoint.requests[1:])
+    assert sum(bool(endpoint.refusal(request)) for request in endpoint.requests) == 2
+
+
+def test_a_429_is_waited_out_beyond_the_timeout(elastic, endpoint, monkeypatch):
+    waits_s, refusals = [], [(429, "Slow down", {})] * 3 + [(429, "", {"Retry-After": "40"})]
+    monkeypatch.setattr("elastic.bench.agents.llm.endpoint.time.sleep", waits_s.append)
+    endpoint.refusal = lambda request: refusals.pop(0) if refusals else None
+    assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
+    assert waits_s == [1, 1, 2, 40]
 
 
 def test_spending_stops_at_the_cap(elastic, endpoint):
@@ -97,13 +142,12 @@ def test_spending_stops_at_the_cap(elastic, endpoint):
 
 
 @pytest.mark.parametrize(
-    ("is_slow", "told"), [(False, "AuthenticationError 401"), (True, "no answer in time")]
+    ("trickles", "told"), [(False, "401 (bad key [key])"), (True, "no answer in time")]
 )
-def test_an_endpoint_that_keeps_failing_fails_that_agent_alone(elastic, endpoint, is_slow, told):
-    never = threading.Event()
-    endpoint.answer = lambda state: never.wait(5) if is_slow else None
-    found = elastic(*BENCH, *endpoint.options, "--llm-timeout", 0.2 if is_slow else 30)
-    never.set()
+def test_an_endpoint_that_keeps_failing_fails_that_agent_alone(elastic, endpoint, trickles, told):
+    endpoint.drips = 10**6 * trickles
+    endpoint.refusal = lambda request: None if trickles else (401, f"bad key {KEY}", {})
+    found = elastic(*BENCH, *endpoint.options, "--llm-timeout", 0.3 if trickles else 30)
     assert [entry["agent"] for entry in found.json["entries"]] == ["fixed"]
     assert told in found.err
     assert KEY not in found.err + found.out
@@ -116,4 +160,5 @@ def test_a_prompt_is_bounded_however_many_jobs_wait():
     for _ in range(6):
         episode.step(Action.towards(1, episode.observation, ""))
     assert len(episode.observation.jobs) > 300
-    assert len(prompt_for(episode.observation)) < 1500
+    assert len(FIRST_PROMPT.text(episode.observation)) < 1500
+    assert len(PROMPT.text(episode.observation)) < 300

@@ -1,4 +1,4 @@
-"""An observation as a vector, and an action as one of a few choices, for agents that learn."""
+"""What learners of version 1 see and choose among. Stored weights need it to stay as it is."""
 
 import math
 import random
@@ -47,7 +47,7 @@ def _scale(seen: Observation) -> float:
 
 
 class RandomAgent(Agent):
-    """Picks evenly among the choices that a learner has."""
+    """Picks evenly among the choices that such a learner has."""
 
     def begin(self, seed: int) -> None:
         self._random = random.Random(seed)

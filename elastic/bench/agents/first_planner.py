@@ -1,4 +1,4 @@
-"""Our agent: just enough workers for every deadline, since narrow jobs waste the least."""
+"""The planner that tunings of format version 1 were made for, and so select. It must not change."""
 
 import math
 from collections import deque
@@ -9,10 +9,18 @@ from elastic.bench.interface import Action, Agent, JobView, Observation
 _LOAD_WINDOW_S = 1200.0
 _CAUTION = 1.2  # estimates err, so it plans to finish early
 _WORTH_A_RESTART = 1.6
+TUNED = {
+    "etl": {"pooling": 1.087, "reserve": 1.432, "patience_s": 118.855},
+    "queries": {"pooling": 0.869, "reserve": 3.421, "patience_s": 68.53},
+    "training": {"pooling": 0.656, "reserve": 0.343, "patience_s": 14.725},
+    "graph": {"pooling": 0.959, "reserve": 1.947, "patience_s": 147.888},
+    "streaming": {"pooling": 0.5, "reserve": 1.732, "patience_s": 72.168},
+    "mixed": {"pooling": 0.959, "reserve": 1.947, "patience_s": 147.888},
+}
 
 
 @dataclass
-class Planner(Agent):
+class FirstPlanner(Agent):
     """Sizes the cluster for the moment when an order placed now would arrive."""
 
     pooling: float = 0.9

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from elastic.bench import Entry, Leaderboard
-from elastic.bench.leaderboard import SLA_TARGET
+from elastic.bench.scoring import SLA_TARGET
 from elastic.files import StrPath
 from elastic.phrases import counted
 from elastic.report import leaderboard as text
@@ -17,9 +17,11 @@ _DRAWN_AT_FIRST = 2
 
 def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None = None) -> None:
     colours = {agent: charts.colour_of(place) for place, agent in enumerate(found.agents)}
-    sections = [Section("Cost and SLA", text.RANKING, grids=[text.cost_grid(found.entries)])]
+    colours |= {entry.agent: charts.GREY for entry in found.references}
+    sections = [Section("Cost and SLA", text.RANKING, grids=[text.cost_grid(found)])]
+    sections.append(Section("Worker-hours", text.USES, grids=[text.uses_grid(found)]))
     for workload in found.classes:
-        if entries := [entry for entry in found.entries if entry.workload == workload]:
+        if entries := [e for e in text.with_references(found) if e.workload == workload]:
             sections.append(
                 Section(
                     f"Workload: {workload}",

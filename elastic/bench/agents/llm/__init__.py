@@ -1,0 +1,1 @@
+"""A language model as the agent, through any OpenAI-compatible endpoint."""

@@ -1,0 +1,11 @@
+"""One figure for cost and attainment together, by which agents are ranked and tuned."""
+
+import math
+
+SLA_TARGET = 0.95
+_SHORTFALL_WEIGHT = 10.0
+
+
+def score(cost: float, attainment: float, target: float = SLA_TARGET) -> float:
+    """Lower is better. Each point of attainment short of the target weighs as 10% more cost."""
+    return math.log(cost or 1e-300) + _SHORTFALL_WEIGHT * max(0.0, target - attainment)

@@ -1,0 +1,185 @@
+"""Scores that cannot be gamed, the reference, and what the page says of who won."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from elastic.bench import (
+    Action,
+    Agent,
+    Episode,
+    LlmSettings,
+    Terms,
+    bench,
+    read_replies,
+    workload_named,
+    workload_of,
+    write_tuning,
+)
+from elastic.bench.leaderboard import AXES, Standings
+from elastic.bench.stages import Epochs, StagedJob, Tasks
+from elastic.bench.workloads import GROUNDED
+from elastic.compare import Execution
+from elastic.report.leaderboard import verdict
+from elastic.traces import trace_from_columns
+
+HERE = Execution(workers=1)
+SHORT = [workload_named("queries", {"hours": 0.5})]
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def follower(name, reason):
+    def decide(self, seen):
+        return Action.towards(seen.demand + 5, seen, reason.format(seen.demand))
+
+    return type(name, (Agent,), {"decide": decide})
+
+
+def test_a_constant_sentence_and_a_list_of_keywords_score_badly():
+    reasons = {
+        "true": "demand is {}",
+        "empty": "this is the best size",
+        "constant": "it follows demand",
+        "stuffed": "utilisation, demand {}, deadlines, work left, arrivals",
+        "padded": "demand is {}, and deadlines are near",
+    }
+    agents = [follower(*pair) for pair in reasons.items()]
+    found = bench(agents, SHORT, seeds=1, reference=False, execution=HERE)
+    scores = {
+        run["agent"]: [
+            run["interpretability"][m] for m in ("with_reason", "faithfulness", "explained")
+        ]
+        for run in found.runs
+    }
+    assert scores == {
+        "true": [1, 1, 1],
+        "empty": [0, None, 0],
+        "constant": [1, 1, 0],
+        "stuffed": [0, 0, 0],
+        "padded": [1, 0.5, 0],
+    }
+
+
+@pytest.mark.parametrize("how", ["computes", "blocks", "catches everything", "never begins"])
+def test_an_agent_that_hangs_fails_that_run_alone(how):
+    hung, over = Path("hung").resolve(), Path("over").resolve()
+
+    class Hangs(Agent):
+        def begin(self, seed):
+            self.is_stuck = not hung.exists()
+            hung.touch()
+            time.sleep(600 * (self.is_stuck and how == "never begins"))
+
+        def decide(self, seen):
+            while self.is_stuck and seen.time_s == 60 and not over.exists():
+                if how == "blocks":
+                    time.sleep(600)
+                elif how == "catches everything":
+                    with suppress(BaseException):
+                        time.sleep(0.1)
+            return Action.towards(30, seen, "")
+
+    agents = ["spark", Hangs]
+    found = bench(agents, SHORT, seeds=2, reference=False, agent_timeout_s=1, execution=HERE)
+    over.touch()
+    (failure,) = found.failures
+    assert (failure["agent"], failure["seed"], len(found.runs)) == ("Hangs", 0, 4)
+    assert "gave no answer in 1 s" in failure["error"]
+
+
+def test_worker_hours_are_accounted_for():
+    """Two workers restart for 30 s and train for 75 s, at two thirds of one's speed each."""
+    jobs = [StagedJob("1", 0, [Epochs((1.0, 4 / 3), 100)], [1], 0.4, resize_s=30)]
+    jobs.append(StagedJob("2", 150, [Tasks(1, 15)], [1], 2))
+    episode = Episode(jobs, Terms(min_workers=2))
+    while not episode.is_over:
+        episode.step(Action.towards(3, episode.observation, ""))
+    expected = {"work": 115, "width": 50, "restart": 60, "order": 60, "idle": 3 * 165 - 285}
+    assert episode.uses_s() == pytest.approx(expected)
+
+
+def test_the_clairvoyant_orders_just_in_time_and_pays_the_delay():
+    """Each job needs its 20 workers within 6 s, and the gaps are far longer than an order takes."""
+    trace = trace_from_columns(
+        submit_time=[0, 900, 1800, 2700], duration=[6] * 4, gpus=[1, 20, 20, 20]
+    )
+    found = bench(["spark", "planner"], [workload_of(trace, "spikes")], seeds=1, execution=HERE)
+    (told,) = found.references
+    assert told.mean("sla", "attainment") == 1
+    assert 3 * 9 * 60 <= 3600 * told.mean("cost", "order_hours") <= 3 * 19 * 60
+    assert told.mean("cost", "worker_hours") < 2
+    assert [entry.mean("sla", "attainment") < 0.95 for entry in found.entries] == [True, True]
+    assert "clairvoyant" not in [*found.agents, *(run["agent"] for run in found.runs)]
+
+
+def runs(costs, attainment=1.0):
+    axes = {axis: {} for axis in AXES} | {"sla": {"attainment": attainment}, "reward": 0}
+    return [axes | {"cost": {"total": cost}} for cost in costs]
+
+
+def said(**runs_by_agent):
+    found = Standings("w", runs_by_agent, {}, [])
+    return verdict(type("Board", (), {"entries": found.entries, "verdicts": found.verdicts()}))[0]
+
+
+def test_the_cost_change_is_that_of_the_costs_beside_it():
+    found = Standings("w", {"spark": runs([1, 11]), "ours": runs([3, 6])}, {}, runs([1, 5]))
+    ours = found.entries[0]
+    assert (ours.versus.cost_change.mean, ours.gap_closed) == pytest.approx((-0.25, 0.5))
+
+
+def test_the_headline_says_who_won_and_how_surely():
+    rule, cheaper = runs(range(10, 20)), [0.8 * cost for cost in range(10, 20)]
+    assert said(spark=rule, ours=runs(cheaper)) == (
+        "w: ours wins by a significant lead (p = 0.002). It met the SLA, at 100.0%, and cost 20% "
+        "less than spark (the best rule)."
+    )
+    assert "It missed the SLA, at 94.0%" in said(spark=rule, ours=runs(cheaper, 0.94))
+    assert "spark (the best rule) is first, but its lead is not" in said(spark=rule, hpa=rule)
+    assert "not significant" in said(spark=rule[:3], ours=runs(cheaper[:3]))
+    assert "one seed shows no winner" in said(spark=rule[:1], ours=runs(cheaper[:1]))
+    assert "25% more than ours, which attained 80.0%" in said(spark=rule, ours=runs(cheaper, 0.8))
+
+
+def test_what_the_first_release_stored_acts_as_it_did(monkeypatch):
+    monkeypatch.chdir(STORED)
+    found = bench(
+        ["spark", "planner", "ppo:v1.ppo.json", "llm"],
+        [workload_named(name, {"hours": 0.3}) for name in ("queries", "training")],
+        seeds=1,
+        tuning="v1.tuning.json",
+        llm=LlmSettings(every_s=900, replies=read_replies("v1.replies.jsonl")),
+        reference=False,
+        execution=HERE,
+    )
+    expected = json.loads(Path("v1.bench.json").read_text())
+    assert len(found.runs) == len(expected)
+    for run in found.runs:
+        got = run["cost"]["total"], run["sla"]["attainment"]
+        assert got == pytest.approx(expected[f"{run['workload']} {run['agent']}"], abs=1e-5)
+
+
+def test_a_program_that_writes_the_first_planners_parameters_still_gets_it():
+    write_tuning({"queries": {"planner": {"pooling": 1.0, "reserve": 2.0}}}, "mine.json")
+    found = bench(["planner"], SHORT, seeds=1, tuning="mine.json", reference=False, execution=HERE)
+    assert found.entries[0].parameters == {"pooling": 1.0, "reserve": 2.0}
+
+
+@pytest.mark.parametrize("name", GROUNDED)
+def test_a_fitted_class_runs(name):
+    workload = workload_named(name, {"hours": 1 if name == "itp" else 0.2})
+    (entry,) = bench(["planner"], [workload], seeds=1, reference=False, execution=HERE).entries
+    assert entry.mean("sla", "success_rate") > 0.9
+
+
+@pytest.mark.slow
+def test_the_bundled_agents_meet_the_sla_and_compete():
+    found = bench(["spark", "planner", "ppo"], ["queries", "training", "graph"], reference=False)
+    of = {(entry.workload, entry.agent): entry for entry in found.entries}
+    for agent, most in (("planner", 0), ("ppo", 0.1)):
+        for name in ("training", "graph", *["queries"] * (agent == "planner")):
+            assert of[name, agent].mean("sla", "attainment") >= 0.95
+            assert of[name, agent].versus.cost_change.mean <= most
