@@ -43,14 +43,14 @@ def _state(seen: Observation) -> dict[str, Any]:
     jobs = sorted(seen.jobs, key=lambda job: job.deadline_in_s)
     needs = [math.ceil(min(j.curve[-1][0], j.workers_within(j.deadline_in_s))) for j in jobs]
     return {
+        "provisioning_s": round(seen.terms.provisioning_s),
         "size": seen.size,
         "busy": seen.busy,
-        "demand": seen.demand,
-        "earlier_demand": [moment.demand for moment in seen.history[:-1:13]],
         "jobs": len(jobs),
-        "deadlines_need": sum(needs),
         "next_due_s": [round(job.deadline_in_s) for job in jobs[:_MOST_JOBS]],
-        "provisioning_s": round(seen.terms.provisioning_s),
+        "earlier_demand": [moment.demand for moment in seen.history[:-1:13]],
+        "demand": seen.demand,
+        "deadlines_need": sum(needs),
     }
 
 
