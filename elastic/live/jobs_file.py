@@ -27,6 +27,8 @@ def _seconds(value: object) -> object:
 
 
 def _whole(value: object) -> object:
+    if isinstance(value, str) and value.strip().isdecimal():
+        return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -34,7 +36,7 @@ _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
 _Time = Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e9)]
 _Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=10**15)]
-_Gpus = Annotated[int, Field(ge=1, le=MAX_GPUS)]
+_Gpus = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=MAX_GPUS)]
 
 
 class JobSpec(BaseModel):
@@ -121,7 +123,7 @@ def read_jobs(path: StrPath) -> list[JobSpec]:
     if len(entries) > MAX_JOBS:
         raise InputError(f"{path} has over {MAX_JOBS:,} jobs. Split it.")
     specs = [
-        checked_job(content | entry, f"{path}, job {entry.get('name', number)}", path.parent)
+        checked_job(content | entry, f"{path}, job {entry.get('name') or number}", path.parent)
         for number, entry in enumerate(entries, 1)
     ]
     for name, count in Counter(spec.name for spec in specs).most_common(1):

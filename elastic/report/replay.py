@@ -70,6 +70,9 @@ def setting_of(outcome: Outcome) -> str:
             len(measured) < len(outcome.jobs_by_profile)
         )
         delay = f"the restart delays that the profiles measured{others}"
+    if own := outcome.own_restart_delays:
+        is_all = own == outcome.metrics.jobs - outcome.metrics.skipped
+        delay = "each job's own restart delay" + f", or else {delay}" * (not is_all)
     return (
         f"Simulated: {outcome.policy} on {outcome.gpus:,} GPUs, {outcome.gpus_per_node} a node, "
         f"with {delay}"

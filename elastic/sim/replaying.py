@@ -98,6 +98,8 @@ class Outcome:
     """The simple bound: their average if each had the cluster to itself."""
     is_bound_simple: bool | None = None
     """Whether the log was too large for a tighter one."""
+    own_restart_delays: int = 0
+    """The jobs for which the trace gives one."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
@@ -239,6 +241,7 @@ def replay(
         timeline=timeline_of(jobs, arrivals.rows, engine.holdings or (), trace.epoch_s)
         if timeline
         else None,
+        own_restart_delays=int(np.isfinite(trace.amounts("restart_delay")[arrivals.rows]).sum()),
         holds=holds,
         logged_wait_s=waits["mean"] if (waits := logged_wait_s(trace, arrivals.rows)) else None,
         held_share=held,
