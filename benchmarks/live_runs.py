@@ -25,6 +25,7 @@ def main():
     parser.add_argument("--mean", type=float, default=60, help="of a job's seconds")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a new folder for the runs' own files")
+    parser.add_argument("--policies", nargs="+", default=["fifo", "greedy"])
     options = parser.parse_args()
 
     def times_of(name):
@@ -53,7 +54,7 @@ def main():
             "| Policy | Predicted, s | Real, s | Off by | Restarts: predicted, real |\n"
             "|---|---|---|---|---|"
         )
-        for policy in ("fifo", "greedy"):
+        for policy in options.policies:
             predicted, real = compared(folder, jobs, settings, [policy])[policy]
             print(
                 f"| `{policy}` | {predicted.avg_jct_s:.1f} | {real.avg_jct_s:.1f} "

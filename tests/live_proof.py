@@ -71,16 +71,24 @@ def write_jobs(path, jobs):
     return path
 
 
-def restart_cost_s(folder, jobs, settings):
-    """What a run holds its GPUs for, beyond its steps. These jobs are not among those predicted."""
+def restart_cost_s(folder, jobs, settings, policy):
+    """What a placement takes beyond its steps, from the decision until its processes are gone.
+
+    These jobs are not among those that are predicted.
+    """
     file = write_jobs(folder / "calibration.toml", jobs)
-    found = live.run(file, replace(settings, policy="fifo"))
+    found = live.run(file, replace(settings, policy=policy))
     assert not found.failed, found.failures
     with Ledger(Path(found.state)) as ledger:
-        runs = [run for record in ledger.records() for run in record.runs]
-    return fmean(
-        r.ended_s - r.launched_s - r.status.samples / r.status.batch * r.status.step_s for r in runs
-    )
+        records = ledger.records()
+    costs_s = []
+    for record in records:
+        free_s = 0.0
+        for run in record.started:
+            steps_s = run.status.written_s - run.status.first_step_s
+            costs_s.append(run.ended_s - max(run.decided_s, free_s) - steps_s)
+            free_s = run.ended_s
+    return fmean(costs_s)
 
 
 def compared(folder, jobs, settings, policies=("fifo", "greedy")):
@@ -103,7 +111,7 @@ def ddp_jobs(folder, settings, count, mean_s, seed=0):
         {"name": f"c{at}", "command": ["train.py", "10"], "gpus": n, "batch": DDP_BATCH}
         for at, n in sizes
     ]
-    delay_s = restart_cost_s(folder, trials, settings)
+    delay_s = restart_cost_s(folder, trials, settings, "fifo")
     tables = map(read_measurements, (folder / "calibration.run" / "measurements").iterdir())
     profile = fit(
         Measurements(name="net", points=[point for table in tables for point in table.points])
@@ -152,18 +160,16 @@ def sleeping_jobs(folder, settings, count, mean_s, times_of=None, seed=0):
 
     draw, sizes = random.Random(seed), [n for n in (1, 2, 4, 4, 8) if n <= settings.gpus]
     gap_s = 0.8 * mean_s * fmean(sizes) / settings.gpus  # so that a queue builds up
-    trials = [
-        job(f"c{at}", "t4-cifar10", draw.choice(sizes), 4) | {"submit_time": at // 2 * 8}
-        for at in range(4)
-    ]
-    delay_s, jobs, time_s = restart_cost_s(folder, trials, settings), [], 0.0
-    for at in range(count):
-        own = job(
-            f"j{at}",
-            draw.choice(list(T4_BATCHES)),
-            draw.choice(sizes),
-            mean_s * draw.lognormvariate(-0.4, 0.9),
-        )
-        jobs.append(own | {"submit_time": time_s, "restart_delay": delay_s})
-        time_s += draw.expovariate(1 / gap_s)
-    return jobs
+
+    def stream(prefix, count, scale):
+        jobs, time_s = [], 0.0
+        for at in range(count):
+            model, gpus = draw.choice(list(T4_BATCHES)), draw.choice(sizes)
+            length_s = scale * mean_s * draw.lognormvariate(-0.4, 0.9)
+            jobs.append(job(f"{prefix}{at}", model, gpus, length_s) | {"submit_time": time_s})
+            time_s += draw.expovariate(1 / gap_s)
+        return jobs
+
+    trials = [one | {"restart_delay": 3} for one in stream("c", max(2, count // 5), 0.6)]
+    delay_s = restart_cost_s(folder, trials, settings, "greedy")
+    return [one | {"restart_delay": delay_s} for one in stream("j", count, 1)]

@@ -45,6 +45,7 @@ class Controller:
         self._profiles = Profiles(setting.profiles)
         self._intakes: dict[int, Intake] = {}
         self._reasons: dict[int, str] = {}
+        self._decided_s: dict[int, float] = {}
         self._reported: dict[int, tuple[int, float]] = {}
         """Of each job: the run that last reported, and its step time."""
         self._open: list[Record] = []
@@ -139,6 +140,9 @@ class Controller:
             if run and self._must_stay(record, run):
                 desk.remove(record.key, self._now_s, "cancelled")
                 held_gpus += run.gpus
+            elif run and record.key not in desk.jobs:  # the waiting jobs must queue behind it
+                for key in [key for key in desk.jobs if not self.records[key].run]:
+                    desk.remove(key, self._now_s, "cancelled")
         desk.leave_out(
             held_gpus + self._backend.unusable_gpus(),
             self._now_s,
@@ -155,15 +159,14 @@ class Controller:
                 desk.submit(record, self._intake(record), self._restart_s(record))
         for key, reason in desk.round(self._now_s).items():
             if key in desk.jobs:
-                self._reasons[key] = reason
+                self._reasons[key], self._decided_s[key] = reason, self._now_s
                 if desk.jobs[key].ending == "declined":
                     self._decline(self.records[key], reason)
 
     def _must_stay(self, record: Record, run: Run) -> bool:
         if not record.spec.elastic:
             return record.key in self._adopted
-        is_settled = run.started_s is not None and run.asked_s is None
-        return run.pinned_s is not None or (self._backend.is_crowded and is_settled)
+        return run.pinned_s is not None
 
     def _pass_on_progress(self, record: Record) -> None:
         run, job = record.run, self._desk.jobs[record.key]
@@ -193,6 +196,8 @@ class Controller:
             return
         if self._is_closing:
             self._stopper.stop(record, run, "saves, since the run was interrupted")
+        elif self._backend.is_crowded and run.started_s is not None:
+            return  # it might not get any GPUs back
         elif (job := self._desk.jobs.get(record.key)) and self._is_misplaced(run, job):
             self._stopper.stop(record, run, self._reasons.get(record.key, ""))
 
@@ -224,6 +229,7 @@ class Controller:
             nodes=spec.nodes if spec.nodes and not spec.elastic else nodes,
             batch=job.batch,
             reason=reason,
+            decided_s=self._decided_s.pop(record.key, self._now_s),
             launched_s=self._now_s,
             devices=devices,
             log_offset=log.stat().st_size if log.exists() else 0,

@@ -47,6 +47,8 @@ class Run(BaseModel):
     nodes: int
     batch: int
     reason: str
+    decided_s: float
+    """When the policy gave it the GPUs, which other jobs may still have held."""
     launched_s: float
     devices: list[str] = []
     slurm_id: str = ""

@@ -97,6 +97,19 @@ def test_gpus_are_not_given_up_while_others_wait_for_them(site, slurm, write):
     assert ends(site)[0] == (4, "paused")
 
 
+def test_a_spell_of_crowding_moves_no_job_under_fifo(site, slurm, write):
+    site.write(sleeper(gpus=4), sleeper(name="next", gpus=4))
+    site.start("--policy", "fifo")
+    site.wait_until_training("t", 4)
+    theirs = slurm.run("sbatch", "--parsable", "--gres=gpu:2", "--output=/dev/null", "--wrap=true")
+    for _ in range(2):
+        steps = site.record("t").status.samples
+        site.wait_for(lambda: site.record("t").status.samples > steps + 50)  # noqa: B023
+        slurm.run("scancel", theirs.stdout.strip())
+    write("go", "")
+    assert site.finish()["restarts"] == 0
+
+
 def test_a_killed_controller_and_a_failing_slurm_submit_nothing_twice(site, slurm, write):
     """sbatch's first answer is lost, and squeue fails for a while."""
     real = {name: shutil.which(name, path=PATH) for name in ("squeue", "sbatch")}

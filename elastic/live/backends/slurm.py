@@ -29,6 +29,7 @@ class Sbatch:
         self._known: dict[str, commands.Queued] = {}
         self._absent_polls: dict[str, int] = {}
         self._waiting: list[commands.Queued] = []
+        self._held_up: set[str] = set()
         self._partitions: set[str] = set()
         self._polls, self._faults = 0, 0
         self._next_poll_s = self._paused_until_s = -math.inf
@@ -48,12 +49,13 @@ class Sbatch:
             if not self._polls % _POLLS_A_LOOK_AROUND:
                 self._waiting = commands.waiting_jobs()
             self._polls, self._faults = self._polls + 1, 0
+            ids = {job.job_id for job in own}
+            others = [job for job in self._waiting if job.job_id not in ids]
+            # One of our own may only be waiting for its forerunner to leave.
+            before, self._held_up = self._held_up, {j.job_id for j in own if j.waits_for_room}
             self.is_crowded = any(
                 job.waits_for_room and not self._partitions.isdisjoint(job.partitions)
-                for job in (
-                    *own,
-                    *(one for one in self._waiting if one.job_id not in {j.job_id for j in own}),
-                )
+                for job in (*others, *(one for one in own if one.job_id in before))
             )
 
     def unusable_gpus(self) -> int:
