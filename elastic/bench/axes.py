@@ -44,6 +44,9 @@ def sla(episode: Episode) -> Axis:
     times_s = _stays_s(episode)[~np.isnan(finish_s)]
     return {
         "attainment": float((finish_s <= deadlines_s + SAME_TIME_S).mean()),
+        "work_done": round(
+            episode.uses_s()["work"] / sum(p.one_gpu_sample_s for p in episode.paces), 9
+        ),
         "success_rate": len(times_s) / len(finish_s),
         **{
             f"p{n}_jct_s": float(np.percentile(times_s, n)) if len(times_s) else None

@@ -111,7 +111,11 @@ class Standings:
         }
         entries = sorted(
             (_entry(workload, n, runs, parameters.get(n, {})) for n, runs in self._runs.items()),
-            key=lambda entry: score(entry.mean("cost", "total"), entry.mean("sla", "attainment")),
+            key=lambda entry: score(
+                entry.mean("cost", "total"),
+                entry.mean("sla", "attainment"),
+                entry.mean("sla", "work_done"),
+            ),
         )
         self._rule = rule = next((one for one in entries if one.agent in RULES), None)
         self.references = (

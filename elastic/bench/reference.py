@@ -66,8 +66,7 @@ def _trial(episode: Episode, agent: Agent) -> _Trial:
     while not episode.is_over:
         episode.step(agent.decide(episode.observation))
     met = sla(episode)
-    unfinished = 1 - (met["success_rate"] or 0)  # which must be no way to save
-    value = score(cost(episode, agent)["total"] or 0, met["attainment"] or 0) + 10 * unfinished
+    value = score(cost(episode, agent)["total"] or 0, met["attainment"] or 0, met["work_done"] or 0)
     return _Trial(value, episode, agent)
 
 

@@ -6,6 +6,11 @@ SLA_TARGET = 0.95
 _SHORTFALL_WEIGHT = 10.0
 
 
-def score(cost: float, attainment: float, target: float = SLA_TARGET) -> float:
-    """Lower is better. Each point of attainment short of the target weighs as 10% more cost."""
-    return math.log(cost or 1e-300) + _SHORTFALL_WEIGHT * max(0.0, target - attainment)
+def score(cost: float, attainment: float, work_done: float, target: float = SLA_TARGET) -> float:
+    """Lower is better. Each point of attainment short of the target weighs as 10% more cost.
+
+    Work that was left undone is charged for, or abandoning the largest jobs would win.
+    """
+    return math.log(cost / max(work_done, 1e-3) or 1e-300) + _SHORTFALL_WEIGHT * max(
+        0.0, target - attainment
+    )

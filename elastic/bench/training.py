@@ -139,11 +139,12 @@ def _layers_of(model: Any) -> Layers:
 def _loss(
     layers: Layers, workload: Workload, terms: Terms | None, reward: Reward, seeds: int
 ) -> float:
-    agent, costs, met, paid = Ppo(layers, FORMAT_VERSION), [], [], 0.0
+    agent, rows, paid = Ppo(layers, FORMAT_VERSION), [], 0.0
     for seed in range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + seeds):
         episode = Episode(workload.jobs(seed), terms, reward=reward)
         while not episode.is_over:
             paid += episode.step(agent.decide(episode.observation))
-        costs.append(cost(episode, agent)["total"] or 0)
-        met.append(sla(episode)["attainment"] or 0)
-    return score(fmean(costs), fmean(met), _AIMED_SLA) if reward == "utility" else -paid
+        met = sla(episode)
+        rows.append((cost(episode, agent)["total"], met["attainment"], met["work_done"]))
+    total, attainment, work_done = np.array(rows, float).mean(axis=0)
+    return score(total, attainment, work_done, _AIMED_SLA) if reward == "utility" else -paid

@@ -117,7 +117,9 @@ class _Search:
     def best(self, sweep: Sweep[EpisodeRun]) -> Floats:
         def scored(at: Floats) -> float:
             axes = [sweep.results[run]["axes"] for run in self.runs(at)]
-            attainment = fmean(one["sla"]["attainment"] for one in axes)
-            return score(fmean(one["cost"]["total"] for one in axes), attainment, self._sla)
+            met = (fmean(one["sla"][name] for one in axes) for name in ("attainment", "work_done"))
+            attainment, work_done = met
+            cost = fmean(one["cost"]["total"] for one in axes)
+            return score(cost, attainment, work_done, self._sla)
 
         return min(self.tried, key=scored)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from elastic.bench import Entry, Estimate, Leaderboard, Verdict
 from elastic.bench.scoring import SLA_TARGET
-from elastic.phrases import counted
+from elastic.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.doubts import cautions, doubts_in, other_assumptions
 from elastic.report.grid import Grid
@@ -26,6 +26,7 @@ OTHER_AXES = (
     "leaving. Faithful is how often a signal that a reason cites really changes the action. "
     "Explained is how often all of them do, and the reason changes too."
 )
+_MOSTLY_DONE = 0.99
 _USES = {"work": "work", "width": "width", "restart": "restarts", "order": "orders", "idle": "idle"}
 
 
@@ -104,7 +105,15 @@ def _in_words(verdict: Verdict, first: Entry, rival: Entry | None) -> str:
 
 
 def cautions_of(found: Leaderboard) -> list[str]:
-    return cautions([*doubts_in(found), *failure_notes(found)])
+    undone = [
+        f"{entry.agent} on {entry.workload} ({_whole(1 - done)})"
+        for entry in with_references(found)
+        if (done := entry.mean("sla", "work_done")) < _MOSTLY_DONE
+    ]
+    said = (
+        f"Work was left undone by {first_few(undone)}. Costs leave it out, but ranks allow for it."
+    )
+    return cautions([*doubts_in(found), *failure_notes(found), *[said] * bool(undone)])
 
 
 def failure_notes(found: Leaderboard) -> list[str]:

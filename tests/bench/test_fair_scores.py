@@ -115,8 +115,11 @@ def test_the_clairvoyant_orders_just_in_time_and_pays_the_delay():
     assert "clairvoyant" not in [*found.agents, *(run["agent"] for run in found.runs)]
 
 
-def runs(costs, attainment=1.0):
-    axes = {axis: {} for axis in AXES} | {"sla": {"attainment": attainment}, "reward": 0}
+def runs(costs, attainment=1.0, work_done=1.0):
+    axes = {axis: {} for axis in AXES} | {
+        "sla": {"attainment": attainment, "work_done": work_done},
+        "reward": 0,
+    }
     return [axes | {"cost": {"total": cost}} for cost in costs]
 
 
@@ -129,6 +132,11 @@ def test_the_cost_change_is_that_of_the_costs_beside_it():
     found = Standings("w", {"spark": runs([1, 11]), "ours": runs([3, 6])}, {}, runs([1, 5]))
     ours = found.entries[0]
     assert (ours.versus.cost_change.mean, ours.gap_closed) == pytest.approx((-0.25, 0.5))
+
+
+def test_abandoning_the_largest_jobs_does_not_win():
+    found = Standings("w", {"quitter": runs([6], 0.96, 0.5), "spark": runs([10])}, {}, [])
+    assert [entry.agent for entry in found.entries] == ["spark", "quitter"]
 
 
 def test_the_headline_says_who_won_and_how_surely():

@@ -19,6 +19,7 @@ _OVERLAP = 0.32  # urgent jobs can borrow from the others
 _WORTH_RELEASING, _WORTH_ORDERING = 1.38, 1.016
 _RELEASED_SHARE = 0.53  # of a surplus, at each decision
 _AIMED_MISSES = 0.037
+_BY_EXCESS, _BY_ALARM = 0.06, 0.22
 
 
 @dataclass
@@ -46,7 +47,8 @@ class Planner(Agent):
             self._load.hear(seen)
             self._misses.hear(seen)
         excess = self._misses.excess
-        share = self.share * math.exp(0.04 * max(0.0, excess - 1))
+        alarm = math.exp(_BY_ALARM * max(0.0, excess - 1))  # more misses than chance explains
+        share = self.share * math.sqrt(alarm)
         late = now = settled = 0.0
         free, restarting = list[float](), list[float]()
         for job in seen.jobs:
@@ -61,7 +63,8 @@ class Planner(Agent):
         flowing = share * self._narrowed(free, is_new=is_new)
         needed = self._highest_lately(flowing + share * sum(restarting), seen.time_s)
 
-        spare = max(self.least_spare, self.spare * self._load.peak) * math.exp(0.06 * excess)
+        spare = max(self.least_spare, self.spare * self._load.peak) * math.exp(_BY_EXCESS * excess)
+        spare *= alarm
         target = needed + max(late, spare - _OVERLAP * min(needed, spare))
         # Workers that are in use stay. To take one from a training job would restart it.
         target = max(target, min(seen.size, max(now, flowing) + settled))
@@ -125,7 +128,7 @@ class _Misses:
         """Over its aim, in roughly 2.5 standard deviations."""
         return max(
             -1.0,
-            min(8.0, 2 * (self._missed - _AIMED_MISSES * self._jobs) / math.sqrt(self._jobs + 20)),
+            min(5.0, 2 * (self._missed - _AIMED_MISSES * self._jobs) / math.sqrt(self._jobs + 20)),
         )
 
     def hear(self, seen: Observation) -> None:
