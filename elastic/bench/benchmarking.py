@@ -12,7 +12,7 @@ from elastic.bench.leaderboard import Leaderboard, Standings
 from elastic.bench.reference import NAME
 from elastic.bench.runs import REFERENCE, TIMEOUT_S, EpisodeInputs, EpisodeRun
 from elastic.bench.workloads import CLASSES, GROUNDED, SHIFTED, Workload, named, workload_named
-from elastic.errors import InputError, require_positive
+from elastic.errors import InputError
 from elastic.files import StrPath
 from elastic.plugins import with_distinct_names
 from elastic.profiles.profile import doubts_of
@@ -40,7 +40,8 @@ def bench(
 
     `reference` adds the clairvoyant. `agent_timeout_s` is for each decision of a user's own agent.
     """
-    require_positive("--agent-timeout", agent_timeout_s)
+    if not 0 <= agent_timeout_s <= 1e6:
+        raise InputError("--agent-timeout must be from 0, for none, to a million seconds.")
     if not (1 <= seeds <= _MOST_SEEDS and agents and workloads):
         raise InputError(
             f"The benchmark needs an agent, a class, and 1 to {_MOST_SEEDS:,} --seeds."
@@ -125,7 +126,7 @@ def _refuse_the_impossible(workload: Workload, terms: Terms, reward: Reward) -> 
     needed = sum(pace.one_gpu_sample_s for pace in episode.paces) / episode.ends_s
     if needed > terms.max_workers:
         raise InputError(
-            f"{workload.name} needs {needed:,.0f} workers on average, so no agent could finish it "
+            f"{workload.name} needs {needed:,.1f} workers on average, so no agent could finish it "
             f"on {terms.max_workers:,}. Raise --max-workers, or lower --hours."
         )
 

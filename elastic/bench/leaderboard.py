@@ -15,6 +15,7 @@ from elastic.bench.statistics import Estimate, estimate, holm, paired_p
 
 AXES = ("cost", "sla", "responsiveness", "oscillation", "interpretability")
 CHANCE = 0.05
+MOSTLY_DONE = 0.99
 
 Runs: TypeAlias = Sequence[Mapping[str, Any]]
 
@@ -40,7 +41,7 @@ class Entry:
     parameters: dict[str, float]
     versus: Versus | None = None
     gap_closed: float | None = None
-    """Its saving on the best rule, as a share of the reference's."""
+    """Its saving on the best rule, as a share of the reference's. None if work was undone."""
 
     def mean(self, axis: str, measure: str) -> float:
         found = self.axes[axis][measure]
@@ -58,8 +59,10 @@ class Verdict:
     """Whom the lead is over: the best rule, unless that is first or absent, and then the second."""
     p: float | None
     """Of the lead in cost, or else in attainment. None with one seed, or with no rival."""
+    close_second: str | None
+    """Another agent that the first does not lead significantly."""
     winner: str | None
-    """The first, if its lead is significant."""
+    """The first, if it leads both significantly."""
 
 
 @dataclass(frozen=True)
@@ -121,14 +124,11 @@ class Standings:
         self.references = (
             [_entry(workload, reference.NAME, reference_runs, {})] if reference_runs else []
         )
-        self._versus: dict[str, Versus] = {}
-        if entries:
-            base = (rule or entries[0]).agent
-            others = {name: runs for name, runs in self._runs.items() if name != base}
-            self._versus = _against(base, self._runs[base], others)
         if rule:
+            others = {name: runs for name, runs in self._runs.items() if name != rule.agent}
+            against = _against(rule.agent, self._runs[rule.agent], others)
             entries = [
-                replace(one, versus=self._versus.get(one.agent), gap_closed=self._gap_closed(one))
+                replace(one, versus=against.get(one.agent), gap_closed=self._gap_closed(one))
                 for one in entries
             ]
         if rule and reference_runs:
@@ -140,22 +140,34 @@ class Standings:
         """None if no agent finished."""
         if not self.entries:
             return []
-        first, rule, p = self.entries[0], self._rule.agent if self._rule else None, None
-        rival = next(
-            (one for one in self.entries[1:] if rule in (None, first.agent, one.agent)), None
-        )
+        (first, *rest), rule = self.entries, self._rule.agent if self._rule else None
+        rival = next((one for one in rest if rule in (None, first.agent, one.agent)), None)
+        p = close_second = None
         if rival and len(self._runs[first.agent]) > 1:
-            versus = self._versus.get(first.agent) or self._versus[rival.agent]
-            ours, theirs = (one.mean("sla", "attainment") for one in (first, rival))
-            leads = [versus.cost_p] * (first.mean("cost", "total") < rival.mean("cost", "total"))
-            p = min(leads + [versus.sla_p] * (theirs < min(ours, SLA_TARGET)), default=1.0)
+            p = self._lead_p(first, rival)
+            if rest[0] is not rival and self._lead_p(first, rest[0]) > CHANCE:
+                close_second = rest[0].agent
         meets_sla = first.mean("sla", "attainment") >= SLA_TARGET - 1e-9
         over = rival.agent if rival else None
-        winner = first.agent if p is not None and p <= CHANCE else None
-        return [Verdict(first.workload, first.agent, meets_sla, rule, over, p, winner)]
+        winner = first.agent if p is not None and p <= CHANCE and not close_second else None
+        return [
+            Verdict(first.workload, first.agent, meets_sla, rule, over, p, close_second, winner)
+        ]
+
+    def _lead_p(self, first: Entry, other: Entry) -> float:
+        """In cost for the work done, or in attainment where the other's falls short."""
+        both = [self._runs[one.agent] for one in (first, other)]
+        costs = [[r["cost"]["total"] / (r["sla"]["work_done"] or 1e-3) for r in of] for of in both]
+        slas = [[run["sla"]["attainment"] for run in runs] for runs in both]
+        leads = [costs] * (fmean(costs[0]) < fmean(costs[1]))
+        leads += [slas] * (fmean(slas[1]) < min(fmean(slas[0]), SLA_TARGET))
+        least_p = min((paired_p(*lead) for lead in leads), default=1.0)
+        return min(1.0, least_p * (len(self.entries) - 1))  # since any of them might have led
 
     def _gap_closed(self, entry: Entry) -> float | None:
         if not (self._rule and self.references):
+            return None
+        if min(one.mean("sla", "work_done") for one in (self._rule, entry)) < MOSTLY_DONE:
             return None
         rule, own, least = (
             one.mean("cost", "total") for one in (self._rule, entry, *self.references)

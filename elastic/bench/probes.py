@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from copy import deepcopy
 from functools import lru_cache
 from statistics import fmean
 
 from elastic.bench.agents.llm.agent import Llm
 from elastic.bench.axes import Axis
-from elastic.bench.interface import Action, Agent, Observation
+from elastic.bench.interface import Action, Agent, Observation, checked
 
 _FACTORS = (0.1, 10.0)
 _MOST_CITED = 3  # a reason that names more says nothing of which mattered
@@ -65,11 +65,11 @@ SIGNALS: dict[str, Callable[[Observation, float], Observation]] = {
 
 
 class Probes:
-    """It is given only the decisions that an agent is due to make."""
+    """It is not given the holds of an agent that is not due to decide."""
 
-    def __init__(self, ask: Callable[[Agent, Observation], Action]) -> None:
+    def __init__(self, timed: Callable[[], AbstractContextManager[None]]) -> None:
         self.decisions = 0
-        self._ask, self._with_reason = ask, 0
+        self._timed, self._with_reason = timed, 0
         self._faithful: list[bool] = []
         self._consistent: list[bool] = []
         self._explained: list[bool] = []
@@ -81,7 +81,7 @@ class Probes:
     def decide(self, agent: Agent, seen: Observation) -> Action:
         """The agent's own decision. It is never shown a probe, which goes to a copy."""
         try:
-            before = deepcopy(agent)
+            before = self._copy(agent)
         except Exception:  # it holds a lock or a socket, so it goes unprobed
             return self._ask(agent, seen)
         action = self._ask(agent, seen)
@@ -103,17 +103,25 @@ class Probes:
 
     def _probe(self, before: Agent, seen: Observation, action: Action) -> None:
         # Twice, or a copy of its random generator would make any agent consistent.
-        again = deepcopy(before)
-        repeats = (self._tried(again, seen) for _ in range(2))
+        again = self._copy(before)
+        repeats = [self._tried(again, seen) for _ in range(2)]
         self._consistent.append(all(one and one.target == action.target for one in repeats))
-        cited, is_explained = _cited_by(action.reason), True
+        cited, is_explained = _cited_by(action.reason), repeats == [action, action]
         for scale in cited:
-            others = (self._tried(deepcopy(before), scale(seen, factor)) for factor in _FACTORS)
+            others = (self._tried(self._copy(before), scale(seen, factor)) for factor in _FACTORS)
             changed = (one for one in others if one and one.target != action.target)
             other = next(changed, None) if len(cited) <= _MOST_CITED else None
             self._faithful.append(other is not None)
             is_explained &= other is not None and other.reason != action.reason
         self._explained.append(is_explained and bool(cited))
+
+    def _ask(self, agent: Agent, seen: Observation) -> Action:
+        with self._timed():
+            return checked(agent.decide(seen), seen)
+
+    def _copy(self, agent: Agent) -> Agent:
+        with self._timed():
+            return deepcopy(agent)
 
     def _tried(self, agent: Agent, seen: Observation) -> Action | None:
         with suppress(Exception):  # a made-up observation is no fair ground for failing a run

@@ -1,29 +1,27 @@
 """One agent on one workload and seed, as a worker runs it."""
 
-import math
 import sys
-import traceback
 import zlib
 from collections.abc import Mapping
-from contextlib import redirect_stdout
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from elastic.bench import reference
 from elastic.bench.agents import Entrant
-from elastic.bench.agents.llm.agent import Llm
 from elastic.bench.agents.planner import Planner
 from elastic.bench.axes import axes_of, timeline_of
 from elastic.bench.episode import Episode
-from elastic.bench.interface import Action, Agent, AgentError, Observation, Reward, Terms, checked
-from elastic.bench.probes import Probes, fallbacks_of
-from elastic.bench.watchdog import HungError, Watchdog
+from elastic.bench.interface import Reward, Terms
+from elastic.bench.playing import Timed, play
+from elastic.bench.watchdog import Watchdog
 from elastic.bench.workloads import Workload
 from elastic.sched import PolicyChoice
 from elastic.sweep import Execution, Sweep, digest_of
+from elastic.sweep.apart import CrashedError, HungError, call_apart, fatally_timed
+from elastic.sweep.parcel import pack
 
-_PROBE_EVERY = 40
 REFERENCE = ""
 """In place of an agent's name."""
 TIMEOUT_S = 60.0
@@ -66,107 +64,62 @@ class EpisodeInputs:
             return digest_of([entrant.kind, *policies], jobs, acts, setting)
 
         classes = [*(one.kind for one in self.entrants.values()), *policies]
+        is_any_apart = any(one.is_apart for one in self.entrants.values())
         return Sweep(
             make,
-            self,
+            (self, pack(_make_apart, self, classes) if is_any_apart else b""),
             lambda run: digest(run.workload, run.agent),
             classes,
             execution or Execution(),
+            is_lasting=lambda result: "error" not in result,  # an endpoint may be back by then
         )
 
 
-def make(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
-    jobs = inputs.workloads[run.workload].jobs(run.seed)
+def make(shared: tuple[EpisodeInputs, bytes], run: EpisodeRun) -> dict[str, Any]:
+    inputs, parcel = shared
+    entrant, timeout_s = inputs.entrants.get(run.agent, _CLAIRVOYANT), inputs.timeout_s
+    # Our own agents cannot hang, and a language model has its own timeout.
+    if entrant.kind.__module__.startswith("elastic.") or not timeout_s:
+        return _made(inputs, run, nullcontext)
+    try:
+        if entrant.is_apart:
+            found: dict[str, Any] = call_apart(parcel, run)
+            return found
+        watchdog = Watchdog(timeout_s)
+        with redirect_stdout(sys.stderr):
+            return watchdog.run(partial(_played, inputs, run, watchdog.timed))
+    except HungError:
+        error = f"it, or a probed copy of it, gave no answer in {timeout_s:g} s (--agent-timeout)"
+    except CrashedError:
+        error = "its process died"
+    return {"error": error, "out_of_budget": False, "replies": []}
+
+
+def _make_apart(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
+    return _made(inputs, run, partial(fatally_timed, inputs.timeout_s))
+
+
+def _made(inputs: EpisodeInputs, run: EpisodeRun, timed: Timed) -> dict[str, Any]:
+    with redirect_stdout(sys.stderr):  # an agent's prints must not end up in --json
+        return _played(inputs, run, timed)
+
+
+def _played(inputs: EpisodeInputs, run: EpisodeRun, timed: Timed) -> dict[str, Any]:
+    jobs, parameters = inputs.workloads[run.workload].jobs(run.seed), dict(run.parameters)
 
     def new_episode() -> Episode:
         policy = inputs.policy.make() if inputs.policy else None
         return Episode(jobs, inputs.terms, reward=inputs.reward, policy=policy)
 
-    with redirect_stdout(sys.stderr):  # an agent's prints must not end up in --json
-        if run.agent != REFERENCE:
-            return _Play(inputs, run, new_episode()).result()
-        episode, agent = reference.best_run(new_episode, Planner(**dict(run.parameters)))
-        return {
+    if run.agent == REFERENCE:
+        episode, agent = reference.best_run(new_episode, Planner(**parameters))
+        found: dict[str, Any] = {
             "axes": axes_of(episode, agent) | {"interpretability": {}},
             "reward": None,
-            "out_of_budget": False,
-            "timeline": timeline_of(episode) if run.is_shown else None,
-            "replies": [],
         }
-
-
-class _Play:
-    def __init__(self, inputs: EpisodeInputs, run: EpisodeRun, episode: Episode) -> None:
-        self._run, self._episode, self._entrant = run, episode, inputs.entrants[run.agent]
-        self._timeout_s, self._watchdog = inputs.timeout_s, Watchdog(inputs.timeout_s)
-        self._agent: Agent | None = None
-
-    def result(self) -> dict[str, Any]:
-        # Our own agents cannot hang, and a language model has its own timeout.
-        is_ours = self._entrant.kind.__module__.startswith("elastic.")
-        try:
-            found = self._played() if is_ours else self._watchdog.run(self._played)
-        except HungError:
-            hung = (
-                f"it gave no answer in {self._timeout_s:g} s. If it is slow, raise --agent-timeout"
-            )
-            found = {"error": _told(AgentError(hung), self._episode)}
-        llm = self._agent if isinstance(self._agent, Llm) else None
-        return found | {
-            "out_of_budget": bool(llm and llm.unasked),
-            "replies": llm.replies if llm else [],
-        }
-
-    def _played(self) -> dict[str, Any]:
-        run, episode, probes = self._run, self._episode, Probes(self._ask)
-        agent, reward, until_probe = None, 0.0, _PROBE_EVERY // 2
-        while not episode.is_over or agent is None:
-            seen, until_probe = episode.observation, until_probe - 1
-            try:
-                agent = self._new_agent() if agent is None else agent
-                with self._watchdog.timed():
-                    is_due = agent.is_due(seen)
-                if run.is_probed and until_probe <= 0 and is_due:
-                    action, until_probe = probes.decide(agent, seen), _PROBE_EVERY
-                else:
-                    action = self._ask(agent, seen)
-                if not all(
-                    0 <= n < math.inf for n in (agent.spent, agent.tokens, agent.bad_replies)
-                ):
-                    raise AgentError(
-                        "its spent, tokens or bad_replies is not a number of 0 or more"
-                    )
-            except (Exception, SystemExit) as error:
-                return {"error": _told(error, episode)}
-            if is_due:
-                probes.note(action)
-            reward += episode.step(action)
-        if 2 * (fallbacks := fallbacks_of(agent)) > probes.decisions:
-            why = f". {agent.last_trouble}" if isinstance(agent, Llm) else ""
-            return {
-                "error": f"{fallbacks:,} of its {probes.decisions:,} decisions were fallbacks{why}"
-            }
-        return {
-            "axes": axes_of(episode, agent) | {"interpretability": probes.axis(agent)},
-            "reward": reward,
-            "timeline": timeline_of(episode) if run.is_shown else None,
-        }
-
-    def _new_agent(self) -> Agent:
-        with self._watchdog.timed():
-            self._agent = self._entrant.make(**dict(self._run.parameters))
-            self._agent.begin(zlib.crc32(f"{self._run.workload} {self._run.seed}".encode()))
-        return self._agent
-
-    def _ask(self, agent: Agent, seen: Observation) -> Action:
-        with self._watchdog.timed():
-            return checked(agent.decide(seen), seen)
-
-
-def _told(error: BaseException, episode: Episode) -> str:
-    when = f"at {episode.now_s:,.0f} s"
-    if isinstance(error, AgentError):
-        return f"{when}, {error}"
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    where = f"in {frame.name}, line {frame.lineno}"
-    return f"{when}, it raised {type(error).__name__}: {str(error)[:300]} ({where})"
+        found |= {"out_of_budget": False, "replies": []}
+    else:
+        new_agent = partial(inputs.entrants[run.agent].make, **parameters)
+        seed = zlib.crc32(f"{run.workload} {run.seed}".encode())
+        found = play(episode := new_episode(), new_agent, seed, timed, is_probed=run.is_probed)
+    return found | {"timeline": timeline_of(episode) if run.is_shown and "axes" in found else None}

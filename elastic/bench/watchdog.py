@@ -9,12 +9,10 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
+from elastic.sweep.apart import HungError
+
 Result = TypeVar("Result")
 _POLL_S = 0.05
-
-
-class HungError(Exception):
-    """A timed stretch took too long."""
 
 
 class _Abandoned(BaseException):

@@ -85,7 +85,7 @@ def bench(
         bool, Option(help="Also run the clairvoyant, which takes most of the time.")
     ] = True,
     agent_timeout: Annotated[
-        float, options.time_option(help="For each decision of your own agent.")
+        float, options.time_option(help="For each decision of your own agent. 0 suits a debugger.")
     ] = 60.0,
     llm_url: Annotated[
         str | None,

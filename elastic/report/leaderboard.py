@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from elastic.bench import Entry, Estimate, Leaderboard, Verdict
+from elastic.bench.leaderboard import CHANCE, MOSTLY_DONE
 from elastic.bench.scoring import SLA_TARGET
 from elastic.phrases import counted, first_few
 from elastic.report import terminal
@@ -13,9 +14,9 @@ from elastic.report.units import change, figure, long_time, percent
 
 RANKING = (
     f"The cheapest is first, but each point of SLA attainment under {SLA_TARGET:.0%} weighs as 10% "
-    "more cost. In brackets are 95% intervals over the seeds. The changes are against the best "
-    "rule, paired by seed; p is Wilcoxon's, with Holm's correction. The clairvoyant knows the "
-    "future, and is not ranked. The gap closed is an agent's saving over the clairvoyant's."
+    "more cost, compounded. In brackets are 95% intervals over the seeds. Any changes are against "
+    "the best rule, paired by seed; p is Wilcoxon's, with Holm's correction among the agents. The "
+    "clairvoyant knows the future, and is not ranked. Gap closed is a saving, as a share of its."
 )
 USES = (
     "Where the worker-hours went. Work is what the jobs would take on one worker each, and width "
@@ -26,7 +27,6 @@ OTHER_AXES = (
     "leaving. Faithful is how often a signal that a reason cites really changes the action. "
     "Explained is how often all of them do, and the reason changes too."
 )
-_MOSTLY_DONE = 0.99
 _USES = {"work": "work", "width": "width", "restart": "restarts", "order": "orders", "idle": "idle"}
 
 
@@ -90,17 +90,17 @@ def _in_words(verdict: Verdict, first: Entry, rival: Entry | None) -> str:
         else "about the same as"
     )
     costs = f"cost {lead} {named(rival.agent)}"
-    if rival.mean("sla", "attainment") < SLA_TARGET:
-        costs += f", which attained {percent(rival.mean('sla', 'attainment'))}"
+    if (theirs := rival.mean("sla", "attainment")) < SLA_TARGET:
+        costs += f", which missed the SLA at {percent(theirs, 2 if theirs > 0.9495 else 1)}"
     if verdict.p is None:
         said = f"{named(first.agent)} {met}, and {costs}"
         return f"{verdict.workload}: one seed shows no winner. {said}."
     p = f"p = {verdict.p:.3f}" if verdict.p >= 0.001 else "p < 0.001"
-    how = (
-        f"wins by a significant lead ({p})"
-        if verdict.winner
-        else f"is first, but its lead is not significant ({p})"
-    )
+    how = f"wins by a significant lead ({p})"
+    if verdict.p > CHANCE:
+        how = f"is first, but its lead is not significant ({p})"
+    elif verdict.close_second:
+        how = f"is first. It leads the rules significantly ({p}), but not {verdict.close_second}"
     return f"{verdict.workload}: {named(first.agent)} {how}. It {met}, and {costs}."
 
 
@@ -108,7 +108,7 @@ def cautions_of(found: Leaderboard) -> list[str]:
     undone = [
         f"{entry.agent} on {entry.workload} ({_whole(1 - done)})"
         for entry in with_references(found)
-        if (done := entry.mean("sla", "work_done")) < _MOSTLY_DONE
+        if (done := entry.mean("sla", "work_done")) < MOSTLY_DONE
     ]
     said = (
         f"Work was left undone by {first_few(undone)}. Costs leave it out, but ranks allow for it."

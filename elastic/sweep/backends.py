@@ -31,7 +31,7 @@ def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
             n_jobs=workers,
             batch_size=1,
             return_as="generator_unordered",
-            initializer=_follow_the_parent,
+            initializer=follow_the_parent,
             initargs=(os.getpid(),),
         )
         try:
@@ -45,7 +45,7 @@ def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
     yield run
 
 
-def _follow_the_parent(parent_pid: int) -> None:
+def follow_the_parent(parent_pid: int) -> None:
     """A worker leaves interrupts to its parent, and ends with it, however that ends."""
 
     def watch() -> None:

@@ -44,7 +44,8 @@ class Sweep(Generic[Task]):
     """Calls `function(shared, task)`, whose result must depend on nothing else and be JSON.
 
     `classes` are those in `shared` that a user may have written. `digest_of` a task stands for all
-    of `shared` that it uses, and its `repr` for the task. A task with no digest is not kept.
+    of `shared` that it uses, and its `repr` for the task. A task with no digest is not kept,
+    nor is a result that is not lasting.
     """
 
     def __init__(
@@ -54,10 +55,11 @@ class Sweep(Generic[Task]):
         digest_of: Callable[[Task], str | None],
         classes: Sequence[type],
         execution: Execution,
+        is_lasting: Callable[[Any], bool] = lambda result: True,
     ) -> None:
         self.results: dict[Task, Any] = {}
         self._parcel = pack(function, shared, classes)
-        self._execution = execution
+        self._execution, self._is_lasting = execution, is_lasting
         self._journal = None
         if execution.journal is not None:
             self._journal = Journal(Path(execution.journal), digest_of)
@@ -112,7 +114,7 @@ class Sweep(Generic[Task]):
 
     def _keep(self, task: Task, result: object) -> None:
         try:
-            if self._journal:
+            if self._journal and self._is_lasting(result):
                 self._journal.write(task, result)
         except InputError as error:
             self._journal = None

@@ -266,7 +266,7 @@ def test_a_trained_policy_acts_and_never_sees_a_shifted_class(elastic):
         (["--size", "lognormal:median=4"], "size.lognormal.sigma"),
         (["--max-workers", "1", "--jobs-per-hour", "5000"], "Raise --max-workers"),
         (["--classes", "swim", "--shifted"], "no --shifted variant"),
-        (["--agent-timeout", "0"], "--agent-timeout"),
+        (["--agent-timeout", "1e9"], "--agent-timeout"),
         (["--interval", "0"], "1 s or more"),
         (["--hours", "1e4"], "at most 20,000 jobs"),
         (["--llm-url", "http://me:secret@127.0.0.1:1", "--llm-model", "m"], "hold no key"),

@@ -32,8 +32,10 @@ STORED = Path(__file__).parents[1] / "stored"
 
 
 def follower(name, reason):
+    turns = iter(range(10**9))
+
     def decide(self, seen):
-        return Action.towards(seen.demand + 5, seen, reason.format(seen.demand))
+        return Action.towards(seen.demand + 5, seen, reason.format(seen.demand, next(turns)))
 
     return type(name, (Agent,), {"decide": decide})
 
@@ -44,6 +46,7 @@ def test_a_constant_sentence_and_a_list_of_keywords_score_badly():
         "empty": "this is the best size",
         "constant": "it follows demand",
         "stuffed": "utilisation, demand {}, deadlines, work left, arrivals",
+        "counting": "backlog {1}",
         "padded": "demand is {}, and deadlines are near",
     }
     agents = [follower(*pair) for pair in reasons.items()]
@@ -59,6 +62,7 @@ def test_a_constant_sentence_and_a_list_of_keywords_score_badly():
         "empty": [0, None, 0],
         "constant": [1, 1, 0],
         "stuffed": [0, 0, 0],
+        "counting": [1, 1, 0],
         "padded": [1, 0.5, 0],
     }
 
@@ -88,6 +92,36 @@ def test_an_agent_that_hangs_fails_that_run_alone(how):
     (failure,) = found.failures
     assert (failure["agent"], failure["seed"], len(found.runs)) == ("Hangs", 0, 4)
     assert "gave no answer in 1 s" in failure["error"]
+
+
+STUCK = """
+import os, re, time
+from concurrent.futures import ThreadPoolExecutor
+from elastic.bench import Action, Agent
+class Sound(Agent):
+    def decide(self, seen): return Action.towards(30, seen, "")
+class InC(Agent):
+    def decide(self, seen): sum(range(10**18))
+class Pooled(Agent):
+    def decide(self, seen): ThreadPoolExecutor().submit(time.sleep, 600).result()
+class Uncopyable(Sound):
+    def __deepcopy__(self, memo): time.sleep(600)
+class Crashes(Agent):
+    def decide(self, seen): os._exit(3)
+"""
+
+
+def test_an_agent_that_is_given_by_name_has_a_process_of_its_own(elastic, write):
+    write("stuck.py", STUCK)
+    names = ",".join(
+        f"stuck.py:{one}" for one in ("InC", "Pooled", "Uncopyable", "Crashes", "Sound")
+    )
+    quick = "--classes", "queries", "--hours", 0.2, "--seeds", 1, "--workers", 1, "--no-reference"
+    found = elastic("bench", *quick, "--agents", names, "--agent-timeout", 1, "--json").json
+    assert [entry["agent"] for entry in found["entries"]] == ["stuck.py:Sound"]
+    errors = [run["error"] for run in found["failures"]]
+    assert ["no answer in 1 s" in error for error in errors] == [True, True, True, False]
+    assert errors[-1] == "its process died"
 
 
 def test_worker_hours_are_accounted_for():
@@ -147,9 +181,12 @@ def test_the_headline_says_who_won_and_how_surely():
     )
     assert "It missed the SLA, at 94.0%" in said(spark=rule, ours=runs(cheaper, 0.94))
     assert "spark (the best rule) is first, but its lead is not" in said(spark=rule, hpa=rule)
+    assert "but not twin" in said(spark=rule, ours=runs(cheaper), twin=runs(cheaper))
     assert "not significant" in said(spark=rule[:3], ours=runs(cheaper[:3]))
     assert "one seed shows no winner" in said(spark=rule[:1], ours=runs(cheaper[:1]))
-    assert "25% more than ours, which attained 80.0%" in said(spark=rule, ours=runs(cheaper, 0.8))
+    assert "25% more than ours, which missed the SLA at 80.0%" in said(
+        spark=rule, ours=runs(cheaper, 0.8)
+    )
 
 
 def test_what_the_first_release_stored_acts_as_it_did(monkeypatch):

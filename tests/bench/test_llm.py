@@ -32,7 +32,7 @@ def endpoint(monkeypatch):
             server.requests.append(request)
             status, message, headers = server.refusal(request) or (200, None, {})
             body = {"error": {"message": message}}
-            if status == 200:
+            if message is None:
                 answer = server.answer(json.loads(request["messages"][-1]["content"]))
                 usage = {"prompt_tokens": 100, "completion_tokens": 10}
                 body = {"choices": [{"message": {"content": answer}}], "usage": usage}
@@ -123,6 +123,14 @@ def test_options_that_a_model_refuses_are_dropped_once(elastic, endpoint):
     assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
     assert all(request["max_completion_tokens"] > 1000 for request in endpoint.requests[1:])
     assert sum(bool(endpoint.refusal(request)) for request in endpoint.requests) == 2
+
+
+@pytest.mark.parametrize("refusal", [(200, "No credit", {}), (429, "insufficient_quota", {})])
+def test_a_fault_is_shown_and_is_not_kept_in_the_journal(elastic, endpoint, refusal):
+    endpoint.refusal = lambda request: refusal
+    assert f"({refusal[1]})" in elastic(*BENCH, *endpoint.options, "--journal", "j").err
+    endpoint.refusal = lambda request: None
+    assert elastic(*BENCH, *endpoint.options, "--journal", "j").json["failures"] == []
 
 
 def test_a_429_is_waited_out_beyond_the_timeout(elastic, endpoint, monkeypatch):

@@ -43,6 +43,8 @@ class Entrant:
     kind: type[Agent]
     identity: Any = field(default=None, compare=False)
     """Whatever else decides how it acts."""
+    is_apart: bool = False
+    """A user's own that was given by name shares no objects, so it can have its own process."""
 
 
 def entrant(agent: str | type[Agent], llm: LlmSettings | None) -> tuple[str, Entrant]:
@@ -63,7 +65,7 @@ def entrant(agent: str | type[Agent], llm: LlmSettings | None) -> tuple[str, Ent
         known = [*BUILT_IN, "llm", "ppo", "ppo:FILE"]
         require_known("--agents", agent, known, "Give your own as module:Class.")
     kind = BUILT_IN.get(agent) or users_class(agent, Agent, "--agents")  # type: ignore[type-abstract]
-    return agent, Entrant(kind, kind)
+    return agent, Entrant(kind, kind, is_apart=agent not in BUILT_IN)
 
 
 class Tuned(NamedTuple):

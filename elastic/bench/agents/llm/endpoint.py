@@ -1,17 +1,20 @@
 """Asking an OpenAI-compatible server, of whichever dialect."""
 
+import logging
 import os
 import time
 from contextlib import suppress
 from typing import Any
 
 from elastic.bench.agents.llm.settings import FAULT, KEY_VARIABLE, LlmSettings
-from elastic.bench.watchdog import HungError, Watchdog
+from elastic.bench.watchdog import Watchdog
+from elastic.sweep.apart import HungError
 
 REPLY_TOKENS = 96
-_THINKING_TOKENS = 4096  # a model that refuses max_tokens counts its thinking in the limit
+_THINKING_TOKENS = 4096  # for a model that refuses max_tokens, or whose reply was cut off
 _MOST_WAIT_S = 300.0  # for a server that is busy, on one question
 _BUSY, _REFUSED = (429, 503), (400, 422)
+_WORTH_TELLING_S = 10.0
 _MOST_MESSAGE = 300
 
 
@@ -20,6 +23,7 @@ class Endpoint:
         self._settings, self._key = settings, os.environ.get(KEY_VARIABLE, "")
         self._client: Any = None
         self._refused: set[str] = set()
+        self._thinks = False
 
     def complete(
         self, messages: list[dict[str, str]], schema: object, most_input: int, most_output: int
@@ -30,12 +34,10 @@ class Endpoint:
         waited_s = 0.0
         while True:
             options = self._options(schema, most_output)
-            most = most_input, options.get("max_completion_tokens", REPLY_TOKENS)
+            limit = options.get("max_tokens") or options.get("max_completion_tokens", most_output)
+            most = most_input, limit
             try:
-                answer = self._ask(messages, options)
-                text, usage = str(answer.choices[0].message.content or ""), answer.usage
-                used = (usage.prompt_tokens, usage.completion_tokens) if usage else most
-                return self._without_key(text), int(used[0]), int(used[1])
+                return self._read(self._ask(messages, options), most)
             except (HungError, openai.APITimeoutError):
                 self._client.close()
                 self._client = None
@@ -44,20 +46,39 @@ class Endpoint:
                 if error.status_code in _REFUSED and self._adapts_to(str(error.body), options):
                     continue
                 wait_s = _wait_s(error.response.headers.get("retry-after"), waited_s)
-                if error.status_code not in _BUSY or waited_s + wait_s > _MOST_WAIT_S:
+                is_busy = error.status_code in _BUSY and "insufficient_quota" not in str(error.body)
+                if not is_busy or waited_s + wait_s > _MOST_WAIT_S:
                     said = error.body.get("message") if isinstance(error.body, dict) else None
                     return self._fault(
                         f"{type(error).__name__} {error.status_code}", said or error.body
+                    )
+                if wait_s >= _WORTH_TELLING_S:
+                    logging.getLogger("elastic").warning(
+                        "The model is busy. Waiting %.0f s.", wait_s
                     )
                 time.sleep(wait_s)
                 waited_s += wait_s
             except Exception as error:
                 return self._fault(type(error).__name__, error.__cause__ or error)
 
+    def _read(self, answer: Any, most: tuple[int, int]) -> tuple[str, int, int]:
+        if not getattr(answer, "choices", None):  # some gateways give their errors as a success
+            said = getattr(answer, "error", None) or answer
+            return self._fault(
+                "no reply", said.get("message", said) if isinstance(said, dict) else said
+            )
+        (choice, *_), usage = answer.choices, answer.usage
+        counts = (getattr(usage, name, None) for name in ("prompt_tokens", "completion_tokens"))
+        sent, got = (top if n is None else int(n) for n, top in zip(counts, most, strict=True))
+        if choice.finish_reason == "length":
+            self._thinks = True
+            return f"{FAULT}a reply that was cut off at {most[1]:,} tokens", sent, got
+        return self._without_key(str(choice.message.content or "")), sent, got
+
     def _options(self, schema: object, most_output: int) -> dict[str, Any]:
         shape = {"name": "action", "strict": True, "schema": schema}
         options = {
-            "max_tokens": REPLY_TOKENS,
+            "max_tokens": min(_THINKING_TOKENS, most_output) if self._thinks else REPLY_TOKENS,
             "temperature": 0,
             "response_format": {"type": "json_schema", "json_schema": shape},
         }
