@@ -28,4 +28,6 @@ for epoch in training.epochs(int(sys.argv[1])):
         optimizer.step()
         optimizer.zero_grad()
     print(f"epoch {epoch}: loss {loss.item():.3f}")
+if distributed.get_rank() == 0:
+    torch.save(net.state_dict(), f"weights-{sys.argv[1]}.pt")
 distributed.destroy_process_group()

@@ -33,7 +33,7 @@ def list_jobs(run: _Run, as_json: options.AsJson = False) -> None:
             {"has_controller": queue.has_controller, "jobs": list(map(asdict, rows))}
         )
         return
-    terminal.print_table(*jobs_grid(rows))
+    terminal.print_table(*jobs_grid(rows, queue.device))
     if (
         any(row.state in ("running", "saving", "queued") for row in rows)
         and not queue.has_controller
@@ -64,7 +64,7 @@ def add(
 
 @app.command()
 def cancel(run: _Run, name: _Name) -> None:
-    """Stop a job. Its last checkpoint is kept."""
+    """Stop a job. An elastic one saves first."""
     (queue := _queue(run)).cancel(name)
     _confirm(queue, f"{name} will be cancelled.")
 
@@ -73,7 +73,7 @@ def cancel(run: _Run, name: _Name) -> None:
 def retry(run: _Run, name: _Name) -> None:
     """Queue a failed or cancelled job again. An elastic one resumes."""
     (queue := _queue(run)).retry(name)
-    _confirm(queue, f"{name} will be queued again.")
+    _confirm(queue, f"{name} will be queued again, with the command that it had.")
 
 
 @app.command()

@@ -93,7 +93,7 @@ class Controller:
         for wish_key, key, wish in wishes:
             record = self.records[key]
             if wish == "cancel" and not record.ending:
-                record.is_cancelled, record.reason = True, "was cancelled"
+                record.is_cancelled, record.reason = True, "is being cancelled" * bool(record.run)
                 record.ending = None if record.run else "cancelled"
             elif wish == "retry" and record.ending not in (None, "finished"):
                 record.ending, record.is_cancelled, record.failures = None, False, 0

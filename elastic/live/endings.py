@@ -23,7 +23,7 @@ def settle(record: Record, gone: Gone, log: Path) -> None:
     assert run
     run.end, record.reason = _end_of(record, run, gone, log)
     if record.is_cancelled and run.end != "finished":
-        record.ending, record.reason = "cancelled", "was cancelled"
+        record.ending, record.reason = "cancelled", ""
     elif run.end == "finished":
         record.ending = "finished"
     elif run.end == "failed":

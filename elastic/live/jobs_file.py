@@ -66,7 +66,7 @@ class JobSpec(BaseModel):
     submit_time: _Time = 0.0
     eligible_time: _Time | None = None
     deadline: _Time | None = None
-    time_limit: _Time | None = None
+    time_limit: Annotated[_Time, Field(gt=0)] | None = None
     restart_delay: _Time | None = None
     user: _Line | None = None
     account: _Line | None = None
@@ -123,13 +123,21 @@ def read_jobs(path: StrPath) -> list[JobSpec]:
     if len(entries) > MAX_JOBS:
         raise InputError(f"{path} has over {MAX_JOBS:,} jobs. Split it.")
     specs = [
-        checked_job(content | entry, f"{path}, job {entry.get('name') or number}", path.parent)
+        checked_job(
+            _merged(content, entry), f"{path}, job {entry.get('name') or number}", path.parent
+        )
         for number, entry in enumerate(entries, 1)
     ]
     for name, count in Counter(spec.name for spec in specs).most_common(1):
         if count > 1:
             raise InputError(f"{path}: {count} jobs have the name {name}. Give each its own.")
     return specs
+
+
+def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(shared.get("env"), dict) and isinstance(own.get("env"), dict):
+        own = own | {"env": shared["env"] | own["env"]}
+    return shared | own
 
 
 def checked_job(entry: Mapping[str, Any], where: str, folder: Path) -> JobSpec:

@@ -77,6 +77,11 @@ class JobQueue:
         except Timeout:
             return True
 
+    @property
+    def device(self) -> str:
+        with Ledger(self._folder) as ledger:
+            return setting.device if (setting := ledger.setting()) else "cuda"
+
     def rows(self) -> list[JobRow]:
         with Ledger(self._folder) as ledger:
             setting = ledger.setting()

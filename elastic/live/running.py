@@ -1,5 +1,6 @@
 """Running a jobs file, or replaying it."""
 
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -144,6 +145,8 @@ def _with_plain_doubts(found: Outcome, specs: list[JobSpec], settings: RunSettin
             f"No profile is named for {first_few(guessed, 8)}. "
             "Each is assumed to scale like a middling model."
         )
+    if over := [s.name for s in specs if (s.duration or 0) > (s.time_limit or math.inf)]:
+        doubts.append(f"A real run may end {first_few(over, 8)} early, at the time_limit.")
     assumptions = [
         said
         for said in found.assumptions
@@ -225,7 +228,15 @@ def _begin(
             )
         else:
             record.spec = spec
+            if record.ending == "failed":
+                warn(f"Job {spec.name} has changed in the file since it failed, so it runs again.")
+                record.ending, record.failures = None, 0
             changed.append(record)
+    listed = {spec.name for spec in specs}
+    if others := [name for name, one in records.items() if name not in listed and not one.ending]:
+        warn(
+            f"Not in the file, but still in the run: {first_few(others)}. See elastic jobs cancel."
+        )
     for record in records.values():
         if not record.ending:
             check_fits(record.spec, setting, Profiles(setting.profiles))

@@ -28,8 +28,11 @@ class Stopper:
         """Go on with a stop that is due, under way or given up on. False if there is none."""
         spec = record.spec
         limit_s = spec.time_limit if not (spec.elastic or self._setting.is_slurm) else None
-        if record.is_cancelled:
+        can_save = run.status and run.pinned_s is None and run.killed_s is None
+        if record.is_cancelled and not can_save:
             self.kill(record, run, "was cancelled")
+        elif record.is_cancelled and run.asked_s is None:
+            self.stop(record, run, "saves before it is cancelled")
         elif run.killed_s is not None:
             self.kill(record, run, run.stop_reason)
         elif limit_s and self.now_s > (run.started_s or math.inf) + limit_s:

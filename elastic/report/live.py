@@ -109,4 +109,6 @@ def print_run(outcome: RunOutcome) -> None:
     print_outcome(outcome)
     for failure in outcome.failures:
         terminal.say(f"{failure['name']} {failure['reason']}. Its log is {failure['log']}")
+    if outcome.failures:
+        terminal.say("To run one again, edit it in the file, or use `elastic jobs retry`.")
     terminal.say(f"The report, trace, decisions, measurements and logs are in {outcome.state}")

@@ -8,6 +8,7 @@ from pathlib import Path
 import elastic_scripts
 import psutil
 import pytest
+from live_proof import SLEEPER
 
 from elastic.live.mailbox import MARK
 from elastic.profiles import read_measurements
@@ -115,6 +116,16 @@ def test_a_checkpoint_that_fails_leaves_the_last_one_and_the_job_running(site, w
     write("go", "")
     assert site.finish()["completed"] == 2
     assert layouts(site) == [(2, "finished")]
+
+
+def test_a_cancelled_job_saves_first(site, write):
+    write("sleeper.py", SLEEPER)
+    site.write(JOB | {"command": ["sleeper.py", "[0.1, 0.1]", "1000000"], "max_gpus": 2})
+    site.start("--gpus", 2, "--policy", "fifo")
+    site.wait_until_training("t", 2)
+    site.queue.cancel("t")
+    assert site.finish()["cancelled"] == 1
+    assert layouts(site) == [(2, "paused")]
 
 
 def test_a_job_that_ignores_the_request_to_save_is_left_running(site, write):

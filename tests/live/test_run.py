@@ -72,6 +72,14 @@ def test_a_crash_is_shown_and_retried_only_as_the_file_says(site, elastic):
     assert json.loads(elastic("run", "jobs.toml", *CPU, "--json").out)["failed"] == 1
 
 
+def test_a_failed_job_runs_again_once_it_is_edited(site, elastic):
+    site.write(sh("a", "exit 1"))
+    assert elastic("run", "jobs.toml", *CPU).status == 1
+    site.write(sh("a", 'echo "$A$B" > said', env={"B": "own"}), env={"A": "all,", "B": "all"})
+    assert elastic("run", "jobs.toml", *CPU).status == 0
+    assert Path("said").read_text() == "all,own\n"
+
+
 def test_names_and_arguments_stay_text(site, elastic):
     odd = ["a b", "$(touch pwned)", "`x`;", "*", "\n", "--help"]
     site.write({"name": "../[red]$(touch pwned)", "command": ["printf", "%s|", *odd]})

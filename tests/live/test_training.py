@@ -1,5 +1,6 @@
 """The helper's own arithmetic, in one process."""
 
+from contextlib import suppress
 from itertools import chain
 
 import pytest
@@ -51,6 +52,30 @@ def step_of(tmp_path, monkeypatch, lr_rule):
 @pytest.mark.parametrize(("lr_rule", "moved"), [("constant", 0.5), ("sqrt", 1), ("linear", 2)])
 def test_the_learning_rate_follows_the_rule(tmp_path, monkeypatch, lr_rule, moved):
     assert step_of(tmp_path, monkeypatch, lr_rule) == pytest.approx(moved, abs=1e-5)
+
+
+def test_a_job_never_pauses_into_an_empty_epoch(tmp_path, monkeypatch):
+    (mailbox := Mailbox(tmp_path)).write(
+        "orders", Orders([], "", {}, "", str(tmp_path), 1)._asdict()
+    )
+    monkeypatch.setenv(MARK, str(tmp_path))
+    mailbox.ask_to_save()
+    model, steps = torch.nn.Linear(1, 1), []
+    for _ in range(3):
+        with suppress(SystemExit):
+            training = Training(model, torch.optim.SGD(model.parameters()), batch=4)
+            for epoch in training.epochs(3):
+                steps.append((epoch, sum(len([*one]) for one in training.steps(torch.ones(4, 1)))))
+    assert steps == [(0, 1), (1, 1), (2, 1)]
+
+
+def test_a_second_dataset_is_refused():
+    model = torch.nn.Linear(1, 1)
+    training = Training(model, torch.optim.SGD(model.parameters()), batch=4)
+    next(training.epochs(1))
+    next(training.steps(torch.ones(8, 1)))
+    with pytest.raises(InputError, match="Validate with"):
+        next(training.steps(torch.ones(3, 1)))
 
 
 def test_a_range_of_batches_needs_a_rule(tmp_path, monkeypatch):

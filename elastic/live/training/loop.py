@@ -37,7 +37,7 @@ class Training:
         self._model, self._optimizer, self._others = model, optimizer, others
         self._own = Participant(batch, lr_rule, max_local_batch, save_every_s)
         self._loader: tuple[Any, Any] | None = None
-        self._turn = 0
+        self._turn, self._has_stepped = 0, False
         if self._own.resume_from:
             self._load(self._own.resume_from)
         self._own.begin([optimizer])
@@ -55,8 +55,12 @@ class Training:
         """Those that are left."""
         self._own.epochs, position = count, self._own.position
         while position.epoch < count:
+            self._has_stepped = False
             yield position.epoch
             self._own.turn_epoch()
+            # Only now, so that a resumed job never has an epoch with no steps.
+            if position.epoch < count:
+                self._own.confer(self._save, survives_errors=True)
         self._own.report("done")
 
     def steps(self, dataset: Any, **options: Any) -> Iterator[Iterator[Any]]:
@@ -68,6 +72,9 @@ class Training:
         own = self._own
         if own.epochs is None:
             raise InputError("Call training.steps inside: for epoch in training.epochs(COUNT).")
+        if self._has_stepped:
+            raise InputError("Call training.steps once an epoch. Validate with a plain DataLoader.")
+        self._has_stepped = True
         if self._loader is None or self._loader[0] is not dataset:
             self._loader = dataset, own.loader(dataset, **options)
         batches = iter(self._loader[1])
@@ -76,7 +83,7 @@ class Training:
             if any(True for _ in passes):
                 raise InputError("Use every batch of a step, or its samples would be skipped.")
             own.advance()
-            if own.shares.passes_left or own.position.epoch + 1 < own.epochs:
+            if own.shares.passes_left:
                 own.confer(self._save, survives_errors=True)
 
     def backward(self, loss: torch.Tensor) -> None:
