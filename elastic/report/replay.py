@@ -40,6 +40,11 @@ def cautions_of(outcome: Outcome) -> list[str]:
     if m.dropped:
         how = "declined" if m.declined == m.dropped else "dropped"
         said.append(f"The times leave out {counted(m.dropped, 'job')} that the policy {how}.")
+    if (
+        outcome.policy.partition(":")[0] == "deadline"
+        and (late := m.deadlines - m.deadlines_met - m.dropped) > 0
+    ):
+        said.append(f"{counted(late, 'job')} that the policy admitted finished late.")
     if ended := " and ".join(f"{n:,} {how}" for how, n in _unfinished(outcome).items() if n):
         said.append(f"The times leave out the jobs that did not finish: {ended}.")
     if outcome.is_size_assumed:

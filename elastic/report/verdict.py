@@ -64,10 +64,16 @@ def verdict(found: Comparison) -> list[str]:
     is_trusted = found.baseline_check.matches is not False
     said = [] if is_trusted else [mismatch_of(found.baseline_check, found.baseline), _UNTRUSTED]
     warnings = [one for one in found.warnings if one not in said]
+    dropped = (
+        f"It drops {percent(ours['drop_ratio'])} of jobs, and "
+        f"{title_of(found, found.baseline)} {percent(today['drop_ratio'])}. The other figures "
+        "are over the jobs that each ran."
+    )
     said += [
         f"Against {title_of(found, found.baseline)}, {title_of(found, policy)} "
         f"{_effect(found, policy, 'avg_jct_s')}.",
         f"It {_effect(found, policy, 'avg_wait_s')}.",
+        *cautions([dropped] * bool(ours["dropped"] or today["dropped"])),
         f"In the central case, elastic jobs hold {percent(found.elastic_gpu_hours_share, 0)} of "
         "the GPU-hours.",
         *cautions(doubts_in(found) + log_doubts(warnings, found.skipped_by_reason, found.jobs)),
@@ -75,11 +81,10 @@ def verdict(found: Comparison) -> list[str]:
     ]
     if (held := found.baseline_check.held_share or 0) > _NOTABLE:
         said.append(f"Holds are {percent(held, 0)} of the logged wait. No policy shortens those.")
-    if ours["dropped"] or today["dropped"]:
+    if ours["deadlines"]:
         said.append(
-            f"It drops {percent(ours['drop_ratio'])} of jobs, and "
-            f"{title_of(found, found.baseline)} {percent(today['drop_ratio'])}. The other figures "
-            "are over the jobs that each ran."
+            f"It meets {ours['deadlines_met']:,.0f} of {ours['deadlines']:,.0f} deadlines, against "
+            f"{today['deadlines_met']:,.0f}."
         )
     if smallest := [one for one in found.smallest if one.policy == policy]:
         said += _capacity(found, *smallest)
@@ -175,7 +180,10 @@ def _capacity(found: Comparison, central: Smallest, cautious: Smallest | None = 
     if central.target_s == found.result(found.baseline).metrics[found.target]:
         goal = f"today's {TARGET_NAMES[found.target]}"
     if central.gpus is None:
-        return [f"On no cluster that was tried does it reach {goal}."]
+        drops = " without dropping more jobs" * bool(
+            found.result(central.policy).metrics["dropped"]
+        )
+        return [f"On no cluster that was tried does it reach {goal}{drops}."]
     floor = ", the least that holds the largest job replayed" * central.is_floor
     sentence = f"It reaches {goal} on {_count(found, central.gpus)}{floor}"
     if cautious and (cautious.gpus is None or cautious.gpus > central.gpus):

@@ -205,7 +205,7 @@ class Scaling:
 
     def with_speeds(self, corrected: Throughputs) -> "Scaling":
         scaling = Scaling(corrected, self._noise, self._base_batch)
-        scaling._prior = self
+        scaling._prior = self.prior
         scaling._efficiency, scaling._efficiencies = self._efficiency, self._efficiencies
         return scaling
 

@@ -90,8 +90,9 @@ class Correction(NamedTuple):
     """Communication is taken to be so many standard deviations quicker than is likeliest."""
 
     @classmethod
-    def before_reports(cls, doubt: Doubt) -> "Correction":
+    def before_reports(cls, doubt: Doubt, level: float = 0.0) -> "Correction":
         mean, sigma = np.transpose(_priors(doubt))
+        mean[0] = level
         return cls(mean, np.diag(sigma**2))
 
     def step_s(self, at: Cells) -> Floats:

@@ -21,14 +21,19 @@ _QUIRKLESS_REPORTS = 0.5  # imagined, so that one report is not wholly believed
 class _Lesson:
     """What is known of one workload in one pool. Policies see it as it was when last told."""
 
-    def __init__(self, doubt: Doubt) -> None:
-        self._doubt = doubt
+    def __init__(self, doubt: Doubt, level: float = 0.0) -> None:
+        self._doubt = doubt = doubt._replace(level=True) if level else doubt
         self._by_layout: dict[tuple[int, int], deque[tuple[Cells, float]]] = {}
         self._quirks: dict[tuple[int, int], float] = {}
-        self._latest = self._told = Correction.before_reports(doubt)
+        self._latest = self._told = Correction.before_reports(doubt, level)
         self._reports: deque[tuple[Cells, float]] = deque(maxlen=_REPORTS_KEPT)
         self._speeds: dict[Throughputs, Throughputs] = {}
         self._scalings: dict[Scaling, Scaling] = {}
+
+    @property
+    def level(self) -> float:
+        """The log of how much slower than its profile even one GPU is, if that was in doubt."""
+        return round(float(self._told.mean[0]), 1) if self._doubt.level else 0.0
 
     def corrected(self, prior: Scaling) -> Scaling:
         if prior not in self._scalings:
@@ -63,20 +68,27 @@ class _Lesson:
         return math.exp(missed / (len(reports) + _QUIRKLESS_REPORTS))
 
 
+def _level_of(lessons: dict[str, _Lesson]) -> float:
+    """A profile that is far off on one type of GPU is likely as far off on the next."""
+    return next(iter(lessons.values())).level if lessons else 0.0
+
+
 class Learning:
     """It is given reports and nothing else, in a replay and in a live run alike."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._lessons: dict[Job | str, dict[str, _Lesson]] = {}
-        self._blank: dict[Doubt, _Lesson] = {}
-        """For jobs that have reported nothing."""
+        self._blank: dict[tuple[Doubt, float], _Lesson] = {}
+        """For pools in which a job has reported nothing."""
 
     def corrected(self, job: Job, scaling: Scaling) -> Scaling:
         speeds = scaling.prior.throughputs
-        lesson = self._lessons.get(self._learner(job), {}).get(speeds.pool)
-        if lesson is None and (lesson := self._blank.get(speeds.doubt)) is None:
-            lesson = self._blank[speeds.doubt] = _Lesson(speeds.doubt)
+        lessons = self._lessons.get(self._learner(job), {})
+        if (lesson := lessons.get(speeds.pool)) is None:
+            start = speeds.doubt, _level_of(lessons)
+            if (lesson := self._blank.get(start)) is None:
+                lesson = self._blank[start] = _Lesson(*start)
         return lesson.corrected(scaling.prior)
 
     def hear(self, job: Job, step_s: float) -> bool:
@@ -84,7 +96,7 @@ class Learning:
         speeds = job.scaling.prior.throughputs
         lessons = self._lessons.setdefault(self._learner(job), {})
         if speeds.pool not in lessons:
-            lessons[speeds.pool] = _Lesson(speeds.doubt)
+            lessons[speeds.pool] = _Lesson(speeds.doubt, _level_of(lessons))
         return lessons[speeds.pool].hear(
             speeds.cell(job.gpus, len(job.placement), job.batch), step_s
         )

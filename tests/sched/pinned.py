@@ -22,7 +22,7 @@ PINNED = Path(__file__).with_name("pinned.json")
 TOYS = ["linear", "chatty", "noisy", "chatty-noisy"]
 BUNDLED = ["t4-bert", "t4-cifar10", "t4-ncf", "a100-resnet50", "a100-gpt2"]
 # They look at every job in every round.
-SCANNING = ("optimus", "dp", "dp-fixed-batch")
+SCANNING = ("deadline", "gavel", "makespan", "optimus", "dp", "dp-fixed-batch")
 
 
 def jobs(seed, count, gap_s, median_s, sizes, profiles, *, rigid=0.2, ranged=0.3):

@@ -117,6 +117,25 @@ def test_jobs_that_cannot_pause_are_promised_an_unbroken_run(run):
     assert found.jobs.finish_time[[0, 1, 3]] == pytest.approx([1000, 1100, 1850])
 
 
+def test_the_count_that_a_job_asked_for_is_an_option(run):
+    jobs = [(0, 3000, 1100, 8), (0, 3000, 1100, 8), (0, 2000, 1100, 8)]
+    found, _ = run(jobs, columns={"gpus": [3, 3, 2], "batch": [600] * 3}, gpus=8, gpus_per_node=8)
+    assert found.metrics.deadlines_met == 3
+
+
+@pytest.mark.parametrize("deadline_s", range(900, 2000, 150))
+def test_a_promise_allows_for_nodes_that_rigid_jobs_have_split(run, deadline_s):
+    jobs = [
+        (0, 90_000, None, 2),
+        (1, 20, None, 2),
+        (2, 90_000, None, 2),
+        (500, 1200, deadline_s, 4),
+    ]
+    columns = {"gpus": [2, 2, 2, 4], "elastic": ["false"] * 3 + ["true"], "profile": ["chatty"] * 4}
+    m = run(jobs, columns=columns, gpus=8)[0].metrics
+    assert m.deadlines_met + m.declined == 1
+
+
 def test_the_command_says_how_many_were_declined(elastic, write):
     write("log.csv", "submit_time,duration,gpus,max_gpus,deadline\n0,100,1,1,50\n0,100,1,1,500\n")
     arguments = "replay", "log.csv", "--gpus", 2, "--policy", "deadline"

@@ -56,6 +56,17 @@ def test_one_report_corrects_a_profile_that_is_far_off(world, slowdown):
     assert policy.believed[0][-1] == pytest.approx(400 / slowdown, rel=0.12)
 
 
+@pytest.mark.parametrize("slowdown", [0.2, 5])
+def test_speed_ups_are_over_the_corrected_speed_of_one_gpu(world, slowdown):
+    world(0, slowdown)
+    run("greedy", (0, 200 * slowdown), learn="model", on_decision=(log := []).append)
+    said = [one for one in log if "speed-up of" in one.reason and one.time]
+    assert said
+    for one in said:
+        gpus = sum(dict(one.placement).values())
+        assert 0.5 * gpus < float(one.reason.split()[-1]) < 1.3 * gpus
+
+
 @pytest.mark.parametrize(("learn", "is_shared"), [("job", False), ("model", True), (None, False)])
 def test_only_model_shares_what_is_learned(world, learn, is_shared):
     world(0, slowdown=3)

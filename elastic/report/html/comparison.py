@@ -58,7 +58,7 @@ def write_comparison_report(
         timelines.completion_section(quantiles_s, by_title),
         timelines.queue_section(over_time, by_title, time),
         timelines.holdings_section({titles[n]: found.timelines[n] for n in pair}, found.gpus, time),
-        *peak_sections(over_time[today], found.gpus, time, found.baseline),
+        *peak_sections(over_time[today], found.gpus, time, f"Simulated under {found.baseline}"),
     ]
     if others := [name for name in found.policies if name not in pair]:
         sections.append(Section("The other policies", notes=[glossary([n]) or n for n in others]))

@@ -17,13 +17,13 @@ def peaks_in_words(timeline: Timeline, gpus: int, time: TimeAxis) -> list[str]:
     ]
 
 
-def peak_sections(timeline: Timeline, gpus: int, time: TimeAxis, policy: str) -> list[Section]:
+def peak_sections(timeline: Timeline, gpus: int, time: TimeAxis, how: str) -> list[Section]:
     titles = "at the queue's peak", "in the busiest period"
     sentences = peaks_in_words(timeline, gpus, time)
     return [
         Section(
             f"Who held the GPUs {title}",
-            f"Simulated under {policy}. {sentence} The table is of that moment, and not averaged.",
+            f"{how}. {sentence} The table is of that moment, and not averaged.",
             grids=[_holders(peak, gpus, time)],
         )
         for title, sentence, peak in zip(titles, sentences, timeline.peaks, strict=False)

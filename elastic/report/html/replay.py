@@ -30,7 +30,8 @@ def write_replay_report(
             timelines.holdings_section({policy: timeline}, outcome.gpus, time),
             timelines.queue_section({policy: timeline}, colours, time),
         ]
-        sections += peak_sections(timeline, outcome.gpus, time, policy)
+        how = "Run" if isinstance(outcome, RunOutcome) else "Simulated"
+        sections += peak_sections(timeline, outcome.gpus, time, f"{how} under {policy}")
         busiest = peaks_in_words(timeline, outcome.gpus, time)
     answer = ["No job completed."]
     if m.completed:

@@ -1,8 +1,10 @@
 """Finishing the whole queue soonest, and not the average job."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
-from elastic.sched.beliefs import Option
+from elastic.profiles.batching import fewest_nodes
+from elastic.sched.beliefs import Option, Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.allocation import apply
@@ -76,7 +78,7 @@ class Makespan(Policy):
 
 def _ways(job: Job, cluster: Cluster) -> list[_Way]:
     samples, ways = cluster.remaining_samples(job), []
-    for option in job.scaling.options:
+    for option in _options(job.scaling, cluster.gpus_per_node):
         if option.gpus == job.gpus:
             starting_s = max(0.0, job.placed_s + job.restart_delay_s - cluster.now_s)
             ways.append(_Way(option, starting_s + samples / option.goodput))
@@ -84,6 +86,17 @@ def _ways(job: Job, cluster: Cluster) -> list[_Way]:
             bar = _WORTH_A_MOVE if job.gpus else 1.0
             ways.append(_Way(option, job.restart_delay_s + bar * samples / option.goodput))
     return ways
+
+
+@lru_cache(maxsize=4096)
+def _options(scaling: Scaling, gpus_per_node: int) -> tuple[Option, ...]:
+    """The counts thin out as they grow."""
+    request = scaling.limits.request
+    counts, gpus = {request.gpus, request.max_gpus}, request.min_gpus
+    while gpus < request.max_gpus:
+        counts.add(gpus)
+        gpus += 2 ** max(0, gpus.bit_length() - 3)
+    return scaling.options_on(tuple((n, fewest_nodes(n, gpus_per_node)) for n in sorted(counts)))
 
 
 def _thriftiest(ways: list[_Way], end_s: float) -> _Way:

@@ -1,7 +1,8 @@
 """One job's claim on the timetable: what it needs, and the plans that would give it that."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -52,12 +53,18 @@ class Claim:
         self.most_gpus = self._most_promised = UNLIMITED
         self._margin = margin
         self._scaling: Scaling | None = None
+        self._room: list[int] = []
+        self._spread = 0, 0
 
-    def update(self, cluster: Cluster) -> None:
+    def update(self, cluster: Cluster, room: list[int]) -> None:
+        """`room` has each node's GPUs less those that cannot move, falling. Empty if all can."""
         job = self.job
         self.left = cluster.remaining_samples(job)
-        if job.scaling is not self._scaling:
-            self._scaling, self.options = job.scaling, _options(job, cluster.gpus_per_node)
+        held = job.gpus, len(job.placement)
+        spread = held if held[1] > fewest_nodes(job.gpus, cluster.gpus_per_node) else (0, 0)
+        if job.scaling is not self._scaling or room != self._room or spread != self._spread:
+            self._scaling, self._room, self._spread = job.scaling, room, spread
+            self.options = _options(job, cluster.gpus_per_node, room, spread)
             self.counts = [option.gpus for option in self.options]
             self.rates = [option.goodput for option in self.options]
         if cluster.has_limits and (most := cluster.most_for(job)) < UNLIMITED:
@@ -67,6 +74,10 @@ class Claim:
     @property
     def is_pinned(self) -> bool:
         return self.job.gpus > 0 and not self.job.booking.is_pausable
+
+    @property
+    def is_limited(self) -> bool:
+        return self._most_promised < self.counts[-1]
 
     def least_plan(self, table: Timetable) -> Plan:
         """On the fewest GPUs that keep the promise: with a margin, or else the fastest without."""
@@ -129,18 +140,22 @@ class Claim:
         return table.until_s(start_s, self.counts[at], start_s + needed_s) >= start_s + needed_s
 
 
-def _options(job: Job, gpus_per_node: int) -> list[Option]:
+def _options(
+    job: Job, gpus_per_node: int, room: list[int], spread: tuple[int, int]
+) -> list[Option]:
     """Powers of two, since those fill nodes with no gaps, and are the counts that get measured."""
-    request = job.request
+    request, reach = job.request, list(accumulate(room))
     counts = {2**power for power in range(request.max_gpus.bit_length())}
-    counts |= {request.min_gpus, request.max_gpus}
+    counts |= {request.min_gpus, request.gpus, request.max_gpus}
 
-    def on(counts: list[int]) -> tuple[Option, ...]:
-        return job.scaling.options_on(tuple([(n, fewest_nodes(n, gpus_per_node)) for n in counts]))
+    def nodes_for(gpus: int) -> int:
+        if gpus == spread[0]:
+            return spread[1]
+        if reach and gpus <= reach[-1] and gpus != job.gpus:
+            return bisect_left(reach, gpus) + 1
+        return fewest_nodes(gpus, gpus_per_node)
 
-    found = on(sorted(counts))
-    if not found or found[0].gpus > request.gpus:
-        found = on(sorted({*counts, request.gpus}))
+    found = job.scaling.options_on(tuple([(gpus, nodes_for(gpus)) for gpus in sorted(counts)]))
     rising: list[Option] = []
     for option in found:
         if not rising or option.goodput > _WORTH_MORE_GPUS * rising[-1].goodput:

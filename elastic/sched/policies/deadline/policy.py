@@ -40,8 +40,9 @@ class Deadline(Policy):
         claims = self._claims = {
             job: self._claims.get(job) or Claim(job, self._margin) for job in cluster.jobs
         }
+        room = _room_around_the_pinned(cluster)
         for claim in claims.values():
-            claim.update(cluster)
+            claim.update(cluster, room)
         table = self._plan_promises(cluster)
         for job in cluster.arrived:
             if job.deadline_s is not None:
@@ -96,6 +97,10 @@ class Deadline(Policy):
         claim.promise_s = deadline_s
         if claim.least_plan(_empty_table(cluster)) is NO_PLAN:
             why = "it could not meet its deadline with the cluster to itself"
+            if deadline_s <= cluster.now_s:
+                why = "its deadline had passed before it could be considered"
+            elif claim.is_limited:
+                why = "under a limit only its request can be promised, and that is too slow"
         elif anew := self._plan_anew(cluster):
             return anew
         elif (plan := claim.least_plan(table)) is not NO_PLAN:
@@ -150,6 +155,16 @@ def _least_plan(claim: Claim, table: Timetable) -> Plan:
     return claim.plan_up_to(table, 0) if claim.is_pinned else claim.least_plan(table)
 
 
+def _room_around_the_pinned(cluster: Cluster) -> list[int]:
+    if not (pinned := [job for job in cluster.jobs if job.gpus and not job.is_pausable]):
+        return []
+    room = list(cluster.spec.node_sizes())
+    for job in pinned:
+        for node, gpus in job.placement:
+            room[node] -= gpus
+    return sorted(room, reverse=True)
+
+
 def _empty_table(cluster: Cluster) -> Timetable:
     """Less the outages that are announced, and any nodes that are lost beyond those."""
     now_s, sizes = cluster.now_s, cluster.spec.node_sizes()
@@ -170,7 +185,8 @@ def _empty_table(cluster: Cluster) -> Timetable:
 
 def _reason(claim: Claim, gpus: int) -> str:
     if claim.promise_s == math.inf:
-        return "has no promise, and shares the GPUs that are left"
+        how = "has no deadline" if claim.job.deadline_s is None else "can no longer be on time"
+        return f"{how}, and shares the GPUs that are left"
     what = "the finish earned by its long wait" if claim.job.deadline_s is None else "its deadline"
     spare_s = claim.promise_s - claim.plan.finish_s
     return f"{counted(gpus, 'GPU')} will meet {what}, with {spare_s:,.0f} s to spare"

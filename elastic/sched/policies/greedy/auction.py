@@ -143,6 +143,11 @@ class Auction:
         """Its job is about to depart, unfinished."""
         self._forget(contender.job).account(now_s)
 
+    def set_pace(self, contender: Contender, pace: float, cluster: Cluster) -> None:
+        contender.account(cluster.now_s)
+        contender.pace, self._now_s = pace, cluster.now_s
+        self._appraise(contender, cluster)
+
     def left_s(self, contender: Contender, cluster: Cluster) -> float:
         head_start = 1e-6 * math.log1p(contender.work_s)  # settles ties: who has done more leads
         return (self._work_left_s(contender, cluster) + _LEAST_LEFT_S) * (1 - head_start)

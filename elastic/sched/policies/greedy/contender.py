@@ -159,4 +159,4 @@ class Contender:
 
 @lru_cache(maxsize=4096)
 def _reason(change: str, speed: float) -> str:
-    return f"{change} to a speed-up of {speed:.1f}, where its marginal gain meets others'"
+    return f"{change} {'at' if change == 'starts' else 'to'} a speed-up of {speed:.1f}"

@@ -1,10 +1,12 @@
 """Choosing each job's type of GPU, by what it gains there against what other jobs would lose."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
+from elastic.sched.beliefs import Scaling
 from elastic.sched.broker import Broker
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
@@ -14,6 +16,7 @@ from elastic.sched.policies.greedy.prices import Prices
 
 # In one round. On a large cluster, jobs take turns to be considered.
 _MOST_MOVES, _MOST_CONSIDERED = 4, 24
+_WORTH_REVISING = 0.1
 _WORTH_ANOTHER_TYPE = 1.09  # beyond what any move must gain
 
 
@@ -22,6 +25,12 @@ class _Stay(NamedTuple):
     contender: Contender
     paces: dict[int, float]
     """A GPU of each of its pools, in average GPUs."""
+
+
+def _one_gpu_goodput(scaling: Scaling) -> float:
+    """As its profile has it, unless reports differ by more than their noise."""
+    is_off = abs(math.log(scaling.throughputs.one_gpu_ratio)) > _WORTH_REVISING
+    return (scaling if is_off else scaling.prior).one_gpu_goodput
 
 
 class Exchange(Broker):
@@ -71,6 +80,9 @@ class Exchange(Broker):
             del self._stays[job]
 
     def moves(self) -> Iterator[tuple[Job, int]]:
+        for job in self._cluster.rescaled if self._cluster.learn else ():
+            if (stay := self._stays.get(job)) and not stay.contender.job.ending:
+                self._revise(job, stay)
         considered = list(islice(self._stays, _MOST_CONSIDERED))
         for job in considered:
             self._stays[job] = self._stays.pop(job)
@@ -83,6 +95,15 @@ class Exchange(Broker):
             considered.remove(job)
             yield job, pool
         self._prices = {}
+
+    def _revise(self, job: Job, stay: _Stay) -> None:
+        """Reports may show that its types differ by more, or by less, than its profiles say."""
+        paces, (auction, view) = self._paces_of(job), self._pools[stay.pool]
+        if any(
+            abs(math.log(pace / stay.paces[at])) > _WORTH_REVISING for at, pace in paces.items()
+        ):
+            stay.paces.update(paces)
+            auction.set_pace(stay.contender, paces[stay.pool], view)
 
     def _gains(self, jobs: list[Job]) -> Iterator[tuple[float, Job, int]]:
         for job in jobs:
@@ -116,7 +137,7 @@ class Exchange(Broker):
 
     def _paces_of(self, job: Job) -> dict[int, float]:
         pools, sizes = job.booking.pools, [pool.gpus for pool in self._cluster.spec.pools]
-        rates = {at: self._cluster.scaling_in(job, at).prior.one_gpu_goodput for at in pools}
+        rates = {at: _one_gpu_goodput(self._cluster.scaling_in(job, at)) for at in pools}
         mean = sum(rates[at] * sizes[at] for at in pools) / sum(sizes[at] for at in pools)
         return {at: rate / mean for at, rate in rates.items()}
 
