@@ -44,7 +44,8 @@ def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text(errors="replace")
         headings = {
-            title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.+)", text, re.M)
+            re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+            for title in re.findall(r"^#+ (.+)", text, re.M)
         }
         assert not anchor or anchor in headings, f"{file}#{anchor}"
 

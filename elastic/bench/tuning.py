@@ -24,10 +24,10 @@ _RANGES = {
         "idle_timeout_s": (10.0, 600.0),
     },
     "planner": {
-        "share": (0.4, 1.3),
-        "spare": (0.1, 2.5),
-        "least_spare": (0.01, 2.0),
-        "hold_s": (8.0, 300.0),
+        "pooling": (0.4, 1.3),
+        "reserve": (0.1, 2.5),
+        "least_reserve": (0.01, 2.0),
+        "patience_s": (8.0, 300.0),
     },
 }
 _IN_WORKERS = ("workers", "min_replicas", "min_executors")
@@ -103,7 +103,7 @@ class _Search:
                 values[name] = max(1, round(value * self._mean_workers))
             else:
                 values[name] = round(
-                    value * (self._mean_workers if name == "least_spare" else 1), 3
+                    value * (self._mean_workers if name == "least_reserve" else 1), 3
                 )
         return values
 

@@ -10,7 +10,7 @@ from elastic.live import endings, estimates
 from elastic.live.backends import Backend, Gone, RefusedError
 from elastic.live.desk import Desk
 from elastic.live.intake import Intake, Profiles, take_in
-from elastic.live.ledger import Ledger, Record, Run, Setting, now_s
+from elastic.live.ledger import JobRecord, Ledger, Run, Setting, now_s
 from elastic.live.mailbox import Orders
 from elastic.live.stopping import Stopper
 from elastic.profiles.batching import fewest_nodes
@@ -33,11 +33,11 @@ class Controller:
         backend: Backend,
         policy: Policy,
         learn: Scope | None,
-        on_change: Callable[[Record], None],
+        on_change: Callable[[JobRecord], None],
         *,
         is_closing: bool = False,
     ) -> None:
-        self.records: dict[int, Record] = {}
+        self.records: dict[int, JobRecord] = {}
         self._ledger, self._setting, self._backend = ledger, setting, backend
         self._on_change, self._is_closing = on_change, is_closing
         self._desk = Desk(setting, policy, learn, self._share_done)
@@ -48,7 +48,7 @@ class Controller:
         self._decided_s: dict[int, float] = {}
         self._reported: dict[int, tuple[int, float]] = {}
         """Of each job: the run that last reported, and its step time."""
-        self._open: list[Record] = []
+        self._open: list[JobRecord] = []
         self._adopted: set[int] = set()
         self._now_s, self._saved_s = -math.inf, -math.inf
 
@@ -104,7 +104,7 @@ class Controller:
                 self._desk.remove(key, self._now_s, "cancelled")
             self._on_change(record)
 
-    def _follow(self, record: Record, run: Run) -> None:
+    def _follow(self, record: JobRecord, run: Run) -> None:
         mailbox = self._ledger.mailbox_of(record)
         gone = self._backend.gone(run, mailbox)  # first, so that its last word is read below
         if run.started_s is None and (claim := mailbox.read("claim")) and claim["pid"]:
@@ -119,7 +119,7 @@ class Controller:
             run.ended_s = max(ended_s, run.started_s or run.launched_s)
             self._settle(record, gone)
 
-    def _settle(self, record: Record, gone: Gone) -> None:
+    def _settle(self, record: JobRecord, gone: Gone) -> None:
         endings.settle(record, gone, self._ledger.log_of(record))
         record.expected_s, end = None, record.runs[-1].end
         self._adopted.discard(record.key)
@@ -163,12 +163,12 @@ class Controller:
                 if desk.jobs[key].ending == "declined":
                     self._decline(self.records[key], reason)
 
-    def _must_stay(self, record: Record, run: Run) -> bool:
+    def _must_stay(self, record: JobRecord, run: Run) -> bool:
         if not record.spec.elastic:
             return record.key in self._adopted
         return run.pinned_s is not None
 
-    def _pass_on_progress(self, record: Record) -> None:
+    def _pass_on_progress(self, record: JobRecord) -> None:
         run, job = record.run, self._desk.jobs[record.key]
         if not (run and run.status and (step_s := run.status.step_s)):
             return
@@ -182,7 +182,7 @@ class Controller:
             self._desk.retime(record.key, self._restart_s(record))
             self._desk.report(record.key, step_s)
 
-    def _decline(self, record: Record, reason: str) -> None:
+    def _decline(self, record: JobRecord, reason: str) -> None:
         self._desk.remove(record.key, self._now_s, "cancelled")
         if record.run:  # it was adopted, and is too far along to turn away
             record.run.pinned_s = self._now_s
@@ -191,7 +191,7 @@ class Controller:
         self._ledger.save(record)
         self._on_change(record)
 
-    def _steer(self, record: Record, run: Run) -> None:
+    def _steer(self, record: JobRecord, run: Run) -> None:
         if self._stopper.sees_to(record, run):
             return
         if self._is_closing:
@@ -210,14 +210,14 @@ class Controller:
         age_s = self._now_s - run.launched_s
         return wanted > _WORTH_A_NEW_BATCH * now and age_s > _SETTLED_RESTARTS * job.restart_delay_s
 
-    def _will_stop(self, record: Record) -> bool:
+    def _will_stop(self, record: JobRecord) -> bool:
         run = record.run
         return bool(
             run
             and (run.asked_s is not None or (run.started_s is None and not self._setting.is_slurm))
         )
 
-    def _launch(self, record: Record, job: Job) -> None:
+    def _launch(self, record: JobRecord, job: Job) -> None:
         devices = self._backend.choose(job.gpus, [one.run for one in self._open if one.run])
         if devices is None:
             return
@@ -248,7 +248,7 @@ class Controller:
         ledger.save(record)
         self._on_change(record)
 
-    def _orders(self, record: Record, run: Run, job: Job) -> Orders:
+    def _orders(self, record: JobRecord, run: Run, job: Job) -> Orders:
         spec, most = record.spec, record.max_local_batch
         if spec.profile or spec.batch:
             most = min(int(job.limits.local_range_on(run.gpus)[1]), most or 2**62)
@@ -268,12 +268,12 @@ class Controller:
             has_batch_range=spec.has_batch_range,
         )
 
-    def _intake(self, record: Record) -> Intake:
+    def _intake(self, record: JobRecord) -> Intake:
         if record.key not in self._intakes:
             self._intakes[record.key] = take_in(record, self._setting, self._profiles)
         return self._intakes[record.key]
 
-    def _restart_s(self, record: Record) -> float:
+    def _restart_s(self, record: JobRecord) -> float:
         stated_s = self._intake(record).kind.restart_delay_s
         return estimates.restart_s(record, self.records.values(), stated_s, self._setting)
 

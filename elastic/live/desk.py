@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from elastic.live.intake import Intake, cluster_of
-from elastic.live.ledger import Record, Setting
+from elastic.live.ledger import JobRecord, Setting
 from elastic.sched.booking import Booking
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Ending, Job
@@ -40,7 +40,7 @@ class Desk:
         self._intakes: dict[int, Intake] = {}
         self._has_news = False
 
-    def submit(self, record: Record, intake: Intake, restart_delay_s: float) -> None:
+    def submit(self, record: JobRecord, intake: Intake, restart_delay_s: float) -> None:
         spec, kind = record.spec, intake.kind
         labels = Labels(spec.user or "", spec.account or "", spec.qos or "")
         booking = Booking(labels, None, 0, spec.time_limit, spec.elastic, spec.elastic)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from elastic.live.backends import Gone
-from elastic.live.ledger import Record, Run, RunEnd
+from elastic.live.ledger import JobRecord, Run, RunEnd
 from elastic.slurm import states
 
 _OUT_OF_MEMORY = re.compile(
@@ -17,7 +17,7 @@ _TAIL_BYTES = 2**16
 _MOST_FRUITLESS = 5  # runs in a row that save nothing
 
 
-def settle(record: Record, gone: Gone, log: Path) -> None:
+def settle(record: JobRecord, gone: Gone, log: Path) -> None:
     """Close the record's run, and end the job unless it is to run again."""
     run = record.run
     assert run
@@ -41,7 +41,7 @@ def tail_of(log: Path, offset: int) -> str:
     return ""
 
 
-def _end_of(record: Record, run: Run, gone: Gone, log: Path) -> tuple[RunEnd, str]:
+def _end_of(record: JobRecord, run: Run, gone: Gone, log: Path) -> tuple[RunEnd, str]:
     state, said = gone.slurm_state, run.status.state if run.status else None
     if run.started_s is None:
         if state and run.killed_s is None:
@@ -72,7 +72,7 @@ def _end_of(record: Record, run: Run, gone: Gone, log: Path) -> tuple[RunEnd, st
     return "failed", how
 
 
-def _go_back(record: Record, run: Run) -> str:
+def _go_back(record: JobRecord, run: Run) -> str:
     """Narrow the job's limits to the last layout that trained. Gives that, if it is another."""
     trained = (
         one for one in reversed(record.runs[:-1]) if one.status and one.end != "out of memory"

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from statistics import median
 
-from elastic.live.ledger import Record, Run, Setting
+from elastic.live.ledger import JobRecord, Run, Setting
 
 NOTABLE_CHANGE = 0.15  # of a step's log time, within one run
 _LATEST_RUNS = 5
 
 
-def share_done(record: Record, length_s: float | None, now_s: float) -> float | None:
+def share_done(record: JobRecord, length_s: float | None, now_s: float) -> float | None:
     """As the job reports it, or else by the clock."""
     spec, status, run = record.spec, record.status, record.run
     if status and status.share_done is not None:
@@ -21,7 +21,7 @@ def share_done(record: Record, length_s: float | None, now_s: float) -> float | 
     return None
 
 
-def finish_s(record: Record, length_s: float | None, setting: Setting) -> float | None:
+def finish_s(record: JobRecord, length_s: float | None, setting: Setting) -> float | None:
     """If it keeps the GPUs that it has."""
     run = record.run
     if not run or run.started_s is None:
@@ -32,7 +32,9 @@ def finish_s(record: Record, length_s: float | None, setting: Setting) -> float 
     return run.started_s + length_s if length_s and not record.spec.elastic else None
 
 
-def restart_s(record: Record, others: Iterable[Record], stated_s: float, setting: Setting) -> float:
+def restart_s(
+    record: JobRecord, others: Iterable[JobRecord], stated_s: float, setting: Setting
+) -> float:
     """As its own runs measured it. Under Slurm, with the wait that our latest jobs have had."""
     if not record.spec.elastic:
         return stated_s
@@ -45,7 +47,7 @@ def restart_s(record: Record, others: Iterable[Record], stated_s: float, setting
     return max(stated_s, wait_s) if own_s is None else own_s + wait_s
 
 
-def measured_restart_s(record: Record, setting: Setting) -> float | None:
+def measured_restart_s(record: JobRecord, setting: Setting) -> float | None:
     """From a run's start to its first step, and from the request to save until it is gone."""
     starts_s = [start_s for run in record.runs if (start_s := _start_s(run, setting)) is not None]
     stops_s = [

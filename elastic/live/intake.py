@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from elastic.errors import InputError
 from elastic.fit import fit
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import Record, Setting
+from elastic.live.ledger import JobRecord, Setting
 from elastic.profiles import Measurements, Point, Profile, ProfileStore
 from elastic.sched.spec import ClusterSpec
 from elastic.sim.kinds import STAND_IN, JobKind
@@ -38,7 +38,7 @@ class Profiles(ProfileStore):
         self._load = cache(super().load)
         self._made: dict[str, Profile] = {}
 
-    def name_for(self, record: Record) -> str:
+    def name_for(self, record: JobRecord) -> str:
         spec = record.spec
         if spec.profile:
             if not (name := self.find([spec.profile]).get(spec.profile)):
@@ -73,13 +73,13 @@ def cluster_of(setting: Setting) -> ClusterSpec:
     return ClusterSpec.uniform(setting.gpus, setting.gpus_per_node)
 
 
-def trace_of(records: Sequence[Record], profiles: Profiles) -> Trace:
+def trace_of(records: Sequence[JobRecord], profiles: Profiles) -> Trace:
     """A job that does not tell its length has one of a second."""
     rows = [_row(record, profiles) for record in records]
     return trace_from_columns(**{name: [row[name] for row in rows] for name in rows[0]})
 
 
-def take_in(record: Record, setting: Setting, profiles: Profiles) -> Intake:
+def take_in(record: JobRecord, setting: Setting, profiles: Profiles) -> Intake:
     spec = record.spec
     check_fits(spec, setting, profiles)
     trace = trace_of([record], profiles)
@@ -102,7 +102,7 @@ def check_fits(spec: JobSpec, setting: Setting, profiles: Profiles) -> None:
             "duration, or its samples and its profile."
         )
     if spec.profile and spec.gpus < (
-        least := profiles.load(profiles.name_for(Record(spec=spec))).min_gpus
+        least := profiles.load(profiles.name_for(JobRecord(spec=spec))).min_gpus
     ):
         raise InputError(
             f"Job {spec.name}: {spec.profile} does not fit in fewer than {least} GPUs. "
@@ -110,7 +110,7 @@ def check_fits(spec: JobSpec, setting: Setting, profiles: Profiles) -> None:
         )
 
 
-def _row(record: Record, profiles: Profiles) -> dict[str, Any]:
+def _row(record: JobRecord, profiles: Profiles) -> dict[str, Any]:
     spec = record.spec
     least, most = record.min_gpus or spec.min_gpus, record.max_gpus or spec.max_gpus
     row = {name: getattr(spec, name) for name in _AS_GIVEN}

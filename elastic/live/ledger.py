@@ -65,7 +65,7 @@ class Run(BaseModel):
     log_offset: int = 0
 
 
-class Record(BaseModel):
+class JobRecord(BaseModel):
     """A job, and all that has happened to it."""
 
     key: int = 0
@@ -137,13 +137,14 @@ class Ledger:
         rows = self._rows("SELECT body FROM setting")
         return Setting.model_validate_json(rows[0][0]) if rows else None
 
-    def records(self, after_key: int = 0) -> list[Record]:
+    def records(self, after_key: int = 0) -> list[JobRecord]:
         rows = self._rows("SELECT key, body FROM jobs WHERE key > ? ORDER BY key", after_key)
         return [
-            Record.model_validate_json(body).model_copy(update={"key": key}) for key, body in rows
+            JobRecord.model_validate_json(body).model_copy(update={"key": key})
+            for key, body in rows
         ]
 
-    def begin(self, setting: Setting, records: Sequence[Record]) -> None:
+    def begin(self, setting: Setting, records: Sequence[JobRecord]) -> None:
         """Those with no key are new."""
         with self._change() as db:
             db.execute("DELETE FROM setting")
@@ -151,7 +152,7 @@ class Ledger:
             for record in records:
                 self._write(record)
 
-    def save(self, *records: Record) -> None:
+    def save(self, *records: JobRecord) -> None:
         with self._change():
             for record in records:
                 self._write(record)
@@ -164,23 +165,23 @@ class Ledger:
         """Each with its own key, and its job's."""
         return self._rows("SELECT key, job, wish FROM wishes ORDER BY key")
 
-    def grant(self, wish_key: int, record: Record) -> None:
+    def grant(self, wish_key: int, record: JobRecord) -> None:
         with self._change() as db:
             self._write(record)
             db.execute("DELETE FROM wishes WHERE key = ?", (wish_key,))
 
-    def folder_of(self, record: Record) -> Path:
+    def folder_of(self, record: JobRecord) -> Path:
         plain = re.sub(r"[^A-Za-z0-9_.-]+", "_", record.spec.name)[:60]
         return self.folder / "jobs" / f"{record.key}-{plain}"
 
-    def log_of(self, record: Record) -> Path:
+    def log_of(self, record: JobRecord) -> Path:
         return self.folder_of(record) / "log.txt"
 
-    def mailbox_of(self, record: Record) -> Mailbox:
+    def mailbox_of(self, record: JobRecord) -> Mailbox:
         """Of its latest run."""
         return Mailbox(self.folder_of(record) / "runs" / str(len(record.runs)))
 
-    def _write(self, record: Record) -> None:
+    def _write(self, record: JobRecord) -> None:
         row = record.key or None, record.spec.name, record.model_dump_json(exclude_defaults=True)
         try:
             self._db.execute(

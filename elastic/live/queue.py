@@ -11,7 +11,7 @@ from elastic.files import StrPath, lock_for
 from elastic.live import estimates
 from elastic.live.intake import Profiles, check_fits
 from elastic.live.jobs_file import check_startable, checked_job
-from elastic.live.ledger import FILE, Ledger, Record, Setting, Wish, now_s
+from elastic.live.ledger import FILE, JobRecord, Ledger, Setting, Wish, now_s
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class JobRow:
     log: str
 
 
-def row_of(record: Record, ledger: Ledger, setting: Setting) -> JobRow:
+def row_of(record: JobRecord, ledger: Ledger, setting: Setting) -> JobRow:
     run, time_s = record.run, now_s(setting)
     state: str = record.ending or ("paused" if record.status else "waiting")
     if run:
@@ -101,7 +101,7 @@ class JobQueue:
             later = {
                 key: now_s(setting) + at_s for key, at_s in times_s.items() if at_s is not None
             }
-            ledger.save(Record(spec=spec.model_copy(update=later)))
+            ledger.save(JobRecord(spec=spec.model_copy(update=later)))
 
     def cancel(self, name: str) -> None:
         self._wish(name, "cancel")
@@ -123,7 +123,7 @@ class JobQueue:
             ledger.wish(record.key, wish)
 
 
-def _named(name: str, ledger: Ledger) -> Record:
+def _named(name: str, ledger: Ledger) -> JobRecord:
     records = {record.spec.name: record for record in ledger.records()}
     if name not in records:
         raise InputError(f"There is no job named {name}. {suggest(name, records)}")

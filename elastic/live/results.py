@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic.files import atomic_writer
 from elastic.live import estimates
-from elastic.live.ledger import Ledger, Record, Run, Setting
+from elastic.live.ledger import JobRecord, Ledger, Run, Setting
 from elastic.profiles import Measurements, Point
 from elastic.sched.decision import Decision
 from elastic.sched.learning import Scope
@@ -127,7 +127,7 @@ def write_files(ledger: Ledger, setting: Setting, outcome: RunOutcome) -> None:
             )
 
 
-def _results(records: Sequence[Record], setting: Setting) -> JobResults:
+def _results(records: Sequence[JobRecord], setting: Setting) -> JobResults:
     def column(values: Iterable[float | None]) -> Floats:
         return np.array([math.nan if value is None else value for value in values], float)
 
@@ -158,7 +158,7 @@ def _held_s(run: Run) -> float:
     return (run.ended_s or 0) - (run.started_s or 0)
 
 
-def _length_s(record: Record, setting: Setting) -> float:
+def _length_s(record: JobRecord, setting: Setting) -> float:
     """On the GPUs and batch that it asked for."""
     spec, last = record.spec, record.status
     if not (last and record.started):
@@ -178,7 +178,7 @@ def _length_s(record: Record, setting: Setting) -> float:
     )
 
 
-def _decisions(record: Record) -> Iterator[Decision]:
+def _decisions(record: JobRecord) -> Iterator[Decision]:
     name = record.spec.name
     for run in record.runs:
         if run.end == "void":

@@ -20,7 +20,7 @@ from elastic.live.backends.slurm import Sbatch
 from elastic.live.controller import Controller
 from elastic.live.intake import Profiles, check_fits, trace_of
 from elastic.live.jobs_file import JobSpec, check_startable, read_jobs
-from elastic.live.ledger import Ledger, Record, Setting
+from elastic.live.ledger import JobRecord, Ledger, Setting
 from elastic.live.queue import JobRow, controller_lock, row_of, state_folder
 from elastic.live.results import RunOutcome, outcome_of, write_files
 from elastic.phrases import counted, first_few
@@ -123,7 +123,7 @@ def dry_run(
     profiles = Profiles(setting.profiles)
     for spec in specs:
         check_fits(spec, setting, profiles)
-    trace = trace_of([Record(key=key, spec=spec) for key, spec in enumerate(specs, 1)], profiles)
+    trace = trace_of([JobRecord(key=key, spec=spec) for key, spec in enumerate(specs, 1)], profiles)
     found = replay(
         trace,
         settings.policy,
@@ -219,7 +219,7 @@ def _begin(
             least_s = record.spec.submit_time
         spec = spec.model_copy(update={"submit_time": max(spec.submit_time, least_s)})
         if record is None:
-            changed.append(Record(spec=spec))
+            changed.append(JobRecord(spec=spec))
         elif record.spec.model_copy(update={"submit_time": spec.submit_time}) == spec:
             continue
         elif record.run or record.ending == "finished":

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from elastic.live.backends import Backend
-from elastic.live.ledger import Ledger, Record, Run, Setting
+from elastic.live.ledger import JobRecord, Ledger, Run, Setting
 from elastic.phrases import exact_time
 
 _GRACE_S = 10.0  # between asking a process to end and killing it
@@ -18,13 +18,13 @@ class Stopper:
         ledger: Ledger,
         setting: Setting,
         backend: Backend,
-        on_change: Callable[[Record], None],
+        on_change: Callable[[JobRecord], None],
     ) -> None:
         self._ledger, self._setting, self._backend = ledger, setting, backend
         self._on_change = on_change
         self.now_s = 0.0
 
-    def sees_to(self, record: Record, run: Run) -> bool:
+    def sees_to(self, record: JobRecord, run: Run) -> bool:
         """Go on with a stop that is due, under way or given up on. False if there is none."""
         spec = record.spec
         limit_s = spec.time_limit if not (spec.elastic or self._setting.is_slurm) else None
@@ -45,7 +45,7 @@ class Stopper:
             return False
         return True
 
-    def stop(self, record: Record, run: Run, reason: str) -> None:
+    def stop(self, record: JobRecord, run: Run, reason: str) -> None:
         mailbox = self._ledger.mailbox_of(record)
         if run.started_s is None and mailbox.claim(0, time.time()):
             self.kill(record, run, reason)
@@ -54,7 +54,7 @@ class Stopper:
             self._ledger.save(record)
             self._backend.ask_to_save(run, mailbox)
 
-    def _await_saving(self, record: Record, run: Run, asked_s: float) -> None:
+    def _await_saving(self, record: JobRecord, run: Run, asked_s: float) -> None:
         mailbox, status = self._ledger.mailbox_of(record), run.status
         is_answer = bool(status and status.written_s - self._setting.began_s > asked_s)
         if status and is_answer and status.save_error:
@@ -73,12 +73,12 @@ class Stopper:
         self._ledger.save(record)
         self._on_change(record)
 
-    def _review_pin(self, record: Record, run: Run, pinned_s: float) -> None:
+    def _review_pin(self, record: JobRecord, run: Run, pinned_s: float) -> None:
         later_s = pinned_s + _PINNED_TIMEOUTS * record.spec.save_timeout
         if run.status and run.status.written_s - self._setting.began_s > later_s:
             run.pinned_s = None
 
-    def kill(self, record: Record, run: Run, reason: str) -> None:
+    def kill(self, record: JobRecord, run: Run, reason: str) -> None:
         if run.killed_s is None or self.now_s > run.killed_s + _GRACE_S:
             is_forced, run.killed_s, run.stop_reason = run.killed_s is not None, self.now_s, reason
             self._ledger.save(record)

@@ -10,7 +10,7 @@ from elastic.files import StrPath
 from elastic.profiler.launch.all_workers import follow
 from elastic.profiler.launch.environment import launch_environment
 from elastic.profiler.launch.layouts import RankLayout, layouts_for
-from elastic.profiler.launch.messages import Training, WorkerSpec
+from elastic.profiler.launch.messages import TrainingSpec, WorkerSpec
 from elastic.profiler.launch.node_channel import NodeChannel, joined
 from elastic.profiler.measurement_file import MeasurementFile, exclusive
 from elastic.profiler.observer import Observer
@@ -65,7 +65,7 @@ def profile(
         warn(preflight.shared_memory_warnings(setup.workload, ranks, settings.batch_sizes or ()))
         warn(preflight.busy_core_warnings(setup.workload, ranks))
 
-        training = Training(setup.workload, resolved.blueprint, _checkpoint_dir(settings, path))
+        training = TrainingSpec(setup.workload, resolved.blueprint, _checkpoint_dir(settings, path))
         timeout_s = settings.timeout_s or (
             900 if settings.compile else 300 if settings.script else 120
         )

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from elastic.profiles import batching
 from elastic.profiles.noise import NoiseScale
-from elastic.sched.correction import Cells, Correction, Doubt
+from elastic.sched.correction import Cells, Revision, Unknowns
 from elastic.sched.limits import Limits
 from elastic.tables import Floats, Ints
 
@@ -52,9 +52,9 @@ class Throughputs:
         gpus_per_node: int,
         known: dict[tuple[int, int, int], float] | None = None,
         pool: str = "",
-        doubt: Doubt | None = None,
+        doubt: Unknowns | None = None,
     ) -> None:
-        self.pool, self.doubt = pool, doubt or Doubt()
+        self.pool, self.doubt = pool, doubt or Unknowns()
         self._cell: dict[tuple[int, int, int], Cells] = {}
         self._cells: dict[Layouts, Cells] = {}
         self.limits, self.request = limits, limits.request
@@ -104,7 +104,7 @@ class Throughputs:
         """With communication quicker by so many standard deviations, if reports could show that."""
         return self
 
-    def corrected(self, correction: Correction) -> "Throughputs":
+    def corrected(self, correction: Revision) -> "Throughputs":
         return _Corrected(self, correction)
 
     def _cells_at(
@@ -128,7 +128,12 @@ class Throughputs:
 
     @classmethod
     def of_each(
-        cls, limits: Sequence[Limits], profile: Speeds, gpus_per_node: int, pool: str, doubt: Doubt
+        cls,
+        limits: Sequence[Limits],
+        profile: Speeds,
+        gpus_per_node: int,
+        pool: str,
+        doubt: Unknowns,
     ) -> list[Self]:
         """Every request is predicted as asked and on one GPU, in one call to the profile."""
         asked = [
@@ -141,7 +146,7 @@ class Throughputs:
 
 
 class _Corrected(Throughputs):
-    def __init__(self, prior: Throughputs, correction: Correction) -> None:
+    def __init__(self, prior: Throughputs, correction: Revision) -> None:
         self.limits, self.request, self.pool = prior.limits, prior.request, prior.pool
         self.packed, self._prior, self._correction = prior.packed, prior, correction
         self._exact, self._menus = {}, {}
@@ -171,21 +176,44 @@ class _Corrected(Throughputs):
         return _Corrected(self._prior.at_fixed_batch, self._correction)
 
 
+class _Efficiencies:
+    """Of each batch in one phase, cached. A correction changes none, so it shares them."""
+
+    def __init__(self, noise: NoiseScale, base_batch: int) -> None:
+        self.noise, self._base_batch = noise, base_batch
+        self._by_batch: dict[int, float] = {}
+        self._by_menu: dict[Layouts, Floats] = {}
+
+    def of(self, batch: int) -> float:
+        if batch not in self._by_batch:
+            self._by_batch[batch] = float(self.noise.efficiency(batch, self._base_batch))
+        return self._by_batch[batch]
+
+    def of_menu(self, layouts: Layouts, batches: Ints) -> Floats:
+        if (worth := self._by_menu.get(layouts)) is None:
+            worth = self._by_menu[layouts] = self.noise.efficiency(batches, self._base_batch)
+        return worth
+
+
 class Scaling:
     """Predicted goodput of one request, at the stage of training that a job is in now."""
 
     def __init__(
-        self, throughputs: Throughputs, noise: NoiseScale | None = None, base_batch: int = 1
+        self,
+        throughputs: Throughputs,
+        noise: NoiseScale | None = None,
+        base_batch: int = 1,
+        prior: "Scaling | None" = None,
     ) -> None:
         self.limits = throughputs.limits
         self._throughputs = throughputs
         self._noise = noise
         self._base_batch = base_batch
-        self._prior: Scaling | None = None
+        self._prior = prior
         self._in_phase: dict[NoiseScale, Scaling] = {}
-        # By batch, and by menu. A correction changes neither, so it shares them.
-        self._efficiency: dict[int, float] = {}
-        self._efficiencies: dict[Layouts, Floats] = {}
+        self.efficiencies: _Efficiencies | None = None
+        if noise is not None:
+            self.efficiencies = prior.efficiencies if prior else _Efficiencies(noise, base_batch)
 
     @property
     def throughputs(self) -> Throughputs:
@@ -204,14 +232,12 @@ class Scaling:
         return round(float(np.log(np.add(self._noise.scales, self._base_batch)).mean()) / _STAGE)
 
     def with_speeds(self, corrected: Throughputs) -> "Scaling":
-        scaling = Scaling(corrected, self._noise, self._base_batch)
-        scaling._prior = self.prior
-        scaling._efficiency, scaling._efficiencies = self._efficiency, self._efficiencies
-        return scaling
+        return Scaling(corrected, self._noise, self._base_batch, self.prior)
 
     def in_phase_of(self, other: "Scaling") -> "Scaling":
         """These speeds, at the stage of training that the other is in."""
-        if self._noise is None or (noise := other._noise) is None or noise is self._noise:
+        noise = other.efficiencies.noise if other.efficiencies else None
+        if self._noise is None or noise is None or noise is self._noise:
             return self
         if noise not in self._in_phase:
             self._in_phase[noise] = Scaling(self._throughputs, noise, self._base_batch)
@@ -228,11 +254,7 @@ class Scaling:
     def goodput(self, gpus: int, nodes: int, batch: int) -> float:
         """Samples a second, each weighted by its statistical efficiency."""
         throughput = self._throughputs.at(gpus, nodes, batch)
-        if self._noise is None:
-            return throughput
-        if batch not in self._efficiency:
-            self._efficiency[batch] = float(self._noise.efficiency(batch, self._base_batch))
-        return throughput * self._efficiency[batch]
+        return throughput * self.efficiencies.of(batch) if self.efficiencies else throughput
 
     @cached_property
     def options(self) -> tuple[Option, ...]:
@@ -267,10 +289,7 @@ class Scaling:
     def best_batches(self, layouts: Layouts) -> tuple[list[int], list[float]]:
         """For each layout, with its goodput, which is 0 if no batch is allowed there."""
         batches, rates = self._throughputs.menu(layouts)
-        if self._noise is not None:
-            if (worth := self._efficiencies.get(layouts)) is None:
-                worth = self._noise.efficiency(batches, self._base_batch)
-                self._efficiencies[layouts] = worth
-            rates = rates * worth
+        if self.efficiencies:
+            rates = rates * self.efficiencies.of_menu(layouts, batches)
         best = np.arange(len(layouts)), rates.argmax(axis=1)
         return batches[best].tolist(), rates[best].tolist()

@@ -19,7 +19,7 @@ _ASSUMED_SIGMA, _MEASURED_SIGMA = 0.9, 0.2  # of the log of communication's time
 _LEVEL_SIGMA, _DOUBTED_LEVEL_SIGMA = 0.03, 2.0
 
 
-class Doubt(NamedTuple):
+class Unknowns(NamedTuple):
     """What a profile only assumes."""
 
     inside_node: bool = True
@@ -58,7 +58,7 @@ class Cells(NamedTuple):
         )
 
 
-def _priors(doubt: Doubt) -> list[tuple[float, float]]:
+def _priors(doubt: Unknowns) -> list[tuple[float, float]]:
     """Each weight's mean and standard deviation, in the order of the features.
 
     An assumed all-reduce leaves out that a node's GPUs share its cores, that networks fall short
@@ -79,7 +79,7 @@ def _priors(doubt: Doubt) -> list[tuple[float, float]]:
     ]
 
 
-class Correction(NamedTuple):
+class Revision(NamedTuple):
     mean: Floats
     covariance: Floats
     surprise: float = 0.0
@@ -90,7 +90,7 @@ class Correction(NamedTuple):
     """Communication is taken to be so many standard deviations quicker than is likeliest."""
 
     @classmethod
-    def before_reports(cls, doubt: Doubt, level: float = 0.0) -> "Correction":
+    def before_reports(cls, doubt: Unknowns, level: float = 0.0) -> "Revision":
         mean, sigma = np.transpose(_priors(doubt))
         mean[0] = level
         return cls(mean, np.diag(sigma**2))
@@ -118,7 +118,7 @@ class Correction(NamedTuple):
         step_s = compute_s + float(at.sync_s) * math.exp(log_sync)
         return step_s * self.quirks.get(at.layouts[0], 1.0)
 
-    def after(self, at: Cells, step_s: float) -> "Correction":
+    def after(self, at: Cells, step_s: float) -> "Revision":
         """A report depends on the weights through two sums alone, so this iterates on those."""
         features = np.array([at.of_compute, at.of_sync])
         reach = self.covariance @ features.T
@@ -135,7 +135,7 @@ class Correction(NamedTuple):
             if abs((s := miss / variance * (by_c * cs + by_s * ss)) - last_s) < 0.01:
                 break
         along = reach @ (by_c, by_s)
-        return Correction(
+        return Revision(
             self.mean + miss / variance * along,
             self.covariance - along[:, None] * (along / variance),
             abs(miss) / math.sqrt(variance),

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Literal, TypeAlias
 
 from elastic.sched.beliefs import Scaling, Throughputs
-from elastic.sched.correction import Cells, Correction, Doubt
+from elastic.sched.correction import Cells, Revision, Unknowns
 from elastic.sched.job import Job
 
 Scope: TypeAlias = Literal["job", "model"]
@@ -21,11 +21,11 @@ _QUIRKLESS_REPORTS = 0.5  # imagined, so that one report is not wholly believed
 class _Lesson:
     """What is known of one workload in one pool. Policies see it as it was when last told."""
 
-    def __init__(self, doubt: Doubt, level: float = 0.0) -> None:
+    def __init__(self, doubt: Unknowns, level: float = 0.0) -> None:
         self._doubt = doubt = doubt._replace(level=True) if level else doubt
         self._by_layout: dict[tuple[int, int], deque[tuple[Cells, float]]] = {}
         self._quirks: dict[tuple[int, int], float] = {}
-        self._latest = self._told = Correction.before_reports(doubt, level)
+        self._latest = self._told = Revision.before_reports(doubt, level)
         self._reports: deque[tuple[Cells, float]] = deque(maxlen=_REPORTS_KEPT)
         self._speeds: dict[Throughputs, Throughputs] = {}
         self._scalings: dict[Scaling, Scaling] = {}
@@ -48,7 +48,7 @@ class _Lesson:
         if self._latest.surprise > _SURPRISING and not self._doubt.level:
             # The profile is of something else, so the earlier reports were misread too.
             self._doubt = self._doubt._replace(level=True)
-            self._latest = Correction.before_reports(self._doubt)
+            self._latest = Revision.before_reports(self._doubt)
             for report in self._reports:
                 self._latest = self._latest.after(*report)
         layout = at.layouts[0]
@@ -79,7 +79,7 @@ class Learning:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self._lessons: dict[Job | str, dict[str, _Lesson]] = {}
-        self._blank: dict[tuple[Doubt, float], _Lesson] = {}
+        self._blank: dict[tuple[Unknowns, float], _Lesson] = {}
         """For pools in which a job has reported nothing."""
 
     def corrected(self, job: Job, scaling: Scaling) -> Scaling:

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.profile import Profile
 from elastic.sched.beliefs import Scaling, Speeds, Throughputs
-from elastic.sched.correction import Doubt
+from elastic.sched.correction import Unknowns
 from elastic.sched.limits import Limits, Request
 from elastic.sched.spec import ClusterSpec, Pool
 from elastic.sim.pace import Pace, Paced
@@ -154,7 +154,7 @@ def _in_pool(
     requests: list[Request], profile: Profile, speed: float, truth: TruthTable | None, pool: Pool
 ) -> Iterator[tuple[Limits, list[Scaling], Pace]]:
     noise, per_node = profile.noise, pool.gpus_per_node
-    doubt = Doubt(
+    doubt = Unknowns(
         profile.inside_node is not None,
         profile.across_nodes is not None,
         profile.source == STAND_IN,

@@ -47,6 +47,8 @@ def test_workers_arrive_late_and_are_billed_from_their_order():
     assert axes_of(episode, agent)["cost"] == pytest.approx(
         {"compute": 0.45, "storage": 0.225, "network": 1, "llm": 0.125, "total": 1.8}
         | {"worker_hours": 450 / 3600, "tokens": 7}
+        | {"work_hours": 400 / 3600, "order_hours": 50 / 3600}
+        | dict.fromkeys(["width_hours", "restart_hours", "idle_hours"], 0)
     )
     assert reward == pytest.approx(-450 / 400)
 
@@ -82,6 +84,7 @@ def test_sla_counts_late_jobs_and_those_that_never_finish():
         {
             "attainment": 1 / 3,
             "success_rate": 2 / 3,
+            "work_done": (10 + 40 + 180) / 850,
             "p50_jct_s": 25,
             "p95_jct_s": 38.5,
             "p99_jct_s": 39.7,

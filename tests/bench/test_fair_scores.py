@@ -190,7 +190,7 @@ def test_the_headline_says_who_won_and_how_surely():
 
 
 def test_what_the_first_release_stored_acts_as_it_did(monkeypatch):
-    monkeypatch.chdir(STORED)
+    monkeypatch.chdir(STORED / "bench")
     found = bench(
         ["spark", "planner", "ppo:v1.ppo.json", "llm"],
         [workload_named(name, {"hours": 0.3}) for name in ("queries", "training")],

@@ -188,7 +188,7 @@ def test_a_stranger_with_a_lost_jobs_process_id_is_not_signalled(site, elastic):
         ({"gpu": 1}, "Did you mean gpus"),
         ({"gpus": 0}, "key gpus"),
         ({"gpus": 3}, "asks for 3 GPUs, and the run has 2"),
-        ({"gpus": "1"}, "key gpus"),
+        ({"gpus": "one"}, "key gpus"),
         ({"name": "good"}, "2 jobs have the name good"),
         ({"name": "a\nb"}, "control character"),
         ({"command": "python train.py"}, "as a list"),

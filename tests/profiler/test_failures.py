@@ -7,7 +7,7 @@ import torch
 
 from elastic.profiler import Settings
 from elastic.profiler.launch import worker_logs
-from elastic.profiler.launch.messages import Training
+from elastic.profiler.launch.messages import TrainingSpec
 from elastic.profiler.setup import resolve
 from elastic.profiler.worker.failures import failure_of
 
@@ -15,7 +15,7 @@ from elastic.profiler.worker.failures import failure_of
 @pytest.fixture
 def own(tiny):
     resolved = resolve(Settings(model="tiny.py:build", device="cpu"))
-    return Training(resolved.setup.workload, resolved.blueprint, Path())
+    return TrainingSpec(resolved.setup.workload, resolved.blueprint, Path())
 
 
 @pytest.mark.parametrize(

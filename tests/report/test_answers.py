@@ -109,7 +109,7 @@ def test_a_lead_on_few_seeds_is_doubted(elastic):
     for answer in (answer_of(), shown.out.partition("Simulated")[0]):
         assert "Caution: Under ten seeds" in answer
         assert "Caution: The classes were changed" in answer
-        assert "Caution: On etl, the lead over the best rule could be chance" in answer
+        assert "etl: planner is first, but its lead is not significant" in answer
 
 
 def test_advice_that_rests_on_an_assumed_network_says_so(elastic):

@@ -61,10 +61,8 @@ def test_speed_ups_are_over_the_corrected_speed_of_one_gpu(world, slowdown):
     world(0, slowdown)
     run("greedy", (0, 200 * slowdown), learn="model", on_decision=(log := []).append)
     said = [one for one in log if "speed-up of" in one.reason and one.time]
-    assert said
-    for one in said:
-        gpus = sum(dict(one.placement).values())
-        assert 0.5 * gpus < float(one.reason.split()[-1]) < 1.3 * gpus
+    (on_one_node,) = (one for one in said if len(one.placement) == 1)
+    assert 2 < float(on_one_node.reason.split()[-1]) <= 4
 
 
 @pytest.mark.parametrize(("learn", "is_shared"), [("job", False), ("model", True), (None, False)])

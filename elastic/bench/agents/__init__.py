@@ -89,9 +89,9 @@ def read_tuning(path: StrPath | None) -> Tuned:
 
 
 def write_tuning(tuning: Tuning, path: StrPath) -> None:
-    """With the first planner's parameters, it is a file of version 1."""
+    """Parameters with no `least_reserve` are the first planner's, and make a file of version 1."""
     names = {name for agents in tuning.values() for name in agents.get("planner", ())}
-    version = 1 if names & first_planner.TUNED["etl"].keys() else _TUNING_VERSION
+    version = 1 if names and "least_reserve" not in names else _TUNING_VERSION
     with atomic_writer(Path(path)) as stream:
         stream.write(json.dumps({"format_version": version, "parameters": tuning}, indent=2) + "\n")
 

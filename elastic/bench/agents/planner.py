@@ -26,13 +26,13 @@ _BY_EXCESS, _BY_ALARM = 0.06, 0.22
 class Planner(Agent):
     """Sizes the cluster for the moment when an order placed now would arrive."""
 
-    share: float = 0.8
+    pooling: float = 0.8
     """Of the jobs' needs. They are seldom all at their widest at once."""
-    spare: float = 0.6
+    reserve: float = 0.6
     """Of the peak load of work that is too urgent to wait for an order."""
-    least_spare: float = 0.0
+    least_reserve: float = 0.0
     """In workers."""
-    hold_s: float = 60.0
+    patience_s: float = 60.0
     """For which a need is remembered, since the next job may want its workers."""
     _needs: deque[tuple[float, float]] = field(default_factory=deque, init=False)
     _load: "_UrgentLoad" = field(default_factory=lambda: _UrgentLoad(), init=False)
@@ -48,7 +48,7 @@ class Planner(Agent):
             self._misses.hear(seen)
         excess = self._misses.excess
         alarm = math.exp(_BY_ALARM * max(0.0, excess - 1))  # more misses than chance explains
-        share = self.share * math.sqrt(alarm)
+        share = self.pooling * math.sqrt(alarm)
         late = now = settled = 0.0
         free, restarting = list[float](), list[float]()
         for job in seen.jobs:
@@ -63,7 +63,9 @@ class Planner(Agent):
         flowing = share * self._narrowed(free, is_new=is_new)
         needed = self._highest_lately(flowing + share * sum(restarting), seen.time_s)
 
-        spare = max(self.least_spare, self.spare * self._load.peak) * math.exp(_BY_EXCESS * excess)
+        spare = max(self.least_reserve, self.reserve * self._load.peak) * math.exp(
+            _BY_EXCESS * excess
+        )
         spare *= alarm
         target = needed + max(late, spare - _OVERLAP * min(needed, spare))
         # Workers that are in use stay. To take one from a training job would restart it.
@@ -86,7 +88,7 @@ class Planner(Agent):
         while needs and needs[-1][1] <= need:
             needs.pop()
         needs.append((now_s, need))
-        while needs[0][0] < now_s - self.hold_s:
+        while needs[0][0] < now_s - self.patience_s:
             needs.popleft()
         return needs[0][1]
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 NEVER = timedelta(days=1)  # a worker's timeout, since the parent decides what counts as a hang
 
 
-class Training(NamedTuple):
+class TrainingSpec(NamedTuple):
     workload: ProfiledWorkload
     blueprint: "Blueprint | Script"
     checkpoint_dir: Path
@@ -32,7 +32,7 @@ class WorkerSpec(NamedTuple):
     """What all of one node's workers are for."""
 
     hardware: Hardware
-    training: Training | None
+    training: TrainingSpec | None
     """With none, they can only time and check all-reduces."""
     timeout_s: float
     start_timeout_s: float = 300.0

@@ -5,7 +5,7 @@ import traceback
 
 import torch
 
-from elastic.profiler.launch.messages import Failed, Training
+from elastic.profiler.launch.messages import Failed, TrainingSpec
 from elastic.profiler.users_code import users_traceback
 from elastic.profiler.workloads.own import OwnCode
 from elastic.profiler.workloads.script import Script
@@ -20,7 +20,7 @@ _NO_SHARED_MEMORY = re.compile(r"shared memory ?\(shm\)|out of shared memory|fil
 _OF_THE_NETWORK = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)?Error", re.I)
 
 
-def failure_of(error: BaseException, training: Training | None) -> Failed:
+def failure_of(error: BaseException, training: TrainingSpec | None) -> Failed:
     lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
     # A data loader wraps its error in a traceback, whose last line is the cause.
     is_wrapped = "Original Traceback" in str(error) or isinstance(error, SyntaxError)

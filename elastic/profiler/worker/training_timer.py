@@ -14,7 +14,7 @@ from elastic.profiler.launch.messages import (
     Start,
     TimePoint,
     TimeRestart,
-    Training,
+    TrainingSpec,
     TryBatch,
 )
 from elastic.profiler.worker import checkpoint
@@ -33,7 +33,9 @@ _DRAIN_S, _MOST_DRAINED = 0.2, 250
 
 
 class TrainingTimer:
-    def __init__(self, start: Start, training: Training, heartbeat: Callable[[str], None]) -> None:
+    def __init__(
+        self, start: Start, training: TrainingSpec, heartbeat: Callable[[str], None]
+    ) -> None:
         self._heartbeat = heartbeat
         self._rank, self._layout, self._ranks = start.rank, start.layout, start.layout.gpus
         self._training, self._workload = training, training.workload

@@ -18,7 +18,7 @@ _WORTH_MORE_GPUS: Final = 1.02
 
 
 @mypyc_attr(serializable=True)
-class Plan:
+class Itinerary:
     def __init__(self, stretches: list[Stretch], finish_s: float) -> None:
         self.stretches, self.finish_s = stretches, finish_s
 
@@ -35,7 +35,7 @@ class Plan:
         return math.inf
 
 
-NO_PLAN: Final = Plan([], math.inf)
+NO_PLAN: Final = Itinerary([], math.inf)
 
 
 @mypyc_attr(serializable=True)
@@ -79,7 +79,7 @@ class Claim:
     def is_limited(self) -> bool:
         return self._most_promised < self.counts[-1]
 
-    def least_plan(self, table: Timetable) -> Plan:
+    def least_plan(self, table: Timetable) -> Itinerary:
         """On the fewest GPUs that keep the promise: with a margin, or else the fastest without."""
         left_s, padded = self.promise_s - table.times_s[0], self.left * (1 + self._margin)
         top = max(0, bisect_right(self.counts, self._most_promised) - 1)
@@ -95,11 +95,13 @@ class Claim:
                 best = best if plan is NO_PLAN else plan
         return best
 
-    def plan_up_to(self, table: Timetable, at: int) -> Plan:
+    def plan_up_to(self, table: Timetable, at: int) -> Itinerary:
         """On as many GPUs as are free at each time, up to that option's."""
         return self._plan(table, at, self.left, 0.0, math.inf)
 
-    def _plan(self, table: Timetable, top: int, left: float, spare_s: float, by_s: float) -> Plan:
+    def _plan(
+        self, table: Timetable, top: int, left: float, spare_s: float, by_s: float
+    ) -> Itinerary:
         """`spare_s` is booked after the end, for a move that makes room for another job."""
         job, counts, times_s = self.job, self.counts, table.times_s
         delay_s, stretches = job.restart_delay_s, list[Stretch]()
@@ -125,7 +127,7 @@ class Claim:
                         break
                     until_s = table.next_round_s(max(until_s, math.nextafter(since_s, math.inf)))
                     until_s = min(until_s, max(end_s, table.until_s(start_s, gpus, until_s)))
-                    return Plan([*stretches, (since_s, until_s, gpus)], finish_s)
+                    return Itinerary([*stretches, (since_s, until_s, gpus)], finish_s)
                 left -= rate * (end_s - from_s)
         return NO_PLAN
 

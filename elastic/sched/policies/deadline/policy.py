@@ -11,7 +11,7 @@ from elastic.sched.broker import Broker
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.deadline import packing, spare
-from elastic.sched.policies.deadline.claim import NO_PLAN, Claim, Plan
+from elastic.sched.policies.deadline.claim import NO_PLAN, Claim, Itinerary
 from elastic.sched.policies.deadline.timetable import Timetable
 from elastic.sched.policy import Policy
 
@@ -151,7 +151,7 @@ def _is_owed(claim: Claim) -> bool:
     return claim.promise_s < math.inf or claim.is_pinned
 
 
-def _least_plan(claim: Claim, table: Timetable) -> Plan:
+def _least_plan(claim: Claim, table: Timetable) -> Itinerary:
     return claim.plan_up_to(table, 0) if claim.is_pinned else claim.least_plan(table)
 
 
