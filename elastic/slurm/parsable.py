@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from elastic.errors import InputError
 from elastic.tables.headings import plain
+from elastic.tables.layout import refuse_second_header
 
 _FREE_TEXT = {
     *("jobname", "comment", "admincomment", "systemcomment", "submitline", "constraints"),
@@ -43,6 +44,7 @@ class BarredRows:
     def split(self, lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
         """Each row with the number of its first line."""
         start, cells, is_joined, width = 0, list[str](), False, len(self._header)
+        names = set(self._header)
         for number, line in lines:
             more = line.rstrip("\r\n").split("|")
             is_noise = more == self._header or line.startswith(("#", "```"))
@@ -50,6 +52,8 @@ class BarredRows:
                 (is_noise or not line.strip("| \t\r\n")) and not 0 < len(cells) < width
             ):
                 continue
+            if more[0] in names and not is_noise:
+                refuse_second_header(f"{self._source}, line {number}", more, self._header)
             if cells and number - start < _MOST_LINES and self._continues(cells, more):
                 cells[-1] += " " + more[0]
                 cells, is_joined = cells + more[1:], True

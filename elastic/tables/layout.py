@@ -68,7 +68,13 @@ def find_layout(
         is_plain, cells = not layout.header[0].startswith("#"), len(layout.header)
         return found > 1 and is_plain, found, cells > 1, -layout.header_line, cells
 
-    return _under(source, list(header), layouts) if header else max(layouts, key=merit)
+    if header:
+        return _under(source, list(header), layouts)
+    best = max(layouts, key=merit)
+    for above in layouts:  # which would be passed over as a title, with all its rows
+        if above.header_line < best.header_line - 1 and above.header[0] in best.header:
+            refuse_second_header(f"{source}, line {best.header_line}", best.header, above.header)
+    return best
 
 
 def refuse_headless(source: str, stream: TextIO) -> None:
@@ -162,6 +168,15 @@ def _check_totals(table: Table, name: str) -> None:
         table.warnings += (f"{doubt}, but is read like the rest. If it is totals, delete it.",)
 
 
+def refuse_second_header(where: str, row: Sequence[str], header: Sequence[str]) -> None:
+    """For a row that is not the header again, but may be that of a file that was joined on."""
+    if sum(cell[:1].isalpha() for cell in {*row} & {*header}) > max(2, len(header) / 2):
+        raise InputError(
+            f"{where}: a second header, with other columns or in another order. "
+            "Join only files that have the same header."
+        )
+
+
 def _data_rows(
     source: str,
     lines: Iterable[str],
@@ -175,10 +190,13 @@ def _data_rows(
     texts = ((text := raw) for raw in lines)
     reader = csv.reader(texts, delimiter=separator, skipinitialspace=True)
     named_width = max((at for at, name in enumerate(header, 1) if name.strip()), default=0)
+    names = set(header)
     for row in reader:
         start, line = line + 1, layout.header_line + reader.line_num
         if not (row and (row[0].strip() or "".join(row).strip())) or row == header:
             continue
+        if row[0] in names:
+            refuse_second_header(f"{source}, line {start}", row, header)
         if line > start and any(part.count(separator) >= width - 1 > 0 for part in row):
             cause = "a quote opens here and swallows the rows below"
             raise InputError(f"{source}, line {start}: {cause}. Close it.")

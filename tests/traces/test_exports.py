@@ -242,3 +242,22 @@ def test_a_step_whose_id_a_spreadsheet_cut_is_no_job(inspect, write):
 def test_two_clusters_may_use_one_id(inspect):
     log = "Cluster|" + HEADER + row("a|1", 0, 0, 1) + row("b|1", 0, 0, 2)
     assert inspect(log)["gpu_hours"] == 24
+
+
+@pytest.mark.parametrize("separator", "|,")
+@pytest.mark.parametrize("later", ["Start|Submit|End", "Submit|Start|End|User"])
+def test_exports_that_were_joined_under_different_headers_are_refused(
+    elastic, write, separator, later
+):
+    second = HEADER.replace("Submit|Start|End", later)
+    log = write(
+        "log", (HEADER + row(1, 0, 1, 2) + second + row(2, 1, 1, 3)).replace("|", separator)
+    )
+    assert elastic("inspect", log).refused("line 3: a second header")
+
+
+def test_an_elapsed_that_a_spreadsheet_cut_is_not_taken_for_minutes(elastic, inspect, write):
+    whole = inspect(HEADER + row(1, 0, 1, 2.5).replace("5400", "1:30"))
+    assert (whole["gpu_hours"], whole["assumptions"]) == (12, [])
+    log = write("log", f"JobID,Submit,Elapsed,AllocTRES\n1,{at(0)},1:30,gres/gpu=8\n")
+    assert elastic("inspect", log).refused("cut short, as by a spreadsheet")

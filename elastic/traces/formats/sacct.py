@@ -41,6 +41,7 @@ def jobs_in(rows: Table, told: options.LogOptions) -> Log:
             "or take off a .0 that a spreadsheet added."
         )
     _spell_out(table, told)
+    _distrust_cut_elapsed(table)
     log = Log(
         table,
         trusts_duration=True,  # Elapsed is blind to clock changes
@@ -100,6 +101,19 @@ def _spell_out(table: Table, told: options.LogOptions) -> None:
     if numbered:
         named = cache(lambda cell: tres.named(cell, told.gpu_tres))
         cells |= {field: list(map(named, cells[field])) for field in fields}
+
+
+def _distrust_cut_elapsed(table: Table) -> None:
+    """sacct pads each part to two digits, so 1:30 is a spreadsheet's, and may be in hours."""
+    is_cut = np.array([len(cell) == 4 and cell[1] == ":" for cell in table.text("duration")], bool)
+    if is_cut.any() and "start_time" in table and "end_time" in table:
+        del table.columns["duration"]
+    else:
+        table.reject(
+            is_cut,
+            "duration",
+            "was cut short, as by a spreadsheet. Use the log as it was exported.",
+        )
 
 
 def _mark_unfinished(table: Table) -> None:
