@@ -32,7 +32,10 @@ def print_table(found):
         fmean(entries[name, agent].versus.cost_change.mean for name in found.classes)
         for agent in ("planner", "ppo", "clairvoyant")
     ]
-    print(f"| Mean | | {' | '.join(f'{mean:+.1%}' for mean in means)} | | |\n", flush=True)
+    print(f"| Mean | | {' | '.join(f'{mean:+.1%}' for mean in means)} | | |\n")
+    for verdict in found.verdicts:
+        order = ", ".join(one.agent for one in found.entries if one.workload == verdict.workload)
+        print(f"{verdict.workload}: {order}. Winner: {verdict.winner or 'none'}.", flush=True)
 
 
 def main():

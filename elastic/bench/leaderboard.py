@@ -10,7 +10,7 @@ from elastic.bench import reference
 from elastic.bench.agents import RULES
 from elastic.bench.agents.llm.settings import Reply
 from elastic.bench.interface import Terms
-from elastic.bench.scoring import SLA_TARGET, score
+from elastic.bench.scoring import SLA_TARGET, meets_sla, score
 from elastic.bench.statistics import Estimate, estimate, holm, paired_p
 
 AXES = ("cost", "sla", "responsiveness", "oscillation", "interpretability")
@@ -147,11 +147,11 @@ class Standings:
             p = self._lead_p(first, rival)
             if rest[0] is not rival and self._lead_p(first, rest[0]) > CHANCE:
                 close_second = rest[0].agent
-        meets_sla = first.mean("sla", "attainment") >= SLA_TARGET - 1e-9
+        is_met = meets_sla(first.mean("sla", "attainment"))
         over = rival.agent if rival else None
         winner = first.agent if p is not None and p <= CHANCE and not close_second else None
         return [
-            Verdict(first.workload, first.agent, meets_sla, rule, over, p, close_second, winner)
+            Verdict(first.workload, first.agent, is_met, rule, over, p, close_second, winner)
         ]
 
     def _lead_p(self, first: Entry, other: Entry) -> float:

@@ -6,6 +6,10 @@ SLA_TARGET = 0.95
 _SHORTFALL_WEIGHT = 10.0
 
 
+def meets_sla(attainment: float) -> bool:
+    return attainment >= SLA_TARGET - 1e-9  # a mean of shares may be a hair under
+
+
 def score(cost: float, attainment: float, work_done: float, target: float = SLA_TARGET) -> float:
     """Lower is better. Each point of attainment short of the target weighs as 10% more cost.
 

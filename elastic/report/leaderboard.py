@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from elastic.bench import Entry, Estimate, Leaderboard, Verdict
 from elastic.bench.leaderboard import CHANCE, MOSTLY_DONE
-from elastic.bench.scoring import SLA_TARGET
+from elastic.bench.scoring import SLA_TARGET, meets_sla
 from elastic.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.doubts import cautions, doubts_in, other_assumptions
@@ -16,7 +16,8 @@ RANKING = (
     f"The cheapest is first, but each point of SLA attainment under {SLA_TARGET:.0%} weighs as 10% "
     "more cost, compounded. In brackets are 95% intervals over the seeds. Any changes are against "
     "the best rule, paired by seed; p is Wilcoxon's, with Holm's correction among the agents. The "
-    "clairvoyant knows the future, and is not ranked. Gap closed is a saving, as a share of its."
+    "clairvoyant knows the future, and is not ranked. Gap closed is an agent's saving, as a share "
+    "of the clairvoyant's."
 )
 USES = (
     "Where the worker-hours went. Work is what the jobs would take on one worker each, and width "
@@ -74,11 +75,16 @@ def verdict(found: Leaderboard) -> list[str]:
     ]
 
 
+def _attained(share: float) -> str:
+    """A miss is never rounded up to the target."""
+    return percent(share if meets_sla(share) else min(share, SLA_TARGET - 0.001))
+
+
 def _in_words(verdict: Verdict, first: Entry, rival: Entry | None) -> str:
     def named(agent: str) -> str:
         return agent + " (the best rule)" * (agent == verdict.best_rule)
 
-    attained = percent(first.mean("sla", "attainment"))
+    attained = _attained(first.mean("sla", "attainment"))
     met = f"{'met' if verdict.meets_sla else 'missed'} the SLA, at {attained}"
     if rival is None:
         return f"{verdict.workload}: only {first.agent} is ranked. It {met}."
@@ -90,8 +96,8 @@ def _in_words(verdict: Verdict, first: Entry, rival: Entry | None) -> str:
         else "about the same as"
     )
     costs = f"cost {lead} {named(rival.agent)}"
-    if (theirs := rival.mean("sla", "attainment")) < SLA_TARGET:
-        costs += f", which missed the SLA at {percent(theirs, 2 if theirs > 0.9495 else 1)}"
+    if not meets_sla(theirs := rival.mean("sla", "attainment")):
+        costs += f", which missed the SLA at {_attained(theirs)}"
     if verdict.p is None:
         said = f"{named(first.agent)} {met}, and {costs}"
         return f"{verdict.workload}: one seed shows no winner. {said}."
@@ -168,7 +174,8 @@ def _gap(entry: Entry) -> str:
         return ""
     if entry.gap_closed <= 0:
         return "none"
-    return _whole(entry.gap_closed) + ", below SLA" * (entry.mean("sla", "attainment") < SLA_TARGET)
+    is_below = not meets_sla(entry.mean("sla", "attainment"))
+    return _whole(entry.gap_closed) + ", below SLA" * is_below
 
 
 def uses_grid(found: Leaderboard) -> Grid:

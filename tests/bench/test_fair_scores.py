@@ -180,6 +180,7 @@ def test_the_headline_says_who_won_and_how_surely():
         "less than spark (the best rule)."
     )
     assert "It missed the SLA, at 94.0%" in said(spark=rule, ours=runs(cheaper, 0.94))
+    assert "It missed the SLA, at 94.9%" in said(spark=rule, ours=runs(cheaper, 0.94999))
     assert "spark (the best rule) is first, but its lead is not" in said(spark=rule, hpa=rule)
     assert "but not twin" in said(spark=rule, ours=runs(cheaper), twin=runs(cheaper))
     assert "not significant" in said(spark=rule[:3], ours=runs(cheaper[:3]))
