@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -106,6 +107,9 @@ def compared(folder, jobs, settings, policies=("fifo", "greedy")):
 def ddp_jobs(folder, settings, count, mean_s, seed=0):
     """Real training on two CPU workers. Its profile is from the calibration's own measurements."""
     (folder / "train.py").write_text(DDP)
+    # Read from a cold disk, torch would add many seconds to the first restarts alone.
+    warm_up = "import torch._dynamo, torch.distributed.checkpoint, torch.distributed.run"
+    subprocess.run([sys.executable, "-c", warm_up], check=True)
     sizes = enumerate((1, 1, 2, 1, 1, 2))
     trials = [
         {"name": f"c{at}", "command": ["train.py", "10"], "gpus": n, "batch": DDP_BATCH}

@@ -1,5 +1,6 @@
 """One rank's part in an elastic job, whichever framework runs the loop."""
 
+import atexit
 import logging
 import os
 import time
@@ -20,7 +21,7 @@ from elastic.live.training.shares import Position, Shares
 
 LrRule: TypeAlias = Literal["constant", "sqrt", "linear"]
 _EXPONENTS = {"constant": 0.0, "sqrt": 0.5, "linear": 1.0}
-_CONFER_S, _REPORT_S = 0.2, 1.0
+_CONFER_S, _REPORT_S, _SETTLE_S = 0.2, 1.0, 0.2
 _WARM_UP_STEPS, _LEAST_TIMED, _MOST_TIMED = 2, 3, 200
 
 
@@ -97,6 +98,8 @@ class Participant:
             raise InputError(f"This job has {self.ranks} ranks, so call init_process_group first.")
         if self.ranks > 1 and self._mailbox:
             self._group = dist.new_group(backend="gloo")  # so that conferring never waits for a GPU
+            # Gloo's threads need the GIL to drop their last tensors, and abort if Python is gone.
+            atexit.register(time.sleep, _SETTLE_S)
         for optimizer in optimizers if self._lr_factor != 1 else ():
             _scale_steps(optimizer, self._lr_factor)
         self._edge_s = time.monotonic()
