@@ -149,14 +149,13 @@ class Contender:
         if no_gain and cluster.is_free(old):
             cluster.run(job, dict(old), reason="no free layout is worth a restart")
         elif best:
-            reason = _reason(
-                "shrinks" if best.gpus < held else "grows" if held else "starts", speed
-            )
+            change = "shrinks" if best.gpus < held else "grows" if held else "starts"
+            reason = _reason(change, int(10 * speed + 0.5))
             cluster.run(job, best.gpus, best.batch, nodes=best.nodes, reason=reason)
         elif ideal.gpus <= cluster.free_gpus:
             cluster.run(job, ideal.gpus, ideal.batch, reason="takes the fragments that are free")
 
 
 @lru_cache(maxsize=4096)
-def _reason(change: str, speed: float) -> str:
-    return f"{change} {'at' if change == 'starts' else 'to'} a speed-up of {speed:.1f}"
+def _reason(change: str, speed_tenths: int) -> str:
+    return f"{change} {'at' if change == 'starts' else 'to'} a speed-up of {speed_tenths / 10:.1f}"

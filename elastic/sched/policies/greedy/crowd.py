@@ -47,9 +47,12 @@ class Crowd:
         outlasting = _NEWCOMERS + self._trust * longer + (1 - self._trust) * self.size / 2
         dearness = math.pow(pace, _BY_PACE)
         price = self._price_by_job * outlasting * dearness
-        cost, gpus_by_speed = math.inf, 1.0
+        cost, gpus_by_speed, speeds = math.inf, 1.0, curve.speeds
+        fastest = speeds[-1]
         for at, gpus in enumerate(curve.counts):
-            if (there := (1 + price * gpus) / curve.speeds[at]) < cost:
-                cost, gpus_by_speed = there, gpus / curve.speeds[at]
+            if (paid := 1 + price * gpus) / fastest >= cost:
+                break
+            if (there := paid / speeds[at]) < cost:
+                cost, gpus_by_speed = there, gpus / speeds[at]
         priority = math.pow(left_s, -self._exponent) * math.pow(gpus_by_speed, -_BY_WASTE)
         return cost / dearness * priority

@@ -12,9 +12,9 @@ _FIRST_EDGE_S: Final = 60.0
 _BIN_RATIO: Final = 1.25
 _BINS: Final = 80
 _EDGES_S = np.r_[0, _FIRST_EDGE_S * _BIN_RATIO ** np.arange(_BINS)]
-_MIDDLES_S = (_EDGES_S[:-1] + _EDGES_S[1:]) / 2
+_MIDDLES_S: Final[list[float]] = ((_EDGES_S[:-1] + _EDGES_S[1:]) / 2).tolist()
 # From the middle of one bin (row) to an end in another; in its own bin, half a width is left.
-_LEFT_S = np.maximum(_MIDDLES_S - _MIDDLES_S[:, None], np.diff(_EDGES_S)[:, None] / 2)
+_LEFT_S = np.maximum(-np.subtract.outer(_MIDDLES_S, _MIDDLES_S), np.diff(_EDGES_S)[:, None] / 2)
 # Until jobs teach otherwise, this share of them ends in each bin: a heavy-tailed Pareto.
 _PRIOR_HAZARD: Final = 0.085
 _PRIOR_JOBS: Final = 0.035
@@ -57,7 +57,7 @@ class Lifetimes:
             self._left_s = self._estimate()
         left_s = self._left_s[at]
         if self._learns and work_s:
-            return max(left_s - (work_s - float(_MIDDLES_S[at])), _LEAST_SHARE_LEFT * left_s)
+            return max(left_s - (work_s - _MIDDLES_S[at]), _LEAST_SHARE_LEFT * left_s)
         return left_s
 
     def _estimate(self) -> list[float]:

@@ -11,16 +11,14 @@ def make_room(
     wanted: Option, gain: float, others: Iterable[Contender], cluster: Cluster
 ) -> Contender | None:
     """Move the job whose restart costs least, if that is under `gain`. Gives the one that moved."""
-    free = cluster.free_by_node()
-    emptiest = [node for _, node in sorted([(-gpus, node) for node, gpus in enumerate(free)])]
-    chosen = emptiest[: wanted.nodes]
-    missing = wanted.gpus - sum([free[node] for node in chosen])
-    if missing <= 0 or len(emptiest) <= wanted.nodes:
+    free = cluster.emptiest(wanted.gpus + cluster.gpus_per_node)
+    if len(free) <= wanted.nodes:
         return None
-    target, best = emptiest[wanted.nodes], None
-    for other in others:
+    *chosen, target = list(free)[: wanted.nodes + 1]
+    missing, room, best = wanted.gpus - sum([free[node] for node in chosen]), free[target], None
+    for other in others if 0 < missing <= room else ():
         job = other.job
-        if missing <= job.gpus <= free[target] and len(job.placement) == 1:
+        if missing <= job.gpus <= room and len(job.placement) == 1:
             loss = other.weight * other.pace * other.speed * job.restart_delay_s
             if loss < gain and job.placement[0][0] in chosen and job.booking.is_pausable:
                 best, gain = other, loss
