@@ -27,7 +27,6 @@ from elastic.sched.policies.greedy.prices import Prices
 _DISPLACED: Final = "other jobs gain more from its GPUs"
 _MOST_CURVES: Final = 10_000
 _WORTH_TIDYING: Final = 0.05
-_WORTH_REAPPRAISING: Final = 0.1  # a change in the size of the crowd
 _LEAST_LEFT_S: Final = 150.0  # added to each job's work left, as no guess is sharper
 _SHORTEST_RUN_S: Final = 28.0  # no job bids for a speed at which it would be over in less
 _START_BONUS: Final = 2.5  # as a speed-up: running at all is worth more than one more GPU
@@ -54,10 +53,11 @@ class Auction:
     ) -> None:
         self._horizon_s = horizon_s
         self.crowd = Crowd(cluster.most_gpus, priority_exponent, is_blind=cluster.learn == "job")
-        self._known_size = 0
         self._worth_a_move, self._work_left_s = 1 + least_gain, work_left_s
         nodes = int(headroom * cluster.most_gpus / cluster.gpus_per_node)
         self.market = Market(headroom=nodes * cluster.gpus_per_node)
+        # On a large cluster, stopping a job for a newcomer mostly churns: GPUs soon come free.
+        self._start_bonus = max(_START_BONUS, self.market.outbid)
         self._now_s = 0.0
         self._has_limits, self._learns = cluster.has_limits, cluster.learn is not None
         self._pinned = Pinned(cluster)
@@ -107,8 +107,7 @@ class Auction:
             self._misplaced += [contender] * (
                 contender.job.gpus > 0 and contender.job.booking.is_pausable
             )
-        if abs(self.crowd.size - self._known_size) > _WORTH_REAPPRAISING * self._known_size:
-            self._known_size = self.crowd.size
+        if self.crowd.take_news():
             for contender in contenders.values():
                 self._appraise(contender, cluster, is_changed=False)
 
@@ -285,7 +284,7 @@ class Auction:
             move_weight=weight / bar,
             least_lost=least_lost,
             lost_by_speed=lost_by_speed,
-            stop_value=-weight * (_START_BONUS / pace + speed * lost / (1 + lost))
+            stop_value=-weight * (self._start_bonus / pace + speed * lost / (1 + lost))
             - urgency * (1 + self.crowd.price),
         )
 

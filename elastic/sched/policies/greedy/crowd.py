@@ -18,6 +18,8 @@ _NEWCOMERS: Final = 0.85  # jobs that have yet to come
 _TRUST, _BLIND_TRUST = 0.9, 0.3  # in the order of the jobs' lengths
 _BY_PACE: Final = 0.7  # a fast type's GPUs are dearer, but less than in proportion
 _BY_WASTE: Final = 0.45  # a job that would waste GPUs at that price counts for less
+# A change in size that is worth reappraising every job, which is dearer in a large crowd.
+_LEAST_NEWS, _MOST_NEWS, _NEWS_BY_JOB = 0.1, 0.4, 0.002
 
 
 @mypyc_attr(serializable=True)
@@ -26,7 +28,8 @@ class Crowd:
         """It is blind if no job's length says anything of another's."""
         self._trust = _BLIND_TRUST if is_blind else _TRUST
         self._price_by_job, self._exponent = _PRICE / gpus, priority_exponent
-        self.size = 0
+        self.size = self._known_size = 0
+        self._news = 0.0
         self._left_s: list[float] = []
 
     def enter(self, left_s: float) -> None:
@@ -36,6 +39,14 @@ class Crowd:
     def leave(self, left_s: float) -> None:
         del self._left_s[bisect_left(self._left_s, left_s)]
         self.size -= 1
+
+    def take_news(self) -> bool:
+        """Whether its size has changed by much since this was last so."""
+        if abs(self.size - self._known_size) <= self._news:
+            return False
+        self._known_size = size = self.size
+        self._news = size * min(_MOST_NEWS, max(_LEAST_NEWS, _NEWS_BY_JOB * size))
+        return True
 
     @property
     def price(self) -> float:

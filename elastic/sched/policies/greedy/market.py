@@ -15,8 +15,8 @@ from elastic.sched.policies.greedy.heap import Heap
 # Taking GPUs from a job costs it a second restart to get them back, so a buyer must bid well
 # over the seller's price. The more headroom there is to wait for, the higher that bar.
 _LEAST_OUTBID: Final = 1.3
-_MOST_OUTBID: Final = 6.0
-_OUTBID_BY_HEADROOM: Final = 0.1
+_MOST_OUTBID: Final = 8.0
+_OUTBID_BY_HEADROOM: Final = 0.12
 _REFUSALS_A_ROUND: Final = 2
 _LEADERS: Final = 31  # of each book
 
