@@ -150,9 +150,7 @@ class Standings:
         is_met = meets_sla(first.mean("sla", "attainment"))
         over = rival.agent if rival else None
         winner = first.agent if p is not None and p <= CHANCE and not close_second else None
-        return [
-            Verdict(first.workload, first.agent, is_met, rule, over, p, close_second, winner)
-        ]
+        return [Verdict(first.workload, first.agent, is_met, rule, over, p, close_second, winner)]
 
     def _lead_p(self, first: Entry, other: Entry) -> float:
         """In cost for the work done, or in attainment where the other's falls short."""

@@ -55,7 +55,9 @@ class Surface:
     ) -> None:
         self._at, self._reference_batch = at, reference_batch
         along = axes(at)
-        ramps = [_ramps(along[name], np.log(points)) for name, points in knots.items()]
+        ramps = [
+            _ramps(along[name], np.log(points)) for name, points in knots.items() if len(points) > 1
+        ]
         self._basis = np.hstack([np.empty((len(at.gpus), 0)), *ramps])
         self._on_network = np.array(
             [name.startswith("network") for name, points in knots.items() for _ in points[1:]],

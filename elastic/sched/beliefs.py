@@ -89,7 +89,8 @@ class Throughputs:
     def cell(self, gpus: int, nodes: int, batch: int) -> Cells:
         key = gpus, nodes, batch
         if key not in self._cell:
-            self._cell[key] = self._cells_at(*key, np.array(batch / self.at(*key)))
+            known = self._cell_on_a_menu(*key)
+            self._cell[key] = known or self._cells_at(*key, np.array(batch / self.at(*key)))
         return self._cell[key]
 
     def cells(self, layouts: Layouts) -> Cells:
@@ -106,6 +107,15 @@ class Throughputs:
 
     def corrected(self, correction: Revision) -> "Throughputs":
         return _Corrected(self, correction)
+
+    def _cell_on_a_menu(self, gpus: int, nodes: int, batch: int) -> Cells | None:
+        """Most jobs run as some menu offered, and asking the profile again is slow."""
+        for layouts, cells in self._cells.items():
+            if (gpus, nodes) in layouts:
+                row, (batches, rates) = layouts.index((gpus, nodes)), self._menus[layouts]
+                for column in np.flatnonzero((batches[row] == batch) & (rates[row] > 0)):
+                    return cells.one(row, column)
+        return None
 
     def _cells_at(
         self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike, step_s: Floats

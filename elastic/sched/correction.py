@@ -57,6 +57,11 @@ class Cells(NamedTuple):
             list(zip(gpus.ravel().tolist(), nodes.ravel().tolist(), strict=True)),
         )
 
+    def one(self, row: int, column: int) -> "Cells":
+        """Of a menu, whose features are the same along each row."""
+        times_s = self.compute_s[row, column], self.sync_s[row, column]
+        return Cells(*times_s, self.of_compute[row, 0], self.of_sync[row, 0], [self.layouts[row]])
+
 
 def _priors(doubt: Unknowns) -> list[tuple[float, float]]:
     """Each weight's mean and standard deviation, in the order of the features.
