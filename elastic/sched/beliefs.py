@@ -114,7 +114,7 @@ class Throughputs:
             if (gpus, nodes) in layouts:
                 row, (batches, rates) = layouts.index((gpus, nodes)), self._menus[layouts]
                 for column in np.flatnonzero((batches[row] == batch) & (rates[row] > 0)):
-                    return cells.one(row, column)
+                    return cells.one(row, int(column))
         return None
 
     def _cells_at(
