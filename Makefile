@@ -15,9 +15,9 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not gpu'
 
-# One at a time: these time real workers.
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'slow and not alone'
+	$(BIN)/pytest -m alone
 
 test-plain: $(INSTALLED)
 	ELASTIC_COMPILED=0 $(BIN)/pytest --numprocesses 2 -m 'not slow' tests/sched tests/sim

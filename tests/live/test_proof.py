@@ -14,6 +14,7 @@ def check(found):
         assert predicted.avg_jct_s == pytest.approx(real.avg_jct_s, rel=0.4)
 
 
+@pytest.mark.alone
 def test_real_training_takes_as_long_as_predicted(tmp_path):
     settings = RunSettings(2, "cpu", profiles=tmp_path / "profiles")
     check(compared(tmp_path, ddp_jobs(tmp_path, settings, 2, 8), settings, ["greedy"]))

@@ -75,6 +75,7 @@ def by_turns():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_ranks_that_stall_by_turns_each_hold_the_others_up(elastic, tiny):
     tiny.write_text(tiny.read_text() + BURSTS)
     command = ("profile", "--model", "tiny.py:by_turns", *CPU, "--gpus", 2, "--batch-sizes", 8)
@@ -83,6 +84,7 @@ def test_ranks_that_stall_by_turns_each_hold_the_others_up(elastic, tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_loaders_that_deliver_in_bursts_set_the_pace_and_a_stray_pause_does_not(elastic, tiny):
     tiny.write_text(tiny.read_text() + BURSTS)
     command = ("profile", "--model", "tiny.py:bursts", *CPU, "--gpus", 1, "--batch-sizes", 8)

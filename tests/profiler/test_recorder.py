@@ -147,6 +147,7 @@ def test_a_rare_stall_revises_the_point_as_the_run_goes_on(monkeypatch, period, 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.alone
 def test_a_loop_that_real_loaders_hold_back():
     class SlowStorage(torch.utils.data.Dataset):
         def __len__(self):

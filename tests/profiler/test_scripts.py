@@ -30,6 +30,7 @@ def nothing_was_saved():
 
 
 @slow
+@pytest.mark.alone
 def test_each_count_and_batch_is_timed_and_a_rerun_resumes(profiled):
     arguments = "--batch={batch} --read 0.005"
     found = profiled(scripts.PLAIN, "--gpus 1,2 --batch-sizes 8", arguments).json
@@ -50,6 +51,7 @@ def test_each_count_and_batch_is_timed_and_a_rerun_resumes(profiled):
 
 @slow
 @pytest.mark.parametrize("framework", ["PLAIN", "ACCELERATE", "TRAINER", "LIGHTNING"])
+@pytest.mark.alone
 def test_accumulation_under_each_framework_with_the_batch_from_the_loader(profiled, framework):
     found = profiled(getattr(scripts, framework), "--gpus 2", "--passes 2").json
     ((point,), workload) = found["points"], found["setup"]["workload"]
@@ -60,6 +62,7 @@ def test_accumulation_under_each_framework_with_the_batch_from_the_loader(profil
 
 
 @slow
+@pytest.mark.alone
 def test_fsdp_is_recognised_and_its_communication_is_unknown(profiled):
     found = profiled(scripts.PLAIN, "--gpus 2", "--wrap fsdp").json
     assert (found["setup"]["workload"]["strategy"], found["parameters"]) == ("fsdp", 289)
@@ -68,6 +71,7 @@ def test_fsdp_is_recognised_and_its_communication_is_unknown(profiled):
 
 
 @slow
+@pytest.mark.alone
 def test_loaders_that_fall_behind_are_not_hidden_by_what_they_prefetched(profiled):
     found = profiled(scripts.PLAIN, "--gpus 1", "--workers 4 --read 0.05").json
     point = found["points"][0]
@@ -79,6 +83,7 @@ def test_loaders_that_fall_behind_are_not_hidden_by_what_they_prefetched(profile
 @pytest.mark.parametrize(
     ("framework", "count"), [("PLAIN", 160), ("TRAINER", 20), ("LIGHTNING", 320)]
 )
+@pytest.mark.alone
 def test_a_script_is_stopped_before_it_saves(profiled, framework, count):
     (point,) = profiled(getattr(scripts, framework), "--gpus 2", f"--count {count}").json["points"]
     assert point["step_time"] == STEP_S

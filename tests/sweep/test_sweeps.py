@@ -29,23 +29,17 @@ class Gated(Greedy):
             (folder / "held" / str(os.getpid())).touch()
             while (folder / "gate").exists():
                 time.sleep(0.02)
+
+class Baseline(Gated):
+    pass
 """
-COMPARE = [
-    "compare",
-    "log.csv",
-    "--policies",
-    "gated.py:Gated",
-    "--gpus",
-    "16",
-    "--seeds",
-    "2",
-    "--json",
-]
+COMPARE = ["compare", "log.csv", "--gpus", "16", "--seeds", "2", "--json"]
+COMPARE += ["--baseline", "gated.py:Baseline", "--policies", "gated.py:Gated"]
 
 
 @pytest.fixture
 def expected(elastic, write, monkeypatch):
-    """The result from one process, and how many runs of the gated policy it takes."""
+    """The result from one process, and how many runs it takes."""
     monkeypatch.setattr(sys, "path", sys.path.copy())
     write("gated.py", POLICY.format(folder=str(Path.cwd())))
     with Path("log.csv").open("w") as stream:
