@@ -62,7 +62,7 @@ class Crowd:
         fastest = speeds[-1]
         for at, gpus in enumerate(curve.counts):
             if (paid := 1 + price * gpus) / fastest >= cost:
-                break
+                break  # no larger count can cost less
             if (there := paid / speeds[at]) < cost:
                 cost, gpus_by_speed = there, gpus / speeds[at]
         priority = math.pow(left_s, -self._exponent) * math.pow(gpus_by_speed, -_BY_WASTE)
