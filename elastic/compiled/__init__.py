@@ -37,6 +37,7 @@ MODULES = (
     "elastic.sched.policies.greedy.tidying",
     "elastic.sched.policies.slurm.count_plan",
     "elastic.sched.policies.slurm.node_plan",
+    "elastic.sched.policies.slurm.pacing",
     "elastic.sched.policies.slurm.passes",
     "elastic.sched.quotas",
     "elastic.sched.state",

@@ -11,6 +11,7 @@ from elastic.sched import replay
 from elastic.traces import read_trace, trace_from_columns
 
 WAITS = Path(__file__).parent / "waits"
+PACED = "slurm:batch_sched_delay_s=3"
 
 
 @pytest.mark.parametrize("log", sorted(WAITS.glob("*.txt")), ids=lambda path: path.stem)
@@ -71,7 +72,20 @@ def test_priority(policy, order):
 
 def test_passes_are_no_closer_than_the_delay():
     jobs = {"submit_time": [0, 1, 2, 9], "duration": [100] * 4, "gpus": [1] * 4}
-    assert starts("slurm:batch_sched_delay_s=3:backfill=false", **jobs) == [0, 3, 3, 9]
+    assert starts(PACED, **jobs) == pytest.approx([0, 3, 3, 9], abs=0.01)
+
+
+@pytest.mark.parametrize(("first_s", "second_start_s"), [(100, 101), (2, 3), (3, 6)])
+def test_a_pass_misses_a_job_that_ends_in_its_own_second(first_s, second_start_s):
+    # The second job's arrival brings a pass at t=3.
+    jobs = {"submit_time": [0, 1], "duration": [first_s, 10], "gpus": [8, 8]}
+    assert starts(PACED, **jobs) == pytest.approx([0, second_start_s], abs=0.01)
+    assert starts(**jobs) == [0, first_s]
+
+
+def test_backfill_keeps_its_beat_where_passes_are_spaced():
+    jobs = {"submit_time": [0, 10, 100], "duration": [1000, 100, 10], "gpus": [4, 8, 4]}
+    assert (starts(PACED, **jobs)[2], starts(**jobs)[2]) == (120, 100)
 
 
 def test_no_job_starts_whose_limit_reaches_into_an_outage():

@@ -10,6 +10,7 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.slurm.count_plan import CountPlan, End, Plan
 from elastic.sched.policies.slurm.node_plan import NodePlan
+from elastic.sched.policies.slurm.pacing import Pacing
 from elastic.sched.policies.slurm.priority import Priority
 from elastic.sched.policies.slurm.settings import SlurmSettings
 from elastic.sched.spec import ClusterSpec, Labels
@@ -57,16 +58,15 @@ class Passes:
         self._node_ranges = spec.node_ranges()
         self._outages = [_outages_in(nodes, spec) for nodes in self._node_ranges]
         self._now_s = 0.0
-        self._next_cycle_s = self._calculated_s = -math.inf
+        self._calculated_s = -math.inf
         self._needs_cycle = False
         self._cycle = 0
-        self._next_pass_s = -math.inf
-        self._pass_delay_s: float = settings.batch_sched_delay_s
+        self._pacing = Pacing(settings)
         self._has_limits: bool = cluster.has_limits
         self._window_s: float = settings.bf_window_s
 
     def round(self, cluster: Cluster) -> None:
-        self._now_s = now_s = cluster.now_s
+        self._now_s = cluster.now_s
         for job in cluster.departed:
             self._forget(job)
         for job in cluster.evicted:
@@ -75,7 +75,7 @@ class Passes:
             self._enqueue([*cluster.evicted, *cluster.arrived], cluster)
         if self._priority.drifts:
             self._recalculate()
-        if self._is_pass_due(cluster):
+        if self._pacing.is_pass_due(cluster):
             while True:
                 has_more = bool(self._parked) and self._unpark(cluster)
                 if not (self._main_pass(cluster) and has_more):
@@ -89,18 +89,8 @@ class Passes:
             for job in cluster.arrived:
                 if not job.gpus:
                     self._forget(job)
-        elif self._needs_cycle and self._queue:
-            if now_s >= self._next_cycle_s:
-                self._backfill(cluster)
-            else:
-                cluster.wake_at(self._next_cycle_s)
-
-    def _is_pass_due(self, cluster: Cluster) -> bool:
-        if self._now_s < self._next_pass_s and cluster.admission == "queue":
-            cluster.wake_at(self._next_pass_s)
-            return False
-        self._next_pass_s = self._now_s + self._pass_delay_s
-        return True
+        elif self._pacing.is_cycle_due(cluster, self._needs_cycle and bool(self._queue)):
+            self._backfill(cluster)
 
     def _enqueue(self, jobs: list[Job], cluster: Cluster) -> None:
         firsts: dict[str, Pending] = {}
@@ -269,15 +259,13 @@ class Passes:
         """
         self._needs_cycle, self._cycle = False, self._cycle + 1
         tested = self._tested(cluster)
-        if self._pass_delay_s:  # otherwise, a cycle that has no job to try takes no time
-            self._next_cycle_s = self._now_s + self._settings.bf_interval_s
         free = [cluster.free_in(pool) for pool in range(len(self._ends))]
         plans: dict[int, Plan] = {}
         planned, any_started = 0, False
         for at, one in enumerate(tested):
             if one.gpus > (free[one.pools[0]] if len(one.pools) == 1 else max(free)):
                 continue
-            self._next_cycle_s = self._now_s + self._settings.bf_interval_s
+            self._pacing.note_cycle(self._now_s)
             clear = planned
             while self._fits_now(one, plans, cluster):
                 # Jobs that cannot start before this one ends need no reservation yet.
