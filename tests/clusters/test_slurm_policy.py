@@ -72,14 +72,15 @@ def test_priority(policy, order):
 
 def test_passes_are_no_closer_than_the_delay():
     jobs = {"submit_time": [0, 1, 2, 9], "duration": [100] * 4, "gpus": [1] * 4}
-    assert starts(PACED, **jobs) == pytest.approx([0, 3, 3, 9], abs=0.01)
+    # A pass that was waited for runs a millisecond early.
+    assert starts(f"{PACED}:backfill=false", **jobs) == [0, 2.999, 2.999, 9]
 
 
-@pytest.mark.parametrize(("first_s", "second_start_s"), [(100, 101), (2, 3), (3, 6)])
+@pytest.mark.parametrize(("first_s", "second_start_s"), [(100, 100.999), (2, 2.999), (3, 5.998)])
 def test_a_pass_misses_a_job_that_ends_in_its_own_second(first_s, second_start_s):
     # The second job's arrival brings a pass at t=3.
     jobs = {"submit_time": [0, 1], "duration": [first_s, 10], "gpus": [8, 8]}
-    assert starts(PACED, **jobs) == pytest.approx([0, second_start_s], abs=0.01)
+    assert starts(PACED, **jobs) == pytest.approx([0, second_start_s], abs=1e-9)
     assert starts(**jobs) == [0, first_s]
 
 
