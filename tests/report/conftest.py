@@ -7,6 +7,11 @@ from playwright.sync_api import sync_playwright
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 
+def pytest_itemcollected(item):
+    if "browser" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
