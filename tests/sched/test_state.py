@@ -1,6 +1,8 @@
 """Whatever happens to a cluster, no GPU is given twice, and every job that can run ends."""
 
 import math
+import os
+import random
 from collections import Counter
 from functools import partial
 
@@ -19,12 +21,17 @@ from released_policies import OwnQueue, Scanning
 
 from elastic.sched import Cluster, Job, Policy, PolicyError, Request, Scaling
 from elastic.sched.beliefs import Throughputs
+from elastic.sched.booking import Booking, Offer
+from elastic.sched.cluster import PooledCluster
+from elastic.sched.dispatch import Dispatch
 from elastic.sched.limits import Limits
 from elastic.sched.policies import BUILT_IN, policy_class
-from elastic.sched.spec import ClusterSpec
+from elastic.sched.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool
 from elastic.sched.state import ClusterState
 
 SPEC = ClusterSpec.uniform(10, 4)
+POOLS = Pool("old", 10, 4, partitions=("old",)), Pool("new", 8, 4, partitions=("new",))
+LIMITS = Limit({"user": (ANY,)}, max_jobs=3), Limit({"account": ("lab",)}, max_gpus=12)
 picks = st.integers(0, 99)
 
 
@@ -40,10 +47,50 @@ def belief(limits, exponent=0.8):
     return Scaling(Throughputs(limits, PowerLaw(exponent), SPEC.gpus_per_node))
 
 
-def new_job(key, now_s=0.0, gpus=2, is_elastic=False):
-    least, most = (1, 10) if is_elastic else (gpus, gpus)
+def first_belief(gpus, is_elastic, pool_gpus):
+    least, most = (1, pool_gpus) if is_elastic else (gpus, gpus)
     request = Request("toy", gpus, 100, least, most, 100, 400 if is_elastic else 100)
-    return Job(key, str(key), "", now_s, None, request, belief(Limits(request, (1, 100))), 30.0)
+    return belief(Limits(request, (1, 100)))
+
+
+def new_job(key, now_s=0.0, gpus=2, is_elastic=False):
+    scaling = first_belief(gpus, is_elastic, SPEC.gpus)
+    return Job(key, str(key), "", now_s, None, scaling.limits.request, scaling, 30.0)
+
+
+def site_job(key, now_s, spec, draw):
+    """As a site's log has them: most cannot be paused, and have a time limit and a node count."""
+    places = draw.choice([(0,), (1,), (0, 1)]) if len(spec.pools) > 1 else (0,)
+    gpus = draw.choice([1, 1, 2, 4, 6, 8])
+    is_elastic = draw.random() < 0.3
+    scalings = {at: first_belief(gpus, is_elastic, spec.pools[at].gpus) for at in places}
+    partition = ",".join(spec.pools[at].name for at in places)
+    labels = Labels(draw.choice("abcd"), draw.choice(["lab", "course"]), partition=partition)
+    nodes = draw.choice([0, math.ceil(gpus / 4), min(gpus, 2)])
+    booking = Booking(
+        labels,
+        offers={at: Offer(scalings[at], 1.0) for at in places} if len(spec.pools) > 1 else None,
+        nodes=nodes,
+        time_limit_s=draw.choice([None, 4000.0, 300_000.0]),
+        is_elastic=is_elastic,
+        is_pausable=is_elastic,
+        keeps_nodes=nodes > 0 and not is_elastic,
+    )
+    scaling = scalings[places[0]]
+    request = scaling.limits.request
+    return Job(key, str(key), labels.user, now_s, None, request, scaling, 30.0, booking)
+
+
+@st.composite
+def sites(draw):
+    """Clusters with any of pools, limits and planned outages."""
+    pools = POOLS[: draw(st.integers(1, 2))]
+    nodes = sum(pool.nodes for pool in pools)
+    outages = [
+        Outage(start_s, start_s + 6000, tuple(range(draw(st.integers(1, nodes)))))
+        for start_s in draw(st.sets(st.sampled_from([3000, 12_000, 250_000])))
+    ]
+    return ClusterSpec(pools, tuple(outages), LIMITS[: draw(st.integers(0, 2))])
 
 
 class Driver(RuleBasedStateMachine):
@@ -51,12 +98,15 @@ class Driver(RuleBasedStateMachine):
 
     def __init__(self, kind):
         super().__init__()
-        self.policy, self.jobs, self.now_s, self.lost = kind(), [], 0.0, set()
+        self.kind, self.jobs, self.now_s = kind, [], 0.0
+        self.broken, self.lost = set(), set()
 
-    @initialize(admission=st.sampled_from(["queue", "queue", "drop"]))
-    def begin(self, admission):
-        self.state = ClusterState(SPEC, admission=admission, hears_events=self.policy.hears_events)
-        self.cluster = Cluster(
+    def open(self, spec, admission):
+        self.spec, self.policy = spec, self.kind()
+        if (len(spec.pools) > 1 or spec.limits) and not self.policy.sees_rules:
+            self.policy = Dispatch(self.policy, self.kind)
+        self.state = ClusterState(spec, admission=admission, hears_events=self.policy.hears_events)
+        self.cluster = (PooledCluster if len(spec.pools) > 1 else Cluster)(
             state=self.state,
             restart_delay_s=30,
             interval_s=0,
@@ -69,11 +119,17 @@ class Driver(RuleBasedStateMachine):
     def running(self):
         return [job for job in self.jobs if job.gpus]
 
-    @rule(sizes=st.lists(st.integers(1, 10), min_size=1, max_size=3), how=st.integers(0, 7))
-    def submit(self, sizes, how):
-        for gpus in sizes:
-            self.jobs.append(new_job(len(self.jobs), self.now_s, gpus, is_elastic=how % 2))
-            self.state.submit(self.jobs[-1], is_eligible=how < 6)
+    def update_nodes(self):
+        """A node is out of service while it is broken, or in a planned outage."""
+        down = set(self.broken)
+        for outage in self.spec.outages:
+            if outage.start_s <= self.now_s < outage.end_s:
+                down.update(outage.nodes)
+        for node in sorted(down - self.lost):
+            self.state.lose_node(node, self.now_s)
+        for node in sorted(self.lost - down):
+            self.state.restore_node(node)
+        self.lost = down
 
     @precondition(lambda self: self.state.held)
     @rule(pick=picks)
@@ -102,23 +158,42 @@ class Driver(RuleBasedStateMachine):
         self.state.rescale(job, belief(job.limits, exponent))
 
     @rule(node=st.integers(0, 2))
-    def lose_or_regain_a_node(self, node):
-        if node in self.lost:
-            self.state.restore_node(node)
-        else:
-            self.state.lose_node(node, self.now_s)
-        self.lost ^= {node}
+    def break_or_mend_a_node(self, node):
+        self.broken ^= {node}
+        self.update_nodes()
 
     @rule(later_s=st.sampled_from([0, 10, 5000, 200_000]))
     def round(self, later_s):
-        self.now_s += later_s
+        """The start and the end of each outage on the way get a round too."""
+        until_s = self.now_s + later_s
+        edges_s = {time_s for one in self.spec.outages for time_s in (one.start_s, one.end_s)}
+        for edge_s in sorted(edges_s):
+            if self.now_s < edge_s < until_s:
+                self.round_at(edge_s)
+        self.round_at(until_s)
+
+    def round_at(self, now_s):
+        self.now_s = now_s
+        self.update_nodes()
+        before = {job: job.placement for job in self.running() if not job.is_pausable}
         changes = self.state.round(self.now_s, partial(self.policy.schedule, self.cluster))
         assert not any(job.ending for job, *_ in changes)
+        assert {job: job.placement for job in before} == before
+        for job, *_ in changes:
+            if job.gpus and not job.is_pausable:
+                self.check_rigid_start(job)
+
+    def check_rigid_start(self, job):
+        booking, nodes = job.booking, set(dict(job.placement))
+        assert not booking.keeps_nodes or len(nodes) == booking.nodes
+        for outage in self.spec.outages:
+            if self.now_s < outage.start_s < self.now_s + (booking.time_limit_s or 0):
+                assert nodes.isdisjoint(outage.nodes)
 
     @invariant()
     def no_gpu_is_given_twice(self):
-        sizes = [size * (node not in self.lost) for node, size in enumerate(SPEC.node_sizes())]
-        used = sum((Counter(dict(job.placement)) for job in self.jobs), Counter())
+        sizes = [size * (node not in self.lost) for node, size in enumerate(self.spec.node_sizes())]
+        used = sum((Counter(dict(job.placement)) for job in self.running()), Counter())
         assert [size - used[node] for node, size in enumerate(sizes)] == self.cluster.free_by_node()
         assert (min(self.cluster.free_by_node()) >= 0, self.cluster.gpus) == (True, sum(sizes))
         for job in self.running():
@@ -126,36 +201,95 @@ class Driver(RuleBasedStateMachine):
             assert (job.ending, job in self.cluster.jobs) == (None, True)
             assert job.limits.allows(job.gpus, job.batch)
 
+    @invariant()
+    def pools_and_limits_are_kept(self):
+        running = self.running()
+        for job in running:
+            (pool,) = {self.state.pool_of[node] for node, _ in job.placement}
+            assert pool in job.booking.pools
+        if LIMITS[0] in self.spec.limits:
+            assert max(Counter(job.user for job in running).values(), default=0) <= 3
+        if LIMITS[1] in self.spec.limits:
+            assert sum(job.gpus for job in running if job.booking.labels.account == "lab") <= 12
+
     def teardown(self):
         if not hasattr(self, "state"):
             return
         for job in list(self.state.held):
             self.state.make_eligible(job)
         self.drain()
-        assert not [job for job in self.live() if job.request.gpus <= self.cluster.gpus]
-        for node in list(self.lost):
-            self.lose_or_regain_a_node(node)
+        self.check_nothing_waits_for_a_broken_node()
+        self.broken.clear()
+        self.round(300_000)  # past the last outage
         self.drain()
         assert not self.live()
+
+    def check_nothing_waits_for_a_broken_node(self):
+        """Only where jobs may run anywhere can their size alone tell."""
 
     def drain(self):
         while True:
             self.round(1)
             self.no_gpu_is_given_twice()
+            self.pools_and_limits_are_kept()
             if self.running():
                 self.finish_or_fail(0, "finished")
             elif self.state.wake_s > self.now_s:
                 return
 
 
+class UniformDriver(Driver):
+    """One pool with no rules, whose jobs can all be paused."""
+
+    @initialize(admission=st.sampled_from(["queue", "queue", "drop"]))
+    def begin(self, admission):
+        self.open(SPEC, admission)
+
+    @rule(sizes=st.lists(st.integers(1, 10), min_size=1, max_size=3), how=st.integers(0, 7))
+    def submit(self, sizes, how):
+        for gpus in sizes:
+            self.jobs.append(new_job(len(self.jobs), self.now_s, gpus, is_elastic=how % 2))
+            self.state.submit(self.jobs[-1], is_eligible=how < 6)
+
+    def check_nothing_waits_for_a_broken_node(self):
+        assert not [job for job in self.live() if job.request.gpus <= self.cluster.gpus]
+
+
+class SiteDriver(Driver):
+    """Crowds, holds, rigid jobs beside elastic ones, time limits, pools, limits and outages."""
+
+    @initialize(spec=sites(), admission=st.sampled_from(["queue"] * 5 + ["drop"]), seed=picks)
+    def begin(self, spec, admission, seed):
+        self.open(spec, admission)
+        self.submit(40, seed)
+
+    @rule(count=st.sampled_from([1, 3, 25]), seed=picks)
+    def submit(self, count, seed):
+        draw = random.Random(seed)
+        for _ in range(count):
+            self.jobs.append(site_job(len(self.jobs), self.now_s, self.spec, draw))
+            self.state.submit(self.jobs[-1], is_eligible=draw.random() < 0.8)
+
+
 def _one(jobs, pick):
     return jobs[pick % len(jobs)]
 
 
-@pytest.mark.parametrize("kind", [*map(policy_class, BUILT_IN), OwnQueue, Scanning])
+each_policy = pytest.mark.parametrize("kind", [*map(policy_class, BUILT_IN), OwnQueue, Scanning])
+
+
+@each_policy
 def test_every_policy_bears_every_event(kind):
     run_state_machine_as_test(
-        lambda: Driver(kind), settings=settings(max_examples=60, stateful_step_count=40)
+        lambda: UniformDriver(kind), settings=settings(max_examples=60, stateful_step_count=40)
+    )
+
+
+@each_policy
+def test_every_policy_keeps_a_crowded_sites_rules(kind):
+    examples = int(os.environ.get("FUZZ_ROUNDS", 30))
+    run_state_machine_as_test(
+        lambda: SiteDriver(kind), settings=settings(max_examples=examples, stateful_step_count=30)
     )
 
 

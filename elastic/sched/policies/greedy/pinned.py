@@ -25,6 +25,13 @@ class Pinned:
         self._room = self._sizes.copy()
         """By node, the GPUs that no such job holds."""
         self._placements: dict[Job, Placement] = {}
+        self._lost_nodes: set[int] = set()
+
+    def note_lost_nodes(self, cluster: Cluster) -> None:
+        """Call it in every round, so that no job is expected to start on a node that is down."""
+        if cluster.nodes_lost or cluster.nodes_joined:
+            self._lost_nodes.update(cluster.nodes_lost)
+            self._lost_nodes.difference_update(cluster.nodes_joined)
 
     def leave(self, job: Job) -> None:
         for node, gpus in self._placements.pop(job, ()):
@@ -33,7 +40,12 @@ class Pinned:
             self.benched.get(_shape_of(job), {}).pop(job, None)
 
     def benches(self, job: Job, cluster: Cluster) -> bool:
-        if not (job.booking.keeps_nodes or self._outages) or self._can_start(job, cluster):
+        """Bench a waiting job if it cannot start. It then stays benched until it is `recalled`."""
+        if not (job.booking.keeps_nodes or self._outages):
+            return False
+        if job in self.benched.get(_shape_of(job), ()):
+            return True
+        if self._can_start(job, cluster):
             return False
         self.benched.setdefault(_shape_of(job), {})[job] = None
         return True
@@ -86,11 +98,9 @@ class Pinned:
     def _nodes_for(self, job: Job, cluster: Cluster, free: list[int]) -> list[int]:
         """Those that it could have, with the most free first. Empty if they would not do."""
         gpus, count = _shape_of(job)
-        share, now_s = -(-gpus // count) if count else 1, cluster.now_s
+        share = -(-gpus // count) if count else 1
         nodes = [node for node, room in enumerate(self._room) if room >= share]
-        if self._outages:
-            out = [one.nodes for one in self._outages if one.start_s <= now_s < one.end_s]
-            closed = set(self._closed_to(job, cluster)).union(*out)
+        if closed := self._lost_nodes.union(self._closed_to(job, cluster)):
             nodes = [node for node in nodes if node not in closed]
         if len(nodes) < count or sum([self._room[node] for node in nodes]) < gpus:
             return []
