@@ -1,6 +1,7 @@
 """The LLM agent, against a fake endpoint on the loopback."""
 
 import json
+import os
 import threading
 import time
 from contextlib import suppress
@@ -30,6 +31,7 @@ def endpoint(monkeypatch):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.keys.append(self.headers["Authorization"])
             server.requests.append(request)
+            server.headers.append(str(self.headers))
             status, message, headers = server.refusal(request) or (200, None, {})
             body = {"error": {"message": message}}
             if message is None:
@@ -53,7 +55,7 @@ def endpoint(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.keys, server.requests, server.answer = [], [], sensible
-        server.refusal, server.drips = lambda request: None, 0
+        server.refusal, server.drips, server.headers = lambda request: None, 0, []
         server.options = (
             "--llm-url",
             f"http://127.0.0.1:{server.server_port}/v1",
@@ -139,6 +141,50 @@ def test_a_429_is_waited_out_beyond_the_timeout(elastic, endpoint, monkeypatch):
     endpoint.refusal = lambda request: refusals.pop(0) if refusals else None
     assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
     assert waits_s == [1, 1, 2, 40]
+
+
+def test_openais_own_variables_go_to_no_other_server(elastic, endpoint, monkeypatch):
+    for name in ("ORG_ID", "PROJECT_ID", "API_KEY", "ADMIN_KEY"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private\nAuthorization: private")
+    assert elastic(*BENCH, *endpoint.options).json["failures"] == []
+    assert set(endpoint.keys) == {f"Bearer {KEY}"}
+    assert not any("private" in headers for headers in endpoint.headers)
+    assert os.environ["OPENAI_ORG_ID"] == "private"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "'max_tokens' or 'max_completion_tokens' is too large: 96.",
+        "max_tokens is too large: 96. This model supports at most 64 completion tokens.",
+        "Invalid max_tokens value, the valid range is [1, 64]",
+    ],
+)
+def test_a_cap_that_is_too_large_is_halved_for_that_question(elastic, endpoint, message):
+    refusals = [(400, message, {})]
+    endpoint.refusal = lambda request: refusals.pop() if refusals else None
+    assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
+    first, second, *later = (request["max_tokens"] for request in endpoint.requests)
+    assert (first, second, set(later)) == (96, 48, {96})
+
+
+def test_a_server_that_takes_no_cap_is_never_asked_without_one(elastic, endpoint):
+    refusal = 400, "Unsupported parameter: max_tokens, max_completion_tokens", {}
+    endpoint.refusal = lambda request: refusal
+    assert refusal[1] in elastic(*BENCH, *endpoint.options).json["failures"][0]["error"]
+    assert all({"max_tokens", "max_completion_tokens"} & set(one) for one in endpoint.requests)
+
+
+@pytest.mark.parametrize("status", [500, 502, 504])
+def test_a_servers_error_is_tried_again_a_few_times(elastic, endpoint, monkeypatch, status):
+    waits_s, refusals = [], [(status, "Oops", {})] * 4
+    monkeypatch.setattr("elastic.bench.agents.llm.endpoint.time.sleep", waits_s.append)
+    endpoint.refusal = lambda request: refusals.pop() if refusals else None
+    assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
+    assert waits_s == [1, 1, 2, 4]
+    endpoint.refusal = lambda request: (status, "Oops", {})
+    assert f"{status} (Oops)" in elastic(*BENCH, *endpoint.options).json["failures"][0]["error"]
 
 
 def test_spending_stops_at_the_cap(elastic, endpoint):
