@@ -29,6 +29,7 @@ from elastic.commands import (
 )
 from elastic.commands.process import checked_output, interrupt_on_signals
 from elastic.defaults import ALLOCATIONS_A_COLLECTION
+from elastic.errors import ReaderGoneError
 from elastic.run_files import one_run
 
 app = typer.Typer(
@@ -87,6 +88,8 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="elastic", obj=typed)
     except KeyboardInterrupt:  # while the last of the output waited for its reader
         sys.exit(130)
+    except ReaderGoneError:
+        sys.exit(141)  # what a shell reports of a tool that SIGPIPE ended
     except ElasticError as error:
         from elastic.report import terminal
 

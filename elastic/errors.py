@@ -14,6 +14,10 @@ class InputError(ElasticError, ValueError):
     """A file or an option is wrong. The command line exits 2."""
 
 
+class ReaderGoneError(ElasticError):
+    """What reads an output has closed its pipe, as `head` does. The command line ends quietly."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the nearest known words, or else the first few."""
     choices = sorted(known)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 from xopen import xopen
 
 from elastic.destinations import is_stream, own_descriptor
-from elastic.errors import InputError
+from elastic.errors import InputError, ReaderGoneError
 from elastic.run_files import note_input, recheck_output
 
 if TYPE_CHECKING:
@@ -102,6 +102,8 @@ def _content(path: Path) -> bytes:
 def _blamed_on(path: Path) -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:
+        raise ReaderGoneError(f"{path}: its reader has closed the pipe.") from None
     except OSError as error:
         raise InputError(
             f"{path}: cannot be written ({error.strerror}). Choose another path."

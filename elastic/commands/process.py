@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from elastic.errors import ElasticError
+from elastic.errors import ElasticError, ReaderGoneError
 
 _TIDYING_S = 2.0
 
@@ -42,8 +42,10 @@ class _StandardOutput(io.FileIO):
             return len(content)
         try:
             return os.write(self.fileno(), content)
+        except BrokenPipeError:
+            self.fault = ReaderGoneError("standard output has no reader.")
         except OSError as error:
-            is_closed = error.errno in (errno.EBADF, errno.EPIPE)
+            is_closed = error.errno == errno.EBADF
             cause = "is closed" if is_closed else f"cannot be written ({error.strerror})"
             self.fault = ElasticError(
                 f"standard output {cause}, so the result is incomplete. Send it somewhere else."

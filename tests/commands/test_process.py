@@ -1,6 +1,7 @@
 """Redirections and signals, with a real shell and real processes."""
 
 import os
+import re
 import shlex
 import signal
 import stat
@@ -115,9 +116,22 @@ def test_a_full_or_closed_standard_output_is_one_message(command, redirection, c
     assert cause in message
 
 
-def test_a_reader_that_leaves_early_is_one_message():
-    result = shell(f"{ELASTIC} generate --jobs-per-hour 5000 --hours 4 | head -1")
-    assert "standard output is closed" in the_error(result, 1)
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{ELASTIC} generate --jobs-per-hour 5000 --hours 4 | head -1",
+        f"{ELASTIC} --help | true",
+        f"{REPLAY} | true",
+        f"{REPLAY} --json | true",
+        f"{REPLAY} --jobs-out /dev/stdout --report page.html | true",
+    ],
+    ids=["csv", "help", "table", "json", "output"],
+)
+def test_a_reader_that_leaves_early_ends_the_command_quietly(line):
+    result = shell(line)
+    assert result.returncode == 141
+    assert not re.search("error|pipe|traceback|exception", result.stderr, re.I)
+    assert not list(Path().glob(".*.tmp"))
 
 
 def test_closed_streams_do_not_stop_a_command_that_prints_nothing():
