@@ -113,6 +113,17 @@ def profile(
     checkpoint_dir: Annotated[
         Path | None, Option(metavar="DIR", show_default="--profiles", help="Where to time it.")
     ] = None,
+    allow_writes: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", help="A folder that the script may really change. Repeatable."),
+    ] = None,
+    allow_subprocesses: Annotated[
+        bool,
+        Option(
+            "--allow-subprocesses",
+            help="Let the script start programs that cannot be kept from changing files.",
+        ),
+    ] = False,
 ) -> None:
     """Time real data-parallel training over GPU counts and batch sizes."""
     from elastic import profiler
@@ -149,6 +160,8 @@ def profile(
         node_timeout_s=node_timeout,
         restart_cost=restart_cost,
         checkpoint_dir=checkpoint_dir,
+        allow_writes=allow_writes or (),
+        allow_subprocesses=allow_subprocesses,
     )
     if settings.nodes != [1]:
         spread_over_slurm(context)
@@ -169,4 +182,6 @@ def profile(
         terminal.print_json(run.measurements.model_dump(mode="json"))
     else:
         print_measurements(run.measurements)
+    if run.script_output:
+        terminal.tell(f"What the script printed and wrote is in {run.script_output}, run by run.")
     terminal.tell(f"Saved {run.path}. Next: elastic fit")

@@ -29,6 +29,8 @@ class ProfileRun:
     measurements: Measurements
     is_writer: bool = True
     """Under a launcher, only the first node's first task is. The others' measurements are empty."""
+    script_output: Path | None = None
+    """The folder that holds what a script printed and wrote, in a subfolder for each run of it."""
 
 
 def profile(
@@ -87,7 +89,9 @@ def profile(
             _measure(settings, spec, channel, file, observer, layouts, began_s)
         if not file.measurements.points:
             raise _nothing_measured(file.measurements, settings)
-    return ProfileRun(path, file.measurements)
+    logs = store.logs_path(name)
+    script_output = logs if settings.script and logs.is_dir() else None
+    return ProfileRun(path, file.measurements, script_output=script_output)
 
 
 def _measure(

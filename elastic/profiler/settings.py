@@ -48,6 +48,10 @@ class Settings:
     checkpoint_dir: StrPath | None = None
     script: Sequence[str] | None = None
     """In place of a `model`: a training script and its arguments, where `{batch}` is filled in."""
+    allow_writes: Sequence[StrPath] = ()
+    """Folders that the script may really change. Its other writes go to a sandbox."""
+    allow_subprocesses: bool = False
+    """Whether the script may start programs that the sandbox cannot keep from changing files."""
 
     @property
     def whole_grid(self) -> bool:
@@ -60,6 +64,8 @@ class Settings:
                 "Give either --model, or after -- a script and its arguments, as in: "
                 "elastic profile --name mine -- train.py --batch {batch}"
             )
+        if self.model and (self.allow_writes or self.allow_subprocesses):
+            raise InputError("--allow-writes and --allow-subprocesses are for a script. Drop them.")
         require_known("--device", self.device, get_args(DeviceChoice))
         require_known("--precision", self.precision or "default", get_args(Precision))
         require_known("--strategy", self.strategy, get_args(Strategy))

@@ -26,7 +26,7 @@ def profiled(elastic, write):
 
 def nothing_was_saved():
     saved = (path for path in Path().rglob("*") if path.suffix in (".pt", ".ckpt", ".safetensors"))
-    return not [*saved, *Path().glob("out/checkpoint*")]
+    return all(path.parts[0] == "profiles" for path in saved) and not Path("out").exists()
 
 
 @slow
@@ -84,11 +84,12 @@ def test_loaders_that_fall_behind_are_not_hidden_by_what_they_prefetched(profile
     ("framework", "count"), [("PLAIN", 160), ("TRAINER", 20), ("LIGHTNING", 320)]
 )
 @pytest.mark.alone
-def test_a_script_is_stopped_before_it_saves(profiled, framework, count):
+def test_what_a_script_saves_is_kept_apart(profiled, framework, count):
     (point,) = profiled(getattr(scripts, framework), "--gpus 2", f"--count {count}").json["points"]
     assert point["step_time"] == STEP_S
-    assert any("began to save after 20 steps" in warning for warning in point["warnings"])
     assert nothing_was_saved()
+    kept = Path("profiles/t.logs").glob("gpus2-*/files/**/*")
+    assert {".pt", ".ckpt", ".safetensors"} & {path.suffix for path in kept}
 
 
 @slow
@@ -99,7 +100,8 @@ def test_a_module_gets_its_arguments_as_they_are(elastic, write):
         "profile", "--gpus", 1, "--batch-sizes", 4, "--", "-m", "pkg", *odd, "n={batch}"
     )
     assert found.refused("ended without one step of a torch.optim optimizer")
-    assert Path("seen").read_text() == repr([*odd, "n=4"])
+    (seen,) = Path("profiles").glob("pkg.logs/gpus1-batch4-*/files/seen")
+    assert seen.read_text() == repr([*odd, "n=4"])
 
 
 @slow
@@ -112,7 +114,7 @@ def test_a_module_gets_its_arguments_as_they_are(elastic, write):
             "trains 2 separate copies of its model: it ignores the process",
         ),
         ("--gpus 2", "--wrap logging", "separate copies of its model: their weights differ"),
-        ("--gpus 1", "--count 24", "began to save after only 3"),
+        ("--gpus 1", "--count 24", "ended after only 3"),
         ("--gpus 1", "--no-such-flag", "unrecognized arguments: --no-such-flag"),
         ("--gpus 2 --batch-sizes 4", "--batch {global_batch}", "batch of 4, and its loader gave 8"),
     ],
@@ -161,6 +163,8 @@ def test_running_out_of_memory_or_crashing_costs_one_point(profiled):
         ("-- absent.py", "no Python file 'absent.py'"),
         ("-- -m absent", "no Python module 'absent'"),
         ("-- torchrun train.py", "Leave out torchrun"),
+        ("--allow-writes absent -- train.py", "absent is not a folder"),
+        ("--model resnet18 --allow-subprocesses", "are for a script"),
         ("--batch-sizes 8 -- train.py", "Put {batch} among its arguments"),
         ("--precision bf16 -- train.py", "--precision is for the script itself"),
     ],

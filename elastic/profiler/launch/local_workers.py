@@ -37,16 +37,16 @@ class WorkerError(Exception):
         self.failure = failure
 
 
-def start_module(
-    module: str,
-    arguments: Sequence[object],
-    log: Path,
-    env: dict[str, str],
-    fds: Sequence[int] = (),
+def module_command(module: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-P", "-u", "-m", module, *map(str, arguments)]
+
+
+def start_process(
+    command: Sequence[str], log: Path, env: dict[str, str], fds: Sequence[int] = ()
 ) -> "subprocess.Popen[bytes]":
     with log.open("wb") as stream:
         return subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", module, *map(str, arguments)],
+            command,
             stdin=subprocess.PIPE,
             stdout=stream,
             stderr=stream,
@@ -67,7 +67,8 @@ class RankProcess:
         log, (ours, theirs) = scratch / f"rank-{rank}.log", socket.socketpair()
         with theirs:
             fds = [theirs.fileno()]
-            process = start_module("elastic.profiler.worker", [*fds, scratch], log, env, fds)
+            command = module_command("elastic.profiler.worker", *fds, scratch)
+            process = start_process(command, log, env, fds)
         return RankProcess(rank, log, process, Connection(ours.detach()))
 
     def send(self, message: Start | Request) -> None:
@@ -160,9 +161,12 @@ class LocalWorkers:
     def keep_logs(self) -> str | None:
         return worker_logs.keep([worker.log for worker in self._workers], self._spec.log_dir)
 
-    def close(self) -> None:
+    def kill(self) -> None:
         for worker in self._workers:
             worker.kill()
+
+    def close(self) -> None:
+        self.kill()
         while self._workers:
             self._workers.pop().reap()
         if self._scratch:
@@ -217,13 +221,17 @@ class LocalWorkers:
             # A data loader that outlives its rank keeps the rank's socket open.
             if death := self._death():
                 raise self._end(Failed("crash", death, is_death=True))
-            self._watch()
+            self._check()
             if time.monotonic() - heard_s > timeout_s:
                 hang = f"no progress for {timeout_s:g} s. If steps are that slow, raise --timeout"
                 for worker in self._workers:
                     worker.log_stack()
                 raise self._end(Failed("hang", hang))
         return answers[self._ranks[0]]
+
+    def _check(self) -> None:
+        """Called during every wait for an answer."""
+        self._watch()
 
     def _end(self, failure: Failed, teller: RankProcess | None = None) -> WorkerError:
         """End them all and name the cause: one rank's death shows first as another's error."""

@@ -119,6 +119,8 @@ class ScriptOrder(NamedTuple):
     meeting: Meeting | None
     request: TimePoint | TryBatch
     launched_at_s: float
+    checkpoint_folder: Path | None
+    """Where a checkpoint can be timed, outside the sandbox."""
 
 
 class ScriptAnswer(NamedTuple):

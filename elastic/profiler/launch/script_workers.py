@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -16,7 +17,8 @@ from elastic.profiler.launch.local_workers import (
     LocalWorkers,
     RankProcess,
     WorkerError,
-    start_module,
+    module_command,
+    start_process,
 )
 from elastic.profiler.launch.messages import (
     Describe,
@@ -28,14 +30,17 @@ from elastic.profiler.launch.messages import (
     TimeRestart,
     TryBatch,
 )
+from elastic.profiler.workloads.script import Script
+from elastic.sandbox.runner import Sandbox
 
 _DYING_S = 10.0
 
 
 class _Torchrun:
-    def __init__(self, scratch: Path, env: dict[str, str]) -> None:
+    def __init__(self, scratch: Path, sandbox: Sandbox, env: dict[str, str]) -> None:
         self.log = scratch / "torchrun.log"
-        self.process = start_module("elastic.profiler.script.launcher", [scratch], self.log, env)
+        command = sandbox.command(module_command("elastic.profiler.script.launcher", scratch))
+        self.process = start_process(command, self.log, env)
 
     def ranks(self, *, with_loaders: bool) -> list[psutil.Process]:
         with suppress(psutil.Error):
@@ -90,6 +95,10 @@ class ScriptWorkers(LocalWorkers):
 
     _found: ScriptAnswer | None = None
     _are_plain = False
+    # Of the script's run that is under way.
+    _sandbox: Sandbox | None = None
+    _label = ""
+    _checkpoints: "tempfile.TemporaryDirectory[str] | None" = None
 
     def ask(self, request: Request | None) -> Any:
         match request:
@@ -110,6 +119,31 @@ class ScriptWorkers(LocalWorkers):
             self._are_plain = True
         return super().ask(request)
 
+    def keep_logs(self) -> str | None:
+        """End the script's run, and keep what it printed and wrote. Gives the folder."""
+        if not (sandbox := self._sandbox):
+            return super().keep_logs()
+        self.kill()
+        self._sandbox = None
+        logs = [worker.log for worker in self._workers]
+        if folder := worker_logs.keep(logs, self._spec.log_dir, self._label):
+            sandbox.keep_files(Path(folder))
+        return folder
+
+    def close(self) -> None:
+        try:
+            if self._sandbox:
+                self.keep_logs()
+        finally:
+            super().close()
+            if self._checkpoints:
+                self._checkpoints.cleanup()
+
+    def _check(self) -> None:
+        super()._check()
+        if self._sandbox and (reason := self._sandbox.reason_to_stop()):
+            raise self._end(Failed("crash", f"it {reason}".removesuffix("."), traceback=""))
+
     def _begin_anew(self) -> None:
         """The last run ends only now, since other nodes hear of its end through its store."""
         self.close()
@@ -120,13 +154,34 @@ class ScriptWorkers(LocalWorkers):
     def _run_script(self, request: TimePoint | TryBatch) -> Any:
         self._begin_anew()
         self._heard("starting")
-        scratch, meeting = self._new_scratch(), self._meeting
-        order = ScriptOrder(self._spec, self._layout, self._node, meeting, request, time.time())
+        scratch, training = self._new_scratch(), self._spec.training
+        assert training
+        script = training.blueprint
+        assert isinstance(script, Script)
+        writable = list(script.writable)
+        checkpoints = self._folder_for_checkpoints(request, training.checkpoint_dir)
+        if checkpoints:
+            writable.append(checkpoints)
+        sandbox = Sandbox(scratch, writable, allows_subprocesses=script.allows_subprocesses)
+        self._sandbox, self._label = sandbox, f"gpus{self._layout.gpus}"
+        if script.takes_batch:
+            self._label += f"-batch{request.local_batch}"
+        order = ScriptOrder(
+            self._spec, self._layout, self._node, self._meeting, request, time.time(), checkpoints
+        )
         (scratch / "order").write_bytes(pickle.dumps(order))
         env = {"WANDB_MODE": "disabled"} | self._environment(self._ranks[0], 0)
         if self._spec.hardware.device == "cpu":
             env["CUDA_VISIBLE_DEVICES"] = ""
-        torchrun = _Torchrun(scratch, env)
+        torchrun = _Torchrun(scratch, sandbox, env)
         self._workers += [_ScriptRank(rank, scratch, torchrun) for rank in self._ranks]
         self._answer(max(self._spec.timeout_s, self._spec.start_timeout_s))
         return self._answer(self._spec.timeout_s)
+
+    def _folder_for_checkpoints(self, request: TimePoint | TryBatch, under: Path) -> Path | None:
+        """A restart is timed on the real disk, in a new folder that the sandbox leaves open."""
+        if isinstance(request, TimePoint) and request.with_restart and not self._node:
+            with suppress(OSError):
+                self._checkpoints = tempfile.TemporaryDirectory(prefix=".elastic-", dir=under)
+                return Path(self._checkpoints.name)
+        return None

@@ -25,12 +25,12 @@ def nccl_cause(logs: Sequence[Path]) -> str | None:
     return next((match[1].strip()[:1000] for match in found if match), None)
 
 
-def keep(logs: Sequence[Path], under: Path | None) -> str | None:
+def keep(logs: Sequence[Path], under: Path | None, label: str = "elastic") -> str | None:
     """Copy them to a new folder and give its name, unless the disk refuses."""
     try:
         if under:
             under.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix=time.strftime("elastic-%Y%m%d-%H%M%S-"), dir=under)
+        folder = tempfile.mkdtemp(prefix=label + time.strftime("-%Y%m%d-%H%M%S-"), dir=under)
         for log in logs:
             shutil.copy(log, folder)
     except OSError:

@@ -1,9 +1,11 @@
 """Running a script in this rank until it has been timed, and telling the parent what came of it."""
 
 import os
+import re
 import runpy
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -19,18 +21,35 @@ from elastic.profiler.launch.messages import Done, Failed, Heartbeat, ScriptOrde
 from elastic.profiler.script import guards
 from elastic.profiler.script.peers import Peers
 from elastic.profiler.script.timing import ScriptError, ScriptTimer
-from elastic.profiler.users_code import users_frames
+from elastic.profiler.users_code import users_frames, users_traceback
 from elastic.profiler.worker.failures import failure_of
 from elastic.profiler.workloads.script import Script
+from elastic.sandbox.inside import Protection
+from elastic.sandbox.programs import Stop
 
 _PATIENCE = 0.9  # of the parent's, so that this rank's account of a hang comes first
 _LAST_LINES = 20
+_FIRST_RANK_S = 10.0  # for it to come to the same place, and end the run with an answer
+_TRAIN_LONGER = "For a surer point, let it train for longer."
+_UPLOAD = Stop(
+    "began to save, perhaps to remote storage,",
+    "Only local files can be protected. Have it save later, or only to a local folder.",
+)
+_REFUSED_WRITE = Stop(
+    "was refused a write",
+    "On this machine, the sandbox takes such a write only from Python. If the folder holds "
+    "nothing of value, give it to --allow-writes.",
+)
+_REFUSALS = re.compile("permission denied|read-?only (file|data)|too large for defined data", re.I)
 
 
 class ScriptRun:
     """A rank that is done waits to be killed, so that no more of the script runs."""
 
-    def __init__(self, order: ScriptOrder, rank: int, pipe: Path, log: Path) -> None:
+    def __init__(
+        self, order: ScriptOrder, rank: int, pipe: Path, log: Path, protection: Protection
+    ) -> None:
+        self._protection = protection
         assert order.spec.training
         script = order.spec.training.blueprint
         assert isinstance(script, Script)
@@ -56,6 +75,7 @@ class ScriptRun:
                 "arguments with which it runs under torchrun",
             )
         )
+        self._protection.programs.on_stop = self._on_program
         self._send(Done(None))
         self._send(Heartbeat("running up to its first step"))
         if self._rank:
@@ -65,6 +85,7 @@ class ScriptRun:
             self._run_as_main()
         except SystemExit as leaving:
             if leaving.code and not self._timer.is_timed:
+                self._stop_if_refused_a_write(leaving)
                 said = worker_logs.tail(self._log).splitlines()[-_LAST_LINES:]
                 said += [str(leaving.code)] * (not isinstance(leaving.code, int))
                 self._refuse(f"exited with an error. {' '.join(said[-1:])}", "\n".join(said))
@@ -73,7 +94,10 @@ class ScriptRun:
         except BaseException as error:
             traceback.print_exc()
             if not self._timer.is_timed:  # after that, its training is not valid
-                self._stop(failure_of(error, self._order.spec.training))
+                failure = failure_of(error, self._order.spec.training)
+                if failure.kind == "crash":
+                    self._stop_if_refused_a_write(error)
+                self._stop(failure)
         self._finish("ended")
 
     def _run_as_main(self) -> None:
@@ -96,17 +120,38 @@ class ScriptRun:
         if self._clock is None:
             self._clock = optimizer
             self._watchdog.cancel()
-            guards.before_saving(self._on_saving)
+            self._protection.plan.first_step_file.touch()
+            guards.before_uploading(self._on_uploading)
         if optimizer is self._clock:
             self._timer.steps += 1
             if self._guarded(lambda: next(self._measuring, True)):
                 self._finish("ended")
 
-    def _on_saving(self) -> None:
+    def _on_uploading(self) -> None:
         # A dataset may save what it has prepared, in this process or in a loader's.
         batches = self._timer.batches
         if not self._is_over and batches.is_on_own_thread() and not batches.is_inside:
-            self._finish("began to save")
+            self._cut_short(_UPLOAD)
+
+    def _on_program(self, stop: Stop) -> None:
+        if self._timer.batches.is_on_own_thread():
+            self._cut_short(stop)
+
+    def _stop_if_refused_a_write(self, error: BaseException) -> None:
+        """The kernel's refusal may be in the error, or in what another program has just printed."""
+        printed = worker_logs.tail(self._log).removesuffix(traceback.format_exc())
+        said = [*printed.splitlines()[-_LAST_LINES:], str(getattr(error, "stderr", "")), str(error)]
+        if refusals := [line for line in said if _REFUSALS.search(line)]:
+            event = f"{_REFUSED_WRITE.event} ({refusals[-1].strip()[:300]})"
+            self._cut_short(_REFUSED_WRITE._replace(event=event), users_traceback(error))
+
+    def _cut_short(self, stop: Stop, shown: str = "") -> NoReturn:
+        """With a point from the steps so far, if there are enough."""
+        if self._rank:
+            time.sleep(_FIRST_RANK_S)
+        elif self._timer.can_answer:
+            self._finish(*stop)
+        self._refuse(f"{stop.event.removesuffix(',')}. {stop.advice.removesuffix('.')}", shown)
 
     def _on_no_step(self) -> None:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
@@ -117,12 +162,12 @@ class ScriptRun:
             "".join(["It was here:\n", *where]),
         )
 
-    def _finish(self, ending: str) -> NoReturn:
+    def _finish(self, ending: str, advice: str = _TRAIN_LONGER) -> NoReturn:
         self._is_over = True
         self._watchdog.cancel()
         if self._rank and self._timer.steps:
             self._stop()
-        answer = self._guarded(partial(self._timer.answer, ending))
+        answer = self._guarded(partial(self._timer.answer, ending, advice))
         self._peers.say_over()
         self._stop(Done(answer))
 

@@ -69,6 +69,11 @@ class ScriptTimer:
     def is_timed(self) -> bool:
         return self._timed is not None
 
+    @property
+    def can_answer(self) -> bool:
+        """Whether there are enough steps for a point, if the script were stopped now."""
+        return self.steps >= _FEWEST_STEPS
+
     def measure(self) -> Stepping[None]:
         """Begin it after the first step."""
         self._after_first_step()
@@ -100,7 +105,7 @@ class ScriptTimer:
             alone = yield from self._repeat("timing without communication", least_s, most_s)
             self._alone_s = alone.busy_s
 
-    def answer(self, ending: str) -> ScriptAnswer | None:
+    def answer(self, ending: str, advice: str) -> ScriptAnswer | None:
         """On the first rank, at any time. `ending` is what the script did, if it cut this short."""
         request, said = self._order.request, []
         if not self.steps:
@@ -112,8 +117,8 @@ class ScriptTimer:
         timings, ranks = self._timed or self._so_far(ending)
         if not self._timed:
             said.append(
-                f"the script {ending} after {self.steps:,} steps, which cut the timing short. For "
-                "a surer point, let it train for longer."
+                f"the script {ending} after {self.steps:,} steps, which cut the timing short. "
+                + advice
             )
         counts = np.vstack([np.diff([edge[2:] for edge in one], axis=0) for one in self._rounds])
         batches, passes, synced = (round(float(np.median(one))) for one in counts.T)
@@ -212,7 +217,7 @@ class ScriptTimer:
 
     def _so_far(self, ending: str) -> tuple[Timings, list[RankState]]:
         """This rank's own steps, less a third for warming up. The others cannot be asked."""
-        if self.steps < _FEWEST_STEPS:
+        if not self.can_answer:
             raise ScriptError(
                 f"{ending} after only {self.steps} of its optimizer's steps, which is too few to "
                 "time. Give it arguments that make it train for longer first"
@@ -237,8 +242,10 @@ class ScriptTimer:
 
     def _restart(self, step_s: float) -> Restart | str:
         """Under FSDP the ranks would save their shards side by side, so one stands for all."""
+        if not (folder := self._order.checkpoint_folder):
+            return f"{self._training.checkpoint_dir} cannot be written"
         try:
-            tensors, folder = self._traits.checkpoint(), self._training.checkpoint_dir
+            tensors = self._traits.checkpoint()
             save_s, load_s, size_bytes = checkpoint.round_trip(tensors, folder, self._heartbeat)
         except (OSError, RuntimeError) as error:
             return str(error)

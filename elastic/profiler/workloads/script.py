@@ -45,6 +45,9 @@ class Script:
     is_module: bool
     arguments: tuple[str, ...]
     digest: str
+    writable: tuple[Path, ...] = ()
+    """The folders that it may really change."""
+    allows_subprocesses: bool = False
 
     @classmethod
     def named(cls, settings: Settings) -> Self:
@@ -66,7 +69,10 @@ class Script:
                 "give the script and its arguments, as in: -- train.py --batch {batch}"
             )
         digest = hashlib.sha256(file.read_bytes() + ascii(arguments).encode()).hexdigest()[:12]
-        script = cls(target, is_module, tuple(arguments), digest)
+        writable = tuple(Path(folder).resolve() for folder in settings.allow_writes)
+        script = cls(
+            target, is_module, tuple(arguments), digest, writable, settings.allow_subprocesses
+        )
         script._check(settings)
         return script
 
@@ -104,6 +110,9 @@ class Script:
                 f"--{name.replace('_', '-')} is for the script itself to choose. Drop it, or if it "
                 "is one of the script's own options, put it after the script's name."
             )
+        for folder in self.writable:
+            if not folder.is_dir():
+                raise InputError(f"--allow-writes {folder} is not a folder. Make it first.")
         if not self.takes_batch and (settings.batch_sizes or settings.find_largest_batch):
             raise InputError(
                 "The script cannot be given another batch. Put {batch} among its arguments, as in: "

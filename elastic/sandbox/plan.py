@@ -1,0 +1,68 @@
+"""What the processes inside a sandbox need to know of it."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+PLAN_VARIABLE = "ELASTIC_SANDBOX"
+"""Holds the path of the plan's file."""
+SHARED_MEMORY = "/dev/shm"
+KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
+
+Confinement: TypeAlias = Literal["overlay", "landlock", "none"]
+
+
+class Plan(NamedTuple):
+    """Every path is absolute, and has no symbolic link in it."""
+
+    folder: str
+    """The sandbox's own, which is deleted afterwards."""
+    writable: list[str]
+    """The folders where writes are real. The sandbox's own is among them."""
+    old_shared_memory: list[str]
+    """The names that were in /dev/shm. Data loaders and NCCL must be free to add others."""
+    kernel_cache: str
+    """Where compiled kernels go, if their usual caches cannot be written."""
+    confinement: Confinement = "none"
+    is_airtight: bool = False
+    """Whether the kernel keeps native code and other programs from harming files."""
+    allows_subprocesses: bool = False
+    overlaid: tuple[str, ...] = ()
+    """The folders that have an overlay, once they are mounted."""
+
+    @property
+    def file(self) -> Path:
+        return Path(self.folder, "plan.json")
+
+    @property
+    def overlay_root(self) -> Path:
+        """What was written through an overlay, under its whole path."""
+        return Path(self.folder, "overlay")
+
+    @property
+    def shadow_root(self) -> Path:
+        """What was redirected inside Python, under its whole path."""
+        return Path(self.folder, "shadow")
+
+    @property
+    def stop_file(self) -> Path:
+        """A process that may not go on writes the reason here, and waits to be killed."""
+        return Path(self.folder, "stopped")
+
+    @property
+    def first_step_file(self) -> Path:
+        """Made when the script's start is over."""
+        return Path(self.folder, "first-step")
+
+    def save(self) -> None:
+        self.file.write_text(json.dumps(self._asdict()))
+
+    @classmethod
+    def load(cls, file: str) -> "Plan":
+        return cls(**json.loads(Path(file).read_text()))
+
+
+def is_within(path: str, folders: Iterable[str]) -> bool:
+    """Whether the path is one of the folders, or lies under one."""
+    return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)

@@ -1,0 +1,153 @@
+"""The other programs that a script starts, and which of them it is stopped before."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+from elastic.sandbox.plan import PLAN_VARIABLE, Plan
+from elastic.sandbox.redirect import replace_in_os
+from elastic.sandbox.shadow import Shadow
+
+ALLOW = "To let it run, give --allow-subprocesses."
+
+# They have another machine or a daemon do the writing, which no sandbox here can confine.
+_ACT_ELSEWHERE = {
+    *("aws", "az", "azcopy", "gcloud", "gsutil", "rclone", "s3cmd", "s5cmd"),
+    *("docker", "kubectl", "qsub", "sbatch", "scp", "sftp", "srun", "ssh"),
+}
+_ONLY_READ = {
+    *("cat", "date", "df", "du", "echo", "free", "getconf", "hostname", "id", "ls", "lscpu"),
+    *("nproc", "nvidia-smi", "pwd", "rocm-smi", "sw_vers", "true", "uname", "which", "whoami"),
+}
+_GIT_QUERIES = {"rev-parse", "rev-list", "ls-files", "version", "--version"}
+# What these modules start either asks about the machine, or compiles into the kernel cache.
+_TRUSTED_CALLERS = (
+    *("cpuinfo.", "ctypes.util.", "joblib.", "matplotlib.font_manager.", "numpy.", "platform."),
+    *("torch._dynamo.", "torch._inductor.", "torch.utils.collect_env.", "uuid."),
+    *("torch.utils.cpp_extension.", "triton."),
+)
+_GO_BETWEENS = ("asyncio.", "elastic.sandbox.", "os.", "subprocess.")
+_SHELL_SYNTAX = re.compile(r"[|&;<>()$`\n]")
+_SKIPS_OUR_STARTUP = re.compile(r"-[A-Za-z]*[EIS]")
+
+
+class Stop(NamedTuple):
+    """Why a script may not go on."""
+
+    event: str
+    """To follow the script's name: "was about to run `rm`"."""
+    advice: str
+
+
+class Programs:
+    def __init__(self, plan: Plan, shadow: Shadow) -> None:
+        self._plan, self._shadow = plan, shadow
+        self._startup = os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
+        self.on_stop: Callable[[Stop], None] = lambda stop: None
+        """Called first. If it returns, the reason is left for the process that runs the sandbox."""
+
+    def install(self) -> None:
+        real_init = subprocess.Popen.__init__
+
+        @wraps(real_init)
+        def init(process: Any, args: Any, *given: Any, **named: Any) -> None:
+            is_one_word = isinstance(args, str | bytes | os.PathLike)
+            args = args if is_one_word else list(args)
+            words = [args] if is_one_word else args
+            if named.get("shell"):
+                self._check(["sh", "-c", words[0]], named.get("env"))
+            else:
+                self._check([named.get("executable") or words[0], *words[1:]], named.get("env"))
+                if not (is_one_word or named.get("cwd")):
+                    args = [self._as_it_really_is(word) for word in words]
+            if named.get("cwd"):
+                named["cwd"] = self._shadow.find(os.fsdecode(named["cwd"])).actual
+            real_init(process, args, *given, **named)
+
+        def system(real: Any, command: Any) -> Any:
+            self._check(["sh", "-c", command], None)
+            return real(command)
+
+        def spawn(real: Any, path: Any, argv: Any, *env: Any, **named: Any) -> Any:
+            self._check([path, *argv[1:]], env[0] if env else named.get("env"))
+            return real(path, argv, *env, **named)
+
+        subprocess.Popen.__init__ = init  # type: ignore[method-assign,assignment]
+        replace_in_os("system", system)
+        for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
+            replace_in_os(name, spawn)
+
+    def _as_it_really_is(self, word: Any) -> Any:
+        """Other programs do not see the shadow, so they get the paths of its copies."""
+        if re.search("[./]", text := os.fsdecode(word)):
+            place = self._shadow.find_to_read(text, None, follow=False)
+            if place and place.is_shadowed:
+                return place.actual
+        return word
+
+    def _check(self, command: Sequence[Any], env: Mapping[Any, Any] | None) -> None:
+        if self._plan.allows_subprocesses:
+            return
+        words = [os.fsdecode(word) for word in command]
+        if Path(words[0]).name in ("sh", "bash") and words[1:2] == ["-c"]:
+            line = " ".join(words[2:3])
+            programs = re.findall(r"(?:^|[|&;(`\n])\s*([^\s|&;()]+)", line)
+            words = [] if _SHELL_SYNTAX.search(line) else _split(line)
+        else:
+            line, programs = " ".join(words), words[:1]
+        names = [Path(program).name for program in programs]
+        for name in names:
+            if name in _ACT_ELSEWHERE or (name == "rsync" and ":" in line):
+                self._stop(name, "It can change files on other machines.")
+        if not (self._plan.is_airtight or self._is_harmless(words, env) or _has_trusted_caller()):
+            self._stop(
+                names[0] if words and names else "sh",
+                "This machine's kernel cannot keep another program from changing your files.",
+            )
+
+    def _is_harmless(self, words: list[str], env: Mapping[Any, Any] | None) -> bool:
+        if not words:
+            return False
+        program, *arguments = words
+        if program in _ONLY_READ or (program == "git" and _GIT_QUERIES.intersection(arguments[:1])):
+            return True
+        found = shutil.which(program)
+        if not found or not Path(found).samefile(sys.executable):
+            return False
+        # This same Python protects itself as it starts, unless it is told not to.
+        variables = os.environ if env is None else env
+        return (
+            variables.get(PLAN_VARIABLE) == str(self._plan.file)
+            and self._startup in variables.get("PYTHONPATH", "").split(os.pathsep)
+            and not any(map(_SKIPS_OUR_STARTUP.match, arguments))
+        )
+
+    def _stop(self, program: str, reason: str) -> None:
+        """No exception is raised, since the script could catch it and go on."""
+        stop = Stop(f"was about to run `{program}`", f"{reason} {ALLOW}")
+        self.on_stop(stop)
+        self._plan.stop_file.write_text(f"{stop.event}. {stop.advice}")
+        threading.Event().wait()
+
+
+def _split(line: str) -> list[str]:
+    try:
+        return shlex.split(line)
+    except ValueError:
+        return []
+
+
+def _has_trusted_caller() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return bool(frame and f"{frame.f_globals.get('__name__')}.".startswith(_TRUSTED_CALLERS))
