@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
 WHEELS_FOR ?= 3.12
 
-.PHONY: demo test test-slow test-plain compile lint install check-gpu measure-bundled wheels
+.PHONY: demo test test-slow test-real test-plain compile lint install check-gpu measure-bundled wheels
 
 demo: $(INSTALLED)
 	$(BIN)/elastic profile --model resnet50 --dataset food101
@@ -13,11 +13,15 @@ demo: $(INSTALLED)
 	$(BIN)/elastic replay examples/trace.csv
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not gpu'
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow and not gpu and not real'
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'slow and not alone'
 	$(BIN)/pytest -m alone
+
+test-real: $(INSTALLED)
+	@test -d "$(DATA)/traces" || { echo "Name the folder of public data: make test-real DATA=DIR"; exit 2; }
+	ELASTIC_DATA="$(DATA)" $(BIN)/pytest --numprocesses 2 --dist worksteal -m real tests/real
 
 test-plain: $(INSTALLED)
 	ELASTIC_COMPILED=0 $(BIN)/pytest --numprocesses 2 -m 'not slow' tests/sched tests/sim

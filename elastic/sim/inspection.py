@@ -82,6 +82,8 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
     first = None
     if trace.epoch_s is not None:
         first = datetime.fromtimestamp(trace.epoch_s + submit_s[0], UTC).isoformat()
+    # Jobs left over from before an export are no sample of arrivals, unless there are no others.
+    in_window_s = submit_s[submit_s >= (trace.window_start_s or -np.inf)]
     models = Counter(trace.profile[row] or trace.model[row] for row in rows.tolist())
     return Inspection(
         source=trace.source,
@@ -98,7 +100,7 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
         duration_s=_spread(length_s),
         logged_wait_s=logged_wait_s(trace, rows),
         sizes=_sizes(gpus, length_s),
-        burstiness=burstiness_of(submit_s[submit_s >= (trace.window_start_s or -np.inf)]),
+        burstiness=burstiness_of(in_window_s if in_window_s.size else submit_s),
         jobs_by_model={model: count for model, count in models.most_common() if model},
         assumptions=assumptions,
         warnings=[*trace.warnings, *assignment.warnings],

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, CancelledError
 from contextlib import contextmanager
@@ -24,8 +25,15 @@ _CONNECT_TIMEOUT_S = 10
 _FIRST_WORKER_TIMEOUT_S = 60
 
 
+class WorkerLostError(ElasticError):
+    """A run's process died under it."""
+
+
 @contextmanager
 def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
+    # joblib replaces a worker that has grown, as one does on a large log. No run is lost by it.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
+
     def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
         parallel = joblib.Parallel(
             n_jobs=workers,
@@ -37,7 +45,7 @@ def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
         try:
             yield from parallel(joblib.delayed(call)(parcel, task) for task in tasks)
         except BrokenExecutor:
-            raise ElasticError(
+            raise WorkerLostError(
                 "A worker process died, most likely for lack of memory. "
                 "Run the command again with fewer --workers."
             ) from None
@@ -79,7 +87,7 @@ def on_dask(parcel: bytes, address: str) -> Iterator[Backend]:
                 "Start it, and run the command again."
             ) from None
         if isinstance(fault, distributed.KilledWorker):
-            raise ElasticError(
+            raise WorkerLostError(
                 "One run killed several Dask workers in turn. Give them more memory."
             )
         if fault:  # the run's own, which is no fault of Dask's

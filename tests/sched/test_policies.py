@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from elastic.errors import InputError
 from elastic.profiles import ProfileStore
 from elastic.sched import replay
 from elastic.sched.placement import Nodes
@@ -218,3 +219,10 @@ def test_a_users_policy_loads_from_the_current_folder(elastic, write, monkeypatc
     assert elastic(*command, "one_each:OneEach", "--gpus", 1).refused("0 are free")
     assert elastic(*command, "one_each:Policy").refused("no class Policy")
     assert elastic(*command, "absent:OneEach").refused("No module named 'absent'")
+
+
+def test_dp_refuses_a_table_that_would_not_fit_in_memory():
+    wide = np.arange(10_000), np.sqrt(np.arange(10_000))
+    assert knapsack([wide] * 2, 20_000) == [9999, 9999]
+    with pytest.raises(InputError, match="cannot share 15,000 GPUs"):
+        knapsack([wide] * 2, 15_000)

@@ -1,8 +1,11 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from elastic.sched import inspect_trace
+from elastic.traces import trace_from_columns
 from elastic.traces.burstiness import burstiness_of
 
 # Demand: 4 GPUs for 50 minutes, 7 for 10, 3 for 20, none until hour 3, and 1 for 20 minutes.
@@ -13,6 +16,12 @@ never,eve,50,,60,2
 cpu,eve,70,70,80,0
 b,ann,3000,3300,5100,3
 """
+
+
+def test_an_export_whose_only_gpu_job_is_left_over_from_before():
+    trace = trace_from_columns(submit_time=[0, 9000], duration=[36_000, 60], gpus=[2, 0])
+    found = inspect_trace(replace(trace, window_start_s=8000.0))
+    assert (found.usable, found.gpu_hours, found.burstiness.busiest_hour_jobs) == (1, 20, 1)
 
 
 def test_a_log_worked_by_hand(elastic, write):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.errors import InputError
 from elastic.sched.beliefs import Option, Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
@@ -13,6 +14,7 @@ from elastic.sched.policy import Policy
 from elastic.tables import Floats, Ints
 
 _TIE_BREAK = 1e-9  # of equally good answers, take the one that moves the fewest jobs
+_MOST_CELLS_A_JOB, _MOST_CELLS = 5 * 10**7, 10**9  # about a gigabyte, and ten seconds a round
 
 
 class _Menu(NamedTuple):
@@ -68,9 +70,16 @@ def knapsack(tables: Sequence[tuple[Ints, Floats]], room: int) -> list[int]:
 
     Costs rise from 0. best[j][K] = max over k of value_j(k) + best[j - 1][K - k].
     """
-    room = min(room, sum(int(costs[-1]) for costs, _ in tables))
+    if sum(int(costs[-1]) for costs, _ in tables) <= room:
+        return [int(values.argmax()) for _, values in tables]
     if not room:
         return [0] * len(tables)
+    cells = [len(costs) * room for costs, _ in tables]
+    if max(cells) > _MOST_CELLS_A_JOB or sum(cells) > _MOST_CELLS:
+        raise InputError(
+            f"The dp policies cannot share {room:,} GPUs among these jobs: one round would need "
+            f"a table of {sum(cells):,} cells. Use greedy, or a smaller cluster."
+        )
     budgets = np.arange(room + 1)
     best = np.zeros(room + 1)
     choices = []

@@ -75,7 +75,7 @@ class Auction:
     def round(self, cluster: Cluster) -> None:
         market, contenders, reviews = self.market, self._contenders, self._reviews
         self._now_s = cluster.now_s
-        self._pinned.note_lost_nodes(cluster)
+        self._pinned.note_outages(cluster)
 
         for job in cluster.departed:
             if job not in contenders:  # it goes on in another pool

@@ -1,5 +1,6 @@
 """The jobs that cannot be paused: finding them their nodes, and keeping them out of the market."""
 
+from bisect import bisect_left, bisect_right
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -7,10 +8,20 @@ from mypy_extensions import mypyc_attr
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
-from elastic.sched.rules import closing
 
 _REASON: Final = "starts as it asked, where its gain meets others'"
 _MOST_RECALLED: Final = 8  # of one shape in one round; few could start, and a queue may be long
+
+
+@mypyc_attr(serializable=True)
+class _OpenNodes:
+    """All but the `closed` nodes, counted by their room, so that no check has to visit each."""
+
+    def __init__(self, closed: set[int], room: list[int], most_room: int) -> None:
+        self.closed, self.count_by_room = closed, [0] * (most_room + 1)
+        for node, gpus in enumerate(room):
+            if node not in closed:
+                self.count_by_room[gpus] += 1
 
 
 @mypyc_attr(serializable=True)
@@ -20,22 +31,29 @@ class Pinned:
     def __init__(self, cluster: Cluster) -> None:
         self.benched: dict[tuple[int, int], dict[Job, None]] = {}
         """By their GPUs and nodes."""
-        self._outages = cluster.spec.outages
+        self._outages = sorted(cluster.spec.outages, key=lambda outage: outage.start_s)
+        self._starts_s = [outage.start_s for outage in self._outages]
+        self._begun = 0
+        """How many of the outages have begun."""
         self._sizes = cluster.spec.node_sizes()
         self._room = self._sizes.copy()
         """By node, the GPUs that no such job holds."""
         self._placements: dict[Job, Placement] = {}
         self._lost_nodes: set[int] = set()
+        self._open_nodes: dict[int, _OpenNodes] = {}
+        """By how many of the coming outages are in a job's way."""
 
-    def note_lost_nodes(self, cluster: Cluster) -> None:
+    def note_outages(self, cluster: Cluster) -> None:
         """Call it in every round, so that no job is expected to start on a node that is down."""
-        if cluster.nodes_lost or cluster.nodes_joined:
+        begun = bisect_right(self._starts_s, cluster.now_s) if self._outages else 0
+        if begun != self._begun or cluster.nodes_lost or cluster.nodes_joined:
+            self._begun, self._open_nodes = begun, {}
             self._lost_nodes.update(cluster.nodes_lost)
             self._lost_nodes.difference_update(cluster.nodes_joined)
 
     def leave(self, job: Job) -> None:
         for node, gpus in self._placements.pop(job, ()):
-            self._room[node] += gpus
+            self._add_room(node, gpus)
         if self.benched:
             self.benched.get(_shape_of(job), {}).pop(job, None)
 
@@ -45,20 +63,22 @@ class Pinned:
             return False
         if job in self.benched.get(_shape_of(job), ()):
             return True
-        if self._can_start(job, cluster):
+        if self._can_start(job, cluster.now_s):
             return False
         self.benched.setdefault(_shape_of(job), {})[job] = None
         return True
 
     def recalled(self, cluster: Cluster) -> list[Job]:
+        """Take off the bench some of the jobs that could now start."""
         found: list[Job] = []
+        now_s = cluster.now_s
         for shape, jobs in list(self.benched.items()):
             most = len(found) + _MOST_RECALLED
             for job in jobs:
-                if self._can_start(job, cluster):
+                if self._can_start(job, now_s):
                     found.append(job)
-                elif not self._closed_to(job, cluster):  # then no other of its shape can
-                    break
+                elif not self._outages_in_the_way(job, now_s):
+                    break  # no other of its shape can start either
                 if len(found) == most:
                     break
             if not jobs:
@@ -72,10 +92,11 @@ class Pinned:
         gpus, moved = job.request.gpus, list[tuple[Job, Placement]]()
         if gpus > cluster.free_gpus:
             return moved
-        if job.booking.keeps_nodes or self._closed_to(job, cluster):
-            free, share = cluster.free_by_node(), -(-gpus // (_shape_of(job)[1] or gpus))
-            if not (nodes := self._nodes_for(job, cluster, free)):
+        if job.booking.keeps_nodes or self._outages_in_the_way(job, cluster.now_s):
+            if not self._can_start(job, cluster.now_s):
                 return moved
+            free, share = cluster.free_by_node(), -(-gpus // (_shape_of(job)[1] or gpus))
+            nodes = self._nodes_for(job, cluster.now_s, free)
             wanted = {
                 node: share if job.booking.keeps_nodes else self._room[node] for node in nodes
             }
@@ -84,27 +105,47 @@ class Pinned:
         if cluster.run(job, gpus, reason=_REASON):
             self._placements[job] = job.placement
             for node, held in job.placement:
-                self._room[node] -= held
+                self._add_room(node, -held)
         return moved
 
-    def _can_start(self, job: Job, cluster: Cluster) -> bool:
-        return bool(self._nodes_for(job, cluster, self._room))
+    def _add_room(self, node: int, gpus: int) -> None:
+        before = self._room[node]
+        self._room[node] = before + gpus
+        for open_nodes in self._open_nodes.values():
+            if node not in open_nodes.closed:
+                open_nodes.count_by_room[before] -= 1
+                open_nodes.count_by_room[before + gpus] += 1
 
-    def _closed_to(self, job: Job, cluster: Cluster) -> list[int]:
+    def _outages_in_the_way(self, job: Job, now_s: float) -> int:
+        """How many of the coming outages would begin within the job's time limit."""
         if not self._outages or (limit_s := job.booking.time_limit_s) is None:
-            return []
-        return closing(self._outages, cluster.now_s, cluster.now_s + job.restart_delay_s + limit_s)
+            return 0
+        begun_by_its_end = bisect_left(self._starts_s, now_s + job.restart_delay_s + limit_s)
+        return max(0, begun_by_its_end - self._begun)
 
-    def _nodes_for(self, job: Job, cluster: Cluster, free: list[int]) -> list[int]:
-        """Those that it could have, with the most free first. Empty if they would not do."""
+    def _open_to(self, job: Job, now_s: float) -> _OpenNodes:
+        outages = self._outages_in_the_way(job, now_s)
+        if outages not in self._open_nodes:
+            coming = self._outages[self._begun : self._begun + outages]
+            closed = self._lost_nodes.union(*[outage.nodes for outage in coming])
+            self._open_nodes[outages] = _OpenNodes(closed, self._room, max(self._sizes))
+        return self._open_nodes[outages]
+
+    def _can_start(self, job: Job, now_s: float) -> bool:
+        """Whether it could, if every job that can be paused gave way."""
         gpus, count = _shape_of(job)
-        share = -(-gpus // count) if count else 1
-        nodes = [node for node, room in enumerate(self._room) if room >= share]
-        if closed := self._lost_nodes.union(self._closed_to(job, cluster)):
-            nodes = [node for node in nodes if node not in closed]
-        if len(nodes) < count or sum([self._room[node] for node in nodes]) < gpus:
-            return []
-        if count and free is not self._room:
+        count_by_room, nodes, room = self._open_to(job, now_s).count_by_room, 0, 0
+        for level in range(-(-gpus // count) if count else 1, len(count_by_room)):
+            nodes += count_by_room[level]
+            room += count_by_room[level] * level
+        return nodes >= count and room >= gpus
+
+    def _nodes_for(self, job: Job, now_s: float, free: list[int]) -> list[int]:
+        """Those that it could have. If it asked for a count, so many with the most GPUs free."""
+        gpus, count = _shape_of(job)
+        share, closed = -(-gpus // count) if count else 1, self._open_to(job, now_s).closed
+        nodes = [n for n, room in enumerate(self._room) if room >= share and n not in closed]
+        if count:
             nodes = [node for _, node in sorted([(-free[node], node) for node in nodes])[:count]]
         return nodes
 
