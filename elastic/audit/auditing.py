@@ -8,10 +8,11 @@ import numpy as np
 from elastic.audit import gaps, purchases, ranking
 from elastic.audit.causes import CAUSES, Waits, explain_waits
 from elastic.audit.counting import Counted, total
-from elastic.audit.findings import Audit, LimitWait
+from elastic.audit.findings import Audit, FailedReplay, LimitWait
 from elastic.audit.waste import waste_in
 from elastic.clusters.describing import check_size, dated
 from elastic.clusters.holds import Holds, with_holds
+from elastic.clusters.privacy import Aliases
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
 from elastic.clusters.writer import summary_of
@@ -28,6 +29,7 @@ from elastic.sched.spec import ClusterSpec
 from elastic.sim.inspection import logged_wait_s
 from elastic.sim.replaying import check_rules
 from elastic.sweep import Execution
+from elastic.sweep.backends import WorkerLostError
 from elastic.traces import Trace
 from elastic.traces.reader import nothing_to_replay
 from elastic.traces.trace import ANY_CLUSTER_GPUS
@@ -103,6 +105,8 @@ def audit(
         doubts=[*gaps.doubts_about(today, waste, refused), *today.warnings],
         assumptions=[*trace.assumptions, *gaps.notes_about(jobs)],
         warnings=[*trace.warnings, *seating.warnings(spec)],
+        failed_replays=[],
+        aliases=Aliases(trace, [spec]),
     )
     if not (tries_changes and is_known and refused < len(rows)):
         return replace(found, doubts=[_NO_SIZE] * (not is_known) + found.doubts)
@@ -111,7 +115,10 @@ def audit(
     effort = ranking.BRISK if len(rows) >= LARGE_LOG_JOBS else ranking.THOROUGH
     candidates = ranking.Candidates(runs, spec, seating, waits, effort)
     orders = buy_gpus or purchases.usual_orders(spec)
-    return _with_changes(found, candidates, orders, new_types, store, execution)
+    try:
+        return _with_changes(found, candidates, orders, new_types, store, execution)
+    except WorkerLostError as error:
+        return _with_failures(found, [FailedReplay("Any change", str(error).removesuffix("."))])
 
 
 def _with_changes(
@@ -126,13 +133,24 @@ def _with_changes(
     tried = candidates.proposals(orders, new_types)
     with what_ifs(trace, rows, spec, PolicyChoice.of("slurm"), store, execution) as replays:
         replays.measure(one.variant for one in tried)
+        if error := replays.baseline_failure():
+            return _with_failures(found, [FailedReplay("Today's cluster", error)])
         check = check_baseline(trace, rows, spec, replays.fact(replays.today, "avg_queue_s"))
-        changes = ranking.ranked(replays, tried, len(rows), candidates.span_h)
+        replayed = [one for one in tried if one.variant not in replays.failures()]
+        changes = ranking.ranked(replays, replayed, len(rows), candidates.span_h)
         found = replace(found, baseline_check=check)
         retirements = [] if found.bar_to_retiring() else candidates.retirements(replays)
     doubts = {False: [mismatch_of(check, "slurm")], None: [_UNCHECKED], True: []}[check.matches]
     said = [*about_what_ifs(trace, rows, found.holds, check.held_share), *candidates.untried()]
-    said += replays.fact(tried[0].variant, "doubts")
+    for one in replayed:
+        if one.variant.elastic_share:
+            said += replays.fact(one.variant, "doubts")
+    actions = {one.variant: one.remedy.action for one in tried}
+    failures = [
+        FailedReplay(actions.get(variant) or f"Keep only {variant.cluster.gpus:,} GPUs", error)
+        for variant, error in replays.failures().items()
+    ]
+    found = _with_failures(found, failures)
     return replace(
         found,
         baseline=replays.times(replays.today),
@@ -145,6 +163,15 @@ def _with_changes(
         + said
         + [ASSUMED_PRICE] * any(pool.price is None for pool in spec.pools),
     )
+
+
+def _with_failures(found: Audit, failures: list[FailedReplay]) -> Audit:
+    doubts = [
+        f'The replay of "{one.what}" failed, so what it would show is missing ({one.error}). '
+        "The counted figures do not depend on it."
+        for one in failures
+    ]
+    return replace(found, failed_replays=failures, doubts=doubts + found.doubts)
 
 
 def _shares(waits: Waits | None) -> dict[str, float] | None:

@@ -1,9 +1,10 @@
 """What an audit found. Whatever the log cannot tell is None."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from elastic.clusters.holds import Holds
+from elastic.clusters.privacy import Aliases
 from elastic.compare import BaselineCheck
 from elastic.compare.what_if import GroupEffect, JobTimes
 from elastic.sched.spec import Limit
@@ -130,6 +131,13 @@ class Retirement:
 
 
 @dataclass(frozen=True)
+class FailedReplay:
+    what: str
+    """The change that was to be tried, or today's cluster."""
+    error: str
+
+
+@dataclass(frozen=True)
 class Audit:
     """Every counted figure is over the jobs that ran on GPUs."""
 
@@ -167,6 +175,10 @@ class Audit:
     """What could undo the answer."""
     assumptions: list[str]
     warnings: list[str]
+    failed_replays: list[FailedReplay]
+    """What they would have shown is missing from `changes` and `retirements`."""
+    aliases: Aliases = field(compare=False, repr=False)
+    """What a page shows in place of users' names."""
 
     def recommended(self) -> list[Remedy]:
         """The changes with a clear gain, unless the replay misses the log."""
@@ -185,4 +197,6 @@ class Audit:
 
     def summary(self) -> dict[str, Any]:
         """What `elastic audit --json` prints."""
-        return asdict(self)
+        content = asdict(self)
+        del content["aliases"]
+        return content

@@ -1,67 +1,65 @@
-"""An audit with letters in place of its users' names, for a page that may be sent on."""
+"""An audit with aliases in place of its users' names, for a page that may be sent on."""
 
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import count, product
-from string import ascii_uppercase
 from typing import TypeVar
 
 from elastic.audit.findings import Audit, JobGroup, Remedy
 from elastic.audit.proposals import CHECK_INFERRED, subject_of
+from elastic.clusters.privacy import Aliases
 from elastic.compare.what_if import GroupEffect
-from elastic.sched.spec import ANY, Limit
 
-_LINE_WITHHELD = "Its sacctmgr line names a user, so it is only in the terminal's output."
+_LINE_WITHHELD = "Its line for Slurm names a user, so it is only in the terminal's output."
 _Group = TypeVar("_Group", JobGroup, GroupEffect)
 
 
-class Aliases:
-    """Users are A, B and so on. So is an account or a QOS that is named after one."""
-
-    def __init__(self, groups: Iterable[JobGroup | GroupEffect]) -> None:
-        letters = ("".join(own) for n in count(1) for own in product(ascii_uppercase, repeat=n))
-        users = dict.fromkeys(
-            one.name.casefold() for one in groups if one.by == "user" and one.name
-        )
-        self._by_name = dict(zip(users, letters, strict=False))
-
-    def of(self, by: str, name: str) -> str:
-        if by == "user" and name not in ("", ANY):
-            return self._by_name.get(name.casefold(), "unnamed")
-        # Logs that number their users number their accounts too.
-        is_personal = by in ("account", "qos") and not name.isdecimal()
-        return self._by_name.get(name.casefold(), name) if is_personal else name
-
-    def groups(self, groups: Iterable[_Group]) -> list[_Group]:
-        return [replace(one, name=self.of(one.by, one.name)) for one in groups]
-
-    def limit(self, limit: Limit) -> Limit:
-        on = {by: tuple(self.of(by, name) for name in names) for by, names in limit.on.items()}
-        return replace(limit, on=on)
-
-
 def without_user_names(found: Audit) -> Audit:
-    aliases, recommended = Aliases(found.groups), found.recommended()
+    aliases, recommended, waste = found.aliases, found.recommended(), found.waste
+    cluster = found.cluster
+    if cluster:
+        pools = [pool | {"name": aliases.in_text(pool["name"])} for pool in cluster["pools"]]
+        cluster = cluster | {"pools": pools}
+    doubts = found.doubts
+    for limit in aliases.limits():  # a failed replay's doubt may quote one
+        doubts = [text.replace(str(limit), str(aliases.of_limit(limit))) for text in doubts]
     return replace(
         found,
-        groups=aliases.groups(found.groups),
-        limits=[replace(one, limit=aliases.limit(one.limit)) for one in found.limits],
+        source=aliases.in_paths(found.source),
+        groups=renamed_groups(found.groups, aliases),
+        limits=[replace(one, limit=aliases.of_limit(one.limit)) for one in found.limits],
         changes=[_renamed(one, aliases, one in recommended) for one in found.changes],
+        retirements=[replace(one, pool=aliases.in_text(one.pool)) for one in found.retirements],
+        waste=replace(waste, pools=[replace(p, name=aliases.in_text(p.name)) for p in waste.pools]),
+        cluster=cluster,
+        doubts=aliases.in_texts(doubts),
+        assumptions=aliases.in_texts(found.assumptions),
+        warnings=aliases.in_texts(found.warnings),
     )
 
 
+def renamed_groups(groups: Iterable[_Group], aliases: Aliases) -> list[_Group]:
+    return [replace(one, name=aliases.of(one.by, one.name)) for one in groups]
+
+
 def _renamed(remedy: Remedy, aliases: Aliases, is_recommended: bool) -> Remedy:
-    winners, losers = (tuple(aliases.groups(one)) for one in (remedy.winners, remedy.losers))
-    remedy = replace(remedy, winners=winners, losers=losers)
-    if remedy.limit is None or (limit := aliases.limit(remedy.limit)) == remedy.limit:
-        return remedy
-    notes = [CHECK_INFERRED] * limit.is_inferred
-    notes += [_LINE_WITHHELD] * bool(is_recommended and remedy.setting)
+    limit = remedy.limit and aliases.of_limit(remedy.limit)
+    action, subject, caveat, setting = remedy.action, remedy.subject, remedy.caveat, remedy.setting
+    if limit:
+        action, subject = action.replace(str(remedy.limit), str(limit)), subject_of(limit)
+    # A line with an alias in it would be copied, and would change nothing or the wrong thing.
+    if setting and (limit != remedy.limit or aliases.in_text(setting) != setting):
+        setting = None
+        if limit and caveat != CHECK_INFERRED:
+            caveat = None  # it is about that line
+        if is_recommended:
+            caveat = f"{caveat or ''} {_LINE_WITHHELD}".strip()
     return replace(
         remedy,
-        subject=subject_of(limit),
-        action=remedy.action.replace(str(remedy.limit), str(limit)),
+        subject=aliases.in_text(subject),
+        action=aliases.in_text(action),
         limit=limit,
-        setting=None,
-        caveat=" ".join(notes) or None,
+        setting=setting,
+        caveat=caveat and aliases.in_text(caveat),
+        winners=tuple(renamed_groups(remedy.winners, aliases)),
+        losers=tuple(renamed_groups(remedy.losers, aliases)),
     )

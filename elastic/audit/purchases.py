@@ -175,6 +175,8 @@ def retirements(
 
 
 def _is_harmless(replays: WhatIfs, variant: Variant) -> bool:
+    if variant in replays.failures():
+        return False
     today, then = replays.times(replays.today), replays.times(variant)
     return not is_noticed(max(then.avg_jct_s - today.avg_jct_s, 0), today.avg_wait_s) and all(
         one.jct_change_s <= max(_BEARABLE_S, _BEARABLE_SHARE * one.today_wait_s)

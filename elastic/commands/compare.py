@@ -60,7 +60,12 @@ def compare(
     elastic_jobs: options.ElasticJobs = "likely",
     pausable: options.Pausable = False,
     mix: Annotated[
-        str, Option(metavar="NAME,...", help="Profiles for jobs that name none. The first leads.")
+        str,
+        Option(
+            metavar="NAME,...",
+            help="Profiles for jobs that name none: even, best or worst of the bundled ones, own "
+            "for all of yours, or some by name, as a+b. The first leads.",
+        ),
     ] = "even,best,worst",
     restart_delay: Annotated[
         str,
@@ -147,7 +152,8 @@ def compare(
     if report:
         from elastic.report.html import write_comparison_report
 
-        write_comparison_report(found, report, command=options.command_line(context))
+        command = options.command_line(context)
+        write_comparison_report(found, report, user_names=user_names, command=command)
         terminal.tell(f"Saved {report}")
     if as_json:
         terminal.print_json(found.summary())

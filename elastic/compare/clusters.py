@@ -1,18 +1,19 @@
 """Today's cluster against proposed ones, on one log and under one policy."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from elastic.clusters.holds import Holds, with_holds
+from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
 from elastic.compare.baseline import BaselineCheck, check_baseline, mismatch_of
 from elastic.compare.what_if import GroupEffect, JobTimes, Variant, about_what_ifs, what_ifs
 from elastic.defaults import ASSUMED_PRICE, MONTH_H, PRICE_PER_GPU_HOUR
-from elastic.errors import InputError, require_positive
+from elastic.errors import ElasticError, InputError, require_positive
 from elastic.files import StrPath
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import Policy, PolicyChoice
@@ -52,10 +53,14 @@ class ClusterComparison:
     proposals: list[ClusterResult]
     assumptions: list[str]
     warnings: list[str]
+    aliases: Aliases = field(compare=False, repr=False)
+    """What a page shows in place of users' names."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic compare --json` prints, given two cluster files."""
-        return asdict(self)
+        content = asdict(self)
+        del content["aliases"]
+        return content
 
 
 def compare_clusters(
@@ -88,6 +93,8 @@ def compare_clusters(
     variants = [Variant(specs[0]), *(Variant(spec, _Retimed(specs[0])) for spec in specs[1:])]
     with what_ifs(same_jobs, rows, specs[0], choice, RememberingStore(profiles), execution) as made:
         made.measure(variants)
+    if errors := list(made.failures().values()):
+        raise ElasticError(f"A replay under {choice.name} failed: {errors[0]}.")
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     results = [
         ClusterResult(
@@ -127,6 +134,7 @@ def compare_clusters(
                 w for one, s in zip(seatings, specs, strict=True) for w in one.warnings(s)
             ),
         ],
+        aliases=Aliases(trace, specs),
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from elastic.clusters.describing import dated
 from elastic.clusters.holds import Holds, with_holds
+from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
 from elastic.clusters.writer import summary_of
 from elastic.compare.baseline import BaselineCheck, check_baseline, mismatch_of
@@ -31,7 +32,7 @@ from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim import Timeline
 from elastic.sim.assumptions import about_holds
-from elastic.sim.doubts import of_even_mix, of_lost_work
+from elastic.sim.doubts import of_lost_work
 from elastic.sim.inspection import logged_wait_s
 from elastic.sim.kinds import USUAL_RESTART_S
 from elastic.sim.replaying import check_rules, check_setting
@@ -106,7 +107,6 @@ def compare(
     floors = seating.floors(trace, spec)
     least_gpus = min(today, spec.resized(max(floors), floors).gpus)
     warnings += of_lost_work(trace, replayed)
-    warnings += of_even_mix(store.own_names() if assignment.is_drawn and "even" in mixes else [])
     asked, sizes = sizes, _sizes(sizes or [today], least_gpus, gpus_per_node, search, warnings)
     seeds = seeds or (3 if replayed.sum() < LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:
@@ -202,6 +202,7 @@ def compare(
         holds=holds,
         pausable=pausable,
         elastic_gpu_hours_share=shown[names[1]]["elastic_gpu_hours_share"],
+        aliases=Aliases(trace, [spec]),
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeAlias
 
+from elastic.clusters.privacy import Aliases
 from elastic.compare.baseline import BaselineCheck
 from elastic.compare.scenarios import Scenario
 from elastic.sim import Timeline
@@ -84,6 +85,8 @@ class Comparison:
     pausable: bool = False
     elastic_gpu_hours_share: float = 1.0
     """In the central scenario."""
+    aliases: Aliases | None = field(default=None, compare=False, repr=False)
+    """What a page shows in place of users' names."""
 
     def result(
         self, policy: str, gpus: int | None = None, scenario: Scenario | None = None
@@ -95,7 +98,7 @@ class Comparison:
     def summary(self) -> dict[str, Any]:
         """What `elastic compare --json` prints: all but the data for charts."""
         content = asdict(replace(self, timelines={}, jct_quantiles_s={}))
-        del content["timelines"], content["jct_quantiles_s"]
+        del content["timelines"], content["jct_quantiles_s"], content["aliases"]
         return content
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from elastic.clusters.holds import Holds
 from elastic.compare.runs import digest_of_trace
+from elastic.errors import InputError
 from elastic.profiles.store import RememberingStore
 from elastic.sched import PolicyChoice
 from elastic.sched.spec import ClusterSpec
@@ -109,6 +110,18 @@ class WhatIfs:
         variants = [*variants, self.today, *self._jittered]
         self._sweep.run(run for one in variants for run in self._runs(one))
 
+    def failures(self) -> dict[Variant, str]:
+        """The error of each variant whose replay failed. Such a variant has no figures."""
+        results = self._sweep.results.items()
+        return {variant: result["error"] for (variant, _), result in results if "error" in result}
+
+    def baseline_failure(self) -> str | None:
+        """The error, if today's cluster or its scatter could not be replayed."""
+        failures = self.failures()
+        return next(
+            (failures[one] for one in (self.today, *self._jittered) if one in failures), None
+        )
+
     def fact(self, variant: Variant, name: str) -> Any:
         """The `avg_queue_s` of all its jobs, or its `doubts`."""
         return self._sweep.results[variant, 0][name]
@@ -166,7 +179,14 @@ def what_ifs(
     assign_profiles(trace, store, 0, "even", today.gpu_types)  # so that workers find them all
     inputs = _Inputs(trace, rows, store, policy, groupings_of(trace))
     where = execution or Execution()
-    with Sweep(_replay, inputs, lambda _: inputs.digest, [policy.kind], where) as sweep:
+    with Sweep(
+        _replay_or_error,
+        inputs,
+        lambda _: inputs.digest,
+        [policy.kind],
+        where,
+        is_lasting=lambda result: "error" not in result,
+    ) as sweep:
         yield WhatIfs(sweep, inputs, Variant(today))
 
 
@@ -178,6 +198,16 @@ def about_what_ifs(trace: Trace, rows: Ints, holds: Holds, held_share: float | N
         *about_holds(holds, held_share),
         *about_time_limits(unlimited),
     ]
+
+
+def _replay_or_error(inputs: _Inputs, run: tuple[Variant, int]) -> dict[str, Any]:
+    """One replay's failure must not cost the others."""
+    try:
+        return _replay(inputs, run)
+    except InputError:
+        raise
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}".removesuffix(".")}
 
 
 def _replay(inputs: _Inputs, run: tuple[Variant, int]) -> dict[str, Any]:

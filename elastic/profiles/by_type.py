@@ -22,6 +22,9 @@ class TypedStore(ProfileStore):
         typed = {name for by_type in self._typed.values() for name in by_type.values()}
         return sorted({*self._own, *self._typed} - typed)
 
+    def stand_in_names(self) -> list[str]:
+        return self.own_names() if self._store.stand_in_names() else []
+
     def find(self, names: Iterable[str]) -> dict[str, str]:
         names = list(names)
         return super().find(names) | self._store.find(names)

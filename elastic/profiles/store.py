@@ -12,6 +12,7 @@ from elastic.files import StrPath
 from elastic.profiles.profile import Profile
 
 DEFAULT_DIRECTORY = Path("profiles")
+BUNDLED_PREFIX = "bundled:"
 _BUNDLED = Path(__file__).parent / "bundled"
 _MEASUREMENTS = ".measurements"
 _NOISE = ".noise.csv"
@@ -30,6 +31,10 @@ class ProfileStore:
     def bundled_names(self) -> list[str]:
         return _names(_BUNDLED)
 
+    def stand_in_names(self) -> list[str]:
+        """Those of the user's own that may be assumed for a job that names no profile."""
+        return self.own_names()
+
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """The stored name that each of these means, for those that mean one.
 
@@ -44,7 +49,9 @@ class ProfileStore:
         return found
 
     def load(self, name: str) -> Profile:
-        """By name, or by the path of its file."""
+        """By name, or by the path of its file. `bundled:NAME` passes over the user's own."""
+        if name.startswith(BUNDLED_PREFIX):
+            return ProfileStore(_BUNDLED).load(name.removeprefix(BUNDLED_PREFIX))
         found = self.find([name]).get(name)
         if found is None and name.lower().endswith(".json"):
             return Profile.load(name)
@@ -87,7 +94,10 @@ class ProfileStore:
 
 
 class RememberingStore(ProfileStore):
-    """Keeps what it has read, so that a copy gives the same on a machine without the folder."""
+    """The store of `compare` and `audit`.
+
+    It keeps what it has read, so that a copy gives the same on a machine without the folder.
+    """
 
     def __init__(self, directory: StrPath = DEFAULT_DIRECTORY) -> None:
         super().__init__(directory)
@@ -96,6 +106,10 @@ class RememberingStore(ProfileStore):
 
     def own_names(self) -> list[str]:
         return self._own_names
+
+    def stand_in_names(self) -> list[str]:
+        """None: an answer about a whole cluster must not turn on what lies in the folder."""
+        return []
 
     def digest(self) -> str:
         """Of every profile that it could load, whichever it has."""

@@ -13,6 +13,7 @@ import numpy as np
 from elastic.clusters.describing import check_size, on_clock
 from elastic.clusters.file import read_cluster
 from elastic.clusters.holds import Holds, held_share, with_holds
+from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError, require_known, require_seed
@@ -100,10 +101,12 @@ class Outcome:
     """Whether the log was too large for a tighter one."""
     own_restart_delays: int = 0
     """The jobs for which the trace gives one."""
+    aliases: Aliases | None = field(default=None, compare=False, repr=False)
+    """What a page shows in place of users' names."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
-        bulky = ("metrics", "jobs", "timeline")
+        bulky = ("metrics", "jobs", "timeline", "aliases")
         return asdict(self.metrics) | {k: v for k, v in vars(self).items() if k not in bulky}
 
 
@@ -213,7 +216,7 @@ def replay(
     warnings = [*trace.warnings, *assignment.warnings, *arrivals.seating.warnings(spec)]
     warnings += of_lost_work(trace, jobs.status != "skipped")
     if assignment.is_drawn and mix == "even" and type(scheduler) not in _NEVER_RESIZE:
-        warnings += of_even_mix(store.own_names())
+        warnings += of_even_mix(store.stand_in_names())
     counts = np.bincount(assignment.of_job[arrivals.rows], minlength=len(assignment.profiles))
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
@@ -254,6 +257,7 @@ def replay(
         lower_bound_jct_s=floor.jct_s if floor else None,
         alone_jct_s=floor.alone_s if floor else None,
         is_bound_simple=floor.is_simple if floor else None,
+        aliases=Aliases(trace, [spec]),
     )
 
 

@@ -14,7 +14,7 @@ from elastic.errors import InputError
 from elastic.phrases import counted, first_few
 from elastic.profiles.by_type import TypedStore
 from elastic.profiles.profile import Profile
-from elastic.profiles.store import ProfileStore
+from elastic.profiles.store import BUNDLED_PREFIX, ProfileStore
 from elastic.tables import Ints
 from elastic.traces.draws import draws_for
 from elastic.traces.trace import Trace
@@ -46,8 +46,7 @@ def assign_profiles(
 ) -> Assignment:
     """A job that names no profile draws one from the `mix`: see `_pool`."""
     store = TypedStore(store, gpu_types)
-    own = store.own_names()
-    bundled = [name for name in store.bundled_names() if not name.startswith("cpu-")]
+    own, bundled = store.stand_in_names(), _bundled_gpu_profiles(store)
     pool, whose = _pool(mix, store, own, bundled)
     named = _named(trace, store)
     replayed = (trace.has_work() & (trace.gpus > 0)).tolist()
@@ -116,6 +115,13 @@ def assign_profiles(
     return Assignment(profiles, np.array(of_job), assumptions, warnings, is_drawn, by_type)
 
 
+def _bundled_gpu_profiles(store: ProfileStore) -> list[str]:
+    """One of the user's own that may not stand in must not do so by having a bundled one's name."""
+    barred = set(store.own_names()) - set(store.stand_in_names())
+    names = (name for name in store.bundled_names() if not name.startswith("cpu-"))
+    return [BUNDLED_PREFIX + name if name in barred else name for name in names]
+
+
 def _pool(
     mix: str, store: ProfileStore, own: list[str], bundled: list[str]
 ) -> tuple[list[str], str]:
@@ -123,7 +129,11 @@ def _pool(
     if mix == "even" and own:
         return own, "your own"
     if mix == "even":
-        return bundled, f"the bundled GPU profiles, since {store.directory}/ has none"
+        return bundled, "the bundled GPU profiles"
+    if mix == "own":
+        if not store.own_names():
+            raise InputError(f"--mix own: {store.directory} has no profile. Run `elastic fit`.")
+        return store.own_names(), "your own"
     if mix in ("best", "worst"):
         # One or two of the user's own would give no range.
         names = own if len(own) >= 3 else list(dict.fromkeys(own + bundled))
@@ -134,7 +144,7 @@ def _pool(
     for name in names:
         if name not in found:
             raise InputError(
-                f"--mix takes even, best, worst, or profiles as a+b. "
+                f"--mix takes even, best, worst, own, or profiles as a+b. "
                 f"{name!r} {store.explain_missing(name)}"
             )
     return [found[name] for name in names], "--mix"

@@ -33,11 +33,13 @@ def test_doubts_about_a_log_stand_beside_the_answer(elastic, write, command):
     shown = elastic(
         *command, write("log", LOG + "9,500,64\n"), "--gpus", 8, "--report", "page.html"
     )
-    for doubt in (
+    doubts = [
         "1 of 3 jobs are left out (larger than the cluster: 1)",
         "The jobs that the cluster could never run hold 91.4%",
-        "In the even mix, every job that names no profile scales like timings",
-    ):
+    ]
+    if command == ["replay"]:
+        doubts.append("In the even mix, every job that names no profile scales like timings")
+    for doubt in doubts:
         assert f"Caution: {doubt}" in answer_of()
         assert f"Caution: {doubt}" in shown.out.partition("Completion time, average")[0]
         assert text_of().count(doubt) == 1

@@ -45,7 +45,7 @@ def test_a_figure_from_too_few_points_is_not_shown(elastic):
     [
         "advise mine --report page.html",
         "replay log.csv --report page.html",
-        "compare log.csv --gpus 8 --workers 1 --seeds 1 --no-search --report page.html",
+        "compare log.csv --gpus 8 --workers 1 --seeds 1 --no-search --mix own --report page.html",
         "bench --spec spec.toml --seeds 1 --agents spark --workers 1 --report page.html",
         "predict mine --at at.csv",
     ],

@@ -12,6 +12,7 @@ from elastic.errors import InputError
 from elastic.profiles import ProfileStore
 from elastic.sched import replay
 from elastic.sched.placement import Nodes
+from elastic.sched.policies.dp import knapsack
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 from elastic.traces import trace_from_columns
 

@@ -22,6 +22,10 @@ _ROWS = 15
 _CAUSE_COLOURS = dict(
     zip(wording.CAUSE_NAMES, [*(COLOURS[at] for at in (4, 1, 7, 2, 3, 0)), GREY], strict=True)
 )
+_ALIASES = (
+    " Letters stand for users, and numbers such as #1 for what is named after one, unless the "
+    "page is made with --user-names."
+)
 _CAUSES = (
     "Each moment of each wait is given to the first of these that held. Not yet eligible: a "
     "dependency, a begin time or a hold. At a limit: starting would have passed one. GPUs idle in "
@@ -35,7 +39,8 @@ def write_audit_report(
     found: Audit, path: StrPath, *, user_names: bool = False, command: str | None = None
 ) -> None:
     """Without `user_names`, users are A, B and so on."""
-    found = found if user_names else without_user_names(found)
+    if not user_names:
+        found, command = without_user_names(found), command and found.aliases.in_paths(command)
     has_users = not user_names and any(one.by == "user" for one in found.groups)
     sections = [
         *(
@@ -47,8 +52,7 @@ def write_audit_report(
         _over_time(found),
         Section(
             "Who waits, and who holds the GPUs",
-            "Those that waited the longest in all come first."
-            + " Letters stand for users, unless the page is made with --user-names." * has_users,
+            "Those that waited the longest in all come first." + (_ALIASES if has_users else ""),
             grids=list(tables.groups(found, _ROWS)),
         ),
     ]

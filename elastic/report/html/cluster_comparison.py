@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from elastic.audit.privacy import Aliases
+from elastic.audit.privacy import renamed_groups
 from elastic.compare import ClusterComparison
 from elastic.files import StrPath
 from elastic.report import cluster_comparison as words
@@ -18,9 +18,7 @@ def write_cluster_comparison_report(
     found: ClusterComparison, path: StrPath, *, user_names: bool = False, command: str | None = None
 ) -> None:
     if not user_names:
-        aliases = Aliases(found.proposals[0].groups)
-        proposals = [replace(one, groups=aliases.groups(one.groups)) for one in found.proposals]
-        found = replace(found, proposals=proposals)
+        found, command = _without_user_names(found), command and found.aliases.in_paths(command)
     caption = "Those that gain the most time in all come first, and those that lose the most last."
     sections = [
         Section(f"With {one.name}", caption, grids=list(words.by_group(one.groups, _ROWS)))
@@ -37,3 +35,19 @@ def write_cluster_comparison_report(
         [*skip_notes(found.skipped_by_reason, found.jobs), *warnings],
     )
     write_page(page, path, command)
+
+
+def _without_user_names(found: ClusterComparison) -> ClusterComparison:
+    aliases = found.aliases
+    today, *proposals = (
+        replace(one, name=aliases.in_paths(one.name), groups=renamed_groups(one.groups, aliases))
+        for one in (found.today, *found.proposals)
+    )
+    return replace(
+        found,
+        source=aliases.in_paths(found.source),
+        today=today,
+        proposals=proposals,
+        assumptions=aliases.in_texts(found.assumptions),
+        warnings=aliases.in_texts(found.warnings),
+    )

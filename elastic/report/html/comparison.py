@@ -1,6 +1,7 @@
 """The page of a comparison."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from textwrap import wrap
 
@@ -33,8 +34,17 @@ _LABEL_LETTERS = 24
 
 
 def write_comparison_report(
-    found: Comparison, path: StrPath, *, command: str | None = None
+    found: Comparison, path: StrPath, *, user_names: bool = False, command: str | None = None
 ) -> None:
+    """Without `user_names`, whatever is named after a user is masked."""
+    if (aliases := found.aliases) and not user_names:
+        command = command and aliases.in_paths(command)
+        found = replace(
+            found,
+            source=aliases.in_paths(found.source),
+            assumptions=aliases.in_texts(found.assumptions),
+            warnings=aliases.in_texts(found.warnings),
+        )
     colours = {name: charts.colour_of(place) for place, name in enumerate(found.policies[1:])}
     colours[found.baseline] = charts.GREY
     titles = {name: title_of(found, name) for name in found.policies}

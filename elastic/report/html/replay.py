@@ -1,5 +1,6 @@
 """The page of one replay."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from elastic.files import StrPath
@@ -20,6 +21,13 @@ def write_replay_report(
     outcome: Outcome, path: StrPath, *, source: str = "a job log", command: str | None = None
 ) -> None:
     """The charts over time need an outcome of `replay(..., timeline=True)`."""
+    if aliases := outcome.aliases:
+        source, command = aliases.in_paths(source), command and aliases.in_paths(command)
+        outcome = replace(
+            outcome,
+            assumptions=aliases.in_texts(outcome.assumptions),
+            warnings=aliases.in_texts(outcome.warnings),
+        )
     m, policy, jobs = outcome.metrics, outcome.policy, outcome.jobs
     colours = {policy: charts.colour_of(0)}
     worst = [f"Job with the worst slowdown: {m.worst_job}"] * (m.worst_job is not None)

@@ -1,0 +1,141 @@
+"""Labels that stand for a log's users, on a page that may be sent on."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import count, product
+from string import ascii_uppercase
+
+from elastic.sched.spec import ANY, ClusterSpec, Limit
+from elastic.traces.trace import Trace
+
+_WORD = re.compile(r"[^\W\d_]+")
+# Sites name a group's account after its principal investigator, who may never submit a job.
+_INVESTIGATORS_ACCOUNT = re.compile(r"(pi|def|rrg|rpp|ctb)[-_.]\w", re.I)
+_SHORTEST_PART = 4  # letters. A shorter name, such as `li`, counts only as a whole word
+_NOT_NAMES = {"admin", "cpu", "default", "gpu", "guest", "lab", "normal", "test", "user"}
+
+
+class Aliases:
+    """Users are A, B and so on, in the order of their first rows in the log.
+
+    An account, partition, QOS or pool that holds a user's name is #1, #2 and so on. Both depend
+    only on the log, so all of its pages agree. Nothing is worked out until a page needs it.
+    """
+
+    def __init__(self, trace: Trace, clusters: Iterable[ClusterSpec]) -> None:
+        self._trace, self._clusters = trace, list(clusters)
+
+    def __deepcopy__(self, memo: object) -> "Aliases":
+        """It never changes, and `dataclasses.asdict` would otherwise copy the whole log."""
+        return self
+
+    def of(self, by: str, name: str) -> str:
+        """What a page shows for a name. `by` is its kind, such as `user` or `account`."""
+        if by == "user" and name not in ("", ANY):
+            return self._letters.get(name) or self._letters.get(name.casefold(), "unnamed")
+        return self.in_text(name)
+
+    def limits(self) -> list[Limit]:
+        return [limit for cluster in self._clusters for limit in cluster.limits]
+
+    def of_limit(self, limit: Limit) -> Limit:
+        on = {by: tuple(self.of(by, name) for name in names) for by, names in limit.on.items()}
+        return replace(limit, on=on)
+
+    def in_text(self, text: str) -> str:
+        """The text, with each personal account, partition, QOS and pool masked."""
+        if not self._masks:
+            return text
+        return self._masked_names.sub(lambda found: self._masks[found[0].casefold()], text)
+
+    def in_texts(self, texts: Iterable[str]) -> list[str]:
+        return [self.in_text(text) for text in texts]
+
+    def in_paths(self, text: str) -> str:
+        """A file's path or a command line, with users' own names masked too."""
+
+        def masked(word: re.Match[str]) -> str:
+            name = word[0].casefold()
+            if name.isdecimal() or (word.start() == 0 and name == "elastic"):
+                return word[0]
+            if name in self._letters:
+                return self._letters[name]
+            return "#" if self._holds_a_name(name) else word[0]
+
+        return re.sub(r"[^\W_]+", masked, self.in_text(text))
+
+    @cached_property
+    def _letters(self) -> dict[str, str]:
+        """By each user's name, as the log spells it and in lower case."""
+        users = filter(None, dict.fromkeys(self._trace.user))
+        letters = dict(zip(users, _column_letters(), strict=False))
+        return {user.casefold(): letter for user, letter in reversed(letters.items())} | letters
+
+    @cached_property
+    def _name_words(self) -> set[str]:
+        """`Jane.Doe2` gives `jane` and `doe`."""
+        limited = (name for one in self.limits() for name in one.on.get("user", ()))
+        users = {name.casefold() for name in (*self._letters, *limited)}
+        return {word for user in users for word in _WORD.findall(user) if word[1:]} - _NOT_NAMES
+
+    @cached_property
+    def _name_parts(self) -> set[str]:
+        """Those that are long enough to look for inside a word: `jsmith` also gives `smith`."""
+        parts = {word for word in self._name_words if len(word) >= _SHORTEST_PART}
+        for word in self._name_words:
+            # Less initials, or a first name. More would leave endings that many words share.
+            parts.update(word[at:] for at in range(1, len(word) - _SHORTEST_PART))
+            if len(word) > _SHORTEST_PART + 1:
+                parts.add(word[:-1])
+        return parts - _NOT_NAMES
+
+    def _holds_a_name(self, label: str) -> bool:
+        for word in _WORD.findall(label):
+            spans = product(range(len(word)), range(_SHORTEST_PART, len(word) + 1))
+            pieces = (word[start : start + length] for start, length in spans)
+            if word in self._name_words or not self._name_parts.isdisjoint(pieces):
+                return True
+        return False
+
+    @cached_property
+    def _masks(self) -> dict[str, str]:
+        masks, numbers = {}, count(1)
+        for label in dict.fromkeys(label.strip().casefold() for label in self._labels()):
+            if not label or label.isdecimal():  # logs that number users number accounts too
+                continue
+            if label in self._letters:
+                masks[label] = self._letters[label]
+            elif (
+                self._holds_a_name(label)
+                or _INVESTIGATORS_ACCOUNT.match(label)
+                or not self._letters.keys().isdisjoint(re.findall(r"[^\W\d_]+\d+", label))
+            ):
+                masks[label] = f"#{next(numbers)}"
+        return masks
+
+    @cached_property
+    def _masked_names(self) -> re.Pattern[str]:
+        longest_first = sorted(self._masks, key=len, reverse=True)
+        names = "|".join(map(re.escape, longest_first))
+        return re.compile(rf"(?<![^\W_])(?:{names})(?![^\W_])", re.I)
+
+    def _labels(self) -> Iterator[str]:
+        """The log's come first, so that another cluster file does not renumber them."""
+        for by in ("account", "partition", "qos"):
+            for names in dict.fromkeys(getattr(self._trace, by) or ()):
+                yield from names.split(",")
+        for cluster in self._clusters:
+            for pool in cluster.pools:
+                yield from (*pool.partitions, pool.name)
+        for limit in self.limits():
+            for by, names in limit.on.items():
+                if by != "user":
+                    yield from names
+
+
+def _column_letters() -> Iterator[str]:
+    """A to Z, then AA, AB and so on."""
+    for length in count(1):
+        yield from map("".join, product(ascii_uppercase, repeat=length))
