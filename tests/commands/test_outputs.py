@@ -71,7 +71,7 @@ def by_a_hard_link(file):
         ("replay t.csv --policy own_policy.py:SmallestFirst --report", "own_policy.py"),
         ("replay t.csv --policy own_policy:SmallestFirst --jobs-out", "own_policy.py"),
         ("replay t.csv --policy own_policy.py:SmallestFirst --jobs-out", "own_limits.py"),
-        ("compare t.csv --report", "profiles/mine.json"),
+        ("compare t.csv --mix own --report", "profiles/mine.json"),
         ("compare t.csv --baseline own_policy.py:SmallestFirst --report", "own_policy.py"),
         ("compare t.csv --policies fifo,own_policy:SmallestFirst --report", "own_policy.py"),
         ("inspect t.csv --out", "t.csv"),
