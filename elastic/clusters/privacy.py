@@ -12,8 +12,9 @@ from elastic.traces.trace import Trace
 
 _WORD = re.compile(r"[^\W\d_]+")
 # Sites name a group's account after its principal investigator, who may never submit a job.
-_INVESTIGATORS_ACCOUNT = re.compile(r"(pi|def|rrg|rpp|ctb)[-_.]\w", re.I)
-_SHORTEST_PART = 4  # letters. A shorter name, such as `li`, counts only as a whole word
+_INVESTIGATORS_ACCOUNT = re.compile(r"(?:pi|def|rrg|rpp|ctb)[-_.]([^\W_]+)", re.I)
+_OF_A_GROUP = re.compile("^(?:ag|grp|group|lab|pi|team)|(?:gpus?|grp|group|labs?|team)$")
+_SHORTEST_PART = 4  # letters. A shorter name, such as `li`, counts only as a word, or as in `lilab`
 _NOT_NAMES = {"admin", "cpu", "default", "gpu", "guest", "lab", "normal", "test", "user"}
 
 
@@ -77,7 +78,9 @@ class Aliases:
     def _name_words(self) -> set[str]:
         """`Jane.Doe2` gives `jane` and `doe`."""
         limited = (name for one in self.limits() for name in one.on.get("user", ()))
-        users = {name.casefold() for name in (*self._letters, *limited)}
+        accounts = filter(None, map(_INVESTIGATORS_ACCOUNT.match, self._labels()))
+        investigators = (account[1] for account in accounts)
+        users = {name.casefold() for name in (*self._letters, *limited, *investigators)}
         return {word for user in users for word in _WORD.findall(user) if word[1:]} - _NOT_NAMES
 
     @cached_property
@@ -95,7 +98,8 @@ class Aliases:
         for word in _WORD.findall(label):
             spans = product(range(len(word)), range(_SHORTEST_PART, len(word) + 1))
             pieces = (word[start : start + length] for start, length in spans)
-            if word in self._name_words or not self._name_parts.isdisjoint(pieces):
+            is_a_name = not self._name_words.isdisjoint([word, _OF_A_GROUP.sub("", word)])
+            if is_a_name or not self._name_parts.isdisjoint(pieces):
                 return True
         return False
 
@@ -107,10 +111,8 @@ class Aliases:
                 continue
             if label in self._letters:
                 masks[label] = self._letters[label]
-            elif (
-                self._holds_a_name(label)
-                or _INVESTIGATORS_ACCOUNT.match(label)
-                or not self._letters.keys().isdisjoint(re.findall(r"[^\W\d_]+\d+", label))
+            elif self._holds_a_name(label) or not self._letters.keys().isdisjoint(
+                re.findall(r"[^\W\d_]+\d+", label)
             ):
                 masks[label] = f"#{next(numbers)}"
         return masks

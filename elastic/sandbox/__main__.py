@@ -9,24 +9,27 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from elastic.sandbox import caches, landlock
-from elastic.sandbox.plan import PLAN_VARIABLE, SHARED_MEMORY, Plan
+from elastic.sandbox import caches, landlock, tools
+from elastic.sandbox.plan import PLAN_VARIABLE, SHARED_MEMORY, SandboxPlan
 from elastic.sandbox.shadow import Shadow
 
 
 def main() -> None:
     tempfile.gettempdir()  # it remembers its answer, which it finds by writing there
-    plan, command = _confined(Plan.load(sys.argv[1])), sys.argv[2:]
+    plan, command = _confined(SandboxPlan.load(sys.argv[1])), sys.argv[2:]
     if not command:
         return
     plan.save()
     startup = str(Path(__file__).parent / "startup")
     python_path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
     own = {PLAN_VARIABLE: str(plan.file), "PYTHONPATH": python_path}
+    if plan.confinement == "landlock":
+        tools.install(plan)
+        own["PATH"] = os.pathsep.join([str(plan.tools_folder), *os.get_exec_path()])
     os.execve(command[0], command, os.environ | _writable_places(plan) | own)
 
 
-def _confined(plan: Plan) -> Plan:
+def _confined(plan: SandboxPlan) -> SandboxPlan:
     has_landlock = plan.confinement == "landlock"
     if plan.confinement == "overlay":
         from elastic.sandbox import overlay
@@ -38,7 +41,7 @@ def _confined(plan: Plan) -> Plan:
     return plan
 
 
-def _writable_places(plan: Plan) -> dict[str, str]:
+def _writable_places(plan: SandboxPlan) -> dict[str, str]:
     """Variables that move native code's temporary files and caches to where it can write."""
     shadow, variables = Shadow(plan), {}
 
@@ -57,7 +60,7 @@ def _writable_places(plan: Plan) -> dict[str, str]:
     return variables
 
 
-def _stand_in_for(temporary_folder: Path, plan: Plan) -> Path:
+def _stand_in_for(temporary_folder: Path, plan: SandboxPlan) -> Path:
     """A new folder, with a link to each thing in the real one: jobs stage datasets there."""
     (stand_in := Path(plan.folder, "tmp")).mkdir()
     # Inductor keeps its precompiled headers here, wherever the rest of its cache is.

@@ -5,10 +5,9 @@ import os
 import sys
 from functools import cache
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
 
 from elastic.sandbox.native import NativeOpeners
-from elastic.sandbox.plan import PLAN_VARIABLE, Plan
+from elastic.sandbox.plan import PLAN_VARIABLE, SandboxPlan
 from elastic.sandbox.programs import Programs
 from elastic.sandbox.redirect import WRITING, FileFunctions
 from elastic.sandbox.shadow import Shadow, path_of
@@ -16,7 +15,6 @@ from elastic.sandbox.shadow import Shadow, path_of
 # Python's audit events that change a file, with the places of their paths among the arguments.
 _PATHS_BY_EVENT = {
     "open": (0,),
-    "sqlite3.connect": (0,),
     "os.rename": (0, 1),
     "os.link": (0, 1),
     "os.symlink": (1,),
@@ -26,19 +24,18 @@ _PATHS_BY_EVENT = {
 
 
 class Protection(NamedTuple):
-    plan: Plan
+    plan: SandboxPlan
     programs: Programs
 
 
 @cache
 def protect() -> Protection:
     """Redirect this process's writes, and watch the programs that it starts."""
-    plan = Plan.load(os.environ[PLAN_VARIABLE])
+    plan = SandboxPlan.load(os.environ[PLAN_VARIABLE])
     shadow = Shadow(plan)
-    files, programs = FileFunctions(shadow), Programs(plan, shadow)
-    files.install()
-    programs.install()
-    NativeOpeners(files.path_to_open).install()
+    FileFunctions(shadow).install()
+    NativeOpeners(shadow).install()
+    (programs := Programs(plan, shadow)).install()
     if not plan.is_airtight:  # a hook slows every call of `id`, so the kernel's check is preferred
         _refuse_stray_writes(shadow)
     return Protection(plan, programs)
@@ -50,25 +47,13 @@ def _refuse_stray_writes(shadow: Shadow) -> None:
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _PATHS_BY_EVENT or (event == "open" and not arguments[2] & WRITING):
             return
-        changes_content = event in ("open", "os.truncate", "sqlite3.connect")
+        changes_content = event in ("open", "os.truncate")
         for path in (arguments[at] for at in _PATHS_BY_EVENT[event]):
             if isinstance(path, int):
                 path = None if changes_content else path_of(path)
-            elif event == "sqlite3.connect":
-                path = _database_file(os.fsdecode(path))
             if path and not shadow.is_direct(
                 shadow.find(os.fsdecode(path), follow=changes_content)
             ):
                 raise PermissionError(errno.EACCES, "elastic profile protects this file", path)
 
     sys.addaudithook(hook)
-
-
-def _database_file(name: str) -> str | None:
-    """The file that SQLite could write to, if there is one."""
-    if name.startswith("file:"):
-        parts = urlsplit(name)
-        if {"mode=ro", "mode=memory", "immutable=1"}.intersection(parts.query.split("&")):
-            return None
-        name = unquote(parts.path)
-    return None if name == ":memory:" else name

@@ -4,12 +4,14 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from elastic.sandbox.redirect import flags_of
+from elastic.sandbox import sqlite
+from elastic.sandbox.redirect import FileFunctions, flags_of
+from elastic.sandbox.shadow import Shadow
 
 
 class Opener(NamedTuple):
@@ -18,17 +20,22 @@ class Opener(NamedTuple):
     name: str
     position: int
     keyword: str
-    mode: str | None
-    """As `open` takes it. None if the function's next argument, `mode`, says."""
+    mode: str
+    """As `open` takes it. Or `mode` or `shared`, if the next argument has that name, and says."""
 
 
 # By the module that defines them, so that they are replaced before another imports them.
 _OPENERS = {
+    "torch": [
+        Opener("from_file", 0, "filename", "shared"),
+        Opener("UntypedStorage.from_file", 0, "filename", "shared"),
+    ],
     "torch.serialization": [Opener("save", 1, "f", "w"), Opener("load", 0, "f", "r")],
     "torch.jit._serialization": [Opener("save", 1, "f", "w"), Opener("load", 0, "f", "r")],
     "torch.jit._script": [Opener("RecursiveScriptModule.save", 1, "f", "w")],
     "torch.export": [Opener("save", 1, "f", "w"), Opener("load", 0, "f", "r")],
     "torch.autograd.profiler": [Opener("profile.export_chrome_trace", 1, "path", "w")],
+    "torch.distributed": [Opener("FileStore", 0, "file_name", "a")],
     "torch.distributed.rendezvous": [Opener("FileStore", 0, "file_name", "a")],
     "torchvision.io.image": [
         Opener("write_file", 0, "filename", "w"),
@@ -43,8 +50,8 @@ _OPENERS = {
         Opener("Tokenizer.from_file", 0, "path", "r"),
     ],
     "sentencepiece": [Opener("SentencePieceProcessor.LoadFromFile", 1, "arg", "r")],
-    "h5py._hl.files": [Opener("File.__init__", 1, "name", None)],
-    "pyarrow": [Opener("memory_map", 0, "path", None), Opener("OSFile", 0, "path", None)],
+    "h5py._hl.files": [Opener("File.__init__", 1, "name", "mode")],
+    "pyarrow": [Opener("memory_map", 0, "path", "mode"), Opener("OSFile", 0, "path", "mode")],
     "pyarrow.parquet.core": [
         Opener("ParquetWriter.__init__", 1, "where", "w"),
         Opener("read_table", 0, "source", "r"),
@@ -54,26 +61,26 @@ _OPENERS = {
         Opener("read_table", 0, "source", "r"),
     ],
     "cv2": [Opener("imwrite", 0, "filename", "w"), Opener("imread", 0, "filename", "r")],
-    "sqlite3.dbapi2": [Opener("connect", 0, "database", "a")],
 }
-_NOT_PATHS = (":memory:", "file:")  # SQLite's
+_SQLITE = "sqlite3.dbapi2"
+_MODULES = {*_OPENERS, _SQLITE}
 
 
 class NativeOpeners:
     """An import hook, which wraps a library's functions as soon as their module has run."""
 
-    def __init__(self, path_to_open: Callable[[Any, int], Any]) -> None:
-        self._path_to_open = path_to_open
+    def __init__(self, shadow: Shadow) -> None:
+        self._shadow, self._files = shadow, FileFunctions(shadow)
 
     def install(self) -> None:
         sys.meta_path.insert(0, self)
-        for name in _OPENERS.keys() & sys.modules.keys():
+        for name in _MODULES & sys.modules.keys():
             self._wrap_all(sys.modules[name])
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in _OPENERS or not (spec := PathFinder.find_spec(name, path, target)):
+        if name not in _MODULES or not (spec := PathFinder.find_spec(name, path, target)):
             return None
         if loader := spec.loader:
             run = loader.exec_module
@@ -86,6 +93,8 @@ class NativeOpeners:
         return spec
 
     def _wrap_all(self, module: ModuleType) -> None:
+        if module.__name__ == _SQLITE:
+            vars(module)["connect"] = partial(sqlite.connect, self._shadow, module.connect)
         for opener in _OPENERS.get(module.__name__, ()):
             *owners, name = opener.name.split(".")
             owner = getattr(module, owners[0], None) if owners else module
@@ -103,7 +112,11 @@ class NativeOpeners:
 
         @wraps(real, updated=())
         def function(*given: Any, **named: Any) -> Any:
-            mode = opener.mode or named.get("mode", (*given[at + 1 :], "r")[0]) or "r"
+            mode, said = opener.mode, named.get(opener.mode, (*given[at + 1 :], None)[0])
+            if mode == "mode":
+                mode = said or "r"
+            elif mode == "shared":
+                mode = "a" if said else "r"
             if opener.keyword in named:
                 named[opener.keyword] = self._redirected(named[opener.keyword], mode)
             elif len(given) > at:
@@ -115,9 +128,9 @@ class NativeOpeners:
     def _redirected(self, path: Any, mode: str) -> Any:
         if not isinstance(path, str | os.PathLike):
             return path
-        if not (text := os.fsdecode(path)) or text.startswith(_NOT_PATHS) or "://" in text:
+        if not (text := os.fsdecode(path)) or "://" in text:
             return path
-        return self._path_to_open(path, flags_of(mode.replace("w-", "x")))
+        return self._files.path_to_open(path, flags_of(mode.replace("w-", "x")))
 
 
 def _constructor(make: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from elastic.sandbox import libc
-from elastic.sandbox.plan import KERNEL_FOLDERS, SHARED_MEMORY, Plan, is_within
+from elastic.sandbox.plan import KERNEL_FOLDERS, SHARED_MEMORY, SandboxPlan, is_within
 
 # From linux/sched.h, linux/mount.h and linux/fcntl.h.
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
@@ -21,7 +21,7 @@ _BIND, _RECURSIVE, _PRIVATE, _FOLLOWER = 0x1000, 0x4000, 0x40000, 0x80000
 _READ_ONLY, _AT_RECURSIVE, _AT_CWD = 1, 0x8000, -100
 
 
-def confine(plan: Plan, *, sees_later_mounts: bool) -> tuple[str, ...]:
+def confine(plan: SandboxPlan, *, sees_later_mounts: bool) -> tuple[str, ...]:
     """Move this process into the view, and return the folders that have an overlay.
 
     The process must have one thread. A file system that the automounter adds later would be
@@ -96,7 +96,7 @@ def _folders_to_cover() -> Iterator[str]:
             folders += [path for path in inner if path not in is_writable]
 
 
-def _make_upper_folders(plan: Plan, folders: Iterable[Path]) -> None:
+def _make_upper_folders(plan: SandboxPlan, folders: Iterable[Path]) -> None:
     """In a user namespace, the kernel cannot copy up a folder that another user or group owns.
 
     Such folders often lie above the user's own, so those on the way to these are made for it.
@@ -125,7 +125,7 @@ def _cover(folder: str, lower: str, sandbox: str) -> bool:
     return True
 
 
-def _renew_shared_memory(plan: Plan, sandbox: str) -> list[str]:
+def _renew_shared_memory(plan: SandboxPlan, sandbox: str) -> list[str]:
     """Give /dev/shm a new tmpfs, in which what was there can be read. Returns its overlays."""
     overlaid = []
     with _opened(SHARED_MEMORY) as old:

@@ -13,7 +13,7 @@ KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 Confinement: TypeAlias = Literal["overlay", "landlock", "none"]
 
 
-class Plan(NamedTuple):
+class SandboxPlan(NamedTuple):
     """Every path is absolute, and has no symbolic link in it."""
 
     folder: str
@@ -46,6 +46,11 @@ class Plan(NamedTuple):
         return Path(self.folder, "shadow")
 
     @property
+    def tools_folder(self) -> Path:
+        """The stand-ins for `cp` and its kin, if there are any."""
+        return Path(self.folder, "bin")
+
+    @property
     def stop_file(self) -> Path:
         """A process that may not go on writes the reason here, and waits to be killed."""
         return Path(self.folder, "stopped")
@@ -59,7 +64,7 @@ class Plan(NamedTuple):
         self.file.write_text(json.dumps(self._asdict()))
 
     @classmethod
-    def load(cls, file: str) -> "Plan":
+    def load(cls, file: str) -> "SandboxPlan":
         return cls(**json.loads(Path(file).read_text()))
 
 

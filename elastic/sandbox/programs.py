@@ -13,11 +13,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
-from elastic.sandbox.plan import PLAN_VARIABLE, Plan
+from elastic.sandbox.plan import PLAN_VARIABLE, SandboxPlan
 from elastic.sandbox.redirect import replace_in_os
 from elastic.sandbox.shadow import Shadow
 
-ALLOW = "To let it run, give --allow-subprocesses."
+ALLOW = "To let it run, and really change what it writes to, give --allow-subprocesses."
 
 # They have another machine or a daemon do the writing, which no sandbox here can confine.
 _ACT_ELSEWHERE = {
@@ -49,7 +49,7 @@ class Stop(NamedTuple):
 
 
 class Programs:
-    def __init__(self, plan: Plan, shadow: Shadow) -> None:
+    def __init__(self, plan: SandboxPlan, shadow: Shadow) -> None:
         self._plan, self._shadow = plan, shadow
         self._startup = os.environ.get("PYTHONPATH", "").split(os.pathsep)[0]
         self.on_stop: Callable[[Stop], None] = lambda stop: None
@@ -67,7 +67,7 @@ class Programs:
                 self._check(["sh", "-c", words[0]], named.get("env"))
             else:
                 self._check([named.get("executable") or words[0], *words[1:]], named.get("env"))
-                if not (is_one_word or named.get("cwd")):
+                if not (is_one_word or named.get("cwd") or self._sees_the_shadow(words[0])):
                     args = [self._as_it_really_is(word) for word in words]
             if named.get("cwd"):
                 named["cwd"] = self._shadow.find(os.fsdecode(named["cwd"])).actual
@@ -85,6 +85,10 @@ class Programs:
         replace_in_os("system", system)
         for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
             replace_in_os(name, spawn)
+
+    def _sees_the_shadow(self, program: Any) -> bool:
+        found = Path(shutil.which(os.fsdecode(program)) or "/")
+        return found.parent == self._plan.tools_folder or found.samefile(sys.executable)
 
     def _as_it_really_is(self, word: Any) -> Any:
         """Other programs do not see the shadow, so they get the paths of its copies."""

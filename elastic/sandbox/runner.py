@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from elastic.sandbox import caches, landlock
-from elastic.sandbox.plan import SHARED_MEMORY, Plan, is_within
+from elastic.sandbox.plan import SHARED_MEMORY, SandboxPlan, is_within
 
 LARGEST_KEPT_BYTES = 100 * 10**6
 """A sweep runs a script many times, and its checkpoints would fill the disk."""
@@ -36,7 +36,7 @@ class Sandbox:
         folder = folder.resolve()
         kernel_cache = _kernel_cache(otherwise=folder)
         shared_memory = Path(SHARED_MEMORY)
-        plan = Plan(
+        plan = SandboxPlan(
             folder=str(folder),
             writable=[str(one.resolve()) for one in (folder, kernel_cache, *writable)],
             old_shared_memory=[one.name for one in shared_memory.glob("*")],
@@ -87,11 +87,10 @@ class Sandbox:
                         _add_to_cache(copy, path)
                 elif facts.st_size > LARGEST_KEPT_BYTES:
                     too_large.append(f"{facts.st_size / 1e6:,.0f} MB\t{path}\n")
-                elif stat.S_ISREG(facts.st_mode):
-                    if path.is_relative_to(working_folder):
-                        _move(copy, target / "files" / path.relative_to(working_folder))
-                    else:
-                        _move(copy, target / "files-elsewhere" / path.relative_to("/"))
+                elif path.is_relative_to(working_folder):
+                    _move(copy, target / "files" / path.relative_to(working_folder))
+                else:
+                    _move(copy, target / "files-elsewhere" / path.relative_to("/"))
         if too_large:
             (target / "too-large-to-keep.txt").write_bytes(os.fsencode("".join(too_large)))
 
@@ -115,11 +114,11 @@ def _kernel_cache(otherwise: Path) -> Path:
     return folder.resolve() if os.access(folder, os.W_OK) else otherwise
 
 
-def _confining(plan: Plan) -> list[str]:
+def _confining(plan: SandboxPlan) -> list[str]:
     return [sys.executable, "-P", "-m", "elastic.sandbox", str(plan.file)]
 
 
-def _works(plan: Plan) -> bool:
+def _works(plan: SandboxPlan) -> bool:
     """By a trial in another process: a kernel may allow the first step, and refuse the next."""
     with tempfile.TemporaryDirectory(dir=plan.folder, ignore_cleanup_errors=True) as folder:
         (trial := plan._replace(folder=folder)).save()

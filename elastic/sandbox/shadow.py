@@ -37,7 +37,7 @@ from os.path import dirname, join, split
 from threading import get_ident
 from typing import NamedTuple
 
-from elastic.sandbox.plan import KERNEL_FOLDERS, SHARED_MEMORY, Plan, is_within
+from elastic.sandbox.plan import KERNEL_FOLDERS, SHARED_MEMORY, SandboxPlan, is_within
 
 _MOST_LINKS = 40  # as Linux follows
 _COPY_BYTES = 2**20
@@ -64,8 +64,9 @@ _ROOT = Place("/", "/", has_copy=True)
 
 
 class Shadow:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: SandboxPlan) -> None:
         self._plan, self._root = plan, str(plan.shadow_root)
+        self.is_airtight = plan.is_airtight
         self._markers, self._journal = f"{plan.folder}/removed", f"{plan.folder}/journal"
         self._cached_folder = lru_cache(maxsize=4096)(lambda path, version: self._walk(path))
 

@@ -33,6 +33,8 @@ def aliases_of(users, accounts):
         ("zwickyf", "labzwicky", "#1"),
         ("müller", "ag_MÜLLER", "#1"),
         ("li", "li-group", "#1"),
+        ("li", "lilab", "#1"),
+        ("student", "hoffmann_hi,pi_hoffmann", "#1,#2"),
         ("u4711", "proj_u4711", "#1"),
         ("student", "def-noether", "#1"),
         ("li", "linguistics", "linguistics"),

@@ -37,7 +37,7 @@ main()
 SAVES = (
     "os.remove('out/last.pt'); save([7], 'out/last.pt'); print('got', torch.load('out/last.pt'))"
 )
-COPIES = "subprocess.run(['cp', 'train.py', 'out/last.pt'], check=True)"
+COPIES = "subprocess.run(['/bin/cp', 'train.py', 'out/last.pt'], check=True)"
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_under_an_overlay_another_program_writes_too(profile_on):
 @pytest.mark.parametrize(
     ("machine", "line", "phrases"),
     [
-        ("landlock", COPIES, ["was refused a write (cp: ", "--allow-writes"]),
+        ("landlock", COPIES, ["was refused a write (/bin/cp: ", "--allow-writes"]),
         ("neither", COPIES, ["was about to run `cp`", "--allow-subprocesses"]),
         ("namespaces", "torch.save([7], 's3://bucket/last.pt')", ["perhaps to remote storage"]),
     ],

@@ -2,7 +2,9 @@
 
 import os
 import socket
+import sqlite3
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import machines
@@ -91,8 +93,8 @@ def test_python_reads_back_what_it_wrote_and_that_is_kept_apart(sandboxed):
 COMMANDS = [
     "echo new > out/last.pt",
     "sed -i s/precious/new/ out/config.json",
-    "mv out/old/step-1.pt out/old/step-2.pt",
-    "rm -r out/old",
+    "/bin/mv out/old/step-1.pt out/old/step-2.pt",
+    "rm --recursive out/old",
     "truncate -s 1 latest",
 ]
 FROM_OUTSIDE = f"""
@@ -116,6 +118,45 @@ def test_landlock_refuses_them(sandboxed):
     statuses, *rest = ran.said.splitlines()
     assert ("0" in statuses.split(), rest) == (False, ["precious precious True", "-1 -1"])
     assert ran.changed == set()
+
+
+@on(["namespaces", *WITH_LANDLOCK])
+def test_the_usual_file_commands_work(sandboxed):
+    ran = sandboxed(
+        "import glob, os, subprocess\n"
+        "os.system('mkdir -p out/a/b && cp -r out/old out/a/b && touch out/a/new')\n"
+        "open('out/last.pt', 'w').write('mine')\n"
+        "subprocess.run(['mv', 'out/last.pt', 'out/a/'], check=True)\n"
+        "subprocess.run(['rm', '-rf', 'out/old', 'out/absent'], check=True)\n"
+        "print(*sorted(glob.glob('out/**/*', recursive=True)), open('out/a/last.pt').read())"
+    )
+    made = "a a/b a/b/old a/b/old/step-1.pt a/last.pt a/new config.json"
+    assert (ran.said.replace("out/", ""), ran.changed) == (f"{made} mine\n", set())
+
+
+DATABASES = """
+import sqlite3
+
+def count(name):
+    return sqlite3.connect(name, uri=True).execute("select count(*) from runs").fetchone()[0]
+
+print(count("file:out/runs.db?mode=ro"))
+with sqlite3.connect("file:out/runs.db?mode=rwc", uri=True) as database:
+    database.execute("insert into runs values (2)")
+print(count("file:out/runs.db?mode=ro"), count("out/runs.db"))
+try:
+    sqlite3.connect(":memory:").executescript("attach 'out/runs.db' as a; delete from a.runs")
+except sqlite3.DatabaseError:
+    pass
+"""
+
+
+@on(["namespaces", "landlock", "neither"])
+def test_a_database_is_safe_by_any_of_its_names(sandboxed):
+    with closing(sqlite3.connect("out/runs.db")) as database:
+        database.executescript("pragma journal_mode = wal; create table runs as select 1")
+    ran = sandboxed(DATABASES)
+    assert (ran.said, ran.changed) == ("1\n2 2\n", set())
 
 
 @on(["neither"])
@@ -152,11 +193,10 @@ def test_a_real_function_that_was_got_hold_of_is_refused(sandboxed):
         "_io.FileIO('out/last.pt', 'w')",
         "os.remove.__wrapped__('out/last.pt')",
         "os.fchmod(os.open('out/last.pt', os.O_RDONLY), 0)",
-        "sqlite3.connect('file:out/last.pt?mode=rwc', uri=True)",
     ]
     tries = (f"try: {line}\nexcept PermissionError: print('refused')\n" for line in lines)
-    ran = sandboxed("import _io, os, sqlite3\n" + "".join(tries))
-    assert (ran.said, ran.changed) == ("refused\n" * 4, set())
+    ran = sandboxed("import _io, os\n" + "".join(tries))
+    assert (ran.said, ran.changed) == ("refused\n" * 3, set())
 
 
 @on(["namespaces", "landlock"])
@@ -266,6 +306,8 @@ torch.jit.script(torch.nn.Linear(4, 1)).save("out/last.pt")
 print(torch.jit.load("out/last.pt").weight.numel())
 tokenizers.Tokenizer(tokenizers.models.WordLevel(dict(zip("abcde", range(5))))).save("latest")
 print(tokenizers.Tokenizer.from_file("out/last.pt").get_vocab_size())
+torch.from_file("out/config.json", shared=True, size=4, dtype=torch.uint8)[:] = ord("6")
+print(open("out/config.json").read(1))
 """
 
 
@@ -273,4 +315,4 @@ print(tokenizers.Tokenizer.from_file("out/last.pt").get_vocab_size())
 def test_the_known_native_savers_need_no_overlay(sandboxed, monkeypatch):
     monkeypatch.setenv("PYTHONWARNINGS", "ignore")
     ran = sandboxed(NATIVE_SAVERS)
-    assert (ran.said.split(), ran.changed) == (["1.0", "2.0", "3.0", "4", "5"], set())
+    assert (ran.said.split(), ran.changed) == (["1.0", "2.0", "3.0", "4", "5", "6"], set())

@@ -37,8 +37,8 @@ _UPLOAD = Stop(
 )
 _REFUSED_WRITE = Stop(
     "was refused a write",
-    "On this machine, the sandbox takes such a write only from Python. If the folder holds "
-    "nothing of value, give it to --allow-writes.",
+    "On this machine, the sandbox cannot take that write from another program or from native "
+    "code. Do it in Python, or give a folder that holds nothing of value to --allow-writes.",
 )
 _REFUSALS = re.compile("permission denied|read-?only (file|data)|too large for defined data", re.I)
 
