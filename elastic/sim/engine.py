@@ -15,6 +15,7 @@ from elastic.sched.learning import Scope
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission, Change, ClusterState
+from elastic.sim.prerequisites import Prerequisites
 from elastic.sim.progress import SAME_TIME_S, Progress
 from elastic.sim.reports import Reports
 from elastic.sim.submissions import submissions
@@ -77,6 +78,7 @@ class Engine:
         )
         self._next_arrival = next(self._to_come)
         self._holds: list[tuple[float, int, Job]] = []
+        self._prerequisites = Prerequisites(arrivals) if arrivals.trace.prerequisites else None
         # The latest first: a time, and +1 or -1 for the outages that each of some nodes is in.
         edges = [(one.start_s, 1, one.nodes) for one in spec.outages]
         edges += [(one.end_s, -1, one.nodes) for one in spec.outages]
@@ -120,6 +122,7 @@ class Engine:
             progress.next_finish_s,
         )
         to_come, holds, reports = self._to_come, self._holds, self._reports
+        prerequisites = self._prerequisites
         arrival_s, ready_s, arrival = self._next_arrival
         finish_s, idle_rounds = next_finish_s(), 0
         while state.jobs or state.held or arrival is not None:
@@ -137,6 +140,8 @@ class Engine:
             if now_s > pause_s:
                 break
             if finish_s == arrival_s == never == pause_s and not holds:
+                if prerequisites is not None and not state.jobs:
+                    break  # those that are held wait for a job that was turned away
                 idle_rounds += 1
                 is_ticking = self._interval_s and not self._policy.event_driven
                 if (now_s == never and not is_ticking) or idle_rounds > _MOST_IDLE_ROUNDS:
@@ -157,8 +162,9 @@ class Engine:
             while arrival_s <= until_s and arrival:
                 if arrival_s > now_s:
                     now_s = arrival_s
-                state.submit(arrival, is_eligible=ready_s <= until_s)
-                if ready_s > until_s:
+                is_held = prerequisites is not None and prerequisites.holds(arrival, ready_s)
+                state.submit(arrival, is_eligible=ready_s <= until_s and not is_held)
+                if ready_s > until_s and not is_held:
                     heappush(holds, (ready_s, arrival.key, arrival))
                 arrival_s, ready_s, arrival = next(to_come)
             if progress.phase_ends:
@@ -192,6 +198,9 @@ class Engine:
         self.finish_s[job.key] = finish_s
         self.gpu_seconds[job.key] = gpu_seconds = self._state.end(job, finish_s)
         self._finished_gpu_s += gpu_seconds
+        if self._prerequisites is not None:
+            for ready_s, released in self._prerequisites.released_by(job):
+                heappush(self._holds, (max(ready_s, finish_s), released.key, released))
         return self._progress.next_finish_s()
 
     def _pass_outage_edge(self, time_s: float, change: int, nodes: tuple[int, ...]) -> float:

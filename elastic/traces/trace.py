@@ -70,6 +70,8 @@ class Trace:
     """1 for true and 0 for false."""
     gpu_busy_share: Floats | None = None
     """The most that a job can have used of its GPUs, from 0 to 1."""
+    prerequisites: list[list[frozenset[int]]] | None = None
+    """For each job, the sets of rows that must all finish before it may start."""
 
     def __len__(self) -> int:
         return len(self.job_id)
