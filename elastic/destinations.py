@@ -2,6 +2,8 @@
 
 import os
 import re
+import sys
+from os import readlink  # the real one, which a sandbox does not replace
 from pathlib import Path
 
 _DESCRIPTOR = re.compile(r"/(?:dev|proc/(?P<pid>\d+)(?:/task/\d+)?)/fd/(?P<number>\d{1,9})")
@@ -19,6 +21,15 @@ def own_descriptor(path: Path) -> int | None:
     if found and found["pid"] in (None, Path(os.path.realpath("/proc/self")).name):
         return int(found["number"])
     return None
+
+
+def path_of(descriptor: int) -> str:
+    """Where an open file or folder is now."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115
 
 
 def obstacle_to(path: Path) -> str | None:

@@ -26,6 +26,7 @@ def pytest_runtest_setup(item):
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("ELASTIC_LOCK_DIR", f"{tmp_path}-devices")
 
 
 @dataclass

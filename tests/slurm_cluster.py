@@ -94,6 +94,7 @@ def slurm_cluster(*, gpus=None, partitions=None, accounts=None, settings=""):
     with ExitStack() as stack:
         # Not under pytest's folder, since a socket's path must be short.
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm")))
+        root.chmod(0o755)  # so that other users can submit
         nodes, sql_port = _configure(root, gpus or {}, partitions, bool(accounts), settings)
         cluster = SlurmCluster({"PATH": PATH, "SLURM_CONF": str(root / "slurm.conf")})
         log = stack.enter_context((root / "log").open("w"))

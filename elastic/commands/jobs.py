@@ -22,7 +22,7 @@ _Name = Annotated[str, Argument(metavar="NAME", help="The job's.")]
 
 @app.command("list")
 def list_jobs(run: _Run, as_json: options.AsJson = False) -> None:
-    """Show each job's state, GPUs and progress."""
+    """Show each job's state, GPUs, progress and results."""
     from elastic.report import terminal
     from elastic.report.live import jobs_grid
 
@@ -73,7 +73,21 @@ def cancel(run: _Run, name: _Name) -> None:
 def retry(run: _Run, name: _Name) -> None:
     """Queue a failed or cancelled job again. An elastic one resumes."""
     (queue := _queue(run)).retry(name)
-    _confirm(queue, f"{name} will be queued again, with the command that it had.")
+    _confirm(queue, f"{name} will be queued again.")
+
+
+@app.command()
+def resume(run: _Run, name: _Name) -> None:
+    """Let a paused job that was edited go on from its checkpoint."""
+    (queue := _queue(run)).resume(name)
+    _confirm(queue, f"{name} will resume, with its optimizer's settings as they were saved.")
+
+
+@app.command()
+def restart(run: _Run, name: _Name) -> None:
+    """Start a paused job that was edited afresh. Its old checkpoint is kept."""
+    (queue := _queue(run)).restart(name)
+    _confirm(queue, f"{name} will start afresh.")
 
 
 @app.command()

@@ -78,5 +78,5 @@ def run(
         print_run(outcome)
     else:
         print_outcome(outcome)
-    if isinstance(outcome, live.RunOutcome) and outcome.failed:
+    if isinstance(outcome, live.RunOutcome) and not outcome.is_success:
         raise Exit(1)

@@ -5,16 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elastic.live.queue import JobQueue, JobRow
+    from elastic.live.reporting import report
     from elastic.live.results import RunOutcome
     from elastic.live.running import RunSettings, dry_run, run
     from elastic.live.training.loop import Training
 
-__all__ = ["JobQueue", "JobRow", "RunOutcome", "RunSettings", "Training", "dry_run", "run"]
+__all__ = [
+    "JobQueue",
+    "JobRow",
+    "RunOutcome",
+    "RunSettings",
+    "Training",
+    "dry_run",
+    "report",
+    "run",
+]
 
 _MODULES = {
     **dict.fromkeys(("JobQueue", "JobRow"), "queue"),
     **dict.fromkeys(("RunSettings", "dry_run", "run"), "running"),
     "RunOutcome": "results",
+    "report": "reporting",
     "Training": "training.loop",
 }
 

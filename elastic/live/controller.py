@@ -4,17 +4,20 @@ Whatever it is about to do is in the ledger first, so it can be killed between a
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 
-from elastic.live import endings, estimates
-from elastic.live.backends import Backend, Gone, RefusedError
+from elastic.live import edits, endings, estimates, wishes
+from elastic.live.backends import Backend, Gone
 from elastic.live.desk import Desk
-from elastic.live.intake import Intake, Profiles, take_in
+from elastic.live.intake import Admissions
+from elastic.live.launching import launch
 from elastic.live.ledger import JobRecord, Ledger, Run, Setting, now_s
-from elastic.live.mailbox import Orders
+from elastic.live.roster import Roster
 from elastic.live.stopping import Stopper
+from elastic.live.watcher import FileChange
 from elastic.profiles.batching import fewest_nodes
-from elastic.sched.job import Job
+from elastic.sched.job import Ending, Job
 from elastic.sched.learning import Scope
 from elastic.sched.policy import Policy
 
@@ -34,130 +37,167 @@ class Controller:
         policy: Policy,
         learn: Scope | None,
         on_change: Callable[[JobRecord], None],
+        warn: Callable[[str], None],
         *,
         is_closing: bool = False,
     ) -> None:
-        self.records: dict[int, JobRecord] = {}
         self._ledger, self._setting, self._backend = ledger, setting, backend
-        self._on_change, self._is_closing = on_change, is_closing
+        self._on_change, self._warn, self._is_closing = on_change, warn, is_closing
+        self._roster = Roster()
+        self.records = self._roster.records
         self._desk = Desk(setting, policy, learn, self._share_done)
         self._stopper = Stopper(ledger, setting, backend, on_change)
-        self._profiles = Profiles(setting.profiles)
-        self._intakes: dict[int, Intake] = {}
+        self._intake = Admissions(setting).take_in
         self._reasons: dict[int, str] = {}
         self._decided_s: dict[int, float] = {}
         self._reported: dict[int, tuple[int, float]] = {}
         """Of each job: the run that last reported, and its step time."""
-        self._open: list[JobRecord] = []
         self._adopted: set[int] = set()
-        self._now_s, self._saved_s = -math.inf, -math.inf
+        self._now_s, self._saved_s, self._busy_s = -math.inf, -math.inf, -math.inf
+        self._read_new_jobs()
+        waits = sorted(
+            (run.launched_s, (run.started_s or 0) - run.launched_s)
+            for record in self.records.values()
+            for run in record.started
+        )
+        self._waits_s = deque((wait_s for _, wait_s in waits), maxlen=estimates.LATEST_WAITS)
 
     @property
     def is_over(self) -> bool:
+        """Jobs may be left that only their user can move on."""
+        roster, ledger = self._roster, self._ledger
         if self._is_closing:
-            return not any(self._will_stop(record) for record in self._open)
-        return not (
-            self._open
-            or self._ledger.wishes()
-            or self._ledger.records(max(self.records, default=0))
-        )
+            return not any(map(self._will_stop, roster.running))
+        if roster.running or self._desk.jobs or roster.has_more_to_come:
+            return False
+        return not (ledger.wishes() or ledger.records(roster.last_key))
+
+    @property
+    def quiet_s(self) -> float:
+        """Since a job last started, stopped or changed."""
+        return self._now_s - self._busy_s
 
     def tick(self) -> None:
         self._now_s = self._stopper.now_s = max(self._now_s, now_s(self._setting))
-        self._read_ledger()
-        active = [record for record in self._open if record.run]
-        self._backend.look(
-            [(record.runs[-1], self._ledger.mailbox_of(record)) for record in active]
-        )
+        self._ledger.check_in_place()
+        self._grant_wishes()
+        active = self._roster.running
+        self._backend.look([(one.runs[-1], self._ledger.mailbox_of(one)) for one in active])
         for record in active:
             self._follow(record, record.runs[-1])
-        self._open = [record for record in self._open if not record.ending]
+        self._review_order()
         if not self._is_closing:
             self._consult_policy()
-        for record in self._open:
-            if record.run:
-                self._steer(record, record.runs[-1])
-        for key, job in list(self._desk.jobs.items()):
-            if job.gpus and not self.records[key].run:
-                self._launch(self.records[key], job)
+        for record in self._roster.running:
+            self._steer(record, record.runs[-1])
+        for job in self._desk.placed():
+            if not self.records[job.key].run:
+                self._launch(self.records[job.key], job)
         if self._now_s > self._saved_s + _SAVE_PROGRESS_S:
             self._saved_s = self._now_s
             self._ledger.save(*(record for record in active if record.run and record.run.status))
 
-    def _read_ledger(self) -> None:
-        wishes = self._ledger.wishes()  # first, so that each one's job is among those read
-        for record in self._ledger.records(max(self.records, default=0)):
-            self.records[record.key] = record
-            self._open += [record] * (not record.ending)
-            self._adopted.update([record.key] * bool(record.run))
-        for wish_key, key, wish in wishes:
+    def take_file(self, change: FileChange) -> None:
+        self._read_new_jobs()
+        records = self.records.values()
+        removed = [record for record in records if record.spec.name in change.removed]
+        changed = edits.take_file(records, change.specs, now_s(self._setting), self._warn)
+        changed += edits.take_removals(removed, self._warn)
+        self._ledger.save(*changed)
+        for record in changed:
+            if record.key and not record.run:
+                self._withdraw(record)
+
+    def _read_new_jobs(self) -> None:
+        for record in self._ledger.records(self._roster.last_key):
+            self._roster.update(record)
+            if record.run:
+                self._adopted.add(record.key)
+
+    def _grant_wishes(self) -> None:
+        listed = self._ledger.wishes()  # first, so that each one's job is among those read
+        self._read_new_jobs()
+        for wish_key, key, wish in listed:
             record = self.records[key]
-            if wish == "cancel" and not record.ending:
-                record.is_cancelled, record.reason = True, "is being cancelled" * bool(record.run)
-                record.ending = None if record.run else "cancelled"
-            elif wish == "retry" and record.ending not in (None, "finished"):
-                record.ending, record.is_cancelled, record.failures = None, False, 0
-                record.reason = "is to be tried again"
-                self._open += [record] * all(one is not record for one in self._open)
+            is_granted = wishes.grant(wish, record, self._warn)
             self._ledger.grant(wish_key, record)
-            if record.ending:
-                self._desk.remove(key, self._now_s, "cancelled")
-            self._on_change(record)
+            if is_granted:
+                if not record.run:
+                    self._withdraw(record)
+                self._on_change(record)
+
+    def _review_order(self) -> None:
+        changed = self._roster.review_order()
+        self._ledger.save(*(record for record, _ in changed))
+        for record, is_news in changed:
+            self._withdraw(record)
+            if is_news:
+                self._on_change(record)
+
+    def _withdraw(self, record: JobRecord, ending: Ending = "cancelled") -> None:
+        """From the policy, which hears of the job anew if it is to run again."""
+        self._desk.remove(record.key, self._now_s, ending)
+        self._roster.update(record)
+        self._busy_s = self._now_s
 
     def _follow(self, record: JobRecord, run: Run) -> None:
         mailbox = self._ledger.mailbox_of(record)
         gone = self._backend.gone(run, mailbox)  # first, so that its last word is read below
         if run.started_s is None and (claim := mailbox.read("claim")) and claim["pid"]:
             run.started_s = max(run.launched_s, claim["time_s"] - self._setting.began_s)
+            self._waits_s.append(run.started_s - run.launched_s)
             self._ledger.save(record)
         if record.spec.elastic:
             run.status = mailbox.status() or run.status
+            if (needs := mailbox.needs()) and endings.narrow(record, needs, self._setting.gpus):
+                self._withdraw(record)
         record.expected_s = estimates.finish_s(record, self._intake(record).length_s, self._setting)
         if gone:
-            noted = mailbox.read("exit") if record.key in self._adopted else None
-            ended_s = noted["time_s"] - self._setting.began_s if noted else self._now_s
-            run.ended_s = max(ended_s, run.started_s or run.launched_s)
+            noted = gone.exit if record.key in self._adopted or self._setting.is_slurm else None
+            ended_s = noted.time_s - self._setting.began_s if noted else self._now_s
+            run.ended_s = max(min(ended_s, self._now_s), run.started_s or run.launched_s)
             self._settle(record, gone)
 
     def _settle(self, record: JobRecord, gone: Gone) -> None:
-        endings.settle(record, gone, self._ledger.log_of(record))
+        self._ledger.check_in_place()  # or the run may only seem to be gone
+        endings.settle(record, gone, self._ledger.mailbox_of(record), self._ledger.log_of(record))
         record.expected_s, end = None, record.runs[-1].end
         self._adopted.discard(record.key)
         self._ledger.save(record)
-        if end == "out of memory":
-            del self._intakes[record.key]
-        if record.ending or end in ("failed", "out of memory"):
-            self._desk.remove(
-                record.key, self._now_s, "finished" if end == "finished" else "failed"
-            )
         if record.ending or end != "void":
             self._on_change(record)
+        if end == "failed" and record.edit:
+            edits.take_waiting_edit(record, self._warn)
+            self._ledger.save(record)
+        if record.ending or end in ("failed", "out of memory"):
+            self._withdraw(record, "finished" if end == "finished" else "failed")
+        else:
+            self._roster.update(record)
 
     def _consult_policy(self) -> None:
-        desk, held_gpus = self._desk, 0
-        for record in self._open:
-            run, spec = record.run, record.spec
-            if run and self._must_stay(record, run):
+        desk, held_gpus, unheard = self._desk, 0, []
+        for record in self._roster.running:
+            if self._must_stay(record, record.runs[-1]):
                 desk.remove(record.key, self._now_s, "cancelled")
-                held_gpus += run.gpus
-            elif run and record.key not in desk.jobs:  # the waiting jobs must queue behind it
-                for key in [key for key in desk.jobs if not self.records[key].run]:
-                    desk.remove(key, self._now_s, "cancelled")
+                held_gpus += record.runs[-1].gpus
+            elif record.key in desk.jobs:
+                self._pass_on_progress(record)
+            else:
+                unheard.append(record)
+        if unheard:  # jobs that are running already come first in any queue
+            for key in [key for key in desk.jobs if not self.records[key].run]:
+                self._withdraw(self.records[key])
         desk.leave_out(
             held_gpus + self._backend.unusable_gpus(),
             self._now_s,
             lambda key: bool(self.records[key].run),
         )
-        # Jobs that are running already come first in any queue.
-        for record in sorted(self._open, key=lambda one: (not one.run, one.spec.submit_time)):
-            run, spec = record.run, record.spec
-            if record.key in desk.jobs:
-                self._pass_on_progress(record)
-            elif not (run and self._must_stay(record, run)) and self._now_s >= max(
-                spec.submit_time, spec.eligible_time or 0
-            ):
+        unheard.sort(key=lambda record: record.spec.submit_time)
+        for record in (*unheard, *self._roster.pop_due(self._now_s)):
+            if record.key not in desk.jobs:
                 desk.submit(record, self._intake(record), self._restart_s(record))
         for key, reason in desk.round(self._now_s).items():
+            self._busy_s = self._now_s
             if key in desk.jobs:
                 self._reasons[key], self._decided_s[key] = reason, self._now_s
                 if desk.jobs[key].ending == "declined":
@@ -183,12 +223,12 @@ class Controller:
             self._desk.report(record.key, step_s)
 
     def _decline(self, record: JobRecord, reason: str) -> None:
-        self._desk.remove(record.key, self._now_s, "cancelled")
         if record.run:  # it was adopted, and is too far along to turn away
             record.run.pinned_s = self._now_s
         else:
             record.ending, record.reason = "declined", reason
         self._ledger.save(record)
+        self._withdraw(record)
         self._on_change(record)
 
     def _steer(self, record: JobRecord, run: Run) -> None:
@@ -218,64 +258,30 @@ class Controller:
         )
 
     def _launch(self, record: JobRecord, job: Job) -> None:
-        devices = self._backend.choose(job.gpus, [one.run for one in self._open if one.run])
+        devices = self._backend.choose(job.gpus, [one.runs[-1] for one in self._roster.running])
         if devices is None:
             return
-        spec, ledger = record.spec, self._ledger
-        nodes = fewest_nodes(job.gpus, self._setting.gpus_per_node)
-        log, reason = ledger.log_of(record), self._reasons.get(record.key, "")
+        spec, nodes = record.spec, fewest_nodes(job.gpus, self._setting.gpus_per_node)
         run = Run(
             gpus=job.gpus,
             nodes=spec.nodes if spec.nodes and not spec.elastic else nodes,
             batch=job.batch,
-            reason=reason,
+            reason=self._reasons.get(record.key, ""),
             decided_s=self._decided_s.pop(record.key, self._now_s),
             launched_s=self._now_s,
             devices=devices,
-            log_offset=log.stat().st_size if log.exists() else 0,
         )
-        record.runs.append(run)
-        record.reason, mailbox = reason, ledger.mailbox_of(record)
-        mailbox.folder.mkdir(parents=True, exist_ok=True)
-        mailbox.write("orders", self._orders(record, run, job)._asdict())
-        ledger.save(record)
-        try:
-            self._backend.launch(spec, run, mailbox)
-        except RefusedError as error:
-            run.end, run.ended_s = "failed", self._now_s
-            record.ending, record.reason = "failed", f"was refused: {error}"
-            self._desk.remove(record.key, self._now_s, "failed")
-        ledger.save(record)
+        launch(record, run, job, self._ledger, self._setting, self._backend)
+        self._busy_s = self._now_s
+        if record.ending:
+            self._withdraw(record, "failed")
+        else:
+            self._roster.update(record)
         self._on_change(record)
 
-    def _orders(self, record: JobRecord, run: Run, job: Job) -> Orders:
-        spec, most = record.spec, record.max_local_batch
-        if spec.profile or spec.batch:
-            most = min(int(job.limits.local_range_on(run.gpus)[1]), most or 2**62)
-        own = {"ELASTIC_JOB": spec.name, "ELASTIC_GPUS": str(run.gpus)}
-        return Orders(
-            command=spec.words,
-            directory=spec.directory,
-            environment={"PYTHONUNBUFFERED": "1"} | spec.env | self._backend.environment(run) | own,
-            log=str(self._ledger.log_of(record)),
-            checkpoints=str(self._ledger.folder_of(record) / "checkpoints"),
-            gpus=run.gpus,
-            nodes=run.nodes,
-            is_elastic=spec.elastic,
-            asked_gpus=spec.gpus,
-            batch=run.batch if spec.batch else None,
-            max_local_batch=most,
-            has_batch_range=spec.has_batch_range,
-        )
-
-    def _intake(self, record: JobRecord) -> Intake:
-        if record.key not in self._intakes:
-            self._intakes[record.key] = take_in(record, self._setting, self._profiles)
-        return self._intakes[record.key]
-
     def _restart_s(self, record: JobRecord) -> float:
-        stated_s = self._intake(record).kind.restart_delay_s
-        return estimates.restart_s(record, self.records.values(), stated_s, self._setting)
+        stated_s = self._intake(record).restart_delay_s
+        return estimates.restart_s(record, self._waits_s, stated_s, self._setting)
 
     def _share_done(self, key: int) -> float:
         record = self.records[key]

@@ -38,13 +38,19 @@ class Desk:
         self.jobs: dict[int, Job] = {}
         """By the keys of their records."""
         self._intakes: dict[int, Intake] = {}
+        self._placed: set[int] = set()
         self._has_news = False
+
+    def placed(self) -> list[Job]:
+        """The jobs that the policy has given GPUs."""
+        self._placed = {key for key in self._placed if key in self.jobs and self.jobs[key].gpus}
+        return [self.jobs[key] for key in sorted(self._placed)]
 
     def submit(self, record: JobRecord, intake: Intake, restart_delay_s: float) -> None:
         spec, kind = record.spec, intake.kind
         labels = Labels(spec.user or "", spec.account or "", spec.qos or "")
         booking = Booking(labels, None, 0, spec.time_limit, spec.elastic, spec.elastic)
-        facts = spec.name, labels.user, spec.submit_time, spec.deadline, kind.limits.request
+        facts = spec.name, labels.user, spec.submit_time, spec.deadline, intake.request
         job = Job(record.key, *facts, kind.beliefs[0], restart_delay_s, booking)
         self.jobs[record.key], self._intakes[record.key], self._has_news = job, intake, True
         self._state.submit(job)
@@ -53,6 +59,7 @@ class Desk:
     def remove(self, key: int, now_s: float, ending: Ending) -> None:
         if job := self.jobs.pop(key, None):
             self._has_news = True
+            del self._intakes[key]
             if not job.ending:
                 self._state.end(job, now_s, ending)
 
@@ -60,8 +67,8 @@ class Desk:
         """So many GPUs are not the policy's to give. Jobs that were promised them wait again."""
         if (usable := max(0, self._gpus - gpus)) == self._usable:
             return
-        for key, job in self.jobs.items() if usable < self._usable else ():
-            if job.gpus and not is_launched(key):
+        for job in self.placed() if usable < self._usable else ():
+            if not is_launched(job.key):
                 self._state.evict(job, now_s)
         self._state.resize(usable, now_s)
         self._usable, self._has_news = usable, True
@@ -89,6 +96,7 @@ class Desk:
             reasons |= {
                 job.key: reason for job, *_, reason in self._state.round(now_s, self._schedule)
             }
+        self._placed.update(reasons)
         return reasons
 
     def _work_left(self, job: Job) -> tuple[float, float]:

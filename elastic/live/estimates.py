@@ -1,12 +1,12 @@
 """What a job's runs so far say of its progress, its finish and the cost of restarting it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from statistics import median
 
 from elastic.live.ledger import JobRecord, Run, Setting
 
 NOTABLE_CHANGE = 0.15  # of a step's log time, within one run
-_LATEST_RUNS = 5
+LATEST_WAITS = 5
 
 
 def share_done(record: JobRecord, length_s: float | None, now_s: float) -> float | None:
@@ -33,16 +33,14 @@ def finish_s(record: JobRecord, length_s: float | None, setting: Setting) -> flo
 
 
 def restart_s(
-    record: JobRecord, others: Iterable[JobRecord], stated_s: float, setting: Setting
+    record: JobRecord, waits_s: Collection[float], stated_s: float, setting: Setting
 ) -> float:
-    """As its own runs measured it. Under Slurm, with the wait that our latest jobs have had."""
+    """As its own runs measured it. Under Slurm, with the waits that our latest jobs have had."""
     if not record.spec.elastic:
         return stated_s
-    own_s = measured_restart_s(record, setting)
+    own_s = measured_restart_s(record, setting) if record.runs else None
     if not setting.is_slurm:
         return stated_s if own_s is None else own_s
-    latest = sorted((run for one in others for run in one.started), key=lambda run: run.launched_s)
-    waits_s = [(run.started_s or 0) - run.launched_s for run in latest[-_LATEST_RUNS:]]
     wait_s = median(waits_s) if waits_s else 0.0
     return max(stated_s, wait_s) if own_s is None else own_s + wait_s
 

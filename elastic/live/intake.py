@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 from elastic.errors import InputError
 from elastic.fit import fit
-from elastic.live.jobs_file import JobSpec
+from elastic.live.backends.sbatch_options import check_gres
+from elastic.live.jobs_file import JobSpec, check_startable
 from elastic.live.ledger import JobRecord, Setting
 from elastic.profiles import Measurements, Point, Profile, ProfileStore
+from elastic.sched.limits import Request
 from elastic.sched.spec import ClusterSpec
 from elastic.sim.kinds import STAND_IN, JobKind
 from elastic.sim.workload import prepare, rigid_rows
@@ -22,40 +24,45 @@ _AS_GIVEN = (
     *("gpus", "min_batch", "max_batch", "submit_time", "eligible_time", "deadline", "time_limit"),
     *("user", "account", "qos"),
 )
+_SHAPE = ("profile", "elastic", "gpus", "min_gpus", "max_gpus", "batch", "min_batch", "max_batch")
 
 
 class Intake(NamedTuple):
     kind: JobKind
+    request: Request
+    restart_delay_s: float
     length_s: float | None
     """As it asked, if the file tells."""
 
 
 class Profiles(ProfileStore):
-    """With a stand-in for each job that names no profile, from which learning starts."""
+    """With stand-ins for the jobs that name no profile, from which learning starts."""
 
     def __init__(self, directory: str) -> None:
         super().__init__(directory)
         self._load = cache(super().load)
         self._made: dict[str, Profile] = {}
+        self._names: dict[tuple[str | int, int | None], str] = {}
 
     def name_for(self, record: JobRecord) -> str:
-        spec = record.spec
+        spec, most = record.spec, record.max_local_batch
+        local_batch = -(-_batch(spec) // spec.gpus) if spec.elastic else _USUAL_LOCAL_BATCH
+        if (key := (spec.profile or local_batch, most)) in self._names:
+            return self._names[key]
         if spec.profile:
             if not (name := self.find([spec.profile]).get(spec.profile)):
                 why = self.explain_missing(spec.profile)
                 raise InputError(f"Job {spec.name}: its profile {spec.profile} {why}")
             profile = self._load(name)
         else:
-            name = f"{_ASSUMED}-{record.key}" if spec.elastic else _ASSUMED
-            profile = _assumed(
-                -(-_batch(spec) // spec.gpus) if spec.elastic else _USUAL_LOCAL_BATCH
-            )
-        changes: dict[str, Any] = {"name": name}
-        if most := record.max_local_batch:
-            changes |= {"name": f"{name}-{record.key}-fitting", "batch_limits": ()}
-            changes["safe_batch"] = max(most, profile.local_range[0])
-        self._made[changes["name"]] = profile.model_copy(update=changes)
-        return str(changes["name"])
+            name, profile = f"{_ASSUMED}-{local_batch}", _assumed(local_batch)
+        changes: dict[str, Any] = {}
+        if most:
+            name = f"{name}-up-to-{most}"
+            changes = {"batch_limits": (), "safe_batch": max(most, profile.local_range[0])}
+        self._made[name] = profile.model_copy(update=changes | {"name": name})
+        self._names[key] = name
+        return name
 
     @staticmethod
     def is_about_stand_in(sentence: str) -> bool:
@@ -79,17 +86,46 @@ def trace_of(records: Sequence[JobRecord], profiles: Profiles) -> Trace:
     return trace_from_columns(**{name: [row[name] for row in rows] for name in rows[0]})
 
 
-def take_in(record: JobRecord, setting: Setting, profiles: Profiles) -> Intake:
-    spec = record.spec
-    check_fits(spec, setting, profiles)
-    trace = trace_of([record], profiles)
-    assignment = assign_profiles(trace, profiles, seed=0)
-    jobs = prepare(trace, assignment, cluster_of(setting), None, rigid_rows(trace, 1, 0))
-    kind = jobs.kinds[0]._replace(restart_delay_s=float(jobs.restart_delay_s()[0]))
-    return Intake(kind, float(jobs.length_s[0]) if spec.has_length else None)
+class Admissions:
+    """Jobs that ask for the same share one kind, which is slow to make."""
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._profiles = setting, Profiles(setting.profiles)
+        self._kinds: dict[tuple[Any, ...], JobKind] = {}
+
+    def take_in(self, record: JobRecord) -> Intake:
+        spec, row = record.spec, _row(record, self._profiles)
+        if (shape := tuple(row[column] for column in _SHAPE)) not in self._kinds:
+            check_fits(spec, self._setting, self._profiles)
+            columns = {column: [row[column]] for column in _SHAPE}
+            trace = trace_from_columns(**columns, submit_time=[0], duration=[1])
+            assignment = assign_profiles(trace, self._profiles, seed=0)
+            is_rigid = rigid_rows(trace, 1, 0)
+            jobs = prepare(trace, assignment, cluster_of(self._setting), None, is_rigid)
+            self._kinds[shape] = jobs.kinds[0]
+        kind, length_s = self._kinds[shape], spec.duration
+        if length_s is None and spec.has_length:
+            length_s = (spec.samples or 0) * kind.pace.requested_sample_s
+        request, delay_s = kind.limits.request, row["restart_delay"]
+        if not spec.profile:
+            request = request._replace(profile="")  # so that it learns alone
+        return Intake(kind, request, kind.restart_delay_s if delay_s is None else delay_s, length_s)
+
+
+def check_all(specs: Iterable[JobSpec], setting: Setting) -> None:
+    """Refuse jobs that could not be started, or that the run has no room for."""
+    profiles, startable = Profiles(setting.profiles), set()
+    for spec in specs:
+        how = spec.directory, spec.command[0], spec.env.get("PATH"), spec.elastic, not spec.after
+        if how not in startable:
+            check_startable(spec, is_local=not setting.is_slurm)
+            startable.add(how)
+        check_fits(spec, setting, profiles)
 
 
 def check_fits(spec: JobSpec, setting: Setting, profiles: Profiles) -> None:
+    if setting.is_slurm:
+        check_gres(spec)
     if spec.gpus > setting.gpus:
         raise InputError(
             f"Job {spec.name} asks for {spec.gpus} GPUs, and the run has {setting.gpus} (--gpus)."

@@ -1,11 +1,14 @@
 """Reading and checking a jobs file, so that nothing starts from a bad one."""
 
 import os
+import re
 import shutil
 import sys
 import tomllib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache, partial
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -13,6 +16,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from elastic.errors import InputError, suggest
 from elastic.files import StrPath, open_text
+from elastic.live.matrix import expanded
+from elastic.phrases import first_few
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.records import first_fault
 from elastic.tables.times import spelled_s
@@ -21,6 +26,8 @@ MAX_JOBS = 10_000
 
 
 def _seconds(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d*)?\s*", value):
+        return float(value)
     if isinstance(value, str) and (value := spelled_s(value)) is None:
         raise ValueError('write a time as seconds, or as "90m", "12h" or "2d"')
     return value
@@ -30,6 +37,10 @@ def _whole(value: object) -> object:
     if isinstance(value, str) and value.strip().isdecimal():
         return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
 
 
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -51,6 +62,9 @@ class JobSpec(BaseModel):
     retries: int = Field(0, ge=0, le=1000)
     save_timeout: _Time = 120.0
     sbatch: list[Annotated[str, Field(pattern=r"^--[a-z][^\x00]*$")]] = []
+    after: Annotated[list[_Line], BeforeValidator(_listed)] = []
+    sweep: str | None = None
+    """The name, as it is written, of the entry whose `matrix` made this job. It is not a key."""
     # The columns of a trace.
     gpus: _Gpus = 1
     elastic: bool = False
@@ -93,6 +107,15 @@ class JobSpec(BaseModel):
         return self
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """By which others' `after` can mean it."""
+        return (self.name, self.sweep) if self.sweep else (self.name,)
+
+    @property
+    def ready_s(self) -> float:
+        return max(self.submit_time, self.eligible_time or 0)
+
+    @property
     def has_length(self) -> bool:
         """Samples tell a time only with a profile."""
         return self.duration is not None or bool(self.samples and self.profile)
@@ -105,6 +128,9 @@ class JobSpec(BaseModel):
     def words(self) -> list[str]:
         """A Python file is run by the Python that runs elastic."""
         return [sys.executable] * self.command[0].endswith(".py") + self.command
+
+
+_KEYS = JobSpec.model_fields.keys() - {"sweep"}
 
 
 def read_jobs(path: StrPath) -> list[JobSpec]:
@@ -122,16 +148,43 @@ def read_jobs(path: StrPath) -> list[JobSpec]:
         raise InputError(f"{path} has no jobs. Begin each with the line [[jobs]].")
     if len(entries) > MAX_JOBS:
         raise InputError(f"{path} has over {MAX_JOBS:,} jobs. Split it.")
-    specs = [
-        checked_job(
-            _merged(content, entry), f"{path}, job {entry.get('name') or number}", path.parent
-        )
-        for number, entry in enumerate(entries, 1)
-    ]
+    specs: list[JobSpec] = []
+    find_directory = cache(partial(directory_in, path.parent))
+    for number, own in enumerate(entries, 1):
+        entry, where = _merged(content, own), f"{path}, job {own.get('name') or number}"
+        for job in expanded(entry, where, MAX_JOBS - len(specs)):
+            spec = checked_job(job, where, find_directory)
+            if spec.name != entry["name"]:
+                spec = spec.model_copy(update={"sweep": entry["name"]})
+            specs.append(spec)
     for name, count in Counter(spec.name for spec in specs).most_common(1):
         if count > 1:
             raise InputError(f"{path}: {count} jobs have the name {name}. Give each its own.")
+    check_order(specs, {name for spec in specs for name in spec.names}, f"{path}, job")
     return specs
+
+
+def check_order(specs: Iterable[JobSpec], names: Collection[str], where: str) -> None:
+    """Each `after` must be among the names, and must not lead back to its own job."""
+    order = TopologicalSorter[str]()
+    for spec in specs:
+        for name in spec.after:
+            if name not in names:
+                raise InputError(
+                    f"{where} {spec.name}: it comes after {name}, but no job has that name. "
+                    + suggest(name, names)
+                )
+        order.add(spec.name, *spec.after)
+        if spec.sweep:
+            order.add(spec.sweep, spec.name)
+    try:
+        order.prepare()
+    except CycleError as error:
+        first, *rest = reversed(error.args[1])
+        raise InputError(
+            f"{where} {first}: it is in a cycle, since it comes after {first_few(rest, 8)} in "
+            "turn. Drop one after."
+        ) from None
 
 
 def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -140,9 +193,17 @@ def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return shared | own
 
 
-def checked_job(entry: Mapping[str, Any], where: str, folder: Path) -> JobSpec:
-    for key in entry.keys() - JobSpec.model_fields.keys():
-        raise InputError(f"{where}: no key {key} is known. {suggest(key, JobSpec.model_fields)}")
+def directory_in(folder: Path, directory: str) -> str:
+    return str((folder / Path(directory).expanduser()).resolve())
+
+
+def checked_job(
+    entry: Mapping[str, Any], where: str, find_directory: Callable[[str], str]
+) -> JobSpec:
+    if "matrix" in entry:
+        raise InputError(f"{where}: a matrix needs a jobs file. Add it there.")
+    for key in entry.keys() - _KEYS:
+        raise InputError(f"{where}: no key {key} is known. {suggest(key, [*_KEYS, 'matrix'])}")
     if isinstance(entry.get("command"), str):
         raise InputError(
             f'{where}: write its command as a list, such as ["python", "train.py"]. For a '
@@ -160,19 +221,20 @@ def checked_job(entry: Mapping[str, Any], where: str, folder: Path) -> JobSpec:
             )
         key = f", key {field}" * bool(error.errors()[0]["loc"])
         raise InputError(f"{where}{key}: {problem}. Correct it.") from None
-    directory = (folder / Path(spec.directory).expanduser()).resolve()
-    return spec.model_copy(update={"directory": str(directory)})
+    return spec.model_copy(update={"directory": find_directory(spec.directory)})
 
 
 def check_startable(spec: JobSpec, *, is_local: bool) -> None:
-    """Under Slurm, a program may exist on the compute nodes alone."""
+    """A program may be made by an earlier job, or under Slurm exist on the compute nodes alone."""
     folder, program = Path(spec.directory), spec.command[0]
-    if not folder.is_dir():
-        raise InputError(f"Job {spec.name}: there is no directory {folder}. Correct it.")
     if spec.elastic and Path(program).name in ("torchrun", "srun", "deepspeed", "accelerate"):
         raise InputError(
             f"Job {spec.name}: leave out {program}, since elastic starts torchrun itself."
         )
+    if spec.after:
+        return
+    if not folder.is_dir():
+        raise InputError(f"Job {spec.name}: there is no directory {folder}. Correct it.")
     if program.endswith(".py"):
         is_there = (folder / program).is_file()
     else:

@@ -1,10 +1,11 @@
 """Everything that a run must not forget, in SQLite."""
 
+import os
 import re
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
@@ -14,7 +15,7 @@ from elastic.errors import ElasticError, InputError
 from elastic.live.jobs_file import JobSpec
 from elastic.live.mailbox import Mailbox, Status
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FILE = "state.sqlite"
 _APPLICATION = 0x456C6173
 _TABLES = (
@@ -22,10 +23,11 @@ _TABLES = (
     "CREATE TABLE jobs (key INTEGER PRIMARY KEY, name TEXT UNIQUE NOT NULL, body TEXT NOT NULL)",
     "CREATE TABLE wishes (key INTEGER PRIMARY KEY, job INTEGER NOT NULL, wish TEXT NOT NULL)",
 )
-Wish: TypeAlias = Literal["cancel", "retry"]
+Wish: TypeAlias = Literal["cancel", "retry", "resume", "restart"]
 RunEnd: TypeAlias = Literal[
-    "finished", "paused", "failed", "out of memory", "interrupted", "cancelled", "void"
+    "finished", "paused", "failed", "out of memory", "unsuited", "interrupted", "cancelled", "void"
 ]
+"""An `unsuited` run had a count of GPUs that its script cannot take. A `void` one never started."""
 
 
 class Setting(BaseModel):
@@ -38,6 +40,9 @@ class Setting(BaseModel):
     profiles: str
     policy: str
     needs_lengths: bool = False
+    folder: str = ""
+    """Where the state was when a controller last began."""
+    jobs_file: str = ""
 
 
 class Run(BaseModel):
@@ -50,8 +55,11 @@ class Run(BaseModel):
     decided_s: float
     """When the policy gave it the GPUs, which other jobs may still have held."""
     launched_s: float
+    mark: str = ""
+    """Where its mailbox was then, by which its processes and its Slurm job are known."""
     devices: list[str] = []
     slurm_id: str = ""
+    slurm_cluster: str = ""
     started_s: float | None = None
     asked_s: float | None = None
     """When it was asked to save and stop."""
@@ -71,14 +79,23 @@ class JobRecord(BaseModel):
     key: int = 0
     spec: JobSpec
     runs: list[Run] = []
-    ending: Literal["finished", "failed", "cancelled", "declined"] | None = None
+    ending: Literal["finished", "failed", "cancelled", "declined", "not run"] | None = None
     is_cancelled: bool = False
     failures: int = 0
     reason: str = ""
     """For its latest change."""
     expected_s: float | None = None
     """When it is predicted to finish."""
-    # What running out of memory has shown.
+    edit: JobSpec | None = None
+    """What the file says of it, if that has not been taken in."""
+    is_held: bool = False
+    """Until its user says whether the edit is to resume from the checkpoint."""
+    edition: int = 1
+    """It counts the times that the job started afresh. Each has its own checkpoints and results."""
+    first_run: int = 0
+    """The place of this edition's first among the runs."""
+    first_gpus: int | None = None
+    # What running out of memory, or the script itself, has shown.
     min_gpus: int | None = None
     max_gpus: int | None = None
     max_local_batch: int | None = None
@@ -93,8 +110,17 @@ class JobRecord(BaseModel):
         return [run for run in self.runs if run.started_s is not None]
 
     @property
+    def current_runs(self) -> list[Run]:
+        """Those of this edition that have started."""
+        return [run for run in self.runs[self.first_run :] if run.started_s is not None]
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.runs and self.current_runs)
+
+    @property
     def status(self) -> Status | None:
-        return next((run.status for run in reversed(self.runs) if run.status), None)
+        return next((run.status for run in reversed(self.current_runs) if run.status), None)
 
 
 class Ledger:
@@ -106,6 +132,8 @@ class Ledger:
             raise InputError(
                 f"There is no run in {folder}. Name its jobs file, or its --state folder."
             )
+        if creates:
+            _keep_private(self._path)
         with self._explained():
             self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None)
         with self._change() as db:
@@ -126,6 +154,9 @@ class Ledger:
                 raise InputError(
                     f"{self._path} has format version {version}, from a newer elastic. Upgrade."
                 )
+            elif version < FORMAT_VERSION and creates:  # an older controller is then not running
+                self._migrate()
+        self._identity = self._path.stat()
 
     def __enter__(self) -> Self:
         return self
@@ -139,10 +170,20 @@ class Ledger:
 
     def records(self, after_key: int = 0) -> list[JobRecord]:
         rows = self._rows("SELECT key, body FROM jobs WHERE key > ? ORDER BY key", after_key)
-        return [
-            JobRecord.model_validate_json(body).model_copy(update={"key": key})
-            for key, body in rows
-        ]
+        records = [JobRecord.model_validate_json(body) for _, body in rows]
+        for (key, _), record in zip(rows, records, strict=True):
+            record.key = key
+        return records
+
+    def check_in_place(self) -> None:
+        """Without its folder a controller would take every job for lost."""
+        with suppress(OSError):
+            if os.path.samestat(self._path.stat(), self._identity):
+                return
+        raise ElasticError(
+            f"{self._path} has been moved or deleted. Jobs that have started go on. If it was "
+            "moved, run again with --state set to its new folder."
+        )
 
     def begin(self, setting: Setting, records: Sequence[JobRecord]) -> None:
         """Those with no key are new."""
@@ -153,6 +194,8 @@ class Ledger:
                 self._write(record)
 
     def save(self, *records: JobRecord) -> None:
+        if not records:
+            return
         with self._change():
             for record in records:
                 self._write(record)
@@ -177,9 +220,44 @@ class Ledger:
     def log_of(self, record: JobRecord) -> Path:
         return self.folder_of(record) / "log.txt"
 
+    def checkpoints_of(self, record: JobRecord) -> Path:
+        return self.folder_of(record) / f"checkpoints{_suffix(record)}"
+
+    def results_of(self, record: JobRecord) -> Path:
+        return self.folder_of(record) / f"results{_suffix(record)}.json"
+
     def mailbox_of(self, record: JobRecord) -> Mailbox:
         """Of its latest run."""
-        return Mailbox(self.folder_of(record) / "runs" / str(len(record.runs)))
+        return Mailbox(self._run_folder(record, len(record.runs)), record.runs[-1].mark)
+
+    def new_mailbox(self, record: JobRecord) -> Mailbox:
+        """For its next run. One that a state restored from a backup does not know is set aside."""
+        self.folder_of(record).mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = self._run_folder(record, len(record.runs) + 1)
+        if folder.exists():
+            folder.rename(folder.with_name(f"{folder.name}-before-{time.time_ns()}"))
+        folder.mkdir(parents=True)
+        return Mailbox(folder)
+
+    def _run_folder(self, record: JobRecord, number: int) -> Path:
+        return self.folder_of(record) / "runs" / str(number)
+
+    def _migrate(self) -> None:
+        """Version 1 noted where its folder was only in each run's orders, which all could read."""
+        setting, records = self.setting(), self.records()
+        for record in records:
+            for number, run in enumerate(record.runs, 1):
+                folder = self._run_folder(record, number)
+                run.mark = str(folder)
+                if orders := Mailbox(folder).read("orders"):
+                    _keep_private(folder / "orders")
+                    run.mark = str(Path(orders["log"]).parent / "runs" / str(number))
+                if setting:
+                    setting.folder = str(Path(run.mark).parents[3])
+            self._write(record)
+        if setting:
+            self._db.execute("UPDATE setting SET body = ?", (setting.model_dump_json(),))
+        self._db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
     def _write(self, record: JobRecord) -> None:
         row = record.key or None, record.spec.name, record.model_dump_json(exclude_defaults=True)
@@ -217,6 +295,18 @@ class Ledger:
             raise InputError(
                 f"{self._path} is damaged ({error}). Restore it, or give another --state."
             ) from None
+
+
+def _suffix(record: JobRecord) -> str:
+    return f"-{record.edition}" if record.edition > 1 else ""
+
+
+def _keep_private(path: Path) -> None:
+    """It holds jobs' variables, and so perhaps tokens. Some file systems have no modes."""
+    with suppress(OSError):
+        if not path.exists():
+            path.touch(mode=0o600)
+        path.chmod(0o600)
 
 
 def now_s(setting: Setting) -> float:

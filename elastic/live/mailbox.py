@@ -2,13 +2,21 @@
 
 import json
 import os
+import time
 import uuid
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
+
+from elastic.destinations import path_of
 
 MARK = "ELASTIC_MAILBOX"
 """In the environment of every process of a run, and so also how we know a process to be ours."""
+RESULTS = "ELASTIC_RESULTS"
+"""Holds the path of the file to which a job adds its results."""
+SUPERVISOR = "ELASTIC_SUPERVISOR"
+"""Holds the id of a process that has the mailbox as its working directory."""
 
 
 class Orders(NamedTuple):
@@ -25,6 +33,8 @@ class Orders(NamedTuple):
     """None leaves it to the script."""
     max_local_batch: int | None = None
     has_batch_range: bool = False
+    first_gpus: int | None = None
+    """What the job asked for when it began, if that has been edited since."""
 
 
 class Status(NamedTuple):
@@ -46,16 +56,81 @@ class Status(NamedTuple):
     saved_samples: int = 0
 
 
+class Needs(NamedTuple):
+    """The counts of GPUs that a script has found that it can take."""
+
+    reason: str
+    min_gpus: int | None = None
+    max_gpus: int | None = None
+
+
+class Exit(NamedTuple):
+    """How a run's command ended."""
+
+    status: int
+    time_s: float
+    was_signalled: bool | None = None
+    """Whether the run had been told to end. Version 1 does not say."""
+
+
 class Mailbox:
-    def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder)
+    """`mark` is the folder's path when the run was launched. It may have been moved since."""
+
+    def __init__(self, folder: str | Path, mark: str = "") -> None:
+        self._folder, self.mark = Path(folder), mark or str(folder)
+        self._descriptor: int | None = None
 
     @classmethod
-    def of_this_process(cls) -> Self | None:
-        return cls(os.environ[MARK]) if os.environ.get(MARK) else None
+    def of_this_process(cls) -> "Mailbox | None":
+        """It follows its folder, if that is moved."""
+        return _opened(os.environ[MARK]) if os.environ.get(MARK) else None
+
+    @property
+    def folder(self) -> Path:
+        return self._folder if self._descriptor is None else Path(path_of(self._descriptor))
 
     def orders(self) -> Orders:
         return Orders(**self.read("orders"))
+
+    def checkpoints(self) -> Path:
+        return self._where_it_is_now(self.orders().checkpoints)
+
+    def log(self) -> Path:
+        return self._where_it_is_now(self.orders().log)
+
+    def results(self) -> Path:
+        return self._where_it_is_now(self.orders().environment[RESULTS])
+
+    def _where_it_is_now(self, path: str) -> Path:
+        return Path(os.path.normpath(self.folder / os.path.relpath(path, self.mark)))
+
+    def needs(self) -> Needs | None:
+        said = self.read("needs")
+        return Needs(**said) if said else None
+
+    def tell_needs(self, needs: Needs) -> None:
+        self.write("needs", needs._asdict())
+
+    def exit(self) -> Exit | None:
+        said = self.read("exit")
+        return Exit(**said) if said else None
+
+    def note_exit(self, status: int, *, was_signalled: bool) -> None:
+        """Without it a finished job would count as lost, so this waits out a full disk."""
+        ending = Exit(status, time.time(), was_signalled)
+        while self.folder.is_dir():
+            with suppress(OSError):
+                self.write("exit", ending._asdict())
+                return
+            time.sleep(5)
+
+    def note_cut_short(self) -> None:
+        """The job was ended before its work was done, whatever its command exits with."""
+        with suppress(OSError):
+            (self.folder / "cut-short").touch()
+
+    def was_cut_short(self) -> bool:
+        return (self.folder / "cut-short").exists()
 
     def status(self) -> Status | None:
         said = self.read("status")
@@ -98,8 +173,20 @@ class Mailbox:
     def _draft(self, content: object) -> Path:
         draft = self.folder / f".{uuid.uuid4().hex}"
         try:
+            draft.touch(mode=0o600)  # orders hold the job's variables, and so perhaps its tokens
             draft.write_text(json.dumps(content))
         except OSError:
             draft.unlink(missing_ok=True)
             raise
         return draft
+
+
+@cache
+def _opened(mark: str) -> Mailbox:
+    mailbox = Mailbox(folder := mark)
+    if not Path(mark).is_dir() and SUPERVISOR in os.environ:  # it was moved before we started
+        import psutil
+
+        folder = psutil.Process(int(os.environ[SUPERVISOR])).cwd()
+    mailbox._descriptor = os.open(folder, os.O_RDONLY)
+    return mailbox

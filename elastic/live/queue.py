@@ -1,6 +1,7 @@
 """A run's jobs, as seen and changed from another terminal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,11 @@ from filelock import Timeout
 
 from elastic.errors import InputError, suggest
 from elastic.files import StrPath, lock_for
-from elastic.live import estimates
-from elastic.live.intake import Profiles, check_fits
-from elastic.live.jobs_file import check_startable, checked_job
+from elastic.live import estimates, wishes
+from elastic.live.intake import check_all
+from elastic.live.jobs_file import check_order, checked_job, directory_in
 from elastic.live.ledger import FILE, JobRecord, Ledger, Setting, Wish, now_s
+from elastic.live.reporting import Results, read_results
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class JobRow:
 
     name: str
     state: str
-    """`waiting`, `queued` in Slurm, `running`, `saving`, `paused`, or how it ended."""
+    """`waiting`, `queued` in Slurm, `running`, `saving`, `paused`, `edited`, or how it ended."""
     gpus: int
     devices: list[str]
     slurm_id: str | None
@@ -30,11 +32,31 @@ class JobRow:
     restarts: int
     reason: str
     log: str
+    results: Results = field(default_factory=dict)
+    """What the job has reported."""
+
+
+class RowCache:
+    """A job's row is made again only if it can have changed."""
+
+    def __init__(self, ledger: Ledger, setting: Setting) -> None:
+        self._ledger, self._setting = ledger, setting
+        self._rows: dict[int, tuple[object, JobRow]] = {}
+
+    def row_of(self, record: JobRecord) -> JobRow:
+        if record.run:
+            return row_of(record, self._ledger, self._setting)
+        stamp = record.ending, record.reason, len(record.runs), record.edition, record.is_held
+        if record.key not in self._rows or self._rows[record.key][0] != stamp:
+            self._rows[record.key] = stamp, row_of(record, self._ledger, self._setting)
+        return self._rows[record.key][1]
 
 
 def row_of(record: JobRecord, ledger: Ledger, setting: Setting) -> JobRow:
     run, time_s = record.run, now_s(setting)
     state: str = record.ending or ("paused" if record.status else "waiting")
+    if record.is_held:
+        state = "edited"
     if run:
         is_queued = setting.is_slurm and run.started_s is None
         state = "queued" if is_queued else "running" if run.asked_s is None else "saving"
@@ -50,6 +72,7 @@ def row_of(record: JobRecord, ledger: Ledger, setting: Setting) -> JobRow:
         restarts=max(0, len(record.started) - 1),
         reason=run.stop_reason if run and state == "saving" else record.reason,
         log=str(ledger.log_of(record)),
+        results=read_results(ledger.results_of(record)) if record.runs else {},
     )
 
 
@@ -89,12 +112,15 @@ class JobQueue:
 
     def add(self, name: str, command: list[str], **keys: Any) -> None:
         """`keys` are those of a jobs file. Times and folders count from here and now."""
-        spec = checked_job({"name": name, "command": command, **keys}, f"Job {name}", Path.cwd())
+        entry = {"name": name, "command": command, **keys}
+        spec = checked_job(entry, f"Job {name}", partial(directory_in, Path.cwd()))
         with Ledger(self._folder) as ledger:
             if (setting := ledger.setting()) is None:
                 raise InputError(f"The run in {self._folder} has not begun. Start it first.")
-            check_startable(spec, is_local=not setting.is_slurm)
-            check_fits(spec, setting, Profiles(setting.profiles))
+            check_all([spec], setting)
+            if spec.after:
+                names = {known for record in ledger.records() for known in record.spec.names}
+                check_order([spec], names, "Job")
             times_s = {
                 key: getattr(spec, key) for key in ("submit_time", "eligible_time", "deadline")
             }
@@ -110,6 +136,14 @@ class JobQueue:
         """A job that failed, or was cancelled or declined. An elastic one resumes."""
         self._wish(name, "retry")
 
+    def resume(self, name: str) -> None:
+        """A paused job that was edited goes on from its checkpoint, as the file now has it."""
+        self._wish(name, "resume")
+
+    def restart(self, name: str) -> None:
+        """A paused job that was edited starts afresh. Its old checkpoint is kept."""
+        self._wish(name, "restart")
+
     def log(self, name: str) -> Path:
         with Ledger(self._folder) as ledger:
             return ledger.log_of(_named(name, ledger))
@@ -117,9 +151,8 @@ class JobQueue:
     def _wish(self, name: str, wish: Wish) -> None:
         with Ledger(self._folder) as ledger:
             record = _named(name, ledger)
-            if record.ending == "finished" or (wish == "cancel") == bool(record.ending):
-                how = f"has already ended ({record.ending})" if record.ending else "has not ended"
-                raise InputError(f"Job {name} {how}, so there is nothing to {wish}.")
+            if obstacle := wishes.obstacle_to(wish, record):
+                raise InputError(f"Job {name} {obstacle}, so there is nothing to {wish}.")
             ledger.wish(record.key, wish)
 
 

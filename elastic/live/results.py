@@ -10,6 +10,7 @@ import numpy as np
 from elastic.files import atomic_writer
 from elastic.live import estimates
 from elastic.live.ledger import JobRecord, Ledger, Run, Setting
+from elastic.live.reporting import Results, read_results
 from elastic.profiles import Measurements, Point
 from elastic.sched.decision import Decision
 from elastic.sched.learning import Scope
@@ -18,10 +19,10 @@ from elastic.sim.metrics import measure
 from elastic.sim.timeline import timeline_of
 from elastic.tables import Floats, write_table
 
-_STATUS = {"finished": "completed", "declined": "dropped"}
+_STATUS = {"finished": "completed", "declined": "dropped", None: "waiting"}
 _AS_GIVEN = (
     *("submit_time", "gpus", "batch", "min_gpus", "max_gpus", "min_batch", "max_batch"),
-    *("profile", "deadline", "eligible_time", "user", "account"),
+    *("profile", "deadline", "user", "account"),
 )
 
 
@@ -34,8 +35,18 @@ class RunOutcome(Outcome):
     cancelled: int = 0
     failures: list[dict[str, str]] = field(default_factory=list)
     """Each with the job's `name`, the `reason` and its `log`."""
+    not_run: list[dict[str, str]] = field(default_factory=list)
+    """Each with the `name` and the `reason` of a job that comes after one that did not finish."""
+    waiting: list[dict[str, str]] = field(default_factory=list)
+    """The same, of paused jobs that were edited, and of those that come after them."""
+    results: dict[str, Results] = field(default_factory=dict)
+    """What jobs have reported, by their names."""
     state: str = ""
     """The folder that holds the run's files."""
+
+    @property
+    def is_success(self) -> bool:
+        return not (self.failed or self.not_run or self.waiting)
 
 
 def outcome_of(ledger: Ledger, setting: Setting, learn: Scope | None) -> RunOutcome:
@@ -83,8 +94,17 @@ def outcome_of(ledger: Ledger, setting: Setting, learn: Scope | None) -> RunOutc
             for one in records
             if one.ending == "failed"
         ],
+        not_run=_reasons(one for one in records if one.ending == "not run"),
+        waiting=_reasons(one for one in records if one.ending is None),
+        results={
+            one.spec.name: own for one in records if (own := read_results(ledger.results_of(one)))
+        },
         state=str(ledger.folder),
     )
+
+
+def _reasons(records: Iterable[JobRecord]) -> list[dict[str, str]]:
+    return [{"name": record.spec.name, "reason": record.reason} for record in records]
 
 
 _ABOUT_SLOWDOWN = (
@@ -105,6 +125,7 @@ def write_files(ledger: Ledger, setting: Setting, outcome: RunOutcome) -> None:
     finished = [record for record in records if record.ending == "finished"]
     with atomic_writer(folder / "trace.csv") as stream:
         columns = {name: [getattr(one.spec, name) for one in finished] for name in _AS_GIVEN}
+        columns["eligible_time"] = _eligible_s(finished)
         columns = {
             name: ["" if cell is None else cell for cell in cells]
             for name, cells in columns.items()
@@ -127,6 +148,20 @@ def write_files(ledger: Ledger, setting: Setting, outcome: RunOutcome) -> None:
             )
 
 
+def _eligible_s(finished: Sequence[JobRecord]) -> list[float | None]:
+    """A trace has no `after`, so a job is eligible from when those before it had finished."""
+    finish_s: dict[str, float] = defaultdict(float)
+    for record in finished:
+        for name in record.spec.names:
+            finish_s[name] = max(finish_s[name], record.runs[-1].ended_s or 0)
+    return [
+        max(spec.ready_s, *(finish_s[name] for name in spec.after))
+        if spec.after
+        else spec.eligible_time
+        for spec in (record.spec for record in finished)
+    ]
+
+
 def _results(records: Sequence[JobRecord], setting: Setting) -> JobResults:
     def column(values: Iterable[float | None]) -> Floats:
         return np.array([math.nan if value is None else value for value in values], float)
@@ -136,7 +171,7 @@ def _results(records: Sequence[JobRecord], setting: Setting) -> JobResults:
     length_s = column(_length_s(one, setting) for one in records)
     return JobResults(
         job_id=[one.spec.name for one in records],
-        status=np.array([_STATUS.get(one.ending or "", one.ending) for one in records]),
+        status=np.array([_STATUS.get(one.ending, one.ending) for one in records]),
         submit_time=submit_s,
         start_time=column(one.started[0].started_s if one.started else None for one in records),
         finish_time=finish_s,
@@ -163,7 +198,7 @@ def _length_s(record: JobRecord, setting: Setting) -> float:
     spec, last = record.spec, record.status
     if not (last and record.started):
         return _held_s(record.started[-1]) if record.started else 0.0
-    for run in record.runs:
+    for run in record.current_runs:
         if (
             run.gpus == spec.gpus
             and spec.batch in (None, run.batch)
@@ -174,7 +209,7 @@ def _length_s(record: JobRecord, setting: Setting) -> float:
     delay_s = estimates.measured_restart_s(record, setting) or 0
     return (
         spec.duration
-        or sum(run.gpus * max(0, _held_s(run) - delay_s) for run in record.started) / spec.gpus
+        or sum(run.gpus * max(0, _held_s(run) - delay_s) for run in record.current_runs) / spec.gpus
     )
 
 

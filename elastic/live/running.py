@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -14,15 +15,18 @@ from filelock import Timeout
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import ElasticError, InputError, require_known, require_positive
 from elastic.files import StrPath
+from elastic.live import edits, ownership
 from elastic.live.backends import Backend, devices
 from elastic.live.backends.local import Local
 from elastic.live.backends.slurm import Sbatch
 from elastic.live.controller import Controller
-from elastic.live.intake import Profiles, check_fits, trace_of
-from elastic.live.jobs_file import JobSpec, check_startable, read_jobs
+from elastic.live.intake import Profiles, check_all, check_fits, trace_of
+from elastic.live.jobs_file import JobSpec, read_jobs
 from elastic.live.ledger import JobRecord, Ledger, Setting
-from elastic.live.queue import JobRow, controller_lock, row_of, state_folder
+from elastic.live.order import prerequisites_of
+from elastic.live.queue import JobRow, RowCache, controller_lock, state_folder
 from elastic.live.results import RunOutcome, outcome_of, write_files
+from elastic.live.watcher import JobsFile
 from elastic.phrases import counted, first_few
 from elastic.profiles.store import DEFAULT_DIRECTORY
 from elastic.sched.learning import Scope
@@ -30,7 +34,8 @@ from elastic.sched.policies import PolicyChoice
 from elastic.sim import Outcome, replay
 from elastic.slurm import commands
 
-_TICK_S = 0.05
+_LEAST_TICK_S, _MOST_TICK_S = 0.05, 0.25
+_LAG_SHARE = 0.03  # of the time since anything happened, by which the next thing may be seen late
 _LEAST_POLL_S = 1.0
 
 
@@ -58,40 +63,43 @@ def run(
 ) -> RunOutcome:
     """Until every job has ended. The same call resumes. On Ctrl-C, elastic jobs are saved first.
 
-    `on_tick` is called many times a second, with a function that gives every job's row.
+    The file is read again whenever it changes.
+    `on_tick` is called several times a second, with a function that gives every job's row.
     """
     settings = settings or RunSettings()
-    specs, (setting, all_devices) = read_jobs(jobs_file), _setting(settings)
+    file, (setting, all_devices) = JobsFile(Path(jobs_file)), _setting(settings)
     if settings.slurm and (absent := [one for one in commands.PROGRAMS if not shutil.which(one)]):
         raise InputError(
             f"--slurm needs {absent[0]}, which is not on the path. Run on a login node."
         )
+    check_all(file.specs, setting)
     folder = Path(settings.state) if settings.state else state_folder(jobs_file)
-    profiles = Profiles(setting.profiles)
-    for spec in specs:
-        check_startable(spec, is_local=not settings.slurm)
-        check_fits(spec, setting, profiles)
     with _alone_in(folder), Ledger(folder, creates=True) as ledger:
-        setting = _begin(ledger, setting, specs, warn)
-        backend: Backend = Local(all_devices, setting.gpus)
+        began_s = (ledger.setting() or setting).began_s
+        backend: Backend = Local(all_devices, setting.gpus, warn)
         if settings.slurm:
-            backend = Sbatch(setting.gpus, settings.poll_s, setting.began_s, warn)
+            backend = Sbatch(setting.gpus, settings.poll_s, began_s, warn)
+        _begin(ledger, setting, file, backend, warn)
+        rows = RowCache(ledger, setting)
 
         def control(*, is_closing: bool) -> None:
             policy = PolicyChoice.of(settings.policy).make()
             controller = Controller(
                 *(ledger, setting, backend, policy, settings.learn),
-                lambda record: on_change(row_of(record, ledger, setting)),
+                lambda record: on_change(rows.row_of(record)),
+                warn,
                 is_closing=is_closing,
             )
             while True:
                 controller.tick()
-                on_tick(
-                    lambda: [row_of(one, ledger, setting) for one in controller.records.values()]
-                )
-                if controller.is_over:
+                on_tick(lambda: [rows.row_of(one) for one in controller.records.values()])
+                if not is_closing and (
+                    change := file.poll(partial(check_all, setting=setting), warn)
+                ):
+                    controller.take_file(change)
+                if controller.is_over and (is_closing or not file.is_changing):
                     return
-                time.sleep(_TICK_S)
+                time.sleep(min(max(_LAG_SHARE * controller.quiet_s, _LEAST_TICK_S), _MOST_TICK_S))
 
         try:
             control(is_closing=False)
@@ -103,7 +111,10 @@ def run(
             warn(_still_running(ledger))
             raise
         except OSError as error:
+            ledger.check_in_place()
             raise ElasticError(f"{error}. {_still_running(ledger)}") from None
+        finally:
+            backend.close()
         outcome = outcome_of(ledger, setting, settings.learn)
         write_files(ledger, setting, outcome)
         return outcome
@@ -124,6 +135,8 @@ def dry_run(
     for spec in specs:
         check_fits(spec, setting, profiles)
     trace = trace_of([JobRecord(key=key, spec=spec) for key, spec in enumerate(specs, 1)], profiles)
+    if any(spec.after for spec in specs):
+        trace = replace(trace, prerequisites=prerequisites_of(specs))
     found = replay(
         trace,
         settings.policy,
@@ -199,49 +212,27 @@ def _alone_in(folder: Path) -> Iterator[None]:
 
 
 def _begin(
-    ledger: Ledger, setting: Setting, specs: list[JobSpec], warn: Callable[[str], None]
-) -> Setting:
-    """Add the file's new jobs, and bring up to date those that are neither running nor finished."""
-    records, before = {record.spec.name: record for record in ledger.records()}, ledger.setting()
-    elapsed_s = setting.began_s - before.began_s if before else 0.0
+    ledger: Ledger, setting: Setting, file: JobsFile, backend: Backend, warn: Callable[[str], None]
+) -> None:
+    """Take over the state, or else refuse it. Then add the file's new jobs, and its edits."""
+    records, before, elapsed_s = ledger.records(), ledger.setting(), 0.0
+    setting.folder, is_moved = str(ledger.folder), False
+    if file.path.is_file():
+        setting.jobs_file = str(file.path.parent.resolve() / file.path.name)
     if before:
-        setting.began_s = before.began_s
-        is_same_place = (before.is_slurm, before.device) == (setting.is_slurm, setting.device)
-        if not is_same_place and any(record.run for record in records.values()):
-            how = "--slurm" if before.is_slurm else f"--device {before.device} and no --slurm"
-            raise InputError(f"Jobs in {ledger.folder} may still be running. Resume with {how}.")
-    changed = []
-    for spec in specs:
-        record = records.get(spec.name)
-        # A job that joins the file later is submitted then.
-        least_s = elapsed_s if record is None else 0.0
-        if record and (record.runs or record.ending):
-            least_s = record.spec.submit_time
-        spec = spec.model_copy(update={"submit_time": max(spec.submit_time, least_s)})
-        if record is None:
-            changed.append(JobRecord(spec=spec))
-        elif record.spec.model_copy(update={"submit_time": spec.submit_time}) == spec:
-            continue
-        elif record.run or record.ending == "finished":
-            warn(
-                f"Job {spec.name} has changed in the file since it started. The change is ignored."
-            )
-        else:
-            record.spec = spec
-            if record.ending == "failed":
-                warn(f"Job {spec.name} has changed in the file since it failed, so it runs again.")
-                record.ending, record.failures = None, 0
-            changed.append(record)
-    listed = {spec.name for spec in specs}
-    if others := [name for name, one in records.items() if name not in listed and not one.ending]:
-        warn(
-            f"Not in the file, but still in the run: {first_few(others)}. See elastic jobs cancel."
-        )
-    for record in records.values():
+        elapsed_s, setting.began_s = setting.began_s - before.began_s, before.began_s
+        is_moved = ownership.take_over(ledger, before, setting, records, file.specs)
+    ownership.refuse_strays(ledger, records, backend)
+    if not records:
+        ownership.set_aside_leftovers(ledger, warn)
+    listed = {spec.name for spec in file.specs}
+    changed = edits.take_file(records, file.specs, elapsed_s, warn)
+    changed += edits.take_removals([one for one in records if one.spec.name not in listed], warn)
+    profiles = Profiles(setting.profiles)
+    for record in records:
         if not record.ending:
-            check_fits(record.spec, setting, Profiles(setting.profiles))
-    ledger.begin(setting, changed)
-    return setting
+            check_fits(record.spec, setting, profiles)
+    ledger.begin(setting, [*records, *changed] if is_moved else changed)
 
 
 def _still_running(ledger: Ledger) -> str:

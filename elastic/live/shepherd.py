@@ -1,70 +1,49 @@
-"""Starts one run's command, and notes how it ends: `python -m elastic.live.shepherd MAILBOX`.
+"""Supervises one run: `python -m elastic.live.shepherd MAILBOX [LOCK...]`.
 
 It outlives the controller. Under Slurm it is the batch script, and passes on the request to save.
+The command itself is started by a `keeper`, so that either may be killed and the other still notes
+how the command ended. Each LOCK is an open descriptor that holds a device for the run.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
+from contextlib import suppress
 
-from elastic.live.mailbox import MARK, Mailbox, Orders
+from elastic.live.mailbox import MARK, SUPERVISOR, Mailbox
 
-_NOT_FOUND = 127  # as a shell would have it
+_SET_CHILD_SUBREAPER = 36
 
 
 def main() -> None:
-    mailbox = Mailbox(sys.argv[1])
+    mark, *locks = sys.argv[1:]
+    os.environ[MARK] = mark
+    os.chdir(mark)  # by which the run's processes find the folder, if it is moved
+    mailbox = Mailbox.of_this_process()
+    assert mailbox
+    signals: list[int] = []
     signal.signal(signal.SIGUSR1, lambda *_: mailbox.ask_to_save())
-    signal.signal(signal.SIGTERM, lambda *_: None)  # the command gets one too, and this sees it end
-    if not mailbox.claim(os.getpid(), time.time()):
+    # The command gets one too, and this stays to see it end.
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    if not mailbox.claim(os.getpid(), time.time()) or signals:
         return
-    orders = mailbox.orders()
-    env = os.environ | orders.environment | {MARK: str(mailbox.folder)}
-    with Path(orders.log).open("a") as log:
-        try:
-            status = subprocess.call(
-                _command(orders),
-                cwd=orders.directory,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        except OSError as error:
-            print(f"elastic: the command cannot be started: {error}", file=log)
-            status = _NOT_FOUND
-    _note(mailbox, {"status": status, "time_s": time.time()})
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    keeper = subprocess.Popen(
+        [sys.executable, "-P", "-m", "elastic.live.keeper", *locks],
+        env=os.environ | {SUPERVISOR: str(os.getpid())},
+        pass_fds=list(map(int, locks)),
+    )
+    with suppress(ChildProcessError):
+        while not mailbox.exit():
+            pid, status = os.wait()
+            if pid != keeper.pid and pid == (mailbox.read("pids") or {}).get("command"):
+                mailbox.note_exit(os.waitstatus_to_exitcode(status), was_signalled=bool(signals))
+    status = ending.status if (ending := mailbox.exit()) else 1
     sys.exit(status if status >= 0 else 128 - status)
-
-
-def _command(orders: Orders) -> list[str]:
-    if not orders.is_elastic:
-        return orders.command
-    launcher = [sys.executable, "-P", "-m", "elastic.live.launcher"]
-    if orders.nodes == 1:
-        return launcher
-    each_node = f"--nodes={orders.nodes}", f"--ntasks={orders.nodes}", "--ntasks-per-node=1"
-    return [
-        "srun",
-        *each_node,
-        f"--gpus={orders.gpus}",
-        "--kill-on-bad-exit",
-        "--export=ALL",
-        *launcher,
-    ]
-
-
-def _note(mailbox: Mailbox, ending: object) -> None:
-    """Without it a finished job would count as lost, so this waits out a full disk."""
-    while mailbox.folder.is_dir():
-        try:
-            mailbox.write("exit", ending)
-            return
-        except OSError:
-            time.sleep(5)
 
 
 if __name__ == "__main__":

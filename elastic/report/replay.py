@@ -132,7 +132,10 @@ def metrics_grid(outcome: Outcome) -> Grid:
 def _unfinished(outcome: Outcome) -> dict[str, int]:
     if not isinstance(outcome, RunOutcome):
         return {}
-    return {"failed": outcome.failed, "cancelled": outcome.cancelled}
+    others = {"not run": len(outcome.not_run), "still waiting": len(outcome.waiting)}
+    return {"failed": outcome.failed, "cancelled": outcome.cancelled} | {
+        what: count for what, count in others.items() if count
+    }
 
 
 def _time_row(label: str, time_s: float | None) -> tuple[str, str, str]:

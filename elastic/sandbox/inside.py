@@ -6,11 +6,12 @@ import sys
 from functools import cache
 from typing import Any, NamedTuple
 
+from elastic.destinations import path_of
 from elastic.sandbox.native import NativeOpeners
 from elastic.sandbox.plan import PLAN_VARIABLE, SandboxPlan
 from elastic.sandbox.programs import Programs
 from elastic.sandbox.redirect import WRITING, FileFunctions
-from elastic.sandbox.shadow import Shadow, path_of
+from elastic.sandbox.shadow import Shadow
 
 # Python's audit events that change a file, with the places of their paths among the arguments.
 _PATHS_BY_EVENT = {

@@ -8,11 +8,9 @@ removes gets a marker. All of that is on disk, so the script's processes see eac
 # touch the disk. This module takes the real ones first, and uses no others.
 
 import errno
-import fcntl
 import hashlib
 import os
 import stat
-import sys
 from contextlib import suppress
 from functools import lru_cache
 from io import FileIO
@@ -37,6 +35,7 @@ from os.path import dirname, join, split
 from threading import get_ident
 from typing import NamedTuple
 
+from elastic.destinations import path_of
 from elastic.sandbox.plan import KERNEL_FOLDERS, SHARED_MEMORY, SandboxPlan, is_within
 
 _MOST_LINKS = 40  # as Linux follows
@@ -286,12 +285,6 @@ class Shadow:
         if path.startswith("/proc/") and not _mode(join(folder.path, target)):
             return place  # an open pipe, or an open file that has no name
         return self._walk(join(folder.path, target), links + 1, place)
-
-
-def path_of(descriptor: int) -> str:
-    if sys.platform == "darwin":
-        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    return readlink(f"/proc/self/fd/{descriptor}")
 
 
 def _mode(path: str) -> int:

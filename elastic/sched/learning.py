@@ -108,4 +108,5 @@ class Learning:
         self._lessons.pop(job, None)
 
     def _learner(self, job: Job) -> Job | str:
-        return job if self._scope == "job" else job.request.profile
+        """Nothing says that two jobs with no profile train the same model."""
+        return job if self._scope == "job" else job.request.profile or job

@@ -5,12 +5,13 @@ import re
 import shlex
 import subprocess
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from elastic.errors import ElasticError
 
 PROGRAMS = ("sbatch", "squeue", "scancel")
-ACTIVE = (
+_ACTIVE = (
     "PENDING",
     "CONFIGURING",
     "RUNNING",
@@ -25,9 +26,10 @@ ACTIVE = (
 )
 _FOR_LACK_OF_ROOM = ("Resources", "Priority")
 _TIMEOUT_S = 60
+_ROW, _FIELD = "\x1e", "\x1f"  # a path or a comment may hold bars and line ends
 _PASSING = re.compile(
     r"timed out|unable to contact|connection (refused|reset)|zero bytes|temporarily|try again"
-    r"|transport endpoint|MaxSubmitJob",
+    r"|transport endpoint|(Max|Grp)SubmitJob",
     re.I,
 )
 
@@ -41,48 +43,61 @@ class SlurmError(ElasticError):
 
 class Queued(NamedTuple):
     job_id: str
+    cluster: str
+    """Empty for the one that we are on."""
     state: str
     partitions: list[str]
     waits_for_room: bool
+    script: str
     comment: str
 
-
-def submit(options: Sequence[str], command: Sequence[str]) -> str:
-    """Gives the job's id. The options are arguments, so none is ever read as part of the script."""
-    script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
-    return (
-        _call("sbatch", "--parsable", *options, script=script)
-        .strip()
-        .split("\n")[-1]
-        .partition(";")[0]
-    )
+    @property
+    def is_active(self) -> bool:
+        return self.state in _ACTIVE
 
 
-def own_jobs() -> list[Queued]:
+def submit(options: Sequence[str], command: Sequence[str], script: Path) -> tuple[str, str]:
+    """Write a script that runs the command, and submit it. Gives the job's id and its cluster.
+
+    The options are arguments, so none is ever read as part of the script.
+    """
+    script.write_bytes(os.fsencode(f"#!/bin/sh\nexec {shlex.join(command)}\n"))
+    answer = call("sbatch", "--parsable", *options, str(script))
+    job_id, _, cluster = answer.strip().split("\n")[-1].partition(";")
+    return job_id, cluster
+
+
+def own_jobs(cluster: str = "") -> list[Queued]:
     """With those that have ended lately."""
-    return _queue(f"--user={os.getuid()}", "--states=all")
+    return _queue(cluster, f"--user={os.getuid()}", "--states=all")
 
 
-def waiting_jobs() -> list[Queued]:
+def waiting_jobs(cluster: str = "") -> list[Queued]:
     """Anyone's that wait for room, and not for a limit, a hold or another job."""
-    return [job for job in _queue("--states=PENDING") if job.waits_for_room]
+    return [job for job in _queue(cluster, "--states=PENDING") if job.waits_for_room]
 
 
-def signal_batch(job_id: str, name: str) -> None:
-    _call("scancel", "--batch", f"--signal={name}", job_id)
+def signal_batch(job_id: str, cluster: str, name: str) -> None:
+    call("scancel", "--batch", f"--signal={name}", job_id, cluster=cluster)
 
 
-def cancel(job_id: str) -> None:
-    _call("scancel", job_id)
+def cancel(job_id: str, cluster: str) -> None:
+    call("scancel", job_id, cluster=cluster)
 
 
-def _queue(*options: str) -> list[Queued]:
-    lines = _call("squeue", "--noheader", "--format=%i|%T|%P|%r|%k", *options).splitlines()
+def node_addresses(node_list: str) -> list[str]:
+    """Where Slurm reaches each of these nodes."""
+    return re.findall(r"\bNodeAddr=(\S+)", call("scontrol", "show", "node", node_list))
+
+
+def _queue(cluster: str, *options: str) -> list[Queued]:
+    columns = _ROW + _FIELD.join(("%i", "%T", "%P", "%r", "%o", "%k")) + _FIELD
+    # Without --all, hidden partitions show only to root.
+    listed = call("squeue", "--all", "--noheader", f"--format={columns}", *options, cluster=cluster)
+    rows = (row.split(_FIELD)[:6] for row in listed.split(_ROW) if row.count(_FIELD) >= 6)
     return [
-        Queued(job_id, state, partitions.split(","), _lacks_room(state, reason), comment)
-        for job_id, state, partitions, reason, comment in (
-            line.split("|", 4) for line in lines if line.count("|") >= 4
-        )
+        Queued(job_id, cluster, state, partitions.split(","), _lacks_room(state, why), *labels)
+        for job_id, state, partitions, why, *labels in rows
     ]
 
 
@@ -90,13 +105,16 @@ def _lacks_room(state: str, reason: str) -> bool:
     return state == "PENDING" and reason.startswith((*_FOR_LACK_OF_ROOM, "Nodes required"))
 
 
-def _call(*command: str, script: str = "") -> str:
-    # A user's own defaults for these two would filter what we see, or whom we signal.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+def call(program: str, *arguments: str, cluster: str = "") -> str:
+    """What one of Slurm's programs prints."""
+    # A user's own defaults for these would filter what we see, or whom we signal.
+    filters = "SQUEUE_", "SCANCEL_", "SINFO_"
+    env = {name: value for name, value in os.environ.items() if not name.startswith(filters)}
+    command = [program, f"--clusters={cluster}", *arguments] if cluster else [program, *arguments]
     try:
         done = subprocess.run(
             command,
-            input=script,
+            stdin=subprocess.DEVNULL,
             env=env,
             capture_output=True,
             text=True,
@@ -105,9 +123,9 @@ def _call(*command: str, script: str = "") -> str:
             start_new_session=True,
         )
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} timed out") from None
+        raise SlurmError(f"{program} timed out") from None
     except OSError as error:
-        raise SlurmError(f"{command[0]} cannot be run ({error.strerror})") from None
+        raise SlurmError(f"{program} cannot be run ({error.strerror})") from None
     if done.returncode:
-        raise SlurmError(" ".join(done.stderr.split()) or f"{command[0]} failed")
+        raise SlurmError(" ".join(done.stderr.split()) or f"{program} failed")
     return done.stdout

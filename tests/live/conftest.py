@@ -22,18 +22,19 @@ class Site:
 
     def __init__(self):
         self.controllers, self.env = [], dict(os.environ)
-        self.options = ["--device", "cpu"]
+        self.options, self.as_user = ["--device", "cpu"], {}
+        self.python = sys.executable
         self.queue = JobQueue("jobs.toml")
 
     def write(self, *jobs, **shared):
         Path("jobs.toml").write_text(tomli_w.dumps(shared | {"jobs": list(jobs)}))
 
     def start(self, *options):
-        command = sys.executable, "-m", "elastic", "run", "jobs.toml", "--json"
+        command = self.python, "-m", "elastic", "run", "jobs.toml", "--json"
         with Path("out").open("w") as out, Path("err").open("w") as err:
             arguments = [*command, *self.options, *map(str, options)]
             self.controllers.append(
-                subprocess.Popen(arguments, stdout=out, stderr=err, env=self.env)
+                subprocess.Popen(arguments, stdout=out, stderr=err, env=self.env, **self.as_user)
             )
         return self.controllers[-1]
 
@@ -65,6 +66,12 @@ class Site:
             assert time.monotonic() < until_s, self.said()
             assert self.controllers[-1].poll() is None or is_so(), self.said()
             time.sleep(0.05)
+
+    def wait_until_started(self, name):
+        self.wait_for(lambda: (one := self.record(name)) and one.run and one.run.started_s)
+
+    def wait_until_said(self, phrase):
+        self.wait_for(lambda: phrase in self.said())
 
     def wait_until_training(self, name, gpus):
         def is_training():

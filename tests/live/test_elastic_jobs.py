@@ -138,3 +138,34 @@ def test_a_job_that_ignores_the_request_to_save_is_left_running(site, write):
     write("free", "")
     assert site.finish()["completed"] == 2
     assert layouts(site) == [(2, "finished")]
+
+
+MANUAL = elastic_scripts.LIGHTNING.replace(
+    "        self.net = net\n", "        self.net, self.automatic_optimization = net, False\n"
+).replace(
+    '        return self.net(**batch)["loss"]\n',
+    "        self.optimizers().zero_grad()\n"
+    '        self.manual_backward(self.net(**batch)["loss"])\n'
+    "        self.optimizers().step()\n",
+)
+
+
+def test_a_job_that_optimizes_manually_waits_for_all_of_its_gpus(site, write):
+    write("train.py", MANUAL)
+    write("go", "")
+    site.write({"name": "hold", "command": HOLD}, JOB)
+    site.start("--gpus", 2)
+    site.wait_for(lambda: (one := site.record("t")) and one.min_gpus == 2 and not one.run)
+    write("free", "")
+    assert site.finish()["completed"] == 2
+    assert layouts(site) == [(1, "unsuited"), (2, "finished")]
+    check_same_as_alone(is_once_each=False)
+
+
+def test_a_script_for_one_process_is_not_grown(site, write):
+    write("train.py", elastic_scripts.PLAIN.replace('"RANK" in os.environ', "False"))
+    write("go", "")
+    site.write(JOB | {"gpus": 1})
+    assert site.run("--gpus", 2)["completed"] == 1
+    assert layouts(site) == [(2, "unsuited"), (1, "finished")]
+    check_same_as_alone()

@@ -11,17 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from live_jobs import CPU, WAIT, sh
 
 from elastic import live
 from elastic.live.backends import devices
 from elastic.traces import read_trace
-
-WAIT = "while [ ! -e free ]; do sleep 0.05; done"
-CPU = "--device", "cpu"
-
-
-def sh(name, script, **keys):
-    return {"name": name, "command": ["sh", "-c", script], **keys}
 
 
 def test_jobs_run_once_in_order_and_leave_a_replays_files(site, elastic):
@@ -172,7 +166,7 @@ def test_a_stranger_with_a_lost_jobs_process_id_is_not_signalled(site, elastic):
     site.controllers[0].kill()
     claim = Path("jobs.run/jobs/1-a/runs/1/claim")
     shepherd = psutil.Process(json.loads(claim.read_text())["pid"])
-    for process in [shepherd, *shepherd.children()]:
+    for process in [shepherd, *shepherd.children(recursive=True)]:
         process.kill()
     with subprocess.Popen(["sh", "-c", WAIT]) as stranger:
         claim.write_text(json.dumps({"pid": stranger.pid, "time_s": time.time()}))

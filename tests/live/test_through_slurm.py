@@ -47,8 +47,9 @@ def test_training_is_resized_across_nodes(site, write):
     odd = "a'b\n#SBATCH --gres=gpu:99\n$(touch pwned)"
     site.queue.add("x; touch pwned", ["sh", "-c", f'printf %s "$0" > odd; {WAIT}', odd], gpus=2)
     site.wait_until_training("t", 2)
-    write("go", "")
     write("free", "")
+    site.wait_until_training("t", 3)  # on two, an epoch's last step would have a filler
+    write("go", "")
     assert site.finish()["completed"] == 2
     assert [run.nodes for run in site.record("t").started][:2] == [2, 1]
     assert sorted(map(int, Path("t.seen").read_text().split())) == sorted([*range(1303)] * 2)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from elastic.errors import InputError
 from elastic.live import Training
 from elastic.live.mailbox import MARK, Mailbox, Orders
-from elastic.live.training.shares import Position, Shares
+from elastic.live.training.shares import Position, Shares, Split
 
 small = st.integers(1, 5)
 
@@ -22,11 +22,13 @@ def test_no_sample_is_skipped_or_repeated_however_the_job_changes(size, changes)
     for batch, passes, ranks in chain.from_iterable([changes] * size):
         if position.offset == size:
             break
-        shares = [Shares(position, size, batch, passes, rank, ranks, 7) for rank in range(ranks)]
+        splits = [Split(batch, passes, rank, ranks) for rank in range(ranks)]
+        shares = [Shares(position, split, size, size, 7) for split in splits]
         for own in shares:
             for turn, rows in zip(range(passes), own, strict=False):
-                seen += rows * bool(weight := own.weight(turn))
-                assert weight in (0, pytest.approx(len(rows) * passes * ranks / own.step_size))
+                counted = own.split.samples_in(turn, own.step_size)
+                assert counted == len(rows) or (counted, len(rows)) == (0, 1)
+                seen += rows[:counted]
         position.offset += shares[0].step_size
     assert sorted(seen) == list(range(size))
 
@@ -34,7 +36,9 @@ def test_no_sample_is_skipped_or_repeated_however_the_job_changes(size, changes)
 def step_of(tmp_path, monkeypatch, lr_rule):
     """The scheduler has given a batch of 16 to a script that asks for 4. Every gradient is 1."""
     facts = {"batch": 16, "max_local_batch": 5, "has_batch_range": True}
-    Mailbox(tmp_path).write("orders", Orders([], "", {}, "", str(tmp_path), 1, **facts)._asdict())
+    Mailbox(tmp_path).write(
+        "orders", Orders([], "", {}, "", str(tmp_path / "saved"), 1, **facts)._asdict()
+    )
     monkeypatch.setenv(MARK, str(tmp_path))
     model = torch.nn.Linear(1, 1, bias=False)
     before, optimizer = model.weight.item(), torch.optim.SGD(model.parameters(), lr=0.5)

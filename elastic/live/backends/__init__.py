@@ -1,17 +1,18 @@
 """Where jobs run: on this machine, or through Slurm."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from elastic.live.jobs_file import JobSpec
 from elastic.live.ledger import Run
-from elastic.live.mailbox import Mailbox
+from elastic.live.mailbox import Exit, Mailbox
 
 
 class Gone(NamedTuple):
     """All of a run's processes are."""
 
-    status: int | None = None
+    exit: Exit | None = None
     """Its command's, if that was noted."""
     slurm_state: str = ""
 
@@ -23,6 +24,12 @@ class RefusedError(Exception):
 class Backend(Protocol):
     is_crowded: bool
     """Whether GPUs that a job gave up would go to someone else's."""
+
+    def close(self) -> None:
+        """Let go of what it holds. Runs go on."""
+
+    def strays(self, folder: Path, known_marks: Collection[str]) -> list[str]:
+        """Names what is still running from this state folder, besides the runs with these marks."""
 
     def look(self, runs: Sequence[tuple[Run, Mailbox]]) -> None:
         """Once a tick, before any other call, with all the runs that are not over."""

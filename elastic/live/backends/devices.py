@@ -6,12 +6,14 @@ from elastic.errors import InputError
 from elastic.profiler import nvml
 
 _IDLE_BYTES = 2**30  # a container hides other processes, but not their memory
+_SPARE_SLOTS = 4096
 
 
 def devices_of(device: str, count: int | None) -> list[str]:
     """All that this process may see. There are at least `count`."""
     if device == "cpu":
-        return [str(slot) for slot in range(count or cores())]
+        # A count is not bound to the cores, so it may take whichever numbers are free.
+        return [str(slot) for slot in range(count + _SPARE_SLOTS if count else cores())]
     import torch
 
     # PyTorch alone knows which GPUs CUDA_VISIBLE_DEVICES leaves.

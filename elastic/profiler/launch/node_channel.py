@@ -10,14 +10,13 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-import psutil
-
 from elastic.errors import ElasticError, InputError
 from elastic.profiler.launch.environment import LaunchEnvironment, address_of
+from elastic.rendezvous import address_towards, interface_towards
 
 _POLL_S = 0.1
 _JOINING_TIMEOUTS = 5  # nodes start at different times, and may import torch from a slow disk
@@ -81,9 +80,7 @@ class NodeChannel:
         Gloo's own guess, from the host's name, is often the loopback.
         """
         target = self.launched.host if self.launched.node else self.heard(1, "address")
-        address = _address_towards(target)
-        interfaces = psutil.net_if_addrs().items()
-        return next((name for name, own in interfaces if address in [a.address for a in own]), None)
+        return interface_towards(target)
 
     def leave(self, error: BaseException | None) -> None:
         if not self.others:
@@ -114,7 +111,7 @@ class NodeChannel:
                 wait_for_workers=False,
             )
             store = PrefixStore(f"elastic{self.launched.attempt}", shared)
-            address, beat = _address_towards(host), 0
+            address, beat = address_towards(host), 0
             while not self._is_over.wait(_POLL_S):
                 beat, own = beat + 1, self._own
                 store.set(str(node), json.dumps(own | {"beat": beat, "address": address}))
@@ -146,12 +143,3 @@ def joined(launched: LaunchEnvironment, timeout_s: float) -> Iterator[NodeChanne
         channel.leave(error)
         raise
     channel.leave(None)
-
-
-def _address_towards(host: str) -> str | None:
-    with suppress(OSError):
-        family, *_, target = min(socket.getaddrinfo(host, 9), key=lambda found: found[0])
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # this only looks up the route, and sends nothing
-            return str(probe.getsockname()[0])
-    return None

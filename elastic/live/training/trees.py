@@ -1,0 +1,60 @@
+"""Nested dicts, lists and tuples with tensors in them, as batches and state dicts are."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+TreePath: TypeAlias = tuple[Any, ...]
+"""The keys and indices that lead to a leaf."""
+
+
+def leaves_of(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
+    if isinstance(tree, Mapping | list | tuple):
+        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from leaves_of(branch, (*path, key))
+    else:
+        yield path, tree
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    return (leaf for _, leaf in leaves_of(tree) if isinstance(leaf, Tensor))
+
+
+def with_leaves(
+    tree: Any, kind: type, change: Callable[[TreePath, Any], Any], path: TreePath = ()
+) -> Any:
+    """A copy with containers of the same types, in which each leaf of this kind is changed."""
+    if isinstance(tree, kind):
+        return change(path, tree)
+    if isinstance(tree, dict):
+        changed = copy.copy(tree)
+        for key, branch in tree.items():
+            changed[key] = with_leaves(branch, kind, change, (*path, key))
+        return changed
+    if type(tree) in (list, tuple) or hasattr(tree, "_make"):
+        branches = [with_leaves(one, kind, change, (*path, at)) for at, one in enumerate(tree)]
+        return getattr(tree, "_make", type(tree))(branches)
+    return tree
+
+
+def modes_of(model: Any) -> dict[str, list[bool]]:
+    """Which weights train, and which layers are in training mode. No state dict holds these."""
+    return {
+        "requires_grad": [parameter.requires_grad for parameter in model.parameters()],
+        "training": [layer.training for layer in _layers_of(model)],
+    }
+
+
+def set_modes(model: Any, modes: Mapping[str, list[bool]]) -> None:
+    for parameter, trains in zip(model.parameters(), modes["requires_grad"], strict=False):
+        parameter.requires_grad_(trains)
+    for layer, is_training in zip(_layers_of(model), modes["training"], strict=False):
+        layer.training = is_training
+
+
+def _layers_of(model: Any) -> list[Any]:
+    """Without the wrappers, which a script may add only when it has several GPUs."""
+    wrappers = ("DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule")
+    return [layer for layer in model.modules() if type(layer).__name__ not in wrappers]
