@@ -31,7 +31,7 @@ def drain(descriptor):
 
 
 def measure(count, keys, options):
-    """The seconds until the first job is started, and the share of a core that idling then takes."""
+    """The seconds until a job is started, and the share of a core that idling then takes."""
     jobs = [{"name": "first", "command": COMMAND, "gpus": SLOTS}]
     jobs += [{"name": f"job-{at}", "command": COMMAND, **keys} for at in range(count - 1)]
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,8 @@ from elastic.live.backends import Backend, Gone
 from elastic.live.desk import Desk
 from elastic.live.intake import Admissions
 from elastic.live.launching import launch
-from elastic.live.ledger import JobRecord, Ledger, Run, Setting, now_s
+from elastic.live.ledger import Ledger
+from elastic.live.records import JobRecord, Run, Setting, now_s
 from elastic.live.roster import Roster
 from elastic.live.stopping import Stopper
 from elastic.live.watcher import FileChange

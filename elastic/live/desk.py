@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from elastic.live.intake import Intake, cluster_of
-from elastic.live.ledger import JobRecord, Setting
+from elastic.live.records import JobRecord, Setting
 from elastic.sched.booking import Booking
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Ending, Job

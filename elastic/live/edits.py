@@ -7,7 +7,7 @@ its user says so.
 from collections.abc import Callable, Collection, Sequence
 
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import JobRecord
+from elastic.live.records import JobRecord
 from elastic.phrases import first_few
 
 _DEFINITION = ("command", "env", "directory", "batch")

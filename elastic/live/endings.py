@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from elastic.live.backends import Gone
-from elastic.live.ledger import JobRecord, Run, RunEnd
 from elastic.live.mailbox import Mailbox, Needs
+from elastic.live.records import JobRecord, Run, RunEnd
 from elastic.slurm import states
 
 _OUT_OF_MEMORY = re.compile(

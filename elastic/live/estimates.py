@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from statistics import median
 
-from elastic.live.ledger import JobRecord, Run, Setting
+from elastic.live.records import JobRecord, Run, Setting
 
 NOTABLE_CHANGE = 0.15  # of a step's log time, within one run
 LATEST_WAITS = 5

@@ -8,7 +8,7 @@ from elastic.errors import InputError
 from elastic.fit import fit
 from elastic.live.backends.sbatch_options import check_gres
 from elastic.live.jobs_file import JobSpec, check_startable
-from elastic.live.ledger import JobRecord, Setting
+from elastic.live.records import JobRecord, Setting
 from elastic.profiles import Measurements, Point, Profile, ProfileStore
 from elastic.sched.limits import Request
 from elastic.sched.spec import ClusterSpec

@@ -2,8 +2,9 @@
 
 from elastic.live.backends import Backend, RefusedError
 from elastic.live.backends.sbatch_options import clusters_of
-from elastic.live.ledger import JobRecord, Ledger, Run, Setting
+from elastic.live.ledger import Ledger
 from elastic.live.mailbox import RESULTS, Orders
+from elastic.live.records import JobRecord, Run, Setting
 from elastic.sched.job import Job
 
 

@@ -87,7 +87,12 @@ class Mailbox:
 
     @property
     def folder(self) -> Path:
-        return self._folder if self._descriptor is None else Path(path_of(self._descriptor))
+        if self._descriptor is None:
+            return self._folder
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(self._descriptor), self._folder.stat()):
+                return self._folder
+        return Path(path_of(self._descriptor))
 
     def orders(self) -> Orders:
         return Orders(**self.read("orders"))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import JobRecord
+from elastic.live.records import JobRecord
 
 _NEVER_FINISHED = {"failed": "failed", "cancelled": "was cancelled", "declined": "was declined"}
 

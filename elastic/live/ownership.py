@@ -9,7 +9,8 @@ from elastic.errors import InputError
 from elastic.live.backends import Backend
 from elastic.live.edits import differences
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import FILE, JobRecord, Ledger, Setting
+from elastic.live.ledger import FILE, Ledger
+from elastic.live.records import JobRecord, Setting
 from elastic.phrases import first_few
 
 

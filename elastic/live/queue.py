@@ -12,7 +12,8 @@ from elastic.files import StrPath, lock_for
 from elastic.live import estimates, wishes
 from elastic.live.intake import check_all
 from elastic.live.jobs_file import check_order, checked_job, directory_in
-from elastic.live.ledger import FILE, JobRecord, Ledger, Setting, Wish, now_s
+from elastic.live.ledger import FILE, Ledger, Wish
+from elastic.live.records import JobRecord, Setting, now_s
 from elastic.live.reporting import Results, read_results
 
 

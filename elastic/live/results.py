@@ -9,7 +9,8 @@ import numpy as np
 
 from elastic.files import atomic_writer
 from elastic.live import estimates
-from elastic.live.ledger import JobRecord, Ledger, Run, Setting
+from elastic.live.ledger import Ledger
+from elastic.live.records import JobRecord, Run, Setting
 from elastic.live.reporting import Results, read_results
 from elastic.profiles import Measurements, Point
 from elastic.sched.decision import Decision

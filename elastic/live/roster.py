@@ -2,8 +2,8 @@
 
 from heapq import heappop, heappush
 
-from elastic.live.ledger import JobRecord
 from elastic.live.order import obstacles_in
+from elastic.live.records import JobRecord
 
 
 class Roster:

@@ -22,9 +22,10 @@ from elastic.live.backends.slurm import Sbatch
 from elastic.live.controller import Controller
 from elastic.live.intake import Profiles, check_all, check_fits, trace_of
 from elastic.live.jobs_file import JobSpec, read_jobs
-from elastic.live.ledger import JobRecord, Ledger, Setting
+from elastic.live.ledger import Ledger
 from elastic.live.order import prerequisites_of
 from elastic.live.queue import JobRow, RowCache, controller_lock, state_folder
+from elastic.live.records import JobRecord, Setting
 from elastic.live.results import RunOutcome, outcome_of, write_files
 from elastic.live.watcher import JobsFile
 from elastic.phrases import counted, first_few

@@ -21,7 +21,6 @@ _SET_CHILD_SUBREAPER = 36
 def main() -> None:
     mark, *locks = sys.argv[1:]
     os.environ[MARK] = mark
-    os.chdir(mark)  # by which the run's processes find the folder, if it is moved
     mailbox = Mailbox.of_this_process()
     assert mailbox
     signals: list[int] = []
@@ -37,6 +36,7 @@ def main() -> None:
         env=os.environ | {SUPERVISOR: str(os.getpid())},
         pass_fds=list(map(int, locks)),
     )
+    os.chdir(mailbox.folder)  # by which the run's processes find it, if it is moved
     with suppress(ChildProcessError):
         while not mailbox.exit():
             pid, status = os.wait()

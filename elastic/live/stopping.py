@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 
 from elastic.live.backends import Backend
-from elastic.live.ledger import JobRecord, Ledger, Run, Setting
+from elastic.live.ledger import Ledger
+from elastic.live.records import JobRecord, Run, Setting
 from elastic.phrases import exact_time
 
 _GRACE_S = 10.0  # between asking a process to end and killing it

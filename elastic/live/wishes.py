@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from elastic.live import edits
-from elastic.live.ledger import JobRecord, Wish
+from elastic.live.ledger import Wish
+from elastic.live.records import JobRecord
 
 
 def obstacle_to(wish: Wish, record: JobRecord) -> str:
     """Why the wish makes no sense now, to follow the job's name. Empty if it does."""
     if wish in ("resume", "restart"):
-        return "" if record.is_held else "is not a paused job that has been edited"
+        return "" if record.status and not (record.run or record.ending) else "is not paused"
     if record.ending == "not run":
         return "" if wish == "cancel" else f"{record.reason}. Once that one finishes, it runs"
     if wish == "cancel" and not record.ending:

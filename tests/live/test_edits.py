@@ -8,8 +8,8 @@ from live_jobs import CPU, WAIT, sh
 
 from elastic.live import edits
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import JobRecord, Run
 from elastic.live.mailbox import Status
+from elastic.live.records import JobRecord, Run
 
 SPEC = JobSpec(name="t", command=["train.py", "0.5"], elastic=True, gpus=2)
 

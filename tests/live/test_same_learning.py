@@ -95,6 +95,13 @@ def test_lightning_limits_an_epoch_in_whole_batches(tmp_path):
     assert saved.name == "step-000000000006-finished"
 
 
+@pytest.mark.parametrize("train", [lightning, trainer])
+def test_nodes_may_be_of_unequal_size(tmp_path, train):
+    unbroken = run_job(tmp_path / "unbroken", train, Recipe(), [WHOLE])
+    uneven = Stretch(3, ranks_a_node=2)
+    assert same(run_job(tmp_path, train, Recipe(), [replace(uneven, passes=3), uneven]), unbroken)
+
+
 def folds(train, recipe, on_pass, save_every_s):
     found = []
     for _ in range(3):
@@ -196,3 +203,22 @@ def test_a_stream_resumes_on_other_gpus_with_nothing_skipped_or_repeated(tmp_pat
 def test_a_stream_that_can_save_its_place_is_not_read_again(tmp_path, make, reads):
     run_job(tmp_path, partial(streaming, make), Recipe(batch=8), [Stretch(passes=4), WHOLE])
     assert (tmp_path / "read").read_text().split().count("5") == reads
+
+
+def as_under_nccl(recipe, on_pass, save_every_s):
+    """There, objects sent over the default group go through the current GPU, which may be unset."""
+    c10d = torch.distributed.distributed_c10d
+    device_for = c10d._get_object_coll_device
+
+    def checked(group=None):
+        assert group not in (None, torch.distributed.group.WORLD)
+        return device_for(group)
+
+    c10d._get_object_coll_device = checked
+    return plain(recipe, on_pass, save_every_s)
+
+
+def test_saving_needs_no_current_device(tmp_path):
+    recipe = Recipe(is_sharded=True)
+    found = run_job(tmp_path, as_under_nccl, recipe, [Stretch(2, passes=3), Stretch(2)])
+    assert same(found[: len(by_hand(recipe))], by_hand(recipe))

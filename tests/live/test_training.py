@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.functional import cross_entropy
 
 from elastic.errors import InputError
 from elastic.live import Training
@@ -85,3 +86,56 @@ def test_a_second_dataset_is_refused():
 def test_a_range_of_batches_needs_a_rule(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="lr_rule"):
         step_of(tmp_path, monkeypatch, None)
+
+
+def gradient(loss_of, local_batch, count_of=lambda labels: None):
+    """Of one step on four samples, with 1, 0, 3 and 2 real tokens."""
+    torch.manual_seed(0)
+    model, inputs = torch.nn.Linear(2, 3).double(), torch.randn(4, 3, 2).double()
+    labels = torch.tensor([[0, -100, -100], [-100] * 3, [1, 2, 2], [2, 0, -100]])
+    optimizer = torch.optim.SGD(model.parameters())
+    training = Training(model, optimizer, batch=4, max_local_batch=local_batch)
+    for _ in training.epochs(1):
+        for step in training.steps(torch.utils.data.TensorDataset(inputs, labels), shuffle=False):
+            for x, y in step:
+                training.backward(loss_of(model, model(x).flatten(0, 1), y.flatten()), count_of(y))
+    (whole,) = torch.autograd.grad(
+        loss_of(model, model(inputs).flatten(0, 1), labels.flatten()), model.weight
+    )
+    return model.weight.grad, whole
+
+
+LOSSES = {
+    "tokens": lambda _, logits, y: cross_entropy(logits, y),
+    "smoothed": lambda _, logits, y: cross_entropy(logits, y, label_smoothing=0.1),
+    "class weights": lambda _, logits, y: cross_entropy(
+        logits, y, torch.tensor([1, 2, 5]).double()
+    ),
+    "sum": lambda _, logits, y: cross_entropy(logits, y, reduction="sum"),
+    "sum over count": lambda _, logits, y: (
+        cross_entropy(logits, y, reduction="sum") / (y >= 0).sum()
+    ),
+    "selection": lambda _, logits, y: logits[y >= 0].square().mean(),
+    "with a penalty": lambda model, logits, y: (
+        2 * cross_entropy(logits, y) + 0.1 * model.weight.square().sum()
+    ),
+}
+
+
+@pytest.mark.parametrize("local_batch", [1, 2])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_passes_add_up_to_the_gradient_of_the_whole_batch(loss, local_batch):
+    assert torch.allclose(*gradient(LOSSES[loss], local_batch))
+
+
+def test_a_loss_of_the_users_own_gives_its_count():
+    def loss_of(_, logits, y):
+        return logits[:, 0] @ ((y >= 0) / (y >= 0).sum().clamp(min=1).double())
+
+    assert not torch.allclose(*gradient(loss_of, 2))
+    assert torch.allclose(*gradient(loss_of, 2, lambda y: (y >= 0).sum()))
+
+
+def test_a_sum_of_means_over_different_things_is_not_split():
+    with pytest.raises(InputError, match="cannot be split into passes"):
+        gradient(lambda _, logits, y: cross_entropy(logits, y) + logits.tanh().square().mean(), 2)

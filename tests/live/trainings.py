@@ -73,6 +73,7 @@ class Stretch:
     local_batch: int = 100
     passes: int | None = None
     crashes: bool = False
+    ranks_a_node: int = 100
 
 
 class Sentences(torch.utils.data.Dataset):
@@ -283,7 +284,7 @@ def _be_rank(rank, port, mailbox, train, recipe, stretch):
     log = os.open(mailbox / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
-    os.environ |= _as_torchrun_sets_it(rank, stretch.ranks, port) | {MARK: str(mailbox)}
+    os.environ |= _as_torchrun_sets_it(rank, stretch, port) | {MARK: str(mailbox)}
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for its loader's workers
     participant._CONFER_S = 0  # these steps are too short to be worth asking after each
@@ -312,11 +313,15 @@ def _be_rank(rank, port, mailbox, train, recipe, stretch):
     os._exit(status)
 
 
-def _as_torchrun_sets_it(rank, ranks, port):
+def _as_torchrun_sets_it(rank, stretch, port):
+    ranks, most = stretch.ranks, stretch.ranks_a_node
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)),
-        "GROUP_RANK": "0",
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank % most),
+        "GROUP_RANK": str(rank // most),
+        "WORLD_SIZE": str(ranks),
+        "LOCAL_WORLD_SIZE": str(min(most, ranks - rank // most * most)),
+        "GROUP_WORLD_SIZE": str(-(-ranks // most)),
         "MASTER_ADDR": LOOPBACK,
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": "test",

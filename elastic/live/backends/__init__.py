@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import Run
 from elastic.live.mailbox import Exit, Mailbox
+from elastic.live.records import Run
 
 
 class Gone(NamedTuple):

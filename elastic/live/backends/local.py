@@ -14,8 +14,8 @@ import psutil
 
 from elastic.live.backends import Gone, devices, locks
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import Run
 from elastic.live.mailbox import MARK, Mailbox
+from elastic.live.records import Run
 from elastic.phrases import counted
 
 _GPU_POLL_S = 2.0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from elastic.errors import InputError
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import Run
+from elastic.live.records import Run
 from elastic.slurm import sbatch
 from elastic.slurm.submission_rules import SubmissionRules
 from elastic.slurm.tres import gpus_in

@@ -12,8 +12,8 @@ from pathlib import Path
 from elastic.live.backends import Gone, RefusedError
 from elastic.live.backends.sbatch_options import clusters_of, options_for
 from elastic.live.jobs_file import JobSpec
-from elastic.live.ledger import Run
 from elastic.live.mailbox import Exit, Mailbox
+from elastic.live.records import Run
 from elastic.slurm import commands
 from elastic.slurm.submission_rules import SubmissionRules
 
