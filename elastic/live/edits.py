@@ -68,14 +68,14 @@ def resume(record: JobRecord, spec: JobSpec) -> None:
     if any(getattr(record.spec, key) != getattr(spec, key) for key in _GPUS):
         record.min_gpus = record.max_gpus = None
     if record.is_held:
-        record.reason = "is to resume"
+        record.reason = "will go on from its checkpoint"
     record.spec, record.edit, record.is_held = spec, None, False
 
 
 def restart(record: JobRecord, spec: JobSpec) -> None:
     """Under this spec, from nothing. The old checkpoint stays where it is."""
     if record.has_started:
-        record.edition, record.reason = record.edition + 1, "is to start afresh"
+        record.edition, record.reason = record.edition + 1, "will start afresh"
     record.spec, record.edit, record.is_held = spec, None, False
     record.first_run, record.failures = len(record.runs), 0
     record.first_gpus = record.min_gpus = record.max_gpus = record.max_local_batch = None

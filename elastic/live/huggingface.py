@@ -1,5 +1,6 @@
 """An elastic `Trainer` for Hugging Face's Transformers. It needs the `hf` extra."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 from transformers import Trainer, TrainerCallback, TrainerState
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from elastic.errors import InputError
 from elastic.live.mailbox import Mailbox
@@ -59,9 +61,17 @@ class ElasticTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         usual, args = super().get_train_dataloader(), self.args
+        sampler = self._get_train_sampler()
+        if isinstance(sampler, LengthGroupedSampler):
+            logging.getLogger("elastic").warning("Samples are shuffled, not grouped by length.")
+        elif sampler is not None and not isinstance(sampler, RandomSampler | SequentialSampler):
+            raise InputError(
+                f"ElasticTrainer chooses the samples, so leave out {type(sampler).__name__}."
+            )
         return self._own.loader(
             usual.dataset,
             self._before_step,
+            shuffle=not isinstance(sampler, SequentialSampler),
             seed=args.seed if args.data_seed is None else args.data_seed,
             drop_last=args.dataloader_drop_last,
             collate_fn=usual.collate_fn,
@@ -154,7 +164,8 @@ class _TrainerSteps(TrainerCallback):
         own = self._own
         own.advance(own.shares.step_size)
         # Trainer's own count starts again where a job resumes.
-        state.epoch = own.position.epoch + own.position.offset / own.shares.size
+        epoch_steps = len(own.shares) // own.passes
+        state.epoch = own.position.epoch + (epoch_steps - own.shares.steps_left) / epoch_steps
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self._own.turn_epoch()

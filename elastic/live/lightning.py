@@ -13,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
 from elastic.errors import InputError
+from elastic.live.training.logged_means import LoggedMeans, Totals, summed
 from elastic.live.training.participant import LrRule, Participant
 from elastic.live.training.trees import modes_of, set_modes
 
@@ -25,6 +26,8 @@ class ElasticLightningTrainer(Trainer):
     """It takes the options of `Training` too, and sets its own devices and accumulation.
 
     `limit_train_batches` and `val_check_interval` count whole batches, of all the GPUs together.
+    While it fits, each rank validates on all samples, since shares would be padded to be even and
+    so give a result that depends on the ranks. `use_distributed_sampler=True` shares them out.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class ElasticLightningTrainer(Trainer):
         self._limit = options.get("limit_train_batches")
         if self._limit:
             del options["limit_train_batches"]
+        self._shares_validation = options.get("use_distributed_sampler", False)
         self._name, self._steps = name, _LightningSteps(own, self)
         super().__init__(**ours, **options, callbacks=[*callbacks, self._steps])  # type: ignore[arg-type]
 
@@ -79,7 +83,9 @@ class ElasticLightningTrainer(Trainer):
         if not model.automatic_optimization:
             own.require_one_pass("The module optimizes manually")
         own.claim_checkpoints((type(model).__name__, os.environ.get("PL_GLOBAL_SEED")), self._name)
-        limit = self.limit_train_batches
+        limit, connector = self.limit_train_batches, self._accelerator_connector
+        usually_shares = connector.use_distributed_sampler
+        connector.use_distributed_sampler = self._shares_validation
         if own.checkpoint:
             named["ckpt_path"] = own.checkpoint.folder / _FILE
             if "weights_only" in inspect.signature(Trainer.fit).parameters:
@@ -87,7 +93,7 @@ class ElasticLightningTrainer(Trainer):
             if own.checkpoint.is_finished:
                 self.limit_train_batches = 0  # it may have stopped early, which is not saved
         super().fit(model, *given, **named)
-        self.limit_train_batches = limit
+        self.limit_train_batches, connector.use_distributed_sampler = limit, usually_shares
         own.restore_random()
 
     @property
@@ -116,6 +122,8 @@ class _LightningSteps(Callback):
         self._own, self._trainer = own, trainer
         self._turn, self._batch = 0, None
         self._has_begun = False
+        self._means = LoggedMeans(trainer, own.ranks)
+        self._means_before_filler: Totals | None = None
         self.loss_count: float | torch.Tensor | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -139,7 +147,7 @@ class _LightningSteps(Callback):
                 config.frequency *= own.passes
         if not own.checkpoint:  # the script may resume from one of its own
             own.position.epoch = trainer.current_epoch
-        own.to_keep = lambda: {"modes": modes_of(pl_module), "logged": self._logged_totals()}
+        own.to_keep = lambda: {"modes": modes_of(pl_module), "logged": self._means.of_all_ranks()}
         own.begin(pl_module.parameters, trainer.optimizers)
         self._has_begun = False
 
@@ -154,6 +162,7 @@ class _LightningSteps(Callback):
     ) -> None:
         self._batch, self.loss_count = batch, None
         self._own.weights.begin_pass(self._turn, self._own.shares.step_size)
+        self._means_before_filler = None if self._own.weights.samples else self._means.own()
 
     def on_before_backward(
         self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor
@@ -166,10 +175,15 @@ class _LightningSteps(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         own = self._own
-        self._add_logged_totals(own.saved.pop("logged", {}))
+        if self._means_before_filler is not None:
+            self._means.replace(self._means_before_filler)
+        if (before_resume := own.saved.pop("logged", None)) and not own.ranks.rank:
+            self._means.replace(summed(self._means.own(), before_resume))
         self._turn = (self._turn + 1) % own.passes
         if not self._turn:
             own.advance(own.shares.step_size)
+            if not own.shares.steps_left and own.ranks.count > 1:
+                self._means.replace(self._means.of_all_ranks())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._turn = 0
@@ -221,28 +235,6 @@ class _LightningSteps(Callback):
             set_modes(module, self._own.saved["modes"])
         trainer.fit_loop._restarting = False  # or this epoch would not step a plateau scheduler
         self._own.restore_random()
-
-    def _epoch_metrics(self) -> dict[str, Any]:
-        logged = self._trainer.fit_loop.epoch_loop._results
-        return {
-            key: one
-            for key, one in logged.items()
-            if one.is_tensor and one.meta.on_epoch and one.meta.is_mean_reduction
-        }
-
-    def _logged_totals(self) -> dict[str, tuple[float, float]]:
-        """Of the epoch so far. A scheduler or early stopping may go by such a mean."""
-        return {
-            key: (float(one.value), float(one.cumulated_batch_size))
-            for key, one in self._epoch_metrics().items()
-            if not one.has_reset
-        }
-
-    def _add_logged_totals(self, totals: dict[str, tuple[float, float]]) -> None:
-        for key, one in self._epoch_metrics().items() if totals else ():
-            value, samples = totals.get(key, (0.0, 0.0))
-            one.value = one.value + value
-            one.cumulated_batch_size = one.cumulated_batch_size + int(samples)
 
 
 def _listed(given: Any) -> list[Any]:

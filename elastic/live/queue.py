@@ -55,7 +55,8 @@ class RowCache:
 
 def row_of(record: JobRecord, ledger: Ledger, setting: Setting) -> JobRow:
     run, time_s = record.run, now_s(setting)
-    state: str = record.ending or ("paused" if record.status else "waiting")
+    is_paused = record.status and record.runs[-1].end != "failed"
+    state: str = record.ending or ("paused" if is_paused else "waiting")
     if record.is_held:
         state = "edited"
     if run:

@@ -102,6 +102,40 @@ def test_nodes_may_be_of_unequal_size(tmp_path, train):
     assert same(run_job(tmp_path, train, Recipe(), [replace(uneven, passes=3), uneven]), unbroken)
 
 
+def logged_means(recipe, on_pass, save_every_s):
+    import lightning as pl
+
+    from elastic.live.lightning import ElasticLightningTrainer
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            on_pass()
+            self.log("train", batch.mean(), on_step=False, on_epoch=True)
+            return self.weight * batch.mean()
+
+        def validation_step(self, batch):
+            self.log("val", batch.mean(), sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    options = {"accelerator": "cpu", "max_epochs": 1, "logger": False}
+    fitter = ElasticLightningTrainer(batch=2, enable_checkpointing=False, **options)
+    samples = fitter.loader(torch.tensor([0.0, 1, 2, 3, 14]), shuffle=False)
+    fitter.fit(Module(), samples, torch.utils.data.DataLoader(torch.tensor([9.0, 0, 0])))
+    return {name: float(value) for name, value in fitter.callback_metrics.items()}
+
+
+@pytest.mark.parametrize("stretches", [[Stretch(2)], [Stretch(2, passes=1), Stretch(3)]])
+def test_what_early_stopping_sees_counts_each_sample_once(tmp_path, stretches):
+    found = run_job(tmp_path, logged_means, Recipe(), stretches)
+    assert found == pytest.approx({"train": 4, "val": 3})
+
+
 def folds(train, recipe, on_pass, save_every_s):
     found = []
     for _ in range(3):

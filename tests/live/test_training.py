@@ -139,3 +139,19 @@ def test_a_loss_of_the_users_own_gives_its_count():
 def test_a_sum_of_means_over_different_things_is_not_split():
     with pytest.raises(InputError, match="cannot be split into passes"):
         gradient(lambda _, logits, y: cross_entropy(logits, y) + logits.tanh().square().mean(), 2)
+
+
+@pytest.mark.slow
+def test_trainer_keeps_a_sequential_order_and_refuses_other_samplers():
+    from transformers import TrainingArguments
+
+    from elastic.live.huggingface import ElasticTrainer
+
+    arguments = TrainingArguments("out", use_cpu=True, report_to=[])
+    samples = [{"input": at} for at in range(8)]
+    trainer = ElasticTrainer(torch.nn.Linear(1, 1), arguments, train_dataset=samples)
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(samples)
+    assert next(iter(trainer.get_train_dataloader()))["input"].tolist() == list(range(8))
+    trainer._get_train_sampler = lambda *_: torch.utils.data.WeightedRandomSampler([1] * 8, 8)
+    with pytest.raises(InputError, match="leave out WeightedRandomSampler"):
+        trainer.get_train_dataloader()
