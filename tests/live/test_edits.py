@@ -55,6 +55,7 @@ def test_running_and_finished_jobs_are_left_as_they_are(end, ending):
     assert (record.spec, record.ending, record.is_held) == (SPEC, ending, False)
 
 
+@pytest.mark.slow
 def test_the_file_is_read_again_and_a_bad_one_stops_nothing(site, write):
     jobs = [sh("a", f"{WAIT}; exit 1"), sh("b", "echo old >> ran", submit_time="1h")]
     site.write(*jobs)

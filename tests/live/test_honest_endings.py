@@ -74,6 +74,7 @@ def test_a_copied_project_is_refused_and_a_moved_one_goes_on(elastic, write):
     assert Path("new/ran").read_text().split() == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_jobs_go_on_when_their_state_is_moved(site, elastic):
     report = f"{sys.executable} -c 'from elastic.live import report; report(loss=1)'"
     site.write(sh("a", f"{NOTED}; {report}", retries=3))
@@ -91,6 +92,7 @@ def test_jobs_go_on_when_their_state_is_moved(site, elastic):
     assert ran() == ["0"]
 
 
+@pytest.mark.slow
 def test_two_controllers_never_give_out_one_slot(site, elastic, write):
     site.write(sh("a", NOTED, gpus=2))
     controller = site.start("--gpus", 2)
@@ -102,6 +104,7 @@ def test_two_controllers_never_give_out_one_slot(site, elastic, write):
     assert ran() == ["0,1", "2"]
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_devices_that_are_all_taken(site):
     held = [locks.take(str(slot)) for slot in range(os.cpu_count())]
     site.write(sh("a", "touch ran"))
@@ -113,6 +116,7 @@ def test_a_job_waits_for_devices_that_are_all_taken(site):
     assert site.finish()["completed"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "how", "status"),
     [("shepherd", "KILL", 0), ("keeper", "KILL", 0), ("keeper", "KILL", 3), ("keeper", "TERM", 0)],
@@ -136,6 +140,7 @@ def test_a_job_that_is_ended_has_not_finished_though_it_exits_with_0(site, elast
     assert elastic("run", "jobs.toml", *CPU).status == 1
 
 
+@pytest.mark.slow
 def test_a_job_that_finishes_as_it_is_cancelled_ends_once(site, elastic):
     site.write(sh("a", NOTED))
     controller = site.start()

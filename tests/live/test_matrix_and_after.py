@@ -87,6 +87,7 @@ def test_a_failed_jobs_dependants_are_reported_and_run_once_it_is_put_right(site
     assert Path("ran").read_text().split() == ["b", "c"]
 
 
+@pytest.mark.slow
 def test_an_added_job_may_come_after_another(site):
     site.write(sh("a", WAIT))
     site.start("--gpus", 2)
