@@ -103,7 +103,7 @@ class Controller:
         records = self.records.values()
         removed = [record for record in records if record.spec.name in change.removed]
         changed = edits.take_file(records, change.specs, now_s(self._setting), self._warn)
-        changed += edits.take_removals(removed, self._warn)
+        changed += edits.take_removals(removed, change.listed, self._warn)
         self._ledger.save(*changed)
         for record in changed:
             if record.key and not record.run:

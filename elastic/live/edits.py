@@ -43,14 +43,20 @@ def take_file(
     return changed
 
 
-def take_removals(removed: Collection[JobRecord], warn: Callable[[str], None]) -> list[JobRecord]:
-    """Jobs that are not in the file go on, but leave their sweeps. Gives the records changed."""
+def take_removals(
+    removed: Collection[JobRecord], listed: Sequence[JobSpec], warn: Callable[[str], None]
+) -> list[JobRecord]:
+    """Jobs that are not in the file go on. Gives the records changed.
+
+    One that was taken out of a matrix no longer holds up the jobs that come after that sweep.
+    """
     if going_on := [record.spec.name for record in removed if not record.ending]:
         warn(
             f"Not in the file, but still in the run: {first_few(going_on)}. "
             "See elastic jobs cancel."
         )
-    changed = [record for record in removed if record.spec.sweep]
+    sweeps = {spec.sweep for spec in listed if spec.sweep}
+    changed = [record for record in removed if record.spec.sweep in sweeps]
     for record in changed:
         record.spec = record.spec.model_copy(update={"sweep": None})
     return changed
@@ -89,15 +95,14 @@ def take_waiting_edit(record: JobRecord, warn: Callable[[str], None]) -> None:
 
 def _edit(record: JobRecord, spec: JobSpec) -> str:
     """Gives what the user should be told, if anything."""
+    record.spec = record.spec.model_copy(update={"sweep": spec.sweep})
     if spec == record.spec:  # an edit has been undone
         resume(record, spec)
         return ""
     if record.run or record.ending == "finished":
-        record.spec = record.spec.model_copy(update={"sweep": spec.sweep})
-        record.edit = spec if spec != record.spec else None
+        record.edit = spec
         how = "is running" if record.run else "has finished"
-        notice = f"has changed in the file, but {how}, and is left as it is"
-        return notice if record.edit else ""
+        return f"has changed in the file, but {how}, and is left as it is"
     changed = " and ".join(differences(record.spec, spec))
     has_failed = record.has_started and record.runs[-1].end == "failed"
     if changed and record.spec.elastic and record.status and not (record.ending or has_failed):

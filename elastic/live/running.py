@@ -81,7 +81,7 @@ def run(
         if settings.slurm:
             backend = Sbatch(setting.gpus, settings.poll_s, began_s, warn)
         _begin(ledger, setting, file, backend, warn)
-        rows = RowCache(ledger, setting)
+        rows, check = RowCache(ledger, setting), partial(check_all, setting=setting)
 
         def control(*, is_closing: bool) -> None:
             policy = PolicyChoice.of(settings.policy).make()
@@ -94,9 +94,7 @@ def run(
             while True:
                 controller.tick()
                 on_tick(lambda: [rows.row_of(one) for one in controller.records.values()])
-                if not is_closing and (
-                    change := file.poll(partial(check_all, setting=setting), warn)
-                ):
+                if not is_closing and (change := file.poll(check, warn)):
                     controller.take_file(change)
                 if controller.is_over and (is_closing or not file.is_changing):
                     return
@@ -223,12 +221,16 @@ def _begin(
     if before:
         elapsed_s, setting.began_s = setting.began_s - before.began_s, before.began_s
         is_moved = ownership.take_over(ledger, before, setting, records, file.specs)
+        finished = [record.spec.name for record in records if record.ending == "finished"]
+        if finished and before.folder != setting.folder:
+            warn(f"This run was in {before.folder}, where {first_few(finished)} finished already.")
     ownership.refuse_strays(ledger, records, backend)
     if not records:
         ownership.set_aside_leftovers(ledger, warn)
     listed = {spec.name for spec in file.specs}
     changed = edits.take_file(records, file.specs, elapsed_s, warn)
-    changed += edits.take_removals([one for one in records if one.spec.name not in listed], warn)
+    removed = [record for record in records if record.spec.name not in listed]
+    changed += edits.take_removals(removed, file.specs, warn)
     profiles = Profiles(setting.profiles)
     for record in records:
         if not record.ending:

@@ -15,6 +15,8 @@ class FileChange(NamedTuple):
     specs: list[JobSpec]
     """Those that are new or edited."""
     removed: set[str]
+    listed: list[JobSpec]
+    """All that the file now has."""
 
 
 class JobsFile:
@@ -49,7 +51,7 @@ class JobsFile:
         if self.is_changing:  # it was being saved again
             return None
         self.specs = specs
-        return FileChange(changed, before.keys() - {spec.name for spec in specs})
+        return FileChange(changed, before.keys() - {spec.name for spec in specs}, specs)
 
     def _stamp_now(self) -> tuple[int, ...] | None:
         """None for a pipe too, which can be read only once."""

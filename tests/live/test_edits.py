@@ -78,6 +78,17 @@ def test_an_edit_just_before_the_last_job_ends_is_not_missed(site, elastic, writ
     assert elastic("run", "jobs.toml", *CPU, "--json").json["completed"] == 2
 
 
+@pytest.mark.parametrize(("listed", "sweep"), [([], "t-{x}"), (["t-{x}"], None)])
+def test_a_job_leaves_its_sweep_only_if_the_sweep_is_still_in_the_file(listed, sweep):
+    """A file that is cut short must not set free the jobs that come after the sweep."""
+    record = job("failed", "failed")
+    record.spec = SPEC.model_copy(update={"sweep": "t-{x}"})
+    edits.take_removals([record], [SPEC.model_copy(update={"sweep": one}) for one in listed], print)
+    assert record.spec.sweep == sweep
+    assert not edited(record, sweep="t-{x}")
+    assert (record.spec.sweep, record.ending) == ("t-{x}", "failed")
+
+
 RATE = """
 import os, sys, time, torch
 from elastic.live import Training, report
