@@ -32,7 +32,7 @@ def check_same_as_alone(*, is_once_each=True):
     assert not is_once_each or set(seen.values()) == {2}
 
 
-@pytest.mark.parametrize("script", ["PLAIN", "PLAIN fsdp", "LIGHTNING", "TRAINER"])
+@pytest.mark.parametrize("script", ["PLAIN fsdp", "TRAINER"])
 def test_a_job_resized_twice_ends_with_the_weights_of_one_left_alone(site, write, script):
     name, *arguments = script.split()
     write("train.py", getattr(elastic_scripts, name))

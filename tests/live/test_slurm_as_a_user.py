@@ -60,7 +60,8 @@ def slurm(as_user):
 
 @pytest.fixture
 def site(site, slurm, as_user, python, monkeypatch):
-    with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to others
+    # pytest's own folder is closed to others. A job that is cancelled below may still write here.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.chown(folder, as_user["user"], as_user["group"])
         monkeypatch.chdir(folder)
         site.python, own_env = python

@@ -116,14 +116,14 @@ def test_one_that_is_stopped_at_its_start_is_told_the_option(profile_on, machine
     assert Path("out/last.pt").read_text() == Path("train.py").read_text()
 
 
-@pytest.mark.parametrize("machine", ["namespaces", "landlock", "neither"])
-def test_compiled_kernels_are_cached_from_one_run_to_the_next(profile_on, machine, monkeypatch):
+def test_compiled_kernels_are_cached_from_one_run_to_the_next(profile_on, monkeypatch):
+    """Under Landlock, which would refuse the compiler's writes if they were not allowed."""
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path("kernels").resolve()))
     compiles = (
         "torch.compile(lambda x: x.sin() + 1)(torch.ones(4)); "
         "print('hits', torch._dynamo.utils.counters['inductor']['fxgraph_cache_hit'])"
     )
     for _ in "12":
-        the_point(profile_on(machine, "--overwrite", at_the_start=compiles))
+        the_point(profile_on("landlock", "--overwrite", at_the_start=compiles))
     logs = sorted(Path("profiles/t.logs").glob("*/rank-0.log"))
     assert ["hits 0" in logs[0].read_text(), "hits 1" in logs[1].read_text()] == [True, True]
