@@ -38,7 +38,7 @@ def restart_s(
     """As its own runs measured it. Under Slurm, with the waits that our latest jobs have had."""
     if not record.spec.elastic:
         return stated_s
-    own_s = measured_restart_s(record, setting) if record.runs else None
+    own_s = measured_restart_s(record, setting)
     if not setting.is_slurm:
         return stated_s if own_s is None else own_s
     wait_s = median(waits_s) if waits_s else 0.0

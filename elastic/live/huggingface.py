@@ -150,7 +150,7 @@ class _TrainerSteps(TrainerCallback):
         self, args: Any, state: TrainerState, control: Any, model: Any = None, **more: Any
     ) -> None:
         own, position = self._own, self._own.position
-        epoch_steps = len(own.shares) // own.passes
+        epoch_steps = own.shares.epoch_steps
         own.epochs = state.max_steps / epoch_steps
         if not own.checkpoint:  # the script may resume from one of its own
             position.epoch, steps = divmod(state.global_step, epoch_steps)
@@ -164,7 +164,7 @@ class _TrainerSteps(TrainerCallback):
         own = self._own
         own.advance(own.shares.step_size)
         # Trainer's own count starts again where a job resumes.
-        epoch_steps = len(own.shares) // own.passes
+        epoch_steps = own.shares.epoch_steps
         state.epoch = own.position.epoch + (epoch_steps - own.shares.steps_left) / epoch_steps
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:

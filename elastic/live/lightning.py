@@ -139,7 +139,7 @@ class _LightningSteps(Callback):
         # Lightning counts these in passes, which differ from one layout to another.
         interval = trainer.val_check_interval
         if isinstance(interval, float):
-            interval = max(1, int(len(own.shares) // own.passes * interval))
+            interval = max(1, int(own.shares.epoch_steps * interval))
         if isinstance(interval, int):
             trainer.val_check_batch = interval * own.passes
         for config in trainer.lr_scheduler_configs:

@@ -100,7 +100,7 @@ class JobRecord(BaseModel):
 
     @property
     def has_started(self) -> bool:
-        return bool(self.runs and self.current_runs)
+        return bool(self.current_runs)
 
     @property
     def status(self) -> Status | None:

@@ -53,7 +53,7 @@ class Shares:
     workers_seed: int = 0
 
     def __len__(self) -> int:
-        return -(-self.size // self.split.batch) * self.split.passes
+        return self.epoch_steps * self.split.passes
 
     def __iter__(self) -> Iterator[list[int]]:
         order, epoch, split = torch.arange(self.population), self.position.epoch, self.split
@@ -64,6 +64,10 @@ class Shares:
             step = order[start : min(start + split.batch, self.size)].tolist()
             for turn, indices in enumerate(split.passes_of(step)):
                 yield _Indices(indices, (self.workers_seed, epoch, start, turn, split.rank))
+
+    @property
+    def epoch_steps(self) -> int:
+        return -(-self.size // self.split.batch)
 
     @property
     def step_size(self) -> int:
