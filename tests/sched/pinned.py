@@ -1,5 +1,6 @@
 """Workloads that reach the policies' rare branches, and a digest of what each policy decides.
 
+A decision is a time, a job, its placement and its batch. The reason's wording is no part of it.
 After a change that is meant to alter decisions, run this file to write `pinned.json` again.
 """
 
@@ -13,6 +14,7 @@ from unittest.mock import patch
 import numpy as np
 
 from elastic.bench import Action, Episode, Terms, workload_named
+from elastic.clusters import ClusterSpec, Limit, Outage, Pool
 from elastic.profiles import Profile
 from elastic.sched import replay
 from elastic.sched.policies import BUILT_IN, policy_class
@@ -20,12 +22,13 @@ from elastic.traces import trace_from_columns
 
 PINNED = Path(__file__).with_name("pinned.json")
 TOYS = ["linear", "chatty", "noisy", "chatty-noisy"]
+SMALL = [1, 1, 2, 3, 4, 8]
 BUNDLED = ["t4-bert", "t4-cifar10", "t4-ncf", "a100-resnet50", "a100-gpt2"]
 # They look at every job in every round.
 SCANNING = ("deadline", "gavel", "makespan", "optimus", "dp", "dp-fixed-batch")
 
 
-def jobs(seed, count, gap_s, median_s, sizes, profiles, *, rigid=0.2, ranged=0.3):
+def jobs(seed, count, gap_s, median_s, sizes, profiles, *, rigid=0.2, ranged=0.3, **columns):
     """Arrivals come in bursts, and some at the same moment."""
     random = np.random.default_rng(seed)
     gpus, kind = random.choice(sizes, count), random.random(count)
@@ -45,20 +48,66 @@ def jobs(seed, count, gap_s, median_s, sizes, profiles, *, rigid=0.2, ranged=0.3
         min_batch=where(kind > 1 - ranged, batch // 2),
         max_batch=where(kind > 1 - ranged, batch * 4),
         profile=random.choice(profiles, count).tolist(),
+        **columns,
     )
 
 
+def site_jobs(seed, count, partitions):
+    """As in a site's log, jobs have owners, and many can be neither resized nor paused."""
+    random = np.random.default_rng(seed)
+    return jobs(
+        *(seed, count, 300, 500, SMALL, TOYS),
+        user=random.choice(["ana", "bo", "cy", "di"], count).tolist(),
+        account=random.choice(["lab", "course"], count).tolist(),
+        partition=random.choice(partitions, count).tolist(),
+        elastic=(random.random(count) < 0.6).tolist(),
+        time_limit=random.choice([None, 7200, 86_400], count).tolist(),
+    )
+
+
+def site_cases():
+    one = (Pool("all", 16, 4),)
+    two = Pool("old", 10, 4, partitions=("old",)), Pool("new", 8, 4, partitions=("new",), speed=2)
+    limits = Limit({"user": ("*",)}, max_jobs=2), Limit({"account": ("lab",)}, max_gpus=10)
+    outages = Outage(9000, 12_000, (0, 1)), Outage(25_000, 27_000, (0, 1, 2, 3))
+    anywhere, named = site_jobs(6, 150, [""]), site_jobs(7, 150, ["old", "new", "", ""])
+    return {
+        "rigid jobs": (anywhere, {"cluster": ClusterSpec(one)}),
+        "pools": (named, {"cluster": ClusterSpec(two)}),
+        "limits": (anywhere, {"cluster": ClusterSpec(one, limits=limits)}),
+        "outages": (anywhere, {"cluster": ClusterSpec(one, outages)}),
+        "whole site": (named, {"cluster": ClusterSpec(two, outages, limits)}),
+    }
+
+
+def slower_than_believed(folder):
+    """Tables of the toys' true speeds, in which each further GPU adds to a step."""
+    rows = [
+        f"{gpus},{nodes},{batch},{batch / 100 + (gpus - 1) / 8 + (nodes - 1) / 2}"
+        for gpus in range(1, 15)
+        for nodes in range(1, min(gpus, 4) + 1)
+        for batch in (1, 400)
+    ]
+    for name in TOYS:
+        Path(folder, f"{name}.csv").write_text(
+            "\n".join(["gpus,nodes,local_batch,step_time", *rows])
+        )
+    return folder
+
+
 def cases():
-    small = [1, 1, 2, 3, 4, 8]
-    busy = jobs(1, 150, 300, 500, small, TOYS)
+    busy = jobs(1, 150, 300, 500, SMALL, TOYS)
     return {
         "phases": (busy, {"gpus": 14, "gpus_per_node": 4}),
         "ticks": (busy, {"gpus": 14, "gpus_per_node": 4, "interval_s": 120}),
         "drops": (busy, {"gpus": 10, "gpus_per_node": 4, "admission": "drop"}),
         "free restarts": (busy, {"gpus": 24, "gpus_per_node": 2, "restart_delay_s": 0}),
-        "days of waiting": (jobs(2, 200, 9000, 30_000, small, TOYS, rigid=0.6), {"gpus": 12}),
+        "days of waiting": (jobs(2, 200, 9000, 30_000, SMALL, TOYS, rigid=0.6), {"gpus": 12}),
         "headroom": (jobs(3, 300, 25, 600, [1, 2, 8, 16, 40], BUNDLED), {"gpus": 420}),
         "large": (jobs(4, 20_000, 22, 900, [1, 1, 2, 4, 8, 16, 32], BUNDLED), {"gpus": 1024}),
+        "learning by job": (busy, {"gpus": 14, "gpus_per_node": 4, "learn": "job"}),
+        "learning by model": (busy, {"gpus": 14, "gpus_per_node": 4, "learn": "model"}),
+        **site_cases(),
     }
 
 
@@ -72,8 +121,12 @@ def replayed(case, policy, profiles):
     if case == "large" and policy in SCANNING:
         options |= {"interval_s": 1800}
     log = []
-    outcome = replay(trace, policy, profiles=profiles, on_decision=log.append, **options)
-    return _pin([(round(one.time, 2), *one[1:]) for one in log], outcome.metrics.avg_jct_s)
+    with tempfile.TemporaryDirectory() as folder:
+        if "learn" in options:
+            options |= {"truth": slower_than_believed(folder)}
+        outcome = replay(trace, policy, profiles=profiles, on_decision=log.append, **options)
+    decisions = [(round(one.time, 2), one.job_id, one.placement, one.batch) for one in log]
+    return _pin(sorted(decisions), outcome.metrics.avg_jct_s)
 
 
 def resized(policy):
