@@ -161,8 +161,8 @@ def check(checker, steps):
         benchmark = [*PYTHON, ROOT / "benchmarks/profiler_overhead.py", "--pairs", 3]
         checker.run("overhead of at most 2%", [*benchmark, "--at-most", 1.02], 150)
     if gpus and "tests" in steps:
-        pytest = [*PYTHON, "-m", "pytest", "-v", "-p", "no:cacheprovider"]
-        checker.run("GPU tests", [*pytest, ROOT / "tests/profiler/test_gpu.py"])
+        pytest = [*PYTHON, "-m", "pytest", "-v", "--durations=0", "-p", "no:cacheprovider"]
+        checker.run("GPU tests", [*pytest, *sorted(ROOT.glob("tests/*/test_gpu*.py")), "-m", "gpu"])
     if gpus and "bundled" in steps:  # no part of the check, nor of its ten minutes
         checker.ends_s = time.monotonic() + BUNDLED_LIMIT_S
         measure = [*PYTHON, ROOT / "benchmarks/measure_bundled.py", "--device", "cuda"]

@@ -1,7 +1,9 @@
 """What only a real GPU can show. One is enough."""
 
+import re
 import statistics
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -123,3 +125,36 @@ def test_the_recorder_times_the_device_without_waiting_for_it():
     (point,) = Measurements.load("profiles/m.measurements.json").points
     end.synchronize()
     assert point.step_time == pytest.approx(start.elapsed_time(end) / 1e5, rel=0.1)
+
+
+SCRIPT = """
+import os, sys, time, torch, torchvision
+from torch import distributed as dist
+
+torch.cuda.set_device(0)
+dist.init_process_group("nccl")
+model = torch.nn.parallel.DistributedDataParallel(torchvision.models.resnet18().cuda())
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+batch = int(sys.argv[1])
+images = torch.randn(batch, 3, 224, 224, device="cuda")
+open("best.pt", "w").close()
+for step in range(10**6):
+    if step % 20 == 0:
+        torch.cuda.synchronize()
+        print("clock", time.perf_counter(), flush=True)
+    model(images).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_script_is_timed_as_by_its_own_clock_and_harms_no_file(elastic, write):
+    write("train.py", SCRIPT)
+    weights = write("best.pt", "weights")
+    options = "--name", "t", "--gpus", 1, "--batch-sizes", 256, "--json"
+    (point,) = elastic("profile", *options, "--", "train.py", "{batch}").json["points"]
+    log = "".join(path.read_text() for path in Path("profiles").rglob("rank-0.log"))
+    *_, before_s, after_s = map(float, re.findall(r"clock (\S+)", log))
+    assert point["step_time"] == pytest.approx((after_s - before_s) / 20, rel=0.05)
+    assert point["peak_memory_bytes"] > 256 * 3 * 224 * 224 * 4
+    assert weights.read_text() == "weights"
