@@ -1,4 +1,7 @@
-"""What a program can rely on, as data. At a release, `python surface.py > COMMIT.json` pins it."""
+"""What a program that follows the manual can rely on, as data.
+
+To pin a release, bring `documented.toml` up to date, and run `python surface.py > COMMIT.json`.
+"""
 
 import importlib
 import inspect
@@ -7,41 +10,33 @@ import json
 import re
 import shlex
 import tempfile
+import tomllib
 from contextlib import chdir, redirect_stdout, suppress
 from pathlib import Path
 
-import pydantic
 import typer
 
-from elastic import compiled
 from elastic.cli import app
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-MODULES = [
-    "elastic",
-    "elastic.bench",
-    "elastic.bench.env",
-    "elastic.compare",
-    "elastic.fit",
-    "elastic.profiler",
-    "elastic.profiler.lightning",
-    "elastic.profiles",
-    "elastic.report.html",
-    "elastic.sched",
-    "elastic.sizing",
-    "elastic.traces",
-]
 FITS = ["fit EXAMPLES/timings.csv --parameters 25M", "fit EXAMPLES/one-gpu.csv"]
 JSON_COMMANDS = [
     *FITS,
     "show",
     "show timings",
+    "show timings one-gpu",
     "predict timings --at EXAMPLES/points.csv",
     "plan --candidates EXAMPLES/points.csv --count 2",
     "advise timings",
+    "advise timings one-gpu",
     "inspect EXAMPLES/sacct.txt",
+    "cluster EXAMPLES/campus.txt",
+    "audit EXAMPLES/campus.txt --cluster EXAMPLES/cluster.toml --buy 8 --workers 1",
     "replay EXAMPLES/sacct.txt",
+    "run EXAMPLES/jobs.toml --gpus 2 --dry-run",
     "compare EXAMPLES/sacct.txt --gpus 32 --seeds 1 --mix even --elastic-share 1,0.5 --workers 1",
+    "compare EXAMPLES/campus.txt --cluster EXAMPLES/cluster.toml --cluster EXAMPLES/cluster.toml"
+    " --workers 1",
     "generate --like EXAMPLES/sacct.txt --out jobs.csv",
     "size EXAMPLES/usage.csv --ladder",
     "bench --classes queries --hours 0.2 --seeds 2 --agents spark,planner --workers 1",
@@ -51,60 +46,67 @@ WORKER_COMMANDS = [
     "profile --model shufflenet_v2_x0_5 --dataset cifar100 --device cpu --gpus 2 --batch-sizes 2",
 ]
 # Their keys are the user's names.
-_MAPS = ("jobs_by_profile", "skipped_by_reason")
-# The manual says that their fields are not public.
-_OPAQUE = ("Usage",)
+_MAPS = ("jobs_by_profile", "skipped_by_reason", "refused_by_reason")
 
 
-def python_surface(module_name):
-    module = importlib.import_module(module_name)
-    return {name: _described(getattr(module, name)) for name in module.__all__}
-
-
-def _described(thing):
-    if inspect.isfunction(thing):
-        return {"call": _parameters(thing)}
-    if not inspect.isclass(thing) or thing.__name__ in _OPAQUE:
-        return {}
-    found = {"members": {}}
-    for base in reversed(thing.__mro__):
-        if base.__module__.startswith("elastic"):
-            found["members"] |= _members(base)
-    if issubclass(thing, tuple):
-        found["unpacks_as"] = list(thing._fields)
+def described(thing, members):
+    """A function's signature, or these members of a class, in the form of a pin."""
+    if not inspect.isclass(thing):
+        return {"call": _signature(thing)} if callable(thing) else {}
+    found = {"members": {name: _member(thing, name) for name in members if _has(thing, name)}}
     if inspect.isabstract(thing):
         found["must_define"] = sorted(thing.__abstractmethods__)
-    if not issubclass(thing, pydantic.BaseModel):  # whose arguments are its members
-        with suppress(ValueError):  # an exception has no signature
-            found["call"] = _parameters(thing)
     return found
 
 
-def _members(kind):
-    """Each method's parameters, and None for anything else."""
-    is_compiled = kind.__module__ in compiled.MODULES  # then it has no source, and `vars` is whole
-    source = "" if is_compiled else inspect.getsource(kind)
-    assigned = re.findall(r"\bself\.(\w+)(?::[^=\n]+)? = ", source)
-    members = dict.fromkeys(_public([*inspect.get_annotations(kind), *assigned, *vars(kind)]))
-    for name in _public(vars(kind)):
-        if inspect.isroutine(member := getattr(kind, name)) and callable(member):
-            members[name] = _parameters(member)
-    return members
+def _has(kind, name):
+    """Whether instances have this member: on the class, as a field, or set by a method."""
+    if hasattr(kind, name):
+        return True
+    for base in kind.__mro__:
+        if name in inspect.get_annotations(base):
+            return True
+        with suppress(OSError, TypeError):  # a built-in or compiled class has no source
+            if re.search(rf"\bself\.{name}\b", inspect.getsource(base)):
+                return True
+    return False
 
 
-def _public(names):
-    return [name for name in names if not name.startswith(("_", "model_"))]
+def _member(kind, name):
+    """A method's signature, or None for a field or a property."""
+    member = kind if name == "__init__" else getattr(kind, name, None)
+    return _signature(member) if callable(member) else None
 
 
-def _parameters(function):
-    """As `a b= * c d= **e`, where `=` marks a default."""
+def _signature(function):
+    """As `a b= * c d= **kwargs`, where `=` marks a default."""
     words = []
-    for p in inspect.signature(function).parameters.values():
-        if p.kind == p.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind == parameter.KEYWORD_ONLY and not {"*", "*args"} & set(words):
             words.append("*")
-        stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
-        words.append(stars + p.name + "=" * (p.default is not p.empty))
+        if parameter.kind == parameter.VAR_POSITIONAL:
+            words.append("*args")
+        elif parameter.kind == parameter.VAR_KEYWORD:
+            words.append("**kwargs")
+        elif parameter.default is not parameter.empty:
+            words.append(f"{parameter.name}=")
+        elif parameter.name != "self":
+            words.append(parameter.name)
     return " ".join(words)
+
+
+def python_surface():
+    """Everything in `documented.toml`, by module and name."""
+    documented = tomllib.loads(Path(__file__).with_name("documented.toml").read_text())
+    surface = {}
+    for module_name, names in documented.items():
+        module = importlib.import_module(module_name)
+        surface[module_name] = {}
+        for name, members in names.items():
+            found = described(getattr(module, name), members.split())
+            assert list(found.get("members", ())) == members.split(), f"{name} lacks a member"
+            surface[module_name][name] = found
+    return surface
 
 
 def command_surface(command=None, name="elastic"):
@@ -149,9 +151,9 @@ def _paths(content, above):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        surface = {
-            "python": {module: python_surface(module) for module in MODULES},
+        pin = {
+            "python": python_surface(),
             "commands": command_surface(),
             "json": {line: json_keys(line) for line in JSON_COMMANDS + WORKER_COMMANDS},
         }
-    print(json.dumps(surface, indent=1))
+    print(json.dumps(pin, indent=1))

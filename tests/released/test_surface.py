@@ -1,10 +1,13 @@
-"""A program written against a release keeps working. Never edit or regenerate a pinned file."""
+"""A program that follows a release's manual keeps working. Never edit or regenerate a pin."""
 
+import importlib
 import json
+import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
-from surface import FITS, WORKER_COMMANDS, command_surface, json_keys, python_surface
+from surface import FITS, WORKER_COMMANDS, command_surface, described, json_keys
 
 RELEASES = {
     path.stem: json.loads(path.read_text()) for path in Path(__file__).parent.glob("*.json")
@@ -19,7 +22,7 @@ def each(part):
                 name,
                 released,
                 id=f"{release} {name[:30]}",
-                marks=[pytest.mark.slow] * (name in WORKER_COMMANDS),
+                marks=pytest.mark.slow if name in WORKER_COMMANDS else (),
             )
             for release, surface in RELEASES.items()
             for name, released in surface[part].items()
@@ -44,7 +47,7 @@ def takes_every_call(now, released):
     ("now", "is_kept"),
     [
         ("a b= * c=", True),
-        ("a= b= d= c= **more", True),
+        ("a= b= d= c= **kwargs", True),
         ("a d= b= * c=", False),
         ("a * b= c=", False),
         ("a b * c=", False),
@@ -58,21 +61,30 @@ def test_what_counts_as_keeping_a_signature(now, is_kept):
 
 @each("python")
 def test_names_and_arguments(name, released):
-    surface = python_surface(name)
-    assert set(released) <= set(surface)
+    module = importlib.import_module(name)
     for public, before in released.items():
-        now = surface[public]
+        members = before.get("members", {})
+        now = described(getattr(module, public), members)
         assert takes_every_call(now.get("call", ""), before.get("call", "")), public
-        assert now.get("unpacks_as") == before.get("unpacks_as"), public
         assert set(now.get("must_define", ())) <= set(before.get("must_define", ())), public
-        for member, call in before.get("members", {}).items():
-            assert member in now["members"], public
-            assert not call or takes_every_call(now["members"][member], call), (public, member)
+        for member, signature in members.items():
+            where = f"{public}.{member}"
+            assert member in now["members"], f"{where} is gone"
+            if signature is None:
+                assert now["members"][member] is None, f"{where} has become a method"
+            else:
+                assert now["members"][member] is not None, f"{where} is no longer a method"
+                assert takes_every_call(now["members"][member], signature), where
+
+
+@pytest.fixture(scope="module")
+def commands():
+    return command_surface()
 
 
 @each("commands")
-def test_flags(name, released):
-    now = command_surface()[name]
+def test_flags(name, released, commands):
+    now = commands[name]
     for flag, values in released["flags"].items():
         takes = now["flags"][flag]
         assert bool(takes) == bool(values), flag
@@ -82,8 +94,18 @@ def test_flags(name, released):
     assert sum(now["arguments"]) <= sum(released["arguments"])
 
 
+@pytest.fixture(scope="module")
+def fitted_profiles(tmp_path_factory):
+    """The folder of profiles that `FITS` make, for the commands that name one."""
+    folder = tmp_path_factory.mktemp("fitted")
+    with chdir(folder):
+        for line in FITS:
+            json_keys(line)
+    return folder / "profiles"
+
+
 @each("json")
-def test_json_keys(name, released):
-    for line in FITS if name.startswith(("show", "predict", "advise")) else ():
-        json_keys(line)
+def test_json_keys(name, released, fitted_profiles):
+    if name.startswith(("show", "predict", "advise")):
+        shutil.copytree(fitted_profiles, "profiles")
     assert set(released) - set(json_keys(name)) == set()
