@@ -5,18 +5,18 @@ import socket
 import sys
 import time
 from ipaddress import ip_address
-from typing import Any
 
+from elastic import torchrun
 from elastic.live.mailbox import Mailbox
-from elastic.rendezvous import LOOPBACK, address_towards, interface_towards, serve_store
 from elastic.slurm import commands
+from elastic.torchrun import LOOPBACK, address_towards, interface_towards
 
-_MEETING_S = 600.0
+_RENDEZVOUS_TIMEOUT_S = 600.0
 
 
 def main() -> None:
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    """Run this node's ranks of the job's command, and exit as the first one to fail did."""
+    import torch.distributed  # noqa: F401  (now, so that no node does it after waiting for the first)
 
     mailbox = Mailbox.of_this_process()
     assert mailbox
@@ -24,33 +24,27 @@ def main() -> None:
     node, ranks = 0, orders.gpus
     if orders.nodes > 1:
         node, ranks = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_GPUS_ON_NODE"])
-    if not node:
+    if node == 0:
         host = first_nodes_address() if orders.nodes > 1 else LOOPBACK
-        server = serve_store(host)
-        mailbox.write("meeting", [host, server.port])
-    host, port = _meeting(mailbox)
+        store = torchrun.serve_store(host)
+        mailbox.write("rendezvous", [host, store.port])
+    host, port = _wait_for_rendezvous(mailbox)
     # Gloo's own guess goes by the host's name, and so may be the loopback.
     interface, address = interface_towards(host), address_towards(host)
     if interface and host == LOOPBACK:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     if interface and address and (host == LOOPBACK or not ip_address(address).is_loopback):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    options = {"nnodes": orders.nodes, "node-rank": node, "nproc-per-node": ranks}
-    flags = [f"--{name}={value}" for name, value in options.items()]
-    flags += [f"--master-addr={host}", f"--master-port={port}", "--no-python", "--"]
-    start: Any = torchrun.main
-    try:
-        start([*flags, *orders.command])
-    except ChildFailedError as error:
-        # The rank's own traceback is in the log, and torchrun's would bury it.
-        rank, failure = error.get_first_failure()
-        status = failure.exitcode
-        print(f"elastic: rank {rank} ended with status {status}", file=sys.stderr)
-        sys.exit(status if status > 0 else 128 - status)
+    failed = torchrun.run(
+        orders.command, nodes=orders.nodes, node=node, local_ranks=ranks, host=host, port=port
+    )
+    if failed:
+        print(f"elastic: rank {failed.rank} ended with status {failed.status}", file=sys.stderr)
+        sys.exit(failed.status if failed.status > 0 else 128 - failed.status)
 
 
 def first_nodes_address() -> str:
-    """By which a Slurm job's other nodes can reach this one.
+    """The address by which a Slurm job's other nodes can reach this one, its first.
 
     Slurm's own is the loopback where a host's name maps to 127.0.1.1, as on Debian.
     """
@@ -69,9 +63,10 @@ def first_nodes_address() -> str:
     return LOOPBACK if is_one_machine else socket.gethostname()
 
 
-def _meeting(mailbox: Mailbox) -> tuple[str, int]:
-    until_s = time.monotonic() + _MEETING_S
-    while not (found := mailbox.read("meeting")):
+def _wait_for_rendezvous(mailbox: Mailbox) -> tuple[str, int]:
+    """The host and port of the first node's store, once it has written them."""
+    until_s = time.monotonic() + _RENDEZVOUS_TIMEOUT_S
+    while not (found := mailbox.read("rendezvous")):
         if time.monotonic() > until_s:
             sys.exit(f"elastic: this node never saw the first one's note in {mailbox.folder}")
         time.sleep(0.2)

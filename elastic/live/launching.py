@@ -11,7 +11,7 @@ from elastic.sched.job import Job
 def launch(
     record: JobRecord, run: Run, job: Job, ledger: Ledger, setting: Setting, backend: Backend
 ) -> None:
-    """Add the run to the record. A job that cannot ever be launched has then failed."""
+    """Add the run to the job's record and start it. If the backend refuses it, the job fails."""
     mailbox, log = ledger.new_mailbox(record), ledger.log_of(record)
     run.mark, run.log_offset = mailbox.mark, log.stat().st_size if log.exists() else 0
     if setting.is_slurm:

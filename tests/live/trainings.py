@@ -18,7 +18,7 @@ from torch.nn import functional
 from elastic.live import Training
 from elastic.live.mailbox import MARK, Mailbox, Orders
 from elastic.live.training import participant
-from elastic.rendezvous import LOOPBACK, serve_store
+from elastic.torchrun import LOOPBACK, serve_store
 
 CONTEXT = multiprocessing.get_context("forkserver")
 SAMPLES, LENGTH, WORDS, EPOCHS = 22, 6, 9, 3

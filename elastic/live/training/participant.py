@@ -21,7 +21,7 @@ from elastic.live.training.progress import RunProgress
 from elastic.live.training.ranks import Ranks
 from elastic.live.training.shares import Position, Shares, Split
 from elastic.live.training.streams import is_stream
-from elastic.live.training.trees import tensors_in
+from elastic.live.training.trees import leaves_of
 
 LrRule: TypeAlias = Literal["constant", "sqrt", "linear"]
 Save: TypeAlias = Callable[[Path], None]
@@ -330,7 +330,8 @@ class StepLoader(DataLoader[Any]):
 
 def _refuse_hidden_padding(loss: Tensor, batch: Any) -> None:
     if any(term.is_opaque for term in terms_of(loss, 1)) and any(
-        one.dtype == torch.int64 and (one == _IGNORED_LABEL).any() for one in tensors_in(batch)
+        isinstance(one, Tensor) and one.dtype == torch.int64 and (one == _IGNORED_LABEL).any()
+        for _, one in leaves_of(batch)
     ):
         raise InputError(
             "The batch has padded labels, and the loss comes from compiled or custom code, which "

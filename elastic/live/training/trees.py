@@ -4,13 +4,12 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from torch import Tensor
-
 TreePath: TypeAlias = tuple[Any, ...]
 """The keys and indices that lead to a leaf."""
 
 
 def leaves_of(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
+    """Each leaf with its path. Unlike PyTorch's pytree, this looks inside any kind of mapping."""
     if isinstance(tree, Mapping | list | tuple):
         for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from leaves_of(branch, (*path, key))
@@ -18,14 +17,10 @@ def leaves_of(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
         yield path, tree
 
 
-def tensors_in(tree: Any) -> Iterator[Tensor]:
-    return (leaf for _, leaf in leaves_of(tree) if isinstance(leaf, Tensor))
-
-
 def with_leaves(
     tree: Any, kind: type, change: Callable[[TreePath, Any], Any], path: TreePath = ()
 ) -> Any:
-    """A copy with containers of the same types, in which each leaf of this kind is changed."""
+    """A copy of the tree, with each leaf of type `kind` replaced by `change(path, leaf)`."""
     if isinstance(tree, kind):
         return change(path, tree)
     if isinstance(tree, dict):
@@ -48,6 +43,7 @@ def modes_of(model: Any) -> dict[str, list[bool]]:
 
 
 def set_modes(model: Any, modes: Mapping[str, list[bool]]) -> None:
+    """Restore which weights train and which layers are in training mode, from `modes_of`."""
     for parameter, trains in zip(model.parameters(), modes["requires_grad"], strict=False):
         parameter.requires_grad_(trains)
     for layer, is_training in zip(_layers_of(model), modes["training"], strict=False):
@@ -55,6 +51,6 @@ def set_modes(model: Any, modes: Mapping[str, list[bool]]) -> None:
 
 
 def _layers_of(model: Any) -> list[Any]:
-    """Without the wrappers, which a script may add only when it has several GPUs."""
+    """The model's modules, less the wrappers that a script may add only on several GPUs."""
     wrappers = ("DistributedDataParallel", "FullyShardedDataParallel", "OptimizedModule")
     return [layer for layer in model.modules() if type(layer).__name__ not in wrappers]

@@ -16,7 +16,7 @@ from typing import Any
 
 from elastic.errors import ElasticError, InputError
 from elastic.profiler.launch.environment import LaunchEnvironment, address_of
-from elastic.rendezvous import address_towards, interface_towards
+from elastic.torchrun import address_towards, interface_towards
 
 _POLL_S = 0.1
 _JOINING_TIMEOUTS = 5  # nodes start at different times, and may import torch from a slow disk

@@ -6,34 +6,28 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from elastic import torchrun
 from elastic.profiler.launch.messages import NEVER, ScriptOrder
 from elastic.profiler.worker.lifeline import end_with_parent
-from elastic.rendezvous import LOOPBACK, serve_store
 
 
 def main() -> None:
     end_with_parent(scratch := sys.argv[1])
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
     order: ScriptOrder = pickle.loads(Path(scratch, "order").read_bytes())
-    host = order.meeting.host if order.meeting else LOOPBACK
-    server = None if order.node else serve_store(host)
-    options = {
-        "nnodes": order.layout.nodes,
-        "node-rank": order.node,
-        "nproc-per-node": len(order.layout.ranks_on(order.node)),
-        "master-addr": host,
-        "master-port": _agreed_port(order, server),
-    }
-    rank = sys.executable, "-P", "-u", "-m", __package__, scratch
-    try:
-        torchrun.main([*(f"--{k}={v}" for k, v in options.items()), "--no-python", *rank])
-    except ChildFailedError as error:
-        first, failure = error.get_first_failure()
-        if (status := failure.exitcode) < 0:
-            sys.exit(f"rank {first} was ended by a signal ({signal.strsignal(-status)})")
-        sys.exit(f"rank {first} exited with status {status}")
+    host = order.meeting.host if order.meeting else torchrun.LOOPBACK
+    server = None if order.node else torchrun.serve_store(host)
+    failed = torchrun.run(
+        [sys.executable, "-P", "-u", "-m", __package__, scratch],
+        nodes=order.layout.nodes,
+        node=order.node,
+        local_ranks=len(order.layout.ranks_on(order.node)),
+        host=host,
+        port=_agreed_port(order, server),
+    )
+    if failed and failed.status < 0:
+        sys.exit(f"rank {failed.rank} was ended by a signal ({signal.strsignal(-failed.status)})")
+    if failed:
+        sys.exit(f"rank {failed.rank} exited with status {failed.status}")
     sys.exit("the script left by os._exit")
 
 
