@@ -1,4 +1,4 @@
-"""The `elastic` command."""
+"""The entry point of the `elastic` command: its subcommands, and its exit statuses."""
 
 import gc
 import os
@@ -29,8 +29,7 @@ from elastic.commands import (
 )
 from elastic.commands.process import checked_output, interrupt_on_signals
 from elastic.defaults import ALLOCATIONS_A_COLLECTION
-from elastic.errors import ReaderGoneError
-from elastic.run_files import one_run
+from elastic.files import one_run
 
 app = typer.Typer(
     add_completion=False,
@@ -77,19 +76,22 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits 0 on success, 2 on bad input, 1 on any other failure and 130 when interrupted."""
+    """Run the command line, with `arguments` in place of the process's own if they are given.
+
+    Exits 0 on success, 2 on bad input, 1 on any other failure, 130 when interrupted, and 141 when
+    the reader of a pipe leaves early.
+    """
     interrupt_on_signals()
     # Our matrices are small: more threads only spin, and take cores from whatever is being timed.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(ALLOCATIONS_A_COLLECTION)
-    typed = sys.argv[1:] if arguments is None else arguments
     try:
         with checked_output(), one_run():
-            app(arguments, prog_name="elastic", obj=typed)
+            app(
+                arguments, prog_name="elastic", obj=sys.argv[1:] if arguments is None else arguments
+            )
     except KeyboardInterrupt:  # while the last of the output waited for its reader
         sys.exit(130)
-    except ReaderGoneError:
-        sys.exit(141)  # what a shell reports of a tool that SIGPIPE ended
     except ElasticError as error:
         from elastic.report import terminal
 

@@ -1,10 +1,12 @@
-"""What several commands assume where the user says nothing."""
+"""Default values that several commands share."""
 
 GPUS_PER_NODE = 8
 MONTH_H = 730
+"""The hours of an average month."""
 NODE_TIMEOUT_S = 60.0
+"""How long a node may be silent during profiling before it counts as lost."""
 PRICE_PER_GPU_HOUR = 2.0
 ASSUMED_PRICE = f"A GPU-hour is assumed to cost {PRICE_PER_GPU_HOUR:g} (--price)."
 
 ALLOCATIONS_A_COLLECTION = 100_000
-"""For the garbage collector: a replay makes millions of short-lived tuples, and no cycles."""
+"""The garbage collector's threshold. A replay makes millions of tuples, and no cycles."""

@@ -7,19 +7,21 @@ from elastic.phrases import first_few
 
 
 class ElasticError(Exception):
-    """The work could not be done. The command line exits 1."""
+    """An expected failure, whose message gives the cause and the fix.
+
+    The command line prints the message with no traceback, and exits 1.
+    """
 
 
 class InputError(ElasticError, ValueError):
-    """A file or an option is wrong. The command line exits 2."""
+    """A file or an option is wrong. The message names it, and the row or field where there is one.
 
-
-class ReaderGoneError(ElasticError):
-    """What reads an output has closed its pipe, as `head` does. The command line ends quietly."""
+    It is also a `ValueError`. The command line prints the message, and exits 2.
+    """
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the nearest known words, or else the first few."""
+    """A sentence that offers the known words nearest to a misspelt one, or else the first few."""
     choices = sorted(known)
     if close := get_close_matches(str(word).lower(), choices):
         return f"Did you mean {' or '.join(close)}?"
@@ -27,6 +29,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def require_known(option: str, value: str, known: Collection[str], otherwise: str = "") -> None:
+    """Refuse an option's value that is not among `known`. `otherwise` ends the message."""
     if value not in known:
         raise InputError(
             f"{option} {value} is unknown. {suggest(value, known)} {otherwise}".strip()
@@ -34,10 +37,12 @@ def require_known(option: str, value: str, known: Collection[str], otherwise: st
 
 
 def require_positive(option: str, value: float | None) -> None:
+    """Refuse an option that is given, and is not a finite number above zero."""
     if value is not None and not 0 < value <= 1e18:
         raise InputError(f"{option} must be a number above zero, not {value:g}.")
 
 
 def require_seed(seed: int) -> None:
+    """Refuse a negative `--seed`, which NumPy cannot take."""
     if seed < 0:
         raise InputError(f"--seed must be 0 or more, not {seed}.")

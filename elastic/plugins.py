@@ -5,22 +5,24 @@ import re
 import sys
 import zlib
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
-from itertools import count
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 from elastic.errors import InputError
+from elastic.files import will_read
 
 T = TypeVar("T")
 
 _folders: set[Path] = set()
-"""Those that users' classes have come from."""
+"""The folders that were put on `sys.path` to load users' classes."""
 
 
 def from_extra(extra: str, module: str, needed_by: str) -> Any:
+    """Import a module of an optional extra, or else say that `needed_by` needs it installed."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -31,12 +33,21 @@ def from_extra(extra: str, module: str, needed_by: str) -> Any:
 
 
 def users_class(name: str, base: type[T], option: str) -> type[T]:
-    """Named as `module:Class` or `path/to/file.py:Class`."""
+    """Import a user's subclass of `base`, named as `module:Class` or `path/to/file.py:Class`.
+
+    Its file becomes an input of the run, and what it prints as it loads goes to standard error.
+    `option` is the flag that gave the name, for messages.
+    """
     module, _, attribute = name.rpartition(":")
     try:
-        loaded = _from_file(Path(module).resolve()) if module.endswith(".py") else _by_name(module)
+        with redirect_stdout(sys.stderr):
+            loaded = _import_file(module) if module.endswith(".py") else _import_name(module)
     except (ModuleNotFoundError, ValueError) as error:
         raise InputError(f"{option} {name}: {error}. Check the name and the folder.") from None
+    # It may import the Python files beside it at any time, so those are inputs too.
+    if file := getattr(loaded, "__file__", None):
+        for source in (Path(file), *Path(file).parent.glob("*.py")):
+            will_read(source)
     found = getattr(loaded, attribute, None)
     if not (isinstance(found, type) and issubclass(found, base)) or inspect.isabstract(found):
         package, methods = base.__module__.rpartition(".")[0], vars(base)["__abstractmethods__"]
@@ -48,21 +59,24 @@ def users_class(name: str, base: type[T], option: str) -> type[T]:
 
 
 def with_distinct_names(named: Iterable[tuple[str, T]]) -> dict[str, T]:
-    """A repeat is dropped. Another thing of the same name becomes `name (2)`."""
+    """Key things by name. An exact repeat is dropped, and a different namesake is `name (2)`."""
     found: dict[str, T] = {}
     for name, thing in named:
-        names = (f"{name} ({number})" if number > 1 else name for number in count(1))
-        found.setdefault(next(one for one in names if found.get(one, thing) == thing), thing)
+        distinct, number = name, 1
+        while found.setdefault(distinct, thing) != thing:
+            number += 1
+            distinct = f"{name} ({number})"
     return found
 
 
-def _by_name(module: str) -> ModuleType:
+def _import_name(module: str) -> ModuleType:
     _add_to_path(Path.cwd())
     return import_module(module)
 
 
-def _from_file(file: Path) -> ModuleType:
-    """Under a name of its own, since other files and the libraries may have the same stem."""
+def _import_file(path: str) -> ModuleType:
+    """Import a file under a unique name, since other files and libraries may have the same stem."""
+    file = Path(path).resolve()
     if not file.is_file():
         raise ModuleNotFoundError(f"there is no file {file}")
     source = file.read_bytes()
@@ -83,7 +97,7 @@ def _from_file(file: Path) -> ModuleType:
 
 
 def _refuse_shadowed_imports(file: Path, source: bytes) -> None:
-    """Python has one module of each name, so the file would silently get another folder's."""
+    """Refuse a file that would silently import another plug-in's module of the same name."""
     for word in re.findall(rb"^\s*(?:from|import)\s+(\w+)", source, re.M):
         own = file.with_name(f"{word.decode()}.py")
         spec = find_spec(own.stem) if own.is_file() else None

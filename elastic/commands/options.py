@@ -1,4 +1,4 @@
-"""Options that several commands share, and the readers of their values."""
+"""Options that several commands share, and the parsers of their values."""
 
 import re
 import shlex
@@ -10,25 +10,28 @@ from typing import Annotated, Any, Literal, TypeVar
 from typer import CallbackParam, Context, Option
 
 from elastic.errors import InputError
+from elastic.files import claim_output, will_read
 
 T = TypeVar("T")
 
 PROFILES = Path("profiles")
-_MULTIPLES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
+_EXPONENT_BY_SUFFIX = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
 
 
 def seconds(option: str, text: str) -> float:
+    """Parse a time such as `3600`, `90m` or `1h30`. A last number with no unit is seconds."""
     with suppress(ValueError):
         return float(text)
     from elastic.tables.times import spelled_s
 
-    if (time_s := spelled_s(text + "s" * (not text.strip()[-1:].isalpha()))) is None:
+    has_unit = text.strip()[-1:].isalpha()
+    if (time_s := spelled_s(text if has_unit else f"{text}s")) is None:
         raise InputError(f"{option} {text} is not a time. Write it as 3600, 90m, 12h or 2d.")
     return time_s
 
 
 def time_option(help: str, **more: Any) -> Any:
-    """For a `float` of seconds, which the user may also write with a unit."""
+    """Declare an option that is a `float` of seconds, which the user may also write with a unit."""
 
     def read(parameter: CallbackParam, text: str | None) -> float | None:
         return None if text is None else seconds(parameter.opts[0], text)
@@ -80,36 +83,42 @@ Journal = Annotated[
 
 
 def command_line(context: Context) -> str:
-    """As a shell would take it again."""
+    """The command that is running, quoted so that it can be pasted into a shell."""
     return shlex.join(["elastic", *context.obj])
 
 
 def names(text: str) -> list[str]:
+    """Split a comma-separated list, and drop the empty items."""
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def counts(option: str, text: str | None) -> list[int] | None:
-    return None if text is None else _listed(option, text, int, "whole numbers. Write it as 1,2,4")
+    """Parse a comma-separated list of whole numbers, if the option was given."""
+    return (
+        None if text is None else _parse_list(option, text, int, "whole numbers. Write it as 1,2,4")
+    )
 
 
 def numbers(option: str, text: str) -> list[float]:
-    return _listed(option, text, float, "numbers. Write it as 1,0.5")
+    """Parse a comma-separated list of numbers."""
+    return _parse_list(option, text, float, "numbers. Write it as 1,0.5")
 
 
-def _listed(option: str, text: str, read: Callable[[str], T], like: str) -> list[T]:
+def _parse_list(option: str, text: str, parse: Callable[[str], T], expected: str) -> list[T]:
     try:
-        return [read(part) for part in text.split(",")]
+        return [parse(part) for part in text.split(",")]
     except ValueError:
-        raise InputError(f"{option} {text} is not a list of {like}.") from None
+        raise InputError(f"{option} {text} is not a list of {expected}.") from None
 
 
 def field_names(text: str | None) -> list[str] | None:
-    """As sacct's --format takes them, where each may have a width: JobName%30."""
+    """Split a list of fields as sacct's --format takes it, dropping widths as in JobName%30."""
     return [re.sub(r"%-?\d+$", "", name) for name in text.split(",")] if text else None
 
 
 def amount(option: str, text: str) -> float:
-    exponent = _MULTIPLES.get(text[-1:].lower())
+    """Parse a count that may end in K, M, B or T, such as `25.6M`."""
+    exponent = _EXPONENT_BY_SUFFIX.get(text[-1:].lower())
     try:
         return float(text[:-1] + exponent if exponent else text)
     except ValueError:
@@ -117,18 +126,22 @@ def amount(option: str, text: str) -> float:
 
 
 def pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> dict[str, str]:
-    """Repeats of `--option KEY=VALUE`, or a list of them. A value with no key gets `bare`."""
+    """Parse the repeats of `--option KEY=VALUE`, each of which may be a comma-separated list.
+
+    `like` is the example that an error shows. A value with no key gets the key `bare`, if given.
+    """
     found = {}
-    for value in values or ():
-        for pair in re.split(r",(?=[^,]+=)", value):
-            key, _, meaning = (part.strip() for part in pair.rpartition("="))
-            if not ((key or bare) and meaning):
+    for text in values or ():
+        for pair in re.split(r",(?=[^,]+=)", text):
+            key, _, value = (part.strip() for part in pair.rpartition("="))
+            if not ((key or bare) and value):
                 raise InputError(f"{option} {pair} is not a pair. Write it as {like}.")
-            found[key or bare] = meaning
+            found[key or bare] = value
     return found
 
 
 def number(option: str, text: str) -> float:
+    """Parse one number. `option` is all that the user typed before it, such as `--price a100=`."""
     try:
         return float(text)
     except ValueError:
@@ -136,7 +149,7 @@ def number(option: str, text: str) -> float:
 
 
 def prices(values: list[str] | None, like: str) -> dict[str, float]:
-    """A price with no name is under `*`."""
+    """Parse the repeats of `--price NAME=PRICE`. A price with no name gets the key `*`."""
     given = pairs("--price", values, like, bare="*").items()
     return {name: number(f"--price {name}=".removesuffix("*="), text) for name, text in given}
 
@@ -144,12 +157,9 @@ def prices(values: list[str] | None, like: str) -> dict[str, float]:
 def check_outputs(*sources: Path, **outputs: Path | None) -> None:
     """Refuse, before any work, a path that would fail or would destroy another file of the run.
 
-    Each input is checked against these as it is opened, and so is all the code loaded by now.
-    Naming the `sources` only makes their refusal come sooner.
+    `outputs` are keyed by their flags' names. Each input is checked against them as it is opened,
+    so naming the `sources` only makes their refusal come sooner.
     """
-    from elastic.files import will_read
-    from elastic.run_files import claim_output
-
     for name, path in outputs.items():
         if path is not None:
             claim_output(f"--{name.replace('_', '-')} {path}", path)
@@ -158,7 +168,7 @@ def check_outputs(*sources: Path, **outputs: Path | None) -> None:
 
 
 def load_policies(*policies: str | None) -> None:
-    """Import the user's own, so that `check_outputs` knows their files."""
+    """Import those policies that are the user's own, so that a fault in one is refused early."""
     from elastic.sched.policies import PolicyChoice
 
     for policy in policies:

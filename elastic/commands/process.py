@@ -1,6 +1,5 @@
-"""How a command meets signals, and a standard output that cannot take what it prints."""
+"""How a command ends on a signal, a broken pipe, or a standard output that cannot be written."""
 
-import errno
 import io
 import math
 import os
@@ -9,21 +8,21 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
-from elastic.errors import ElasticError, ReaderGoneError
+from elastic.errors import ElasticError
+from elastic.files import WRITE_ERRNOS
 
-_TIDYING_S = 2.0
+_CLEANUP_S = 2.0
 
 
 def interrupt_on_signals() -> None:
-    """Slurm and `kill` send SIGTERM, and a lost terminal SIGHUP. They get Ctrl-C's tidy exit."""
+    """Treat SIGTERM, from Slurm or `kill`, and SIGHUP, from a lost terminal, as Ctrl-C."""
     last_s = -math.inf
 
     def interrupt(*_: object) -> None:
         nonlocal last_s
-        # A hangup comes from both the shell and the terminal. The second must not stop the tidying.
-        if time.monotonic() - last_s > _TIDYING_S:
+        # A hangup comes from both the shell and the terminal. The second must not stop the cleanup.
+        if time.monotonic() - last_s > _CLEANUP_S:
             last_s = time.monotonic()
             raise KeyboardInterrupt
 
@@ -32,59 +31,45 @@ def interrupt_on_signals() -> None:
         signal.signal(signal.SIGHUP, interrupt)
 
 
-class _StandardOutput(io.FileIO):
-    """Fails once. What follows is dropped, or Python would report it again as it exits."""
-
-    fault: ElasticError | None = None
-
-    def write(self, content: Any, /) -> int:
-        if self.fault:
-            return len(content)
-        try:
-            return os.write(self.fileno(), content)
-        except BrokenPipeError:
-            self.fault = ReaderGoneError("standard output has no reader.")
-        except OSError as error:
-            is_closed = error.errno == errno.EBADF
-            cause = "is closed" if is_closed else f"cannot be written ({error.strerror})"
-            self.fault = ElasticError(
-                f"standard output {cause}, so the result is incomplete. Send it somewhere else."
-            )
-        raise self.fault
-
-
 @contextmanager
 def checked_output() -> Iterator[None]:
-    """Whatever prints, a failure to do so is an `ElasticError`, at the latest on leaving."""
-    _fill_closed_descriptors()
-    given = sys.stdout
-    if isinstance(given, io.TextIOWrapper):
-        given.reconfigure(errors="backslashreplace")
-    if given is not sys.__stdout__:  # a caller's own stream
-        yield
-        return
-    raw = _StandardOutput(1, "w", closefd=False)
-    sys.stdout = ours = io.TextIOWrapper(
-        io.BufferedWriter(raw),
-        encoding=getattr(given, "encoding", None),
-        errors="backslashreplace",
-        line_buffering=raw.isatty() or getattr(given, "write_through", False),
-    )
+    """Exit 141 if a pipe's reader leaves, and turn any other failed write into an `ElasticError`.
+
+    SIGPIPE's default action would not do: a lost worker or socket would end the command too.
+    """
+    # Python has None for a stream that the shell closed. Printing to this standard output fails.
+    sys.stdin = sys.stdin or os.fdopen(_null_descriptor(os.O_RDONLY))
+    sys.stdout = sys.stdout or os.fdopen(_null_descriptor(os.O_RDONLY), "w")
+    sys.stderr = sys.stderr or os.fdopen(_null_descriptor(os.O_WRONLY), "w")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        yield
-    finally:
-        sys.stdout = given
-        ours.flush()
-        if raw.fault:
-            raise raw.fault
-
-
-def _fill_closed_descriptors() -> None:
-    """Or the next file to be opened would take the number, and with it whatever is printed."""
-    for descriptor, access in enumerate((os.O_RDONLY, os.O_RDONLY, os.O_WRONLY)):
         try:
-            os.fstat(descriptor)
-        except OSError:
-            os.set_inheritable(os.open(os.devnull, access), True)
-    sys.stdin = sys.stdin or io.TextIOWrapper(io.FileIO(0, closefd=False))
-    sys.stderr = sys.stderr or io.TextIOWrapper(io.FileIO(2, "w", closefd=False), errors="replace")
+            yield
+        finally:
+            sys.stdout.flush()
+    except (OSError, SystemExit) as error:
+        # Typer and Rich each catch a broken pipe, and exit 1.
+        if isinstance(error, BrokenPipeError) or isinstance(error.__context__, BrokenPipeError):
+            _discard(1, 2)
+            sys.exit(141)  # what a shell reports of a tool that SIGPIPE ended
+        if isinstance(error, OSError) and error.errno in WRITE_ERRNOS:
+            _discard(1)
+            raise ElasticError(
+                f"{error.filename or 'standard output or a file'} cannot be written "
+                f"({error.strerror}), so the result is incomplete. Send it somewhere else."
+            ) from None
+        raise
+
+
+def _discard(*descriptors: int) -> None:
+    """Drop what is still buffered for these, or Python would fail on it again as it exits."""
+    for descriptor in descriptors:
+        os.dup2(_null_descriptor(os.O_WRONLY), descriptor)
+
+
+def _null_descriptor(access: int) -> int:
+    """Open the null device on the lowest free descriptor, for worker processes to inherit too."""
+    descriptor = os.open(os.devnull, access)
+    os.set_inheritable(descriptor, True)
+    return descriptor

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from elastic.errors import InputError
-from elastic.files import StrPath, will_read
+from elastic.files import StrPath, claim_output, one_run, will_read
 from elastic.fit import presets
 from elastic.fit.fitting import fit
 from elastic.fit.transfer import Network
@@ -13,7 +13,6 @@ from elastic.profiles.measurements import Strategy
 from elastic.profiles.profile import Profile
 from elastic.profiles.readers import Speed, read_measurements
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore, name_of, noise_beside
-from elastic.run_files import claim_output, one_run
 
 
 @one_run()

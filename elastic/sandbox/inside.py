@@ -6,9 +6,8 @@ import sys
 from functools import cache
 from typing import Any, NamedTuple
 
-from elastic.destinations import path_of
 from elastic.sandbox.native import NativeOpeners
-from elastic.sandbox.plan import PLAN_VARIABLE, SandboxPlan
+from elastic.sandbox.plan import PLAN_VARIABLE, SandboxPlan, path_of
 from elastic.sandbox.programs import Programs
 from elastic.sandbox.redirect import WRITING, FileFunctions
 from elastic.sandbox.shadow import Shadow

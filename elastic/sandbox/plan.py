@@ -1,7 +1,10 @@
 """What the processes inside a sandbox need to know of it."""
 
 import json
+import os
+import sys
 from collections.abc import Iterable
+from os import readlink  # the real one, taken before `redirect` replaces it
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -71,3 +74,12 @@ class SandboxPlan(NamedTuple):
 def is_within(path: str, folders: Iterable[str]) -> bool:
     """Whether the path is one of the folders, or lies under one."""
     return any(f"{path}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
+
+
+def path_of(descriptor: int) -> str:
+    """The current path of an open file or folder, even if it was moved since it was opened."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return readlink(f"/proc/self/fd/{descriptor}")  # noqa: PTH115

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
 from typing import Any, Self
 
-from elastic.destinations import path_of
+from elastic.sandbox.plan import path_of
 from elastic.sandbox.shadow import Place, Shadow
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

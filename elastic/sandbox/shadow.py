@@ -35,8 +35,7 @@ from os.path import dirname, join, split
 from threading import get_ident
 from typing import NamedTuple
 
-from elastic.destinations import path_of
-from elastic.sandbox.plan import KERNEL_FOLDERS, SHARED_MEMORY, SandboxPlan, is_within
+from elastic.sandbox.plan import KERNEL_FOLDERS, SHARED_MEMORY, SandboxPlan, is_within, path_of
 
 _MOST_LINKS = 40  # as Linux follows
 _COPY_BYTES = 2**20

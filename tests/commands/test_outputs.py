@@ -5,6 +5,7 @@ import shutil
 import stat
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -130,9 +131,10 @@ def test_an_earlier_runs_outputs_and_devices_may_be_written_again(elastic, write
     ("path", "phrase"),
     [
         ("loop", "link"),
-        ("t.csv/jobs.csv", "cannot be written under"),
+        ("t.csv/jobs.csv", "Not a directory"),
         ("x" * 300, "too long"),
-        ("/dev/fd/987", "Bad file descriptor"),
+        ("/dev/fd/987", "cannot be written"),
+        ("truth", "is a folder"),
     ],
 )
 def test_a_path_that_would_fail_is_refused_before_the_work(elastic, folder, path, phrase):
@@ -174,7 +176,7 @@ def test_a_rewritten_file_keeps_its_owner(write):
 def test_a_group_that_cannot_be_kept_gains_nothing(write, monkeypatch):
     os.chown(old := write("old.txt", "old"), -1, 5678)
     old.chmod(0o664)
-    monkeypatch.delattr(os, "fchown")
+    monkeypatch.setattr(os, "chown", Mock(side_effect=PermissionError))
     with atomic_writer(old):
         pass
     assert mode_of(old) == 0o644

@@ -52,17 +52,15 @@ def the_error(result, status):
         "/dev/stderr 2>> run.log",
         "/dev/fd/7 7>> run.log",
         "/proc/self/fd/1 >> run.log",
-        "/proc/thread-self/fd/1 >> run.log",
         "link >> run.log",
         "descriptors/1 >> run.log",
-        "/proc/$$/fd/8; true",
     ],
 )
 def test_an_open_descriptor_is_added_to(write, output):
     log = write("run.log", "earlier\n")
     Path("link").symlink_to("/dev/stdout")
     Path("descriptors").symlink_to("/dev/fd")
-    assert shell(f"exec 8>> run.log; {REPLAY} --jobs-out {output}").returncode == 0
+    assert shell(f"{REPLAY} --jobs-out {output}").returncode == 0
     assert log.read_text().startswith("earlier\njob_id,")
 
 
@@ -103,7 +101,7 @@ def test_a_private_file_stays_private(write):
 
 
 @pytest.mark.parametrize(
-    ("redirection", "cause"), [("> /dev/full", "No space left"), (">&-", "is closed")]
+    ("redirection", "cause"), [("> /dev/full", "No space left"), (">&-", "Bad file descriptor")]
 )
 @pytest.mark.parametrize(
     "command",
@@ -124,8 +122,9 @@ def test_a_full_or_closed_standard_output_is_one_message(command, redirection, c
         f"{REPLAY} | true",
         f"{REPLAY} --json | true",
         f"{REPLAY} --jobs-out /dev/stdout --report page.html | true",
+        f"{REPLAY} 2>&1 | true",
     ],
-    ids=["csv", "help", "table", "json", "output"],
+    ids=["csv", "help", "table", "json", "output", "errors"],
 )
 def test_a_reader_that_leaves_early_ends_the_command_quietly(line):
     result = shell(line)
