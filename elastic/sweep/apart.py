@@ -1,4 +1,4 @@
-"""Making one run in a process of its own, so that a hang or a crash costs that run alone."""
+"""Running one task in a subprocess, so that a hang or a crash costs that task alone."""
 
 import faulthandler
 import os
@@ -6,43 +6,52 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 from joblib.externals.loky import ProcessPoolExecutor
 
-from elastic.sweep.backends import follow_the_parent
-from elastic.sweep.parcel import call
+from elastic.sweep.backends import exit_with_parent
+from elastic.sweep.parcel import run_task
 
-_IDLE_S = 3  # after which the process goes, and the next run starts another
-_stacks: list[IO[str]] = []
+_IDLE_S = 3  # then the subprocess exits, and the next task starts another
+_traceback_file: ContextVar[IO[str]] = ContextVar("traceback_file")
+"""Where the subprocess dumps its stack on a timeout. That is how a hang is told from a crash."""
 
 
 class HungError(Exception):
-    """A timed stretch took too long."""
+    """A block of code that had a timeout did not finish in time."""
 
 
 class CrashedError(Exception):
-    """The run's process died."""
+    """The subprocess died while it ran a task."""
 
 
-def call_apart(parcel: bytes, task: object) -> Any:
-    with tempfile.NamedTemporaryFile() as stacks:
+def call_apart(payload: bytes, task: object) -> Any:
+    """Run a payload's function on one task in a subprocess, and return its result.
+
+    Raises:
+        HungError: The task ran out of time inside `fatally_timed`.
+        CrashedError: The subprocess died in any other way.
+    """
+    executor = _executor(payload, Path.cwd())
+    with tempfile.NamedTemporaryFile() as dump:
         try:
-            return _executor(parcel, Path.cwd()).submit(_call, parcel, task, stacks.name).result()
+            return executor.submit(_run_in_subprocess, payload, task, dump.name).result()
         except BaseException as error:
-            _executor(parcel, Path.cwd()).shutdown(kill_workers=True)
+            executor.shutdown(kill_workers=True)
             _executor.cache_clear()
             if isinstance(error, BrokenExecutor):
-                raise (HungError if stacks.read() else CrashedError) from None
+                raise (HungError if dump.read() else CrashedError) from None
             raise
 
 
 @contextmanager
 def fatally_timed(timeout_s: float) -> Iterator[None]:
-    """Inside such a run. It ends the process, even from within an extension's code."""
-    faulthandler.dump_traceback_later(timeout_s, exit=True, file=_stacks[-1])
+    """Exit the subprocess of `call_apart` if this block takes too long, even in native code."""
+    faulthandler.dump_traceback_later(timeout_s, exit=True, file=_traceback_file.get())
     try:
         yield
     finally:
@@ -50,13 +59,14 @@ def fatally_timed(timeout_s: float) -> Iterator[None]:
 
 
 @lru_cache(maxsize=1)
-def _executor(parcel: bytes, folder: Path) -> Any:
+def _executor(payload: bytes, folder: Path) -> Any:
+    """A pool of one subprocess, reused while the payload and the working folder stay the same."""
     return ProcessPoolExecutor(
-        1, timeout=_IDLE_S, initializer=follow_the_parent, initargs=(os.getpid(),)
+        1, timeout=_IDLE_S, initializer=exit_with_parent, initargs=(os.getpid(),)
     )
 
 
-def _call(parcel: bytes, task: object, stacks: str) -> Any:
-    with Path(stacks).open("w") as stream:
-        _stacks[:] = [stream]
-        return call(parcel, task)[1]
+def _run_in_subprocess(payload: bytes, task: object, dump_path: str) -> Any:
+    with Path(dump_path).open("w") as stream:
+        _traceback_file.set(stream)
+        return run_task(payload, task)[1]

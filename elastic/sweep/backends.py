@@ -1,4 +1,4 @@
-"""Where a sweep's runs happen. Each backend yields (task, result) as runs finish."""
+"""The two places where a sweep's tasks can run: this machine's cores, and a Dask cluster."""
 
 import logging
 import os
@@ -16,9 +16,11 @@ import joblib
 
 from elastic.errors import ElasticError, InputError
 from elastic.plugins import from_extra
-from elastic.sweep.parcel import call
+from elastic.sweep.parcel import run_task
 
-Backend: TypeAlias = Callable[[Sequence[Any]], Generator[tuple[Any, Any], None, None]]
+Results: TypeAlias = Generator[tuple[Any, Any], None, None]
+"""Each task with its result, in the order in which they finish."""
+Backend: TypeAlias = Callable[[Sequence[Any]], Results]
 
 _PARENT_POLL_S = 0.5
 _CONNECT_TIMEOUT_S = 10
@@ -26,35 +28,31 @@ _FIRST_WORKER_TIMEOUT_S = 60
 
 
 class WorkerLostError(ElasticError):
-    """A run's process died under it."""
+    """A worker process died while it ran a task, most often for lack of memory."""
 
 
-@contextmanager
-def on_cores(parcel: bytes, workers: int) -> Iterator[Backend]:
+def run_on_cores(payload: bytes, workers: int, tasks: Sequence[Any]) -> Results:
+    """Run tasks in this many processes of this machine."""
     # joblib replaces a worker that has grown, as one does on a large log. No run is lost by it.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
-
-    def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
-        parallel = joblib.Parallel(
-            n_jobs=workers,
-            batch_size=1,
-            return_as="generator_unordered",
-            initializer=follow_the_parent,
-            initargs=(os.getpid(),),
-        )
-        try:
-            yield from parallel(joblib.delayed(call)(parcel, task) for task in tasks)
-        except BrokenExecutor:
-            raise WorkerLostError(
-                "A worker process died, most likely for lack of memory. "
-                "Run the command again with fewer --workers."
-            ) from None
-
-    yield run
+    parallel = joblib.Parallel(
+        n_jobs=workers,
+        batch_size=1,
+        return_as="generator_unordered",
+        initializer=exit_with_parent,
+        initargs=(os.getpid(),),
+    )
+    try:
+        yield from parallel(joblib.delayed(run_task)(payload, task) for task in tasks)
+    except BrokenExecutor:
+        raise WorkerLostError(
+            "A worker process died, most likely for lack of memory. "
+            "Run the command again with fewer --workers."
+        ) from None
 
 
-def follow_the_parent(parent_pid: int) -> None:
-    """A worker leaves interrupts to its parent, and ends with it, however that ends."""
+def exit_with_parent(parent_pid: int) -> None:
+    """Make this worker ignore Ctrl-C, which its parent handles, and exit once that is gone."""
 
     def watch() -> None:
         while os.getppid() == parent_pid:
@@ -66,14 +64,17 @@ def follow_the_parent(parent_pid: int) -> None:
 
 
 @contextmanager
-def on_dask(parcel: bytes, address: str) -> Iterator[Backend]:
-    """Through Dask's own client: joblib's backend waits for ever on a run that Dask gives up."""
+def dask_backend(payload: bytes, address: str) -> Iterator[Backend]:
+    """Connect to a Dask scheduler, and give a function that runs tasks on its workers.
+
+    It uses Dask's own client, since joblib's backend waits for ever on a task that Dask gives up.
+    """
     distributed = from_extra("dask", "distributed", "--dask")
     # Our own messages say what failed.
     logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
 
-    def run(tasks: Sequence[Any]) -> Generator[tuple[Any, Any], None, None]:
-        futures = [client.submit(call, held, task, pure=False) for task in tasks]
+    def run(tasks: Sequence[Any]) -> Results:
+        futures = [client.submit(run_task, remote_payload, task, pure=False) for task in tasks]
         fault = None
         try:
             for future in distributed.as_completed(futures, loop=client.loop):
@@ -90,17 +91,18 @@ def on_dask(parcel: bytes, address: str) -> Iterator[Backend]:
             raise WorkerLostError(
                 "One run killed several Dask workers in turn. Give them more memory."
             )
-        if fault:  # the run's own, which is no fault of Dask's
+        if fault:  # the task's own error, raised here so that it is not taken for Dask's
             raise fault
 
     with _connect(distributed, address) as client:
         # A task's result can be made again when its worker is lost. Scattered data cannot.
-        held = client.submit(bytes, parcel, pure=False)
+        remote_payload = client.submit(bytes, payload, pure=False)
         yield run
 
 
 @contextmanager
 def _connect(distributed: Any, address: str) -> Iterator[Any]:
+    """Open a client, once the cluster has a worker and all of it can import elastic."""
     try:
         client = distributed.Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:

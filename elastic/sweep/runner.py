@@ -1,36 +1,53 @@
-"""Running each task once, in parallel, and keeping what finishes."""
+"""Running each task of a sweep once, in parallel, and keeping the results to resume from."""
 
+import hashlib
+import json
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 import joblib
 
 from elastic.errors import InputError
-from elastic.files import StrPath
-from elastic.sweep.backends import Backend, on_cores, on_dask
-from elastic.sweep.journal import Journal
+from elastic.files import StrPath, atomic_writer, open_text
+from elastic.sweep.backends import Backend, dask_backend, run_on_cores
 from elastic.sweep.parcel import pack
 
 Task = TypeVar("Task", bound=Hashable)
 
+_JOURNAL_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Execution:
-    """Where a sweep runs, and what it keeps. None of it changes a result."""
+    """Where the many runs of `compare`, `audit`, `bench` or `tune` are made, and what is kept.
+
+    None of it changes a result. By default the runs use all of this machine's cores, print no
+    progress, and leave no files.
+
+    Args:
+        workers: How many processes to run at once on this machine. None is one for each core, and
+            1 makes the runs in the calling process.
+        dask: The address of a Dask scheduler, whose workers then make the runs. Each must have
+            this release of elastic installed.
+        journal: A folder that gets a file for each finished run. A later sweep reuses those whose
+            inputs and code are unchanged, so an interrupted one resumes.
+        keeps_journal: Whether those files stay once the sweep is complete.
+        on_progress: Called with the count of finished runs, and of those planned so far.
+        on_notice: Called with a sentence for the user, such as that the sweep is resuming.
+
+    Raises:
+        InputError: `workers` is below 1, `dask` is blank, or both are given.
+    """
 
     workers: int | None = None
-    """Processes on this machine; by default, one a core."""
     dask: str | None = None
-    """A Dask scheduler's address, to run on its workers instead."""
     journal: StrPath | None = None
-    """A folder for finished runs, from which the same sweep resumes."""
     keeps_journal: bool = True
-    """If not, a sweep that completes removes its runs."""
     on_progress: Callable[[int, int], None] | None = None
-    """Told the runs finished, and those planned so far."""
     on_notice: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
@@ -41,11 +58,17 @@ class Execution:
 
 
 class Sweep(Generic[Task]):
-    """Calls `function(shared, task)`, whose result must depend on nothing else and be JSON.
+    """A context manager that runs tasks in parallel, each once, and collects them in `results`.
 
-    `classes` are those in `shared` that a user may have written. `digest_of` a task stands for all
-    of `shared` that it uses, and its `repr` for the task. A task with no digest is not kept,
-    nor is a result that is not lasting.
+    Args:
+        function: Called as `function(shared, task)`. Its result must depend on nothing else, and
+            be JSON. What it prints goes to standard error.
+        shared: The inputs that all tasks have in common.
+        digest_of: Gives a digest of all of `shared` that a task uses, or None if the task's result
+            must not be journaled. The task itself is known by its `repr`.
+        classes: The classes in `shared` that a user may have written.
+        execution: Where the tasks run, and where the journal is.
+        is_lasting: Whether a result would be the same another time, and so may be journaled.
     """
 
     def __init__(
@@ -58,73 +81,80 @@ class Sweep(Generic[Task]):
         is_lasting: Callable[[Any], bool] = lambda result: True,
     ) -> None:
         self.results: dict[Task, Any] = {}
-        self._parcel = pack(function, shared, classes)
-        self._execution, self._is_lasting = execution, is_lasting
-        self._journal = None
-        if execution.journal is not None:
-            self._journal = Journal(Path(execution.journal), digest_of)
+        self._payload = pack(function, shared, classes)
+        self._execution, self._digest_of, self._is_lasting = execution, digest_of, is_lasting
+        self._journal = None if execution.journal is None else Path(execution.journal)
+        self._notify = execution.on_notice or (lambda notice: None)
+        self._report_progress = execution.on_progress or (lambda finished, planned: None)
         self._backend: Backend | None = None
         self._workers = execution.workers or joblib.cpu_count()
-        self._later: list[Task] = []
-        self._open = ExitStack()
+        self._planned: list[Task] = []
+        self._connections = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        self._open.close()
-        if self._journal and error_type is None and not self._execution.keeps_journal:
-            for task in self.results:
-                self._journal.forget(task)
+        self._connections.close()
+        if error_type is None and not self._execution.keeps_journal:
+            for file in filter(None, map(self._journal_file, self.results)):
+                with suppress(OSError):
+                    file.unlink()
         elif self._journal and error_type is KeyboardInterrupt and self.results:
             self._notify(f"Finished runs ({len(self.results):,}) are kept. Run it again to go on.")
 
     def plan(self, tasks: Iterable[Task]) -> None:
-        """These will be asked for in the end. Until then, they go to workers that would idle."""
-        self._later = list(dict.fromkeys(tasks))
+        """Announce tasks that `run` will be asked for later, so that idle workers can take them."""
+        self._planned = list(dict.fromkeys(tasks))
 
     def run(self, tasks: Iterable[Task]) -> None:
-        """Put the tasks that are not yet there into `results`."""
+        """Add these tasks to `results`, from the journal or else by running them."""
         asked = dict.fromkeys(task for task in tasks if task not in self.results)
-        later = [task for task in self._later if task not in self.results and task not in asked]
-        planned, is_first = len(self.results) + len(asked) + len(later), not self.results
-        idle = len(later) if self._execution.dask else -len(asked) % self._workers
-        new = [*asked, *later[:idle]]
-        if self._journal:
-            self.results |= {t: kept for t in new if (kept := self._journal.read(t)) is not None}
-            if is_first and self.results:
-                self._notify("Resuming: runs that finished earlier are not made again.")
-        self._report(planned)
-        if not (new := [task for task in new if task not in self.results]):
+        later = [task for task in self._planned if task not in self.results and task not in asked]
+        total, is_first_call = len(self.results) + len(asked) + len(later), not self.results
+        idle_workers = len(later) if self._execution.dask else -len(asked) % self._workers
+        to_run = []
+        for task in (*asked, *later[:idle_workers]):
+            if (result := self._load(task)) is None:
+                to_run.append(task)
+            else:
+                self.results[task] = result
+        if is_first_call and self.results:
+            self._notify("Resuming: runs that finished earlier are not made again.")
+        self._report_progress(len(self.results), total)
+        if not to_run:
             return
-        with closing(self._started(len(new))(new)) as finished:
+        self._backend = self._backend or self._start_backend(len(to_run))
+        with closing(self._backend(to_run)) as finished:
             for task, result in finished:
-                self._keep(task, result)
-                self._report(planned)
+                self._save(task, result)
+                self.results[task] = result
+                self._report_progress(len(self.results), total)
 
-    def _started(self, tasks: int) -> Backend:
-        if self._backend is None:
-            address = self._execution.dask
-            self._backend = self._open.enter_context(
-                on_dask(self._parcel, address)
-                if address
-                else on_cores(self._parcel, min(self._workers, max(tasks, 8)))
-            )
-        return self._backend
+    def _start_backend(self, task_count: int) -> Backend:
+        if address := self._execution.dask:
+            return self._connections.enter_context(dask_backend(self._payload, address))
+        return partial(run_on_cores, self._payload, min(self._workers, max(task_count, 8)))
 
-    def _keep(self, task: Task, result: object) -> None:
-        try:
-            if self._journal and self._is_lasting(result):
-                self._journal.write(task, result)
-        except InputError as error:
-            self._journal = None
-            self._notify(f"This sweep could not be resumed if it were interrupted: {error}")
-        self.results[task] = result
+    def _journal_file(self, task: Task) -> Path | None:
+        """The file for a task's result, named by all that decides it, so never a stale one."""
+        if self._journal is None or (digest := self._digest_of(task)) is None:
+            return None
+        name = hashlib.sha256(f"{digest} {task!r}".encode()).hexdigest()[:32]
+        return self._journal / f"{name}.run.json"
 
-    def _report(self, planned: int) -> None:
-        if self._execution.on_progress:
-            self._execution.on_progress(len(self.results), planned)
+    def _load(self, task: Task) -> Any:
+        """The task's result from the journal, or None if it is absent or damaged."""
+        if file := self._journal_file(task):
+            with suppress(ValueError, KeyError), open_text(file) as stream:
+                return json.load(stream)["result"]
+        return None
 
-    def _notify(self, notice: str) -> None:
-        if self._execution.on_notice:
-            self._execution.on_notice(notice)
+    def _save(self, task: Task, result: object) -> None:
+        if (file := self._journal_file(task)) and self._is_lasting(result):
+            try:
+                with atomic_writer(file) as stream:
+                    json.dump({"format_version": _JOURNAL_VERSION, "result": result}, stream)
+            except InputError as error:
+                self._journal = None
+                self._notify(f"This sweep could not be resumed if it were interrupted: {error}")

@@ -127,6 +127,15 @@ def test_kept_runs_serve_only_the_same_log_and_code(elastic, expected):
         assert runs_made() == count
 
 
+def test_what_a_policy_prints_stays_out_of_the_json(elastic, expected):
+    talks = "    def __init__(self):\n        print('working')\n        super().__init__()\n"
+    Path("talks.py").write_text(Path("gated.py").read_text() + talks + "print('loaded')\n")
+    options = "--workers", 1, "--no-search", "--policies", "talks.py:Baseline"
+    found = elastic(*COMPARE, *options)
+    assert found.json
+    assert {"loaded", "working"} <= set(found.err.split())
+
+
 def test_a_journal_that_cannot_be_written_stops_nothing(elastic, expected):
     found = elastic(*COMPARE, "--workers", 1, "--journal", "log.csv/kept")
     assert found.json == expected[0]
@@ -167,6 +176,7 @@ def test_dask_gives_the_same_results_though_a_worker_is_lost(expected, tmp_path_
         assert errors.splitlines()[-1].startswith("FileNotFoundError"), errors
         for run in kept_runs():
             run.unlink()
+        forget_runs()  # or those made before the fault would close the gate early
 
         Path("gate").touch()
         with process("elastic", *COMPARE, "--dask", address) as sweep:
