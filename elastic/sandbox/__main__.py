@@ -1,4 +1,4 @@
-"""`python -m elastic.sandbox PLAN [PROGRAM ARGUMENT...]`: be confined, and become the program.
+"""`python -m elastic.sandbox PLAN [PROGRAM ARGUMENT...]`: run a program, confined.
 
 With no program, it only shows by its exit status whether the plan's confinement works here.
 """
@@ -9,14 +9,15 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from elastic.sandbox import caches, landlock, tools
+from elastic.sandbox import caches, confinement, file_commands
 from elastic.sandbox.plan import PLAN_VARIABLE, SHARED_MEMORY, SandboxPlan
 from elastic.sandbox.shadow import Shadow
 
 
 def main() -> None:
+    """Confine this process as the plan says, and replace it with the program."""
     tempfile.gettempdir()  # it remembers its answer, which it finds by writing there
-    plan, command = _confined(SandboxPlan.load(sys.argv[1])), sys.argv[2:]
+    plan, command = _confine(SandboxPlan.load(sys.argv[1])), sys.argv[2:]
     if not command:
         return
     plan.save()
@@ -24,24 +25,24 @@ def main() -> None:
     python_path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
     own = {PLAN_VARIABLE: str(plan.file), "PYTHONPATH": python_path}
     if plan.confinement == "landlock":
-        tools.install(plan)
-        own["PATH"] = os.pathsep.join([str(plan.tools_folder), *os.get_exec_path()])
-    os.execve(command[0], command, os.environ | _writable_places(plan) | own)
+        file_commands.install(plan)
+        own["PATH"] = os.pathsep.join([str(plan.commands_folder), *os.get_exec_path()])
+    os.execve(command[0], command, os.environ | _cache_variables(plan) | own)
 
 
-def _confined(plan: SandboxPlan) -> SandboxPlan:
+def _confine(plan: SandboxPlan) -> SandboxPlan:
+    """Apply the kernel's confinement, and return the plan with the folders that got overlays."""
     has_landlock = plan.confinement == "landlock"
     if plan.confinement == "overlay":
-        from elastic.sandbox import overlay
-
-        has_landlock = landlock.version() >= landlock.RENAMES_VERSION
-        plan = plan._replace(overlaid=overlay.confine(plan, sees_later_mounts=has_landlock))
+        has_landlock = confinement.landlock_version() >= confinement.LANDLOCK_RENAMES_VERSION
+        overlaid = confinement.mount_overlays(plan, sees_later_mounts=has_landlock)
+        plan = plan._replace(overlaid=overlaid)
     if has_landlock:
-        landlock.confine([*plan.writable, *plan.overlaid, SHARED_MEMORY])
+        confinement.apply_landlock([*plan.writable, *plan.overlaid, SHARED_MEMORY])
     return plan
 
 
-def _writable_places(plan: SandboxPlan) -> dict[str, str]:
+def _cache_variables(plan: SandboxPlan) -> dict[str, str]:
     """Variables that move native code's temporary files and caches to where it can write."""
     shadow, variables = Shadow(plan), {}
 
@@ -56,20 +57,20 @@ def _writable_places(plan: SandboxPlan) -> dict[str, str]:
     if not all(map(is_writable, caches.download_caches())):
         variables["HF_HUB_DISABLE_XET"] = "1"  # so that Python does the downloading
     if not is_writable(usual := Path(tempfile.gettempdir())):
-        variables["TMPDIR"] = str(_stand_in_for(usual, plan))
+        variables["TMPDIR"] = str(_mirror_temporary_folder(usual, plan))
     return variables
 
 
-def _stand_in_for(temporary_folder: Path, plan: SandboxPlan) -> Path:
-    """A new folder, with a link to each thing in the real one: jobs stage datasets there."""
-    (stand_in := Path(plan.folder, "tmp")).mkdir()
+def _mirror_temporary_folder(temporary_folder: Path, plan: SandboxPlan) -> Path:
+    """Make a writable TMPDIR that links to all in the real one, where jobs stage datasets."""
+    (mirror := Path(plan.folder, "tmp")).mkdir()
     # Inductor keeps its precompiled headers here, wherever the rest of its cache is.
-    (stand_in / caches.inductor_folder_name()).symlink_to(plan.kernel_cache)
+    (mirror / caches.inductor_folder_name()).symlink_to(plan.kernel_cache)
     with suppress(PermissionError):
         for real in temporary_folder.iterdir():
             with suppress(FileExistsError):
-                (stand_in / real.name).symlink_to(real)
-    return stand_in
+                (mirror / real.name).symlink_to(real)
+    return mirror
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The caches that only speed up a start. A script may add to them, but never change a file."""
+"""Where compilers and libraries keep caches. A script may add files there, but change none."""
 
 import getpass
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def inductor_folder_name() -> str:
-    """Under the folder of temporary files."""
+    """The name of the cache that `torch.compile` keeps in the folder of temporary files."""
     try:
         return f"torchinductor_{getpass.getuser()}"
     except (KeyError, OSError):
@@ -15,7 +15,7 @@ def inductor_folder_name() -> str:
 
 
 def kernel_caches() -> dict[str, Path]:
-    """Where compilers keep their work, by the variable that moves each."""
+    """The folders of compiled kernels, keyed by the environment variable that moves each."""
     defaults = {
         "TORCHINDUCTOR_CACHE_DIR": Path(tempfile.gettempdir(), inductor_folder_name()),
         "TRITON_CACHE_DIR": Path.home() / ".triton" / "cache",

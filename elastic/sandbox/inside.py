@@ -1,4 +1,4 @@
-"""Protecting files from one Python process. Every one in the sandbox does this as it starts."""
+"""The protections that every Python process in a sandbox installs as it starts."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from elastic.sandbox.native import NativeOpeners
 from elastic.sandbox.plan import PLAN_VARIABLE, SandboxPlan, path_of
-from elastic.sandbox.programs import Programs
+from elastic.sandbox.programs import ProgramGuard
 from elastic.sandbox.redirect import WRITING, FileFunctions
 from elastic.sandbox.shadow import Shadow
 
@@ -24,8 +24,10 @@ _PATHS_BY_EVENT = {
 
 
 class Protection(NamedTuple):
+    """The sandbox that this process is in, and the guard on the programs that it starts."""
+
     plan: SandboxPlan
-    programs: Programs
+    programs: ProgramGuard
 
 
 @cache
@@ -35,14 +37,14 @@ def protect() -> Protection:
     shadow = Shadow(plan)
     FileFunctions(shadow).install()
     NativeOpeners(shadow).install()
-    (programs := Programs(plan, shadow)).install()
+    (programs := ProgramGuard(plan, shadow)).install()
     if not plan.is_airtight:  # a hook slows every call of `id`, so the kernel's check is preferred
         _refuse_stray_writes(shadow)
     return Protection(plan, programs)
 
 
 def _refuse_stray_writes(shadow: Shadow) -> None:
-    """The last resort, for code that has got hold of one of the real functions."""
+    """Add an audit hook that refuses writes by code that holds one of the real file functions."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event not in _PATHS_BY_EVENT or (event == "open" and not arguments[2] & WRITING):

@@ -1,4 +1,4 @@
-"""The libraries that open files in native code. Each is handed the path of the shadow's copy."""
+"""Wrapping the libraries that open files in native code, to hand them the shadow's paths."""
 
 import inspect
 import os
@@ -8,62 +8,57 @@ from functools import partial, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urlsplit
 
-from elastic.sandbox import sqlite
 from elastic.sandbox.redirect import FileFunctions, flags_of
 from elastic.sandbox.shadow import Shadow
 
 
 class Opener(NamedTuple):
-    """A function that takes a file's path."""
+    """A library's function that takes a file's path, by `position` or by `keyword`."""
 
+    module: str
+    """The one that defines it, so that it is wrapped before another module imports it."""
     name: str
     position: int
     keyword: str
     mode: str
-    """As `open` takes it. Or `mode` or `shared`, if the next argument has that name, and says."""
+    """A mode of `open`. Or `mode` or `shared`, the name of the next argument, if that decides."""
 
 
-# By the module that defines them, so that they are replaced before another imports them.
-_OPENERS = {
-    "torch": [
-        Opener("from_file", 0, "filename", "shared"),
-        Opener("UntypedStorage.from_file", 0, "filename", "shared"),
-    ],
-    "torch.serialization": [Opener("save", 1, "f", "w"), Opener("load", 0, "f", "r")],
-    "torch.jit._serialization": [Opener("save", 1, "f", "w"), Opener("load", 0, "f", "r")],
-    "torch.jit._script": [Opener("RecursiveScriptModule.save", 1, "f", "w")],
-    "torch.export": [Opener("save", 1, "f", "w"), Opener("load", 0, "f", "r")],
-    "torch.autograd.profiler": [Opener("profile.export_chrome_trace", 1, "path", "w")],
-    "torch.distributed": [Opener("FileStore", 0, "file_name", "a")],
-    "torch.distributed.rendezvous": [Opener("FileStore", 0, "file_name", "a")],
-    "torchvision.io.image": [
-        Opener("write_file", 0, "filename", "w"),
-        Opener("read_file", 0, "path", "r"),
-    ],
-    "safetensors": [
-        Opener("serialize_file", 1, "filename", "w"),
-        Opener("safe_open", 0, "filename", "r"),
-    ],
-    "tokenizers": [
-        Opener("Tokenizer.save", 1, "path", "w"),
-        Opener("Tokenizer.from_file", 0, "path", "r"),
-    ],
-    "sentencepiece": [Opener("SentencePieceProcessor.LoadFromFile", 1, "arg", "r")],
-    "h5py._hl.files": [Opener("File.__init__", 1, "name", "mode")],
-    "pyarrow": [Opener("memory_map", 0, "path", "mode"), Opener("OSFile", 0, "path", "mode")],
-    "pyarrow.parquet.core": [
-        Opener("ParquetWriter.__init__", 1, "where", "w"),
-        Opener("read_table", 0, "source", "r"),
-    ],
-    "pyarrow.feather": [
-        Opener("write_feather", 1, "dest", "w"),
-        Opener("read_table", 0, "source", "r"),
-    ],
-    "cv2": [Opener("imwrite", 0, "filename", "w"), Opener("imread", 0, "filename", "r")],
-}
+_OPENERS = [
+    Opener("torch", "from_file", 0, "filename", "shared"),
+    Opener("torch", "UntypedStorage.from_file", 0, "filename", "shared"),
+    Opener("torch.serialization", "save", 1, "f", "w"),
+    Opener("torch.serialization", "load", 0, "f", "r"),
+    Opener("torch.jit._serialization", "save", 1, "f", "w"),
+    Opener("torch.jit._serialization", "load", 0, "f", "r"),
+    Opener("torch.jit._script", "RecursiveScriptModule.save", 1, "f", "w"),
+    Opener("torch.export", "save", 1, "f", "w"),
+    Opener("torch.export", "load", 0, "f", "r"),
+    Opener("torch.autograd.profiler", "profile.export_chrome_trace", 1, "path", "w"),
+    Opener("torch.distributed", "FileStore", 0, "file_name", "a"),
+    Opener("torch.distributed.rendezvous", "FileStore", 0, "file_name", "a"),
+    Opener("torchvision.io.image", "write_file", 0, "filename", "w"),
+    Opener("torchvision.io.image", "read_file", 0, "path", "r"),
+    Opener("safetensors", "serialize_file", 1, "filename", "w"),
+    Opener("safetensors", "safe_open", 0, "filename", "r"),
+    Opener("tokenizers", "Tokenizer.save", 1, "path", "w"),
+    Opener("tokenizers", "Tokenizer.from_file", 0, "path", "r"),
+    Opener("sentencepiece", "SentencePieceProcessor.LoadFromFile", 1, "arg", "r"),
+    Opener("h5py._hl.files", "File.__init__", 1, "name", "mode"),
+    Opener("pyarrow", "memory_map", 0, "path", "mode"),
+    Opener("pyarrow", "OSFile", 0, "path", "mode"),
+    Opener("pyarrow.parquet.core", "ParquetWriter.__init__", 1, "where", "w"),
+    Opener("pyarrow.parquet.core", "read_table", 0, "source", "r"),
+    Opener("pyarrow.feather", "write_feather", 1, "dest", "w"),
+    Opener("pyarrow.feather", "read_table", 0, "source", "r"),
+    Opener("cv2", "imwrite", 0, "filename", "w"),
+    Opener("cv2", "imread", 0, "filename", "r"),
+]
 _SQLITE = "sqlite3.dbapi2"
-_MODULES = {*_OPENERS, _SQLITE}
+_MODULES = {_SQLITE, *(opener.module for opener in _OPENERS)}
+_SQLITE_ATTACH, _SQLITE_OK, _SQLITE_DENY = 24, 0, 1  # from sqlite3.h
 
 
 class NativeOpeners:
@@ -73,6 +68,7 @@ class NativeOpeners:
         self._shadow, self._files = shadow, FileFunctions(shadow)
 
     def install(self) -> None:
+        """Wrap the libraries that are loaded already, and the others when they are imported."""
         sys.meta_path.insert(0, self)
         for name in _MODULES & sys.modules.keys():
             self._wrap_all(sys.modules[name])
@@ -80,6 +76,7 @@ class NativeOpeners:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        """Find one of the libraries as usual, and have its loader wrap it after it has run."""
         if name not in _MODULES or not (spec := PathFinder.find_spec(name, path, target)):
             return None
         if loader := spec.loader:
@@ -94,8 +91,8 @@ class NativeOpeners:
 
     def _wrap_all(self, module: ModuleType) -> None:
         if module.__name__ == _SQLITE:
-            vars(module)["connect"] = partial(sqlite.connect, self._shadow, module.connect)
-        for opener in _OPENERS.get(module.__name__, ()):
+            vars(module)["connect"] = partial(_connect_sqlite, self._shadow, module.connect)
+        for opener in (one for one in _OPENERS if one.module == module.__name__):
             *owners, name = opener.name.split(".")
             owner = getattr(module, owners[0], None) if owners else module
             if (real := getattr(owner, name, None)) is None:  # not in this version
@@ -111,17 +108,18 @@ class NativeOpeners:
         at = opener.position
 
         @wraps(real, updated=())
-        def function(*given: Any, **named: Any) -> Any:
-            mode, said = opener.mode, named.get(opener.mode, (*given[at + 1 :], None)[0])
+        def function(*args: Any, **kwargs: Any) -> Any:
+            mode = opener.mode
+            next_argument = args[at + 1] if len(args) > at + 1 else kwargs.get(mode)
             if mode == "mode":
-                mode = said or "r"
+                mode = next_argument or "r"
             elif mode == "shared":
-                mode = "a" if said else "r"
-            if opener.keyword in named:
-                named[opener.keyword] = self._redirected(named[opener.keyword], mode)
-            elif len(given) > at:
-                given = (*given[:at], self._redirected(given[at], mode), *given[at + 1 :])
-            return real(*given, **named)
+                mode = "a" if next_argument else "r"
+            if opener.keyword in kwargs:
+                kwargs[opener.keyword] = self._redirected(kwargs[opener.keyword], mode)
+            elif len(args) > at:
+                args = (*args[:at], self._redirected(args[at], mode), *args[at + 1 :])
+            return real(*args, **kwargs)
 
         return function
 
@@ -134,4 +132,50 @@ class NativeOpeners:
 
 
 def _constructor(make: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda cls, *given, **named: make(*given, **named)
+    return lambda cls, *args, **kwargs: make(*args, **kwargs)
+
+
+def _connect_sqlite(
+    shadow: Shadow, real: Callable[..., Any], database: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Replace `sqlite3.connect`, which also opens files beside the database, and attached ones."""
+    name = os.fsdecode(database)
+    path, options = _parse_sqlite_name(name)
+    if path:
+        resolved = shadow.find(path)
+        has_wal = os.access(f"{resolved.path}-wal", os.F_OK)
+        if shadow.is_direct(resolved) and "mode=ro" in options:
+            actual = resolved.path
+        elif "mode=ro" in options and not (has_wal or resolved.is_shadowed):
+            # Even a reader would make files beside it, and a dataset is too large to copy.
+            actual, options = resolved.path, [*options, "immutable=1"]
+        else:
+            actual = shadow.path_to_write(resolved, os.O_RDWR | os.O_CREAT)
+            if has_wal:
+                shadow.path_to_change(shadow.find(f"{resolved.path}-wal"))
+        is_uri = name.startswith("file:")
+        name = f"file:{quote(actual)}?{'&'.join(options)}" if is_uri else actual
+    connection = real(name, *args, **kwargs)
+
+    def authorize(action: int, attached: str | None, *_: object) -> int:
+        """Refuse an ATTACH that could do harm: a path in a statement cannot be redirected."""
+        if action != _SQLITE_ATTACH:
+            return _SQLITE_OK
+        if attached is None:  # it is a parameter, which is not shown
+            return _SQLITE_DENY
+        path, options = _parse_sqlite_name(attached)
+        is_harmless = not path or "mode=ro" in options or shadow.is_direct(shadow.find(path))
+        return _SQLITE_OK if is_harmless else _SQLITE_DENY
+
+    if not shadow.is_airtight:
+        connection.set_authorizer(authorize)
+    return connection
+
+
+def _parse_sqlite_name(name: str) -> tuple[str, list[str]]:
+    """Split a database's name into its path, which is empty if in memory, and a URI's options."""
+    options = []
+    if name.startswith("file:"):
+        parts = urlsplit(name)
+        name, options = unquote(parts.path), parts.query.split("&")
+    return "" if name == ":memory:" or "mode=memory" in options else name, options

@@ -1,4 +1,4 @@
-"""What the processes inside a sandbox need to know of it."""
+"""The settings that all processes of a sandbox share, and two helpers for paths."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 PLAN_VARIABLE = "ELASTIC_SANDBOX"
-"""Holds the path of the plan's file."""
+"""The environment variable that holds the path of the plan's file, inside a sandbox."""
 SHARED_MEMORY = "/dev/shm"
 KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 
@@ -17,10 +17,10 @@ Confinement: TypeAlias = Literal["overlay", "landlock", "none"]
 
 
 class SandboxPlan(NamedTuple):
-    """Every path is absolute, and has no symbolic link in it."""
+    """A sandbox's folders and rules. Every path is absolute, and has no symbolic link in it."""
 
     folder: str
-    """The sandbox's own, which is deleted afterwards."""
+    """The sandbox's own folder, which is deleted afterwards."""
     writable: list[str]
     """The folders where writes are real. The sandbox's own is among them."""
     old_shared_memory: list[str]
@@ -36,31 +36,32 @@ class SandboxPlan(NamedTuple):
 
     @property
     def file(self) -> Path:
+        """Where this plan is saved, for the processes in the sandbox to load."""
         return Path(self.folder, "plan.json")
 
     @property
     def overlay_root(self) -> Path:
-        """What was written through an overlay, under its whole path."""
+        """The folder that holds each file written through an overlay, under its whole path."""
         return Path(self.folder, "overlay")
 
     @property
     def shadow_root(self) -> Path:
-        """What was redirected inside Python, under its whole path."""
+        """The folder that holds each file redirected inside Python, under its whole path."""
         return Path(self.folder, "shadow")
 
     @property
-    def tools_folder(self) -> Path:
-        """The stand-ins for `cp` and its kin, if there are any."""
+    def commands_folder(self) -> Path:
+        """The folder of the replacements for `cp`, `mv` and so on, which Landlock needs."""
         return Path(self.folder, "bin")
 
     @property
     def stop_file(self) -> Path:
-        """A process that may not go on writes the reason here, and waits to be killed."""
+        """The file where a process that may not go on writes why, before it waits to be killed."""
         return Path(self.folder, "stopped")
 
     @property
     def first_step_file(self) -> Path:
-        """Made when the script's start is over."""
+        """An empty file that is made at the script's first step, to mark the time."""
         return Path(self.folder, "first-step")
 
     def save(self) -> None:

@@ -5,16 +5,17 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial, update_wrapper
-from typing import Any, Self
+from typing import Any
 
 from elastic.sandbox.plan import path_of
-from elastic.sandbox.shadow import Place, Shadow
+from elastic.sandbox.shadow import ResolvedPath, Shadow
 
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _READERS = ("stat", "lstat", "access", "readlink", "chdir", "statvfs", "getxattr", "listxattr")
-_CHANGERS = ("chmod", "chown", "lchown", "utime", "truncate", "setxattr", "removexattr", "chflags")
+_MODIFIERS = ("chmod", "chown", "lchown", "utime", "truncate", "setxattr", "removexattr", "chflags")
 _NEVER_FOLLOW = ("lstat", "readlink", "lchown")
 _FLAGS_BY_LETTER = {
     "w": os.O_CREAT | os.O_TRUNC,
@@ -32,7 +33,7 @@ def flags_of(mode: str) -> int:
 
 
 class Redirected:
-    """Stands in for a built-in function. Like one, it is never bound, and pickles by name."""
+    """A replacement for a built-in function. Like one, it is never bound, and pickles by name."""
 
     __name__: str
 
@@ -40,35 +41,36 @@ class Redirected:
         update_wrapper(self, real)
         self._call = partial(replacement, real)
 
-    def __call__(self, /, *given: Any, **named: Any) -> Any:
-        return self._call(*given, **named)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
 
     def __reduce__(self) -> str:
         return self.__name__
 
 
 def replace_in_os(name: str, replacement: Callable[..., Any]) -> None:
-    """`replacement` gets the real function, and then the caller's arguments."""
+    """Replace a function of `os`. `replacement` gets the real one, then the caller's arguments."""
     if (real := getattr(os, name, None)) is None:
         return
     redirected = Redirected(real, replacement)
     for module in (os, sys.modules["posix"]):  # the import system uses the second
         setattr(module, name, redirected)
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        if real in able:
-            able.add(redirected)
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if real in supported:
+            supported.add(redirected)
 
 
 class FileFunctions:
-    """Each method stands in for some functions, and takes the real one as its first argument."""
+    """Replacements for Python's file functions. Each takes the real one as its first argument."""
 
     def __init__(self, shadow: Shadow) -> None:
         self._shadow = shadow
 
     def install(self) -> None:
+        """Replace `open`, `io.FileIO` and the file functions of `os`, in this whole process."""
         replacements: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(_READERS, self._read),
-            **dict.fromkeys(_CHANGERS, self._change),
+            **dict.fromkeys(_MODIFIERS, self._modify),
             **dict.fromkeys(("mkdir", "mkfifo", "mknod"), self._create),
             **dict.fromkeys(("remove", "unlink", "rmdir"), self._remove),
             **dict.fromkeys(("rename", "replace"), self._rename),
@@ -77,7 +79,7 @@ class FileFunctions:
             "open": self._open_descriptor,
             "listdir": self._listdir,
             "scandir": self._scandir,
-            "getcwd": lambda real: self._shadow.as_seen(real()),
+            "getcwd": lambda real: self._shadow.apparent_path(real()),
         }
         for name, replacement in replacements.items():
             replace_in_os(name, replacement)
@@ -95,25 +97,28 @@ class FileFunctions:
             return path
         follow = not flags & (os.O_NOFOLLOW | os.O_EXCL)
         if flags & WRITING:
-            place = self._shadow.find(os.fsdecode(path), dir_fd, follow=follow)
-            return self._shadow.to_open(place, flags)
+            resolved = self._shadow.find(os.fsdecode(path), dir_fd, follow=follow)
+            return self._shadow.path_to_write(resolved, flags)
         found = self._shadow.find_to_read(os.fsdecode(path), dir_fd, follow=follow)
         return found.actual if found else path
 
-    def _open(self, real: Any, file: Any, mode: str = "r", *given: Any, **named: Any) -> Any:
-        actual, opener = self._opened_or_redirected(file, mode, named.pop("opener", None))
+    def _open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        actual, has_opener = self._opened_or_redirected(file, mode, kwargs.pop("opener", None))
         try:
-            stream = real(actual, mode, *given, **named)
+            stream = real(actual, mode, *args, **kwargs)
         except OSError as error:
             error.filename = file if isinstance(file, int) else os.fspath(file)
             raise
-        if actual is not file or opener:
+        if actual is not file or has_opener:
             buffer = getattr(stream, "buffer", stream)
             getattr(buffer, "raw", buffer).name = os.fspath(file)
         return stream
 
     def _opened_or_redirected(self, file: Any, mode: str, opener: Any) -> tuple[Any, bool]:
-        """A caller's opener calls `os.open` itself, so it gets the path as it is."""
+        """The path or descriptor to open, and whether it came from the caller's own opener.
+
+        Such an opener calls `os.open` itself, so it gets the path unchanged.
+        """
         if opener and not isinstance(file, int):
             return opener(os.fspath(file), flags_of(mode) | os.O_CLOEXEC), True
         return self.path_to_open(file, flags_of(mode)), False
@@ -121,13 +126,13 @@ class FileFunctions:
     def _file_io_class(self) -> type:
         real, opened_or_redirected = io.FileIO, self._opened_or_redirected
 
-        class LikeTheRealOne(type):
+        class AcceptsRealFileIO(type):
             def __instancecheck__(cls, thing: object) -> bool:
                 return (
                     isinstance(thing, real) if cls is FileIO else super().__instancecheck__(thing)
                 )
 
-        class FileIO(io.FileIO, metaclass=LikeTheRealOne):  # type: ignore[metaclass]
+        class FileIO(io.FileIO, metaclass=AcceptsRealFileIO):  # type: ignore[metaclass]
             def __init__(
                 self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None
             ) -> None:
@@ -141,93 +146,90 @@ class FileFunctions:
     ) -> Any:
         return real(self.path_to_open(path, flags, dir_fd), flags, mode, dir_fd=dir_fd)
 
-    def _read(self, real: Any, path: Any = None, *given: Any, **named: Any) -> Any:
-        place = None
+    def _read(self, real: Any, path: Any = None, *args: Any, **kwargs: Any) -> Any:
+        resolved = None
         if isinstance(path, str | bytes | os.PathLike):
-            follow = _follows(real, named)
-            place = self._shadow.find_to_read(os.fsdecode(path), named.get("dir_fd"), follow=follow)
-        if place is None:
-            return real(path, *given, **named)
+            dir_fd, follow = kwargs.get("dir_fd"), _follows(real, kwargs)
+            resolved = self._shadow.find_to_read(os.fsdecode(path), dir_fd, follow=follow)
+        if resolved is None:
+            return real(path, *args, **kwargs)
         try:
-            return real(_like(path, place.actual), *given, **named)
+            return real(_same_type_as(path, resolved.actual), *args, **kwargs)
         except OSError as error:
             error.filename = os.fspath(path)
             raise
 
-    def _change(self, real: Any, path: Any, *given: Any, **named: Any) -> Any:
+    def _modify(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(path, int):
-            place = self._shadow.find(
-                os.fsdecode(path), named.get("dir_fd"), follow=_follows(real, named)
-            )
-            path = self._shadow.to_change(place)
-        return real(path, *given, **named)
+            dir_fd, follow = kwargs.get("dir_fd"), _follows(real, kwargs)
+            resolved = self._shadow.find(os.fsdecode(path), dir_fd, follow=follow)
+            path = self._shadow.path_to_change(resolved)
+        return real(path, *args, **kwargs)
 
     def _create(
-        self, real: Any, path: Any, *given: Any, dir_fd: int | None = None, **named: Any
+        self, real: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any
     ) -> None:
-        self._shadow.require_absent(place := self._entry(path, dir_fd))
-        real(actual := self._shadow.to_create(place), *given, **named)
-        if actual != place.path:
-            self._shadow.changed()
+        self._shadow.require_absent(resolved := self._entry(path, dir_fd))
+        real(actual := self._shadow.path_to_create(resolved), *args, **kwargs)
+        if actual != resolved.path:
+            self._shadow.mark_changed()
 
     def _symlink(
-        self, real: Any, src: Any, dst: Any, target_is_directory: bool = False, **named: Any
+        self, real: Any, src: Any, dst: Any, target_is_directory: bool = False, **kwargs: Any
     ) -> None:
-        self._create(partial(real, src), dst, **named)
+        self._create(partial(real, src), dst, **kwargs)
 
-    def _link(self, real: Any, src: Any, dst: Any, **named: Any) -> None:
-        """A second name for a real file would be a way to write to it, so it names the copy."""
-        source = self._shadow.to_change(self._entry(src, named.get("src_dir_fd")))
-        self._create(partial(real, source), dst, dir_fd=named.get("dst_dir_fd"))
+    def _link(self, real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+        """Link to a copy of the file, since a link to the real one would be a way to change it."""
+        source = self._shadow.path_to_change(self._entry(src, kwargs.get("src_dir_fd")))
+        self._create(partial(real, source), dst, dir_fd=kwargs.get("dst_dir_fd"))
 
     def _remove(self, real: Any, path: Any, *, dir_fd: int | None = None) -> None:
         self._shadow.remove(self._entry(path, dir_fd), is_folder=real.__name__ == "rmdir")
 
-    def _rename(self, real: Any, src: Any, dst: Any, **named: Any) -> None:
-        source = self._entry(src, named.get("src_dir_fd"))
-        self._shadow.rename(source, self._entry(dst, named.get("dst_dir_fd")))
+    def _rename(self, real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+        source = self._entry(src, kwargs.get("src_dir_fd"))
+        self._shadow.rename(source, self._entry(dst, kwargs.get("dst_dir_fd")))
 
     def _listdir(self, real: Any, path: Any = None) -> Any:
         if (folder := self._changed_folder(path)) is None:
             return real(path)
-        return [_like(path, name) for name in self._shadow.names_in(folder)]
+        return [_same_type_as(path, name) for name in self._shadow.names_in(folder)]
 
     def _scandir(self, real: Any, path: Any = None) -> Any:
         if (folder := self._changed_folder(path)) is None:
             return real(path)
         prefix = "" if isinstance(path, int) else os.fsdecode(path or ".")
-        return _Entries(
-            _Entry(_like(path, name), _like(path, os.path.join(prefix, name)), folder.path)
-            for name in self._shadow.names_in(folder)
-        )
+        paths = [os.path.join(prefix, name) for name in self._shadow.names_in(folder)]
+        return _ScandirIterator(_DirEntry(_same_type_as(path, one), folder.path) for one in paths)
 
-    def _changed_folder(self, path: Any) -> Place | None:
+    def _changed_folder(self, path: Any) -> ResolvedPath | None:
         if isinstance(path, int):
-            path = self._shadow.as_seen(path_of(path))
+            path = self._shadow.apparent_path(path_of(path))
         return self._shadow.find_to_read(
             os.fsdecode("." if path is None else path), None, follow=True
         )
 
-    def _entry(self, path: Any, dir_fd: int | None) -> Place:
-        """The name itself, even if it is a symbolic link."""
+    def _entry(self, path: Any, dir_fd: int | None) -> ResolvedPath:
+        """Resolve a path without following a symbolic link at its end."""
         return self._shadow.find(os.fsdecode(path), dir_fd, follow=False)
 
 
-def _follows(real: Any, named: dict[str, Any]) -> bool:
-    return named.get("follow_symlinks", True) and real.__name__ not in _NEVER_FOLLOW
+def _follows(real: Any, kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("follow_symlinks", True) and real.__name__ not in _NEVER_FOLLOW
 
 
-def _like(given: Any, text: str) -> Any:
-    """Whoever gives a path as bytes gets bytes back."""
-    return os.fsencode(text) if isinstance(given, bytes) else text
+def _same_type_as(path: Any, text: str) -> Any:
+    """Encode a result if the caller gave its path as bytes, as the real functions do."""
+    return os.fsencode(text) if isinstance(path, bytes) else text
 
 
-class _Entry:
-    """As `os.DirEntry`, which Python code cannot make."""
+class _DirEntry:
+    """An imitation of `os.DirEntry`, which Python code cannot construct."""
 
-    def __init__(self, name: Any, path: Any, folder: str) -> None:
-        self.name, self.path = name, path
-        self._whole_path = os.path.join(folder, os.fsdecode(name))
+    def __init__(self, path: Any, folder: str) -> None:
+        self.name, self.path = os.path.basename(path), path
+        self._whole_path = os.path.join(folder, os.fsdecode(self.name))
 
     def __fspath__(self) -> Any:
         return self.path
@@ -257,20 +259,14 @@ class _Entry:
             return 0
 
 
-class _Entries:
-    """As the iterator that `os.scandir` returns."""
+class _ScandirIterator(Iterator[_DirEntry], AbstractContextManager[Any]):
+    """An imitation of the iterator that `os.scandir` returns."""
 
-    def __init__(self, entries: Iterator[_Entry]) -> None:
+    def __init__(self, entries: Iterator[_DirEntry]) -> None:
         self._entries = entries
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> _Entry:
+    def __next__(self) -> _DirEntry:
         return next(self._entries)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

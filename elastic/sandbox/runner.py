@@ -13,11 +13,12 @@ from pathlib import Path
 
 import platformdirs
 
-from elastic.sandbox import caches, landlock
+from elastic.sandbox import caches
+from elastic.sandbox.confinement import LANDLOCK_AIRTIGHT_VERSION, landlock_version
 from elastic.sandbox.plan import SHARED_MEMORY, SandboxPlan, is_within
 
 LARGEST_KEPT_BYTES = 100 * 10**6
-"""A sweep runs a script many times, and its checkpoints would fill the disk."""
+"""Larger files are only listed: a script runs many times, and checkpoints would fill the disk."""
 
 _PROBE_S = 60
 _UNFINISHED = ("lock", ".incomplete", ".tmp")  # a stale lock would stall the next real start
@@ -45,9 +46,9 @@ class Sandbox:
         )
         if sys.platform == "linux" and _works(plan._replace(confinement="overlay")):
             plan = plan._replace(confinement="overlay", is_airtight=True)
-        elif landlock.version() and _works(plan._replace(confinement="landlock")):
+        elif landlock_version() and _works(plan._replace(confinement="landlock")):
             # Landlock must leave all of /dev/shm open, since it cannot tell new files from old.
-            is_airtight = landlock.version() >= landlock.AIRTIGHT_VERSION
+            is_airtight = landlock_version() >= LANDLOCK_AIRTIGHT_VERSION
             is_airtight &= not Path.cwd().is_relative_to(shared_memory)
             plan = plan._replace(confinement="landlock", is_airtight=is_airtight)
         self.plan = plan
@@ -55,7 +56,7 @@ class Sandbox:
 
     def command(self, program: Sequence[str]) -> list[str]:
         """What to start in place of `program`, whose first word is the path of an executable."""
-        return [*_confining(self.plan), *program]
+        return [*_launch_command(self.plan), *program]
 
     def reason_to_stop(self) -> str | None:
         """What a process inside was about to do, if one is waiting to be killed."""
@@ -77,16 +78,16 @@ class Sandbox:
         started_at_s = first_step.stat().st_ctime if first_step.exists() else math.inf
         for copy, path in self._written():
             with suppress(OSError):
-                facts = copy.lstat()
+                status = copy.lstat()
                 # What comes after the start may be a checkpoint: some scripts keep theirs there.
-                is_download = is_within(str(path), downloads) and facts.st_ctime <= started_at_s
+                is_download = is_within(str(path), downloads) and status.st_ctime <= started_at_s
                 if is_download or is_within(str(path), kernels):
                     _add_to_cache(copy, path)
                 elif path.parent.name == "__pycache__":
                     if path.parent.parent.is_dir():
                         _add_to_cache(copy, path)
-                elif facts.st_size > LARGEST_KEPT_BYTES:
-                    too_large.append(f"{facts.st_size / 1e6:,.0f} MB\t{path}\n")
+                elif status.st_size > LARGEST_KEPT_BYTES:
+                    too_large.append(f"{status.st_size / 1e6:,.0f} MB\t{path}\n")
                 elif path.is_relative_to(working_folder):
                     _move(copy, target / "files" / path.relative_to(working_folder))
                 else:
@@ -95,7 +96,7 @@ class Sandbox:
             (target / "too-large-to-keep.txt").write_bytes(os.fsencode("".join(too_large)))
 
     def _written(self) -> Iterator[tuple[Path, Path]]:
-        """Each file and link, with the path that the program knew it by."""
+        """Each file and link that the program wrote, with the path that it knew it by."""
         for root in (self.plan.overlay_root, self.plan.shadow_root):
             for folder, inner_folders, files in os.walk(root):
                 for name in (*inner_folders, *files):
@@ -108,24 +109,25 @@ class Sandbox:
 
 
 def _kernel_cache(otherwise: Path) -> Path:
+    """Our own lasting folder for compiled kernels, or `otherwise` if that cannot be written."""
     folder = platformdirs.user_cache_path("elastic") / "kernels"
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder.resolve() if os.access(folder, os.W_OK) else otherwise
 
 
-def _confining(plan: SandboxPlan) -> list[str]:
+def _launch_command(plan: SandboxPlan) -> list[str]:
     return [sys.executable, "-P", "-m", "elastic.sandbox", str(plan.file)]
 
 
 def _works(plan: SandboxPlan) -> bool:
-    """By a trial in another process: a kernel may allow the first step, and refuse the next."""
+    """Try the plan's confinement in a subprocess: a kernel may allow one step, and not the next."""
     with tempfile.TemporaryDirectory(dir=plan.folder, ignore_cleanup_errors=True) as folder:
         (trial := plan._replace(folder=folder)).save()
         env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         try:
             ended = subprocess.run(
-                _confining(trial), env=env, capture_output=True, timeout=_PROBE_S
+                _launch_command(trial), env=env, capture_output=True, timeout=_PROBE_S
             )
         except subprocess.TimeoutExpired:
             return False
@@ -133,7 +135,7 @@ def _works(plan: SandboxPlan) -> bool:
 
 
 def _add_to_cache(copy: Path, path: Path) -> None:
-    """Only what is new. It appears whole, since other jobs may be using the cache."""
+    """Move a new file into a cache, atomically, since other jobs may be using the cache."""
     is_unfinished = path.name.endswith(_UNFINISHED) or path.parent.name.endswith(".incomplete")
     if not (is_unfinished or os.path.lexists(path)):
         _move(copy, draft := path.with_name(f".{path.name}.{os.getpid()}.tmp"))

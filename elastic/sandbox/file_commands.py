@@ -1,6 +1,6 @@
-"""Stand-ins for the file commands that scripts most often run, where Landlock would refuse them.
+"""Replacements for `cp`, `mkdir`, `mv`, `rm` and `touch`, where Landlock would refuse their writes.
 
-`python -m elastic.sandbox.tools NAME ARGUMENT...`. As Python, they write to the shadow.
+Each runs as `python -m elastic.sandbox.file_commands NAME ARGUMENT...`, so it writes to the shadow.
 """
 
 import os
@@ -16,24 +16,25 @@ _KNOWN_FLAGS = {"cp": "Rafprv", "mkdir": "pv", "mv": "fv", "rm": "Rfrv", "touch"
 
 def install(plan: SandboxPlan) -> None:
     """Write a command for each, into the folder that the sandbox puts first on PATH."""
-    plan.tools_folder.mkdir()
+    plan.commands_folder.mkdir()
     for name in _KNOWN_FLAGS:
         line = shlex.join([sys.executable, "-P", "-m", __name__, name])
-        (command := plan.tools_folder / name).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+        (command := plan.commands_folder / name).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
         command.chmod(0o700)
 
 
 def main() -> None:
+    """Do what the command would, or run the real one if it has a flag that is not known here."""
     name, *arguments = sys.argv[1:]
     flags = {letter for word in arguments if word.startswith("-") for letter in word[1:]}
     paths = [word for word in arguments if not word.startswith("-")]
     if not paths or not flags <= set(_KNOWN_FLAGS[name]):
-        _become_the_real_one(name, arguments)
+        _exec_real_command(name, arguments)
     try:
         if name in ("cp", "mv"):
             *sources, target = paths
             for source in sources:
-                _transfer(name, flags, source, Path(target))
+                _copy_or_move(name, flags, source, Path(target))
         else:
             for path in map(Path, paths):
                 _change(name, flags, path)
@@ -41,7 +42,7 @@ def main() -> None:
         sys.exit(f"{name}: {error}")
 
 
-def _transfer(name: str, flags: set[str], source: str, target: Path) -> None:
+def _copy_or_move(name: str, flags: set[str], source: str, target: Path) -> None:
     if target.is_dir():
         target /= os.path.basename(source.rstrip("/"))  # noqa: PTH119, as Path drops a last `.`
     if name == "mv":
@@ -63,8 +64,8 @@ def _change(name: str, flags: set[str], path: Path) -> None:
         path.unlink(missing_ok="f" in flags)
 
 
-def _become_the_real_one(name: str, arguments: list[str]) -> None:
-    ours = str(SandboxPlan.load(os.environ[PLAN_VARIABLE]).tools_folder)
+def _exec_real_command(name: str, arguments: list[str]) -> None:
+    ours = str(SandboxPlan.load(os.environ[PLAN_VARIABLE]).commands_folder)
     others = os.pathsep.join(folder for folder in os.get_exec_path() if folder != ours)
     os.execv(shutil.which(name, path=others) or name, [name, *arguments])
 
