@@ -16,10 +16,10 @@ from elastic.clusters.privacy import Aliases
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
 from elastic.clusters.writer import summary_of
-from elastic.compare.baseline import BaselineCheck, check_baseline, mismatch_of
+from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, Diagnostic
+from elastic.compare.baseline import UNCHECKED, BaselineCheck, about_mismatch, check_baseline
 from elastic.compare.today import todays_cluster
 from elastic.compare.what_if import LARGE_LOG_JOBS, about_what_ifs, what_ifs
-from elastic.defaults import ASSUMED_PRICE
 from elastic.errors import InputError
 from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
@@ -33,12 +33,6 @@ from elastic.sweep.backends import WorkerLostError
 from elastic.traces import Trace
 from elastic.traces.reader import nothing_to_replay
 from elastic.traces.trace import ANY_CLUSTER_GPUS
-
-_NO_SIZE = (
-    "The log has no starts, so it does not show the cluster, and no change is tried. Give "
-    "--cluster or --gpus, or export Start too."
-)
-_UNCHECKED = "The log has no waits, so the replay could not be checked against it."
 
 
 def audit(
@@ -76,6 +70,9 @@ def audit(
     waste, logged = waste_in(jobs, record, spec, seating), logged_wait_s(trace, rows)
     is_known = today.basis != "uniform" or not today.is_size_assumed
     refused = len(rows) - int(seating.runs(trace).sum())
+    notes = [] if is_known else [Diagnostic("audit.no_cluster", DOUBT)]
+    notes += [*gaps.doubts_about(today, waste, refused), *trace.diagnostics]
+    notes += [*gaps.notes_about(jobs), *seating.warnings(spec)]
     found = Audit(
         source=trace.source,
         jobs=len(trace),
@@ -102,14 +99,12 @@ def audit(
         changes=[],
         retirements=[],
         missing_fields=gaps.missing_fields(jobs),
-        doubts=[*gaps.doubts_about(today, waste, refused), *today.warnings],
-        assumptions=[*trace.assumptions, *gaps.notes_about(jobs)],
-        warnings=[*trace.warnings, *seating.warnings(spec)],
+        diagnostics=notes,
         failed_replays=[],
         aliases=Aliases(trace, [spec]),
     )
     if not (tries_changes and is_known and refused < len(rows)):
-        return replace(found, doubts=[_NO_SIZE] * (not is_known) + found.doubts)
+        return found
     replayed = with_holds(trace.in_window(), holds, spec)
     runs = Counted(replayed, np.flatnonzero(seating.runs(trace)), None)
     effort = ranking.BRISK if len(rows) >= LARGE_LOG_JOBS else ranking.THOROUGH
@@ -140,11 +135,14 @@ def _with_changes(
         changes = ranking.ranked(replays, replayed, len(rows), candidates.span_h)
         found = replace(found, baseline_check=check)
         retirements = [] if found.bar_to_retiring() else candidates.retirements(replays)
-    doubts = {False: [mismatch_of(check, "slurm")], None: [_UNCHECKED], True: []}[check.matches]
-    said = [*about_what_ifs(trace, rows, found.holds, check.held_share), *candidates.untried()]
+    checks = [UNCHECKED] if check.matches is None else about_mismatch(check, "slurm")
+    assumed = [*about_what_ifs(trace, rows, found.holds, check.held_share), *candidates.untried()]
     for one in replayed:
-        if one.variant.elastic_share:
-            said += replays.fact(one.variant, "doubts")
+        if one.variant.elastic_share:  # a doubtful profile bears on this one change alone
+            doubts = map(Diagnostic.from_dict, replays.fact(one.variant, "doubts"))
+            assumed += [doubt.with_severity(ASSUMPTION) for doubt in doubts]
+    if any(pool.price is None for pool in spec.pools):
+        assumed.append(ASSUMED_PRICE)
     actions = {one.variant: one.remedy.action for one in tried}
     failures = [
         FailedReplay(actions.get(variant) or f"Keep only {variant.cluster.gpus:,} GPUs", error)
@@ -157,21 +155,13 @@ def _with_changes(
         scatter_s=replays.scatter_s(),
         changes=changes,
         retirements=retirements,
-        doubts=doubts + found.doubts,
-        warnings=doubts * (check.matches is False) + found.warnings,
-        assumptions=found.assumptions
-        + said
-        + [ASSUMED_PRICE] * any(pool.price is None for pool in spec.pools),
+        diagnostics=[*checks, *found.diagnostics, *assumed],
     )
 
 
 def _with_failures(found: Audit, failures: list[FailedReplay]) -> Audit:
-    doubts = [
-        f'The replay of "{one.what}" failed, so what it would show is missing ({one.error}). '
-        "The counted figures do not depend on it."
-        for one in failures
-    ]
-    return replace(found, failed_replays=failures, doubts=doubts + found.doubts)
+    doubts = [Diagnostic("audit.failed_replay", DOUBT, **vars(one)) for one in failures]
+    return replace(found, failed_replays=failures, diagnostics=[*doubts, *found.diagnostics])
 
 
 def _shares(waits: Waits | None) -> dict[str, float] | None:

@@ -1,10 +1,18 @@
 """What an audit found. Whatever the log cannot tell is None."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from elastic.clusters.holds import Holds
 from elastic.clusters.privacy import Aliases
+from elastic.common.diagnostics import (
+    ASSUMPTION,
+    CRITICAL,
+    DOUBT,
+    KEY_ASSUMPTION,
+    Diagnosed,
+    sentences,
+)
 from elastic.compare import BaselineCheck
 from elastic.compare.what_if import GroupEffect, JobTimes
 from elastic.sched.spec import Limit
@@ -138,7 +146,7 @@ class FailedReplay:
 
 
 @dataclass(frozen=True)
-class Audit:
+class Audit(Diagnosed):
     """Every counted figure is over the jobs that ran on GPUs."""
 
     source: str
@@ -171,14 +179,20 @@ class Audit:
     retirements: list[Retirement]
     missing_fields: dict[str, str]
     """The fields of sacct that the log lacks, and what each would tell."""
-    doubts: list[str]
-    """What could undo the answer."""
-    assumptions: list[str]
-    warnings: list[str]
     failed_replays: list[FailedReplay]
     """What they would have shown is missing from `changes` and `retirements`."""
     aliases: Aliases = field(compare=False, repr=False)
     """What a page shows in place of users' names."""
+
+    @property
+    def assumptions(self) -> list[str]:
+        """What the audit takes for granted. Its doubts are about the log, so they are not here."""
+        return sentences(self.select(ASSUMPTION, KEY_ASSUMPTION))
+
+    @property
+    def doubts(self) -> list[str]:
+        """What could undo the answer, including a replay that misses the log."""
+        return sentences(self.select(CRITICAL, DOUBT))
 
     def recommended(self) -> list[Remedy]:
         """The changes with a clear gain, unless the replay misses the log."""
@@ -197,6 +211,4 @@ class Audit:
 
     def summary(self) -> dict[str, Any]:
         """What `elastic audit --json` prints."""
-        content = asdict(self)
-        del content["aliases"]
-        return content
+        return self._summary("doubts", "assumptions", "warnings", omit=["aliases"])

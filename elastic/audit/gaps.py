@@ -6,8 +6,8 @@ import numpy as np
 
 from elastic.audit.counting import Counted
 from elastic.audit.findings import Waste
+from elastic.common.diagnostics import ASSUMPTION, DOUBT, WARNING, Diagnostic
 from elastic.compare.today import Today
-from elastic.phrases import counted
 
 _TOLD_BY = {
     "logged_wait_s": ("Start", "how long jobs waited and why, and a check of the replay"),
@@ -33,37 +33,28 @@ def missing_fields(jobs: Counted) -> dict[str, str]:
     return {field: gives for column, (field, gives) in _TOLD_BY.items() if not has(column)}
 
 
-def doubts_about(today: Today, waste: Waste, refused: int) -> Iterator[str]:
-    """`refused` of the jobs could never run on this cluster."""
-    gpus = today.spec.gpus
+def doubts_about(today: Today, waste: Waste, refused: int) -> Iterator[Diagnostic]:
+    """Doubts about today's cluster, on which `refused` of the log's jobs could never run."""
     if refused:
-        yield (
-            f"{counted(refused, 'job')} ran that this cluster could not, so its description is "
-            "wrong. They are counted, but not replayed."
-        )
+        yield Diagnostic("audit.refused_jobs", DOUBT, jobs=refused)
     for use in filter(None, [waste.cluster, *waste.pools]):
         if use.peak_gpus > _MOST_OVER * use.gpus:
-            yield (
-                f"The log shows {use.peak_gpus:,} GPUs in use at once, and "
-                f"{'the cluster' if use is waste.cluster else use.name} is said to have "
-                f"{use.gpus:,}. Correct --gpus or the cluster file."
+            pool = None if use is waste.cluster else use.name
+            yield Diagnostic(
+                "audit.over_capacity", DOUBT, peak=use.peak_gpus, pool=pool, gpus=use.gpus
             )
             break
     if today.basis == "inferred":
-        size = f" Each pool is as large as its busiest moment, which makes {gpus:,} GPUs."
-        yield (
-            f"Pools and limits are inferred from the log.{size * today.is_size_assumed} For a "
-            "surer answer, give a --cluster file: `elastic cluster` makes one from Slurm's output."
-        )
+        gpus, is_assumed = today.spec.gpus, today.is_size_assumed
+        yield Diagnostic("audit.inferred_cluster", DOUBT, gpus=gpus, is_assumed=is_assumed)
+    yield from (one.with_severity(DOUBT) for one in today.diagnostics if one.severity is WARNING)
 
 
-def notes_about(jobs: Counted) -> Iterator[str]:
+def notes_about(jobs: Counted) -> Iterator[Diagnostic]:
+    """What the counted figures omit, because the log does not have it for every job."""
     trace, count = jobs.trace, len(jobs.rows)
     for what, values in (("run time", jobs.gpu_hours), ("start", jobs.wait_s)):
         if 0 < (unknown := int(np.isnan(values).sum())) < count:
-            yield f"The log has no {what} for {counted(unknown, 'job')}, which such figures omit."
+            yield Diagnostic("audit.missing_times", ASSUMPTION, what=what, jobs=unknown)
     if (np.isnan(jobs.busy_share) & (trace.amounts("gpu_busy_share")[jobs.rows] >= 0)).any():
-        yield (
-            "On some type of GPU, gres/gpuutil is 0 for every job. Slurm likely cannot read it, "
-            "so those jobs do not count as idle."
-        )
+        yield Diagnostic("audit.unread_gpu_use", ASSUMPTION)

@@ -7,6 +7,7 @@ from typing import TypeVar
 from elastic.audit.findings import Audit, JobGroup, Remedy
 from elastic.audit.proposals import CHECK_INFERRED, subject_of
 from elastic.clusters.privacy import Aliases
+from elastic.common.diagnostics import DOUBT
 from elastic.compare.what_if import GroupEffect
 
 _LINE_WITHHELD = "Its line for Slurm names a user, so it is only in the terminal's output."
@@ -19,9 +20,15 @@ def without_user_names(found: Audit) -> Audit:
     if cluster:
         pools = [pool | {"name": aliases.in_text(pool["name"])} for pool in cluster["pools"]]
         cluster = cluster | {"pools": pools}
-    doubts = found.doubts
-    for limit in aliases.limits():  # a failed replay's doubt may quote one
-        doubts = [text.replace(str(limit), str(aliases.of_limit(limit))) for text in doubts]
+
+    def masked(text: str) -> str:
+        for limit in aliases.limits():  # a failed replay's doubt may quote one
+            text = text.replace(str(limit), str(aliases.of_limit(limit)))
+        return text
+
+    diagnostics = (
+        one.with_text(masked) if one.severity is DOUBT else one for one in found.diagnostics
+    )
     return replace(
         found,
         source=aliases.in_paths(found.source),
@@ -31,9 +38,7 @@ def without_user_names(found: Audit) -> Audit:
         retirements=[replace(one, pool=aliases.in_text(one.pool)) for one in found.retirements],
         waste=replace(waste, pools=[replace(p, name=aliases.in_text(p.name)) for p in waste.pools]),
         cluster=cluster,
-        doubts=aliases.in_texts(doubts),
-        assumptions=aliases.in_texts(found.assumptions),
-        warnings=aliases.in_texts(found.warnings),
+        diagnostics=aliases.in_diagnostics(diagnostics),
     )
 
 

@@ -1,7 +1,7 @@
 """Choosing the changes that are worth a replay, and ranking what those show."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from elastic.audit.counting import Counted
 from elastic.audit.findings import Remedy, Retirement
 from elastic.audit.proposals import Proposal
 from elastic.clusters.seating import Seating
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed
 from elastic.defaults import MONTH_H
 from elastic.sched.spec import ClusterSpec
@@ -71,17 +72,15 @@ class Candidates:
             replays, {at: needed[at] for at in roomiest}, self.effort.retiring_rounds
         )
 
-    def untried(self) -> list[str]:
+    def untried(self) -> Iterator[Diagnostic]:
+        """How many limits and pools were too many for a change to each to be replayed."""
         over = {
             "limits that bind": (len(self.binding_limits()), self.effort.limits),
             "pools": (len(self.spec.pools), self.effort.pools),
         }
-        return [
-            f"Of the {count:,} {what}, changes are tried for the {most} with the most waiting. "
-            "`elastic compare` tries any other, given a second cluster file."
-            for what, (count, most) in over.items()
-            if count > most
-        ]
+        for what, (count, most) in over.items():
+            if count > most:
+                yield Diagnostic("audit.untried", ASSUMPTION, count=count, what=what, most=most)
 
     def binding_limits(self) -> list[int]:
         """With no starts to tell which do, those that cover the most work."""

@@ -1,8 +1,8 @@
 """Every agent on every workload, with the same seeds."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 
 from elastic.bench.agents import DEFAULT, TUNABLE, Entrant, entrant, read_tuning
 from elastic.bench.agents.llm.settings import LlmSettings, Reply
@@ -12,6 +12,7 @@ from elastic.bench.leaderboard import Leaderboard, Standings
 from elastic.bench.reference import NAME
 from elastic.bench.runs import REFERENCE, TIMEOUT_S, EpisodeInputs, EpisodeRun
 from elastic.bench.workloads import CLASSES, GROUNDED, SHIFTED, Workload, named, workload_named
+from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, Diagnostic
 from elastic.errors import InputError
 from elastic.files import StrPath
 from elastic.plugins import with_distinct_names
@@ -97,10 +98,9 @@ def bench(
     untuned = (
         [name for name in chosen if not parameters[name]] if set(entrants) & set(TUNABLE) else []
     )
-    said = _assumptions(terms, policy, untuned, llm, has_ppo="ppo" in entrants) + _cautions(
-        chosen, seeds, tuning
-    )
-    doubts = doubts_of(profile for one in chosen.values() for profile in one.profiles.values())
+    notes = list(_assumptions(terms, policy, untuned, llm, has_ppo="ppo" in entrants))
+    notes += _key_assumptions(chosen, seeds, tuning)
+    notes += doubts_of(profile for one in chosen.values() for profile in one.profiles.values())
     return Leaderboard(
         classes=list(chosen),
         agents=list(entrants),
@@ -109,8 +109,7 @@ def bench(
         reward=reward,
         entries=[entry for one in standings for entry in one.entries],
         runs=[row for run, row in rows.items() if run.agent != REFERENCE],
-        assumptions=said + doubts,
-        doubts=doubts,
+        diagnostics=notes,
         timelines={
             name: {r.agent or NAME: t for r, t in shown.items() if t and r.workload == name}
             for name in chosen
@@ -131,16 +130,14 @@ def _refuse_the_impossible(workload: Workload, terms: Terms, reward: Reward) -> 
         )
 
 
-def _cautions(chosen: dict[str, Workload], seeds: int, tuning: StrPath | None) -> list[str]:
-    said = []
+def _key_assumptions(
+    chosen: dict[str, Workload], seeds: int, tuning: StrPath | None
+) -> Iterator[Diagnostic]:
     stock = (name for name in chosen if name.removesuffix(SHIFTED) in CLASSES + GROUNDED)
     if not tuning and any(chosen[name].specs != workload_named(name).specs for name in stock):
-        said.append(
-            "The classes were changed, and the built-in agents are tuned for the originals."
-        )
+        yield Diagnostic("bench.changed_classes", KEY_ASSUMPTION)
     if seeds < 10:
-        said.append("Under ten seeds, the intervals are too narrow, and the tests find little.")
-    return said
+        yield Diagnostic("bench.few_seeds", KEY_ASSUMPTION)
 
 
 def _row(run: EpisodeRun, result: dict[str, object]) -> dict[str, object]:
@@ -152,27 +149,15 @@ def _row(run: EpisodeRun, result: dict[str, object]) -> dict[str, object]:
 
 def _assumptions(
     terms: Terms, policy: str | None, untuned: list[str], llm: LlmSettings | None, *, has_ppo: bool
-) -> list[str]:
-    said = [
-        f"Agents decide every {terms.interval_s:g} s, on {terms.min_workers} to "
-        f"{terms.max_workers:,} workers. A worker is billed from its order, and arrives "
-        f"{terms.provisioning_s:g} s later.",
-        f"A worker-hour costs {terms.price_per_worker_hour:g}, a stored GB-hour "
-        f"{terms.price_per_gb_hour:g}, and a shuffled GB {terms.price_per_network_gb:g}.",
-        f"Workers are shared out by {policy or 'earliest deadline'}. Every agent is given "
-        "estimates of each job's time left, which err by about 20% on a stage.",
-    ]
+) -> Iterator[Diagnostic]:
+    yield Diagnostic("bench.terms", ASSUMPTION, **asdict(terms))
+    yield Diagnostic("bench.prices", ASSUMPTION, **asdict(terms))
+    yield Diagnostic("bench.sharing", ASSUMPTION, policy=policy)
     if untuned and has_ppo:
-        said.append("The bundled ppo was trained on the six made-up classes alone.")
+        yield Diagnostic("bench.untrained_ppo", ASSUMPTION)
     if untuned:
-        said.append(
-            f"The built-in agents are not tuned for {', '.join(untuned)}, so the rules have their "
-            "documented defaults. For a fair contest, run `elastic bench tune` and give --tuning."
-        )
+        yield Diagnostic("bench.untuned", ASSUMPTION, workloads=untuned)
     elif terms != Terms() or policy:
-        said.append(
-            "Unless --tuning is given, the built-in agents were tuned on the default terms."
-        )
+        yield Diagnostic("bench.other_terms", ASSUMPTION)
     if llm:
-        said.append("A million tokens cost {:g} in and {:g} out.".format(*llm.price_per_million))
-    return said
+        yield Diagnostic("bench.token_prices", ASSUMPTION, prices=llm.price_per_million)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from elastic.bench.agents.llm.settings import Reply
 from elastic.bench.interface import Terms
 from elastic.bench.scoring import SLA_TARGET, meets_sla, score
 from elastic.bench.statistics import Estimate, estimate, holm, paired_p
+from elastic.common.diagnostics import Diagnosed
 
 AXES = ("cost", "sla", "responsiveness", "oscillation", "interpretability")
 CHANCE = 0.05
@@ -66,7 +67,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Leaderboard:
+class Leaderboard(Diagnosed):
     classes: list[str]
     agents: list[str]
     seeds: int
@@ -76,12 +77,9 @@ class Leaderboard:
     """By workload, the best first. An agent that failed a run of a workload has none for it."""
     runs: list[dict[str, Any]]
     """`workload`, `agent` and `seed`; then the five axes and `reward`, or else an `error`."""
-    assumptions: list[str]
     timelines: dict[str, dict[str, Any]] = field(repr=False)
     """By workload and agent, of the first seed."""
     replies: list[Reply] = field(repr=False)
-    doubts: list[str] = field(default_factory=list)
-    """Those of the assumptions that could undo the result: that each profile is right."""
     references: list[Entry] = field(default_factory=list)
     """The clairvoyant's, by workload. It is not ranked."""
     verdicts: list[Verdict] = field(default_factory=list)
@@ -92,8 +90,7 @@ class Leaderboard:
 
     def summary(self) -> dict[str, Any]:
         """What `elastic bench --json` prints."""
-        content = asdict(replace(self, timelines={}, replies=[]))
-        del content["timelines"], content["replies"]
+        content = self._summary("assumptions", "doubts", omit=["timelines", "replies"])
         return {"axes": list(AXES), **content, "failures": self.failures}
 
 

@@ -1,6 +1,6 @@
 """A cluster's spec, from Slurm's own output where that is given, and otherwise from its log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,9 @@ import numpy as np
 from elastic.clusters import from_slurm
 from elastic.clusters.inferred_limits import infer_limits
 from elastic.clusters.inferred_pools import infer_pools
+from elastic.clusters.privacy import without_users
 from elastic.clusters.record import LoggedRuns
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic, sentences
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
 from elastic.files import StrPath
@@ -33,7 +35,7 @@ def describe_cluster(
 ) -> ClusterSpec:
     """`sinfo`, `sacctmgr` and `config` are files of Slurm's output. The rest is inferred."""
     check_size(gpus, gpus_per_node)
-    record, notes = LoggedRuns.of(trace.in_window()), list[str]()
+    record, notes = LoggedRuns.of(trace.in_window()), list[Diagnostic]()
     if sinfo and (gpus or gpus_per_node):
         raise InputError("--sinfo gives the nodes. Leave out --gpus and --gpus-per-node.")
     pools = from_slurm.pools_in(Path(sinfo)) if sinfo else _pools(record, gpus, gpus_per_node)
@@ -41,11 +43,28 @@ def describe_cluster(
     if record.is_telling():
         spec = replace(spec, outages=_outages(record, spec))
     else:
-        notes.append("The log has no starts, so no limits or outages are inferred from it.")
+        notes.append(Diagnostic("clusters.no_starts", WARNING))
     site = from_slurm.read_site(list(map(Path, sacctmgr)), Path(config) if config else None)
     limits = site.limits if sacctmgr or not record.is_telling() else infer_limits(record, spec)
-    spec = replace(spec, limits=limits, slurm=site.settings, notes=(*notes, *site.notes))
+    spec = replace(
+        spec, limits=limits, slurm=site.settings, notes=tuple(sentences(notes + site.notes))
+    )
     return dated(spec, trace.epoch_s)
+
+
+def cluster_assumptions(spec: ClusterSpec, *, names_users: bool = False) -> Iterator[Diagnostic]:
+    """The pools, limits and outages that a replay on this cluster takes for granted."""
+    pools = [f"{one.name} ({one.gpus:,} GPUs, {one.gpus_per_node} a node)" for one in spec.pools]
+    limits = list(map(str, spec.limits)) if names_users else without_users(spec.limits)
+    down_h = sum(one.end_s - one.start_s for one in spec.outages) / 3600
+    for code, parts, figures in (
+        ("clusters.pools", spec.pools, {"pools": pools}),
+        ("clusters.limits", spec.limits, {"limits": limits}),
+        ("clusters.outages", spec.outages, {"outages": len(spec.outages), "hours": down_h}),
+    ):
+        if parts:
+            is_inferred = any(one.is_inferred for one in parts)
+            yield Diagnostic(code, ASSUMPTION, is_inferred=is_inferred, **figures)
 
 
 def check_size(gpus: int | None, gpus_per_node: int | None) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.errors import InputError
 from elastic.files import open_text, shown
 from elastic.records import first_fault
@@ -30,7 +31,7 @@ _TIMES = {
 class Site(NamedTuple):
     limits: tuple[Limit, ...]
     settings: dict[str, Any]
-    notes: list[str]
+    notes: list[Diagnostic]
 
 
 def pools_in(sinfo: Path) -> tuple[Pool, ...]:
@@ -65,7 +66,7 @@ def read_site(sacctmgr: Sequence[Path], config: Path | None) -> Site:
     enforced = keys.get("accountingstorageenforce", "limits").lower()
     if limits and not any(word in enforced for word in ("limits", "safe", "all")):
         limits = []
-        notes.append("AccountingStorageEnforce has no `limits`, so sacctmgr's are left out.")
+        notes.append(Diagnostic("clusters.limits_not_enforced", WARNING))
     settings = dict(_settings(keys))
     accounts = [row for row in associations if not row.get("user")]
     for weight, key, table, name, field in (
@@ -75,9 +76,9 @@ def read_site(sacctmgr: Sequence[Path], config: Path | None) -> Site:
         if settings.get(weight):
             settings[key] = {r[name]: n for r in table if (n := _count(r, field)) is not None}
     if unused := [k for k in ("partition", "assoc") if _count(keys, f"priorityweight{k}")]:
-        notes.append(f"The priority by {' and '.join(unused)} is not modelled.")
+        notes.append(Diagnostic("clusters.priority_not_modelled", WARNING, kinds=unused))
     if "preempt/" in keys.get("preempttype", "").replace("preempt/none", ""):
-        notes.append("Slurm's own preemption is not modelled. Each logged run is replayed whole.")
+        notes.append(Diagnostic("clusters.preemption_not_modelled", WARNING))
     try:
         SlurmSettings(**settings)
     except ValidationError as error:

@@ -1,12 +1,14 @@
 """Labels that stand for a log's users, on a page that may be sent on."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, product
 from string import ascii_uppercase
 
+from elastic.common.diagnostics import Diagnostic
 from elastic.sched.spec import ANY, ClusterSpec, Limit
 from elastic.traces.trace import Trace
 
@@ -51,8 +53,9 @@ class Aliases:
             return text
         return self._masked_names.sub(lambda found: self._masks[found[0].casefold()], text)
 
-    def in_texts(self, texts: Iterable[str]) -> list[str]:
-        return [self.in_text(text) for text in texts]
+    def in_diagnostics(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+        """The diagnostics, with the same names masked in their figures."""
+        return [one.with_text(self.in_text) for one in diagnostics]
 
     def in_paths(self, text: str) -> str:
         """A file's path or a command line, with users' own names masked too."""
@@ -135,6 +138,18 @@ class Aliases:
             for by, names in limit.on.items():
                 if by != "user":
                     yield from names
+
+
+def without_users(limits: Iterable[Limit]) -> list[str]:
+    """Limits in words that name no user. Those that then read alike are counted."""
+    alike = Counter[str]()
+    for limit in limits:
+        text, users = str(limit), limit.on.get("user", ())
+        if users and ANY not in users:
+            whom = "one user" if len(users) == 1 else f"{len(users):,} users together"
+            text = text.replace(f"user {' + '.join(users)}", whom)
+        alike[text] += 1
+    return [f"{text} ({n:,} such limits)" if n > 1 else text for text, n in alike.items()]
 
 
 def _column_letters() -> Iterator[str]:

@@ -1,13 +1,14 @@
 """Where in a cluster each of a log's jobs may run, and which jobs never could."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from elastic.clusters.wording import without_users
-from elastic.phrases import first_few
+from elastic.clusters.privacy import without_users
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.sched.spec import ClusterSpec, Labels
 from elastic.tables import Bools, Ints
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
@@ -109,23 +110,16 @@ class Seating:
             floors[pool] = max(floors[pool], gpus, on_nodes * bool(seat.nodes))
         return floors
 
-    def warnings(self, spec: ClusterSpec) -> list[str]:
-        said = []
+    def warnings(self, spec: ClusterSpec) -> Iterator[Diagnostic]:
+        """Signs that the cluster's description does not go with the log."""
         unserved = {
             " on ".join(filter(None, (seat.labels.gpu_type, seat.labels.partition)))
             for at in np.unique(self.of_row[self.left_out.get(NO_POOL, [])])
             for seat in [self.seats[at]]
         }
         if unserved:
-            said.append(
-                f"No pool serves {first_few(sorted(unserved))}. Give a pool that gpu_type, or add "
-                "the partition to its `partitions`."
-            )
+            yield Diagnostic("clusters.unserved", WARNING, labels=sorted(unserved))
         labels = {seat.labels for seat in self.seats}
         idle = [one for one in spec.limits if all(one.share_of(x) is None for x in labels)]
         if idle and len(idle) == len(spec.limits):
-            said.append(
-                f"No job of the log comes under any limit ({first_few(without_users(idle), 3)}). "
-                "Check the names, and export User, Account, QOS and Partition."
-            )
-        return said
+            yield Diagnostic("clusters.unused_limits", WARNING, limits=without_users(idle))

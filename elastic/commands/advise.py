@@ -1,5 +1,4 @@
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,7 +8,7 @@ from elastic.commands import options
 from elastic.errors import InputError
 
 if TYPE_CHECKING:
-    from elastic.fit import Advice, AdviceBetween
+    from elastic.fit import AdviceBetween
 
 
 def advise(
@@ -99,7 +98,7 @@ def advise(
         write_advice_report(advice, profile, report, command=options.command_line(context))
         terminal.tell(f"Saved {report}")
     if as_json:
-        terminal.print_json(_as_json(advice))
+        terminal.print_json(advice.summary())
     else:
         print_advice(advice)
 
@@ -118,10 +117,6 @@ def _choose(
     if as_json:
         for warning in (*found.warnings, *found.doubts):
             terminal.warn(warning)
-        terminal.print_json(asdict(found) | {"advice": list(map(_as_json, found.advice))})
+        terminal.print_json(found.summary())
     else:
         print_advice_between(found)
-
-
-def _as_json(advice: "Advice") -> dict[str, Any]:
-    return asdict(advice) | {"to_measure": advice.to_measure and advice.to_measure._asdict()}

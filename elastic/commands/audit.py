@@ -55,10 +55,9 @@ def audit(
     """Say why a cluster's jobs wait, what is wasted, and what to change."""
     from elastic.audit import audit as run
     from elastic.commands.sweeps import execution
+    from elastic.common.diagnostics import NOTICE, sentences
     from elastic.report import terminal
     from elastic.report.audit import print_audit
-    from elastic.report.audit.wording import answer
-    from elastic.report.doubts import not_among
 
     options.check_outputs(report=report)
     prices = options.prices(price, "a100=1.8")
@@ -77,8 +76,9 @@ def audit(
             profiles=profiles,
             execution=where,
         )
-    warnings = dict.fromkeys([*found.doubts, *found.warnings])
-    for warning in not_among([] if as_json else answer(found), warnings):
+    # An answer in words holds all but the notices itself.
+    warnings = [*found.doubts, *found.warnings] if as_json else sentences(found.select(NOTICE))
+    for warning in dict.fromkeys(warnings):
         terminal.warn(warning)
     if report:
         from elastic.report.html import write_audit_report

@@ -111,7 +111,7 @@ def bench(
     from elastic import bench as library
     from elastic.commands.sweeps import execution
     from elastic.report import terminal
-    from elastic.report.leaderboard import failure_notes, print_leaderboard
+    from elastic.report.leaderboard import failure_warnings, print_leaderboard
 
     changes = spec_options.changes(hours, arrivals, jobs_per_hour, size, duration)
     if source and (arrivals or jobs_per_hour or size or duration):
@@ -150,8 +150,8 @@ def bench(
             agent_timeout_s=agent_timeout,
             execution=where,
         )
-    for note in failure_notes(found):
-        terminal.warn(note)
+    for warning in failure_warnings(found):
+        terminal.warn(warning)
     if llm_record:
         library.write_replies(found.replies, llm_record)
     if report:

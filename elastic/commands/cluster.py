@@ -31,9 +31,10 @@ def cluster(
 ) -> None:
     """Write a cluster file, from Slurm's own output or else from what the log shows."""
     from elastic.clusters import describe_cluster, write_cluster
+    from elastic.clusters.describing import cluster_assumptions
     from elastic.clusters.seating import Seating
-    from elastic.clusters.wording import in_words
     from elastic.clusters.writer import summary_of
+    from elastic.common.diagnostics import sentences
     from elastic.files import atomic_writer
     from elastic.report import terminal
     from elastic.report.replay import warn_about_log
@@ -49,7 +50,7 @@ def cluster(
         config=config,
     )
     seating = Seating.of(trace, spec)
-    warnings = [*trace.warnings, *spec.notes, *seating.warnings(spec)]
+    warnings = [*trace.warnings, *spec.notes, *sentences(seating.warnings(spec))]
     warn_about_log(warnings, seating.skipped_by_reason(trace), len(trace))
     if out:
         with atomic_writer(out) as stream:
@@ -58,7 +59,7 @@ def cluster(
     if as_json:
         terminal.print_json(summary_of(spec) | {"warnings": warnings})
     elif out:
-        for sentence in in_words(spec, names_users=True):
+        for sentence in sentences(cluster_assumptions(spec, names_users=True)):
             terminal.say(sentence)
     else:
         write_cluster(spec, sys.stdout)

@@ -93,6 +93,7 @@ def compare(
 ) -> None:
     """Say what elastic scheduling or another change would buy a cluster, from its job log."""
     from elastic.commands.sweeps import execution
+    from elastic.common.diagnostics import NOTICE, WARNING
     from elastic.compare import compare as run
     from elastic.compare import compare_clusters
     from elastic.report import terminal
@@ -145,10 +146,8 @@ def compare(
             elastic_jobs=elastic_jobs,
         )
     # In the terminal, the answer itself opens with a baseline that misses the log.
-    in_answer = found.baseline_check.matches is False and not as_json
-    warn_about_log(
-        found.warnings[in_answer:] + found.doubts * as_json, found.skipped_by_reason, found.jobs
-    )
+    warnings = [*found.warnings, *found.doubts] if as_json else found.select(NOTICE, WARNING)
+    warn_about_log(warnings, found.skipped_by_reason, found.jobs)
     if report:
         from elastic.report.html import write_comparison_report
 
@@ -179,12 +178,13 @@ def _show_clusters(
     user_names: bool,
     as_json: bool,
 ) -> None:
+    from elastic.common.diagnostics import NOTICE, WARNING
     from elastic.report import terminal
     from elastic.report.cluster_comparison import print_cluster_comparison
     from elastic.report.replay import warn_about_log
 
-    in_answer = found.baseline_check.matches is False and not as_json
-    warn_about_log(found.warnings[in_answer:], found.skipped_by_reason, found.jobs)
+    warnings = found.warnings if as_json else found.select(NOTICE, WARNING)
+    warn_about_log(warnings, found.skipped_by_reason, found.jobs)
     if report:
         from elastic.report.html import write_cluster_comparison_report
 

@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +33,6 @@ def inspect(
             write_trace(trace, stream)
         terminal.tell(f"Saved {out}")
     if as_json:
-        terminal.print_json(asdict(found))
+        terminal.print_json(found.summary())
     else:
         print_inspection(found)

@@ -107,9 +107,8 @@ def replay(
             learn=learn,
             bound=bound,
         )
-    warn_about_log(
-        outcome.warnings + outcome.doubts * as_json, outcome.skipped_by_reason, len(jobs)
-    )
+    warnings = outcome.warnings + outcome.doubts if as_json else outcome.warnings
+    warn_about_log(warnings, outcome.skipped_by_reason, len(jobs))
     if jobs_out:
         sim.write_jobs(outcome.jobs, jobs_out)
     if report:

@@ -1,4 +1,3 @@
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -76,6 +75,6 @@ def _set_side_by_side(
     if as_json:
         for warning in (*found.warnings, *found.doubts):
             terminal.warn(warning)
-        terminal.print_json(asdict(found))
+        terminal.print_json(found.summary())
     else:
         print_side_by_side(found)

@@ -1,5 +1,6 @@
 """Whether the simulated baseline waits as the log's jobs really did, and if not, why."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,12 +9,13 @@ from elastic.clusters.holds import held_share
 from elastic.clusters.idle import idle_by_reach
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seen import seen_sizes
-from elastic.phrases import long_time
+from elastic.common.diagnostics import CRITICAL, DOUBT, Diagnostic
 from elastic.sched.spec import ClusterSpec
 from elastic.tables import Ints
 from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 
+UNCHECKED = Diagnostic("compare.unchecked", DOUBT)
 _TOLERANCE = 1 / 3
 _SEEN_SHARE = 0.8
 _LEAST_GAP_S, _LEAST_GAP_SHARE = 60.0, 0.02  # the share is of the mean completion time
@@ -50,59 +52,37 @@ def check_baseline(
     allowed_s = max(_TOLERANCE * logged_s, _LEAST_GAP_S, _LEAST_GAP_SHARE * (logged_s + run_s))
     matches = bool(abs(simulated_s - logged_s) <= allowed_s)
     explain = _too_short if simulated_s < logged_s else _too_long
-    cause = None if matches else explain(LoggedRuns.of(trace), spec)
+    cause = None if matches else str(explain(LoggedRuns.of(trace), spec))
     return BaselineCheck(logged_s, simulated_s, held_share(trace, rows), matches, cause)
 
 
-def mismatch_of(check: BaselineCheck, baseline: str) -> str:
-    return (
-        f"The replay does not match the log. Jobs really waited {long_time(check.logged_wait_s)} "
-        f"on average, and in a replay under the {baseline} policy they wait "
-        f"{long_time(check.simulated_wait_s)}. {check.cause}"
-    )
+def about_mismatch(check: BaselineCheck, policy: str) -> Iterator[Diagnostic]:
+    """The warning that opens an answer whose baseline, under `policy`, misses the log."""
+    if check.matches is False:
+        waits_s = {"logged_s": check.logged_wait_s, "simulated_s": check.simulated_wait_s}
+        yield Diagnostic("compare.mismatch", CRITICAL, policy=policy, cause=check.cause, **waits_s)
 
 
-def _too_short(record: LoggedRuns, spec: ClusterSpec) -> str:
+def _too_short(record: LoggedRuns, spec: ClusterSpec) -> Diagnostic:
     idle_share = _share_beside_idle(record, spec)
     # Pools are busiest at different times, so the cluster's own peak says little of its size.
     if sum(seen_sizes(record, spec)) < _SEEN_SHARE * spec.gpus:
         is_guess = len(spec.pools) > 1 and any(pool.is_inferred for pool in spec.pools)
-        wrong = (
-            "the rest may be in other pools than was guessed"
-            if is_guess
-            else "the cluster may have fewer"
-        )
-        cause = (
-            f"The log never shows more than {int(record.held().peak()):,} of the "
-            f"{spec.gpus:,} GPUs in use. So {wrong}, or limits held jobs back."
-        )
+        sizes = {"peak": int(record.held().peak()), "gpus": spec.gpus}
+        cause = Diagnostic("compare.gpus_unseen", CRITICAL, is_guess=is_guess, **sizes)
     elif idle_share > _TOLERANCE:
-        cause = (
-            f"For {idle_share:.0%} of their wait, enough GPUs stood idle. The likely cause is "
-            "limits, dependencies or reservations that the replay does not know."
-        )
+        cause = Diagnostic("compare.gpus_idle", CRITICAL, share=idle_share)
     else:
-        cause = "The cluster was mostly full, so the likely cause is its priorities or its nodes."
+        cause = Diagnostic("compare.cluster_full", CRITICAL)
     absent = [field for name, field in _FIELDS.items() if getattr(record.trace, name) is None]
     fields = " and ".join(filter(None, [", ".join(absent[:-1]), *absent[-1:]]))
-    export = f"Add {fields} to sacct's --format. " * bool(absent)
-    return (
-        f"{cause} {export}Give a --cluster file made from sinfo, sacctmgr and scontrol by "
-        "`elastic cluster`. Failing that, --holds inferred takes the unexplained waits as given."
-    )
+    return Diagnostic("compare.waits_too_short", CRITICAL, cause=cause, fields=fields)
 
 
-def _too_long(record: LoggedRuns, spec: ClusterSpec) -> str:
+def _too_long(record: LoggedRuns, spec: ClusterSpec) -> Diagnostic:
     if (peak := int(record.held().peak(least_s=1))) > spec.gpus:
-        return (
-            f"The log shows {peak:,} GPUs in use at once, so the cluster is likely larger than "
-            f"{spec.gpus:,}. Correct --gpus, or the --cluster file."
-        )
-    return (
-        "The likely cause is a pool or a limit that is tighter than the real one, other "
-        "priorities, or a --restart-delay that is long beside the jobs. Give a --cluster file "
-        "made from sinfo, sacctmgr and scontrol by `elastic cluster`."
-    )
+        return Diagnostic("compare.cluster_larger", CRITICAL, peak=peak, gpus=spec.gpus)
+    return Diagnostic("compare.rules_too_tight", CRITICAL)
 
 
 def _share_beside_idle(record: LoggedRuns, spec: ClusterSpec) -> float:

@@ -1,7 +1,7 @@
 """Today's cluster against proposed ones, on one log and under one policy."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ import numpy as np
 from elastic.clusters.holds import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
-from elastic.compare.baseline import BaselineCheck, check_baseline, mismatch_of
+from elastic.common.diagnostics import ASSUMED_PRICE, Diagnosed, sentences
+from elastic.compare.baseline import BaselineCheck, about_mismatch, check_baseline
 from elastic.compare.what_if import GroupEffect, JobTimes, Variant, about_what_ifs, what_ifs
-from elastic.defaults import ASSUMED_PRICE, MONTH_H, PRICE_PER_GPU_HOUR
+from elastic.defaults import MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.errors import ElasticError, InputError, require_positive
 from elastic.files import StrPath
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
@@ -38,7 +39,7 @@ class ClusterResult:
 
 
 @dataclass(frozen=True)
-class ClusterComparison:
+class ClusterComparison(Diagnosed):
     """Every figure is over the jobs that all the clusters can run."""
 
     source: str
@@ -51,16 +52,12 @@ class ClusterComparison:
     scatter_s: float
     """How far today's average wait moves by chance."""
     proposals: list[ClusterResult]
-    assumptions: list[str]
-    warnings: list[str]
     aliases: Aliases = field(compare=False, repr=False)
     """What a page shows in place of users' names."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic compare --json` prints, given two cluster files."""
-        content = asdict(self)
-        del content["aliases"]
-        return content
+        return self._summary("assumptions", "warnings", omit=["aliases"])
 
 
 def compare_clusters(
@@ -84,12 +81,10 @@ def compare_clusters(
     skipped, runs_today = own.skipped_by_reason(trace), own.runs(trace)
     same_jobs = replace(trace, gpus=np.where(runs_today, trace.gpus, 0))
     seatings = [Seating.of(same_jobs, spec) for spec in specs]
+    warnings = [w for one, spec in zip(seatings, specs, strict=True) for w in one.warnings(spec)]
     if not (rows := np.flatnonzero(np.all([one.runs(same_jobs) for one in seatings], 0))).size:
-        fix = [
-            said for one, spec in zip(seatings, specs, strict=True) for said in one.warnings(spec)
-        ]
         refused = {why: int(r.sum()) for one in seatings for why, r in one.left_out.items()}
-        raise nothing_to_replay(trace, skipped=skipped | refused, fix=" ".join(fix))
+        raise nothing_to_replay(trace, skipped=skipped | refused, fix=" ".join(sentences(warnings)))
     variants = [Variant(specs[0]), *(Variant(spec, _Retimed(specs[0])) for spec in specs[1:])]
     with what_ifs(same_jobs, rows, specs[0], choice, RememberingStore(profiles), execution) as made:
         made.measure(variants)
@@ -111,7 +106,10 @@ def compare_clusters(
     ]
     simulated_s = made.fact(made.today, "avg_queue_s")
     check = check_baseline(trace, np.flatnonzero(runs_today), specs[0], simulated_s)
-    is_unpriced = any(pool.price is None for spec in specs for pool in spec.pools)
+    notes = [*about_mismatch(check, choice.name), *trace.diagnostics, *dict.fromkeys(warnings)]
+    notes += about_what_ifs(trace, rows, holds, check.held_share)
+    if price_per_gpu_hour is None and any(p.price is None for spec in specs for p in spec.pools):
+        notes.append(ASSUMED_PRICE)
     return ClusterComparison(
         source=trace.source,
         jobs=len(trace),
@@ -122,18 +120,7 @@ def compare_clusters(
         today=results[0],
         scatter_s=made.scatter_s(),
         proposals=results[1:],
-        assumptions=[
-            *trace.assumptions,
-            *about_what_ifs(trace, rows, holds, check.held_share),
-            *[ASSUMED_PRICE] * (is_unpriced and price_per_gpu_hour is None),
-        ],
-        warnings=[
-            *[mismatch_of(check, choice.name)] * (check.matches is False),
-            *trace.warnings,
-            *dict.fromkeys(
-                w for one, s in zip(seatings, specs, strict=True) for w in one.warnings(s)
-            ),
-        ],
+        diagnostics=notes,
         aliases=Aliases(trace, specs),
     )
 

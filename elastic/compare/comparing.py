@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,16 @@ from elastic.clusters.holds import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
 from elastic.clusters.writer import summary_of
-from elastic.compare.baseline import BaselineCheck, check_baseline, mismatch_of
+from elastic.common.diagnostics import (
+    ANY_WARNING,
+    ASSUMED_PRICE,
+    ASSUMPTION,
+    NOTICE,
+    Diagnostic,
+    merged,
+    sentences,
+)
+from elastic.compare.baseline import about_mismatch, check_baseline
 from elastic.compare.comparison import Comparison
 from elastic.compare.runs import ReplayInputs, Rules, make
 from elastic.compare.scenarios import scenarios_from
@@ -20,7 +30,7 @@ from elastic.compare.search import Search
 from elastic.compare.study import Cell, Study
 from elastic.compare.today import todays_cluster
 from elastic.compare.what_if import LARGE_LOG_JOBS
-from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
+from elastic.defaults import PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive, suggest
 from elastic.files import StrPath
 from elastic.plugins import with_distinct_names
@@ -31,8 +41,7 @@ from elastic.sched import Policy, PolicyChoice
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim import Timeline
-from elastic.sim.assumptions import about_holds
-from elastic.sim.doubts import of_lost_work
+from elastic.sim.diagnostics import about_holds, about_lost_work
 from elastic.sim.inspection import logged_wait_s
 from elastic.sim.kinds import USUAL_RESTART_S
 from elastic.sim.replaying import check_rules, check_setting
@@ -94,24 +103,30 @@ def compare(
         raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
 
     trace, store = trace.in_window(), RememberingStore(profiles)
-    spec, basis, is_size_assumed, said, warnings, _ = todays_cluster(
+    spec, basis, is_size_assumed, notes, _ = todays_cluster(
         trace, cluster, sizes[0] if sizes else None, gpus_per_node, store, mixes[0]
     )
     today, gpus_per_node = spec.gpus, spec.gpus_per_node
     assignment = assign_profiles(trace, store, 0, mixes[0], spec.gpu_types)
     trace, seating = with_holds(trace, holds, spec), Seating.of(trace, spec)
-    warnings += [*trace.warnings, *assignment.warnings, *seating.warnings(spec)]
+    # The replays give the assumptions about the trace and its profiles.
+    notes += [
+        *trace.select(*ANY_WARNING),
+        *assignment.select(*ANY_WARNING),
+        *seating.warnings(spec),
+    ]
     skipped = seating.skipped_by_reason(trace)
     if not (replayed := seating.runs(trace)).any():
-        raise nothing_to_replay(trace, skipped=skipped, fix=" ".join(seating.warnings(spec)))
+        fix = " ".join(sentences(seating.warnings(spec)))
+        raise nothing_to_replay(trace, skipped=skipped, fix=fix)
     floors = seating.floors(trace, spec)
     least_gpus = min(today, spec.resized(max(floors), floors).gpus)
-    warnings += of_lost_work(trace, replayed)
-    asked, sizes = sizes, _sizes(sizes or [today], least_gpus, gpus_per_node, search, warnings)
+    notes += about_lost_work(trace, replayed)
+    asked, sizes = sizes, _sizes(sizes or [today], least_gpus, gpus_per_node, search, notes)
     seeds = seeds or (3 if replayed.sum() < LARGE_LOG_JOBS else 1)
     if not assignment.is_drawn:
         mixes = mixes[:1]
-        said.append("Every job's profile is known from its name, so no other mix is tried.")
+        notes.append(Diagnostic("compare.one_mix", ASSUMPTION))
     if not any(profile.restart for profile in assignment.profiles):
         restart_delays_s = [USUAL_RESTART_S if one is None else one for one in restart_delays_s]
     scenarios, cautious = scenarios_from(elastic_shares, mixes, restart_delays_s)
@@ -152,7 +167,6 @@ def compare(
         if check.matches is False:
             search, sizes = False, [size for size in sizes if size in (today, *asked)]
             cells = [cell for cell in cells if cell.gpus in sizes]
-            warnings.insert(0, mismatch_of(check, names[0]))
         study.plan(cells)
         study.measure(cell for cell in cells if cell.scenario == scenarios[0])
         seeker = Search(study, target, target_s, least_gpus, gpus_per_node)
@@ -160,10 +174,11 @@ def compare(
         study.measure(cells)
 
     shown = {name: study.shown(name) for name in names}
-    said += about_holds(holds, check.held_share)
-    said += _assumptions({name: run["assumptions"] for name, run in shown.items()}, check, basis)
+    notes = [*about_mismatch(check, names[0]), *notes, *about_holds(holds, check.held_share)]
+    notes += merged({name: _assumptions_in(run) for name, run in shown.items()})
+    notes.append(Diagnostic("compare.same_jobs", ASSUMPTION, is_uniform=basis == "uniform"))
     if price_per_gpu_hour is None:
-        said.append(ASSUMED_PRICE)
+        notes.append(ASSUMED_PRICE)
     return Comparison(
         source=trace.source,
         jobs=len(trace),
@@ -188,9 +203,7 @@ def compare(
             key=lambda r: (names.index(r.policy), scenarios.index(r.scenario), r.gpus),
         ),
         logged_wait_s=logged_wait_s(trace, np.flatnonzero(replayed)),
-        assumptions=list(dict.fromkeys(said + doubts)),
-        doubts=doubts,
-        warnings=warnings,
+        diagnostics=list(dict.fromkeys(notes + doubts)),
         # A journal may have its runs from the same jobs on other dates.
         timelines={
             name: Timeline(**run["timeline"] | {"epoch_s": trace.epoch_s})
@@ -218,12 +231,11 @@ def _check(seeds: int | None, target: str, target_s: float | None, price: float 
 
 
 def _sizes(
-    asked: list[int], largest_job: int, gpus_per_node: int, search: bool, warnings: list[str]
+    asked: list[int], largest_job: int, gpus_per_node: int, search: bool, notes: list[Diagnostic]
 ) -> list[int]:
     if too_small := [f"{size:,}" for size in asked if size < largest_job]:
-        warnings.append(
-            f"A cluster of {' or '.join(too_small)} GPUs is not tried, since the largest job asks "
-            f"for {largest_job:,}. Put it first in --gpus to leave such jobs out at every size."
+        notes.append(
+            Diagnostic("compare.size_not_tried", NOTICE, sizes=too_small, largest=largest_job)
         )
     if len(asked) == 1 and search:
         nodes = asked[0] / gpus_per_node
@@ -231,16 +243,6 @@ def _sizes(
     return sorted({size for size in asked if largest_job <= size <= MAX_GPUS})
 
 
-def _assumptions(by_policy: dict[str, list[str]], check: BaselineCheck, basis: str) -> list[str]:
-    """Those of every policy once, and the others with the names of their policies."""
-    said = []
-    for sentence in dict.fromkeys(one for sentences in by_policy.values() for one in sentences):
-        names = [name for name, sentences in by_policy.items() if sentence in sentences]
-        said.append(sentence if len(names) == len(by_policy) else f"{', '.join(names)}: {sentence}")
-    # A worker's replay takes any hold for a logged one.
-    said = [one for one in said if one not in about_holds("logged", check.held_share)]
-    return [
-        *said,
-        "An elastic job can be paused and resumed, at the cost of the restart delay alone. Users "
-        "submit the same jobs at the same times." + " There are no limits." * (basis == "uniform"),
-    ]
+def _assumptions_in(run: dict[str, Any]) -> list[Diagnostic]:
+    """The assumptions of one replay, but for its holds, which a worker takes for logged ones."""
+    return [one for one in map(Diagnostic.from_dict, run["assumptions"]) if one.code != "sim.holds"]

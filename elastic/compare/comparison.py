@@ -1,9 +1,10 @@
 """What a comparison found."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from elastic.clusters.privacy import Aliases
+from elastic.common.diagnostics import Diagnosed
 from elastic.compare.baseline import BaselineCheck
 from elastic.compare.scenarios import Scenario
 from elastic.sim import Timeline
@@ -44,7 +45,7 @@ class Smallest:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(Diagnosed):
     source: str
     jobs: int
     skipped: int
@@ -71,13 +72,9 @@ class Comparison:
     """In the central scenario, and then in whichever cautious one needs the most GPUs."""
     results: list[Result]
     logged_wait_s: dict[str, float] | None
-    assumptions: list[str]
-    warnings: list[str]
     timelines: dict[str, Timeline]
     """By policy, of the central scenario's first seed on today's cluster; as is the next."""
     jct_quantiles_s: dict[str, list[float]]
-    doubts: list[str] = field(default_factory=list)
-    """Those of the assumptions that could undo the result: that each profile is right."""
     baseline_check: BaselineCheck = field(default=BaselineCheck(None, None, None, None))
     cluster: dict[str, Any] = field(default_factory=dict)
     """Today's, with the keys of a cluster file. Its `basis` is `file`, `inferred` or `uniform`."""
@@ -97,9 +94,8 @@ class Comparison:
 
     def summary(self) -> dict[str, Any]:
         """What `elastic compare --json` prints: all but the data for charts."""
-        content = asdict(replace(self, timelines={}, jct_quantiles_s={}))
-        del content["timelines"], content["jct_quantiles_s"], content["aliases"]
-        return content
+        bulky = ("timelines", "jct_quantiles_s", "aliases")
+        return self._summary("assumptions", "warnings", "doubts", omit=bulky)
 
 
 def change_of(value: float | None, baseline: float | None) -> float | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from elastic.common.diagnostics import ANY_ASSUMPTION
 from elastic.compare.scenarios import Scenario
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import RememberingStore
@@ -141,7 +142,7 @@ def _replay(inputs: ReplayInputs, run: ReplayRun) -> dict[str, Any]:
         result |= {
             "timeline": asdict(outcome.timeline),
             "jct_quantiles_s": completion_quantiles_s(outcome.jobs),
-            "assumptions": outcome.assumptions,
+            "assumptions": [asdict(one) for one in outcome.select(*ANY_ASSUMPTION)],
             "elastic_gpu_hours_share": outcome.elastic_gpu_hours_share,
         }
     return result

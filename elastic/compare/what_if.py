@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from elastic.clusters.holds import Holds
+from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.compare.runs import digest_of_trace
 from elastic.errors import InputError
 from elastic.profiles.store import RememberingStore
 from elastic.sched import PolicyChoice
 from elastic.sched.spec import ClusterSpec
 from elastic.sim import replay
-from elastic.sim.assumptions import about_holds, about_time_limits
+from elastic.sim.diagnostics import about_holds, about_time_limits
 from elastic.sim.workload import rigid_rows
 from elastic.sweep import Execution, Sweep, digest_of
 from elastic.tables import Floats, Ints
@@ -190,14 +191,13 @@ def what_ifs(
         yield WhatIfs(sweep, inputs, Variant(today))
 
 
-def about_what_ifs(trace: Trace, rows: Ints, holds: Holds, held_share: float | None) -> list[str]:
-    unlimited = int(np.isnan(trace.amounts("time_limit")[rows]).sum())
-    return [
-        "Each change is replayed by itself, so gains do not add up. Users are assumed to submit "
-        "the same jobs at the same times, though many submit more when waits shorten.",
-        *about_holds(holds, held_share),
-        *about_time_limits(unlimited),
-    ]
+def about_what_ifs(
+    trace: Trace, rows: Ints, holds: Holds, held_share: float | None
+) -> Iterator[Diagnostic]:
+    """The assumptions behind any replay of these rows with a change."""
+    yield Diagnostic("compare.separate_changes", ASSUMPTION)
+    yield from about_holds(holds, held_share)
+    yield from about_time_limits(trace, rows)
 
 
 def _replay_or_error(inputs: _Inputs, run: tuple[Variant, int]) -> dict[str, Any]:
@@ -232,7 +232,7 @@ def _replay(inputs: _Inputs, run: tuple[Variant, int]) -> dict[str, Any]:
     return {
         "times": np.divide(times, [1, 1, 1, 3600]).tolist(),
         "avg_queue_s": outcome.metrics.avg_queue_s,
-        "doubts": outcome.doubts,
+        "doubts": [asdict(one) for one in outcome.select(DOUBT)],
     } | {
         one.by: [one.sums(rows, time_s).tolist() for time_s in (wait_s, jct_s)]
         for one in inputs.groupings

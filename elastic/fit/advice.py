@@ -2,8 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from elastic.defaults import ASSUMED_PRICE, PRICE_PER_GPU_HOUR
+from elastic.common.diagnostics import (
+    ASSUMED_PRICE,
+    ASSUMPTION,
+    KEY_ASSUMPTION,
+    Diagnosed,
+    Diagnostic,
+)
+from elastic.defaults import PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive
 from elastic.fit.choices import Choice, TrainingRun, best_run, priced
 from elastic.fit.planning import Configuration
@@ -20,7 +28,7 @@ STILL_HELPS = 1.1
 
 
 @dataclass(frozen=True)
-class Advice:
+class Advice(Diagnosed):
     profile: str
     device: str | None
     samples: float
@@ -29,9 +37,6 @@ class Advice:
     recommendation: Recommendation
     stops_helping_at: int | None
     """No larger count is 10% faster than this one. None if a larger count still gains."""
-    assumptions: list[str]
-    doubts: list[str] = field(default_factory=list)
-    """Those of the assumptions that could undo the answer: that the profile is right."""
     to_measure: Configuration | None = None
     """The one point that would show whether a choice beyond the evidence is better."""
     tips: list[Tip] = field(default_factory=list)
@@ -39,6 +44,11 @@ class Advice:
     @property
     def chosen(self) -> Choice:
         return next(one for one in self.choices if one.gpus == self.recommendation.gpus)
+
+    def summary(self) -> dict[str, Any]:
+        """What `elastic advise --json` prints."""
+        to_measure = self.to_measure and self.to_measure._asdict()
+        return self._summary("assumptions", "doubts") | {"to_measure": to_measure}
 
 
 def advise(
@@ -70,29 +80,24 @@ def advise(
     )
     for option, amount in amounts.items():
         require_positive(option, amount)
-    said: list[str] = []
-    samples = _work(profile, samples, epochs, tokens, said)
+    notes: list[Diagnostic] = []
+    samples = _work(profile, samples, epochs, tokens, notes)
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     if price_per_gpu_hour is None:
-        said.append(ASSUMED_PRICE)
+        notes.append(ASSUMED_PRICE)
     if not (gpu_watts or profile.device == "cpu" or any(p.power_w for p in profile.points)):
         gpu_watts = _DEFAULT_WATTS
-        said.append(
-            f"Power was not measured. A GPU is assumed to draw {gpu_watts:g} W (--gpu-watts)."
-        )
+        notes.append(Diagnostic("fit.assumed_power", ASSUMPTION, watts=gpu_watts))
     reach = profile.coverage
     if gpus_per_node is None:
         gpus_per_node = reach.likely_gpus_per_node
-        said.append(f"A node is assumed to have {gpus_per_node} GPUs (--gpus-per-node).")
+        notes.append(Diagnostic("fit.assumed_node", ASSUMPTION, gpus=gpus_per_node))
     if profile.noise is None and not (min_batch and min_batch == max_batch):
-        said.append(
-            "There is no noise table, so a sample is assumed to be worth the same at every batch. "
-            "That flatters large batches: cap them with --max-batch, or fit with --noise."
-        )
+        notes.append(Diagnostic("fit.no_noise_table", KEY_ASSUMPTION))
 
     most = max(_DEFAULT_MOST_GPUS, reach.max_gpus_across_nodes)
     usual = [profile.min_gpus, profile.supported_gpus, *(2**n for n in range(most.bit_length()))]
-    counts = _counts(profile, gpus or usual, said)
+    counts = _counts(profile, gpus or usual, notes)
     if counts[-1] > MAX_GPUS:
         raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
 
@@ -107,18 +112,18 @@ def advise(
             f"No allowed batch splits into the local batches that {profile.name} measured, "
             f"{profile.local_range[0]} to {profile.local_range[1]}. Widen the batch range."
         )
-    if left_out := [str(count) for count in counts if not runs[count]]:
-        said.append(
-            f"Counts of {', '.join(left_out)} are left out: every allowed batch would split "
-            f"below the least measured local batch, {profile.local_range[0]}."
-        )
+    if left_out := [count for count in counts if not runs[count]]:
+        least = profile.local_range[0]
+        notes.append(Diagnostic("fit.counts_left_out", ASSUMPTION, counts=left_out, least=least))
     choices = [
         priced(profile, count, run, alone, price, gpu_watts)
         for count in counts
         if (run := runs[count])
     ]
     if any(choice.basis in ("assumed", "transferred") for choice in choices):
-        said += profile.assumptions
+        notes += [
+            Diagnostic("common.stored", ASSUMPTION, text=text) for text in profile.assumptions
+        ]
     best_s = min(choice.time_s.value for choice in choices)
     enough = next(choice for choice in choices if choice.time_s.value <= STILL_HELPS * best_s)
     # --gpus may skip a count that does help.
@@ -136,21 +141,18 @@ def advise(
         choices=choices,
         recommendation=pick,
         stops_helping_at=enough.gpus if stops_helping else None,
-        assumptions=said + profile.doubts,
-        doubts=profile.doubts,
+        diagnostics=notes + profile.diagnostics,
         to_measure=Configuration(beyond.gpus, beyond.nodes, beyond.local_batch) if beyond else None,
         tips=tips_for(profile, chosen, choices, samples, others),
     )
 
 
-def _counts(profile: Profile, wanted: Sequence[int], said: list[str]) -> list[int]:
+def _counts(profile: Profile, wanted: Sequence[int], notes: list[Diagnostic]) -> list[int]:
     least = profile.min_gpus
     if max(wanted) < least:
         raise InputError(f"{profile.name} does not fit in fewer than {least} GPUs. Raise --gpus.")
     if least > 1:
-        said.append(
-            f"The model does not fit in fewer than {least}, which count as a speed-up of {least}."
-        )
+        notes.append(Diagnostic("fit.fewest_gpus", ASSUMPTION, gpus=least))
     return sorted({count for count in wanted if count >= least})
 
 
@@ -159,7 +161,7 @@ def _work(
     samples: float | None,
     epochs: float | None,
     tokens: float | None,
-    said: list[str],
+    notes: list[Diagnostic],
 ) -> float:
     amounts = {"--samples": samples, "--epochs": epochs, "--tokens": tokens}
     if len(given := [option for option, amount in amounts.items() if amount]) > 1:
@@ -172,11 +174,11 @@ def _work(
         return tokens / profile.tokens_per_sample
     if size := profile.epoch_samples or (profile.setup and profile.setup.workload.epoch_samples):
         if epochs is None:
-            said.append("The work is assumed to be one epoch (--epochs, --samples).")
+            notes.append(Diagnostic("fit.assumed_epoch", ASSUMPTION))
         return (epochs or 1) * size
     if epochs:
         raise InputError(
             f"--epochs needs the dataset's size, which {profile.name} lacks. Use --samples."
         )
-    said.append(f"The work is assumed to be {_DEFAULT_SAMPLES:,.0f} samples (--samples).")
+    notes.append(Diagnostic("fit.assumed_samples", ASSUMPTION, samples=_DEFAULT_SAMPLES))
     return _DEFAULT_SAMPLES

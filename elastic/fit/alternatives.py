@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from elastic.common.diagnostics import DOUBT, WARNING, Diagnosed, Diagnostic
 from elastic.errors import InputError, suggest
 from elastic.fit.advice import Advice, advise
 from elastic.fit.choices import Choice, Estimate, held_back_by
@@ -29,13 +30,16 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class SideBySide:
+class SideBySide(Diagnosed):
+    """The speeds of several profiles. Its `warnings` say where their workloads may differ."""
+
     profiles: list[WorkloadFacts]
     speeds: list[Speed]
     """By count, and then in the order of the profiles."""
-    warnings: list[str]
-    """That the workloads differ, or may."""
-    doubts: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        """What `elastic show --json` prints, given several profiles."""
+        return self._summary("warnings", "doubts")
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,17 @@ class Winner:
 
 
 @dataclass(frozen=True)
-class AdviceBetween:
+class AdviceBetween(Diagnosed):
+    """Advice on each of several profiles, and which of them meets the goal best."""
+
     recommendation: Winner
     advice: list[Advice]
     """For each profile by itself."""
     profiles: list[WorkloadFacts]
-    warnings: list[str]
-    doubts: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        """What `elastic advise --json` prints, given several profiles."""
+        return self._summary("warnings", "doubts") | {"advice": [a.summary() for a in self.advice]}
 
 
 def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
@@ -78,11 +86,11 @@ def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
             ratio = ratio_of(rates, first[0].samples_per_s) if first else None
             where = c.gpus, c.nodes, c.batch, c.local_batch
             speeds.append(Speed(profile.name, *where, c.basis, rates, ratio))
+    doubts = [doubt for profile in profiles for doubt in profile.diagnostics]
     return SideBySide(
         list(map(WorkloadFacts.of, profiles)),
         sorted(speeds, key=lambda one: one.gpus),
-        unlikeness_warnings(profiles),
-        [doubt for profile in profiles for doubt in profile.doubts],
+        diagnostics=[*unlikeness_warnings(profiles), *doubts],
     )
 
 
@@ -109,25 +117,19 @@ def advise_between(
         if not any(options.get(work) for work in ("samples", "epochs", "tokens")):
             options["samples"] = each[0].samples  # or each would assume its own
     goal = Goal(*map(options.get, Goal._fields))
-    facts, doubts = list(map(WorkloadFacts.of, profiles)), list[str]()
+    facts, notes = list(map(WorkloadFacts.of, profiles)), list(unlikeness_warnings(profiles))
     unpriced = [name for name in names if prices.get(name, usual) is None]
     is_same_hardware = len({one.hardware for one in facts}) == 1 and facts[0].hardware
     if unpriced and not (is_same_hardware and len(unpriced) == len(names)):
-        doubts.append(
-            f"The price of {' and '.join(unpriced)} is assumed, so costs do not compare. Give "
-            f"{' '.join(f'--price {name}=MONEY' for name in unpriced)}."
-        )
-    doubts += [doubt for profile in profiles for doubt in profile.doubts]
-    warnings = unlikeness_warnings(profiles)
+        flags = [f"--price {name}=MONEY" for name in unpriced]
+        notes.append(Diagnostic("fit.unpriced", DOUBT, names=unpriced, options=flags))
+    notes += [doubt for profile in profiles for doubt in profile.diagnostics]
     if options.get("epochs") and len({one.samples for one in each}) > 1:
-        sizes = " and ".join(f"{one.samples:,.0f} samples for {one.profile}" for one in each)
-        warnings.append(f"The datasets differ in size, so the work is {sizes}. Give --samples.")
+        sizes = [f"{one.samples:,.0f} samples for {one.profile}" for one in each]
+        notes.append(Diagnostic("fit.unlike_datasets", WARNING, sizes=sizes))
     if 0 < len(unweighed := [one.name for one in profiles if not one.noise]) < len(profiles):
-        warnings.append(
-            f"With no noise table, {' and '.join(unweighed)} alone can use a large batch at no "
-            "loss, so the times may not compare. Fit each with the same --noise."
-        )
-    return AdviceBetween(_winner(each, goal), each, facts, warnings, doubts)
+        notes.append(Diagnostic("fit.unlike_noise", WARNING, names=unweighed))
+    return AdviceBetween(_winner(each, goal), each, facts, diagnostics=notes)
 
 
 def _check(profiles: Sequence[Profile]) -> None:

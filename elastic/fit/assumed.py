@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
 from elastic.errors import InputError, suggest
 from elastic.files import StrPath, open_text
 from elastic.fit import presets
@@ -28,18 +28,15 @@ DEFAULT_ACROSS = presets.ACROSS_NODES["ethernet-25g"].model_copy(update={"doubt"
 _UNKNOWN_GRADIENT_SHARE = 0.1
 _SATURATING_BYTES = 2**25  # nccl-tests' own default size
 INSIDE, ACROSS = "on several devices of one node", "across nodes"
-UNKNOWN_SIZE = (
-    "The gradients' size is unknown. It is assumed to be "
-    "what 10 GB/s carries in a tenth of a step. --parameters gives the real size."
-)
 
 
-class Communication(NamedTuple):
+@dataclass(frozen=True)
+class Communication(Diagnosed):
+    """The links that stand in for the runs that were not measured."""
+
     gradient_bytes: float
     inside_node: Link | None
     across_nodes: Link | None
-    assumptions: list[str]
-    warnings: list[str]
 
 
 @dataclass
@@ -48,8 +45,7 @@ class Networks:
 
     curves: list[AllReduceCurve] = field(default_factory=list)
     presets: dict[str, Link] = field(default_factory=dict)
-    assumptions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
 
 
 def assume_communication(
@@ -73,23 +69,23 @@ def assume_communication(
     links.setdefault(INSIDE, inside_given(links.get(ACROSS)))
     links.setdefault(ACROSS, DEFAULT_ACROSS)
 
-    assumptions = []
+    notes, size = [], size_in_words(gradient_bytes)
     for where, was_measured in measured_kinds(coverage).items():
         if not was_measured:
-            assumptions.append(
-                f"No run {where} was measured. Such steps are assumed to add, with no overlap, "
-                f"an all-reduce of {size_in_words(gradient_bytes)} over {links[where].source}."
+            link = links[where].source
+            notes.append(
+                Diagnostic("fit.assumed_link", ASSUMPTION, where=where, size=size, link=link)
             )
             continue
         del links[where]
         if where in given:
-            assumptions.append(f"Runs {where} were measured, so --network is not used for them.")
+            notes.append(
+                Diagnostic("fit.option_unused", ASSUMPTION, where=where, option="--network")
+            )
     if links and not size_known:
-        assumptions.append(UNKNOWN_SIZE)
-    assumptions += told.assumptions
-    return Communication(
-        gradient_bytes, links.get(INSIDE), links.get(ACROSS), assumptions, told.warnings
-    )
+        notes.append(Diagnostic("fit.unknown_size", ASSUMPTION))
+    notes += told.diagnostics
+    return Communication(gradient_bytes, links.get(INSIDE), links.get(ACROSS), diagnostics=notes)
 
 
 def guessed_bytes(compute_s: float) -> float:
@@ -140,15 +136,11 @@ def _add_file(told: Networks, path: Path, size_bytes: float) -> None:
     log = parse_nccl_log(path, text)
     curves = curves_of(log.timings, path.name)
     told.curves += curves
-    told.assumptions += log.assumptions
-    told.warnings += log.warnings
+    told.diagnostics += log.diagnostics
     largest_bytes = min(curve.sizes_bytes[-1] for curve in curves)
     if largest_bytes < min(size_bytes / 4, _SATURATING_BYTES):
-        told.warnings.append(
-            f"{path.name} stops at messages of {largest_bytes:,.0f} bytes, and the gradients are "
-            f"{size_bytes / 1e6:,.1f} MB. Small messages understate the bandwidth. "
-            "Run all_reduce_perf with -b 8 -e 1G -f 2."
-        )
+        sizes = {"largest_bytes": largest_bytes, "gradient_mb": size_bytes / 1e6}
+        told.diagnostics.append(Diagnostic("fit.small_messages", WARNING, log=path.name, **sizes))
 
 
 def _measured_curves(path: Path) -> list[AllReduceCurve]:

@@ -1,11 +1,12 @@
 """From measurements to a profile."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
 from elastic import __version__
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic, sentences
 from elastic.errors import InputError, require_known
 from elastic.files import StrPath
 from elastic.fit.assumed import assume_communication
@@ -17,17 +18,12 @@ from elastic.fit.repeats import about_repeats, with_scatter
 from elastic.fit.rows import merge_repeats, rows_of
 from elastic.fit.transfer import Network, Target, transfer_communication, with_workload_of
 from elastic.fit.validation import cross_validate, outliers
-from elastic.phrases import counted, first_few
 from elastic.profiles.equations import Layout
 from elastic.profiles.measurements import Measurements, Point, Sharding, Strategy, device_count
 from elastic.profiles.packing import Packing
 from elastic.profiles.profile import Coverage, Profile, layout_of
 
 _GRADIENT_BYTES_PER_PARAMETER = 4
-_NOT_SPREAD = (
-    "No GPU count was measured on two node counts. The same GPUs on more nodes are assumed to "
-    "save nothing inside a node, and to add the time across nodes."
-)
 
 
 def fit(
@@ -82,7 +78,7 @@ def fit(
         communication = assume_communication(
             measurements, coverage, named, traffic_bytes, compute_s
         )
-    memory, of_memory = fit_memory(points, measurements, sharding), list[str]()
+    memory, of_memory = fit_memory(points, measurements, sharding), list[Diagnostic]()
     if min_gpus is None:
         min_gpus, of_memory = fewest_gpus(points, measurements, memory) if sharding else (1, [])
     elif not 1 <= min_gpus <= coverage.min_gpus:
@@ -94,10 +90,16 @@ def fit(
         for point, far in zip(points, outliers(rows, model).tolist(), strict=True)
     )
     packing = Packing.of(rows.at)
-    of_packing = [_NOT_SPREAD] * bool(packing and coverage.max_nodes > 1)
+    assumptions = communication.select(ASSUMPTION)
+    if packing and coverage.max_nodes > 1:
+        assumptions.append(Diagnostic("fit.not_spread", ASSUMPTION))
     setup = measurements.setup
     device = setup.hardware.device if setup else measurements.points[0].device
     flags = list({point.precision_flags for point in measurements.points} - {None})
+    warnings = [
+        *_warnings(measurements.points, are_flags_mixed=len(flags) > 1),
+        *about_repeats(points, device),
+    ]
     profile = Profile(
         name=measurements.name if name is None else name,
         source=source,
@@ -110,17 +112,8 @@ def fit(
         validation=cross_validate(points, most_knots),
         model=model,
         points=() if coefficients_only else tuple(flagged),
-        assumptions=(
-            *measurements.assumptions,
-            *communication.assumptions,
-            *of_packing,
-            *of_memory,
-        ),
-        warnings=(
-            *_warnings(measurements.points, are_flags_mixed=len(flags) > 1),
-            *about_repeats(points, device),
-            *communication.warnings,
-        ),
+        assumptions=(*measurements.assumptions, *sentences(assumptions + of_memory)),
+        warnings=(*sentences(warnings), *communication.warnings),
         gradient_bytes=gradient_bytes or communication.gradient_bytes,
         inside_node=communication.inside_node,
         across_nodes=communication.across_nodes,
@@ -144,18 +137,17 @@ def fit(
     return with_workload_of(profile, like) if like else profile
 
 
-def _warnings(points: Sequence[Point], *, are_flags_mixed: bool) -> list[str]:
+def _warnings(points: Sequence[Point], *, are_flags_mixed: bool) -> Iterator[Diagnostic]:
     """What the profiler warned of, but for noise, which the intervals already carry."""
     told = defaultdict(list)
     for point in points:
         for warning in (one for one in point.warnings if not one.startswith("noisy")):
             where = device_count(point.gpus, point.device, point.nodes)
             told[warning].append(f"batch {point.local_batch} on {where}")
-    return [
-        f"the fit uses {counted(len(where), 'point')} in spite of a warning "
-        f"({first_few(where, 2)}): {warning}"
-        for warning, where in told.items()
-    ] + ["the fit mixes points that ran under different precision flags."] * are_flags_mixed
+    for text, places in told.items():
+        yield Diagnostic("fit.flagged_points", WARNING, count=len(places), points=places, text=text)
+    if are_flags_mixed:
+        yield Diagnostic("fit.mixed_precision_flags", WARNING)
 
 
 def _sharding(

@@ -1,8 +1,9 @@
 """What each profile is of, and whether several are of the same work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.profiles.profile import Profile
 
 _SAME_SIZE = 1.01  # a count that was typed in is rounded
@@ -63,25 +64,18 @@ def is_shown_alike(first: WorkloadFacts, other: WorkloadFacts) -> bool:
     return bool(is_known) and not differences(first, other)
 
 
-def unlikeness_warnings(profiles: Sequence[Profile]) -> list[str]:
+def unlikeness_warnings(profiles: Sequence[Profile]) -> Iterator[Diagnostic]:
+    """Why the speeds of the other profiles may not compare with those of the first."""
     first, *others = map(WorkloadFacts.of, profiles)
-    said = []
     for other in others:
-        pair = f"{first.name} and {other.name}"
+        pair = first.name, other.name
         # `bert.a100` and `bert.h100` are one workload, by their names.
-        stems = {one.name.rpartition(".")[0] for one in (first, other)}
+        stems = {name.rpartition(".")[0] for name in pair}
         if found := differences(first, other):
-            said.append(
-                f"The workloads of {pair} differ: they have {', and '.join(found)}. So a sample "
-                "of one is not a sample of the other."
-            )
+            yield Diagnostic("fit.unlike_workloads", WARNING, pair=pair, differences=found)
         elif not is_shown_alike(first, other) and (len(stems) > 1 or "" in stems):
-            said.append(
-                f"Nothing shows that {pair} are the same workload. If the workloads differ, their "
-                "speeds do not compare."
-            )
+            yield Diagnostic("fit.maybe_unlike", WARNING, pair=pair)
         if (first.device == "cpu") != (other.device == "cpu"):
-            said.append(f"Of {pair}, only one was measured on CPU workers.")
+            yield Diagnostic("fit.one_on_cpu", WARNING, pair=pair)
         if {first.synthetic_data, other.synthetic_data} == {True, False}:
-            said.append(f"Of {pair}, only one was timed with its data loading.")
-    return said
+            yield Diagnostic("fit.one_with_data", WARNING, pair=pair)

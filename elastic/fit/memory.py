@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.profiles.measurements import Measurements, Sharding
 from elastic.profiles.memory import MemoryModel
 from elastic.profiles.profile import MergedPoint
@@ -66,20 +67,19 @@ def fewest_gpus(
     points: Sequence[MergedPoint],
     measurements: Measurements,
     memory: MemoryModel | None,
-) -> tuple[int, list[str]]:
+) -> tuple[int, list[Diagnostic]]:
     """For a sharded model: the least count, and what had to be assumed for it."""
     ran_on = min(point.gpus for point in points)
     if ran_on == 1 or any(
         f.kind == "out_of_memory" and f.gpus < ran_on for f in measurements.failures
     ):
         return ran_on, []
-    untried = f"Fewer than {ran_on} GPUs were not tried"
     if not (memory and memory.capacity_bytes and memory.sharded_bytes):
-        return ran_on, [f"{untried}, so the model is assumed not to fit in them (--min-gpus)."]
+        return ran_on, [Diagnostic("fit.assumed_not_to_fit", ASSUMPTION, tried=ran_on)]
     least_batch = min(point.local_batch for point in points)
     room_bytes = memory.capacity_bytes - memory.fixed_bytes - memory.sample_bytes * least_batch
     gpus = min(ran_on, math.ceil(memory.sharded_bytes / room_bytes)) if room_bytes > 0 else ran_on
-    return gpus, [f"{untried}. From its memory, the model is predicted to fit in {gpus}."]
+    return gpus, [Diagnostic("fit.predicted_to_fit", ASSUMPTION, tried=ran_on, gpus=gpus)]
 
 
 def _capacity_bytes(measurements: Measurements) -> int | None:

@@ -3,9 +3,10 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
 from elastic.errors import InputError
 from elastic.files import open_text
 from elastic.fit.nccl import NcclRun, is_json_report, run_in_json, runs_in_text
@@ -13,13 +14,13 @@ from elastic.phrases import counted, first_few
 from elastic.profiles.measurements import AllReduce
 
 _GIVE_ALL = "Give --network the whole output of all_reduce_perf on two or more GPUs."
-_PLAINLY = "Run it again with no launcher's prefix, and with NCCL_DEBUG_FILE set."
 
 
-class NcclLog(NamedTuple):
+@dataclass(frozen=True)
+class NcclLog(Diagnosed):
+    """The all-reduce timings that could be read from one log."""
+
     timings: list[AllReduce]
-    warnings: list[str]
-    assumptions: list[str]
 
 
 def read_nccl_log(path: Path, on_warning: Callable[[str], None] = warnings.warn) -> list[AllReduce]:
@@ -46,26 +47,18 @@ def parse_nccl_log(path: Path, text: str) -> NcclLog:
     faults = Counter(fault for _, fault in ours if fault)
     if not (used := [run for run, fault in ours if not fault]):
         raise InputError(f"{path}: {next(iter(faults))}")
-    doubts = [
-        f"{count:,} of {counted(len(ours), 'run')} in {path.name} could not be used: {fault}"
+    log, timings = path.name, list[AllReduce]()
+    notes = [
+        Diagnostic("fit.unusable_runs", WARNING, count=count, runs=len(ours), log=log, fault=fault)
         for fault, count in faults.most_common(5)
     ]
-    doubts += _doubts(path.name, used)
+    notes += _diagnose(log, used)
     if any(run.has_wrong_values and run.is_another_collective for run in timed):
-        doubts.append(
-            f"another collective in {path.name} failed its own check, with wrong values. "
-            "Find the faulty GPU or link, and run it again."
-        )
-    timings, assumptions = list[AllReduce](), []
+        notes.append(Diagnostic("fit.other_collective_failed", WARNING, log=log))
     for run in used:
-        shape, *others = run.groups()
+        shape = run.groups()[0]
         timings += (AllReduce.timed(*shape, row.size_bytes, row.time_us / 1e6) for row in run.rows)
-        if others and not run.are_copies:
-            assumptions.append(
-                f"In {path.name}, {len(others) + 1:,} groups ran at once (NCCL_TESTS_SPLIT). Its "
-                f"times are taken as those of one: {_in_words(*shape)}."
-            )
-    return NcclLog(timings, list(dict.fromkeys(doubts)), list(dict.fromkeys(assumptions)))
+    return NcclLog(timings, diagnostics=list(dict.fromkeys(notes)))
 
 
 def _fault(run: NcclRun) -> str | None:
@@ -81,7 +74,7 @@ def _fault(run: NcclRun) -> str | None:
         return (
             f"none of its {counted(len(run.unread), 'row')} could be read "
             f"({first_few(run.unread, 3)}): each is cut, or its size, time and algbw disagree. "
-            f"{_PLAINLY}"
+            "Run it again with no launcher's prefix, and with NCCL_DEBUG_FILE set."
         )
     if not run.ranks:
         return f"there are no Rank lines, so the GPU count is unknown. {_GIVE_ALL}"
@@ -103,28 +96,21 @@ def _fault(run: NcclRun) -> str | None:
     return None
 
 
-def _doubts(name: str, runs: list[NcclRun]) -> Iterator[str]:
+def _diagnose(log: str, runs: list[NcclRun]) -> Iterator[Diagnostic]:
+    """What is doubtful or assumed about the runs that are used."""
     if unread := [place for run in runs for place in run.unread]:
-        rows = counted(len(unread) + sum(len(run.rows) for run in runs), "row")
-        yield (
-            f"{len(unread):,} of {rows} in {name} could not be read ({first_few(unread, 3)}), "
-            f"so the bandwidth rests on the others. {_PLAINLY}"
+        rows = len(unread) + sum(len(run.rows) for run in runs)
+        yield Diagnostic(
+            "fit.unread_rows", WARNING, log=log, count=len(unread), rows=rows, places=unread
         )
     for run in runs:
-        shape, *others = run.groups()
+        groups = run.groups()
+        shape = {"gpus": groups[0].gpus, "nodes": groups[0].nodes}
         if run.are_copies:
-            yield (
-                f"each process in {name} ran by itself, with {_in_words(*shape)}. To time the "
-                "network between them, build nccl-tests with MPI=1."
-            )
-        elif set(others) - {shape}:
-            yield (
-                f"the groups in {name} differ in their GPUs or nodes, and its times are a mean "
-                "over them all. Run it again with equal groups, or with none."
-            )
+            yield Diagnostic("fit.separate_processes", WARNING, log=log, **shape)
+        elif len(groups) > 1:
+            yield Diagnostic("fit.split_groups", ASSUMPTION, log=log, groups=len(groups), **shape)
+            if len(set(groups)) > 1:
+                yield Diagnostic("fit.unequal_groups", WARNING, log=log)
         if run.other_failure:
-            yield f'{name} says "{run.other_failure}". Find the cause, and run it again.'
-
-
-def _in_words(gpus: int, nodes: int) -> str:
-    return f"{counted(gpus, 'GPU')} on {counted(nodes, 'node')}"
+            yield Diagnostic("fit.logged_failure", WARNING, log=log, failure=run.other_failure)

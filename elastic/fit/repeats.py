@@ -1,11 +1,11 @@
 """Repeats of one configuration that disagree: how much less is known, and what to say."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import median
 
 import numpy as np
 
-from elastic.phrases import counted
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.profiles.measurements import device_count
 from elastic.profiles.model import HEAVY_TAILS, ScalingModel
 from elastic.profiles.profile import Z90, MergedPoint
@@ -32,14 +32,15 @@ def with_scatter(model: ScalingModel, points: Sequence[MergedPoint]) -> ScalingM
     return model.model_copy(update={"step_noise": noise})
 
 
-def about_repeats(points: Sequence[MergedPoint], device: str | None) -> list[str]:
-    ranges = [(ends, point) for point in points if (ends := point.repeat_range_s)]
-    if not ranges:
-        return []
-    (quick_s, slow_s), worst = max(ranges, key=lambda one: one[0][1] / one[0][0])
-    return [
-        f"repeats differ {slow_s / quick_s:.1f}-fold at batch {worst.local_batch} on "
-        f"{device_count(worst.gpus, device, worst.nodes)}, from {quick_s:.3g} to {slow_s:.3g} s. "
-        f"They disagree at {counted(len(ranges), 'point')} of {len(points):,}, where the median is "
-        "used with a wide interval. If they are of different hardware or settings, fit each apart."
-    ]
+def about_repeats(points: Sequence[MergedPoint], device: str | None) -> Iterator[Diagnostic]:
+    """A warning that quotes the point whose repeats disagree the most, if any do."""
+    if ranges := [(ends, point) for point in points if (ends := point.repeat_range_s)]:
+        (quick_s, slow_s), worst = max(ranges, key=lambda one: one[0][1] / one[0][0])
+        where = {
+            "batch": worst.local_batch,
+            "devices": device_count(worst.gpus, device, worst.nodes),
+        }
+        times = {"quick_s": quick_s, "slow_s": slow_s, "ratio": slow_s / quick_s}
+        yield Diagnostic(
+            "fit.repeats_differ", WARNING, count=len(ranges), points=len(points), **where, **times
+        )

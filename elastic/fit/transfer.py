@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic, sentences
 from elastic.errors import InputError
 from elastic.files import StrPath
 from elastic.fit import assumed
@@ -34,10 +35,6 @@ Network: TypeAlias = StrPath | Profile
 _LEARNED_DOUBT = 2.0
 _UNSIZED_DOUBT = 3.0  # where the gradients' sizes are guessed too
 _BATCHES = 6
-_BY_SYNC = (
-    "The gradients' sizes are assumed to be in the ratio of the sync times on one GPU. "
-    "--parameters, on each profile, gives the real sizes."
-)
 
 
 class Target(NamedTuple):
@@ -86,29 +83,26 @@ def transfer_communication(
     given = {where: ours.link(where, size_bytes, shrink) for where in (INSIDE, ACROSS)}
     usual = {INSIDE: assumed.inside_given(given[ACROSS]), ACROSS: assumed.DEFAULT_ACROSS}
 
-    links, said = dict[str, Link](), list[str]()
+    links, notes = dict[str, Link](), list[Diagnostic]()
+    size = assumed.size_in_words(size_bytes) if known_bytes else None
     for where, was_measured in assumed.measured_kinds(target.coverage).items():
         if was_measured:
-            said.append(f"Runs {where} were measured, so --like is not used for them.")
+            notes.append(Diagnostic("fit.option_unused", ASSUMPTION, where=where, option="--like"))
             continue
         links[where] = given[where] or usual[where]
-        size = f" of {assumed.size_in_words(size_bytes)}" * bool(known_bytes)
-        said.append(
-            f"No run {where} was measured. Such steps keep the waits of {like.name}, and overlap "
-            f"an all-reduce{size} over {links[where].source}."
-            + " That link is a guess: --network names the real one."
-            * (given[where] is None)
+        link = {"where": where, "link": links[where].source, "is_guess": given[where] is None}
+        notes.append(
+            Diagnostic("fit.transferred_link", ASSUMPTION, like=like.name, size=size, **link)
         )
     if links and not ours.is_sized:
-        said.append(_BY_SYNC if ours.witnesses else assumed.UNKNOWN_SIZE)
-    warnings = [*ours.told.warnings, *theirs.told.warnings]
+        code = "fit.sizes_by_sync" if ours.witnesses else "fit.unknown_size"
+        notes.append(Diagnostic(code, ASSUMPTION))
+    notes += ours.told.diagnostics + theirs.told.diagnostics
     if links and not networks:
-        warnings.append(
-            f"its network is not named, and {like.name} cannot show it. So its speeds on several "
-            "GPUs are assumed. Give --network."
-        )
-    said += ours.told.assumptions + theirs.told.assumptions
-    communication = Communication(size_bytes, links.get(INSIDE), links.get(ACROSS), said, warnings)
+        notes.append(Diagnostic("fit.unnamed_network", WARNING, like=like.name))
+    communication = Communication(
+        size_bytes, links.get(INSIDE), links.get(ACROSS), diagnostics=notes
+    )
     if not links:
         return communication, None
     their_bytes = known_bytes or like.gradient_bytes
@@ -127,12 +121,12 @@ def transfer_communication(
 
 def with_workload_of(profile: Profile, like: Profile) -> Profile:
     """Warns where the two differ. If they do not, what only `like` knows holds for both."""
-    warnings = [*profile.warnings, *unlikeness_warnings([profile, like])]
+    warnings = list(unlikeness_warnings([profile, like]))
     if bool(profile.sharding) != bool(like.sharding):
-        warnings.append(f"only one of it and {like.name} is sharded, so their traffic differs.")
+        warnings.append(Diagnostic("fit.one_sharded", WARNING, like=like.name))
     if profile.transfer and (like.is_poor or like.warnings):
-        warnings += [f"it is transferred from a doubtful profile. {one}" for one in like.doubts]
-    update: dict[str, object] = {"warnings": tuple(warnings)}
+        warnings += [Diagnostic("fit.doubtful_source", WARNING, doubt=d) for d in like.diagnostics]
+    update: dict[str, object] = {"warnings": (*profile.warnings, *sentences(warnings))}
     if not differences(WorkloadFacts.of(profile), WorkloadFacts.of(like)):
         for field in ("parameters", "tokens_per_sample", "epoch_samples", "noise"):
             update[field] = getattr(profile, field) or getattr(like, field)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.files import atomic_writer
 from elastic.live import estimates
 from elastic.live.ledger import Ledger
@@ -21,6 +22,7 @@ from elastic.sim.timeline import timeline_of
 from elastic.tables import Floats, write_table
 
 _STATUS = {"finished": "completed", "declined": "dropped", None: "waiting"}
+_SLOWDOWN = Diagnostic("live.slowdown", ASSUMPTION)
 _AS_GIVEN = (
     *("submit_time", "gpus", "batch", "min_gpus", "max_gpus", "min_batch", "max_batch"),
     *("profile", "deadline", "user", "account"),
@@ -83,8 +85,7 @@ def outcome_of(ledger: Ledger, setting: Setting, learn: Scope | None) -> RunOutc
         jobs=jobs,
         skipped_by_reason={},
         jobs_by_profile=dict(Counter(one.spec.profile for one in records if one.spec.profile)),
-        assumptions=[_ABOUT_SLOWDOWN] * any(one.spec.elastic for one in records),
-        warnings=[],
+        diagnostics=[_SLOWDOWN] if any(one.spec.elastic for one in records) else [],
         timeline=timeline_of(jobs, order, holdings, setting.began_s),
         learn=learn,
         device=setting.device,
@@ -106,12 +107,6 @@ def outcome_of(ledger: Ledger, setting: Setting, learn: Scope | None) -> RunOutc
 
 def _reasons(records: Iterable[JobRecord]) -> list[dict[str, str]]:
     return [{"name": record.spec.name, "reason": record.reason} for record in records]
-
-
-_ABOUT_SLOWDOWN = (
-    "Slowdown is against a job's run time as it asked. For an elastic job that never ran so, that "
-    "is its stated duration, or else its GPU time shared among the GPUs that it asked for."
-)
 
 
 def write_files(ledger: Ledger, setting: Setting, outcome: RunOutcome) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, computed_field, model_validator
 
+from elastic.common.diagnostics import DOUBT, Diagnostic, sentences
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
 from elastic.profiles.batching import (
@@ -176,26 +177,23 @@ class Profile(Document):
         return bool(self.validation and self.validation.is_poor)
 
     @property
-    def doubts(self) -> list[str]:
-        """What should stand beside any answer that rests on this profile."""
-        said = []
-        if self.is_poor:
-            check = self.validated
-            how = (
-                f"with an error of {check.mean_error:.0%}"
-                if check
-                else "and are too few to validate"
-            )
-            said.append(
-                f"{self.name} is a poor fit: its points predict each other poorly, {how}. "
-                "Measure more of them, on a machine that is doing nothing else."
-            )
+    def diagnostics(self) -> list[Diagnostic]:
+        """The doubts that should stand beside any answer that rests on this profile."""
+        name, found = self.name, []
+        if self.validation and self.is_poor:
+            figures = {"error": self.validation.mean_error, "is_validated": bool(self.validated)}
+            found.append(Diagnostic("profiles.poor_fit", DOUBT, name=name, **figures))
         elif not self.validated:
-            said.append(
-                f"{self.name} has too few points to validate, so its error is unknown. "
-                f"Measure at least {LEAST_VALIDATED_POINTS}, such as three batches on two counts."
-            )
-        return said + [f"{self.name}: {warning}" for warning in self.warnings]
+            least = LEAST_VALIDATED_POINTS
+            found.append(Diagnostic("profiles.too_few_points", DOUBT, name=name, least=least))
+        for text in self.warnings:
+            found.append(Diagnostic("profiles.stored_warning", DOUBT, name=name, text=text))
+        return found
+
+    @property
+    def doubts(self) -> list[str]:
+        """The profile's `diagnostics`, as sentences."""
+        return sentences(self.diagnostics)
 
     @property
     def local_range(self) -> tuple[int, int]:
@@ -408,6 +406,7 @@ def layout_of(
     return at, arrays[0].shape
 
 
-def doubts_of(profiles: Iterable[Profile]) -> list[str]:
+def doubts_of(profiles: Iterable[Profile]) -> list[Diagnostic]:
+    """The doubts about each of these profiles once, in the order of their names."""
     by_name = {profile.name: profile for profile in profiles}
-    return [doubt for name in sorted(by_name) for doubt in by_name[name].doubts]
+    return [doubt for name in sorted(by_name) for doubt in by_name[name].diagnostics]

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic, sentences
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError
 from elastic.files import StrPath
@@ -79,15 +80,14 @@ def read_measurements(
         *(c.tolist() for c in columns.values()), *map(nan_as_none, extras.values()), strict=True
     )
     points = (Point(**dict(zip([*columns, *extras], row, strict=True))) for row in rows)
-    assumptions = list(table.warnings)
+    notes = list(table.warnings)
     if "nodes" not in table and gpus_per_node is None and gpus.max() > GPUS_PER_NODE:
-        assumptions.append(
-            f"There is no nodes column, so up to {gpus.max()} GPUs are taken to be on one node. "
-            "If they were not, fit again with --gpus-per-node."
-        )
+        notes.append(Diagnostic("profiles.no_nodes_column", ASSUMPTION, gpus=gpus.max()))
     if table.labels[speed].lower() == "throughput":
-        assumptions.append("The table's throughput is taken as samples a second over all GPUs.")
-    return Measurements(name=name_of(path), points=tuple(points), assumptions=tuple(assumptions))
+        notes.append(Diagnostic("profiles.throughput_unit", ASSUMPTION))
+    return Measurements(
+        name=name_of(path), points=tuple(points), assumptions=tuple(sentences(notes))
+    )
 
 
 def read_configurations(path: StrPath) -> tuple[Ints, Ints, Ints]:
@@ -141,19 +141,17 @@ def _read_wide(table: Table, gpus_per_node: int | None, values: Speed | None) ->
             Point(gpus=gpus, nodes=nodes, local_batch=-(-samples // gpus), step_time=time_s)
             for samples, time_s in zip(batch[present].tolist(), step_s[present], strict=True)
         ]
-    assumptions = list(table.warnings)
+    notes = list(table.warnings)
     if unused := [
         cell for cell in map(str.strip, table.header) if cell not in ("", *table.labels.values())
     ]:
-        assumptions.append(
-            f"These columns are not GPU counts, and are not used: {', '.join(unused)}."
-        )
+        notes.append(Diagnostic("profiles.unused_columns", ASSUMPTION, columns=unused))
     if values is None:
-        assumptions.append("The table's cells are taken as iterations a second (see --values).")
+        notes.append(Diagnostic("profiles.cell_unit", ASSUMPTION))
     if gpus_per_node is None and any(point.nodes > 1 for point in points):
-        assumptions.append(f"A node is taken to have {GPUS_PER_NODE} GPUs (--gpus-per-node).")
+        notes.append(Diagnostic("profiles.node_size", ASSUMPTION, gpus=GPUS_PER_NODE))
     name = name_of(Path(table.source))
-    return Measurements(name=name, points=tuple(points), assumptions=tuple(assumptions))
+    return Measurements(name=name, points=tuple(points), assumptions=tuple(sentences(notes)))
 
 
 def _check_slower_with_batch(table: Table, batch: Ints, step_s: Floats) -> None:

@@ -1,17 +1,23 @@
 """The answer of `elastic advise`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.fit import Advice, Choice, Estimate, Tip
 from elastic.fit.advice import STILL_HELPS
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
-from elastic.report.doubts import cautions, doubts_in, other_assumptions
+from elastic.report.cautions import cautions, major_assumptions
 from elastic.report.grid import Grid
 from elastic.report.measurements import devices_heading
 from elastic.report.units import figure, long_time, percent
 
 PREDICTED = "All figures are predicted. In brackets are their 90% intervals."
+_DOUBTFUL_BASES = {
+    "assumed": "report.basis_assumed",
+    "extrapolated": "report.basis_extrapolated",
+    "transferred": "report.basis_transferred",
+}
 
 
 def print_advice(advice: Advice) -> None:
@@ -23,7 +29,7 @@ def print_advice(advice: Advice) -> None:
         terminal.print_table(*grid)
     terminal.say(PREDICTED)
     terminal.print_notes("To try:", tips_in_words(advice))
-    terminal.print_notes("Assumed:", other_assumptions(advice))
+    terminal.print_notes("Assumed:", advice.select(ASSUMPTION))
 
 
 def verdict(advice: Advice) -> list[str]:
@@ -50,21 +56,16 @@ def verdict(advice: Advice) -> list[str]:
     return said
 
 
-def doubts_about(advice: Advice) -> list[str]:
+def doubts_about(advice: Advice) -> Iterator[Diagnostic]:
+    """All that could undo a recommendation, and so stands beside it."""
     chosen = advice.chosen
-    count = device_count(chosen.gpus, advice.device, chosen.nodes)
-    by_basis = {
-        "assumed": f"The network was not measured for {count}, so its speed is assumed.",
-        "extrapolated": f"This run on {count} lies beyond what was measured.",
-        "transferred": f"The speed on {count} is transferred from another type of GPU.",
-    }
-    said = [*doubts_in(advice), *filter(None, [by_basis.get(chosen.basis)])]
+    yield from major_assumptions(advice)
+    if code := _DOUBTFUL_BASES.get(chosen.basis):
+        devices = device_count(chosen.gpus, advice.device, chosen.nodes)
+        yield Diagnostic(code, DOUBT, devices=devices)
     if "data loading" in (chosen.bound, advice.choices[0].bound):
-        said.append(
-            "A job that is bound by data loading may not scale at all on shared storage, since "
-            "more workers only share the same disks. Speed up the loading first."
-        )
-    return said + cpu_doubts(advice.profile, advice.device)
+        yield Diagnostic("report.data_bound", DOUBT)
+    yield from cpu_doubts(advice.profile, advice.device)
 
 
 def what_might_be(advice: Advice) -> list[str]:
@@ -108,9 +109,10 @@ def _diagnosis(chosen: Choice) -> str:
     )
 
 
-def cpu_doubts(name: str, device: str | None) -> list[str]:
-    doubt = f"{name} was measured on CPU workers, so none of its times is a GPU's."
-    return [doubt] * (device == "cpu")
+def cpu_doubts(name: str, device: str | None) -> Iterator[Diagnostic]:
+    """A doubt about the profile of this name, if it was measured on CPU workers."""
+    if device == "cpu":
+        yield Diagnostic("report.cpu_profile", DOUBT, name=name)
 
 
 def advice_grids(advice: Advice) -> tuple[Grid, Grid]:

@@ -2,6 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from elastic.common.diagnostics import (
+    ASSUMPTION,
+    DOUBT,
+    KEY_ASSUMPTION,
+    WARNING,
+    Diagnostic,
+    merged,
+)
 from elastic.fit import Advice, AdviceBetween, SideBySide
 from elastic.fit.alternatives import Speed
 from elastic.fit.choices import SUPPORTED
@@ -10,7 +18,7 @@ from elastic.profiles.measurements import device_count
 from elastic.report import advice as single
 from elastic.report import terminal
 from elastic.report.advice import PREDICTED, cpu_doubts, with_interval
-from elastic.report.doubts import cautions, doubts_in, other_assumptions
+from elastic.report.cautions import cautions, major_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time
 
@@ -40,7 +48,7 @@ def print_advice_between(found: AdviceBetween) -> None:
 def speed_answer(found: SideBySide) -> list[str]:
     said = [one for other in found.profiles[1:] for one in _against_first(found, other)]
     on_cpu = [doubt for one in found.profiles for doubt in cpu_doubts(one.name, one.device)]
-    return said + cautions([*found.warnings, *found.doubts, *on_cpu])
+    return said + cautions([*found.select(WARNING), *found.select(DOUBT), *on_cpu])
 
 
 def _against_first(found: SideBySide, other: WorkloadFacts) -> Iterator[str]:
@@ -120,7 +128,7 @@ def advice_answer(found: AdviceBetween) -> list[str]:
         else f"The intervals do not separate it from {' or '.join(pick.too_close)}, which may be "
         "as good. Measuring both at their chosen counts would narrow them.",
     ]
-    doubts = [*found.warnings, *found.doubts, *single.doubts_about(best)]
+    doubts = [*found.select(WARNING), *found.select(DOUBT), *single.doubts_about(best)]
     said += cautions(
         doubts + [d for one in found.advice for d in cpu_doubts(one.profile, one.device)]
     )
@@ -152,21 +160,13 @@ def choices_grid(found: AdviceBetween) -> Grid:
     return Grid(["profile", _devices(found.profiles), "batch", "time", "cost", "basis"], rows, 1)
 
 
-def assumptions_of(found: AdviceBetween) -> list[str]:
-    """Those of every profile once, and the others with their profiles' names."""
-    shown = doubts_in(winning(found))
-    each = {
-        one.profile: [
-            *other_assumptions(one),
-            *(d for d in doubts_in(one) if d not in shown + found.doubts),
-        ]
-        for one in found.advice
-    }
-    said = []
-    for sentence in dict.fromkeys(one for sentences in each.values() for one in sentences):
-        names = [name for name, sentences in each.items() if sentence in sentences]
-        said.append(sentence if len(names) == len(each) else f"{', '.join(names)}: {sentence}")
-    return said
+def assumptions_of(found: AdviceBetween) -> list[Diagnostic]:
+    """The assumptions of all the profiles, less those that stand beside the answer."""
+    shown, each = major_assumptions(winning(found)), {}
+    for advice in found.advice:
+        unshown = [one for one in advice.select(KEY_ASSUMPTION) if one not in shown]
+        each[advice.profile] = advice.select(ASSUMPTION) + unshown
+    return merged(each)
 
 
 def _devices(profiles: Sequence[WorkloadFacts]) -> str:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from elastic.common.diagnostics import CRITICAL, WARNING, Diagnostic, sentences
+from elastic.compare.baseline import UNCHECKED
 from elastic.compare.clusters import ClusterComparison, ClusterResult
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import GroupEffect, is_noticed
 from elastic.phrases import counted, long_time
 from elastic.report import terminal
-from elastic.report.doubts import cautions, log_doubts, not_among
+from elastic.report.cautions import cautions, major_warnings
 from elastic.report.effects import GROUPINGS, about_scatter, foremost, later
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure
@@ -30,13 +32,13 @@ def print_cluster_comparison(found: ClusterComparison) -> None:
 
 
 def answer(found: ClusterComparison) -> list[str]:
-    check = found.baseline_check
-    said = found.warnings[: check.matches is False]
+    said = sentences(found.select(CRITICAL))
     for proposal in found.proposals:
         said += _about(proposal, found.today, found.scatter_s)
-    unchecked = "The log has no waits, so the replay could not be checked against it."
-    doubts = not_among(said, log_doubts(found.warnings, found.skipped_by_reason, found.jobs))
-    return said + cautions(doubts + [unchecked] * (check.matches is None))
+    said += cautions(major_warnings(found, found.skipped_by_reason, found.jobs))
+    if found.baseline_check.matches is None:
+        said += cautions([UNCHECKED])
+    return said
 
 
 def basis_of(found: ClusterComparison) -> str:
@@ -96,15 +98,13 @@ def _about(proposal: ClusterResult, today: ClusterResult, scatter_s: float) -> I
         + f" It costs {figure(abs(extra))} a month {'more' if extra > 0 else 'less'}." * bool(extra)
     )
     if 0 < abs(after_s - before_s) <= scatter_s:
-        yield from cautions([f"That may be chance. {about_scatter(scatter_s)}"])
+        scatter = about_scatter(scatter_s)
+        yield from cautions([Diagnostic("report.maybe_chance", WARNING, scatter=scatter)])
     noticed = [one for one in proposal.groups if one.is_noticed]
     winners = foremost((one for one in noticed if one.jct_change_s < 0), 3)
     losers = foremost((one for one in reversed(noticed) if one.jct_change_s > 0), 3)
     yield f"Who gains: {winners or 'no group'}. Who loses: {losers or 'no group'}."
     yield from cautions(
-        [
-            f"With {proposal.name}, {counted(count, 'job')} could never run ({why}). The figures "
-            "leave them out, and part of any gain is from their absence."
-            for why, count in proposal.refused_by_reason.items()
-        ]
+        Diagnostic("report.refused_jobs", WARNING, cluster=proposal.name, jobs=count, reason=why)
+        for why, count in proposal.refused_by_reason.items()
     )

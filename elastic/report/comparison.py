@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from elastic.common.diagnostics import ASSUMPTION
 from elastic.compare import Comparison, Scenario
 from elastic.report import terminal
-from elastic.report.doubts import other_assumptions
 from elastic.report.grid import Grid
 from elastic.report.money import money
 from elastic.report.units import change, figure, long_time, percent
@@ -58,7 +58,7 @@ def print_comparison(found: Comparison) -> None:
         terminal.print_table(*smallest_grid(found))
     for sentence in reality_check(found):
         terminal.say(sentence)
-    terminal.print_notes("Assumed:", other_assumptions(found))
+    terminal.print_notes("Assumed:", found.select(ASSUMPTION))
 
 
 def metrics_grid(found: Comparison) -> Grid:

@@ -1,14 +1,15 @@
 """The benchmark's leaderboard."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from elastic.bench import Entry, Estimate, Leaderboard, Verdict
 from elastic.bench.leaderboard import CHANCE, MOSTLY_DONE
 from elastic.bench.scoring import SLA_TARGET, meets_sla
-from elastic.phrases import counted, first_few
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
+from elastic.phrases import counted
 from elastic.report import terminal
-from elastic.report.doubts import cautions, doubts_in, other_assumptions
+from elastic.report.cautions import Caution, cautions, major_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, long_time, percent
 
@@ -54,7 +55,7 @@ _COLUMNS: list[tuple[str, str, str, Callable[[float | None], str]]] = [
 def print_leaderboard(found: Leaderboard) -> None:
     if not found.entries:
         return
-    for sentence in verdict(found) + cautions_of(found):
+    for sentence in [*verdict(found), *cautions_of(found)]:
         terminal.say(sentence, "bold")
     terminal.say(f"Simulated, on {counted(found.seeds, 'seed')}. {RANKING}")
     terminal.print_table(*cost_grid(found))
@@ -62,7 +63,7 @@ def print_leaderboard(found: Leaderboard) -> None:
     terminal.print_table(*uses_grid(found))
     terminal.say(OTHER_AXES)
     terminal.print_table(*behaviour_grid(found.entries))
-    terminal.print_notes("Assumed:", other_assumptions(found))
+    terminal.print_notes("Assumed:", found.select(ASSUMPTION))
 
 
 def verdict(found: Leaderboard) -> list[str]:
@@ -110,30 +111,27 @@ def _in_words(verdict: Verdict, first: Entry, rival: Entry | None) -> str:
     return f"{verdict.workload}: {named(first.agent)} {how}. It {met}, and {costs}."
 
 
-def cautions_of(found: Leaderboard) -> list[str]:
-    undone = [
+def cautions_of(found: Leaderboard) -> list[Caution]:
+    """All that could undo the ranking, as lines to stand beside it."""
+    major = [*major_assumptions(found), *failure_warnings(found)]
+    if undone := [
         f"{entry.agent} on {entry.workload} ({_whole(1 - done)})"
         for entry in with_references(found)
         if (done := entry.mean("sla", "work_done")) < MOSTLY_DONE
-    ]
-    said = (
-        f"Work was left undone by {first_few(undone)}. Costs leave it out, but ranks allow for it."
-    )
-    return cautions([*doubts_in(found), *failure_notes(found), *[said] * bool(undone)])
+    ]:
+        major.append(Diagnostic("report.work_undone", WARNING, agents=undone))
+    return cautions(major)
 
 
-def failure_notes(found: Leaderboard) -> list[str]:
+def failure_warnings(found: Leaderboard) -> Iterator[Diagnostic]:
+    """A warning for each agent that failed a run, or that ran out of its budget."""
     by_agent = defaultdict(list)
     for run in found.failures:
         by_agent[run["agent"]].append(run)
-    spent = sum(bool(run.get("out_of_budget")) for run in found.runs)
-    return [f"llm spent its budget in {counted(spent, 'run')}, and then held its size."] * bool(
-        spent
-    ) + [
-        f"{agent} failed {counted(len(runs), 'run')}, and is not ranked on their workloads. "
-        f"On {runs[0]['workload']}, seed {runs[0]['seed']}: {runs[0]['error']}."
-        for agent, runs in by_agent.items()
-    ]
+    if spent := sum(bool(run.get("out_of_budget")) for run in found.runs):
+        yield Diagnostic("report.budget_spent", WARNING, runs=spent)
+    for runs in by_agent.values():
+        yield Diagnostic("report.agent_failed", WARNING, runs=len(runs), **runs[0])
 
 
 def cost_grid(found: Leaderboard) -> Grid:

@@ -1,7 +1,7 @@
 """What a comparison's policies cost. Money is in the currency of the price."""
 
+from elastic.common.diagnostics import ASSUMED_PRICE
 from elastic.compare import Comparison, Smallest
-from elastic.defaults import ASSUMED_PRICE
 from elastic.report.units import figure, percent
 
 _SAME = 0.005
@@ -12,7 +12,7 @@ def money(amount: float | None) -> str:
 
 
 def price_of(found: Comparison) -> str:
-    assumed = "an assumed " * (ASSUMED_PRICE in found.assumptions)
+    assumed = "an assumed " if ASSUMED_PRICE in found.diagnostics else ""
     return f"{assumed}{found.price_per_gpu_hour:g} a GPU-hour"
 
 

@@ -10,7 +10,7 @@ from elastic.phrases import counted, first_few
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import LEAST_VALIDATED_POINTS, MergedPoint, Profile, layout_of
 from elastic.report import terminal
-from elastic.report.doubts import cautions
+from elastic.report.cautions import cautions
 from elastic.report.measurements import describe, devices_heading, restart_in_words
 from elastic.report.units import figure, percent, short_time, size
 
@@ -62,7 +62,7 @@ def print_profile(profile: Profile) -> None:
 
 
 def _print_cautions(profile: Profile) -> None:
-    for caution in cautions(profile.doubts):
+    for caution in cautions(profile.diagnostics):
         terminal.say(caution, "bold")
 
 

@@ -1,12 +1,12 @@
 """The outcome of a replay."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, WARNING, Diagnostic
 from elastic.live.results import RunOutcome
-from elastic.phrases import counted
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
-from elastic.report.doubts import cautions, doubts_in, log_doubts, other_assumptions
+from elastic.report.cautions import cautions, major_assumptions, major_warnings, skip_notices
 from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time, percent
 from elastic.sim import Outcome
@@ -15,55 +15,44 @@ _NOTABLE_GAP = 2  # times the logged wait, or its inverse
 _LEAST_GAP_S = 60
 
 
-def warn_about_log(warnings: Iterable[str], skipped: Mapping[str, int], jobs: int) -> None:
-    for warning in [*warnings, *skip_notes(skipped, jobs)]:
+def warn_about_log(
+    warnings: Iterable[str | Diagnostic], skipped: Mapping[str, int], jobs: int
+) -> None:
+    """Print the warnings on standard error, and then why any of a log's `jobs` were skipped."""
+    for warning in [*warnings, *skip_notices(skipped, jobs)]:
         terminal.warn(warning)
-
-
-def skip_notes(skipped: Mapping[str, int], jobs: int) -> list[str]:
-    return [f"Skipped {count:,} of {jobs:,} jobs: {why}." for why, count in skipped.items()]
 
 
 def print_outcome(outcome: Outcome) -> None:
     terminal.say(setting_of(outcome), "bold")
-    for caution in cautions_of(outcome):
+    for caution in cautions(major_diagnostics(outcome)):
         terminal.say(caution, "bold")
     terminal.print_table(*metrics_grid(outcome))
     if outcome.metrics.worst_job is not None:
         terminal.say(f"Job with the worst slowdown: {outcome.metrics.worst_job}")
-    terminal.print_notes("Assumed:", other_assumptions(outcome))
+    terminal.print_notes("Assumed:", outcome.select(ASSUMPTION))
 
 
-def cautions_of(outcome: Outcome) -> list[str]:
+def major_diagnostics(outcome: Outcome) -> Iterator[Diagnostic]:
+    """All that could undo a replay's figures, and so stands beside them."""
     m = outcome.metrics
-    said = doubts_in(outcome) + log_doubts(outcome.warnings, outcome.skipped_by_reason, m.jobs)
+    yield from major_assumptions(outcome)
+    yield from major_warnings(outcome, outcome.skipped_by_reason, m.jobs)
     if m.dropped:
         how = "declined" if m.declined == m.dropped else "dropped"
-        said.append(f"The times leave out {counted(m.dropped, 'job')} that the policy {how}.")
-    if (
-        outcome.policy.partition(":")[0] == "deadline"
-        and (late := m.deadlines - m.deadlines_met - m.dropped) > 0
-    ):
-        said.append(f"{counted(late, 'job')} that the policy admitted finished late.")
-    if ended := " and ".join(f"{n:,} {how}" for how, n in _unfinished(outcome).items() if n):
-        said.append(f"The times leave out the jobs that did not finish: {ended}.")
+        yield Diagnostic("report.dropped_jobs", WARNING, jobs=m.dropped, how=how)
+    late = m.deadlines - m.deadlines_met - m.dropped
+    if outcome.policy.partition(":")[0] == "deadline" and late > 0:
+        yield Diagnostic("report.late_jobs", WARNING, jobs=late)
+    if counts := [f"{n:,} {how}" for how, n in _unfinished(outcome).items() if n]:
+        yield Diagnostic("report.unfinished_jobs", WARNING, counts=counts)
     if outcome.is_size_assumed:
-        said.append(size_assumed(outcome.gpus, "demand"))
+        yield Diagnostic("report.assumed_size", KEY_ASSUMPTION, gpus=outcome.gpus, source="demand")
     if outcome.policy == "slurm" and outcome.logged_wait_s is not None and m.completed:
         less_s, more_s = sorted([outcome.logged_wait_s, m.avg_queue_s or 0])
         if more_s > max(_NOTABLE_GAP * less_s, less_s + _LEAST_GAP_S):
-            said.append(
-                f"Jobs really waited {long_time(outcome.logged_wait_s)} on average, and here they "
-                f"wait {long_time(m.avg_queue_s)}. `elastic compare` looks for the cause."
-            )
-    return cautions(said)
-
-
-def size_assumed(gpus: int, source: str) -> str:
-    return (
-        f"Today's cluster is assumed to have {gpus:,} GPUs, from the log's {source}. "
-        "Give the real size with --gpus."
-    )
+            waits_s = {"logged_s": outcome.logged_wait_s, "simulated_s": m.avg_queue_s}
+            yield Diagnostic("report.unlike_the_log", WARNING, **waits_s)
 
 
 def setting_of(outcome: Outcome) -> str:

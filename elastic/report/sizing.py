@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from elastic.common.diagnostics import WARNING
 from elastic.phrases import counted, first_few
 from elastic.report import terminal
-from elastic.report.doubts import cautions, weighty
+from elastic.report.cautions import cautions
 from elastic.report.grid import Grid
 from elastic.report.units import figure, percent
 from elastic.sizing import Allocation, Score, Scores, Sizing
-from elastic.sizing.notes import by_category
+from elastic.sizing.diagnostics import by_category
 from elastic.sizing.scoring import FOLDS, total
 from elastic.sizing.usage import POOLED
 
@@ -23,7 +24,7 @@ def print_sizing(sizing: Sizing) -> None:
         terminal.say(first, "bold")
         for sentence in rest:
             terminal.say(sentence)
-        for caution in () if place else cautions(weighty(sizing.warnings)):
+        for caution in () if place else cautions(sizing.select(WARNING)):
             terminal.say(caution, "bold")
         terminal.print_table(*allocations_grid(sizing, allocations, _CATEGORIES_SHOWN))
         if (hidden := len(allocations) - 1 - _CATEGORIES_SHOWN) > 0:

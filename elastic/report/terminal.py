@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from elastic.common.diagnostics import Diagnostic
 from elastic.report.grid import Grid
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -44,8 +45,8 @@ def tell(text: str, label: str = "", style: str = "", screen: Console | None = N
     (screen or console(stderr=True)).print(line, soft_wrap=True)
 
 
-def warn(text: str, screen: Console | None = None) -> None:
-    tell(text, "warning", "yellow", screen)
+def warn(text: str | Diagnostic, screen: Console | None = None) -> None:
+    tell(str(text), "warning", "yellow", screen)
 
 
 def print_json(content: Any) -> None:
@@ -75,7 +76,7 @@ def print_table(
     screen.print(table)
 
 
-def print_notes(title: str, notes: Iterable[str]) -> None:
+def print_notes(title: str, notes: Iterable[str | Diagnostic]) -> None:
     if lines := list(notes):
         say(title, "bold")
         for line in lines:

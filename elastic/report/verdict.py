@@ -2,14 +2,13 @@
 
 from pathlib import Path
 
+from elastic.common.diagnostics import CRITICAL, KEY_ASSUMPTION, WARNING, Diagnostic, sentences
 from elastic.compare import Comparison, Scenario, Smallest
-from elastic.compare.baseline import mismatch_of
 from elastic.compare.comparison import Result, change_of
 from elastic.phrases import counted
-from elastic.report.doubts import cautions, doubts_in, log_doubts
+from elastic.report.cautions import cautions, major_assumptions, major_warnings
 from elastic.report.money import cluster_cost_in_words, cost_in_words
 from elastic.report.policies import is_elastic
-from elastic.report.replay import size_assumed
 from elastic.report.units import change, long_time, percent
 
 TARGET_NAMES = {
@@ -62,21 +61,21 @@ def verdict(found: Comparison) -> list[str]:
     policy = leader(found)
     ours, today = (found.result(name).metrics for name in (policy, found.baseline))
     is_trusted = found.baseline_check.matches is not False
-    said = [] if is_trusted else [mismatch_of(found.baseline_check, found.baseline), _UNTRUSTED]
-    warnings = [one for one in found.warnings if one not in said]
-    dropped = (
-        f"It drops {percent(ours['drop_ratio'])} of jobs, and "
-        f"{title_of(found, found.baseline)} {percent(today['drop_ratio'])}. The other figures "
-        "are over the jobs that each ran."
-    )
+    said = [] if is_trusted else [*sentences(found.select(CRITICAL)), _UNTRUSTED]
     said += [
         f"Against {title_of(found, found.baseline)}, {title_of(found, policy)} "
         f"{_effect(found, policy, 'avg_jct_s')}.",
         f"It {_effect(found, policy, 'avg_wait_s')}.",
-        *cautions([dropped] * bool(ours["dropped"] or today["dropped"])),
+    ]
+    if ours["dropped"] or today["dropped"]:
+        ratios = {"ours": ours["drop_ratio"], "today": today["drop_ratio"]}
+        baseline = title_of(found, found.baseline)
+        said += cautions([Diagnostic("report.drop_ratios", WARNING, baseline=baseline, **ratios)])
+    said += [
         f"In the central case, elastic jobs hold {percent(found.elastic_gpu_hours_share, 0)} of "
         "the GPU-hours.",
-        *cautions(doubts_in(found) + log_doubts(warnings, found.skipped_by_reason, found.jobs)),
+        *cautions(major_assumptions(found)),
+        *cautions(major_warnings(found, found.skipped_by_reason, found.jobs)),
         f"For the slowest 1% of jobs, it {_effect(found, policy, 'p99_jct_s', 'completion time')}.",
     ]
     if (held := found.baseline_check.held_share or 0) > _NOTABLE:
@@ -94,7 +93,8 @@ def verdict(found: Comparison) -> list[str]:
         said.append("It is told how much work each job has left, which a real scheduler is not.")
     if found.is_size_assumed:
         source = "busiest moments" if found.cluster.get("basis") == "inferred" else "demand"
-        said.append(size_assumed(found.gpus, source))
+        size = Diagnostic("report.assumed_size", KEY_ASSUMPTION, gpus=found.gpus, source=source)
+        said.append(str(size))
     if found.baseline_check.matches is None:
         said.append("The log has no waits, so the baseline could not be checked against it.")
     if found.cluster.get("basis") == "inferred":

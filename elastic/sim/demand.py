@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.spec import ClusterSpec
@@ -21,18 +22,16 @@ def demand_of(arrivals: Arrivals) -> Steps:
     return Steps.summing(starts_s, ends_s, trace.gpus[rows].astype(float))
 
 
-def size_for_demand(trace: Trace, assignment: Assignment, gpus_per_node: int) -> tuple[int, str]:
-    """A cluster's size, for a user who gives none, and the sentence that says so."""
+def size_for_demand(
+    trace: Trace, assignment: Assignment, gpus_per_node: int
+) -> tuple[int, Diagnostic]:
+    """A cluster's size, for a user who gives none, and the assumption that says so."""
     if stated := trace.stated_gpus():
-        return (
-            stated,
-            f"No --gpus was given, so the cluster has {stated:,}, as the log's header says.",
-        )
+        return stated, Diagnostic("sim.stated_size", ASSUMPTION, gpus=stated)
     arrivals = prepare(trace, assignment, ClusterSpec.uniform(MAX_GPUS, gpus_per_node))
     largest = int(trace.gpus[arrivals.rows].max(initial=1))
     size = max(largest, demand_of(arrivals).percentile(_USUAL_PERCENTILE))
     gpus = min(MAX_GPUS, fewest_nodes(size, gpus_per_node) * gpus_per_node)
-    return gpus, (
-        f"No --gpus was given, so the cluster has {gpus:,}: whole nodes that hold the largest "
-        f"job, and meet the trace's demand {_USUAL_PERCENTILE}% of the time."
+    return gpus, Diagnostic(
+        "sim.size_for_demand", ASSUMPTION, gpus=gpus, percentile=_USUAL_PERCENTILE
     )

@@ -3,13 +3,19 @@
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from elastic.common.diagnostics import (
+    ANY_ASSUMPTION,
+    ANY_WARNING,
+    ASSUMPTION,
+    Diagnosed,
+    Diagnostic,
+)
 from elastic.defaults import GPUS_PER_NODE
 from elastic.files import StrPath
-from elastic.phrases import counted
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.spec import ClusterSpec
@@ -37,7 +43,7 @@ class SizeClass:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Inspection(Diagnosed):
     """Every figure but `jobs` and `skipped` is over the jobs that can be replayed."""
 
     source: str
@@ -58,8 +64,10 @@ class Inspection:
     sizes: list[SizeClass]
     burstiness: Burstiness
     jobs_by_model: dict[str, int]
-    assumptions: list[str]
-    warnings: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        """What `elastic inspect --json` prints."""
+        return self._summary("assumptions", "warnings")
 
 
 def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Inspection:
@@ -72,13 +80,12 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
     gpus, submit_s, demand = trace.gpus[rows], trace.submit_time[rows], demand_of(arrivals)
     gpu_seconds = float(gpus @ length_s)
     busy_s = np.ptp(demand.times_s)
-    assumptions = list(trace.assumptions)
-    if predicted := int(np.isnan(trace.duration[rows]).sum()):
-        assumptions += [
-            f"The work of {counted(predicted, 'job')} is in samples, so their durations are "
-            f"predicted from profiles, on nodes of {GPUS_PER_NODE} GPUs.",
-            *assignment.assumptions,
-        ]
+    notes = [*trace.diagnostics, *assignment.select(*ANY_WARNING)]
+    if jobs := np.isnan(trace.duration[rows]).sum():
+        notes.append(
+            Diagnostic("sim.predicted_durations", ASSUMPTION, jobs=jobs, gpus=GPUS_PER_NODE)
+        )
+        notes += assignment.select(*ANY_ASSUMPTION)
     first = None
     if trace.epoch_s is not None:
         first = datetime.fromtimestamp(trace.epoch_s + submit_s[0], UTC).isoformat()
@@ -102,8 +109,7 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
         sizes=_sizes(gpus, length_s),
         burstiness=burstiness_of(in_window_s if in_window_s.size else submit_s),
         jobs_by_model={model: count for model, count in models.most_common() if model},
-        assumptions=assumptions,
-        warnings=[*trace.warnings, *assignment.warnings],
+        diagnostics=notes,
     )
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,6 +15,7 @@ from elastic.clusters.file import read_cluster
 from elastic.clusters.holds import Holds, held_share, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
+from elastic.common.diagnostics import ANY_WARNING, ASSUMPTION, DOUBT, Diagnosed, Diagnostic
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError, require_known, require_seed
 from elastic.files import StrPath
@@ -32,16 +33,9 @@ from elastic.sched.policies.tiresias import Tiresias
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
-from elastic.sim.assumptions import (
-    about_cluster,
-    about_elasticity,
-    about_holds,
-    about_learning,
-    assumptions_of,
-)
+from elastic.sim import diagnostics
 from elastic.sim.bound import TOO_LARGE, lower_bound
 from elastic.sim.demand import size_for_demand
-from elastic.sim.doubts import of_even_mix, of_lost_work
 from elastic.sim.engine import Engine
 from elastic.sim.inspection import logged_wait_s
 from elastic.sim.kinds import USUAL_RESTART_S
@@ -58,8 +52,29 @@ _MOST_DELAY_S = 1e9
 _NEVER_RESIZE = (Backfill, Fifo, Gavel, Slurm, Tiresias)
 
 
+def _takes_sentences(kind: Any) -> Any:
+    """Let `live.dry_run` replace an outcome's `assumptions` and `doubts`, which it has as text."""
+    init = kind.__init__
+
+    @wraps(init)
+    def with_sentences(self: Any, *args: Any, **fields: Any) -> None:
+        if "assumptions" in fields:
+            known, doubts = {str(one): one for one in fields["diagnostics"]}, fields.pop("doubts")
+            fields["diagnostics"] = [one for one in known.values() if one.severity in ANY_WARNING]
+            for text in fields.pop("assumptions"):
+                new = Diagnostic(
+                    "common.stored", DOUBT if text in doubts else ASSUMPTION, text=text
+                )
+                fields["diagnostics"].append(known.get(text, new))
+        init(self, *args, **fields)
+
+    kind.__init__ = with_sentences
+    return kind
+
+
+@_takes_sentences
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Diagnosed):
     policy: str
     gpus: int
     gpus_per_node: int
@@ -72,15 +87,11 @@ class Outcome:
     jobs: JobResults
     skipped_by_reason: dict[str, int]
     jobs_by_profile: dict[str, int]
-    assumptions: list[str]
-    warnings: list[str]
     elastic_share: float = 1.0
     mix: str = "even"
     restart_delay_s_by_profile: dict[str, float] = field(default_factory=dict)
     timeline: Timeline | None = None
     """Only if the replay was asked for one."""
-    doubts: list[str] = field(default_factory=list)
-    """Those of the assumptions that could undo the result: that each profile is right."""
     holds: Holds = "none"
     logged_wait_s: float | None = None
     """The mean, of the replayed jobs. None if the log has no waits."""
@@ -107,7 +118,7 @@ class Outcome:
     def summary(self) -> dict[str, Any]:
         """What `elastic replay --json` prints: the metrics, then the setting and the notes."""
         bulky = ("metrics", "jobs", "timeline", "aliases")
-        return asdict(self.metrics) | {k: v for k, v in vars(self).items() if k not in bulky}
+        return asdict(self.metrics) | self._summary("assumptions", "warnings", "doubts", omit=bulky)
 
 
 def replay(
@@ -161,11 +172,11 @@ def replay(
     spec = None if cluster is None else cluster_for(trace, cluster, gpus)
     store = profiles if isinstance(profiles, ProfileStore) else ProfileStore(profiles)
     assignment = assign_profiles(trace, store, seed, mix, spec.gpu_types if spec else ())
-    assumptions = [*trace.assumptions, *assignment.assumptions]
+    notes = [*trace.diagnostics, *assignment.diagnostics]
     is_size_assumed = spec is None and gpus is None and not trace.stated_gpus()
     if spec is None and gpus is None:
         gpus, why = size_for_demand(trace, assignment, gpus_per_node)
-        assumptions.insert(0, why)
+        notes.insert(0, why)
     spec = spec or ClusterSpec.uniform(gpus or 1, gpus_per_node)
     gpus, gpus_per_node = spec.gpus, spec.gpus_per_node
     trace = with_holds(trace, holds, spec)
@@ -174,10 +185,10 @@ def replay(
         trace, assignment, spec, Path(truth) if truth else None, is_rigid, restart_delay_s
     )
     assert arrivals.seating
-    assumptions += about_cluster(trace, spec, is_described=cluster is not None)
-    assumptions += about_elasticity(arrivals, elastic_share, elastic_jobs, pausable)
-    assumptions += about_holds(holds, held := held_share(trace, arrivals.rows))
-    assumptions += about_learning(learn, has_truth=bool(truth))
+    notes += diagnostics.about_cluster(trace, spec, is_described=cluster is not None)
+    notes += diagnostics.about_elasticity(arrivals, elastic_share, elastic_jobs, pausable)
+    notes += diagnostics.about_holds(holds, held := held_share(trace, arrivals.rows))
+    notes += diagnostics.about_learning(learn, has_truth=bool(truth))
     driver = scheduler
     if (len(spec.pools) > 1 or spec.limits) and not scheduler.sees_rules:
         driver = Dispatch(scheduler, another)
@@ -208,15 +219,13 @@ def replay(
         if profile.restart and restart_delay_s is None
     }
     if measured_s:
-        each = ", ".join(f"{name} {delay_s:.3g} s" for name, delay_s in measured_s.items())
-        assumptions.append(
-            f"A restart takes as long as its profile measured (--restart-delay): {each}."
-        )
-    doubts = doubts_of(assignment.in_use())
-    warnings = [*trace.warnings, *assignment.warnings, *arrivals.seating.warnings(spec)]
-    warnings += of_lost_work(trace, jobs.status != "skipped")
+        each = [f"{name} {delay_s:.3g} s" for name, delay_s in measured_s.items()]
+        notes.append(Diagnostic("sim.measured_restarts", ASSUMPTION, profiles=each))
+    notes += diagnostics.about_jobs(arrivals, assignment.in_use(), scheduler)
+    notes += [*doubts_of(assignment.in_use()), *arrivals.seating.warnings(spec)]
+    notes += diagnostics.about_lost_work(trace, jobs.status != "skipped")
     if assignment.is_drawn and mix == "even" and type(scheduler) not in _NEVER_RESIZE:
-        warnings += of_even_mix(store.stand_in_names())
+        notes += diagnostics.about_even_mix(store.stand_in_names())
     counts = np.bincount(assignment.of_job[arrivals.rows], minlength=len(assignment.profiles))
     by_profile = zip(
         (profile.name for profile in assignment.profiles), counts.tolist(), strict=True
@@ -224,7 +233,8 @@ def replay(
     floor, completed = None, ~np.isnan(engine.finish_s)
     if bound and completed.any():
         floor = lower_bound(arrivals, spec, completed, interval_s)
-        warnings += [TOO_LARGE] * floor.is_simple
+        if floor.is_simple:
+            notes.append(TOO_LARGE)
     return Outcome(
         policy=name,
         gpus=gpus,
@@ -235,9 +245,7 @@ def replay(
         jobs=jobs,
         skipped_by_reason=arrivals.seating.skipped_by_reason(trace),
         jobs_by_profile=dict(sorted(by_profile)),
-        assumptions=assumptions + assumptions_of(arrivals, assignment.in_use(), scheduler) + doubts,
-        doubts=doubts,
-        warnings=warnings,
+        diagnostics=notes,
         elastic_share=elastic_share,
         mix=mix,
         restart_delay_s_by_profile=measured_s,

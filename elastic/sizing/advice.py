@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from elastic.common.diagnostics import Diagnosed
 from elastic.errors import InputError, require_seed
-from elastic.sizing import notes
 from elastic.sizing.allocation import Allocation, allocate
 from elastic.sizing.categories import rows_by_category, split_by_gpus
+from elastic.sizing.diagnostics import advice_warnings, assumptions, reading_warnings
 from elastic.sizing.histogram import Mode
 from elastic.sizing.options import Each, resources_to_size, rules_for
 from elastic.sizing.samples import Sample, sample_of
@@ -20,13 +21,11 @@ _STRAY_LOAD = 0.1
 
 
 @dataclass(frozen=True)
-class Sizing:
+class Sizing(Diagnosed):
     source: str
     mode: Mode | None
     allocations: tuple[Allocation, ...]
     """For each resource, the pool of all tasks and then the categories by name."""
-    assumptions: tuple[str, ...]
-    warnings: tuple[str, ...]
     whole_names: tuple[Allocation, ...] = ()
     """For each name that was split by its counts of GPUs, one size for all its tasks."""
 
@@ -110,14 +109,10 @@ def size(
                     whole_names.append(found)
             if on_progress:
                 on_progress(done * len(todo) + place + 1, len(rules) * len(todo))
-    return Sizing(
-        usage.source,
-        mode,
-        tuple(allocations),
-        tuple(notes.assumptions(usage, rules, allocations)),
-        tuple(notes.warnings(usage, rules, allocations, unread, is_all=resources is None)),
-        tuple(whole_names),
-    )
+    notes = [*assumptions(usage, rules, allocations), *usage.diagnostics]
+    notes += reading_warnings(usage, unread, is_all=resources is None)
+    notes += advice_warnings(rules, allocations)
+    return Sizing(usage.source, mode, tuple(allocations), tuple(whole_names), diagnostics=notes)
 
 
 def _less_stray_load(tasks: Sample) -> Sample:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar, get_args
 
+from elastic.common.diagnostics import sentences
 from elastic.errors import InputError, require_known, suggest
-from elastic.sizing.doubts import left_out
+from elastic.sizing.diagnostics import left_out
 from elastic.sizing.histogram import Mode
 from elastic.sizing.rule import Rule
 from elastic.sizing.usage import RESOURCES, Usage
@@ -42,7 +43,9 @@ def resources_to_size(usage: Usage, asked: str | Iterable[str] | None) -> list[s
 
 
 def _unmeasured(usage: Usage, resource: str) -> InputError:
-    fix = " ".join(left_out(usage, resource)) or usage.fixes.get(resource, "Leave it out.")
+    fix = " ".join(sentences(left_out(usage, resource))) or usage.fixes.get(
+        resource, "Leave it out."
+    )
     return InputError(f"{usage.source}: no task has a reading of {resource}. {fix}")
 
 

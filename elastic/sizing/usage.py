@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.common.diagnostics import Diagnosed, Diagnostic
 from elastic.tables import Bools, Floats, Ints
 
 UNITS = {"memory": "MB", "cores": "cores", "disk": "MB", "gpu_memory": "MB"}
@@ -27,7 +28,7 @@ class Ending(IntEnum):
 
 
 class Doubt(IntEnum):
-    """What is amiss with a reading. `doubts.py` has the words for each."""
+    """What is amiss with a reading. `diagnostics.py` has a warning for each."""
 
     NONE = 0
     # The reading is left out.
@@ -92,7 +93,7 @@ class Shapes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Usage:
+class Usage(Diagnosed):
     """Tasks, the oldest first. Make one with `read_usage` or `usage_from_columns`."""
 
     source: str
@@ -104,14 +105,12 @@ class Usage:
     identity: list[str]
     """What shows a task that is listed twice; empty where nothing does."""
     is_in_order: bool = True
-    notes: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, Diagnostic] = field(default_factory=dict)
     """By resource, how its readings were come by, where that is not plain."""
     on_request: frozenset[str] = frozenset()
     """Resources whose readings only stand in for a peak, so are not sized unasked."""
     fixes: dict[str, str] = field(default_factory=dict)
     """By resource, how to get it into the log."""
-    assumptions: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
     shapes: Shapes | None = None
 
     def __len__(self) -> int:
@@ -128,6 +127,9 @@ class Usage:
             identity=[self.identity[at] for at in places],
             shapes=self.shapes and Shapes(*(part[rows] for part in self.shapes)),
         )
+
+    def with_diagnostics(self, *more: Diagnostic) -> "Usage":
+        return replace(self, diagnostics=[*self.diagnostics, *more])
 
     def known_shapes(self) -> Shapes:
         return self.shapes or Shapes(*np.full((2, len(self)), np.nan))
@@ -152,8 +154,7 @@ def joined(source: str, parts: Sequence[Usage]) -> Usage:
         notes={name: note for part in parts for name, note in part.notes.items()},
         on_request=frozenset().union(*(part.on_request for part in parts)),
         fixes={name: fix for part in parts for name, fix in part.fixes.items()},
-        assumptions=tuple(dict.fromkeys(text for part in parts for text in part.assumptions)),
-        warnings=tuple(dict.fromkeys(text for part in parts for text in part.warnings)),
+        diagnostics=list(dict.fromkeys(one for part in parts for one in part.diagnostics)),
         shapes=Shapes(*np.concatenate([part.known_shapes() for part in parts], axis=1)),
     )
 

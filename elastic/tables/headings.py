@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.errors import InputError, suggest
 from elastic.tables.times import UNIT_S
 
@@ -74,14 +75,16 @@ class Headings:
             positions[ours] = found[0]
         return positions
 
-    def near_misses(self, header: Sequence[str], positions: Mapping[str, int]) -> Iterator[str]:
+    def near_misses(
+        self, header: Sequence[str], positions: Mapping[str, int]
+    ) -> Iterator[Diagnostic]:
         """A misspelt optional column would otherwise change the result without a word."""
         absent = {name: ours for name, ours in self._meanings().items() if ours not in positions}
         for at, cell in enumerate(header):
             close = get_close_matches(plain(cell), absent, n=1, cutoff=0.85)
             if close and at not in positions.values():
-                meant = absent[close[0]]
-                yield f"The column {cell.strip()} is not used. If it is {meant}, rename it."
+                column, meant = cell.strip(), absent[close[0]]
+                yield Diagnostic("tables.misspelt_column", WARNING, column=column, meant=meant)
 
     def _meanings(self) -> dict[str, str]:
         return {plain(n): ours for ours, others in self.spellings.items() for n in (ours, *others)}

@@ -12,6 +12,7 @@ from typing import TextIO
 
 import numpy as np
 
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.errors import InputError
 from elastic.files import open_text, shown
 from elastic.tables.headings import Headings, plain
@@ -21,10 +22,6 @@ MAX_ROWS = 5_000_000
 _SEPARATORS = ",;\t|"
 _HEADER_SEARCH_LINES, _HEADER_CHARACTERS = 100, 2**16
 _TOO_LONG = "{}: over the limit of {:,} rows. Split the file."
-_HASH_DOUBTS = {
-    True: "passed over as comments. To keep one, quote its first cell.",
-    False: "read as data. To make one a comment, put a space after the #.",
-}
 
 
 @dataclass(frozen=True)
@@ -114,16 +111,16 @@ def read_rows(
     source: str, stream: TextIO, layout: TableLayout, headings: Headings, max_rows: int = MAX_ROWS
 ) -> Table:
     refuse_too_long(source, stream, max_rows)
-    places, doubts = headings.locate(source, layout.header), dict[str, str]()
+    places, hash_rows = headings.locate(source, layout.header), dict[str, int]()
     # A row that starts with # is a comment, unless it may be a name, as #7, or is an error: #REF!
     is_number = any(places.get(name) == 0 for name in (*headings.units, *headings.numeric))
     comment = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])" if is_number else r"\s*#[\s#]")
-    rows = _data_rows(source, islice(stream, layout.header_line, None), layout, comment, doubts)
+    rows = _data_rows(source, islice(stream, layout.header_line, None), layout, comment, hash_rows)
     try:
         table = table_of(source, layout.header, rows, headings, max_rows, layout.separator)
     except csv.Error as error:
         raise InputError(f"{source}: not a readable table ({error}). Save it as CSV.") from None
-    table.warnings += tuple(f"{where} start with #, and are {so}" for so, where in doubts.items())
+    table.warnings += tuple(Diagnostic(code, WARNING, line=at) for code, at in hash_rows.items())
     return table
 
 
@@ -157,15 +154,17 @@ def table_of(
 
 def _check_totals(table: Table, name: str) -> None:
     """A last row of this name may be a job or a category, so its numbers decide."""
-    sums, doubt = [], f"{table.source}: the last row, {name!r}, looks like totals"
+    sums = []
     for column in table.numeric:
         with suppress(InputError):
             *above, last = table.durations_s(column, 1.0)
             sums += [np.isclose(last, np.nansum(above), rtol=0.005)] if last > 0 else []
     if 2 * sum(sums) > len(sums):
-        raise InputError(f"{doubt}. Delete it, or else rename it.")
+        cause = f"the last row, {name!r}, looks like totals"
+        raise InputError(f"{table.source}: {cause}. Delete it, or else rename it.")
     if plain(name) != "sum" or (any(sums) and len(table) > 2):
-        table.warnings += (f"{doubt}, but is read like the rest. If it is totals, delete it.",)
+        totals = Diagnostic("tables.totals_row", WARNING, source=table.source, name=name)
+        table.warnings += (totals,)
 
 
 def refuse_second_header(where: str, row: Sequence[str], header: Sequence[str]) -> None:
@@ -182,9 +181,12 @@ def _data_rows(
     lines: Iterable[str],
     layout: TableLayout,
     comment: re.Pattern[str],
-    doubts: dict[str, str],
+    hash_rows: dict[str, int],
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row with its line number, less blank rows, comments and repeats of the header."""
+    """Each row with its line number, less blank rows, comments and repeats of the header.
+
+    For rows that start with # and may be misread, `hash_rows` gets a warning's code and first line.
+    """
     header, separator, width = layout.header, layout.separator, len(layout.header)
     line, text = layout.header_line, ""
     texts = ((text := raw) for raw in lines)
@@ -210,7 +212,8 @@ def _data_rows(
         if "#" in row[0] and text.lstrip().startswith("#"):
             is_comment = bool(comment.match(text))
             if any(row[1:]) and (is_comment or not row[0][1:].isdigit()):
-                doubts.setdefault(_HASH_DOUBTS[is_comment], f"Rows such as line {start}")
+                code = "tables.hash_rows_skipped" if is_comment else "tables.hash_rows_read"
+                hash_rows.setdefault(code, start)
             if is_comment:
                 continue
         yield start, row

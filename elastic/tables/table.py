@@ -10,6 +10,7 @@ from itertools import chain, compress, filterfalse, islice
 
 import numpy as np
 
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.errors import InputError, suggest
 from elastic.tables import cells as spelling
 from elastic.tables.cells import Bools, CellError, Floats, Ints
@@ -37,7 +38,7 @@ class Table:
     labels: dict[str, str]  # our name for a column -> the file's
     columns: dict[str, list[str]]
     lines: Sequence[int]
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()
     place: str = "line"  # what `lines` counts: lines, or the entries of a JSON list
     numeric: Collection[str] = ()  # the columns that may settle another's decimal mark
     fractional: Collection[str] = ()  # those in which fractions are usual, so 1.125 is about one
@@ -188,6 +189,7 @@ class Table:
             is_uneven = all(any(map(shape.fullmatch, cells)) for shape in _PADDED_AND_BARE)
             if has_commas or is_uneven or self.separator == ";":
                 raise CellError(row, f"{doubt}. {_RESAVE}")
-            said = self.error(row, column, f"{doubt}, and is read as the first. {_RESAVE}")
-            self.warnings = tuple(dict.fromkeys([*self.warnings, str(said)]))
+            error = self.error(row, column, f"{doubt}, and is read as the first. {_RESAVE}")
+            warning = Diagnostic("tables.ambiguous_number", WARNING, error=str(error))
+            self.warnings = tuple(dict.fromkeys([*self.warnings, warning]))
         return spelling.parse_numbers(cells, "," if mark == "," else ".")

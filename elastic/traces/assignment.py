@@ -10,8 +10,8 @@ from itertools import compress
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
 from elastic.errors import InputError
-from elastic.phrases import counted, first_few
 from elastic.profiles.by_type import TypedStore
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import BUNDLED_PREFIX, ProfileStore
@@ -19,17 +19,14 @@ from elastic.tables import Ints
 from elastic.traces.draws import draws_for
 from elastic.traces.trace import Trace
 
-_NAMES_SHOWN = 12
 _FINE = 2**20  # a draw's later digits, which did not choose its first profile
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Assignment(Diagnosed):
     profiles: list[Profile]
     of_job: Ints
     """Each job's place in `profiles`."""
-    assumptions: list[str]
-    warnings: list[str]
     is_drawn: bool
     """Whether the mix decides any job's profile."""
     by_type: dict[str, tuple[dict[str, Profile], str]] = field(default_factory=dict)
@@ -88,31 +85,23 @@ def assign_profiles(
             chosen, misfits = fitting[int(draw * _FINE % 1 * len(fitting))], misfits + 1
         of_job.append(places.setdefault(chosen, len(places)))
 
-    assumptions, warnings = [], []
+    notes = []
     if drawn:
-        assumptions.append(
-            f"No profile is named for {counted(drawn, 'job')}. Each is assumed to scale like one "
-            f"drawn evenly (seed {seed}) from {whose}: {', '.join(pool)}."
-        )
+        figures = {"jobs": drawn, "seed": seed, "source": whose, "profiles": pool}
+        notes.append(Diagnostic("traces.drawn_profiles", ASSUMPTION, **figures))
     if misfits:
-        assumptions.append(
-            f"For {counted(misfits, 'job')}, that profile needs more GPUs than the job ran on, so "
-            "one that fits stands in."
-        )
+        notes.append(Diagnostic("traces.profile_too_large", ASSUMPTION, jobs=misfits))
     if stand_ins:
         pairs = [f"{model} like {name}" for model, name in stand_ins.items()]
-        assumptions.append(f"Models are assumed to scale: {first_few(pairs, _NAMES_SHOWN)}.")
-        warnings.append(
-            f"The model of {counted(sum(models[model] for model in stand_ins), 'job')} has no "
-            f"profile, so one is assumed: {first_few(list(stand_ins), _NAMES_SHOWN)}. "
-            "Map it to a profile with --model NAME=PROFILE, or fit one under its name."
-        )
+        jobs = sum(models[model] for model in unknown)
+        notes.append(Diagnostic("traces.stand_in_profiles", ASSUMPTION, pairs=pairs))
+        notes.append(Diagnostic("traces.unknown_models", WARNING, jobs=jobs, models=unknown))
     profiles = list(map(load, places))
     is_drawn = bool(drawn) or not all(lookalikes.values())
     by_type = {
         name: (typed, store.type_of(name)) for name in places if (typed := store.by_type(name))
     }
-    return Assignment(profiles, np.array(of_job), assumptions, warnings, is_drawn, by_type)
+    return Assignment(profiles, np.array(of_job), is_drawn, by_type, diagnostics=notes)
 
 
 def _bundled_gpu_profiles(store: ProfileStore) -> list[str]:

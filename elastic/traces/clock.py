@@ -1,23 +1,38 @@
-"""A log's times in seconds, whatever their spelling and unit."""
+"""A log's times in seconds, whatever their spelling and unit, and signs that they are misread."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from shlex import quote
 from typing import NamedTuple
 
 import numpy as np
 
+from elastic.common.diagnostics import (
+    ASSUMPTION,
+    KEY_ASSUMPTION,
+    NOTICE,
+    WARNING,
+    Diagnostic,
+    Severity,
+)
 from elastic.errors import InputError
-from elastic.phrases import counted
 from elastic.tables import Floats, Table
 from elastic.tables.headings import unit_in
 from elastic.tables.times import UNIT_S, scaled
-from elastic.traces import doubts
-from elastic.traces.doubts import LONGEST_LIKELY_S, SPREADSHEET_DAYS, UNIX_TIMES
 from elastic.traces.formats.log import Log
 from elastic.traces.options import CLOCK_COLUMNS, TIME_COLUMNS, LogOptions
 
 MAX_TIME_S = 1e11
 _DAY_S = UNIT_S["d"]
 _SPREADSHEET_EPOCH_S = -25_569 * _DAY_S
+LONGEST_LIKELY_S = 20 * 365 * 86_400
+UNIX_TIMES = (631_152_000, 4_102_444_800)  # 1990 to 2099, as are the next two
+SPREADSHEET_DAYS = (32_874, 73_050)
+_COMPACT_DATES = (1990_01_01, 2099_12_31)
+_FLEETING_S, _LASTING_S = 200, 60 * 86_400
+_SHORTENED = re.compile(r"\s*\d[.,](\d{2,6}(?=[eE])|\d(?=E))[eE]\+(\d\d?)\s*")
+_GAP_HEADING = re.compile(r"interval|gap|inter.?arrival|delta|since|\biat\b", re.I)
 
 
 class Times(NamedTuple):
@@ -32,8 +47,6 @@ class Times(NamedTuple):
     wait_s: Floats
     epoch_s: float | None
     is_dated: bool
-    assumptions: list[str]
-    warnings: list[str]
 
 
 def read_times(log: Log, options: LogOptions) -> Times:
@@ -54,10 +67,8 @@ def read_times(log: Log, options: LogOptions) -> Times:
     if is_derived:  # elsewhere a duration may count queueing
         suspended_s = 0 if log.suspended_s is None else np.nan_to_num(log.suspended_s)
         start_s = end_s - duration_s - suspended_s
-        clock.assumptions.append(
-            f"Each job's start is taken to be {table.labels['end_time']} less "
-            f"{table.labels['duration']}."
-        )
+        end, duration = table.labels["end_time"], table.labels["duration"]
+        clock.note("traces.derived_starts", ASSUMPTION, end=end, duration=duration)
     wait_s = clock.waits_s(submit_s, start_s)
     if (
         "start_time" not in table
@@ -73,27 +84,24 @@ def read_times(log: Log, options: LogOptions) -> Times:
         epoch_s = float(known_s.min())
         for times_s in (submit_s, start_s, end_s, deadline_s, eligible_s):
             times_s -= epoch_s
-        clock.warnings += doubts.of_span(label, known_s, "Check its first and last dates.")
+        clock.diagnostics += _check_span(label, known_s, is_dated=True)
     elif known_s.size and not options.gaps:
         epoch_s = clock.epoch_s("submit_time", known_s)
         epoch_s = log.epoch_s if epoch_s is None else epoch_s
-        clock.warnings += doubts.of_arrivals(label, known_s, duration_s, log.is_export)
+        clock.diagnostics += _check_arrivals(label, known_s, duration_s, log.is_export)
     is_bare = not (clock.unit_s("duration") or log.trusts_duration)
     if known_s.size and is_bare and table.holds_numbers("duration"):
-        clock.warnings += doubts.of_lengths(table.labels.get("duration"), known_s, duration_s)
-    said = [
-        f"{table.labels[column]} is read in units of {unit_s:g} s."
+        clock.diagnostics += _check_durations(table.labels.get("duration"), known_s, duration_s)
+    units = [
+        Diagnostic("traces.time_unit", ASSUMPTION, column=table.labels[column], unit_s=unit_s)
         for column in TIME_COLUMNS
         if column in table
         and (unit_s := clock.unit_s(column)) not in (None, 1)
         and not (column in CLOCK_COLUMNS and clock.is_dated(column))
     ]
+    log.diagnostics += dict.fromkeys([*units, *clock.diagnostics])
     return Times(
-        *(submit_s, start_s, end_s, deadline_s, eligible_s, duration_s, wait_s),
-        epoch_s,
-        is_dated,
-        assumptions=[*dict.fromkeys(said), *clock.assumptions],
-        warnings=list(dict.fromkeys(clock.warnings)),
+        submit_s, start_s, end_s, deadline_s, eligible_s, duration_s, wait_s, epoch_s, is_dated
     )
 
 
@@ -108,8 +116,10 @@ def unit_s_of(table: Table, options: LogOptions, column: str) -> float | None:
 class _Clock:
     table: Table
     options: LogOptions
-    assumptions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+
+    def note(self, code: str, severity: Severity, **figures: object) -> None:
+        self.diagnostics.append(Diagnostic(code, severity, **figures))
 
     def unit_s(self, column: str) -> float | None:
         return unit_s_of(self.table, self.options, column)
@@ -143,8 +153,8 @@ class _Clock:
                 refusal, last_refusal = refusal or error, error
                 continue
             if left_out:
-                unused = " and ".join(name.removesuffix("_time") for name in left_out)
-                self.warnings.append(f"{unused.capitalize()} times are not used. {refusal}")
+                kinds = " and ".join(name.removesuffix("_time") for name in left_out).capitalize()
+                self.note("traces.unused_times", WARNING, kinds=kinds, error=str(refusal))
             for name in left_out:
                 del table.columns[name]
             return [found.get(name, np.full(len(table), np.nan)) for name in CLOCK_COLUMNS]
@@ -153,21 +163,15 @@ class _Clock:
     def waits_s(self, submit_s: Floats, start_s: Floats) -> Floats:
         """Start less submit, or else what the log's own column of waits says."""
         table, wait_s = self.table, start_s - submit_s
-        if table.labels["submit_time"] == table.labels.get("start_time"):
-            self.assumptions.append(
-                "Starts stand in for submissions, so the real queueing is not seen."
-            )
+        submit, start = table.labels["submit_time"], table.labels.get("start_time")
+        if submit == start:
+            self.note("traces.starts_as_submissions", KEY_ASSUMPTION)
             return np.full(len(table), np.nan)
         if _is_another_clock(wait_s):
-            self.warnings.append(
-                f"{table.labels['start_time']} and {table.labels['submit_time']} are decades "
-                "apart, so they give no waits. Put them on one clock, in one unit (--time-unit)."
-            )
+            self.note("traces.two_clocks", WARNING, start=start, submit=submit)
             wait_s[:] = np.nan
         elif early := int((wait_s < 0).sum()):
-            self.warnings.append(
-                f"The log has {counted(early, 'job')} starting before being submitted."
-            )
+            self.note("traces.early_starts", NOTICE, jobs=early)
         is_chosen = "wait_time" in self.options.column
         if "wait_time" in table and (is_chosen or np.isnan(wait_s).any()):
             logged_s = self._logged_waits_s(is_chosen)
@@ -181,9 +185,7 @@ class _Clock:
         if _is_another_clock(start_s - submit_s):
             return submit_s
         if count := int((rows & np.isnan(wait_s)).sum()):
-            self.assumptions.append(
-                f"With no submit time, the start stands in for it ({counted(count, 'job')})."
-            )
+            self.note("traces.missing_submit_times", ASSUMPTION, jobs=count)
         return np.where(rows, start_s - np.nan_to_num(wait_s), submit_s)
 
     def _read(self, columns: list[str]) -> dict[str, Floats]:
@@ -220,7 +222,7 @@ class _Clock:
             times_s = gaps_s.cumsum()
         else:
             times_s = scaled(table.numbers(column, optional=True), unit_s)
-            self.warnings += doubts.lost_digits(table, column, unit_s)
+            self.diagnostics += _lost_digits(table, column, unit_s)
         if column != "deadline":
             _reject_ages(table, column, times_s)
         return times_s
@@ -241,7 +243,7 @@ class _Clock:
         except InputError as error:
             if is_chosen:
                 raise
-            self.warnings.append(f"The logged waits are not used. {error}")
+            self.note("traces.unused_waits", WARNING, error=str(error))
             return np.full(len(table), np.nan)
         return wait_s
 
@@ -262,3 +264,74 @@ def _reject_ages(table: Table, column: str, times_s: Floats) -> None:
 
 def _is_another_clock(wait_s: Floats) -> bool:
     return bool(2 * (np.abs(wait_s) > LONGEST_LIKELY_S).sum() > (~np.isnan(wait_s)).sum())
+
+
+def looks_like_gaps(heading: str) -> bool:
+    """Whether a column's heading suggests times between arrivals, and not submit times."""
+    return bool(_GAP_HEADING.search(heading))
+
+
+def _lost_digits(table: Table, column: str, unit_s: float | None) -> list[Diagnostic]:
+    """Spreadsheets and awk save a long number as 1.74099E+12. If most are cut, that is an error."""
+    cells = table.columns[column]
+    if "+" not in "".join(cells):
+        return []
+    steps_s = np.array([_last_digit(cell) for cell in cells]) * (unit_s or 1)
+    if not (cut := steps_s > 60).any():
+        return []
+    error = table.error(
+        row := int(cut.argmax()),
+        column,
+        f"has lost digits, so it is rounded to {steps_s[row]:,.0f} s. Export the log again, and "
+        "do not save it from a spreadsheet unless the column is formatted as text.",
+    )
+    if 2 * cut.sum() > sum(map(bool, cells)):
+        raise error
+    return [Diagnostic("traces.lost_digits", WARNING, error=str(error))]
+
+
+def _last_digit(cell: str) -> float:
+    """What it is worth, in a number that is long enough to have been shortened."""
+    number = _SHORTENED.fullmatch(cell)
+    return 10.0 ** (int(number[2]) - len(number[1])) if number and int(number[2]) >= 7 else 0.0
+
+
+def _check_arrivals(
+    label: str, submit_s: Floats, duration_s: Floats, is_dated: bool
+) -> Iterator[Diagnostic]:
+    """Warn if submit times that are numbers seem not to be seconds.
+
+    `is_dated` says that the format has no clock but the calendar.
+    """
+    first, last = submit_s.min(), submit_s.max()
+    is_date = (submit_s % 100 <= 31) & (submit_s % 10_000 <= 1231)
+    is_cramped = (
+        first < last and (submit_s % 1 > 0).any() and not (duration_s <= last - first).all()
+    )
+    if looks_like_gaps(label) and (np.diff(submit_s) <= 0).any():
+        yield Diagnostic("traces.maybe_gaps", WARNING, column=label, quoted=quote(label))
+    elif _COMPACT_DATES[0] <= first <= last <= _COMPACT_DATES[1] and is_date.all():
+        yield Diagnostic("traces.maybe_dates", WARNING, column=label)
+    elif SPREADSHEET_DAYS[0] <= first <= last <= SPREADSHEET_DAYS[1] and (is_dated or is_cramped):
+        yield Diagnostic("traces.maybe_spreadsheet_days", WARNING, column=label)
+    else:
+        yield from _check_span(label, submit_s, is_dated=False)
+
+
+def _check_span(label: str, submit_s: Floats, *, is_dated: bool) -> Iterator[Diagnostic]:
+    if (span_s := np.ptp(submit_s)) > LONGEST_LIKELY_S:
+        years = span_s / 365 / _DAY_S
+        yield Diagnostic("traces.long_span", WARNING, column=label, years=years, is_dated=is_dated)
+
+
+def _check_durations(
+    label: str | None, submit_s: Floats, duration_s: Floats
+) -> Iterator[Diagnostic]:
+    """Warn if durations that are bare numbers seem not to be seconds."""
+    known_s = duration_s[duration_s > 0]
+    if not known_s.size:
+        return
+    if known_s.max() < min(_FLEETING_S, np.ptp(submit_s) / 1000):
+        yield Diagnostic("traces.short_jobs", WARNING, column=label, longest_s=known_s.max())
+    elif np.median(known_s) > _LASTING_S:
+        yield Diagnostic("traces.long_jobs", WARNING, column=label)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from elastic.common.diagnostics import WARNING
 from elastic.errors import InputError
 from elastic.tables import Floats, Table
 from elastic.traces.clock import MAX_TIME_S, Times, unit_s_of
@@ -24,9 +25,7 @@ _LONGEST_LIMIT_S = 10 * 365 * 86_400  # databases write "no limit" as their larg
 _OVERRUN_S = 300
 
 
-def read_details(
-    log: Log, times: Times, duration_s: Floats, options: LogOptions, warnings: list[str]
-) -> dict[str, Any]:
+def read_details(log: Log, times: Times, duration_s: Floats, options: LogOptions) -> dict[str, Any]:
     """By `Trace`'s names, those that any job has."""
     table = log.table
     found: dict[str, Any] = {
@@ -57,7 +56,7 @@ def read_details(
         except InputError as error:
             if name in options.column:
                 raise
-            warnings.append(f"The column {table.labels[name]} is not used. {error}")
+            log.note("traces.unused_column", WARNING, column=table.labels[name], error=str(error))
     return found | {name: values for name, values in amounts.items() if (values == values).any()}
 
 

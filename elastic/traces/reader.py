@@ -8,19 +8,18 @@ from shlex import quote
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING, Diagnostic
 from elastic.errors import InputError
 from elastic.files import StrPath, open_text, shown
-from elastic.phrases import counted
 from elastic.tables import Bools, Floats, Ints, Table
 from elastic.tables.headings import listed
-from elastic.traces.clock import read_times
+from elastic.traces.clock import looks_like_gaps, read_times
 from elastic.traces.details import read_details
-from elastic.traces.doubts import looks_like_gaps
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log
 from elastic.traces.options import SPELLINGS, LogOptions
 from elastic.traces.trace import Trace
-from elastic.traces.window import about_window, window_start_s
+from elastic.traces.window import window_start_s
 from elastic.traces.work import by_model, read_work
 
 _WHOLE_GPU_MILLI = 1000
@@ -52,23 +51,23 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         "submit_time",
         "is not a time. Fill it in, or delete the row.",
     )
-    assumptions = [*log.assumptions, *times.assumptions, *work.assumptions]
-    warnings = list(times.warnings)
-    details = read_details(log, times, work.duration_s, options, warnings)
+    details = read_details(log, times, work.duration_s, options)
     window_s = None
     if log.is_export:
         window_s = window_start_s(times.submit_s, (times.start_s + work.duration_s)[usable])
     if window_s is not None:
-        assumptions.append(about_window(window_s, times.submit_s))
-    gpus, batch = _gpus(table, usable, assumptions), table.counts("batch", default=0)
+        early_s = times.submit_s[times.submit_s < window_s]
+        days = (window_s - early_s.min()) / 86_400
+        log.note("traces.export_window", ASSUMPTION, days=days, jobs=len(early_s))
+    gpus, batch = _gpus(log, usable), table.counts("batch", default=0)
     if log.card_share is not None:
-        _note_shares(log.card_share, np.nan_to_num(work.duration_s) * gpus, assumptions, warnings)
+        _note_partial_gpus(log, log.card_share, np.nan_to_num(work.duration_s) * gpus)
     min_gpus, max_gpus = _range(table, "gpus", gpus)
     min_batch, max_batch = _range(table, "batch", batch)
 
     job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
     if repeats := usable.sum() - len(set(compress(job_ids, usable.tolist()))):
-        warnings.append(f"{repeats:,} of the rows repeat a job_id. Each is a job of its own.")
+        log.note("traces.repeated_ids", NOTICE, rows=repeats)
     trace = Trace(
         source=table.source,
         lines=table.lines,
@@ -84,10 +83,9 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         max_gpus=max_gpus,
         min_batch=min_batch,
         max_batch=max_batch,
-        profile=_profiles(table, options, warnings),
+        profile=_profiles(table, options, log.diagnostics),
         model=table.text("model"),
-        warnings=(*table.warnings, *warnings),
-        assumptions=tuple(assumptions),
+        diagnostics=(*table.warnings, *log.diagnostics),
         left_out=work.left_out,
         logged_wait_s=None if np.isnan(times.wait_s).all() else times.wait_s,
         epoch_s=times.epoch_s,
@@ -165,8 +163,9 @@ def _arrivals_option(table: Table) -> str:
     return "--column submit_time=NAME (or, for gaps between arrivals, --gaps NAME)"
 
 
-def _gpus(table: Table, usable: Bools, assumptions: list[str]) -> Ints:
+def _gpus(log: Log, usable: Bools) -> Ints:
     """A share of one GPU is replayed as all of it."""
+    table = log.table
     asked = table.numbers("gpus", optional=True)
     table.reject(
         usable & np.isnan(asked), "gpus", "is not a number. Fill it in, or delete the row."
@@ -178,26 +177,19 @@ def _gpus(table: Table, usable: Bools, assumptions: list[str]) -> Ints:
     milli = table.non_negative("gpu_milli", optional=True)
     is_share |= (asked == 1) & (milli > 0) & (milli < _WHOLE_GPU_MILLI)
     if count := int((is_share & usable).sum()):
-        assumptions.append(
-            f"A share of a GPU ({counted(count, 'job')}) is replayed as a whole one, which "
-            "overstates demand."
-        )
+        log.note("traces.gpu_shares", ASSUMPTION, jobs=count)
     return table.counts("gpus", least=0, default=0)
 
 
-def _note_shares(
-    card_share: Floats, gpu_s: Floats, assumptions: list[str], warnings: list[str]
-) -> None:
+def _note_partial_gpus(log: Log, card_share: Floats, gpu_s: Floats) -> None:
+    """Parts of a card count as whole GPUs. That is a warning if they hold much of the work."""
     sliced, shared = (gpu_s > 0) & (card_share < 1), (gpu_s > 0) & np.isnan(card_share)
     card_hours = gpu_s[sliced] @ card_share[sliced] / 3600
-    for rows, what, truth in (
-        (sliced, "Each MIG slice", f"In whole cards, they come to {card_hours:,.1f}."),
-        (shared, "A share of a GPU by shards or MPS", "The log does not say what a whole one has."),
-    ):
-        if rows.any():
-            (warnings if gpu_s[rows].sum() > _MATERIAL_SHARE * gpu_s.sum() else assumptions).append(
-                f"{what} ({counted(rows.sum(), 'job')}) counts as a whole GPU, which overstates "
-                f"demand: {gpu_s[rows].sum() / 3600:,.1f} GPU-hours are such. {truth}"
+    for code, rows in (("traces.mig_slices", sliced), ("traces.gpu_shards", shared)):
+        if held_s := gpu_s[rows].sum():
+            severity = WARNING if held_s > _MATERIAL_SHARE * gpu_s.sum() else ASSUMPTION
+            log.note(
+                code, severity, jobs=rows.sum(), gpu_hours=held_s / 3600, card_hours=card_hours
             )
 
 
@@ -210,7 +202,7 @@ def _range(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
     return least, most
 
 
-def _profiles(table: Table, options: LogOptions, warnings: list[str]) -> list[str]:
+def _profiles(table: Table, options: LogOptions, diagnostics: list[Diagnostic]) -> list[str]:
     """The profile column, filled in from `--model`."""
     named = table.text("profile")
     if not options.model:
@@ -218,7 +210,7 @@ def _profiles(table: Table, options: LogOptions, warnings: list[str]) -> list[st
     models = table.text("model")
     for pattern, profile in options.model.items():
         if not by_model({pattern: profile}, models):
-            fix = "" if "model" in table else " Name their column with --column model=NAME."
-            warnings.append(f"--model {pattern}={profile} matches none of the log's models.{fix}")
+            figures = {"pattern": pattern, "profile": profile, "has_models": "model" in table}
+            diagnostics.append(Diagnostic("traces.unmatched_model", WARNING, **figures))
     mapped = by_model(options.model, models)
     return [name or mapped.get(model, "") for name, model in zip(named, models, strict=True)]

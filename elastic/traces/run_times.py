@@ -7,8 +7,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, WARNING
 from elastic.errors import InputError
-from elastic.phrases import counted
 from elastic.tables import Bools, Floats, Table
 from elastic.traces.clock import Times
 from elastic.traces.formats.log import Log
@@ -25,9 +25,7 @@ _CHANGING_ZONES = (
 )
 
 
-def run_times_s(
-    log: Log, times: Times, has_samples: Bools, options: LogOptions, said: list[str]
-) -> Floats:
+def run_times_s(log: Log, times: Times, has_samples: Bools, options: LogOptions) -> Floats:
     """End less start where a row has both, since some logs count queueing in their durations."""
     table, logged_s, span_s = log.table, times.duration_s, times.end_s - times.start_s
     if options.timezone:  # an end just before its start is in the second of a repeated hour
@@ -36,13 +34,10 @@ def run_times_s(
     span_s = np.where(span_s < 0, np.nan, span_s)
     unlogged, step_s = np.isnan(logged_s) & ~has_samples, _step_s(times)
     if step_s > _ROUNDING_S and (count := int((unlogged & (span_s == 0)).sum())):
-        times.warnings.append(
-            f"The times have no {'seconds' if step_s < _DAY_S else 'hours'}, which leaves "
-            f"{counted(count, 'job')} with no run time. If a spreadsheet cut them, use the "
-            "log as it was exported."
-        )
+        unit = "seconds" if step_s < _DAY_S else "hours"
+        log.note("traces.coarse_times", WARNING, unit=unit, jobs=count)
     if log.suspended_s is not None:
-        logged_s = logged_s + _suspended_s(log, times, span_s - logged_s, options, said)
+        logged_s = logged_s + _suspended_s(log, times, span_s - logged_s, options)
     if log.trusts_duration or "duration" in options.column:
         return np.where(unlogged, span_s, logged_s)
 
@@ -51,25 +46,16 @@ def run_times_s(
     is_queueing = np.abs(logged_s - span_s - times.wait_s) <= _ROUNDING_S
     by_an_hour = differs & (np.abs(apart_s - _HOUR_S) <= step_s) & ~is_queueing
     shifted = _across_clock_change(table, times, by_an_hour, options)
+    label = table.labels.get("duration")
     if shifted.any() and not options.timezone:
-        times.warnings.append(
-            f"For {counted(shifted.sum(), 'job')}, end less start is an hour off "
-            f"{table.labels['duration']} on a day when clocks change, so the duration is used. "
-            "Give the log's --timezone, or arrivals and waits are an hour off too."
-        )
+        log.note("traces.clock_change", WARNING, jobs=shifted.sum(), column=label)
     if (differs := differs & ~shifted).any():
-        label = table.labels["duration"]
         _reject_other_unit(table, logged_s, span_s)
-        said.append(
-            f"For {counted(differs.sum(), 'job')}, {label} is not end less start, which is used "
-            f"since a duration may count queueing. --column 'duration={label}' overrules that."
-        )
+        log.note("traces.duration_overruled", ASSUMPTION, jobs=differs.sum(), column=label)
     return np.where(differs | unlogged, span_s, logged_s)
 
 
-def _suspended_s(
-    log: Log, times: Times, unexplained_s: Floats, options: LogOptions, said: list[str]
-) -> Floats:
+def _suspended_s(log: Log, times: Times, unexplained_s: Floats, options: LogOptions) -> Floats:
     """As logged, or else the time from start to end that the duration leaves out."""
     assert log.suspended_s is not None
     step_s = _step_s(times)
@@ -78,12 +64,8 @@ def _suspended_s(
     is_gap &= ~_across_clock_change(log.table, times, by_an_hour, options)
     suspended_s = np.where(is_gap, unexplained_s, np.nan_to_num(log.suspended_s))
     if count := int((suspended_s > 0).sum()):
-        said.append(
-            f"A suspended job keeps its GPUs, so that time counts as run time: "
-            f"{suspended_s.sum() / _HOUR_S:,.1f} h, in {counted(count, 'job')}."
-            + " It is taken to be end less start less Elapsed."
-            * bool(is_gap.any())
-        )
+        hours = suspended_s.sum() / _HOUR_S
+        log.note("traces.suspended", ASSUMPTION, hours=hours, jobs=count, is_derived=is_gap.any())
     return suspended_s
 
 

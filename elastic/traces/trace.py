@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from elastic.common.diagnostics import Diagnosed
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.tables import Bools, Floats, Ints
 
@@ -15,7 +16,7 @@ _FIRST_BY_S = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class Trace(Diagnosed):
     """A column for each field, in the file's row order. Times are in seconds.
 
     What a row does not say is NaN for a time or an amount, 0 for a count, and "" for text.
@@ -38,9 +39,6 @@ class Trace:
     profile: list[str]
     model: list[str]
     """The log's own name for what a job trains, which need not be a profile's."""
-    warnings: tuple[str, ...] = ()
-    assumptions: tuple[str, ...] = ()
-    """What had to be assumed to read the log."""
     left_out: Mapping[str, Bools] = field(default_factory=dict)
     """By reason, the rows whose work is not known. No row has two reasons."""
     logged_wait_s: Floats | None = None

@@ -4,7 +4,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from elastic.phrases import counted
 from elastic.slurm import states
 from elastic.tables import Floats
 from elastic.traces.clock import Times
@@ -60,12 +59,3 @@ def window_start_s(submit_s: Floats, end_s: Floats) -> float | None:
     start_s = float(early_s[missing.argmax()])
     is_clear = missing.max() >= _MISSING_JOBS and start_s - early_s[0] >= _LEAST_LEAD_SHARE * span_s
     return start_s if is_clear else None
-
-
-def about_window(start_s: float, submit_s: Floats) -> str:
-    early_s = submit_s[submit_s < start_s]
-    return (
-        f"The export seems to begin {(start_s - early_s.min()) / 86_400:.3g} days after its first "
-        f"submission, with {counted(len(early_s), 'job')} left over from before. A replay "
-        "takes them as submitted then, with the work that they had left."
-    )

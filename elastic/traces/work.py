@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION
 from elastic.tables import Bools, Floats, Table
 from elastic.traces.clock import Times
 from elastic.traces.formats.log import (
@@ -31,13 +32,12 @@ class Work(NamedTuple):
     duration_s: Floats
     samples: Floats
     left_out: dict[str, Bools]
-    assumptions: list[str]
 
 
 def read_work(log: Log, times: Times, options: LogOptions) -> Work:
-    table, said = log.table, list[str]()
+    table = log.table
     samples = table.non_negative("samples", optional=True)
-    duration_s = run_times_s(log, times, ~np.isnan(samples), options, said)
+    duration_s = run_times_s(log, times, ~np.isnan(samples), options)
     if log.is_export:
         rejoin(log, times, duration_s)
     if options.samples:
@@ -64,9 +64,9 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
         last_s = np.nanmax([times.submit_s, times.start_s, times.end_s])
         duration_s = np.where(rows & unknown, last_s - times.start_s, duration_s)
         unknown, unfinished = unknown & np.isnan(duration_s), unfinished & ~rows
-        said.append(f"Unfinished jobs ({rows.sum():,}) are replayed for as long as they had run.")
+        log.note("traces.unfinished_jobs", ASSUMPTION, jobs=rows.sum())
     if count := int((running & ended & ~never).sum()):
-        said.append(f"Jobs that are marked as running but have an end ({count:,}) run until it.")
+        log.note("traces.running_with_end", ASSUMPTION, jobs=count)
 
     reasons = [
         *log.left_out.items(),
@@ -78,9 +78,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
     ]
     left_out, usable = one_reason_each(reasons, len(table))
     _reject_workless(table, unknown & usable, options)
-    return Work(
-        np.where(usable, duration_s, np.nan), np.where(usable, samples, np.nan), left_out, said
-    )
+    return Work(np.where(usable, duration_s, np.nan), np.where(usable, samples, np.nan), left_out)
 
 
 def by_model(patterns: Mapping[str, T], models: Iterable[str]) -> dict[str, T]:

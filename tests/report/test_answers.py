@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from elastic.common.diagnostics import Diagnosed
 from elastic.phrases import exact_time
-from elastic.report.doubts import log_doubts
+from elastic.report.cautions import major_warnings
 from elastic.sched import replay
 from elastic.traces import trace_from_columns
 
@@ -90,7 +91,7 @@ def test_what_a_replay_is_doubted_for(elastic, write, log, options, doubt):
     ],
 )
 def test_jobs_left_out_are_a_doubt_if_they_are_many(skipped, is_doubt):
-    assert len(log_doubts([], skipped, 100)) == is_doubt
+    assert len(list(major_warnings(Diagnosed(), skipped, 100))) == is_doubt
 
 
 @pytest.mark.parametrize("unread", [1, 9])

@@ -70,7 +70,7 @@ def test_columns_can_be_named_and_categories_merged(elastic, write):
 
 def test_categories_that_differ_in_case_alone_get_a_warning(write):
     usage = read_usage(write("log.csv", "category,memory,wall_time\nsort,1,1\nSORT,1,1\n"))
-    assert usage.warnings == ("Sized apart, though spelled almost alike: sort and SORT.",)
+    assert usage.warnings == ["Sized apart, though spelled almost alike: sort and SORT."]
 
 
 def test_bytes_taken_for_mb_get_a_warning(elastic, write):

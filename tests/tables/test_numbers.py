@@ -46,7 +46,7 @@ def test_three_decimals_in_every_row_are_read_with_a_warning(write):
 
 def test_a_point_is_decimal_between_commas(write):
     trace = read_trace(write("log", table(",", "submit_time duration gpus", "0 3.600 1", "1 9 1")))
-    assert (trace.duration.tolist(), trace.warnings) == ([3.6, 9], ())
+    assert (trace.duration.tolist(), trace.warnings) == ([3.6, 9], [])
 
 
 @pytest.mark.parametrize("separator", ",\t;|")
@@ -88,7 +88,7 @@ def test_rows_that_are_commented_out(write, text, jobs, warning):
 @pytest.mark.parametrize("above", ["map,100,5\n", "map,100,5\nsum,50,2\n"])
 def test_a_category_may_be_named_sum(elastic, write, above):
     log = write("use.csv", f"category,memory,wall_time\n{above}sum,200,5\n")
-    assert (read_usage(log).category[-1], read_usage(log).warnings) == ("sum", ())
+    assert (read_usage(log).category[-1], read_usage(log).warnings) == ("sum", [])
     assert elastic("size", log).status == 0
 
 
@@ -130,7 +130,7 @@ def test_a_few_rows_with_lost_digits_get_a_warning(write):
 def test_exponents_that_keep_their_digits_are_read(write):
     rows = "1.740990001E+09,3.6E+03,1\n1.740990061E+09,1.2E+02,1\n"
     trace = read_trace(write("log", f"submit_time,duration,gpus\n{rows}"))
-    assert (trace.submit_time.tolist(), trace.warnings) == ([1740990001, 1740990061], ())
+    assert (trace.submit_time.tolist(), trace.warnings) == ([1740990001, 1740990061], [])
 
 
 @pytest.mark.parametrize("error", ["#N/A", "#VALUE!", "#DIV/0!"])

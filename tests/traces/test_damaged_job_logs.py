@@ -4,7 +4,6 @@ import io
 import json
 import random
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -28,6 +27,6 @@ def test_a_summary_or_an_input_error(write, case):
         with suppress(InputError):
             trace = read_trace(write("log", damage(text, draw)), options)
             write_trace(trace, io.StringIO())
-            json.dumps(asdict(inspect_trace(trace)), allow_nan=False)
+            json.dumps(inspect_trace(trace).summary(), allow_nan=False)
             read += 1
     assert read

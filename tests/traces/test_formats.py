@@ -74,7 +74,7 @@ def test_spreadsheet_day_numbers(write):
 def test_implausible_durations_get_a_warning(write, rows, fix):
     log = write("log", f"submit_time,duration,gpus\n{rows}")
     assert f"--time-unit duration={fix}" in read_trace(log).warnings[0]
-    assert read_trace(log, LogOptions(time_unit={"duration": "s"})).warnings == ()
+    assert read_trace(log, LogOptions(time_unit={"duration": "s"})).warnings == []
 
 
 def test_columns_in_different_units_are_refused(write):

@@ -119,7 +119,7 @@ def test_starts_on_another_clock_give_no_waits(read, start):
 )
 def test_a_clock_change_is_not_blamed_on_queueing(read, day, start, end):
     trace = read(TIMED + f"{day} 01:00,{day} {start},{day} {end},1200,1\n")
-    assert (trace.duration.tolist(), trace.assumptions) == ([1200], ())
+    assert (trace.duration.tolist(), trace.assumptions) == ([1200], [])
     assert "--timezone" in trace.warnings[0]
 
 
@@ -127,7 +127,7 @@ def test_a_clock_change_is_not_blamed_on_queueing(read, day, start, end):
 def test_an_hour_off_with_no_clock_change(read, day, zone):
     stamps = ",".join(f"{day} {time}{zone}" for time in ("01:00", "01:50", "03:10"))
     trace = read(TIMED + f"{stamps},1200,1\n")
-    assert (trace.duration.tolist(), trace.warnings) == ([4800], ())
+    assert (trace.duration.tolist(), trace.warnings) == ([4800], [])
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """An audit in the terminal."""
 
 from elastic.audit import Audit
+from elastic.common.diagnostics import ASSUMPTION
 from elastic.report import terminal
 from elastic.report.audit import tables, wording
-from elastic.report.doubts import other_assumptions
 
 _ROWS = 8
 
@@ -41,7 +41,7 @@ def print_audit(found: Audit) -> None:
     terminal.print_notes(
         "For more, add these fields to sacct's --format:", wording.to_export(found)
     )
-    terminal.print_notes("Assumed:", other_assumptions(found))
+    terminal.print_notes("Assumed:", found.select(ASSUMPTION))
 
 
 def _title(text: str) -> None:

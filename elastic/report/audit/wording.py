@@ -7,11 +7,11 @@ from pathlib import Path
 from elastic.audit import Audit, Remedy
 from elastic.audit.findings import LogPeriod
 from elastic.audit.proposals import named
+from elastic.common.diagnostics import ASSUMED_PRICE, CRITICAL, sentences
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import NOTICED_S
-from elastic.defaults import ASSUMED_PRICE
 from elastic.phrases import counted, first_few, long_time
-from elastic.report.doubts import cautions, doubts_in, log_doubts, not_among
+from elastic.report.cautions import cautions, major_assumptions, major_warnings
 from elastic.report.effects import about_scatter, foremost, group_name
 from elastic.report.units import change, figure, percent
 from elastic.slurm import states
@@ -45,16 +45,14 @@ _UNTRUSTED = (
 
 def answer(found: Audit) -> list[str]:
     is_off = found.baseline_check.matches is False
-    mismatch = found.doubts[:is_off]
-    doubts = [*log_doubts(found.warnings, found.skipped_by_reason, found.jobs), *doubts_in(found)]
+    major = [*major_warnings(found, found.skipped_by_reason, found.jobs), *major_assumptions(found)]
     return [
-        *mismatch,
-        *[_UNTRUSTED] * is_off,
+        *([*sentences(found.select(CRITICAL)), _UNTRUSTED] if is_off else []),
         *_about_holds(found),
         *_why(found),
         *([] if is_off else _what_helps(found)),
         *_wasted(found),
-        *cautions(not_among(mismatch, doubts)),
+        *cautions(major),
     ]
 
 
@@ -128,12 +126,13 @@ def about_the_rest(found: Audit) -> list[str]:
     return said
 
 
-def about_buying(found: Audit) -> list[str]:
-    return [
+def about_buying(found: Audit) -> Iterator[str]:
+    yield (
         "By gain for the money: how many hours sooner jobs finish in all, for each 1,000 units of "
-        "money that the new GPUs cost over the log's period.",
-        *[ASSUMED_PRICE] * (ASSUMED_PRICE in found.assumptions),
-    ]
+        "money that the new GPUs cost over the log's period."
+    )
+    if ASSUMED_PRICE in found.diagnostics:
+        yield str(ASSUMED_PRICE)
 
 
 def about_retiring(found: Audit) -> list[str]:

@@ -9,10 +9,10 @@ import numpy as np
 from elastic.audit import Audit
 from elastic.audit.findings import LimitUse
 from elastic.audit.privacy import without_user_names
+from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.files import StrPath
 from elastic.phrases import long_time
 from elastic.report.audit import tables, wording
-from elastic.report.doubts import not_among, other_assumptions
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, from_zero
 from elastic.report.html.page import Page, Section, write_page
@@ -66,8 +66,8 @@ def write_audit_report(
         wording.answer(found),
         wording.basis_of(found),
         sections,
-        other_assumptions(found),
-        not_among(wording.answer(found), found.warnings),
+        found.select(ASSUMPTION),
+        found.select(NOTICE),
     )
     write_page(page, path, command)
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from elastic.audit.privacy import renamed_groups
+from elastic.common.diagnostics import NOTICE
 from elastic.compare import ClusterComparison
 from elastic.files import StrPath
 from elastic.report import cluster_comparison as words
-from elastic.report.doubts import not_among
+from elastic.report.cautions import skip_notices
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.replay import skip_notes
 
 _ROWS = 30
 
@@ -24,15 +24,13 @@ def write_cluster_comparison_report(
         Section(f"With {one.name}", caption, grids=list(words.by_group(one.groups, _ROWS)))
         for one in found.proposals
     ]
-    answer = words.answer(found)
-    warnings = not_among(answer, found.warnings)
     page = Page(
         f"A change to the cluster: {Path(found.source).name}",
-        answer,
+        words.answer(found),
         words.basis_of(found),
         [Section("All jobs", grids=[words.totals(found)]), *sections],
         found.assumptions,
-        [*skip_notes(found.skipped_by_reason, found.jobs), *warnings],
+        [*skip_notices(found.skipped_by_reason, found.jobs), *found.select(NOTICE)],
     )
     write_page(page, path, command)
 
@@ -48,6 +46,5 @@ def _without_user_names(found: ClusterComparison) -> ClusterComparison:
         source=aliases.in_paths(found.source),
         today=today,
         proposals=proposals,
-        assumptions=aliases.in_texts(found.assumptions),
-        warnings=aliases.in_texts(found.warnings),
+        diagnostics=aliases.in_diagnostics(found.diagnostics),
     )

@@ -7,17 +7,17 @@ from textwrap import wrap
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, NOTICE, Diagnostic
 from elastic.compare import Comparison
 from elastic.files import StrPath
 from elastic.report import comparison as grids
-from elastic.report.doubts import not_among, other_assumptions
+from elastic.report.cautions import skip_notices
 from elastic.report.html import charts, timelines
 from elastic.report.html.charts import INK, Series, axis, chart, from_zero, label, line
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.html.peak import peak_sections
 from elastic.report.money import price_of
 from elastic.report.policies import glossary
-from elastic.report.replay import skip_notes
 from elastic.report.units import change
 from elastic.report.verdict import (
     TARGET_NAMES,
@@ -39,12 +39,8 @@ def write_comparison_report(
     """Without `user_names`, whatever is named after a user is masked."""
     if (aliases := found.aliases) and not user_names:
         command = command and aliases.in_paths(command)
-        found = replace(
-            found,
-            source=aliases.in_paths(found.source),
-            assumptions=aliases.in_texts(found.assumptions),
-            warnings=aliases.in_texts(found.warnings),
-        )
+        masked = aliases.in_diagnostics(found.diagnostics)
+        found = replace(found, source=aliases.in_paths(found.source), diagnostics=masked)
     colours = {name: charts.colour_of(place) for place, name in enumerate(found.policies[1:])}
     colours[found.baseline] = charts.GREY
     titles = {name: title_of(found, name) for name in found.policies}
@@ -72,14 +68,16 @@ def write_comparison_report(
     ]
     if others := [name for name in found.policies if name not in pair]:
         sections.append(Section("The other policies", notes=[glossary([n]) or n for n in others]))
-    answer = verdict(found)
+    assumptions = found.select(ASSUMPTION)
+    if found.seeds > 1:
+        assumptions.append(Diagnostic("report.first_seed", ASSUMPTION))
     page = Page(
         f"What scheduling would buy: {Path(found.source).name}",
-        answer,
+        verdict(found),
         f"{setting_of(found)} {glossary(pair)}",
         sections,
-        other_assumptions(found) + ["The charts of jobs show the first seed."] * (found.seeds > 1),
-        not_among(answer, [*skip_notes(found.skipped_by_reason, found.jobs), *found.warnings]),
+        assumptions,
+        [*skip_notices(found.skipped_by_reason, found.jobs), *found.select(NOTICE)],
     )
     write_page(page, path, command)
 

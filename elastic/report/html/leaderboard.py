@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from elastic.bench import Entry, Leaderboard
 from elastic.bench.scoring import SLA_TARGET
+from elastic.common.diagnostics import ASSUMPTION
 from elastic.files import StrPath
 from elastic.phrases import counted
 from elastic.report import leaderboard as text
-from elastic.report.doubts import other_assumptions
 from elastic.report.html import charts
 from elastic.report.html.charts import Chart, axis, chart, from_zero, line
 from elastic.report.html.page import Page, Section, write_page
@@ -40,11 +40,11 @@ def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None
     )
     page = Page(
         "Autoscaling benchmark",
-        (text.verdict(found) or ["No agent finished."]) + text.cautions_of(found),
+        [*(text.verdict(found) or ["No agent finished."]), *text.cautions_of(found)],
         f"Simulated, on {counted(found.seeds, 'seed')}. An agent sets the cluster's size as jobs "
         "come and go. SLA attainment is the share of jobs that meet their deadlines.",
         sections,
-        other_assumptions(found),
+        found.select(ASSUMPTION),
     )
     write_page(page, path, command)
 

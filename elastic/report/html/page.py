@@ -10,8 +10,9 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from elastic import __version__
+from elastic.common.diagnostics import Diagnostic
 from elastic.files import StrPath, atomic_writer
-from elastic.report.doubts import CAUTION
+from elastic.report.cautions import Caution
 from elastic.report.grid import Grid
 from elastic.report.html.charts import Chart
 from elastic.report.html.columns import columns_of
@@ -37,8 +38,8 @@ class Page:
     basis: str
     """What the figures are: simulated, predicted or measured, and of what."""
     sections: Sequence[Section]
-    assumptions: Sequence[str]
-    warnings: Sequence[str] = ()
+    assumptions: Sequence[str | Diagnostic]
+    warnings: Sequence[str | Diagnostic] = ()
 
 
 def write_page(page: Page, path: StrPath, command: str | None) -> None:
@@ -47,12 +48,13 @@ def write_page(page: Page, path: StrPath, command: str | None) -> None:
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) in (str, Caution) else value,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    templates.globals.update(caution=CAUTION, columns_of=columns_of)
+    templates.globals.update(columns_of=columns_of)
+    templates.tests["caution"] = lambda line: isinstance(line, Caution)
     text = templates.get_template("page.html").render(
         page=page, command=command, version=__version__, plotly=get_plotlyjs()
     )
@@ -64,8 +66,9 @@ def _without_home(page: Page, command: str | None) -> tuple[Page, str | None]:
     """A path through the home folder would name the user."""
     home = re.compile(rf"(?<![^\s=])('?){re.escape(expanduser('~'))}/")  # noqa: PTH111
 
-    def shortened(texts: Sequence[str]) -> list[str]:
-        return [home.sub(r"~/\1", text) for text in texts]
+    def shortened(lines: Sequence[str | Diagnostic]) -> list[str]:
+        texts = [(line, home.sub(r"~/\1", str(line))) for line in lines]
+        return [Caution(text) if isinstance(line, Caution) else text for line, text in texts]
 
     basis, line = shortened([page.basis, command or ""])
     return replace(

@@ -3,15 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
+from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.files import StrPath
 from elastic.live.results import RunOutcome
 from elastic.phrases import counted
-from elastic.report.doubts import not_among, other_assumptions
+from elastic.report.cautions import cautions, skip_notices
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.html.peak import peak_sections, peaks_in_words
 from elastic.report.policies import glossary
-from elastic.report.replay import cautions_of, metrics_grid, setting_of, skip_notes
+from elastic.report.replay import major_diagnostics, metrics_grid, setting_of
 from elastic.report.units import long_time, percent
 from elastic.sim import Outcome
 from elastic.sim.metrics import completion_quantiles_s, quantiles_of
@@ -23,11 +24,7 @@ def write_replay_report(
     """The charts over time need an outcome of `replay(..., timeline=True)`."""
     if aliases := outcome.aliases:
         source, command = aliases.in_paths(source), command and aliases.in_paths(command)
-        outcome = replace(
-            outcome,
-            assumptions=aliases.in_texts(outcome.assumptions),
-            warnings=aliases.in_texts(outcome.warnings),
-        )
+        outcome = replace(outcome, diagnostics=aliases.in_diagnostics(outcome.diagnostics))
     m, policy, jobs = outcome.metrics, outcome.policy, outcome.jobs
     colours = {policy: charts.colour_of(0)}
     worst = [f"Job with the worst slowdown: {m.worst_job}"] * (m.worst_job is not None)
@@ -52,14 +49,13 @@ def write_replay_report(
             f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.",
         ]
     sections.append(Section("Figures", grids=[metrics_grid(outcome)], notes=worst))
-    answer += cautions_of(outcome) + busiest
-    warnings = [*skip_notes(outcome.skipped_by_reason, m.jobs), *outcome.warnings]
+    answer += [*cautions(major_diagnostics(outcome)), *busiest]
     page = Page(
         f"{'Run' if isinstance(outcome, RunOutcome) else 'Replay'} of {Path(source).name}",
         answer,
         f"{setting_of(outcome)}. {glossary([policy])}",
         sections,
-        other_assumptions(outcome),
-        not_among(answer, warnings),
+        outcome.select(ASSUMPTION),
+        [*skip_notices(outcome.skipped_by_reason, m.jobs), *outcome.select(NOTICE)],
     )
     write_page(page, path, command)

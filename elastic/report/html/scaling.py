@@ -1,8 +1,9 @@
 """The pages of fitted profiles and of advice."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.files import StrPath
 from elastic.fit import Advice, Estimate, advise
 from elastic.profiles import Profile
@@ -15,7 +16,7 @@ from elastic.report.advice import (
     verdict,
     with_interval,
 )
-from elastic.report.doubts import cautions, other_assumptions
+from elastic.report.cautions import cautions
 from elastic.report.grid import Grid
 from elastic.report.html.choices import speedup_section, split_section
 from elastic.report.html.curves import curve_sections
@@ -40,9 +41,9 @@ def write_fit_report(
     answer, sections, assumptions = list[str](), list[Section](), list[str]()
     for profile in profiles:
         advice = advise(profile, gpus=_counts(profile))
-        doubts = [*profile.doubts, *cpu_doubts(profile.name, profile.device)]
+        doubts = [*profile.diagnostics, *cpu_doubts(profile.name, profile.device)]
         if {choice.basis for choice in advice.choices[1:]} == {"assumed"}:
-            doubts.append(f"Every speed-up of {profile.name} rests on an assumed network.")
+            doubts.append(Diagnostic("report.assumed_network", DOUBT, name=profile.name))
         answer += [_headline(advice), accuracy_of(profile), *cautions(doubts)]
         own = [
             _table(profile, advice),
@@ -52,7 +53,7 @@ def write_fit_report(
         ]
         prefix = f"{profile.name}: " * (len(profiles) > 1)
         sections += [replace(section, title=prefix + section.title) for section in own]
-        assumptions += [prefix + sentence for sentence in _assumptions(profile)]
+        assumptions += [f"{prefix}{one}" for one in (*profile.assumptions, *_assumptions(profile))]
     page = Page(
         f"How {', '.join(profile.name for profile in profiles)} scale{'s' * (len(profiles) == 1)}",
         answer,
@@ -100,18 +101,14 @@ def _table(profile: Profile, advice: Advice) -> Section:
     )
 
 
-def _assumptions(profile: Profile) -> list[str]:
-    """Not those of `advise`, which are about work, prices and flags that this page lacks."""
+def _assumptions(profile: Profile) -> Iterator[Diagnostic]:
+    """What the page adds to the profile's own. Those of `advise` name flags that it lacks."""
     per_node = device_count(profile.coverage.likely_gpus_per_node, profile.device)
-    said = [*profile.assumptions, f"A node is assumed to have {per_node}."]
+    yield Diagnostic("report.assumed_node", ASSUMPTION, devices=per_node)
     if profile.noise is None:
-        said.append(
-            "There is no noise table (--noise), so a sample is assumed to be worth the same at "
-            "every batch. That flatters large batches."
-        )
-    if (least := profile.min_gpus) > 1:
-        said.append(f"The least count that holds the model, {least}, is a speed-up of {least}.")
-    return said
+        yield Diagnostic("report.no_noise_table", ASSUMPTION)
+    if profile.min_gpus > 1:
+        yield Diagnostic("report.fewest_gpus", ASSUMPTION, gpus=profile.min_gpus)
 
 
 def _headline(advice: Advice) -> str:
@@ -142,6 +139,6 @@ def write_advice_report(
         verdict(advice),
         f"The profile's source: {origin_of(profile)}. {accuracy_of(profile)}",
         sections,
-        other_assumptions(advice),
+        advice.select(ASSUMPTION),
     )
     write_page(page, path, command)

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
+from elastic.common.diagnostics import NOTICE, WARNING
 from elastic.files import StrPath
 from elastic.phrases import counted
-from elastic.report.doubts import cautions, not_among, weighty
+from elastic.report.cautions import cautions
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, GREY, Chart, Series, chart, from_zero, line
 from elastic.report.html.page import Page, Section, write_page
@@ -44,14 +45,14 @@ def write_sizing_report(sizing: Sizing, path: StrPath, *, command: str | None = 
         )
         drawn = own if len(own) == 1 else [*own[:_CATEGORIES_DRAWN], pool]
         sections += [_section(title, allocation) for allocation in drawn]
-    answer[1:1] = cautions(weighty(sizing.warnings))
+    answer[1:1] = cautions(sizing.select(WARNING))
     page = Page(
         f"What the tasks of {Path(sizing.source).name or sizing.source} should ask for",
         answer,
         basis(sizing),
         sections,
         sizing.assumptions,
-        not_among(answer, sizing.warnings),
+        sizing.select(NOTICE),
     )
     write_page(page, path, command)
 

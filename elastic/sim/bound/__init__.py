@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.sched.spec import ClusterSpec
 from elastic.sim.bound.fastest import Fastest
 from elastic.sim.bound.pricing import Group, priced_total_s
@@ -12,10 +13,7 @@ from elastic.tables import Bools
 
 MOST_PRICED_JOBS = 1000
 MOST_PRICED_KINDS = 100
-TOO_LARGE = (
-    f"The tighter bound takes up to {MOST_PRICED_JOBS:,} jobs, of {MOST_PRICED_KINDS} kinds. "
-    "So this is the simple bound, in which each job has the cluster to itself."
-)
+TOO_LARGE = Diagnostic("sim.simple_bound", WARNING, jobs=MOST_PRICED_JOBS, kinds=MOST_PRICED_KINDS)
 
 
 class Bound(NamedTuple):

@@ -12,10 +12,12 @@ from unicodedata import normalize
 import numpy as np
 
 from elastic import pbs as pbs_records
+from elastic.common.diagnostics import NOTICE, WARNING, Diagnostic, sentences
 from elastic.errors import InputError
 from elastic.files import StrPath, is_json, open_text, parse_json, shown, top_of
-from elastic.phrases import counted, first_few
-from elastic.sizing.doubts import checked
+from elastic.phrases import first_few
+from elastic.sizing.checks import checked
+from elastic.sizing.diagnostics import about_some_tasks
 from elastic.sizing.logs import nextflow, pbs, plain, slurm, snakemake
 from elastic.sizing.usage import KILLS, POOLED, Ending, Usage, joined
 from elastic.slurm import sacct, sacct_json
@@ -85,9 +87,9 @@ class _Reader:
         usage = joined(str(root), [self.file(path, path.relative_to(root)) for path in benchmarks])
         if not others:
             return usage
-        some = first_few([str(path.relative_to(root)) for path in others], 3)
-        warning = f"Passed over {counted(len(others), 'file')} with no benchmark: {some}."
-        return replace(usage, warnings=(*usage.warnings, warning))
+        names = [str(path.relative_to(root)) for path in others]
+        notice = Diagnostic("sizing.passed_over", NOTICE, count=len(names), files=names)
+        return usage.with_diagnostics(notice)
 
     def file(self, path: Path, name: PurePath) -> Usage:
         source = shown(path)
@@ -162,13 +164,13 @@ def _usable(usage: Usage) -> Usage:
         ),
     }
     left_out, kept = one_reason_each(reasons.items(), len(usage))
-    said = [
-        f"Skipped {rows.sum():,} of {counted(len(usage), 'task')}: {why}."
+    skipped = [
+        about_some_tasks("sizing.skipped", rows.sum(), usage, reason=why)
         for why, rows in left_out.items()
     ]
     if not kept.any():
-        raise InputError(f"{usage.source}: no task has ended. {' '.join(said)}".strip())
-    return checked(replace(usage.take(np.flatnonzero(kept)), warnings=(*usage.warnings, *said)))
+        raise InputError(" ".join([f"{usage.source}: no task has ended.", *sentences(skipped)]))
+    return checked(usage.take(np.flatnonzero(kept)).with_diagnostics(*skipped))
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -190,9 +192,11 @@ def _regrouped(usage: Usage, pattern: re.Pattern[str]) -> Usage:
             f"--category-pattern {pattern.pattern} matches nothing in {usage.source}, where the "
             f"names are {first_few(unmatched, 3) or 'empty'}. Change it."
         )
-    said = [f"--category-pattern does not match {first_few(unmatched)}."] * bool(unmatched)
-    categories = [groups.get(name) or name for name in usage.category]
-    return replace(usage, category=categories, warnings=(*usage.warnings, *said))
+    if unmatched:
+        usage = usage.with_diagnostics(
+            Diagnostic("sizing.unmatched_pattern", WARNING, names=unmatched)
+        )
+    return replace(usage, category=[groups.get(name) or name for name in usage.category])
 
 
 def _named(usage: Usage) -> Usage:
@@ -203,7 +207,6 @@ def _named(usage: Usage) -> Usage:
     spellings: dict[str, list[str]] = {}
     for name in dict.fromkeys(usage.category):
         spellings.setdefault(normalize("NFKC", name).casefold(), []).append(name)
-    alike = [" and ".join(names) for names in spellings.values() if names[1:]]
-    said = [f"Sized apart, though spelled almost alike: {first_few(alike)}."] * bool(alike)
-    categories = [others.get(name, name) for name in usage.category]
-    return replace(usage, category=categories, warnings=(*usage.warnings, *said))
+    if alike := [" and ".join(names) for names in spellings.values() if names[1:]]:
+        usage = usage.with_diagnostics(Diagnostic("sizing.spelled_alike", NOTICE, names=alike))
+    return replace(usage, category=[others.get(name, name) for name in usage.category])

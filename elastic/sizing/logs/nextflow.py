@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from elastic.phrases import counted
-from elastic.sizing.doubts import most_cores
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
+from elastic.sizing.checks import most_cores
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.usage import Doubt, Ending, Readings, Usage, if_sampled
 from elastic.tables import Bools, Floats, Ints, Table
@@ -29,11 +29,6 @@ SPELLINGS = {
 NO_EXIT_STATUS = (-1, 2**31 - 1)
 """Of a task whose wrapper was killed while or before it wrote one. A trace shows the last as -."""
 _NEAR_TIME_LIMIT = 0.95
-_VANISHED = (
-    "Taken as killed for memory: {} that failed with the exit status -, as when the scheduler "
-    "ends one. A time limit or a lost node looks the same, so add time to trace.fields, or "
-    "delete such rows."
-)
 _TAG = re.compile(r"\s\(.*", re.S)
 _FIELDS = "Add {} to trace.fields, and run the pipeline again."
 
@@ -80,12 +75,10 @@ def usage_in(table: Table, kill_codes: Collection[int]) -> Usage:
         # A resumed run lists the tasks that it took from the cache again.
         identity=[key and f"{key} {n}" for key, n in zip(table.text("hash"), names, strict=True)],
         notes={
-            "cores": "Cores are %cpu, so a mean and not a peak.",
-            "disk": "Disk is the bytes that a task wrote. That leaves out its staged inputs, and "
-            "counts files that it deleted.",
+            "cores": Diagnostic("sizing.nextflow_cores", ASSUMPTION),
+            "disk": Diagnostic("sizing.nextflow_disk", ASSUMPTION),
         },
         on_request=frozenset({"disk"}),
-        warnings=(_VANISHED.format(counted(int(vanished.sum()), "task")),) * bool(vanished.any()),
         fixes={
             "memory": _FIELDS.format("peak_rss"),
             "cores": _FIELDS.format("%cpu"),
@@ -93,6 +86,8 @@ def usage_in(table: Table, kill_codes: Collection[int]) -> Usage:
             "gpu_memory": "Nextflow does not trace it. Under Slurm, sacct may have it.",
         },
     )
+    if count := vanished.sum():
+        usage = usage.with_diagnostics(Diagnostic("sizing.nextflow_vanished", WARNING, count=count))
     # Rows are written as tasks end, which would put long ones last.
     order = np.argsort(table.numbers("task_id", optional=True), kind="stable")
     attempts = table.numbers("attempt", optional=True)[order]

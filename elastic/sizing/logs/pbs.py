@@ -7,7 +7,8 @@ from typing import TextIO
 import numpy as np
 
 from elastic import pbs
-from elastic.sizing.doubts import best_of
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
+from elastic.sizing.checks import best_of
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.usage import Doubt, Ending, Readings, Shapes, Usage, if_sampled, mean_load
 from elastic.tables.headings import Headings
@@ -65,9 +66,8 @@ def read(
         identity=list(map(" ".join, zip(table.text("id"), table.text("start"), strict=True))),
         shapes=Shapes(gpus, np.full(len(table), np.nan)),
         notes={
-            "memory": "Memory is for a chunk of `select`, taking like chunks to use alike. Where "
-            "they differ, it is the whole job's. PBS samples, so a brief peak may be missed.",
-            "cores": "Cores are CPU time over wall time for each chunk, so a mean and not a peak.",
+            "memory": Diagnostic("sizing.pbs_memory", ASSUMPTION),
+            "cores": Diagnostic("sizing.pbs_cores", ASSUMPTION),
         },
         fixes={
             "memory": "The records have no resources_used.mem.",

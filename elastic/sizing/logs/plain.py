@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.errors import InputError
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.usage import KILLS, RESOURCES, UNITS, Ending, Readings, Shapes, Usage, mean_load
@@ -40,7 +41,7 @@ SPELLINGS = {
 }
 _SIZES = [name for name in SPELLINGS if name.endswith(("memory", "disk"))]
 _UNITS = dict.fromkeys(_SIZES, UNIT_MB) | dict.fromkeys(("wall_time", "cpu_time"), UNIT_S)
-_NO_CATEGORY = "No column is known as the category. To name one, give --column category=NAME."
+_NO_CATEGORY = Diagnostic("sizing.no_category", ASSUMPTION)
 _YES, _NO = {"1", "1.0", "true", "yes", "y"}, {"", "0", "0.0", "false", "no", "n"}
 
 
@@ -57,21 +58,23 @@ def usage_in(table: Table, chosen: Collection[str] = (), kill_codes: Collection[
             f"{listed(table.header)}. Name one with --column memory=NAME."
         )
     table.require("wall_time", fix="Name it with --column wall_time=NAME.")
-    time_s, readings, notes = _time_s(table, "wall_time"), {}, dict[str, str]()
+    time_s, readings, notes = _time_s(table, "wall_time"), {}, dict[str, Diagnostic]()
     for resource, (used, asked) in columns.items():
-        said = []
         if used == "cpu_time":
             peak = mean_load(_time_s(table, used), time_s)
-            said.append("Cores are cpu_time over wall_time, so a mean and not a peak.")
+            notes[resource] = Diagnostic("sizing.table_cores", ASSUMPTION)
         else:
             peak = _amounts(table, used, resource)
         if not asked.startswith("requested"):
-            said.append(
-                f"Beside {table.labels[used]}, the column {table.labels[asked]} is taken for the "
-                f"request. If it is the peak, give --column {resource}={table.labels[asked]}."
+            labels = {
+                "used": table.labels[used],
+                "asked": table.labels[asked],
+                "resource": resource,
+            }
+            notes[resource] = Diagnostic(
+                "sizing.table_request", ASSUMPTION, note=notes.get(resource), **labels
             )
         readings[resource] = Readings.of(peak, _amounts(table, asked, resource))
-        notes |= {resource: " ".join(said)} if said else {}
 
     ending = endings(table.text("state"), table.text("exit_code"), kill_codes)
     reason = endings(table.text("reason"), [""] * len(table), ())
@@ -89,8 +92,7 @@ def usage_in(table: Table, chosen: Collection[str] = (), kill_codes: Collection[
         identity=[""] * len(table),
         notes=notes,
         fixes={r: f"Add a column {r}, or name one with --column {r}=NAME." for r in RESOURCES},
-        assumptions=(_NO_CATEGORY,) * ("category" not in table),
-        warnings=table.warnings,
+        diagnostics=table.warnings if "category" in table else [_NO_CATEGORY, *table.warnings],
         shapes=_shapes(table),
     )
 

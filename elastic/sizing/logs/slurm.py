@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from elastic.phrases import counted
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.logs.slurm_steps import JobSteps
 from elastic.sizing.usage import Ending, Usage
@@ -25,14 +25,6 @@ SPELLINGS = {
     **dict.fromkeys(("AveCPU", "RequestedMem_MB"), ()),
 }
 _FIELDS = "Export {} too, and without --allocations, since only steps have it."
-_ONE_TASK = (
-    "MaxRSS is one task's, and the log has no NTasks, so a node is taken to run one task. If "
-    "jobs run more, export NTasks, NNodes and AllocCPUS too."
-)
-_NO_CODE = (
-    "The log has no exit code for {}, so a kill for memory (137) would not show. Up to version "
-    "23.02, `sacct --json` hides it. Export with --parsable2, and ExitCode in --format."
-)
 
 
 def recognises(header: Sequence[str]) -> bool:
@@ -66,6 +58,11 @@ def usage_in(rows: Table, kill_codes: Collection[int]) -> Usage:
         state.upper() == "FAILED" and code in ("", "0:0") and how == Ending.CUT_SHORT
         for state, code, how in zip(states, exit_codes, ending.tolist(), strict=True)
     )
+    warnings = []
+    if "NTasks" not in rows:
+        warnings.append(Diagnostic("sizing.slurm_no_ntasks", WARNING))
+    if hidden:
+        warnings.append(Diagnostic("sizing.slurm_no_exit_code", WARNING, count=hidden))
 
     keys = zip(*map(jobs.text, ("JobID", "Start", "Elapsed", "category")), strict=True)
     return Usage(
@@ -82,17 +79,13 @@ def usage_in(rows: Table, kill_codes: Collection[int]) -> Usage:
         identity=[" ".join(key) for key in keys],
         shapes=steps.shapes(),
         notes={
-            "memory": "Memory is a node's, with the peaks of steps that ran at once added up. "
-            "Slurm samples, so a brief peak may be missed.",
-            "cores": "Cores are CPU time over Elapsed for each Slurm task, so a mean and not a "
-            "peak.",
-            "disk": "Disk is the bytes written on a node, to any file system.",
-            "gpu_memory": "GPU memory is for each GPU that a job was given, or for a Slurm task "
-            "where the log has no AllocTRES.",
+            "memory": Diagnostic("sizing.slurm_memory", ASSUMPTION),
+            "cores": Diagnostic("sizing.slurm_cores", ASSUMPTION),
+            "disk": Diagnostic("sizing.slurm_disk", ASSUMPTION),
+            "gpu_memory": Diagnostic("sizing.slurm_gpu_memory", ASSUMPTION),
         },
         on_request=frozenset({"disk"}),
-        warnings=(_ONE_TASK,) * ("NTasks" not in rows)
-        + (_NO_CODE.format(counted(hidden, "failed job")),) * bool(hidden),
+        diagnostics=warnings,
         fixes={
             "memory": _FIELDS.format("MaxRSS"),
             "cores": _FIELDS.format("TotalCPU"),

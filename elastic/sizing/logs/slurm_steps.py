@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from elastic.errors import InputError
-from elastic.sizing.doubts import LARGEST_MB, best_of
+from elastic.sizing.checks import LARGEST_MB, best_of
 from elastic.sizing.usage import Doubt, Readings, Shapes, if_sampled, mean_load
 from elastic.slurm import sacct, tres
 from elastic.tables import Bools, Floats, Table

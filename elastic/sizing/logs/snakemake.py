@@ -7,9 +7,10 @@ from pathlib import PurePath
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.errors import InputError
 from elastic.files import parse_json
-from elastic.sizing.doubts import best_of, most_cores
+from elastic.sizing.checks import best_of, most_cores
 from elastic.sizing.usage import Doubt, Ending, Readings, Usage, if_sampled, mean_load
 from elastic.tables import Floats, Table
 from elastic.tables.headings import Headings, plain
@@ -26,10 +27,7 @@ DECIMAL_MB = 1e6 * BYTE_MB
 """The unit of Snakemake's requests. Its benchmarks are in binary MB, as our sizes are."""
 _FREQUENT_FOR_S, _SAMPLE_EVERY_S = 15.5, 30.0
 _SHARED_LIBRARIES = 0.1
-_BY_PATH = (
-    "A rule is the first folder of a benchmark's path, or else its file's name up to a dot. If "
-    "not, give --category-pattern, or run Snakemake with --benchmark-extended."
-)
+_BY_PATH = Diagnostic("sizing.snakemake_rule_by_path", ASSUMPTION)
 
 
 def recognises(header: Sequence[str]) -> bool:
@@ -72,19 +70,16 @@ def usage_in(table: Table, path: PurePath, *, keep_path: bool) -> Usage:
         identity=[""] * len(table),
         is_in_order=False,
         notes={
-            "memory": "No job was killed for memory: Snakemake keeps no benchmark of a failed one. "
-            "It samples, so a brief peak may be missed.",
-            "cores": "Cores are CPU time over run time, so a mean and not a peak. With no --mode, "
-            "a job is taken to have kept that pace after Snakemake's last sample.",
-            "disk": "Disk is the bytes that a job wrote. That leaves out its inputs, and counts "
-            "files that it deleted.",
+            "memory": Diagnostic("sizing.snakemake_memory", ASSUMPTION),
+            "cores": Diagnostic("sizing.snakemake_cores", ASSUMPTION),
+            "disk": Diagnostic("sizing.snakemake_disk", ASSUMPTION),
         },
         on_request=frozenset({"disk"}),
         fixes={
             "memory": "Snakemake cannot measure jobs that end within half a second.",
             "gpu_memory": "Snakemake does not measure it. Under Slurm, sacct may have it.",
         },
-        assumptions=(_BY_PATH,) * (by_path and not keep_path),
+        diagnostics=[_BY_PATH] if by_path and not keep_path else [],
     )
 
 

@@ -5,6 +5,7 @@ from typing import TextIO
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.tables.headings import plain
 from elastic.tables.layout import find_layout, read_rows
 from elastic.traces.formats.log import INCOMPLETE, Log
@@ -49,6 +50,6 @@ def read(source: str, stream: TextIO, options: LogOptions) -> Log:
     return Log(
         table,
         left_out={"not terminated": ~ended, INCOMPLETE: ~is_timed},
-        assumptions=["Each instance of a task is replayed as a GPU, held for all of the task."],
+        diagnostics=[Diagnostic("traces.alibaba_instances", ASSUMPTION)],
         trusts_duration=True,
     )

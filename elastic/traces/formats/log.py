@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from elastic.common.diagnostics import Diagnostic, Severity
 from elastic.tables import Bools, Floats, Table
 
 NEVER_STARTED = "never started"
@@ -20,7 +21,8 @@ class Log:
     """A row a job, under the names of `options.SPELLINGS`."""
     left_out: dict[str, Bools] = field(default_factory=dict)
     """By reason, rows that only the format's own rules show to be unusable."""
-    assumptions: list[str] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    """The format's own, to which each later step of reading adds."""
     trusts_duration: bool = False
     """Whether the duration is known to be run time alone, and so beats end less start."""
     units_s: dict[str, float] = field(default_factory=dict)
@@ -37,6 +39,10 @@ class Log:
     input_bytes: Floats | None = None
     shuffle_bytes: Floats | None = None
     no_gpu_fix: str = "Name the column that counts them with --column gpus=NAME."
+
+    def note(self, code: str, severity: Severity, **figures: object) -> None:
+        """Add a diagnostic, which the trace will carry."""
+        self.diagnostics.append(Diagnostic(code, severity, **figures))
 
 
 def one_reason_each(

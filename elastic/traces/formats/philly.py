@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION
 from elastic.records import JsonEntry, checked
 from elastic.tables import Floats
 from elastic.tables.headings import Headings
@@ -74,9 +75,7 @@ def read(source: str, content: Any, options: LogOptions) -> Log:
         trusts_duration=True,
     )
     if untimed := int((~timed & (total(timed) > 0)[of_job]).sum()):
-        log.assumptions.append(
-            f"{untimed:,} of the replayed jobs' attempts lack a start or an end, and add no time."
-        )
+        log.note("traces.untimed_attempts", ASSUMPTION, attempts=untimed)
     return log
 
 

@@ -5,6 +5,7 @@ from typing import TextIO
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION
 from elastic.errors import InputError
 from elastic.slurm import gpu_use, sacct, states, tres
 from elastic.tables import Table, layout
@@ -51,7 +52,7 @@ def jobs_in(rows: Table, told: options.LogOptions) -> Log:
         "something else as GPUs with --column gpus=NCPUS.",
     )
     if "job_id" not in table:
-        log.assumptions.append("There is no JobID, so every row is taken for a job, not a step.")
+        log.note("traces.no_job_id", ASSUMPTION)
     if "duration" in table:
         # Older releases give a job that was cancelled in the queue a start, equal to its end.
         got_nothing = np.char.startswith(np.array(table.text("state"), str), states.CANCELLED)
@@ -74,7 +75,7 @@ def _read_gpu_use(log: Log, rows: Table) -> None:
         counts = (log.table.numbers(column, optional=True) for column in ("gpus", "nodes"))
         busy = gpu_use.busy_shares(rows, *counts)
     except InputError as error:
-        log.assumptions.append(f"The readings of gres/gpuutil are not used. {error}")
+        log.note("traces.unread_gpu_use", ASSUMPTION, error=str(error))
         return
     if busy is not None and log.card_share is not None:  # NVML cannot read a part of a GPU
         log.gpu_busy_share = np.where(log.card_share == 1, busy, np.nan)

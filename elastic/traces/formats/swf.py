@@ -7,6 +7,7 @@ from typing import TextIO
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.errors import InputError
 from elastic.slurm import states
 from elastic.tables import Bools, Table
@@ -64,7 +65,7 @@ def read(source: str, top: str, stream: TextIO, told: options.LogOptions) -> Log
             NEVER_STARTED: idle & (np.array(cells["state"]) == states.CANCELLED),
             INCOMPLETE: unknown("submit_time") | unknown("duration") | unknown("gpus"),
         },
-        assumptions=["SWF counts processors. Each is replayed as a GPU."],
+        diagnostics=[Diagnostic("traces.swf_processors", ASSUMPTION)],
         trusts_duration=True,
         epoch_s=_epoch_s(header),
         cluster_gpus=None if "gpus" in told.column else size,

@@ -5,6 +5,7 @@ from typing import TextIO
 
 import numpy as np
 
+from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.tables import Floats, Ints
 from elastic.tables.layout import find_layout, read_rows
 from elastic.traces.formats.log import Log
@@ -14,9 +15,12 @@ _FIELDS = ("job_id", "submit_time", "gap", "input_bytes", "shuffle_bytes", "outp
 _RECORD = re.compile(r'^"?job\d+"?(?:(\t|;|,) *"?[\d.eE+]*"?){5}\s*$', re.M)
 _WORKER_BYTES, _MOST_WORKERS = 1e9, 256
 _BYTES_PER_S, _START_S = 25e6, 15.0
-ASSUMPTION = (
-    f"Jobs are given by their input alone. Each is assumed to use a worker a GB, up to "
-    f"{_MOST_WORKERS}, which starts in {_START_S:g} s and reads {_BYTES_PER_S / 1e6:g} MB/s."
+_ASSUMED_WORK = Diagnostic(
+    "traces.swim_work",
+    ASSUMPTION,
+    most_workers=_MOST_WORKERS,
+    start_s=_START_S,
+    mb_per_s=_BYTES_PER_S / 1e6,
 )
 
 
@@ -34,7 +38,7 @@ def read(source: str, stream: TextIO, options: LogOptions) -> Log:
         table.columns[name], table.labels[name] = list(map(str, values.tolist())), "input_bytes"
     return Log(
         table,
-        assumptions=[ASSUMPTION],
+        diagnostics=[_ASSUMED_WORK],
         trusts_duration=True,
         input_bytes=input_bytes,
         shuffle_bytes=table.non_negative("shuffle_bytes"),

@@ -1,11 +1,9 @@
-"""Readings that cannot be true, or that may mislead: which they are, and what to say of them."""
+"""Readings that cannot be true, or that may mislead: finding and marking them."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from elastic.phrases import counted, first_few
 from elastic.sizing.usage import Doubt, Ending, Readings, Usage
 from elastic.tables import Bools, Floats
 
@@ -18,31 +16,6 @@ _LARGE_NODE_CORES = 256
 _IDLE_CORES, _IDLE_MB = 0.001, 100
 _AT_LIMIT = (0.97, 1.02)
 _CLEARLY_OVER = {"memory": _AT_LIMIT[1], "cores": 2}
-_WORTH_SAYING = 0.1
-
-_LEFT_OUT = {
-    Doubt.NO_CPU_TIME: "The log has next to no CPU time for a task that did run, so the work was "
-    "not seen, as in a container or a daemon.",
-    Doubt.SIGNALLED: "TotalCPU misses processes that a signal ended. Export TRESUsageInTot too.",
-    Doubt.OVER_ALLOCATION: "That is impossibly far above what the task was given. Check the "
-    "log's units, and the cluster's accounting.",
-    Doubt.OVER_HARDWARE: "That is impossible on any one machine or GPU, so a counter is at fault.",
-}
-_KEPT = {
-    Doubt.BETTER_FIELD: "one field for {resource} cannot be true beside the others, so another is "
-    "used.",
-    Doubt.SHARED_PAGES: "memory is max_pss, since max_rss counts shared pages once for each "
-    "process. If it is separate jobs that share them, give --column max_pss=max_rss.",
-    Doubt.PARTS_OVER_LIMIT: "the peaks of the steps or Slurm tasks add up to more than the job "
-    "had, so it is taken to need all that it had.",
-    Doubt.EVEN_SPREAD: "Slurm added up the memory of several GPUs, which is taken to be spread "
-    "evenly. If one GPU holds more, give --headroom gpu_memory=SHARE.",
-    Doubt.AT_LIMIT: "memory peaked at the limit, and yet the task finished. That suggests page "
-    "cache, which fills whatever is given, so the need may be far less. Run a few with less, and "
-    "size again.",
-    Doubt.OVER_REQUEST: "the reading of {resource} is above the request, and yet the task "
-    "finished. Either no limit was enforced, or the reading counts something twice.",
-}
 
 
 def best_of(*fields: Floats, most: Floats | float) -> tuple[Floats, Bools]:
@@ -89,31 +62,3 @@ def _possible(usage: Usage, resource: str) -> Readings:
     most_mb = np.maximum(_TIMES_THE_REQUEST * found.requested, _USUAL_NODE_MB)
     # Bytes written may be many times a disk's size.
     return found.without((found.peak > most_mb) & (resource != "disk"), Doubt.OVER_ALLOCATION)
-
-
-def left_out(usage: Usage, resource: str) -> Iterator[str]:
-    doubts = usage.readings_of(resource).doubt
-    for doubt, why in _LEFT_OUT.items():
-        if (rows := doubts == doubt).any():
-            yield f"Left out the reading of {resource} for {_some(usage, rows)}. {why}"
-
-
-def kept(usage: Usage, resource: str) -> Iterator[str]:
-    doubts = usage.readings_of(resource).doubt
-    for doubt, why in _KEPT.items():
-        rows = doubts == doubt
-        # Among peaks that spread widely, a few lie about the limit by chance.
-        if rows.any() and (doubt not in (Doubt.AT_LIMIT, Doubt.OVER_REQUEST) or _many(usage, rows)):
-            yield f"For {_some(usage, rows)}, {why.format(resource=resource)}"
-
-
-def _many(usage: Usage, rows: Bools) -> bool:
-    """Of any one category."""
-    _, codes = np.unique(np.array(usage.category, object), return_inverse=True)
-    return bool((np.bincount(codes, rows) >= _WORTH_SAYING * np.bincount(codes)).any())
-
-
-def _some(usage: Usage, rows: Bools) -> str:
-    names = sorted({usage.category[at] for at in np.flatnonzero(rows).tolist()} - {""})
-    among = f" ({first_few(names, 3)})" * bool(names)
-    return f"{rows.sum():,} of {counted(len(usage), 'task')}{among}"
