@@ -4,29 +4,35 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from elastic.profiler.recording.recorder import Recorder
+from elastic.profiler.recording import Recorder
 
 __all__ = ["TrainerRecorder"]
 
 
 class TrainerRecorder(TrainerCallback):
-    """Takes the options of `Recorder`. The trainer supplies what is not given."""
+    """A callback for Hugging Face's `Trainer` that records its step time, as a `Recorder` does.
+
+    Args:
+        name: The point is added to `profiles/NAME.measurements.json`.
+        **options: Any keyword argument of `Recorder`. The trainer supplies `local_batch`,
+            `first_step`, `total_steps` and `gpus` unless they are given.
+    """
 
     def __init__(self, name: str, **options: Any) -> None:
         self._name, self._options = name, options
         self._recorder: Recorder | None = None
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: Any, **more: Any
+        self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
-        known = {
+        defaults = {
             # After `auto_find_batch_size`, only the state has the batch that was found.
             "local_batch": (state.train_batch_size or args.train_batch_size) // max(1, args.n_gpu),
             "first_step": state.global_step,
             "total_steps": state.max_steps or None,
             "gpus": args.n_gpu if args.n_gpu > 1 else None,
         }
-        self._recorder = Recorder(self._name, more["optimizer"], **known | self._options)
+        self._recorder = Recorder(self._name, kwargs["optimizer"], **defaults | self._options)
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         if self._recorder:

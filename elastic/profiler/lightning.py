@@ -7,37 +7,44 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
-from elastic.profiler.recording.recorder import Recorder
+from elastic.profiler.recording import Recorder
 
 __all__ = ["RecorderCallback"]
 
 
 class RecorderCallback(Callback):
-    """Takes the options of `Recorder`. The trainer and its loader supply what is not given."""
+    """A Lightning callback that records the run's step time, as a `Recorder` does.
+
+    Args:
+        name: The point is added to `profiles/NAME.measurements.json`.
+        local_batch: The samples of one batch on one GPU. By default, the training loader's.
+        **options: Any keyword argument of `Recorder`. The trainer supplies `nodes`, `first_step`
+            and `total_steps` unless they are given.
+    """
 
     def __init__(self, name: str, local_batch: int | None = None, **options: Any) -> None:
         self._name, self._local_batch, self._options = name, local_batch, options
         self._recorder: Recorder | None = None
-        self._is_due = False
+        self._must_begin = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         steps = trainer.estimated_stepping_batches if self._options.get("noise") else math.inf
-        self._known: dict[str, Any] = {
+        self._defaults: dict[str, Any] = {
             "nodes": trainer.num_nodes,
             "first_step": trainer.global_step,
             "total_steps": int(steps) if 0 < steps < math.inf else None,
         }
-        self._is_due = True
+        self._must_begin = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._is_due:
-            self._is_due = False
+        if self._must_begin:
+            self._must_begin = False
             try:
-                loaders = getattr(trainer.train_dataloader, "batch_size", None)
-                size = self._local_batch or loaders or extract_batch_size(batch)
-                options = self._known | self._options
+                loader_batch = getattr(trainer.train_dataloader, "batch_size", None)
+                size = self._local_batch or loader_batch or extract_batch_size(batch)
+                options = self._defaults | self._options
                 self._recorder = Recorder(self._name, trainer.optimizers[0], size, **options)
             except Exception as error:
                 logging.getLogger("elastic").warning("elastic cannot record this run: %s", error)

@@ -1,4 +1,4 @@
-"""The measurement file of a run in progress: saved at every change, and never mixed."""
+"""The measurement file of a run in progress: saved at every change, and of one setup only."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,11 +7,13 @@ from typing import Any
 
 from elastic.errors import InputError
 from elastic.files import lock_for
-from elastic.profiler.launch.messages import Facts
-from elastic.profiles.measurements import AllReduce, Failure, Measurements, Point, Setup
+from elastic.profiler.launch.messages import ModelFacts
+from elastic.profiles.measurements import Failure, Measurements, Point, Setup
 
 
 class MeasurementFile:
+    """The measurements so far. They continue those in `path`, if that has the same setup."""
+
     def __init__(self, path: Path, name: str, setup: Setup, *, overwrite: bool) -> None:
         self.path = path
         # With `overwrite`, the old file stays until there is a point to put in its place.
@@ -30,6 +32,7 @@ class MeasurementFile:
             )
 
     def update(self, **fields: Any) -> None:
+        """Change these fields of the measurements, and save them."""
         self.measurements = self.measurements.model_copy(update=fields)
         if self._replacing and not self.measurements.points:
             return
@@ -38,44 +41,41 @@ class MeasurementFile:
                 # A training run may have recorded a point, or revised one, since this run began.
                 own = (point for point in self.measurements.points if not point.recorded_on)
                 recorded = (p for p in Measurements.load(self.path).points if p.recorded_on)
-                self.measurements = self.measurements.model_copy(
-                    update={"points": (*own, *recorded)}
-                )
+                merged = {"points": (*own, *recorded)}
+                self.measurements = self.measurements.model_copy(update=merged)
             self.measurements.save(self.path)
         self._replacing = False
 
-    def describe(self, facts: Facts) -> None:
-        """A script may be sharded only on several GPUs, so a later run does not undo that."""
+    def add_facts(self, facts: ModelFacts) -> None:
+        """Save what the built model has shown of itself."""
         fields, setup = facts._asdict(), self.measurements.setup
         if (seen := fields.pop("workload")) and setup:
             workload = setup.workload.model_copy(update=seen)
             fields["setup"] = setup.model_copy(update={"workload": workload})
+        # A script may be sharded only on several GPUs, so a later run must not undo that.
         if facts.sharding or not self.measurements.sharding:
             self.update(**fields)
 
     def add_point(self, point: Point) -> None:
-        points = sorted(
-            (*self.measurements.points, point), key=lambda p: (p.gpus, p.nodes, p.local_batch)
-        )
+        """Save a point, in place of any failure at its configuration."""
+        points = sorted((*self.measurements.points, point), key=_configuration)
         self.update(points=tuple(points), failures=self._failures_except(point))
 
     def add_failure(self, failure: Failure) -> None:
+        """Save a failure, in place of any earlier one at its configuration."""
         self.update(failures=(*self._failures_except(failure), failure))
 
-    def add_all_reduce(self, timing: AllReduce) -> None:
-        self.update(all_reduce=(*self.measurements.all_reduce, timing))
-
     def _failures_except(self, at: Point | Failure) -> tuple[Failure, ...]:
-        return tuple(
-            failure
-            for failure in self.measurements.failures
-            if (failure.gpus, failure.nodes, failure.local_batch)
-            != (at.gpus, at.nodes, at.local_batch)
-        )
+        failures = self.measurements.failures
+        return tuple(one for one in failures if _configuration(one) != _configuration(at))
+
+
+def _configuration(at: Point | Failure) -> tuple[int, int, int]:
+    return at.gpus, at.nodes, at.local_batch
 
 
 @contextmanager
-def exclusive(path: Path) -> Iterator[None]:
+def run_lock(path: Path) -> Iterator[None]:
     """Keep a second run from writing the same file. The lock ends with the process."""
     try:
         held = lock_for(path, "run-lock", timeout_s=0).acquire()

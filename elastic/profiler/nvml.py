@@ -1,4 +1,4 @@
-"""GPU telemetry. Any reading may be absent, and none may stop a run."""
+"""GPU telemetry from NVML. Any reading may be absent, and none may stop a run."""
 
 import os
 import statistics
@@ -18,7 +18,7 @@ _LEAST_ENERGY_WINDOW_S = 1.0
 
 @dataclass
 class Telemetry:
-    """Means over a window."""
+    """A GPU's mean power and utilisation over a window of time. What is unknown is None."""
 
     power_w: float | None = None
     utilisation: float | None = None
@@ -27,7 +27,7 @@ class Telemetry:
 
     @classmethod
     def combined(cls, gpus: Sequence["Telemetry"]) -> Self:
-        """Power is summed, and utilisation averaged. Each is unknown if one GPU's is."""
+        """Several GPUs' total power and mean utilisation. Each is unknown if one GPU's is."""
         powers_w = [gpu.power_w for gpu in gpus if gpu.power_w is not None]
         shares = [gpu.utilisation for gpu in gpus if gpu.utilisation is not None]
         return cls(
@@ -37,16 +37,18 @@ class Telemetry:
         )
 
 
-def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+def _query(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call an NVML function, and return None if it fails."""
     try:
-        return query(*arguments)
+        return function(*arguments)
     except pynvml.NVMLError:
         return None
 
 
 def driver_version() -> str | None:
-    _ask(pynvml.nvmlInit)
-    version: str | None = _ask(pynvml.nvmlSystemGetDriverVersion)
+    """The NVIDIA driver's version, if NVML gives it."""
+    _query(pynvml.nvmlInit)
+    version: str | None = _query(pynvml.nvmlSystemGetDriverVersion)
     return version
 
 
@@ -64,9 +66,9 @@ def watch(uuid: str | None) -> Iterator[Telemetry]:
     done = threading.Event()
 
     def read() -> None:
-        if power_mw := _ask(pynvml.nvmlDeviceGetPowerUsage, handle):
+        if power_mw := _query(pynvml.nvmlDeviceGetPowerUsage, handle):
             powers_w.append(power_mw / 1e3)
-        if rates := _ask(pynvml.nvmlDeviceGetUtilizationRates, handle):
+        if rates := _query(pynvml.nvmlDeviceGetUtilizationRates, handle):
             utilisations.append(rates.gpu / 100)
 
     def poll() -> None:
@@ -74,11 +76,11 @@ def watch(uuid: str | None) -> Iterator[Telemetry]:
             read()
 
     poller = threading.Thread(target=poll, daemon=True)
-    start_mj, start_s = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle), time.monotonic()
+    start_mj, start_s = _query(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle), time.monotonic()
     poller.start()
     try:
         yield telemetry
-        end_mj = _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+        end_mj = _query(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
         window_s = time.monotonic() - start_s
     finally:
         done.set()
@@ -102,47 +104,51 @@ class Card:
     used_bytes: int | None = None
     has_power: bool = False
     pcie_lanes: tuple[int, int] | None = None
-    """In use, and the most that the card has."""
+    """The PCIe lanes in use, and the most that the card has."""
     other_processes: int = 0
-    """As far as they show: a container may hide them."""
+    """How many other processes NVML lists on the GPU. A container may hide them."""
     utilisation: float | None = None
 
 
 @dataclass(frozen=True)
 class Driver:
+    """What NVML says of the NVIDIA driver."""
+
     error: str | None = None
     """Why NVML does not start."""
     is_absent: bool = False
     version: str | None = None
     cuda_major: int | None = None
-    """The newest CUDA that it runs."""
+    """The newest major version of CUDA that the driver runs."""
     gpus: int = 0
 
 
 def driver() -> Driver:
+    """Describe the driver, or say why NVML does not start."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         absent = pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED
         return Driver(error=str(error), is_absent=error.value in absent)
-    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    cuda = _query(pynvml.nvmlSystemGetCudaDriverVersion)
     return Driver(
         version=driver_version(),
         cuda_major=cuda and cuda // 1000,
-        gpus=_ask(pynvml.nvmlDeviceGetCount) or 0,
+        gpus=_query(pynvml.nvmlDeviceGetCount) or 0,
     )
 
 
 def card(uuid: str) -> Card:
+    """Describe the GPU that torch knows by this UUID."""
     if (handle := _handle(uuid)) is None:
         return Card()
-    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    lanes = _ask(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
-    most_lanes = _ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
-    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    memory = _query(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    lanes = _query(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle)
+    most_lanes = _query(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle)
+    rates = _query(pynvml.nvmlDeviceGetUtilizationRates, handle)
     return Card(
         used_bytes=memory and memory.used,
-        has_power=bool(_ask(pynvml.nvmlDeviceGetPowerUsage, handle)),
+        has_power=bool(_query(pynvml.nvmlDeviceGetPowerUsage, handle)),
         pcie_lanes=(lanes, most_lanes) if lanes and most_lanes else None,
         other_processes=len(_process_ids(handle) - {os.getpid()}),
         utilisation=rates.gpu / 100 if rates else None,
@@ -150,14 +156,14 @@ def card(uuid: str) -> Card:
 
 
 def link(uuid: str, other_uuid: str) -> str:
-    """The way from one GPU to another."""
+    """In words, how two GPUs are linked: by NVLink, or by which kind of PCIe path."""
     pair = _handle(uuid), _handle(other_uuid)
     if None in pair:
         return "an unknown link"
-    status = _ask(pynvml.nvmlDeviceGetP2PStatus, *pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    status = _query(pynvml.nvmlDeviceGetP2PStatus, *pair, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     if status == pynvml.NVML_P2P_STATUS_OK:
         return "NVLink"
-    if (level := _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, *pair)) is None:
+    if (level := _query(pynvml.nvmlDeviceGetTopologyCommonAncestor, *pair)) is None:
         return "an unknown link"
     if level < pynvml.NVML_TOPOLOGY_HOSTBRIDGE:
         return "a PCIe switch"
@@ -167,10 +173,10 @@ def link(uuid: str, other_uuid: str) -> str:
 
 
 def _process_ids(handle: Any) -> set[int]:
-    return {one.pid for one in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()}
+    return {one.pid for one in _query(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or ()}
 
 
 def _handle(uuid: str) -> Any:
     """NVML numbers the devices differently from CUDA, so only the UUID finds the right one."""
-    _ask(pynvml.nvmlInit)
-    return _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
+    _query(pynvml.nvmlInit)
+    return _query(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from elastic.errors import InputError
 
@@ -11,25 +11,36 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
 
+BatchSource: TypeAlias = Callable[[int], Iterable[Any]]
+"""A function from a local batch size to batches of that size."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """What to train. A factory makes one in each worker, once the process group exists."""
+    """A model, its data and its loss, for `profile` to train.
+
+    Write a function that returns one, and name it in `Settings.model` as `file.py:factory`. It is
+    called in each worker, once the process group exists.
+    """
 
     model: "Module | Callable[[], Module]"
-    """Given as a function, it is built under FSDP without ever holding all of its weights."""
-    batches: Callable[[int], Iterable[Any]]
-    """Of this many samples each. Their tensors are moved to the device, and they may run out."""
+    """A module on the CPU, or a function that makes one. Given a function, FSDP builds the model
+    without ever holding all of its weights."""
+    batches: BatchSource
+    """A function that takes the local batch size, and returns an iterable of batches of that size.
+    It is called again when they run out. Their tensors are moved to the device for you."""
     loss: "Callable[[Module, Any], Tensor]"
-    """Calls the model, which is wrapped for DDP or FSDP, on one batch."""
+    """A function from the model, wrapped for DDP or FSDP, and one batch to a scalar loss."""
     optimizer: "Callable[[Module], Optimizer] | None" = None
-    """By default, SGD with momentum."""
+    """A function that takes the model, and returns its optimizer. By default, SGD with momentum."""
     tokens_per_sample: float | None = None
+    """The tokens in one sample, for tokens a second and `advise --tokens`."""
     epoch_samples: int | None = None
+    """The samples in one epoch, for `advise --epochs`."""
     blocks: tuple[type, ...] | None = None
     """The classes that FSDP shards one at a time. By default, the members of lists of layers."""
     find_unused_parameters: bool = False
-    """As DistributedDataParallel takes it."""
+    """Passed to DistributedDataParallel. Set it if a step leaves some weights with no gradient."""
 
     def __post_init__(self) -> None:
         for name in ("model", "batches", "loss", "optimizer"):
@@ -44,9 +55,12 @@ class Recipe:
 
 
 class UserCodeError(InputError):
-    """The user's recipe or script raised an error, or cannot be profiled as it is."""
+    """The user's recipe or script raised an error, or cannot be profiled as it is.
+
+    Attributes:
+        traceback: The error's traceback, from the user's own outermost frame on. It may be empty.
+    """
 
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)
         self.traceback = traceback
-        """From the user's own outermost frame on."""

@@ -1,4 +1,4 @@
-"""What the user asks the profiler to do."""
+"""What a caller gives to `profile`: the settings of the run, and an observer of its progress."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,45 +7,75 @@ from typing import Literal, get_args
 from elastic.defaults import NODE_TIMEOUT_S
 from elastic.errors import InputError, require_known, require_positive
 from elastic.files import StrPath
-from elastic.profiles.measurements import Precision, Strategy
+from elastic.profiles.measurements import Failure, Measurements, Point, Precision, Strategy
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The options of `elastic profile`. None means the default for the device.
+    """The options of `elastic profile`. Give either `model` or `script`.
 
-    A `precision` or `channels_last` of None is as a stored run had it, if one is resumed.
+    Raises:
+        InputError: A value is out of range, or two options do not go together.
     """
 
     model: str = ""
+    """A torchvision classifier, `timm:NAME`, `hf:NAME`, `file.py:factory` or `module:factory`."""
     dataset: str | None = None
+    """`food101`, `cifar100` or a folder of images. A user's factory gets it as an argument."""
     name: str | None = None
+    """The name to save the measurements under. By default it is made from the model's."""
     gpus: Sequence[int] | None = None
+    """The counts of GPUs, or CPU workers, to measure. By default, powers of two and all of them."""
     batch_sizes: Sequence[int] | None = None
+    """The local batches to measure, all of them. By default some are chosen to fill the budget."""
     full_grid: bool = False
+    """Whether to measure every default batch, and not only those that would improve the fit."""
     device: DeviceChoice = "auto"
+    """`cuda`, `cpu`, or `auto`, which takes the GPUs if there are any."""
     budget_s: float | None = None
+    """About how long to run. By default 600 s on GPUs and 180 s on CPU, for up to four counts."""
     precision: Precision | None = None
+    """`default`, `fp32`, `tf32`, `bf16` or `fp16`. None is a resumed run's, or else `default`."""
     channels_last: bool | None = None
+    """Whether images use the NHWC layout. None is as a resumed run had it, or else on for a stock
+    classifier under DDP on a GPU, with `tf32`, `bf16` or `fp16`."""
     compile: bool = False
+    """Whether to use `torch.compile`. It triples the default budget."""
     data_root: StrPath | None = None
+    """The folder that holds the dataset. By default, `./data`."""
     download: bool = False
+    """Whether to fetch `food101` or `cifar100` if it is absent, and not time random tensors."""
     image_size: int | None = None
+    """The side of each image in pixels. By default, as suits the dataset and the model."""
     threads: int = 1
+    """The CPU threads of each worker."""
     loader_workers: int | None = None
+    """Each worker's data loaders. By default its share of the spare cores up to 8, or 0 on CPU."""
     memory_limit_gb: float | None = None
+    """The memory that each worker may use. By default the GPU's, or a share of the free RAM."""
     find_largest_batch: bool | None = None
+    """Whether to search for the largest batch that fits. By default, on a GPU with no
+    `batch_sizes`."""
     timeout_s: float | None = None
+    """So long with no progress is a hang. By default 120; 300 for a script; 900 with `compile`."""
     overwrite: bool = False
+    """Whether to start again, in place of resuming the run that is stored under this name."""
     strategy: Strategy = "ddp"
+    """`ddp`, or `fsdp` to shard the model over the GPUs."""
     seq_len: int | None = None
+    """The tokens of each sample: 512 by default for `hf:NAME`. A user's factory gets it too."""
     nodes: Sequence[int] | None = None
+    """The node counts to measure, under torchrun or Slurm. By default several, up to all."""
     gpus_per_node: int | None = None
+    """The GPUs to use on each node. By default one for each of the launcher's tasks, or all."""
     node_timeout_s: float = NODE_TIMEOUT_S
+    """Another node that is silent for so long counts as lost."""
     restart_cost: bool = True
+    """Whether to time a restart too: a checkpoint, a start, a load and a first step."""
     checkpoint_dir: StrPath | None = None
+    """The folder in which that checkpoint is timed. By default, the measurement file's."""
     script: Sequence[str] | None = None
     """In place of a `model`: a training script and its arguments, where `{batch}` is filled in."""
     allow_writes: Sequence[StrPath] = ()
@@ -69,25 +99,43 @@ class Settings:
         require_known("--device", self.device, get_args(DeviceChoice))
         require_known("--precision", self.precision or "default", get_args(Precision))
         require_known("--strategy", self.strategy, get_args(Strategy))
-        for option, counts in (
-            ("--gpus", self.gpus),
-            ("--nodes", self.nodes),
-            ("--batch-sizes", self.batch_sizes),
-        ):
+        lists = {"--gpus": self.gpus, "--nodes": self.nodes, "--batch-sizes": self.batch_sizes}
+        for option, counts in lists.items():
             if counts is not None and not (counts and 1 <= min(counts) <= max(counts) <= 10**9):
                 raise InputError(f"{option} needs whole numbers from 1 up, such as 1,2,4.")
-        for option, amount in (
-            ("--budget", self.budget_s),
-            ("--timeout", self.timeout_s),
-            ("--memory-limit", self.memory_limit_gb),
-            ("--image-size", self.image_size),
-            ("--threads", self.threads),
-            ("--seq-len", self.seq_len),
-            ("--gpus-per-node", self.gpus_per_node),
-            ("--node-timeout", self.node_timeout_s),
-        ):
-            require_positive(option, amount)
+        require_positive("--budget", self.budget_s)
+        require_positive("--timeout", self.timeout_s)
+        require_positive("--memory-limit", self.memory_limit_gb)
+        require_positive("--image-size", self.image_size)
+        require_positive("--threads", self.threads)
+        require_positive("--seq-len", self.seq_len)
+        require_positive("--gpus-per-node", self.gpus_per_node)
+        require_positive("--node-timeout", self.node_timeout_s)
         if (self.loader_workers or 0) < 0:
             raise InputError("--loader-workers cannot be negative. Use 0 to load in the worker.")
         if self.channels_last and self.strategy == "fsdp":
             raise InputError("FSDP cannot shard weights that are --channels-last. Drop one.")
+
+
+class Observer:
+    """Follows a profiling run. Override the methods that you need; by default they do nothing."""
+
+    def started(self, measurements: Measurements, budget_s: float | None) -> None:
+        """Called once, when the setup is known and measuring is about to begin.
+
+        Args:
+            measurements: The setup, and the points of any run that is being resumed.
+            budget_s: About how long the run will take, or None if it measures a whole grid.
+        """
+
+    def working(self, activity: str) -> None:
+        """Called with a line that says what the run is doing, whenever it makes progress."""
+
+    def measured(self, point: Point) -> None:
+        """Called with each point, once it has been saved."""
+
+    def failed(self, failure: Failure) -> None:
+        """Called with each point that ran out of memory, crashed or hung. The run goes on."""
+
+    def warning(self, message: str) -> None:
+        """Called with each sentence that the user should read about the run as a whole."""

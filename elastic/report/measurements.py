@@ -3,7 +3,7 @@
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from elastic.phrases import counted
-from elastic.profiler.observer import Observer
+from elastic.profiler import Observer
 from elastic.profiles.measurements import (
     Device,
     Failure,

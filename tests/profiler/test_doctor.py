@@ -1,21 +1,22 @@
 import pytest
 import torch
 
-from elastic.profiler.doctor import survey
-from elastic.profiler.doctor.checks import Gpu, Survey, checks_of
+from elastic.profiler import machine
+from elastic.profiler.checks import checks_of
+from elastic.profiler.machine import GpuInfo, MachineInfo
 from elastic.profiler.nvml import Card, Driver
 
-CARD = Gpu("H100", 80 * 10**9, (9, 0), Card(5 * 10**8, True, (16, 16)))
+CARD = GpuInfo("H100", 80 * 10**9, (9, 0), Card(5 * 10**8, True, (16, 16)))
 DRIVER = Driver(version="580.1", cuda_major=13, gpus=2)
-SERVER = Survey(
+SERVER = MachineInfo(
     python="3.11",
     torch="2.14",
     torch_cuda="13.0",
-    cuda_complaint=None,
+    cuda_warning=None,
     architectures=("sm_80", "sm_90a", "compute_120"),
     nccl="2.28",
     driver=DRIVER,
-    visible=None,
+    visible_devices=None,
     gpus=(CARD, CARD),
     links=("NVLink",),
     pairs_without_peer_access=0,
@@ -46,7 +47,7 @@ def test_a_torch_that_does_not_start_is_a_problem(elastic, monkeypatch):
     def broken():
         raise OSError("libcudnn.so.9: cannot open")
 
-    monkeypatch.setattr(survey, "survey", broken)
+    monkeypatch.setattr(machine, "inspect", broken)
     found = elastic("doctor")
     assert (found.status, "libcudnn.so.9" in found.out) == (1, True)
 
@@ -59,7 +60,7 @@ def test_a_torch_that_does_not_start_is_a_problem(elastic, monkeypatch):
         ({"gpus": (CARD._replace(capability=(13, 0)),)}, None, None),
         ({"gpus": (), "driver": Driver("not found", is_absent=True), "cores": 1}, None, None),
         ({"gpus": (), "torch_cuda": None}, "problem", "CUDA build"),
-        ({"gpus": (), "visible": ""}, "warning", "--gres"),
+        ({"gpus": (), "visible_devices": ""}, "warning", "--gres"),
         (
             {"gpus": (), "driver": Driver(version="535", cuda_major=12, gpus=2)},
             "problem",

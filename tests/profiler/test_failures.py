@@ -1,21 +1,9 @@
 """Whose fault a worker's error is."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
-from elastic.profiler import Settings
-from elastic.profiler.launch import worker_logs
-from elastic.profiler.launch.messages import TrainingSpec
-from elastic.profiler.setup import resolve
-from elastic.profiler.worker.failures import failure_of
-
-
-@pytest.fixture
-def own(tiny):
-    resolved = resolve(Settings(model="tiny.py:build", device="cpu"))
-    return TrainingSpec(resolved.setup.workload, resolved.blueprint, Path())
+from elastic.profiler.launch.failures import failure_of, nccl_cause
 
 
 @pytest.mark.parametrize(
@@ -31,15 +19,15 @@ def own(tiny):
         ("cuDNN error: CUDNN_STATUS_BAD_PARAM", "crash", True),
     ],
 )
-def test_errors(own, message, kind, is_users):
-    failure = failure_of(RuntimeError(message), own)
+def test_errors(message, kind, is_users):
+    failure = failure_of(RuntimeError(message), in_user_code=True)
     assert (failure.kind, bool(failure.traceback)) == (kind, is_users)
 
 
-def test_an_error_raised_from_running_out_of_memory_is_that_too(own):
+def test_an_error_raised_from_running_out_of_memory_is_that_too():
     error = RuntimeError("backend='inductor' raised")
     error.__cause__ = torch.OutOfMemoryError()
-    assert failure_of(error, own).kind == "out_of_memory"
+    assert failure_of(error, in_user_code=True).kind == "out_of_memory"
 
 
 @pytest.mark.parametrize(
@@ -54,4 +42,4 @@ def test_an_error_raised_from_running_out_of_memory_is_that_too(own):
     ],
 )
 def test_nccls_cause(write, log, cause):
-    assert worker_logs.nccl_cause([write("quiet.log", ""), write("rank.log", log)]) == cause
+    assert nccl_cause([write("quiet.log", ""), write("rank.log", log)]) == cause

@@ -13,8 +13,8 @@ import pytest
 import scripts
 
 from elastic import InputError
-from elastic.profiler.launch.environment import LaunchEnvironment, launch_environment
-from elastic.profiler.launch.layouts import RankLayout, layouts_for
+from elastic.profiler.grid import RankLayout, layouts_for
+from elastic.profiler.launch.nodes import LaunchEnvironment, launch_environment
 from elastic.profiles import Measurements
 from elastic.slurm.allocation import first_host, srun_prefix
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from elastic.profiler import Observer, Settings, machine, profile
-from elastic.profiler.setup import resolve, resuming
+from elastic.profiler.preflight import resolve, resumed_setup
 
 
 class StopAtTheStart(Observer):
@@ -90,4 +90,4 @@ def test_an_apple_chip_is_named_and_a_run_stored_under_its_family_resumes(monkey
     monkeypatch.setattr(machine.subprocess, "run", sysctl)
     setup = resolve(settings).setup
     assert setup.hardware.device_name == "Apple M2 Pro"
-    assert resuming(setup, settings, stored) == stored
+    assert resumed_setup(setup, settings, stored) == stored

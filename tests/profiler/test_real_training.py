@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from elastic.profiler import Observer, Settings, profile
-from elastic.profiler.steady import sustained
+from elastic.profiler.timing.steady import sustained
 from elastic.profiles import Measurements
 
 pytestmark = pytest.mark.slow

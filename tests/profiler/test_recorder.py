@@ -15,9 +15,9 @@ from loaders import Loaders
 
 from elastic import files
 from elastic.fit import fit
-from elastic.profiler import Recorder
+from elastic.profiler import Recorder, machine
 from elastic.profiler.measurement_file import MeasurementFile
-from elastic.profiler.recording import saving, timer
+from elastic.profiler.recording import timer
 from elastic.profiles import Measurements, Point, ProfileStore
 
 SAVED = "profiles/m.measurements.json"
@@ -108,7 +108,7 @@ def test_steps_are_timed_apart_from_the_passes_that_only_accumulate(monkeypatch)
     # After a slow warm-up, two passes of 1 s lead to one of 3 s.
     spans_s = itertools.chain([0, 9, 9], [9] * 9, itertools.cycle([1, 1, 3]))
     marks_s = itertools.accumulate(spans_s)
-    monkeypatch.setattr(timer.StepTimer, "_mark", lambda _: next(marks_s))
+    monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))
     train(Mean(), 40, 3, timed_steps=20, gpus=4, tokens_per_sample=3).close()
     saved = Measurements.load(SAVED)
     (point,) = saved.points
@@ -124,7 +124,7 @@ def test_bursts_from_loaders_count_and_a_stray_pause_does_not(monkeypatch, passe
     loaders.train(30.0)  # a first step long enough for them to fill their queues
     spans_s = (loaders.train(0.04 + pause_s * (at == 45 * passes)) for at in itertools.count())
     marks_s = itertools.accumulate(spans_s)
-    monkeypatch.setattr(timer.StepTimer, "_mark", lambda _: next(marks_s))
+    monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))
     monkeypatch.setattr(
         multiprocessing, "active_children", lambda: [SimpleNamespace(daemon=True)] * 8
     )
@@ -139,7 +139,7 @@ def test_a_rare_stall_revises_the_point_as_the_run_goes_on(monkeypatch, period, 
         0.02 + period / 100 * (at % period == 9) + pause_s * (at == 60) for at in range(9999)
     )
     marks_s = itertools.accumulate(spans_s)
-    monkeypatch.setattr(timer.StepTimer, "_mark", lambda _: next(marks_s))
+    monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))
     train(Mean(), 400).close()
     (point,) = Measurements.load(SAVED).points
     assert (point.step_time, len(point.step_times)) == (pytest.approx(0.03, rel=0.07), 100)
@@ -237,7 +237,7 @@ def test_a_gpu_is_never_waited_for_while_training(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     steps, is_passed = (
-        timer.StepTimer(torch.ones(1, requires_grad=True), torch.device("cuda", 0), 5),
+        timer.LoopTimer(torch.ones(1, requires_grad=True), torch.device("cuda", 0), 5),
         False,
     )
     assert not any(steps.step(True) for _ in range(100))
@@ -300,7 +300,7 @@ def recorded(batch, on="a card"):
 
 def add(batch, on="a card", parameters=5):
     model = Measurements(name="m", parameters=parameters, points=())
-    return saving.add_point(ProfileStore(), model, recorded(batch, on))
+    return timer.add_point(ProfileStore(), model, recorded(batch, on))
 
 
 def test_jobs_that_write_at_once_lose_no_point():
@@ -401,7 +401,7 @@ def test_the_wait_for_a_loader_is_measured_and_any_other_is_unknown(
     monkeypatch, has_loader, data_s
 ):
     clock = SimpleNamespace(now_s=0.0)
-    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
+    monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
 
     def read(samples):
         clock.now_s += 0.03

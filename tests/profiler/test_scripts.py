@@ -6,8 +6,8 @@ import pytest
 import scripts
 
 from elastic.profiler import Settings
-from elastic.profiler.launch.layouts import RankLayout
-from elastic.profiler.workloads.script import Script
+from elastic.profiler.grid import RankLayout
+from elastic.profiler.workloads.user_code import Script
 from elastic.profiles import Measurements
 
 slow = pytest.mark.slow
@@ -177,11 +177,11 @@ def test_a_wrong_command_is_refused_at_once(elastic, write, words, phrase):
 def test_placeholders_are_filled_in_and_arguments_are_not_stored(write):
     write("train.py", "")
     words = "python3 train.py {batch}/{global_batch} {gpus_per_node}x{nodes} {other} --key=secret"
-    script = Script.named(Settings(script=words.split()))
+    script = Script(Settings(script=words.split()))
     assert script.arguments_for(RankLayout(8, 2), 16) == [
         "16/128",
         "4x2",
         "{other}",
         "--key=secret",
     ]
-    assert "secret" not in str(script.fields())
+    assert "secret" not in str(script.fields)

@@ -10,9 +10,9 @@ import torchvision
 
 from elastic import InputError
 from elastic.profiler import Settings
-from elastic.profiler.measurement_file import MeasurementFile, exclusive
-from elastic.profiler.setup import resolve
-from elastic.profiler.workloads import datasets, models
+from elastic.profiler.measurement_file import MeasurementFile, run_lock
+from elastic.profiler.preflight import resolve
+from elastic.profiler.workloads import images as classifiers
 from elastic.profiles import Measurements, Point
 
 
@@ -48,16 +48,16 @@ def test_asking_for_cuda_without_a_gpu_is_an_error(monkeypatch):
 
 def test_food101_loads_from_the_default_location(food101):
     food101.rename("data")
-    source = datasets.locate("food101", None, download=False)
-    image, label = datasets.open_images(source, 224)[5]
+    source = classifiers.locate("food101", None, download=False)
+    image, label = classifiers.open_images(source, 224)[5]
     assert (source.classes, image.shape, label) == (2, (3, 224, 224), 1)
 
 
 def test_any_image_folder_loads(food101):
     images = food101 / "food-101" / "images"
     for dataset, root in [(str(images), None), ("images", images.parent), ("imagefolder", images)]:
-        source = datasets.locate(dataset, root, download=False)
-        assert (source.name, len(datasets.open_images(source, 32))) == ("images", 6)
+        source = classifiers.locate(dataset, root, download=False)
+        assert (source.name, len(classifiers.open_images(source, 32))) == ("images", 6)
 
 
 def test_a_damaged_image_is_named(food101):
@@ -65,7 +65,7 @@ def test_a_damaged_image_is_named(food101):
     damaged = images / "pho" / "0.jpg"
     damaged.write_bytes(damaged.read_bytes()[:-30])
     with pytest.raises(OSError, match=r"pho/0\.jpg is not a readable image"):
-        datasets.open_images(datasets.locate(str(images), None, download=False), 32)[0]
+        classifiers.open_images(classifiers.locate(str(images), None, download=False), 32)[0]
 
 
 def test_cifar100_loads_and_is_resized_for_alexnet(monkeypatch, write):
@@ -84,15 +84,15 @@ def test_cifar100_loads_and_is_resized_for_alexnet(monkeypatch, write):
     )
     workload = resolved.setup.workload
     assert (workload.image_size, workload.synthetic_data) == (64, False)
-    image, label = datasets.open_images(resolved.blueprint.source, workload.image_size)[1]
+    image, label = classifiers.open_images(resolved.factory.source, workload.image_size)[1]
     assert (image.shape, label) == ((3, 64, 64), 8)
 
 
 @pytest.mark.parametrize("name", ["alexnet", "googlenet", "inception_v3", "vit_b_32", "maxvit_t"])
 def test_unusual_classifiers_give_every_parameter_a_gradient(name):
-    side = models.input_size(name, 32, None)
-    model = models.build_model(name, 100, side)
-    models.loss_of(model(torch.randn(2, 3, side, side)), torch.tensor([0, 99])).backward()
+    side = classifiers.input_size(name, 32, None)
+    model = classifiers.build_model(name, 100, side)
+    classifiers.loss_of(model(torch.randn(2, 3, side, side)), torch.tensor([0, 99])).backward()
     assert all(weight.grad is not None for weight in model.parameters())
 
 
@@ -111,7 +111,7 @@ def test_overwrite_keeps_the_old_file_until_there_is_a_new_point():
 
 def test_two_runs_cannot_write_one_file():
     path = Path("m.measurements.json")
-    with exclusive(path), pytest.raises(InputError, match="Another"), exclusive(path):
+    with run_lock(path), pytest.raises(InputError, match="Another"), run_lock(path):
         pass
-    with exclusive(path):
+    with run_lock(path):
         assert not path.exists()

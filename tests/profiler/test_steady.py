@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from loaders import Loaders
 
-from elastic.profiler import steady
+from elastic.profiler.timing import steady
 
 
 def collect(draw, least_s=1.0, most_s=20.0, **options):

@@ -12,12 +12,11 @@ import transformers
 
 from elastic import InputError
 from elastic.profiler import Recipe, Settings
-from elastic.profiler.setup import resolve
-from elastic.profiler.users_code import users_traceback
-from elastic.profiler.worker import strategies
-from elastic.profiler.worker.checkpoint import round_trip
-from elastic.profiler.worker.feed import Feed, _each_tensor
-from elastic.profiler.worker.trainer import Trainer
+from elastic.profiler.launch.failures import user_traceback
+from elastic.profiler.preflight import resolve
+from elastic.profiler.timing.batches import map_tensors
+from elastic.profiler.timing.weights import time_checkpoint
+from elastic.profiler.worker.trainer import Fsdp, Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 
@@ -52,13 +51,13 @@ def _imports_are_undone(monkeypatch):
 def trained(**settings):
     resolved = resolve(Settings(device="cpu", **settings))
     workload = resolved.setup.workload
-    recipe = resolved.blueprint.recipe(workload, CPU)
+    recipe = resolved.factory.recipe(workload, CPU)
     trainer = Trainer(recipe, workload, CPU)
     trainer.begin_point(compiled=False)
-    feed = Feed(recipe.batches, 2, CPU, channels_last=False)
+    batches = trainer.stream(recipe.batches, 2)
     before = copy.deepcopy(trainer.checkpoint())
     for _ in range(4):
-        trainer.step(feed.take())
+        trainer.step(batches.take())
     after = trainer.checkpoint()
     assert all(tensor.isfinite().all() for tensor in after)
     assert not torch.equal(before[0], after[0])
@@ -70,8 +69,8 @@ def trained(**settings):
 def test_language_models_train_from_a_configuration_alone(kind, strategy, precision):
     transformers.AutoConfig.for_model(kind, **CONFIGS[kind]).save_pretrained("mine")
     resolved, trainer = trained(model="hf:mine", seq_len=8, strategy=strategy, precision=precision)
-    facts = trainer.facts()
-    assert (resolved.blueprint.name(), facts.tokens_per_sample) == ("mine-seq8", 8)
+    facts = trainer.model_facts()
+    assert (resolved.factory.name, facts.tokens_per_sample) == ("mine-seq8", 8)
     assert facts.gradient_bytes == 4 * facts.parameters
     if strategy == "fsdp":
         # Gathered in bf16, once or twice, and reduced in fp32.
@@ -94,7 +93,7 @@ def test_an_architecture_needs_no_download(monkeypatch):
 @pytest.mark.parametrize("model", ["timm:test_vit.r160_in1k", "timm:test_resnet", "resnet18"])
 def test_classifiers_train(model, strategy):
     resolved, _ = trained(model=model, dataset="cifar100", image_size=32, strategy=strategy)
-    assert resolved.blueprint.name() == model.partition(".")[0].replace(":", "-") + "-cifar100"
+    assert resolved.factory.name == model.partition(".")[0].replace(":", "-") + "-cifar100"
 
 
 @pytest.mark.parametrize(
@@ -109,7 +108,7 @@ def test_a_missing_extra_is_named(monkeypatch, model, module):
 def test_own_code_gets_the_options_that_it_takes(tiny):
     tiny.write_text(tiny.read_text() + "def sized(seq_len): return build(width=seq_len, layers=1)")
     resolved, trainer = trained(model="tiny.py:sized", seq_len=5, dataset="wiki")
-    assert (resolved.blueprint.name(), trainer.facts().parameters) == ("tiny-sized-wiki", 30)
+    assert (resolved.factory.name, trainer.model_facts().parameters) == ("tiny-sized-wiki", 30)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +134,7 @@ def test_mistakes_in_a_recipe_are_told_without_our_frames(tiny, code, last_line,
     with pytest.raises((SyntaxError, ImportError, TypeError, ValueError)) as raised:
         trained(model="tiny.py:f")
     raised.value.__traceback__ = raised.tb.tb_next.tb_next  # less this file's own frames
-    told = users_traceback(raised.value)
+    told = user_traceback(raised.value)
     assert last_line in told.splitlines()[-1]
     assert ('tiny.py", line' in told) == has_frames
     assert "workloads" not in told
@@ -147,7 +146,7 @@ def test_batches_keep_their_types_as_their_tensors_move():
         parts: object
 
     original = Batch([transformers.BatchEncoding({"x": torch.ones(1)}), "text"])
-    moved = _each_tensor(original, lambda tensor: tensor + 1)
+    moved = map_tensors(original, lambda tensor: tensor + 1)
     assert (moved.parts[0].x, moved.parts[1], original.parts[0].x) == (2, "text", 1)
 
 
@@ -165,18 +164,18 @@ class Tied(torch.nn.Module):
 def test_fsdp_keeps_buffers_and_ties_and_counts_its_traffic(tiny):
     workload = resolve(Settings(model="tiny.py:build", device="cpu")).setup.workload
     recipe = Recipe(model=Tied, batches=print, loss=print)
-    sharded = strategies.Fsdp(recipe, workload, CPU)
+    sharded = Fsdp(recipe, workload, CPU)
     sharded.wrapped(torch.ones(1, 4)).sum().backward()
     assert sharded.model.order.tolist() == [3, 2, 1, 0]
     assert len(list(sharded.model.parameters())) == 2
     # The tied weight is gathered once and the middle one twice; both are reduced. Each is 64 B.
     assert sharded.traffic_bytes == (3 + 2) * 64 / 2
-    assert strategies.Fsdp(replace(recipe, blocks=()), workload, CPU).traffic_bytes == 2 * 64
+    assert Fsdp(replace(recipe, blocks=()), workload, CPU).traffic_bytes == 2 * 64
 
 
 def test_a_checkpoint_comes_back_whole_and_leaves_no_file():
     tensors = [torch.arange(250_000.0)]
-    save_s, load_s, size_bytes = round_trip(tensors, Path(), lambda _: tensors[0].add_(1))
+    save_s, load_s, size_bytes = time_checkpoint(tensors, Path(), lambda _: tensors[0].add_(1))
     assert torch.equal(tensors[0], torch.arange(250_000.0) + 1)
     assert min(save_s, load_s) > 0
     assert size_bytes == pytest.approx(1e6, rel=0.01)

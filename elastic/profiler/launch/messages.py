@@ -3,37 +3,24 @@
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from elastic.profiler.launch.layouts import RankLayout
-from elastic.profiles.measurements import (
-    FailureKind,
-    Hardware,
-    Point,
-    ProfiledWorkload,
-    Restart,
-    Sharding,
-)
+from elastic.profiler.grid import RankLayout
+from elastic.profiler.workloads import WorkloadFactory
+from elastic.profiler.workloads.user_code import Script
+from elastic.profiles.measurements import Hardware, Point, ProfiledWorkload, Restart, Sharding
 
-if TYPE_CHECKING:
-    from elastic.profiler.workloads import Blueprint
-    from elastic.profiler.workloads.script import Script
-
-NEVER = timedelta(days=1)  # a worker's timeout, since the parent decides what counts as a hang
+NO_TIMEOUT = timedelta(days=1)
+"""The timeout of a worker's collectives and stores. The parent decides what counts as a hang."""
+LAUNCH_FILE = "launch.pickle"
+"""The file in the workers' scratch folder that holds their `WorkerLaunch`."""
 
 
-class TrainingSpec(NamedTuple):
-    workload: ProfiledWorkload
-    blueprint: "Blueprint | Script"
-    checkpoint_dir: Path
-
-
-class WorkerSpec(NamedTuple):
-    """What all of one node's workers are for."""
+@dataclass(frozen=True, kw_only=True)
+class WorkerSpec:
+    """What all of a run's workers share. With no more than this, they can time all-reduces."""
 
     hardware: Hardware
-    training: TrainingSpec | None
-    """With none, they can only time and check all-reduces."""
     timeout_s: float
     start_timeout_s: float = 300.0
     """Importing torch from a network disk can take minutes."""
@@ -41,65 +28,97 @@ class WorkerSpec(NamedTuple):
     """Where to keep the logs of workers that fail; by default, among the temporary files."""
 
 
-class Meeting(NamedTuple):
-    """Where the ranks of several nodes find each other."""
+@dataclass(frozen=True, kw_only=True)
+class TrainingSpec(WorkerSpec):
+    """A `WorkerSpec` for workers that train."""
+
+    workload: ProfiledWorkload
+    factory: WorkloadFactory | Script
+    checkpoint_dir: Path
+
+    @property
+    def script(self) -> Script | None:
+        """The user's script, if that is what trains."""
+        return self.factory if isinstance(self.factory, Script) else None
+
+
+class Rendezvous(NamedTuple):
+    """The key-value store at which the ranks of several nodes find each other."""
 
     host: str
     port: int
     prefix: str
 
 
+def connect_to_store(rendezvous: Rendezvous) -> Any:
+    """A client of that store, whose keys all get the rendezvous's prefix."""
+    from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
+
+    host, port, prefix = rendezvous
+    return PrefixStore(prefix, TCPStore(host, port, timeout=NO_TIMEOUT))
+
+
 @dataclass(frozen=True)
-class Start:
+class WorkerLaunch:
+    """What one node's workers are started with."""
+
     spec: WorkerSpec
     layout: RankLayout
-    rank: int
-    local_rank: int
-    rendezvous: Meeting | str
-    """On one node, a file's path."""
+    node: int
+    rendezvous: Rendezvous | None
+    """None if the layout has only one node."""
+
+    @property
+    def ranks(self) -> range:
+        """The ranks on this node."""
+        return self.layout.ranks_on(self.node)
 
 
-@dataclass(frozen=True)
-class TimePoint:
-    """Answered by a `Point`."""
+class TimePoint(NamedTuple):
+    """A request to time training at one batch for about so long. A `PointResult` answers it."""
 
     local_batch: int
     allowance_s: float
     with_restart: bool = False
-    """A script is not there to be asked afterwards."""
+    """Whether a script should time a restart too, since it cannot be asked afterwards."""
 
 
-@dataclass(frozen=True)
-class TimeAllReduce:
-    """Answered by an `AllReduce`."""
-
-    size_bytes: int
-
-
-@dataclass(frozen=True)
-class TryBatch:
-    """Answered by None, if two whole steps fit in memory."""
+class TryBatch(NamedTuple):
+    """A request to take two steps at one batch. None answers it, if they fit in memory."""
 
     local_batch: int
 
 
-@dataclass(frozen=True)
-class Describe:
-    """Answered by `Facts`."""
+class TimeAllReduce(NamedTuple):
+    """A request to time an all-reduce of one size. An `AllReduce` answers it."""
+
+    size_bytes: int
 
 
-@dataclass(frozen=True)
-class TimeRestart:
-    """Answered by a `Restart`. Only the parent knows how long the workers took to start."""
+class TimeRestart(NamedTuple):
+    """A request to time a recipe's checkpoint. A `Restart` answers it."""
 
     start_s: float
+    """How long the workers took to start, which only the parent knows."""
 
 
-Request: TypeAlias = TimePoint | TimeAllReduce | TryBatch | Describe | TimeRestart
+Request: TypeAlias = TimePoint | TryBatch | TimeAllReduce | TimeRestart
 
 
-class Facts(NamedTuple):
-    """Fields of the measurement file that only a built model shows."""
+@dataclass(frozen=True)
+class ScriptLaunch(WorkerLaunch):
+    """What one node's ranks of a script are started with. They serve one request, and end."""
+
+    spec: TrainingSpec
+    script: Script
+    request: TimePoint | TryBatch
+    launched_at_s: float
+    checkpoint_folder: Path | None
+    """Where a checkpoint can be timed, outside the sandbox."""
+
+
+class ModelFacts(NamedTuple):
+    """The fields of the measurement file that only a built model shows."""
 
     parameters: int
     gradient_bytes: int
@@ -107,57 +126,25 @@ class Facts(NamedTuple):
     epoch_samples: int | None
     sharding: Sharding | None
     workload: dict[str, Any] | None = None
-    """The fields of it that a script turned out to have."""
+    """The fields of `ProfiledWorkload` that a script turned out to have."""
 
 
-class ScriptOrder(NamedTuple):
-    """One run of a script, on one node."""
+class PointResult(NamedTuple):
+    """A measured point, and what was learnt with it."""
 
-    spec: WorkerSpec
-    layout: RankLayout
-    node: int
-    meeting: Meeting | None
-    request: TimePoint | TryBatch
-    launched_at_s: float
-    checkpoint_folder: Path | None
-    """Where a checkpoint can be timed, outside the sandbox."""
-
-
-class ScriptAnswer(NamedTuple):
     point: Point
-    facts: Facts
-    restart: Restart | str | None
-    """Or why it could not be measured."""
+    facts: ModelFacts
+    restart: Restart | str | None = None
+    """From a script that was asked for it: the cost of a restart, or why that is unknown."""
 
 
-@dataclass(frozen=True)
-class Heartbeat:
+class Heartbeat(NamedTuple):
+    """A worker's sign of progress, with what it is doing."""
+
     activity: str
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(NamedTuple):
+    """A worker's answer to a request, or its word that it has started."""
+
     answer: Any
-
-
-@dataclass(frozen=True)
-class Failed:
-    kind: FailureKind
-    message: str
-    recovered: bool = False
-    """The worker can take another request."""
-    traceback: str | None = None
-    """If the fault is in the user's own code, which ends the run. It may be empty."""
-    is_death: bool = False
-    logs: str | None = None
-    """The folder, on the node that failed, where the workers' logs were kept."""
-
-    @property
-    def weight(self) -> tuple[bool, ...]:
-        """Of several ranks' failures, the heaviest is the cause and the others follow from it."""
-        return (
-            self.kind == "out_of_memory",
-            self.is_death,
-            self.traceback is not None,
-            self.kind != "hang",
-        )

@@ -7,7 +7,9 @@ scale is the second over the first, each summed over many steps. No rank has to 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from statistics import mode
 from typing import Any, NamedTuple
 
@@ -16,31 +18,33 @@ import torch
 from torch import Tensor
 
 from elastic.errors import InputError
+from elastic.files import atomic_writer, lock_for
+from elastic.tables import read_table, write_table
 
 _PHASES = 10
 _LEAST_SAMPLES = 10
-
-
-class NoiseRows(NamedTuple):
-    batch: int
-    since: float
-    """The share of the work that was done before this run."""
-    scales: dict[float, float]
-    """By the share of the work at which each phase ends."""
+_SAMPLES_A_SAVE = 50
+_COLUMNS = ("progress", "batch", "noise_scale")
 
 
 class _Sample(NamedTuple):
+    """The gradients' norms at one step of the optimizer."""
+
     step: int
     passes: int
     norms: Tensor
-    """s and g, still on the device."""
+    """The s and g of the module's formula, still on the device."""
 
 
 class NoiseProbe:
-    """Hooks are in place for one step in `every`, so the others run at full speed."""
+    """Estimates the noise scale in each tenth of the training, and saves it to `path`.
+
+    Its hooks are in place for one step in `every`, so the other steps run at full speed.
+    """
 
     def __init__(
         self,
+        path: Path,
         weights: Sequence[Tensor],
         ranks: int,
         local_batch: int,
@@ -48,12 +52,8 @@ class NoiseProbe:
         first_step: int,
         total_steps: int | None,
     ) -> None:
-        self._weights, self._ranks, self._local_batch, self._every = (
-            weights,
-            ranks,
-            local_batch,
-            every,
-        )
+        self._path, self._weights, self._ranks = path, weights, ranks
+        self._local_batch, self._every = local_batch, every
         self._first_step, self._total_steps = first_step, total_steps
         self._step = first_step
         self._hooks: list[Any] = []
@@ -64,8 +64,8 @@ class NoiseProbe:
         self._pending: list[_Sample] = []
         self._read: list[tuple[float, ...]] = []
 
-    def step(self) -> int:
-        """After each step of the optimizer. Gives how many samples wait to be taken."""
+    def step(self) -> Callable[[], None] | None:
+        """Call after each step of the optimizer. At times it returns a function that saves."""
         if self._fault:
             raise self._fault
         self._step += 1
@@ -76,18 +76,22 @@ class NoiseProbe:
         self.detach()
         if (self._step - self._first_step - 1) % self._every == 0:
             self._hooks = [weight.register_hook(self._on_gradient) for weight in self._weights]  # type: ignore[no-untyped-call]
-        return len(self._pending)
+        if len(self._pending) < _SAMPLES_A_SAVE:
+            return None
+        pending, self._pending = self._pending, []
+        return partial(self._save, pending, is_last=False)
 
     def detach(self) -> None:
+        """Take the hooks off the weights, and forget the step under way."""
         while self._hooks:
             self._hooks.pop().remove()
         self._own, self._total, self._passes, self._is_in_backward = [], None, 0, False
 
-    def take(self) -> list[_Sample]:
-        pending, self._pending = self._pending, []
-        return pending
+    def finish(self) -> None:
+        """Save the estimate at the end of the run. Raises if there were too few samples."""
+        self._save(self._pending, is_last=True)
 
-    def table(self, pending: Sequence[_Sample], *, is_last: bool) -> NoiseRows | None:
+    def _save(self, pending: Sequence[_Sample], *, is_last: bool) -> None:
         """Reading the samples waits for the device, so this belongs in another thread."""
         self._read += [(one.step, one.passes, *one.norms.tolist()) for one in pending]
         finite = [row for row in self._read if math.isfinite(sum(row))]  # fp16 overflows at times
@@ -109,10 +113,11 @@ class NoiseProbe:
                 "noise_every."
             )
         since = self._first_step / self._total_steps if self._total_steps else 0.0
-        return NoiseRows(batches * self._local_batch, since, scales) if scales else None
+        if scales:
+            _write_rows(self._path, batches * self._local_batch, since, scales)
 
     def _on_gradient(self, gradient: Tensor) -> None:
-        """This batch's own gradient, before it is accumulated or averaged."""
+        """Note the norm of this batch's own gradient, before it is accumulated or averaged."""
         try:
             self._own.append(_norm(gradient))
             if not self._is_in_backward:
@@ -123,7 +128,7 @@ class NoiseProbe:
             self._fault = error
 
     def _on_backward_end(self) -> None:
-        """Now, since clipping or unscaling would change the gradients before the optimizer."""
+        """Note the norm of the gradients so far, before clipping or unscaling can change them."""
         self._passes, self._is_in_backward = self._passes + 1, False
         try:
             norms = [_norm(weight.grad) for weight in self._weights if weight.grad is not None]
@@ -144,7 +149,10 @@ def _after_backward(callback: Any) -> None:
 
 
 def _by_phase(progress: Any, signal: Any, variance: Any) -> dict[float, float]:
-    """Tenths of the work. One whose signal is lost in the noise is joined to the next."""
+    """The noise scale, by the share of the work at which each phase ends.
+
+    The phases are tenths. One whose signal is lost in the noise is joined to the next.
+    """
     phase_ends = np.clip(np.ceil(progress * _PHASES - 1e-9), 1, _PHASES) / _PHASES
     scales, since = {}, 0.0
     for end in np.unique(phase_ends).tolist():
@@ -153,3 +161,22 @@ def _by_phase(progress: Any, signal: Any, variance: Any) -> dict[float, float]:
         if count >= _LEAST_SAMPLES and signal[mine].mean() > 2 * signal[mine].std() / count**0.5:
             scales[end], since = max(0.0, float(variance[mine].sum() / signal[mine].sum())), end
     return scales
+
+
+def _write_rows(path: Path, batch: int, since: float, scales: dict[float, float]) -> None:
+    """Add scales to a noise table, in place of its rows for this batch and this part of the work.
+
+    `since` is the share of the work that was done before this run.
+    """
+    rows = [(end, float(batch), scale) for end, scale in scales.items()]
+    with lock_for(path, "write-lock"):
+        if path.exists():
+            table = read_table(path, dict.fromkeys(_COLUMNS, ()))
+            table.require(*_COLUMNS)
+            stored = (table.numbers(column).tolist() for column in _COLUMNS)
+            for end, stored_batch, scale in zip(*stored, strict=True):
+                if stored_batch != batch or not since < end <= max(scales):
+                    rows.append((end, stored_batch, scale))
+        columns = zip(*sorted(rows), strict=True)
+        with atomic_writer(path) as stream:
+            write_table(stream, dict(zip(_COLUMNS, columns, strict=True)))

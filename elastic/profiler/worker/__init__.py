@@ -1,1 +1,1 @@
-"""What runs inside each worker process: training, and timing it."""
+"""What runs in the processes that the profiler starts: a recipe's ranks, and a script's."""

@@ -1,56 +1,45 @@
 """What can be profiled. Each kind is checked in the parent, and built in the workers."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any
 
 from elastic.errors import InputError
-from elastic.profiler.recipe import Recipe
+from elastic.profiler.recipe import BatchSource, Recipe
 from elastic.profiler.settings import Settings
 from elastic.profiles.measurements import ProfiledWorkload
 
 if TYPE_CHECKING:
     import torch
 
-    from elastic.profiler.workloads.script import Script
-
 PREFETCH_BATCHES = 2
-"""By each of our data loaders."""
+"""The batches that each of our own data loaders works ahead."""
 
 
-class Blueprint(Protocol):
-    """It is pickled for the workers."""
+class WorkloadFactory(ABC):
+    """Makes the `Recipe` of one `--model`. The parent constructs it, and pickles it for workers."""
 
-    def name(self) -> str:
-        """What to save the measurements under, by default."""
+    name: str
+    """The default name to save the measurements under."""
+    fields: dict[str, Any]
+    """The fields of `ProfiledWorkload` that say what is trained."""
+    packages: tuple[str, ...] = ()
+    """The packages, besides torch, whose versions could change the timings."""
+    is_user_code = False
+    """Whether an error in training is for the user to mend, and so ends the run."""
 
-    def fields(self) -> dict[str, Any]:
-        """Those of `Workload` that say what is trained."""
+    @abstractmethod
+    def recipe(self, workload: ProfiledWorkload, device: "torch.device") -> Recipe:
+        """Build the recipe, in a worker that will train it on `device`."""
 
-    def packages(self) -> tuple[str, ...]:
-        """Whose versions, beside torch's, could change the timings."""
-
-    def recipe(self, workload: ProfiledWorkload, device: "torch.device") -> Recipe: ...
-
-
-def blueprint_for(settings: Settings) -> "Blueprint | Script":
-    if settings.script:
-        from elastic.profiler.workloads.script import Script
-
-        return Script.named(settings)
-    kind, _, rest = settings.model.partition(":")
-    if kind == "hf":
-        from elastic.profiler.workloads.language import LanguageModel
-
-        return LanguageModel.named(rest, settings)
-    if kind != "timm" and (rest or kind.endswith(".py")):
-        from elastic.profiler.workloads.own import OwnCode
-
-        return OwnCode.named(settings)
-    from elastic.profiler.workloads.images import Classifier
-
-    return Classifier.named(settings)
+    def trial_batches(
+        self, workload: ProfiledWorkload, device: "torch.device"
+    ) -> BatchSource | None:
+        """Batches that are quicker to get than the recipe's own, to try what fits in memory."""
+        return None
 
 
 def refuse_options(settings: Settings, *names: str) -> None:
+    """Raise if the user has given any of these settings, which this kind of model cannot use."""
     for name in names:
         if getattr(settings, name):
             option = "--" + name.replace("_", "-")

@@ -4,10 +4,9 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -15,24 +14,22 @@ from elastic.errors import InputError
 from elastic.plugins import from_extra
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
-from elastic.profiler.workloads import refuse_options
+from elastic.profiler.workloads import WorkloadFactory, refuse_options
 from elastic.profiles.measurements import ProfiledWorkload
 
 _USUAL_SEQ_LEN = 512
 _LEARNING_RATE = 1e-5
 
 
-@dataclass(frozen=True)
-class LanguageModel:
-    source: str
-    config: Any
-    head: str
-    """The `transformers` class that builds it."""
-    seq_len: int
+class LanguageModel(WorkloadFactory):
+    """A language model that trains with AdamW on random tokens.
 
-    @classmethod
-    def named(cls, source: str, settings: Settings) -> Self:
-        """A model on the Hub, a folder with a config.json, or an architecture such as `llama`."""
+    `source` is a model on the Hub, a folder with a config.json, or an architecture such as `llama`.
+    """
+
+    packages = ("transformers",)
+
+    def __init__(self, source: str, settings: Settings) -> None:
         refuse_options(settings, "data_root", "download", "image_size", "loader_workers")
         transformers = from_extra("hf", "transformers", "--model hf:NAME")
         try:
@@ -51,27 +48,20 @@ class LanguageModel:
         if 0 < most < (settings.seq_len or 0):
             raise InputError(f"{source} takes at most {most} tokens. Lower --seq-len.")
         text.use_cache = False
-        seq_len = settings.seq_len or min(_USUAL_SEQ_LEN, most if most > 0 else _USUAL_SEQ_LEN)
-        return cls(source, config, _head_of(transformers, config, source), seq_len)
-
-    def name(self) -> str:
-        return f"{Path(self.source).resolve().name}-seq{self.seq_len}"
-
-    def fields(self) -> dict[str, Any]:
-        spelled = json.dumps(self.config.to_diff_dict(), sort_keys=True, default=str)
-        return {
-            "model": f"hf:{self.source}",
+        self.seq_len = settings.seq_len or min(_USUAL_SEQ_LEN, most if most > 0 else _USUAL_SEQ_LEN)
+        self.config, self.auto_class = config, _auto_class(transformers, config, source)
+        self.name = f"{Path(source).resolve().name}-seq{self.seq_len}"
+        definition = json.dumps(config.to_diff_dict(), sort_keys=True, default=str)
+        self.fields = {
+            "model": f"hf:{source}",
             "dataset": "tokens",
             "synthetic_data": True,
             "seq_len": self.seq_len,
-            "definition_digest": hashlib.sha256(spelled.encode()).hexdigest()[:12],
+            "definition_digest": hashlib.sha256(definition.encode()).hexdigest()[:12],
         }
 
-    def packages(self) -> tuple[str, ...]:
-        return ("transformers",)
-
     def recipe(self, workload: ProfiledWorkload, device: torch.device) -> Recipe:
-        builder = getattr(import_module("transformers"), self.head)
+        builder = getattr(import_module("transformers"), self.auto_class)
         vocabulary = self.config.get_text_config().vocab_size
 
         def model() -> Any:
@@ -96,13 +86,12 @@ class LanguageModel:
         )
 
 
-def _head_of(transformers: Any, config: Any, source: str) -> str:
-    kind = type(config)
+def _auto_class(transformers: Any, config: Any, source: str) -> str:
+    """The name of the `transformers` class that builds this model with the head that suits it."""
+    kind, is_decoder = type(config), getattr(config, "is_decoder", False)
     if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
         return "AutoModelForSeq2SeqLM"
-    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
-        config, "is_decoder", False
-    ):
+    if kind in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
         return "AutoModelForMaskedLM"
     if kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return "AutoModelForCausalLM"

@@ -72,7 +72,7 @@ class Event:
     def __init__(self, enable_timing):
         self.at_s = None
 
-    def record(self):
+    def record(self, stream):
         self.at_s = gpu.now_s
 
     def synchronize(self):
@@ -150,6 +150,7 @@ seen = 0 if given.driver_cuda < 13_000 else len(given.watts)
 vars(torch.cuda).update(
     Event=Event,
     can_device_access_peer=lambda one, other: True,
+    current_stream=lambda device: None,
     device_count=lambda: seen,
     get_arch_list=lambda: ["sm_90"],
     get_device_capability=lambda device=None: (9, 0),

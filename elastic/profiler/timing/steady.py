@@ -22,39 +22,43 @@ _STEADY_ERROR, _ROUGH_ERROR = 0.01, 0.05
 _DRIFT = 0.03
 _NOISY_IQR = 0.10
 _ROUND_S = 0.5
-_STALLS_PATIENCE = 4
-# Each is a multiple: of the mean, and of the second longest step.
-_STALL, _STRAY = 1.1, 1.5
+_OVERRUN_WITH_STALLS = 4  # times the allowance
+_STALL = 1.1  # times the mean step
+_STRAY = 1.5  # times the second longest step
 # Each is a share of the time that counts.
 _HARMLESS_PAUSE, _NOTABLE_PAUSE = 0.05, 0.10
 
 
 class Sustained(NamedTuple):
+    """The mean step time that a long run would sustain, and how sure it is."""
+
     step_s: float
     counted: Ints
-    """The places of the steps that it is the mean of."""
+    """The indices of the steps that the mean is taken over."""
     error: float
-    """Its standard error, as a share of it. Infinite where too few cycles were seen."""
+    """The mean's relative standard error. It is infinite where too few cycles were seen."""
     is_steady: bool
-    """That error is within 1%, and the two halves of the series agree within 3%."""
+    """Whether that error is within 1%, and the two halves of the series agree within 3%."""
     pause_s: float
     """What the stray pause, if there was one, took beyond a step."""
 
     @property
     def pause_share(self) -> float:
+        """The stray pause as a share of the time that was counted."""
         return self.pause_s / (self.step_s * len(self.counted))
 
 
 def sustained(times_s: Sequence[float] | Floats) -> Sustained:
+    """The mean of a series of step times, over whole loader cycles and less one stray pause."""
     times = np.asarray(times_s, float)
     stray = _stray(times)
     usual = np.delete(times, [] if stray is None else [stray])
-    found = _over_cycles(times, stray, _cycles(times, stray, usual.mean()))
+    mean = _over_cycles(times, stray, _cycles(times, stray, usual.mean()))
     # Small stalls may recur within a larger cycle, as within an epoch. Then that is the one.
     starts, stops = _cycles(times, stray, (usual.mean() + usual.max()) / 2)
     if len(starts) >= _LEAST_LARGE_CYCLES:
-        return min(found, _over_cycles(times, stray, (starts, stops)), key=lambda one: one.error)
-    return found
+        return min(mean, _over_cycles(times, stray, (starts, stops)), key=lambda one: one.error)
+    return mean
 
 
 def _over_cycles(times: Floats, stray: int | None, cycles: tuple[Ints, Ints]) -> Sustained:
@@ -74,6 +78,7 @@ def _over_cycles(times: Floats, stray: int | None, cycles: tuple[Ints, Ints]) ->
 
 
 def _stray(times: Floats) -> int | None:
+    """The index of the one step that is far longer than any other, if there is one."""
     if len(times) < LEAST_SAMPLES:
         return None
     second_s, longest_s = np.sort(times)[-2:]
@@ -81,7 +86,7 @@ def _stray(times: Floats) -> int | None:
 
 
 def _cycles(times: Floats, stray: int | None, stall_s: float) -> tuple[Ints, Ints]:
-    """Where each starts and stops. Unless stalls over `stall_s` recur, each step is one."""
+    """Where each cycle starts and stops. Unless stalls over `stall_s` recur, each step is one."""
     count, strays = len(times), np.array([] if stray is None else [stray], int)
     usual = np.delete(np.arange(count), strays)
     if times[usual].max() <= _STALL * times[usual].mean():
@@ -101,7 +106,7 @@ def _cycles(times: Floats, stray: int | None, stall_s: float) -> tuple[Ints, Int
 
 
 def _error_and_drift(lengths: Floats, steps: Ints) -> tuple[float, float]:
-    """Of cycles whose lengths are in mean steps."""
+    """The relative standard error, and the gap between the halves. `lengths` are in mean steps."""
     if (count := len(steps)) < _LEAST_CYCLES:
         return math.inf, math.inf
     error = np.std(lengths - steps, ddof=1) * math.sqrt(count) / steps.sum()
@@ -120,38 +125,42 @@ def next_round(
     """
     if len(times_s) < LEAST_SAMPLES:
         return 1
-    found = sustained(times_s)
-    spent_s = sum(times_s) - found.pause_s
+    mean = sustained(times_s)
+    spent_s = sum(times_s) - mean.pause_s
     # A pause that has come once may be the first of many, which only more steps can tell.
-    is_open = found.pause_share > _HARMLESS_PAUSE or len(found.counted) < len(times_s) / 2
-    if has_stalls and (is_open or found.error > 2 * _STEADY_ERROR):
-        most_s *= _STALLS_PATIENCE
-    is_settled = found.is_steady and not is_open
-    if spent_s + found.step_s > most_s or (spent_s >= least_s and is_settled):
+    may_recur = mean.pause_share > _HARMLESS_PAUSE or len(mean.counted) < len(times_s) / 2
+    if has_stalls and (may_recur or mean.error > 2 * _STEADY_ERROR):
+        most_s *= _OVERRUN_WITH_STALLS
+    is_settled = mean.is_steady and not may_recur
+    if spent_s + mean.step_s > most_s or (spent_s >= least_s and is_settled):
         return 0
     # The device's queue runs dry between two rounds, so each should be long.
-    return min(math.ceil(_ROUND_S / found.step_s), _MOST_SAMPLES - len(times_s))
+    return min(math.ceil(_ROUND_S / mean.step_s), _MOST_SAMPLES - len(times_s))
 
 
 def iqr(times_s: Sequence[float] | Floats) -> float:
+    """The interquartile range of the times."""
     low, high = np.percentile(times_s, [25, 75])
     return float(high - low)
 
 
-def warnings_for(found: Sustained, busy_s: Sequence[float] | Floats = ()) -> list[str]:
-    """`busy_s` is the steps less their waits for data, which are uneven on any machine."""
-    said = []
-    if len(busy_s) and (spread_s := iqr(busy_s)) > _NOISY_IQR * found.step_s > 0:
-        said.append(
+def warnings_for(mean: Sustained, busy_s: Sequence[float] | Floats = ()) -> list[str]:
+    """A point's warnings about noise and pauses.
+
+    `busy_s` is the step times less their waits for data, which are uneven on any machine.
+    """
+    warnings = []
+    if len(busy_s) and (spread_s := iqr(busy_s)) > _NOISY_IQR * mean.step_s > 0:
+        warnings.append(
             f"noisy: waits for data aside, the interquartile range is "
-            f"{spread_s / found.step_s:.0%} of a step. "
+            f"{spread_s / mean.step_s:.0%} of a step. "
             "Stop other work on this machine, then measure again with --overwrite."
         )
-    elif found.error > _ROUGH_ERROR:
-        said.append("the steps were so uneven that their mean may be off by over 10%.")
-    if found.pause_share > _NOTABLE_PAUSE:
-        said.append(
-            f"one pause of {found.pause_s:.2g} s was left out. If such pauses recur, steps take "
-            f"up to {found.pause_share:.0%} longer."
+    elif mean.error > _ROUGH_ERROR:
+        warnings.append("the steps were so uneven that their mean may be off by over 10%.")
+    if mean.pause_share > _NOTABLE_PAUSE:
+        warnings.append(
+            f"one pause of {mean.pause_s:.2g} s was left out. If such pauses recur, steps take "
+            f"up to {mean.pause_share:.0%} longer."
         )
-    return said
+    return warnings
