@@ -22,7 +22,7 @@ SIMPY = [sys.executable, str(Path(__file__).resolve().with_name("simpy_fifo.py")
 REPLAY = [sys.executable, "-m", "elastic", "replay", "--json"]
 COMPARE = [sys.executable, "-m", "elastic", "compare", "--json", "--workers", 2]
 CROWDED_GPUS = 16_384
-PARTS = ["simpy", "compare", "tiresias", "growth"]
+PARTS = ["simpy", "compare", "tiresias", "limits", "growth"]
 
 
 def measure(*command):
@@ -79,6 +79,20 @@ def crowded(path, jobs):
     return path
 
 
+def with_limits(folder, limits):
+    """10,000 jobs of 5,000 users, on a cluster where so many users may each run only one."""
+    random, log, cluster = Random(0), folder / "users.csv", folder / "limits.toml"
+    jobs = [
+        f"{10 * at},{random.randint(60, 100_000)},{random.choice((1, 2, 4))},u{at % 5000}"
+        for at in range(10_000)
+    ]
+    log.write_text("\n".join(["submit_time,duration,gpus,user", *jobs]))
+    tables = ['[[pools]]\nname = "all"\nnodes = 2048\ngpus_per_node = 8']
+    tables += [f'[[limits]]\nuser = "u{user}"\nmax_jobs = 1' for user in range(limits)]
+    cluster.write_text("\n".join(tables))
+    return log, "--cluster", cluster, "--elastic-share", 0
+
+
 def pollux_arguments(upstream, folder):
     facts = {model: prepare(upstream, model, folder) for model in POLLUX_MODELS}
     with (folder / "pollux.csv").open("w") as stream:
@@ -128,6 +142,17 @@ def main():
                 f"({large_s:.1f} s)",
                 flush=True,
             )
+        if "limits" in options.part:
+            for policy in ("fifo", "slurm", "greedy"):
+                few_s, many_s = (
+                    measure(*REPLAY, *with_limits(folder, limits), "--policy", policy, *bundled)[0]
+                    for limits in (50, 5000)
+                )
+                print(
+                    f"{policy}: 5,000 limits take {many_s / few_s:.1f}× the time of 50 "
+                    f"({many_s:.1f} s)",
+                    flush=True,
+                )
         if "growth" in options.part:
             paths = [repeated(philly, folder / f"{n}.csv", n, 100_000) for n in (1, 10)]
             for policy in ("fifo", "greedy"):

@@ -11,7 +11,7 @@ from published import ONE_GPU, OURS, Terms, print_bounds, print_table, save_prof
 
 from elastic.profiles import read_measurements
 from elastic.sched import replay
-from elastic.sched.dispatch import Dispatch
+from elastic.sched.router import PoolRouter
 from elastic.traces import read_trace
 
 PUBLISHED = "Sia 0.6 h, Pollux 1.0 h, Gavel 1.9 h. Sia's simulator gives 1,950 s on the first."
@@ -20,12 +20,12 @@ PUBLISHED = "Sia 0.6 h, Pollux 1.0 h, Gavel 1.9 h. Sia's simulator gives 1,950 s
 def print_round_time(trace, folder, **setting):
     times_s = []
 
-    def timed(policy, cluster, schedule=Dispatch.schedule):
+    def timed(router, schedule=PoolRouter.schedule):
         began_s = process_time()
-        schedule(policy, cluster)
+        schedule(router)
         times_s.append(process_time() - began_s)
 
-    with patch.object(Dispatch, "schedule", timed):
+    with patch.object(PoolRouter, "schedule", timed):
         replay(trace, learn="job", profiles=Path(folder, ONE_GPU), **setting)
     print(f"A round on even terms takes {1000 * sum(times_s) / len(times_s):.2f} ms of CPU.")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic.clusters.privacy import without_users
 from elastic.common.diagnostics import WARNING, Diagnostic
-from elastic.sched.spec import ClusterSpec, Labels
+from elastic.sched.spec import ClusterSpec, Labels, LimitIndex
 from elastic.tables import Bools, Ints
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
@@ -44,7 +44,8 @@ class Seating:
     @classmethod
     def of(cls, trace: Trace, spec: ClusterSpec) -> "Seating":
         serving = cache(lambda labels: [at for at, p in enumerate(spec.pools) if p.serves(labels)])
-        most_gpus = cache(spec.most_gpus_for)
+        limits = LimitIndex(spec.limits)
+        most_gpus = cache(lambda labels: limits.most_gpus_for(labels, spec.gpus))
 
         def seat(labels: Labels, gpus: int, nodes: int) -> Seat:
             served, is_placed = serving(labels), bool(labels.partition or labels.gpu_type)

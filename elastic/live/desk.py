@@ -2,15 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from functools import partial
 
 from elastic.live.intake import Intake, cluster_of
 from elastic.live.records import JobRecord, Setting
-from elastic.sched.booking import Booking
-from elastic.sched.cluster import Cluster
+from elastic.sched.constraints import JobConstraints
 from elastic.sched.job import Ending, Job
 from elastic.sched.learning import Scope
-from elastic.sched.policy import Policy
+from elastic.sched.policy import Policy, connect
 from elastic.sched.spec import Labels
 from elastic.sched.state import ClusterState
 from elastic.sim.pace import Pace
@@ -29,12 +27,9 @@ class Desk:
         share_done: Callable[[int], float],
     ) -> None:
         self._gpus = self._usable = setting.gpus
-        self._state = ClusterState(
-            cluster_of(setting), hears_events=policy.hears_events, learn=learn
-        )
-        work_left = self._work_left if policy.knows_lengths else None
-        view = Cluster(state=self._state, restart_delay_s=0, interval_s=0, work_left=work_left)
-        self._schedule, self._share_done = partial(policy.schedule, view), share_done
+        self._state = ClusterState(cluster_of(setting), learn=learn)
+        self._schedule = connect(policy, self._state, self._work_left)
+        self._share_done = share_done
         self.jobs: dict[int, Job] = {}
         """By the keys of their records."""
         self._intakes: dict[int, Intake] = {}
@@ -49,9 +44,9 @@ class Desk:
     def submit(self, record: JobRecord, intake: Intake, restart_delay_s: float) -> None:
         spec, kind = record.spec, intake.kind
         labels = Labels(spec.user or "", spec.account or "", spec.qos or "")
-        booking = Booking(labels, None, 0, spec.time_limit, spec.elastic, spec.elastic)
-        facts = spec.name, labels.user, spec.submit_time, spec.deadline, intake.request
-        job = Job(record.key, *facts, kind.beliefs[0], restart_delay_s, booking)
+        constraints = JobConstraints(labels, None, 0, spec.time_limit, spec.elastic, spec.elastic)
+        facts = spec.name, labels.user, spec.submit_time, spec.deadline
+        job = Job(record.key, *facts, kind.beliefs[0], restart_delay_s, constraints)
         self.jobs[record.key], self._intakes[record.key], self._has_news = job, intake, True
         self._state.submit(job)
         self.follow_phase(record.key)
@@ -74,11 +69,11 @@ class Desk:
         self._usable, self._has_news = usable, True
 
     def report(self, key: int, step_s: float) -> None:
-        self._state.report(self.jobs[key], step_s)
+        self._state.report_step_time(self.jobs[key], step_s)
         self._has_news = True
 
     def retime(self, key: int, restart_delay_s: float) -> None:
-        self._state.retime(self.jobs[key], restart_delay_s)
+        self._state.set_restart_delay(self.jobs[key], restart_delay_s)
 
     def follow_phase(self, key: int) -> None:
         job, kind = self.jobs[key], self._intakes[key].kind
@@ -91,11 +86,10 @@ class Desk:
     def round(self, now_s: float) -> dict[int, str]:
         """If one is due. Gives the reason for each job that it changed."""
         reasons: dict[int, str] = {}
-        while self._has_news or self._state.wake_s <= now_s:
+        while self._has_news or self._state.queue.wake_s <= now_s:
             self._has_news = False
-            reasons |= {
-                job.key: reason for job, *_, reason in self._state.round(now_s, self._schedule)
-            }
+            for change in self._state.run_round(now_s, self._schedule):
+                reasons[change.job.key] = change.reason
         self._placed.update(reasons)
         return reasons
 

@@ -3,110 +3,118 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from numbers import Integral
 from operator import attrgetter, index
-from typing import Any
+from typing import Any, TypeAlias
 
-from elastic.defaults import GPUS_PER_NODE
 from elastic.sched.beliefs import Scaling
 from elastic.sched.decision import PolicyError
 from elastic.sched.job import Job
-from elastic.sched.learning import Scope
 from elastic.sched.placement import Placement
-from elastic.sched.spec import ClusterSpec
-from elastic.sched.state import Admission, ClusterState
+from elastic.sched.queue import Queue
+from elastic.sched.quotas import Quota
+from elastic.sched.state import ClusterState
+
+WorkLeft: TypeAlias = Callable[[Job], tuple[float, float]]
+"""Tells a job's remaining samples, and its remaining seconds as it asked in its first pool."""
 
 
-def _of_state(path: str) -> Any:
-    return property(attrgetter(f"_state.{path}"))
+def _read_only(path: str) -> Any:
+    return property(attrgetter(path))
 
 
 class Cluster:
-    """A view of a `ClusterState`, or else of an empty cluster of `gpus`.
+    """A policy's view of one pool of GPUs and of its jobs. Most clusters have only one pool.
 
-    Changes show at once, and are charged when the round ends: one that is undone is free.
+    Changes show at once, and are charged when the round ends, so one that is undone is free.
+
+    Attributes:
+        spec: The pool's nodes and planned outages.
+        most_gpus: The GPUs with every node in service.
+        gpus_per_node: The GPUs of a whole node.
+        has_limits: Whether `most_for` can hold any job back.
+        admission: `queue`, or `drop` if a new job that gets no GPU at once is gone.
+        learn: The scope of learning. Under `job`, learn nothing of one job from another.
+        restart_delay_s: The restart delay of a job with none of its own.
+        interval_s: The time between rounds, or 0 if each event brings one.
     """
 
-    now_s: float = _of_state("now_s")
-    gpus: int = _of_state("capacity.gpus")
-    """In service now."""
-    free_gpus: int = _of_state("nodes.total_free")
+    now_s: float = _read_only("_state.now_s")
+    gpus: int = _read_only("_pool.gpus")
+    """The GPUs that are in service now."""
+    free_gpus: int = _read_only("_free.total")
 
     # What has happened since the last round.
-    submitted: Sequence[Job] = _of_state("events.submitted")
-    """New jobs, eligible or not."""
-    arrived: Sequence[Job] = _of_state("events.arrived")
+    submitted: Sequence[Job] = _read_only("_queue.submitted")
+    """New jobs, eligible to run or not."""
+    arrived: Sequence[Job] = _read_only("_queue.arrived")
     """Jobs that have become eligible to run, in order. Most do as they are submitted."""
-    departed: Sequence[Job] = _of_state("events.departed")
-    """Jobs that have ended, as `job.ending` says. Their GPUs are already free."""
-    evicted: Sequence[Job] = _of_state("events.evicted")
+    departed: Sequence[Job] = _read_only("_queue.departed")
+    """Jobs that have ended or moved to another pool, running or not. Their GPUs are free."""
+    evicted: Sequence[Job] = _read_only("_queue.evicted")
     """Jobs that have lost their GPUs, and wait again."""
-    rescaled: Sequence[Job] = _of_state("events.rescaled")
+    rescaled: Sequence[Job] = _read_only("_queue.rescaled")
     """Jobs whose `scaling` has changed, as training went on or their speeds were corrected."""
-    nodes_lost: Sequence[int] = _of_state("events.nodes_lost")
-    nodes_joined: Sequence[int] = _of_state("events.nodes_joined")
+    nodes_lost: Sequence[int] = _read_only("_queue.nodes_lost")
+    """Nodes that have gone out of service."""
+    nodes_joined: Sequence[int] = _read_only("_queue.nodes_joined")
+    """Nodes that have come back into service."""
 
     def __init__(
         self,
+        state: ClusterState,
         *,
-        restart_delay_s: float,
-        interval_s: float,
-        work_left: Callable[[Job], tuple[float, float]] | None,
-        state: ClusterState | None = None,
-        gpus: int = GPUS_PER_NODE,
-        gpus_per_node: int = GPUS_PER_NODE,
-        admission: Admission = "queue",
-        learn: Scope | None = None,
+        restart_delay_s: float = 0.0,
+        interval_s: float = 0.0,
+        work_left: WorkLeft | None = None,
     ) -> None:
-        self._state = state or ClusterState(
-            ClusterSpec.uniform(gpus, gpus_per_node), admission=admission
-        )
-        self._nodes, self._work_left = self._state.nodes, work_left
-        self.spec = self._state.spec
-        self.has_limits = self._state.has_limits
-        self.most_gpus = self._state.spec.gpus
-        """With every node in service."""
-        self.gpus_per_node = self._state.spec.gpus_per_node
-        self.admission = self._state.admission
-        self.learn = self._state.learn if learn is None else learn
-        """Under `job`, a policy must learn nothing of one job from another."""
-        self.restart_delay_s = restart_delay_s
-        """Of a job with no measured one. See `Job.restart_delay_s`."""
-        self.interval_s = interval_s
+        self._state, self._queue, self._work_left = state, state.queue, work_left
+        self._pool = state.pools[0]
+        self._free = self._pool.free
+        self.spec = state.spec
+        self.most_gpus, self.gpus_per_node = self.spec.gpus, self.spec.gpus_per_node
+        self.has_limits, self.admission, self.learn = state.has_limits, state.admission, state.learn
+        self.restart_delay_s, self.interval_s = restart_delay_s, interval_s
 
     @property
     def jobs(self) -> Collection[Job]:
         """Every job that is waiting or running, in order of arrival."""
-        return self._state.jobs.keys()
+        return self._queue.jobs.keys()
 
     @property
     def held(self) -> Collection[Job]:
-        """Jobs that have been submitted, and may not run yet."""
-        return self._state.held.keys()
+        """The jobs that have been submitted, and may not run yet."""
+        return self._queue.held.keys()
 
     def free_by_node(self) -> list[int]:
-        return self._nodes.free.copy()
+        """The count of free GPUs on each node."""
+        return self._free.by_node.copy()
+
+    def is_free(self, placement: Placement) -> bool:
+        """Whether these pairs of a node and a count of GPUs are all free."""
+        return all(self._free.by_node[node] >= gpus for node, gpus in placement)
+
+    def can_spread(self, gpus: int, nodes: int) -> bool:
+        """Whether so many free GPUs can be had on exactly so many nodes."""
+        return self._free.can_spread(index(gpus), index(nodes))
+
+    def emptiest(self, gpus: int) -> dict[int, int]:
+        """A placement of so many free GPUs, by node, on the nodes that have the most free."""
+        return self._free.emptiest(index(gpus))
+
+    def most_for(self, job: Job) -> int:
+        """The GPUs that the cluster's limits let a job hold now."""
+        return self._state.most_gpus_for(job)
 
     def gpu_seconds(self, job: Job) -> float:
-        """The service that a job has had so far, restarts included."""
+        """The GPU-seconds that a job has had so far, restarts included."""
         return self._state.gpu_seconds(job, self._state.now_s)
 
     def remaining_samples(self, job: Job) -> float:
-        """The work left, at the base batch. Only for a policy that sets `knows_lengths`."""
-        return self._told(job)[0]
+        """A job's work left, in samples at the base batch. The policy must set `knows_lengths`."""
+        return self._remaining(job)[0]
 
     def remaining_s(self, job: Job) -> float:
-        """The same, as seconds on the job's requested GPUs and batch."""
-        return self._told(job)[1]
-
-    def can_spread(self, gpus: int, nodes: int) -> bool:
-        """Whether that many free GPUs can be had on exactly that many nodes."""
-        return self._nodes.can_spread(index(gpus), index(nodes))
-
-    def emptiest(self, gpus: int) -> dict[int, int]:
-        """That many free GPUs by node, from the nodes that have the most."""
-        return self._nodes.emptiest(index(gpus))
-
-    def is_free(self, placement: Placement) -> bool:
-        return all(self._nodes.free[node] >= gpus for node, gpus in placement)
+        """A job's work left, in seconds as it asked to run. The policy must set `knows_lengths`."""
+        return self._remaining(job)[1]
 
     def run(
         self,
@@ -117,59 +125,113 @@ class Cluster:
         reason: str,
         nodes: int | None = None,
     ) -> bool:
-        """Run a job on a count of GPUs, or on the GPUs given for each node.
+        """Start, resize or move a job.
 
-        A count is packed onto the fewest nodes, or spread over exactly `nodes`. If the job holds
-        that already, its placement is kept. The batch stays as it is unless one is given.
-        False if the cluster's rules forbid it, and then nothing has changed.
+        Args:
+            job: One of `jobs`.
+            gpus: A count, or the count for each node. A count is packed onto the fewest nodes.
+                If the job holds that many already, its placement is kept.
+            batch: The global batch. By default it stays as it is.
+            reason: Why, in words that the job's owner would understand. It goes in the log.
+            nodes: Spread a count of GPUs over exactly so many nodes.
+
+        Returns:
+            False if the cluster's rules forbid it, and then nothing has changed.
+
+        Raises:
+            PolicyError: The GPUs are not free, or the job would leave its ranges.
         """
+        if job not in self._queue.jobs:
+            raise self._not_in_queue(job)
         if type(batch) is not int:
-            batch = job.batch if batch is None else _whole(batch)
+            batch = job.batch if batch is None else _as_int(batch)
         if nodes is not None and type(nodes) is not int:
-            nodes = _whole(nodes)
-        reason = str(reason)
+            nodes = _as_int(nodes)
         if type(gpus) is int:
-            return self._state.run(job, gpus, batch, nodes, reason)
+            return self._state.run(job, gpus, batch, nodes, str(reason))
         if isinstance(gpus, Mapping):
-            placement = sorted((_whole(node), _whole(n)) for node, n in gpus.items() if n)
-            return self._state.run_at(job, tuple(placement), batch, reason)
-        return self._state.run(job, _whole(gpus), batch, nodes, reason)
+            placement = sorted((_as_int(node), _as_int(n)) for node, n in gpus.items() if n)
+            return self._state.run_on(job, tuple(placement), batch, str(reason))
+        return self._state.run(job, _as_int(gpus), batch, nodes, str(reason))
 
     def preempt(self, job: Job, *, reason: str) -> bool:
-        """Take all of a job's GPUs. It keeps its progress. False if it cannot be paused."""
+        """Take all of a job's GPUs. It keeps its progress. Returns False if it cannot be paused."""
+        if job not in self._queue.jobs:
+            raise self._not_in_queue(job)
         return self._state.preempt(job, str(reason))
 
     def decline(self, job: Job, *, reason: str) -> None:
         """Turn away a waiting job for good. It counts as dropped, and as declined."""
-        self._state.decline(job, str(reason))
+        if job not in self._queue.jobs:
+            raise self._not_in_queue(job)
+        if job.gpus or self._state.was_running(job):
+            raise PolicyError(f"Job {job.job_id} is running, so it is too late to decline it.")
+        self._queue.declined[job] = str(reason)
+
+    def wake_at(self, time_s: float) -> None:
+        """Ask for a round no later than this time. The request lasts until the next round."""
+        if not time_s > self._state.now_s:
+            raise PolicyError(f"Cannot wake at {time_s}: it is already {self._state.now_s}.")
+        if time_s < self._queue.wake_s:
+            self._queue.wake_s = float(time_s)
+
+    # For the policies that see every pool and limit. See `Policy.pool_router`.
 
     def start(self, job: Job, pool: int, *, reason: str, avoid: Collection[int] = ()) -> bool:
         """Start a waiting job on the GPUs and nodes that it asked for, if this pool has them."""
-        return self._state.start(job, pool, job.booking.nodes, avoid, reason)
-
-    def most_for(self, job: Job) -> int:
-        """The GPUs that the cluster's limits let a job hold now."""
-        return self._state.most_for(job)
+        if job not in self._queue.jobs:
+            raise self._not_in_queue(job)
+        return self._state.start(job, pool, job.constraints.nodes, avoid, reason)
 
     def scaling_in(self, job: Job, pool: int) -> Scaling:
         """How fast a job is believed to run now, in one of the pools that may take it."""
         return self._state.scaling_in(job, pool)
 
-    def free_in(self, pool: int) -> int:
-        return self._state.pools[pool].nodes.total_free
+    def free_gpus_in(self, pool: int) -> int:
+        """The count of free GPUs in a pool."""
+        return self._state.pools[pool].free.total
 
-    def wake_at(self, time_s: float) -> None:
-        """Ask for a round no later than this. The wish lasts until the next round."""
-        self._state.wake_at(time_s)
+    def free_by_node_in(self, pool: int) -> list[int]:
+        """The count of free GPUs on each node of a pool."""
+        return self._state.pools[pool].free.by_node.copy()
 
-    def _told(self, job: Job) -> tuple[float, float]:
+    def quotas_of(self, job: Job) -> tuple[Quota, ...]:
+        """The quotas that a job comes under."""
+        return self._state.quotas.of(job)
+
+    def blocking_quota(self, job: Job) -> Quota | None:
+        """A quota that has no room for a waiting job's request, if there is one."""
+        return self._state.quotas.blocking(job)
+
+    def _remaining(self, job: Job) -> tuple[float, float]:
         if self._work_left is None:
             raise PolicyError("Only a policy that sets knows_lengths = True may see the work left.")
         return self._work_left(job)
 
+    def _not_in_queue(self, job: Job) -> PolicyError:
+        if job in self._queue.held:
+            return PolicyError(f"Job {job.job_id} is not eligible yet, so it cannot change.")
+        what = "has finished or was dropped" if job.ending else "has moved to another pool"
+        return PolicyError(
+            f"Job {job.job_id} {what}, so it cannot change. Forget the jobs in cluster.departed."
+        )
 
-class PooledCluster(Cluster):
-    """The view of a policy that sets `sees_rules`, where there are several pools."""
+
+class PoolView(Cluster):
+    """The view of one pool of a larger cluster, which shows only the jobs in that pool's queue."""
+
+    def __init__(self, state: ClusterState, pool: int, queue: Queue, **setting: Any) -> None:
+        super().__init__(state, **setting)
+        self._queue, self._pool = queue, state.pools[pool]
+        self._free, self.spec = self._pool.free, self._pool.spec
+        self.most_gpus, self.gpus_per_node = self.spec.gpus, self.spec.gpus_per_node
+
+    def remaining_s(self, job: Job) -> float:
+        return job.constraints.time_ratio(job.pool) * super().remaining_s(job)
+
+
+class AllPoolsView(Cluster):
+    """The view of a cluster of several pools, for a policy that chooses among them itself."""
 
     @property
     def gpus(self) -> int:  # type: ignore[override]
@@ -177,14 +239,10 @@ class PooledCluster(Cluster):
 
     @property
     def free_gpus(self) -> int:  # type: ignore[override]
-        return sum(pool.nodes.total_free for pool in self._state.pools)
-
-    def free_by_node(self) -> list[int]:
-        pools = zip(self._state.pools, self.spec.node_ranges(), strict=True)
-        return [free for pool, nodes in pools for free in pool.nodes.free[nodes.start : nodes.stop]]
+        return sum(pool.free.total for pool in self._state.pools)
 
 
-def _whole(count: object) -> int:
+def _as_int(count: object) -> int:
     if not isinstance(count, int | Integral):
         raise PolicyError(f"GPUs, nodes and batches must be ints, not {count!r}.")
     return int(count)

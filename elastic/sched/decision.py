@@ -1,28 +1,26 @@
-"""What comes of a policy's request: a decision, or a refusal."""
+"""What comes of a policy's call: a decision, or an error."""
 
 from typing import NamedTuple
 
 from elastic.errors import InputError
-from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 
 
 class PolicyError(InputError):
-    """A policy asked for something that the rules forbid."""
+    """A policy asked for something impossible, such as GPUs that are not free."""
 
 
 class Decision(NamedTuple):
-    """A change of one job's GPUs or batch. The placement is empty on preemption."""
+    """A change of one job's GPUs or batch, as `replay` gives it to `on_decision`."""
 
     time: float
+    """In seconds, on the trace's clock."""
     job_id: str
     placement: Placement
+    """Pairs of a node, numbered through all pools, and its GPUs. Empty if the job was stopped."""
     batch: int | None
+    """The global batch. None in a live run, if the job does not report it."""
     local_batch: int | None
-    """In a live run, neither is known of a job that does not report."""
+    """The samples of one pass on one GPU. None where `batch` is."""
     reason: str
-
-    @classmethod
-    def of(cls, job: Job, time_s: float, reason: str) -> "Decision":
-        local_batch = job.limits.local_batch(job.gpus, job.batch) if job.gpus else 0
-        return cls(time_s, job.job_id, job.placement, job.batch, local_batch, reason)
+    """The policy's own words for why."""

@@ -1,25 +1,21 @@
-"""A job as a policy sees it. Nothing here leads to the job's length."""
+"""A job as a policy sees it. Nothing here leads to the job's length or to its true speed."""
 
 from typing import Literal, TypeAlias
 
 from elastic.sched.beliefs import Scaling
-from elastic.sched.booking import UNBOUND, Booking
+from elastic.sched.constraints import UNCONSTRAINED, JobConstraints
 from elastic.sched.limits import Limits, Request
 from elastic.sched.placement import Placement
 
 Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped", "declined"]
-_LATER = (
-    *("batch", "booking", "ending", "gpus", "key", "limits", "placed_s", "placement"),
-    "restart_delay_s",
-)
 
 
 class Job:
-    """Read-only: a policy changes a job through its `Cluster`."""
+    """A job that has been submitted. It is read-only: a policy changes it through `Cluster`."""
 
     __slots__ = (
         "batch",
-        "booking",
+        "constraints",
         "deadline_s",
         "ending",
         "gpus",
@@ -29,6 +25,7 @@ class Job:
         "limits",
         "placed_s",
         "placement",
+        "pool",
         "request",
         "restart_delay_s",
         "scaling",
@@ -37,51 +34,58 @@ class Job:
     )
 
     key: int
-    """What its submitter knows it by."""
+    """The number by which the replay or the live controller knows the job."""
     index: int
-    """Its place in order of arrival."""
+    """Its place in the order in which jobs arrived in its policy's queue."""
     job_id: str
     user: str
     submit_s: float
     deadline_s: float | None
+    constraints: JobConstraints
+    restart_delay_s: float
+    """The time that it loses whenever it gets a new placement."""
+    pool: int
+    """The index of the pool in which it runs or waits. The next three are for that pool."""
     request: Request
     limits: Limits
     scaling: Scaling
     """How fast it is believed to run."""
-    restart_delay_s: float
-    """What a new placement costs it."""
-    booking: Booking
     gpus: int
-    """Held now; 0 while it waits."""
+    """The GPUs that it holds now, which are 0 while it waits."""
     batch: int
+    """Its global batch."""
     placement: Placement
+    """The GPUs that it holds on each node. A pool's nodes are numbered from 0."""
     placed_s: float
     """When its placement last changed, or else when it was submitted."""
     ending: Ending | None
+    """How it ended, or None if it has not."""
 
     def __init__(
         self,
-        index: int,
+        key: int,
         job_id: str,
         user: str,
         submit_s: float,
         deadline_s: float | None,
-        request: Request,
         scaling: Scaling,
         restart_delay_s: float = 0.0,
-        booking: Booking | None = None,
+        constraints: JobConstraints = UNCONSTRAINED,
     ) -> None:
-        object.__setattr__(self, "key", index)
-        object.__setattr__(self, "index", index)
+        limits, speeds = scaling.limits, constraints.speeds
+        request = limits.request
+        object.__setattr__(self, "key", key)
+        object.__setattr__(self, "index", key)
         object.__setattr__(self, "job_id", job_id)
         object.__setattr__(self, "user", user)
         object.__setattr__(self, "submit_s", submit_s)
         object.__setattr__(self, "deadline_s", deadline_s)
-        object.__setattr__(self, "request", request)
-        object.__setattr__(self, "limits", scaling.limits)
-        object.__setattr__(self, "scaling", scaling)
+        object.__setattr__(self, "constraints", constraints)
         object.__setattr__(self, "restart_delay_s", restart_delay_s)
-        object.__setattr__(self, "booking", booking or UNBOUND)
+        object.__setattr__(self, "pool", next(iter(speeds)) if speeds else 0)
+        object.__setattr__(self, "request", request)
+        object.__setattr__(self, "limits", limits)
+        object.__setattr__(self, "scaling", scaling)
         object.__setattr__(self, "gpus", 0)
         object.__setattr__(self, "batch", request.batch)
         object.__setattr__(self, "placement", ())
@@ -90,16 +94,16 @@ class Job:
 
     @property
     def is_pausable(self) -> bool:
-        """If not, it stays where it starts until it ends."""
-        return self.booking.is_pausable
+        """Whether it can be stopped and moved. If not, it stays where it starts until it ends."""
+        return self.constraints.is_pausable
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A job is read-only. Change its {name} through the cluster.")
 
     def __reduce__(self) -> tuple[object, ...]:
-        """For `copy` and `pickle`."""
-        given = self.job_id, self.user, self.submit_s, self.deadline_s, self.request, self.scaling
-        return Job, (self.index, *given), {name: getattr(self, name) for name in _LATER}
+        """Let `copy` and `pickle` work, although attributes cannot be set."""
+        arguments = self.key, self.job_id, self.user, self.submit_s, self.deadline_s, self.scaling
+        return Job, arguments, {name: getattr(self, name) for name in _CHANGING_FIELDS}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         for name, value in state.items():
@@ -107,3 +111,9 @@ class Job:
 
     def __repr__(self) -> str:
         return f"Job({self.job_id!r}, gpus={self.gpus}, batch={self.batch})"
+
+
+_CHANGING_FIELDS = (
+    *("index", "constraints", "restart_delay_s", "pool"),
+    *("gpus", "batch", "placement", "placed_s", "ending"),
+)

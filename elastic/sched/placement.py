@@ -16,17 +16,17 @@ _FEW_NODES: Final = 8
 
 
 @mypyc_attr(serializable=True)
-class Nodes:
+class FreeGpus:
     """Free GPUs by node, indexed so that finding a placement does not loop over the cluster.
 
     A node's level is its free GPUs. Of nodes at one level, the lowest numbered is always taken.
     """
 
-    __slots__ = ("_levels", "_marks", "_nodes_at", "_pairs", "_runs", "free", "total_free")
+    __slots__ = ("_levels", "_marks", "_nodes_at", "_pairs", "_runs", "by_node", "total")
 
     def __init__(self, sizes: Sequence[int]) -> None:
-        self.free = list(sizes)
-        self.total_free = sum(sizes)
+        self.by_node = list(sizes)
+        self.total = sum(sizes)
         # Each level's last byte, which can be searched for at the speed of memory.
         self._marks = bytearray([size & 255 for size in sizes])
         self._nodes_at = [0] * (max(sizes) + 1)
@@ -125,7 +125,7 @@ class Nodes:
     def release(self, placement: Sequence[tuple[int, int]]) -> None:
         if len(placement) > _FEW_NODES and self._runs:
             placement = self._release_runs(placement)
-        free, marks, nodes_at, total = self.free, self._marks, self._nodes_at, self.total_free
+        free, marks, nodes_at, total = self.by_node, self._marks, self._nodes_at, self.total
         for node, count in placement:
             before = free[node]
             free[node] = after = before + count
@@ -137,23 +137,23 @@ class Nodes:
             if not (others := nodes_at[after]):
                 self._levels |= 1 << after
             nodes_at[after] = others + 1
-        self.total_free = total
+        self.total = total
 
     def _find(self, level: int, start: int = 0) -> int:
         node = self._marks.index(level & 255, start)
-        return node if self.free[node] == level else self._find(level, node + 1)
+        return node if self.by_node[node] == level else self._find(level, node + 1)
 
     def _take_fitting(self, least: int, gpus: int | None) -> tuple[int, int]:
         """So many GPUs, or all, of the fullest node that has at least `least`."""
         fitting = self._levels >> least
         level = least + (fitting & -fitting).bit_length() - 1
-        free, nodes_at = self.free, self._nodes_at
+        free, nodes_at = self.by_node, self._nodes_at
         if free[node := self._marks.index(level & 255)] != level:
             node = self._find(level, node)
         gpus = gpus or level
         free[node] = after = level - gpus
         self._marks[node] = after & 255
-        self.total_free -= gpus
+        self.total -= gpus
         nodes_at[level] = others = nodes_at[level] - 1
         nodes_at[after] += 1
         self._levels = (self._levels if others else self._levels ^ 1 << level) | 1 << after
@@ -162,8 +162,13 @@ class Nodes:
     def _take_all_of(self, level: int, count: int, taken: list[tuple[int, int]]) -> list[_Run]:
         """Of the first so many nodes at a level, which are added to `taken`."""
         if level not in self._pairs:
-            self._pairs[level] = [(node, level) for node in range(len(self.free))]
-        free, marks, pairs, mark = self.free, self._marks, self._pairs[level], bytes([level & 255])
+            self._pairs[level] = [(node, level) for node in range(len(self.by_node))]
+        free, marks, pairs, mark = (
+            self.by_node,
+            self._marks,
+            self._pairs[level],
+            bytes([level & 255]),
+        )
         runs, stop, left, are_marks_exact = [], 0, count, len(self._nodes_at) <= 256
         while left:
             start = self._find(level, stop)
@@ -182,7 +187,7 @@ class Nodes:
         known, runs = self._runs.pop(placement[0], ((), []))
         if known is not placement:
             return placement
-        free, marks, rest = self.free, self._marks, list[tuple[int, int]]()
+        free, marks, rest = self.by_node, self._marks, list[tuple[int, int]]()
         counts: dict[int, int] = {}
         for start, stop, gpus in runs:
             if any(free[start:stop]):
@@ -197,7 +202,7 @@ class Nodes:
 
     def _recount(self, nodes: int, before: int, after: int) -> None:
         """So many nodes have gone from one level to another."""
-        self.total_free += nodes * (after - before)
+        self.total += nodes * (after - before)
         self._nodes_at[before] -= nodes
         self._nodes_at[after] += nodes
         self._levels = self._levels ^ (0 if self._nodes_at[before] else 1 << before) | 1 << after

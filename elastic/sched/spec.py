@@ -1,5 +1,6 @@
 """A cluster as a value: what it has and what it allows, whoever is using it."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import heapify, heapreplace
@@ -104,6 +105,47 @@ class Limit:
         return f"{' and '.join(bounds)} for {' with '.join(each)}"
 
 
+class LimitIndex:
+    """Finds the limits on a job by its labels, without trying each of thousands."""
+
+    def __init__(self, limits: Sequence[Limit]) -> None:
+        self._limits = limits
+        self._for_everyone: list[int] = []
+        self._by_name: dict[tuple[str, str], list[int]] = defaultdict(list)
+        named = [_named_labels(limit) for limit in limits]
+        uses = Counter(key for labels in named for keys in labels for key in keys)
+        for at, labels in enumerate(named):
+            # A job must match every label of a limit, so the rarest one is enough to file it by.
+            rarest = min(labels, key=lambda keys: sum(map(uses.__getitem__, keys)), default=())
+            for key in rarest:
+                self._by_name[key].append(at)
+            if not labels:
+                self._for_everyone.append(at)
+
+    def shares_of(self, labels: Labels) -> list[tuple[int, tuple[str, ...]]]:
+        """The index of each limit on a job with these labels, and its `Limit.share_of` them."""
+        candidates = set(self._for_everyone)
+        for label in Labels._fields:
+            for name in labels.names(label):
+                candidates.update(self._by_name.get((label, name), ()))
+        shares = [(at, self._limits[at].share_of(labels)) for at in sorted(candidates)]
+        return [(at, share) for at, share in shares if share is not None]
+
+    def most_gpus_for(self, labels: Labels, cluster_gpus: int) -> int:
+        """The GPUs that the limits let one job with these labels hold, with no other running."""
+        limits = [self._limits[at] for at, _ in self.shares_of(labels)]
+        if any(limit.max_jobs == 0 for limit in limits):
+            return 0
+        bounds = [bound for one in limits for bound in (one.max_gpus, one.max_gpus_per_job)]
+        return min([cluster_gpus, *(bound for bound in bounds if bound is not None)])
+
+
+def _named_labels(limit: Limit) -> list[set[tuple[str, str]]]:
+    """For each label of a limit that is not `*`: the pairs of that label and one of its names."""
+    named = {label: names for label, names in limit.on.items() if ANY not in names}
+    return [{(label, name.casefold()) for name in names} for label, names in named.items()]
+
+
 @dataclass(frozen=True)
 class Outage:
     """Whatever runs on these nodes at the start is evicted."""
@@ -153,11 +195,13 @@ class ClusterSpec:
         firsts = accumulate((pool.nodes for pool in self.pools), initial=0)
         return [range(first, stop) for first, stop in pairwise(firsts)]
 
-    def most_gpus_for(self, labels: Labels) -> int:
-        """That the limits let one such job hold, with no other running."""
-        mine = [limit for limit in self.limits if limit.share_of(labels) is not None]
-        bounds = [n for one in mine for n in (one.max_gpus, one.max_gpus_per_job) if n is not None]
-        return 0 if any(one.max_jobs == 0 for one in mine) else min([self.gpus, *bounds])
+    def of_pool(self, index: int) -> "ClusterSpec":
+        """One pool and its outages as a cluster of their own, with its nodes numbered from 0."""
+        own, outages = self.node_ranges()[index], []
+        for outage in self.outages:
+            if nodes := tuple(node - own.start for node in outage.nodes if node in own):
+                outages.append(replace(outage, nodes=nodes))
+        return ClusterSpec((self.pools[index],), tuple(outages))
 
     def resized(self, gpus: int, floors: Sequence[int] = ()) -> Self:
         """With so many GPUs in all, shared between the pools as they are now, in whole nodes.

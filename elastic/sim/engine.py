@@ -8,11 +8,10 @@ from functools import partial
 from heapq import heappop, heappush
 from typing import Final
 
-from elastic.sched.cluster import Cluster, PooledCluster
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.learning import Scope
-from elastic.sched.policy import Policy
+from elastic.sched.policy import Policy, connect
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission, Change, ClusterState
 from elastic.sim.prerequisites import Prerequisites
@@ -44,6 +43,7 @@ class Engine:
         keeps_nodes: bool = False,
         learn: Scope | None = None,
         seed: int = 0,
+        make_policy: Callable[[], Policy] | None = None,
     ) -> None:
         count = len(arrivals.rows)
         self.start_s = [math.nan] * count
@@ -60,16 +60,16 @@ class Engine:
         self._interval_s = float(interval_s)
         self._on_decision = on_decision
         self._wakes_on_phases = wakes_on_phases
-        self._state = ClusterState(
-            spec, admission=admission, hears_events=policy.hears_events, learn=learn
-        )
+        self._state = ClusterState(spec, admission=admission, learn=learn)
         self._reports = Reports(self._state, seed) if learn else None
         self._progress = Progress(arrivals, self._state)
-        self._cluster = (PooledCluster if len(spec.pools) > 1 else Cluster)(
-            state=self._state,
+        self._schedule = connect(
+            policy,
+            self._state,
+            partial(Progress.work_left, self._progress),
             restart_delay_s=restart_delay_s,
             interval_s=interval_s,
-            work_left=partial(Progress.work_left, self._progress) if policy.knows_lengths else None,
+            make_policy=make_policy,
         )
         self._round_s = -math.inf
         self._finished_gpu_s = 0.0
@@ -88,11 +88,13 @@ class Engine:
     @property
     def jobs(self) -> Collection[Job]:
         """Those that are waiting or running."""
-        return self._state.jobs.keys()
+        return self._state.queue.jobs.keys()
 
     @property
     def is_finished(self) -> bool:
-        return not (self._state.jobs or self._state.held) and self._next_arrival[2] is None
+        return (
+            not (self._state.queue.jobs or self._state.queue.held) and self._next_arrival[2] is None
+        )
 
     @property
     def declined_calls(self) -> int:
@@ -101,7 +103,7 @@ class Engine:
     @property
     def online_gpus(self) -> int:
         """More than the cluster's size while a policy has yet to give some up."""
-        return self._state.capacity.gpus + self._state.capacity.surplus
+        return self._state.pools[0].gpus + self._state.pools[0].surplus
 
     def gpu_seconds_by(self, now_s: float) -> float:
         """That all jobs have held, up to a pause."""
@@ -117,16 +119,13 @@ class Engine:
     def run(self, pause_s: float = math.inf) -> None:
         """To the end, or through every event up to `pause_s`, from where it can go on."""
         state, progress, edges, never = self._state, self._progress, self._outage_edges, math.inf
-        schedule, next_finish_s = (
-            partial(self._policy.schedule, self._cluster),
-            progress.next_finish_s,
-        )
+        queue, schedule, next_finish_s = state.queue, self._schedule, progress.next_finish_s
         to_come, holds, reports = self._to_come, self._holds, self._reports
         prerequisites = self._prerequisites
         arrival_s, ready_s, arrival = self._next_arrival
         finish_s, idle_rounds = next_finish_s(), 0
-        while state.jobs or state.held or arrival is not None:
-            now_s = finish_s if finish_s < state.wake_s else state.wake_s
+        while queue.jobs or queue.held or arrival is not None:
+            now_s = finish_s if finish_s < queue.wake_s else queue.wake_s
             if edges and edges[-1][0] < now_s:
                 now_s = edges[-1][0]
             if holds and holds[0][0] < now_s:
@@ -140,14 +139,14 @@ class Engine:
             if now_s > pause_s:
                 break
             if finish_s == arrival_s == never == pause_s and not holds:
-                if prerequisites is not None and not state.jobs:
+                if prerequisites is not None and not queue.jobs:
                     break  # those that are held wait for a job that was turned away
                 idle_rounds += 1
                 is_ticking = self._interval_s and not self._policy.event_driven
                 if (now_s == never and not is_ticking) or idle_rounds > _MOST_IDLE_ROUNDS:
                     raise PolicyError(
-                        f"The policy left {len(state.jobs)} jobs waiting on an idle cluster, with "
-                        "no arrival to come. It must run them."
+                        f"The policy left {len(queue.jobs)} jobs waiting on an idle cluster, with "
+                        "no arrival to come. It must run them, and those in cluster.evicted too."
                     )
             if self._interval_s:
                 now_s = self._next_tick_s(now_s)
@@ -173,7 +172,7 @@ class Engine:
                 reports.deliver(until_s)
 
             self._round_s = now_s
-            if changes := state.round(now_s, schedule):
+            if changes := state.run_round(now_s, schedule):
                 self._charge(changes, now_s)
                 if (finish_s := next_finish_s()) != never:
                     idle_rounds = 0
@@ -181,7 +180,7 @@ class Engine:
 
     def _next_tick_s(self, event_s: float) -> float:
         """The first multiple of the interval, after the last round, that needs a round."""
-        if self._state.jobs and not self._policy.event_driven:
+        if self._state.queue.jobs and not self._policy.event_driven:
             event_s = self._round_s
         if phase_ends := self._progress.phase_ends:
             event_s = min(event_s, phase_ends[0][0])
@@ -212,17 +211,15 @@ class Engine:
             self._outages_of[node] += change
             if not self._outages_of[node]:
                 state.restore_node(node)
-            elif not state.pools[state.pool_of[node]].is_lost(node):
-                reason = f"node {node} is out of service"
-                lost = [(j, j.gpus, j.placement, j.placed_s, reason) for j in state.jobs_on(node)]
-                state.lose_node(node, time_s)
-                self._charge(lost, time_s)
+            else:
+                self._charge(state.lose_node(node, time_s), time_s)
         return self._progress.next_finish_s()
 
     def _charge(self, changes: list[Change], now_s: float) -> None:
-        for job, gpus, placement, since_s, _ in changes:
+        for change in changes:
+            job, gpus, since_s = change.job, change.gpus, change.placed_s
             key = job.key
-            if moved := job.placement != placement:
+            if moved := change.has_moved():
                 if not gpus:
                     self.waited_s[key] += now_s - since_s
                 elif self.holdings is not None:
@@ -238,5 +235,5 @@ class Engine:
                 self._reports.expect(job, now_s, self._progress.step_s(job))
         if self._on_decision:
             # Releases first, so that whoever follows the log sees GPUs freed before they are taken.
-            for job, *_, reason in sorted(changes, key=lambda change: change[0].gpus > change[1]):
-                self._on_decision(Decision.of(job, now_s, reason))
+            for change in sorted(changes, key=lambda change: change.job.gpus > change.gpus):
+                self._on_decision(self._state.decision(change, now_s))

@@ -65,7 +65,7 @@ class Progress:
                 self._discard_stale()
         gpus, batch, index = job.gpus, job.batch, job.key
         if not gpus:
-            if not job.booking.is_pausable:  # so it has no checkpoint, and starts again
+            if not job.constraints.is_pausable:  # so it has no checkpoint, and starts again
                 self._done.pop(job, None)
             return
         if self._has_pools:
@@ -142,7 +142,7 @@ class Progress:
     def _enter_pool(self, job: Job) -> None:
         first = self._first_kinds[job.key]
         assert first.by_pool
-        self._kinds[job.key] = own = first.by_pool[self._state.pool_of[job.placement[0][0]]]
+        self._kinds[job.key] = own = first.by_pool[job.pool]
         self._length_s[job.key] = self._first_length_s[job.key] * own.time_ratio / first.time_ratio
 
     def _enter_phase(self, stint: _Stint, count: int, now_s: float, *, is_news: bool) -> None:
@@ -152,7 +152,7 @@ class Progress:
         last = len(beliefs) - 1
         done = self.share_done(job, now_s + SAME_TIME_S)
         phase = bisect_right(course.work, done, 1, last + 1) - 1
-        self._state.rescale(job, beliefs[phase], is_news=is_news)
+        self._state.rescale(job, beliefs[phase], tells_policy=is_news)
         if phase < last:
             ends_s = stint.finish_s - stint.whole_s * (1 - course.time[phase + 1])
             heappush(self.phase_ends, (max(ends_s, now_s + 1e-3), stint.finish_s, count, stint))

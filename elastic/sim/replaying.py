@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from dataclasses import asdict, dataclass, field
-from functools import partial, wraps
+from functools import wraps
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,8 +20,7 @@ from elastic.errors import InputError, require_known, require_seed
 from elastic.files import StrPath
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
-from elastic.sched.decision import Decision, PolicyError
-from elastic.sched.dispatch import Dispatch
+from elastic.sched.decision import Decision
 from elastic.sched.learning import Scope
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policies.backfill import Backfill
@@ -158,9 +156,9 @@ def replay(
     check_setting(gpus, gpus_per_node, restart_delay_s, interval_s, admission, elastic_share, seed)
     check_rules(holds, elastic_jobs)
     require_known("--learn", learn or "job", get_args(Scope))
-    another: Callable[[], Policy]
+    another: Callable[[], Policy] | None
     if isinstance(policy, Policy):
-        name, scheduler, another = type(policy).__name__, policy, partial(_copy_of, policy)
+        name, scheduler, another = type(policy).__name__, policy, None
     else:
         name, scheduler, another = (
             (choice := PolicyChoice.of(policy)).name,
@@ -189,9 +187,6 @@ def replay(
     notes += diagnostics.about_elasticity(arrivals, elastic_share, elastic_jobs, pausable)
     notes += diagnostics.about_holds(holds, held := held_share(trace, arrivals.rows))
     notes += diagnostics.about_learning(learn, has_truth=bool(truth))
-    driver = scheduler
-    if (len(spec.pools) > 1 or spec.limits) and not scheduler.sees_rules:
-        driver = Dispatch(scheduler, another)
     setting: dict[str, Any] = {
         "restart_delay_s": USUAL_RESTART_S if restart_delay_s is None else restart_delay_s,
         "interval_s": interval_s,
@@ -199,7 +194,7 @@ def replay(
     }
     engine = Engine(
         arrivals,
-        driver,
+        scheduler,
         spec,
         **setting,
         on_decision=on_decision,
@@ -209,6 +204,7 @@ def replay(
         keeps_nodes=cluster is not None,
         learn=learn,
         seed=seed,
+        make_policy=another,
     )
     engine.run()
 
@@ -258,8 +254,7 @@ def replay(
         held_share=held,
         pausable=pausable,
         elastic_gpu_hours_share=arrivals.elastic_work_share(),
-        declined_calls=engine.declined_calls
-        + (driver.declined_calls if isinstance(driver, Dispatch) else 0),
+        declined_calls=engine.declined_calls,
         is_size_assumed=is_size_assumed,
         learn=learn,
         lower_bound_jct_s=floor.jct_s if floor else None,
@@ -281,16 +276,6 @@ def cluster_for(trace: Trace, cluster: StrPath | ClusterSpec, gpus: int | None) 
             f"at least {resized.gpus:,}, or change the cluster file."
         )
     return resized
-
-
-def _copy_of(policy: Policy) -> Policy:
-    try:
-        return deepcopy(policy)
-    except TypeError as error:
-        raise PolicyError(
-            f"Each pool needs its own {type(policy).__name__}, and this one cannot be copied "
-            f"({error}). Give PolicyChoice.of({type(policy).__name__}, ...) in its place."
-        ) from None
 
 
 def check_rules(holds: str | None, elastic_jobs: str) -> None:

@@ -40,4 +40,4 @@ class Reports:
         while self.next_s() <= now_s:
             *_, job, step_s = heappop(self._due)
             del self._latest[job]
-            self._state.report(job, step_s * self._random.lognormvariate(0, NOISE))
+            self._state.report_step_time(job, step_s * self._random.lognormvariate(0, NOISE))

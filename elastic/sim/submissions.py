@@ -7,7 +7,7 @@ from typing import Final
 
 import numpy as np
 
-from elastic.sched.booking import UNBOUND, Booking, Offer
+from elastic.sched.constraints import UNCONSTRAINED, JobConstraints, PoolSpeed
 from elastic.sched.job import Job
 from elastic.sim.kinds import JobKind
 from elastic.sim.pace import Pace
@@ -27,7 +27,7 @@ def submissions(
 ) -> Iterator[tuple[float, float, Job | None]]:
     """When each is submitted, and when it becomes eligible."""
     trace, rows = arrivals.trace, arrivals.rows
-    kinds = [(kind.limits.request, kind.beliefs[0]) for kind in arrivals.kinds]
+    scalings = [kind.beliefs[0] for kind in arrivals.kinds]
     job_ids, users = trace.job_id, trace.user
     columns = zip(
         rows.tolist(),
@@ -39,12 +39,18 @@ def submissions(
         _bookings(arrivals, pausable, keeps_nodes),
         strict=False,
     )
-    for key, (row, submit_s, ready_s, deadline_s, delay_s, kind, booking) in enumerate(columns):
+    for key, (row, submit_s, ready_s, deadline_s, delay_s, kind, constraints) in enumerate(columns):
         if on_progress and not key % _REPORT_EVERY_JOBS:
             on_progress(key, len(rows))
-        request, belief = kinds[kind]
         job = Job(
-            key, job_ids[row], users[row], submit_s, deadline_s, request, belief, delay_s, booking
+            key,
+            job_ids[row],
+            users[row],
+            submit_s,
+            deadline_s,
+            scalings[kind],
+            delay_s,
+            constraints,
         )
         yield submit_s, ready_s, job
     yield math.inf, math.inf, None
@@ -55,10 +61,10 @@ def _in_pieces(values: Floats) -> Iterator[float]:
         yield from values[at : at + _REPORT_EVERY_JOBS].tolist()
 
 
-def _bookings(arrivals: Arrivals, pausable: bool, keeps_nodes: bool) -> Iterable[Booking]:
+def _bookings(arrivals: Arrivals, pausable: bool, keeps_nodes: bool) -> Iterable[JobConstraints]:
     trace, rows, seating = arrivals.trace, arrivals.rows, arrivals.seating
     if seating is None:
-        return repeat(UNBOUND)
+        return repeat(UNCONSTRAINED)
     offers = list(map(_offers, arrivals.kinds))
     ratios = np.array([kind.time_ratio for kind in arrivals.kinds])[arrivals.kind_of_job]
     longest_s = (
@@ -68,28 +74,30 @@ def _bookings(arrivals: Arrivals, pausable: bool, keeps_nodes: bool) -> Iterable
     limits_s = np.maximum(trace.amounts("time_limit")[rows] * ratios, longest_s)
     is_rigid = np.zeros(len(rows), bool) if arrivals.is_rigid is None else arrivals.is_rigid[rows]
     has_gangs = "+" in "".join(trace.job_id)
-    known: dict[tuple[int, int, float | None, bool], Booking] = {}
+    known: dict[tuple[int, int, float | None, bool], JobConstraints] = {}
 
-    def booking(row: int, at: int, kind: int, limit_s: float | None, is_fixed: bool) -> Booking:
+    def constraints(
+        row: int, at: int, kind: int, limit_s: float | None, is_fixed: bool
+    ) -> JobConstraints:
         key = at, kind if offers[kind] else 0, limit_s, is_fixed
         if (found := known.get(key)) is None:
             seat, is_pausable = seating.seats[at], pausable or not is_fixed
             is_bound = keeps_nodes and seat.nodes > 0 and not is_pausable
-            found = known[key] = Booking(
+            found = known[key] = JobConstraints(
                 seat.labels, offers[kind], seat.nodes, limit_s, not is_fixed, is_pausable, is_bound
             )
         gang = gang_of(trace.job_id[row]) if has_gangs else ""
         return found._replace(gang=gang) if gang else found
 
     places = rows.tolist(), seating.of_row[rows].tolist(), arrivals.kind_of_job.tolist()
-    return map(booking, *places, nan_as_none(limits_s), is_rigid.tolist())
+    return map(constraints, *places, nan_as_none(limits_s), is_rigid.tolist())
 
 
-def _offers(kind: JobKind) -> dict[int, Offer] | None:
+def _offers(kind: JobKind) -> dict[int, PoolSpeed] | None:
     if kind.by_pool is None:
         return None
     return {
-        pool: Offer(own.beliefs[0], _told_ratio(own, kind), own.is_overflow)
+        pool: PoolSpeed(own.beliefs[0], _told_ratio(own, kind), own.is_overflow)
         for pool, own in kind.by_pool.items()
     }
 

@@ -4,7 +4,7 @@ import random
 from collections import Counter
 
 import pytest
-from released_policies import OwnQueue, Scanning
+from users_policies import OwnQueue, Scanning
 
 from elastic.clusters import ClusterSpec, Limit, Outage, Pool
 from elastic.profiles import ProfileStore
@@ -18,23 +18,20 @@ SPEC = ClusterSpec(POOLS, (Outage(4000, 5000, (0, 3)), Outage(9000, 9500, (0, 1,
 
 
 class Trusting(Policy):
-    """Keeps its own books, takes every call to have worked, and gives each job all that it can."""
-
-    def __init__(self):
-        self.running = []
+    """Takes every call to have worked, and gives each job all that it can."""
 
     def schedule(self, cluster):
-        self.running = [job for job in self.running if job not in cluster.departed]
-        self.waiting = [*getattr(self, "waiting", ()), *cluster.arrived]
-        if cluster.arrived and self.running:
-            cluster.preempt(self.running[-1], reason="make way")
-            self.waiting.append(self.running.pop())
-        self.waiting = [job for job in self.waiting if job not in cluster.departed]
-        while self.waiting and self.waiting[0].request.gpus <= cluster.free_gpus:
-            job = self.waiting.pop(0)
-            most = max(one for one in job.scaling.options if one.gpus <= cluster.free_gpus)
-            cluster.run(job, most.gpus, most.batch, reason="all that is free")
-            self.running.append(job)
+        free, running = cluster.free_gpus, [job for job in cluster.jobs if job.gpus]
+        if cluster.arrived and running:
+            free += running[-1].gpus
+            cluster.preempt(running[-1], reason="make way")
+        for job in cluster.jobs:
+            if not job.gpus and job.request.gpus <= free:
+                most = max(one for one in job.scaling.options if one.gpus <= free)
+                for gpus, batch in (most.gpus, most.batch), job.request[1:3]:
+                    if not job.gpus:
+                        cluster.run(job, gpus, batch, reason="all that is free")
+                free -= job.gpus
 
 
 def crowd(seed, count=60):

@@ -69,7 +69,7 @@ def site_cases():
     one = (Pool("all", 16, 4),)
     two = Pool("old", 10, 4, partitions=("old",)), Pool("new", 8, 4, partitions=("new",), speed=2)
     limits = Limit({"user": ("*",)}, max_jobs=2), Limit({"account": ("lab",)}, max_gpus=10)
-    outages = Outage(9000, 12_000, (0, 1)), Outage(25_000, 27_000, (0, 1, 2, 3))
+    outages = Outage(9e3, 12e3, (0, 1)), Outage(25e3, 27e3, (0, 1, 2, 3))
     anywhere, named = site_jobs(6, 150, [""]), site_jobs(7, 150, ["old", "new", "", ""])
     return {
         "rigid jobs": (anywhere, {"cluster": ClusterSpec(one)}),

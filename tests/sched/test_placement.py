@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from elastic.sched.placement import Nodes
+from elastic.sched.placement import FreeGpus
 
 
 def packed(free, gpus):
@@ -19,7 +19,7 @@ def packed(free, gpus):
 @pytest.mark.parametrize("size", [1, 4, 255, 256, 600])
 def test_large_and_small_jobs_are_packed_as_a_plain_search_would(size):
     random, free = np.random.default_rng(size), [size] * 60 + [-(-size // 2)]
-    nodes, held = Nodes(free), []
+    nodes, held = FreeGpus(free), []
     for _ in range(1500):
         if held and (not sum(free) or random.random() < 0.45):
             nodes.release(placement := held.pop(random.integers(len(held))))
@@ -30,4 +30,4 @@ def test_large_and_small_jobs_are_packed_as_a_plain_search_would(size):
             assert sum(nodes.emptiest(gpus).values()) == gpus
             held.append(nodes.take_packed(gpus))
             assert held[-1] == packed(free, gpus)
-        assert (nodes.free, nodes.total_free) == (free, sum(free))
+        assert (nodes.by_node, nodes.total) == (free, sum(free))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from elastic.errors import InputError
 from elastic.profiles import ProfileStore
 from elastic.sched import replay
-from elastic.sched.placement import Nodes
+from elastic.sched.placement import FreeGpus
 from elastic.sched.policies.dp import knapsack
 from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
 from elastic.traces import trace_from_columns
@@ -186,15 +186,15 @@ def test_a_life_table_learns_where_jobs_end():
 
 @given(st.lists(st.tuples(st.integers(1, 10), st.integers(1, 5)), max_size=12))
 def test_a_spread_placement_is_found_whenever_there_is_one(wishes):
-    nodes = Nodes([4, 4, 4, 4, 4, 2])
+    nodes = FreeGpus([4, 4, 4, 4, 4, 2])
     for gpus, count in wishes:
-        most = sorted(filter(None, nodes.free), reverse=True)[:count]
+        most = sorted(filter(None, nodes.by_node), reverse=True)[:count]
         assert nodes.can_spread(gpus, count) == (len(most) == count <= gpus <= sum(most))
         if nodes.can_spread(gpus, count):
-            free = nodes.total_free
+            free = nodes.total
             taken = dict(nodes.take_spread(gpus, count))
-            assert (len(taken), sum(taken.values()), nodes.total_free) == (count, gpus, free - gpus)
-            assert min(taken.values()) > 0 <= min(nodes.free)
+            assert (len(taken), sum(taken.values()), nodes.total) == (count, gpus, free - gpus)
+            assert min(taken.values()) > 0 <= min(nodes.by_node)
 
 
 def test_slowdown_and_deadlines(run):

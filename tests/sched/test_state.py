@@ -4,7 +4,6 @@ import math
 import os
 import random
 from collections import Counter
-from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -17,15 +16,14 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from released_policies import OwnQueue, Scanning
+from users_policies import OwnQueue, Scanning
 
 from elastic.sched import Cluster, Job, Policy, PolicyError, Request, Scaling
 from elastic.sched.beliefs import Throughputs
-from elastic.sched.booking import Booking, Offer
-from elastic.sched.cluster import PooledCluster
-from elastic.sched.dispatch import Dispatch
+from elastic.sched.constraints import JobConstraints, PoolSpeed
 from elastic.sched.limits import Limits
 from elastic.sched.policies import BUILT_IN, policy_class
+from elastic.sched.policy import connect
 from elastic.sched.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool
 from elastic.sched.state import ClusterState
 
@@ -55,7 +53,7 @@ def first_belief(gpus, is_elastic, pool_gpus):
 
 def new_job(key, now_s=0.0, gpus=2, is_elastic=False):
     scaling = first_belief(gpus, is_elastic, SPEC.gpus)
-    return Job(key, str(key), "", now_s, None, scaling.limits.request, scaling, 30.0)
+    return Job(key, str(key), "", now_s, None, scaling, 30.0)
 
 
 def site_job(key, now_s, spec, draw):
@@ -67,9 +65,9 @@ def site_job(key, now_s, spec, draw):
     partition = ",".join(spec.pools[at].name for at in places)
     labels = Labels(draw.choice("abcd"), draw.choice(["lab", "course"]), partition=partition)
     nodes = draw.choice([0, math.ceil(gpus / 4), min(gpus, 2)])
-    booking = Booking(
+    constraints = JobConstraints(
         labels,
-        offers={at: Offer(scalings[at], 1.0) for at in places} if len(spec.pools) > 1 else None,
+        speeds={at: PoolSpeed(scalings[at], 1.0) for at in places} if len(spec.pools) > 1 else None,
         nodes=nodes,
         time_limit_s=draw.choice([None, 4000.0, 300_000.0]),
         is_elastic=is_elastic,
@@ -77,8 +75,7 @@ def site_job(key, now_s, spec, draw):
         keeps_nodes=nodes > 0 and not is_elastic,
     )
     scaling = scalings[places[0]]
-    request = scaling.limits.request
-    return Job(key, str(key), labels.user, now_s, None, request, scaling, 30.0, booking)
+    return Job(key, str(key), labels.user, now_s, None, scaling, 30.0, constraints)
 
 
 @st.composite
@@ -93,6 +90,10 @@ def sites(draw):
     return ClusterSpec(pools, tuple(outages), LIMITS[: draw(st.integers(0, 2))])
 
 
+def work_left(job):
+    return 1e5 * (1 + job.key % 3), 1000.0 * (1 + job.key % 3)
+
+
 class Driver(RuleBasedStateMachine):
     """Any number of things may happen between two rounds."""
 
@@ -102,16 +103,13 @@ class Driver(RuleBasedStateMachine):
         self.broken, self.lost = set(), set()
 
     def open(self, spec, admission):
-        self.spec, self.policy = spec, self.kind()
-        if (len(spec.pools) > 1 or spec.limits) and not self.policy.sees_rules:
-            self.policy = Dispatch(self.policy, self.kind)
-        self.state = ClusterState(spec, admission=admission, hears_events=self.policy.hears_events)
-        self.cluster = (PooledCluster if len(spec.pools) > 1 else Cluster)(
-            state=self.state,
-            restart_delay_s=30,
-            interval_s=0,
-            work_left=lambda job: (1e5 * (1 + job.key % 3), 1000.0 * (1 + job.key % 3)),
-        )
+        self.spec, self.state = spec, ClusterState(spec, admission=admission)
+        self.schedule = connect(self.kind(), self.state, work_left, restart_delay_s=30)
+
+    def nodes_of(self, job):
+        """Numbered through the whole cluster."""
+        first = self.spec.node_ranges()[job.pool].start
+        return {first + node: gpus for node, gpus in job.placement}
 
     def live(self):
         return [job for job in self.jobs if not job.ending]
@@ -131,10 +129,10 @@ class Driver(RuleBasedStateMachine):
             self.state.restore_node(node)
         self.lost = down
 
-    @precondition(lambda self: self.state.held)
+    @precondition(lambda self: self.state.queue.held)
     @rule(pick=picks)
     def make_eligible(self, pick):
-        self.state.make_eligible(_one(list(self.state.held), pick))
+        self.state.make_eligible(_one(list(self.state.queue.held), pick))
 
     @precondition(lambda self: self.live())
     @rule(pick=picks)
@@ -175,47 +173,49 @@ class Driver(RuleBasedStateMachine):
     def round_at(self, now_s):
         self.now_s = now_s
         self.update_nodes()
-        before = {job: job.placement for job in self.running() if not job.is_pausable}
-        changes = self.state.round(self.now_s, partial(self.policy.schedule, self.cluster))
-        assert not any(job.ending for job, *_ in changes)
-        assert {job: job.placement for job in before} == before
-        for job, *_ in changes:
+        before = {job: self.nodes_of(job) for job in self.running() if not job.is_pausable}
+        changed = [change.job for change in self.state.run_round(self.now_s, self.schedule)]
+        assert not any(job.ending for job in changed)
+        assert {job: self.nodes_of(job) for job in before} == before
+        for job in changed:
             if job.gpus and not job.is_pausable:
                 self.check_rigid_start(job)
 
     def check_rigid_start(self, job):
-        booking, nodes = job.booking, set(dict(job.placement))
-        assert not booking.keeps_nodes or len(nodes) == booking.nodes
+        constraints, nodes = job.constraints, set(self.nodes_of(job))
+        assert not constraints.keeps_nodes or len(nodes) == constraints.nodes
         for outage in self.spec.outages:
-            if self.now_s < outage.start_s < self.now_s + (booking.time_limit_s or 0):
+            if self.now_s < outage.start_s < self.now_s + (constraints.time_limit_s or 0):
                 assert nodes.isdisjoint(outage.nodes)
 
     @invariant()
     def no_gpu_is_given_twice(self):
         sizes = [size * (node not in self.lost) for node, size in enumerate(self.spec.node_sizes())]
-        used = sum((Counter(dict(job.placement)) for job in self.running()), Counter())
-        assert [size - used[node] for node, size in enumerate(sizes)] == self.cluster.free_by_node()
-        assert (min(self.cluster.free_by_node()) >= 0, self.cluster.gpus) == (True, sum(sizes))
+        used = sum((Counter(self.nodes_of(job)) for job in self.running()), Counter())
+        free = [gpus for pool in self.state.pools for gpus in pool.free.by_node]
+        assert [size - used[node] for node, size in enumerate(sizes)] == free
+        assert min(free) >= 0
+        assert sum(pool.gpus for pool in self.state.pools) == sum(sizes)
         for job in self.running():
             assert job.gpus == sum(dict(job.placement).values())
-            assert (job.ending, job in self.cluster.jobs) == (None, True)
+            assert (job.ending, job in self.state.queue.jobs) == (None, True)
             assert job.limits.allows(job.gpus, job.batch)
 
     @invariant()
     def pools_and_limits_are_kept(self):
         running = self.running()
         for job in running:
-            (pool,) = {self.state.pool_of[node] for node, _ in job.placement}
-            assert pool in job.booking.pools
+            assert set(self.nodes_of(job)) <= set(self.spec.node_ranges()[job.pool])
+            assert job.pool in job.constraints.pools
         if LIMITS[0] in self.spec.limits:
             assert max(Counter(job.user for job in running).values(), default=0) <= 3
         if LIMITS[1] in self.spec.limits:
-            assert sum(job.gpus for job in running if job.booking.labels.account == "lab") <= 12
+            assert sum(job.gpus for job in running if job.constraints.labels.account == "lab") <= 12
 
     def teardown(self):
         if not hasattr(self, "state"):
             return
-        for job in list(self.state.held):
+        for job in list(self.state.queue.held):
             self.state.make_eligible(job)
         self.drain()
         self.check_nothing_waits_for_a_broken_node()
@@ -234,7 +234,7 @@ class Driver(RuleBasedStateMachine):
             self.pools_and_limits_are_kept()
             if self.running():
                 self.finish_or_fail(0, "finished")
-            elif self.state.wake_s > self.now_s:
+            elif self.state.queue.wake_s > self.now_s:
                 return
 
 
@@ -252,7 +252,7 @@ class UniformDriver(Driver):
             self.state.submit(self.jobs[-1], is_eligible=how < 6)
 
     def check_nothing_waits_for_a_broken_node(self):
-        assert not [job for job in self.live() if job.request.gpus <= self.cluster.gpus]
+        assert not [job for job in self.live() if job.request.gpus <= self.state.pools[0].gpus]
 
 
 class SiteDriver(Driver):
@@ -294,7 +294,6 @@ def test_every_policy_keeps_a_crowded_sites_rules(kind):
 
 
 class Listener(Policy):
-    hears_events = True
     KINDS = "submitted", "arrived", "departed", "evicted", "rescaled", "nodes_lost", "nodes_joined"
 
     def schedule(self, cluster):
@@ -305,12 +304,12 @@ class Listener(Policy):
 
 
 def test_what_a_policy_hears():
-    state, policy = ClusterState(SPEC, hears_events=True), Listener()
-    cluster = Cluster(state=state, restart_delay_s=0, interval_s=0, work_left=None)
+    state, policy = ClusterState(SPEC), Listener()
+    cluster = Cluster(state)
     a, b, brief = (new_job(key, gpus=4) for key in range(3))
 
     def heard(now_s):
-        state.round(now_s, partial(policy.schedule, cluster))
+        state.run_round(now_s, lambda: policy.schedule(cluster))
         return policy.heard
 
     state.submit(a)
@@ -327,4 +326,4 @@ def test_what_a_policy_hears():
     state.restore_node(0)
     assert (state.end(a, 20, "cancelled"), state.end(b, 20, "failed")) == (4 * 5, 4 * 10)
     assert heard(20) == {"departed": [a, b], "nodes_joined": [0]}
-    assert (a.ending, b.ending, state.wake_s) == ("cancelled", "failed", math.inf)
+    assert (a.ending, b.ending, state.queue.wake_s) == ("cancelled", "failed", math.inf)

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import pytest
+from users_policies import OwnQueue
 
 from elastic.profiles import ProfileStore
-from elastic.sched import Policy
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.sched.spec import ClusterSpec, Outage
 from elastic.sim.engine import Engine
@@ -14,20 +14,7 @@ from elastic.traces import trace_from_columns
 from elastic.traces.assignment import assign_profiles
 
 
-class OnArrival(Policy):
-    """It knows nothing of evictions."""
-
-    def __init__(self):
-        self.waiting = []
-
-    def schedule(self, cluster):
-        self.waiting += cluster.arrived
-        while self.waiting and self.waiting[0].request.gpus <= cluster.free_gpus:
-            job = self.waiting.pop(0)
-            cluster.run(job, job.request.gpus, reason="next")
-
-
-@pytest.mark.parametrize("kind", [*(policy_class(n) for n in BUILT_IN if n != "slurm"), OnArrival])
+@pytest.mark.parametrize("kind", [*(policy_class(n) for n in BUILT_IN if n != "slurm"), OwnQueue])
 def test_an_evicted_job_keeps_its_progress_and_restarts(kind, toy_profiles):
     # 90 s of the work is done by t=100. The outages overlap, so the node is back at t=400, and
     # the other 410 s follow a second restart of 10 s.

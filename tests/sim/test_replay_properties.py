@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from elastic.profiles import ProfileStore
 from elastic.sched import replay
-from elastic.sched.placement import Nodes
+from elastic.sched.placement import FreeGpus
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.traces import trace_from_columns
 
@@ -149,15 +149,15 @@ def test_fifo_agrees_with_an_independent_simpy_replay(seed):
 
 @given(st.lists(st.integers(-5, 12).filter(bool), max_size=40))
 def test_a_packed_placement_uses_the_fewest_nodes(moves):
-    nodes, held = Nodes([4, 4, 4, 4, 4, 2]), []
+    nodes, held = FreeGpus([4, 4, 4, 4, 4, 2]), []
     for move in moves:
         if move < 0 and held:
             nodes.release(held.pop(move % len(held)))
-        elif 0 < move <= nodes.total_free:
-            fewest = np.searchsorted(np.cumsum(sorted(nodes.free, reverse=True)), move) + 1
+        elif 0 < move <= nodes.total:
+            fewest = np.searchsorted(np.cumsum(sorted(nodes.by_node, reverse=True)), move) + 1
             held.append(nodes.take_packed(move))
             assert (len(held[-1]), sum(count for _, count in held[-1])) == (fewest, move)
-            assert min(nodes.free) >= 0
+            assert min(nodes.by_node) >= 0
 
 
 @pytest.mark.parametrize("policy", ["greedy", "greedy-srpt"])

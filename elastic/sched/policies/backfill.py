@@ -13,7 +13,8 @@ class Backfill(Policy):
     """First come, first served; a later job may start early if it cannot delay the first."""
 
     knows_lengths = True
-    event_driven = hears_events = True
+    event_driven = True
+    resizes_jobs = False
 
     def __init__(self) -> None:
         self._waiting: dict[int, Job] = {}

@@ -26,7 +26,7 @@ class _Menu(NamedTuple):
 class Dp(Policy):
     """A job's scaling factor is its best goodput on k GPUs over its best on one."""
 
-    event_driven = hears_events = True
+    event_driven = True
 
     def __init__(self) -> None:
         self._menus: dict[Scaling, _Menu] = {}

@@ -23,7 +23,9 @@ _REASON = "its turn on this type of GPU"
 class Gavel(Policy):
     """Turns last `round_s`. Between them, free GPUs go to the jobs that are next in turn."""
 
-    event_driven = hears_events = sees_rules = True
+    event_driven = True
+    resizes_jobs = False
+    pool_router = None
 
     def __init__(self, *, round_s: float = 360.0) -> None:
         require_positive("round_s", round_s)
@@ -38,7 +40,7 @@ class Gavel(Policy):
         self._take_stock(cluster)
         jobs = [job for job in cluster.jobs if job.is_pausable or not job.gpus]
         pools, now_s = range(len(cluster.spec.pools)), cluster.now_s
-        room = [cluster.free_in(pool) for pool in pools]
+        room = [cluster.free_gpus_in(pool) for pool in pools]
         for job in filter(self._pools.__contains__, jobs):
             room[self._pools[job]] += job.gpus
         is_turn_over = now_s >= self._turn_ends_s
@@ -97,10 +99,10 @@ class Gavel(Policy):
 
 def _demand_of(job: Job, cluster: Cluster) -> _Demand:
     gpus, speeds = job.request.gpus, np.zeros(len(cluster.spec.pools))
-    for pool in job.booking.pools:
+    for pool in job.constraints.pools:
         nodes = fewest_nodes(gpus, cluster.spec.pools[pool].gpus_per_node)
         speeds[pool] = cluster.scaling_in(job, pool).goodput(gpus, nodes, job.request.batch)
-        if job.booking.offers and job.booking.offers[pool].is_overflow:
+        if job.constraints.is_overflow(pool):
             speeds[pool] *= _FOR_OVERFLOW
     return gpus, tuple((np.ceil(100 * speeds / speeds.max()) / 100).tolist())
 

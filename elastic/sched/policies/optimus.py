@@ -11,7 +11,7 @@ from elastic.sched.policy import Policy
 class Optimus(Policy):
     """The fewest GPUs each, then one at a time to the job whose remaining time falls most."""
 
-    knows_lengths = hears_events = True
+    knows_lengths = True
 
     def schedule(self, cluster: Cluster) -> None:
         menus, room = admit(cluster, lambda job: job.scaling.at_fixed_batch.options)

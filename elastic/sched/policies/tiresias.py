@@ -16,7 +16,8 @@ _SECOND_QUEUE = 2**60  # ranks from here on
 class Tiresias(Policy):
     """A job drops to the second queue once it has had `demotion_gpu_hours`."""
 
-    event_driven = hears_events = True
+    event_driven = True
+    resizes_jobs = False
 
     def __init__(self, *, demotion_gpu_hours: float = 16.0) -> None:
         require_positive("demotion_gpu_hours", demotion_gpu_hours)
@@ -98,7 +99,8 @@ class Tiresias(Policy):
     def _stands(self, entry: tuple[float, int, float, Job], cluster: Cluster) -> bool:
         *_, started_s, job = entry
         is_current = started_s in (job.placed_s, cluster.now_s)
-        return bool(job.gpus) and is_current and self._queues.rank[job] < _SECOND_QUEUE
+        is_in_first_queue = self._queues.rank.get(job, _SECOND_QUEUE) < _SECOND_QUEUE
+        return bool(job.gpus) and is_current and is_in_first_queue
 
     def _due_s(self, job: Job, cluster: Cluster) -> float:
         left = self._demotion_gpu_seconds - cluster.gpu_seconds(job)

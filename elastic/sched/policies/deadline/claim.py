@@ -73,7 +73,7 @@ class Claim:
 
     @property
     def is_pinned(self) -> bool:
-        return self.job.gpus > 0 and not self.job.booking.is_pausable
+        return self.job.gpus > 0 and not self.job.constraints.is_pausable
 
     @property
     def is_limited(self) -> bool:
@@ -123,7 +123,7 @@ class Claim:
                 rate = self.rates[at] if gpus else 0.0
             if gpus and end_s >= (from_s := max(start_s, resume_s)):
                 if (finish_s := from_s + left / rate) <= end_s:
-                    if (until_s := finish_s + spare_s * job.booking.is_pausable) > by_s:
+                    if (until_s := finish_s + spare_s * job.constraints.is_pausable) > by_s:
                         break
                     until_s = table.next_round_s(max(until_s, math.nextafter(since_s, math.inf)))
                     until_s = min(until_s, max(end_s, table.until_s(start_s, gpus, until_s)))
@@ -137,7 +137,7 @@ class Claim:
         needed_s = delay_s + left / faster
         if rate * needed_s > left:
             return False
-        if self.job.booking.is_pausable:
+        if self.job.constraints.is_pausable:
             needed_s = min(needed_s, 2 * delay_s * faster / (faster - rate))
         return table.until_s(start_s, self.counts[at], start_s + needed_s) >= start_s + needed_s
 

@@ -1,24 +1,29 @@
 """The `deadline` policy. It keeps a timetable in which every promise is kept."""
 
 import math
-from collections.abc import Sequence
-from typing import Self
 
 from elastic.errors import InputError, require_positive
 from elastic.phrases import counted
 from elastic.sched.beliefs import Option
-from elastic.sched.broker import Broker
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.deadline import packing, spare
 from elastic.sched.policies.deadline.claim import NO_PLAN, Claim, Itinerary
 from elastic.sched.policies.deadline.timetable import Timetable
 from elastic.sched.policy import Policy
+from elastic.sched.router import PoolRouter
 
 _OVERDUE_SHARE = 0.25  # of the cluster, that jobs with no deadline may be promised at once
 _LEAST_REVIEW_S = 60.0
 _LEAST_STEP_S = 1.0  # a job that is slower than believed is always just about to finish
 _LAST_RESORT = 1e6
+
+
+class _DeadlineRouter(PoolRouter):
+    """Leaves a job that has a deadline in the pool that has promised to run it."""
+
+    def moves_while_waiting(self, job: Job) -> bool:
+        return job.deadline_s is None and super().moves_while_waiting(job)
 
 
 class Deadline(Policy):
@@ -27,7 +32,8 @@ class Deadline(Policy):
     A job with no deadline that is left waiting at an age of `patience_s` gets a promise too.
     """
 
-    knows_lengths = event_driven = hears_events = True
+    knows_lengths = event_driven = True
+    pool_router = _DeadlineRouter
 
     def __init__(self, *, margin: float = 0.03, patience_s: float = 3600.0) -> None:
         if not 0 <= margin <= 10:
@@ -51,9 +57,6 @@ class Deadline(Policy):
         spare.start_unpromised([one for one in claims.values() if not _is_owed(one)], table)
         spare.speed_up([one for one in claims.values() if one.plan is not NO_PLAN], table)
         self._carry_out(cluster)
-
-    def broker(self, cluster: Cluster, pools: Sequence[tuple[Self, Cluster]]) -> Broker:
-        return _PromiseKeeper()
 
     def _plan_promises(self, cluster: Cluster) -> Timetable:
         """Anew if that works. It may not, though the last plans hold, and then those are kept."""
@@ -139,12 +142,6 @@ class Deadline(Policy):
         wake_s = min((_review_s(one, now_s) for one in self._claims.values()), default=math.inf)
         if now_s < wake_s < math.inf:
             cluster.wake_at(max(wake_s, now_s + _LEAST_STEP_S))
-
-
-class _PromiseKeeper(Broker):
-    def handles(self, job: Job) -> bool:
-        """A job stays in the pool that has promised to run it."""
-        return job.deadline_s is not None
 
 
 def _is_owed(claim: Claim) -> bool:

@@ -81,10 +81,12 @@ class Auction:
             if job not in contenders:  # it goes on in another pool
                 continue
             finished = self._forget(job)
-            if not job.booking.is_pausable:
+            if not job.constraints.is_pausable:
                 self._pinned.leave(job)
             finished.account(job.placed_s)
-            if job.booking.is_pausable and (job.ending != "cancelled" or finished.work_s):
+            if job.constraints.is_pausable and (
+                job.ending not in ("cancelled", None) or finished.work_s
+            ):
                 finished.lifetimes.end(finished.bin)
         for job in cluster.evicted:
             contenders[job].account(job.placed_s)
@@ -98,7 +100,7 @@ class Auction:
         for job in cluster.rescaled:
             if job.gpus:
                 contenders[job].retune(cluster)
-                self._misplaced += [contenders[job]] * job.booking.is_pausable
+                self._misplaced += [contenders[job]] * job.constraints.is_pausable
             self._appraise(contenders[job], cluster)
         if self._pinned.benched:
             for job in self._pinned.recalled(cluster):
@@ -106,7 +108,7 @@ class Auction:
         while reviews.lowest <= self._now_s:
             self._appraise(contender := reviews.first(), cluster, is_changed=self._learns)
             self._misplaced += [contender] * (
-                contender.job.gpus > 0 and contender.job.booking.is_pausable
+                contender.job.gpus > 0 and contender.job.constraints.is_pausable
             )
         if self.crowd.take_news():
             for contender in contenders.values():
@@ -190,12 +192,12 @@ class Auction:
                 cluster.preempt(contender.job, reason=_DISPLACED)
         # Those that can never move choose first. Any that they push aside are added to the list.
         for contender in changed.copy():
-            if contender.gpus and not contender.job.booking.is_pausable:
+            if contender.gpus and not contender.job.constraints.is_pausable:
                 for job, placement in self._pinned.start(contender.job, cluster):
                     changed.append(self._contenders[job])
                     before.append(placement)
         for at, contender in enumerate(changed):
-            if contender.gpus and contender.job.booking.is_pausable:
+            if contender.gpus and contender.job.constraints.is_pausable:
                 if self._has_limits:
                     contender.gpus = min(contender.gpus, cluster.most_for(contender.job))
                 self._settle(contender, before[at], cluster)
@@ -218,7 +220,7 @@ class Auction:
     def _appraise(self, contender: Contender, cluster: Cluster, is_changed: bool = True) -> None:
         """Find anew what GPUs are worth to a job, and when to look at it again."""
         job, now_s = contender.job, self._now_s
-        if not job.booking.is_pausable and (job.gpus or self._pinned.benches(job, cluster)):
+        if not job.constraints.is_pausable and (job.gpus or self._pinned.benches(job, cluster)):
             contender.withdraw()
             contender.review.leave()
             contender.has_traded = False

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from elastic.sched.beliefs import Scaling
-from elastic.sched.broker import Broker
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.greedy.auction import Auction
 from elastic.sched.policies.greedy.contender import Contender
 from elastic.sched.policies.greedy.prices import Prices
+from elastic.sched.router import PoolRouter
 
 # In one round. On a large cluster, jobs take turns to be considered.
 _MOST_MOVES, _MOST_CONSIDERED = 4, 24
@@ -33,27 +33,35 @@ def _one_gpu_goodput(scaling: Scaling) -> float:
     return (scaling if is_off else scaling.prior).one_gpu_goodput
 
 
-class Exchange(Broker):
+class Exchange(PoolRouter):
     """Each pool's auction decides the counts. A job goes where it has most left after paying."""
 
-    def __init__(self, cluster: Cluster, pools: Sequence[tuple[Auction, Cluster]]) -> None:
-        self._cluster, self._pools = cluster, pools
+    def __init__(self, state: Any, policies: Sequence[Any], **setting: Any) -> None:
+        super().__init__(state, policies, **setting)
+        self._cluster = self.cluster
+        self._pools: list[tuple[Auction, Cluster]] = [
+            (policy.auction(pool.view), pool.view)
+            for policy, pool in zip(policies, self.pools, strict=True)
+        ]
         self._stays: dict[Job, _Stay] = {}
         self._prices: dict[int, Prices] = {}
 
     def handles(self, job: Job) -> bool:
-        offers = job.booking.offers or {}
+        offers = job.constraints.speeds or {}
         has_choice = len(offers) > 1 and not any(one.is_overflow for one in offers.values())
         return has_choice and job.is_pausable
 
-    def pool_for(self, job: Job) -> int | None:
+    def moves_while_waiting(self, job: Job) -> bool:
+        return super().moves_while_waiting(job) and not self.handles(job)
+
+    def choose_pool(self, job: Job) -> int:
         if not self.handles(job):
-            return None
+            return super().choose_pool(job)
         paces = self._paces_of(job)
         fastest = max(paces, key=paces.__getitem__)
         # Jobs with the same pools count their work alike, so the first pool keeps their lengths.
         contender = self._pools[0][0].contender_for(job, (job.request.profile, *paces))
-        contender.pace = self._pace_as_it_is(job, paces)
+        contender.pace = paces[job.pool]
         contender.left_s = self._pools[0][0].left_s(contender, self._cluster)
         auction, view = self._pools[fastest]
         curve = auction.curve_for(contender, self._cluster.scaling_in(job, fastest), view)
@@ -61,39 +69,41 @@ class Exchange(Broker):
         self._stays[job] = stay = _Stay(fastest, contender, paces)
         _, gpus, pool = max((*self._best_in(pool, job, stay), pool) for pool in paces)
         if not gpus:
-            return None
+            return super().choose_pool(job)
         self._prices_in(pool).sell(gpus)
         return pool
 
-    def entered(self, job: Job, pool: int, stand_in: Job) -> None:
+    def route(self, job: Job, index: int) -> None:
+        super().route(job, index)
         if stay := self._stays.get(job):
-            contender = stay.contender.continued_as(stand_in, stay.paces[pool])
-            self._stays[job] = _Stay(pool, contender, stay.paces)
-            self._pools[pool][0].expect(contender)
+            contender = stay.contender.continued_as(job, stay.paces[index])
+            self._stays[job] = _Stay(index, contender, stay.paces)
+            self._pools[index][0].expect(contender)
 
-    def left(self, job: Job) -> None:
-        if job.ending:
-            self._stays.pop(job, None)
-        elif (stay := self._stays.get(job)) and not stay.contender.job.ending:
-            self._pools[stay.pool][0].let_go(stay.contender, self._cluster.now_s)
-        elif stay:
-            del self._stays[job]
+    def release(self, job: Job) -> None:
+        super().release(job)
+        self._stays.pop(job, None)
 
-    def moves(self) -> Iterator[tuple[Job, int]]:
+    def run_pools(self, *, is_tick: bool = False) -> None:
+        super().run_pools(is_tick=is_tick)
+        self._prices = {}
+
+    def rebalance(self) -> None:
+        super().rebalance()
         for job in self._cluster.rescaled if self._cluster.learn else ():
-            if (stay := self._stays.get(job)) and not stay.contender.job.ending:
+            if stay := self._stays.get(job):
                 self._revise(job, stay)
         considered = list(islice(self._stays, _MOST_CONSIDERED))
         for job in considered:
             self._stays[job] = self._stays.pop(job)
-        considered = [job for job in considered if not self._stays[job].contender.job.ending]
         for _ in range(_MOST_MOVES):
-            self._prices = {}
             if not (gains := [one for one in self._gains(considered) if one[0] > 0]):
                 break
             _, job, pool = max(gains, key=itemgetter(0))
             considered.remove(job)
-            yield job, pool
+            self._pools[job.pool][0].let_go(self._stays[job].contender, self._cluster.now_s)
+            self.move(job, pool)
+            self.run_pools()
         self._prices = {}
 
     def _revise(self, job: Job, stay: _Stay) -> None:
@@ -136,11 +146,7 @@ class Exchange(Broker):
         return self._prices[pool]
 
     def _paces_of(self, job: Job) -> dict[int, float]:
-        pools, sizes = job.booking.pools, [pool.gpus for pool in self._cluster.spec.pools]
+        pools, sizes = job.constraints.pools, [pool.gpus for pool in self._cluster.spec.pools]
         rates = {at: _one_gpu_goodput(self._cluster.scaling_in(job, at)) for at in pools}
         mean = sum(rates[at] * sizes[at] for at in pools) / sum(sizes[at] for at in pools)
         return {at: rate / mean for at, rate in rates.items()}
-
-    def _pace_as_it_is(self, job: Job, paces: dict[int, float]) -> float:
-        """In the pool that its `scaling` is for."""
-        return next(paces[at] for at in paces if self._cluster.scaling_in(job, at) is job.scaling)

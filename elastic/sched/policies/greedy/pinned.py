@@ -59,7 +59,7 @@ class Pinned:
 
     def benches(self, job: Job, cluster: Cluster) -> bool:
         """Bench a waiting job if it cannot start. It then stays benched until it is `recalled`."""
-        if not (job.booking.keeps_nodes or self._outages):
+        if not (job.constraints.keeps_nodes or self._outages):
             return False
         if job in self.benched.get(_shape_of(job), ()):
             return True
@@ -92,15 +92,15 @@ class Pinned:
         gpus, moved = job.request.gpus, list[tuple[Job, Placement]]()
         if gpus > cluster.free_gpus:
             return moved
-        if job.booking.keeps_nodes or self._outages_in_the_way(job, cluster.now_s):
+        if job.constraints.keeps_nodes or self._outages_in_the_way(job, cluster.now_s):
             if not self._can_start(job, cluster.now_s):
                 return moved
             free, share = cluster.free_by_node(), -(-gpus // (_shape_of(job)[1] or gpus))
             nodes = self._nodes_for(job, cluster.now_s, free)
             wanted = {
-                node: share if job.booking.keeps_nodes else self._room[node] for node in nodes
+                node: share if job.constraints.keeps_nodes else self._room[node] for node in nodes
             }
-            if job.booking.keeps_nodes or gpus > sum(free[node] for node in nodes):
+            if job.constraints.keeps_nodes or gpus > sum(free[node] for node in nodes):
                 moved = _clear({n: w - free[n] for n, w in wanted.items() if w > free[n]}, cluster)
         if cluster.run(job, gpus, reason=_REASON):
             self._placements[job] = job.placement
@@ -118,8 +118,9 @@ class Pinned:
 
     def _outages_in_the_way(self, job: Job, now_s: float) -> int:
         """How many of the coming outages would begin within the job's time limit."""
-        if not self._outages or (limit_s := job.booking.time_limit_s) is None:
+        if not self._outages or (limit_s := job.constraints.time_limit_s) is None:
             return 0
+        limit_s *= job.constraints.time_ratio(job.pool)
         begun_by_its_end = bisect_left(self._starts_s, now_s + job.restart_delay_s + limit_s)
         return max(0, begun_by_its_end - self._begun)
 
@@ -151,7 +152,7 @@ class Pinned:
 
 
 def _shape_of(job: Job) -> tuple[int, int]:
-    return job.request.gpus, job.booking.nodes if job.booking.keeps_nodes else 0
+    return job.request.gpus, job.constraints.nodes if job.constraints.keeps_nodes else 0
 
 
 def _clear(missing: dict[int, int], cluster: Cluster) -> list[tuple[Job, Placement]]:

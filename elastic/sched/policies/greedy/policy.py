@@ -1,8 +1,5 @@
 """The greedy policies and their parameters. `Auction` does their work."""
 
-from collections.abc import Sequence
-from typing import Self
-
 from elastic.errors import InputError
 from elastic.sched.cluster import Cluster
 from elastic.sched.policies.greedy.auction import Auction
@@ -18,7 +15,8 @@ class Greedy(Policy):
     Running jobs leave the share `headroom` of the cluster to newcomers.
     """
 
-    event_driven = hears_events = True
+    event_driven = True
+    pool_router = Exchange
 
     def __init__(
         self,
@@ -50,9 +48,6 @@ class Greedy(Policy):
         if self._auction is None:
             self._auction = Auction(cluster, *self._parameters, self.work_left_s)
         return self._auction
-
-    def broker(self, cluster: Cluster, pools: Sequence[tuple[Self, Cluster]]) -> Exchange:
-        return Exchange(cluster, [(policy.auction(own), own) for policy, own in pools])
 
 
 class GreedySrpt(Greedy):

@@ -24,7 +24,7 @@ def make_room(
         job = other.job
         if missing <= job.gpus <= room and len(job.placement) == 1:
             loss = other.weight * other.pace * other.speed * job.restart_delay_s
-            if loss < gain and job.placement[0][0] in chosen and job.booking.is_pausable:
+            if loss < gain and job.placement[0][0] in chosen and job.constraints.is_pausable:
                 best, gain = other, loss
     if best:
         reason = "moves, so that a larger job can have fewer nodes"

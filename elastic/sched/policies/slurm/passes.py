@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left, insort
+from collections import defaultdict
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -13,6 +14,7 @@ from elastic.sched.policies.slurm.node_plan import NodePlan
 from elastic.sched.policies.slurm.pacing import Pacing
 from elastic.sched.policies.slurm.priority import Priority
 from elastic.sched.policies.slurm.settings import SlurmSettings
+from elastic.sched.quotas import Quota
 from elastic.sched.spec import ClusterSpec, Labels
 
 _MOST_UNPARKED: Final = 32  # of like jobs that a limit had blocked, beyond those that now fit it
@@ -25,15 +27,15 @@ class Pending:
     def __init__(self, job: Job, run_s: float, eligible_s: float, priority: float) -> None:
         self.job, self.eligible_s = job, eligible_s
         self.gpus: int = job.request.gpus
-        self.nodes: int = job.booking.nodes
-        self.pools: tuple[int, ...] = job.booking.pools
+        self.nodes: int = job.constraints.nodes
+        self.pools: tuple[int, ...] = job.constraints.pools
         if len(self.pools) > 1:
-            self.pools = tuple(sorted(self.pools, key=job.booking.preference))
+            self.pools = tuple(sorted(self.pools, key=job.constraints.preference))
         self.rank: tuple[float, float, int] = (-priority, job.submit_s, job.key)
         self.other_parts: list[Pending] = []
         self.is_gone = False
         self._run_s: list[float] = [
-            job.restart_delay_s + job.booking.time_ratio(pool) * run_s for pool in self.pools
+            job.restart_delay_s + job.constraints.time_ratio(pool) * run_s for pool in self.pools
         ]
         self.longest_s: float = max(self._run_s)
         self.cycle, self.not_before_s = -1, 0.0
@@ -51,12 +53,13 @@ class Passes:
         self._queue: list[Pending] = []
         """By rank. Those that a limit blocks are parked instead, since they reserve nothing."""
         self._parked: dict[tuple[Labels, int], list[Pending]] = {}
+        self._parked_by: dict[Quota, list[tuple[Labels, int]]] = defaultdict(list)
+        self._to_recheck: list[tuple[Labels, int]] = []
         self._pending: dict[Job, Pending] = {}
         self._ends: list[list[End]] = [[] for _ in spec.pools]
         self._running: dict[Job, tuple[int, End]] = {}
         self._by_node = [False] * len(spec.pools)
-        self._node_ranges = spec.node_ranges()
-        self._outages = [_outages_in(nodes, spec) for nodes in self._node_ranges]
+        self._outages = [_outages_in(spec.of_pool(pool)) for pool in range(len(spec.pools))]
         self._now_s = 0.0
         self._calculated_s = -math.inf
         self._needs_cycle = False
@@ -67,17 +70,18 @@ class Passes:
 
     def round(self, cluster: Cluster) -> None:
         self._now_s = cluster.now_s
-        for job in cluster.departed:
+        for job in [*cluster.departed, *cluster.evicted]:
             self._forget(job)
-        for job in cluster.evicted:
-            self._forget(job)
+            if self._parked:
+                for quota in cluster.quotas_of(job):
+                    self._to_recheck += self._parked_by.pop(quota, [])
         if cluster.arrived or cluster.evicted:
             self._enqueue([*cluster.evicted, *cluster.arrived], cluster)
         if self._priority.drifts:
             self._recalculate()
         if self._pacing.is_pass_due(cluster):
             while True:
-                has_more = bool(self._parked) and self._unpark(cluster)
+                has_more = bool(self._to_recheck) and self._unpark(cluster)
                 if not (self._main_pass(cluster) and has_more):
                     break
         may_fit = any(not j.gpus and j.request.gpus <= cluster.free_gpus for j in cluster.arrived)
@@ -95,16 +99,16 @@ class Passes:
     def _enqueue(self, jobs: list[Job], cluster: Cluster) -> None:
         firsts: dict[str, Pending] = {}
         for job in jobs:
-            booking = job.booking
-            run_s = booking.time_limit_s or cluster.remaining_s(job)
+            constraints = job.constraints
+            run_s = constraints.time_limit_s or cluster.remaining_s(job)
             self._pending[job] = one = Pending(job, run_s, self._now_s, self._priority.of(job, 0))
             if one.nodes:
                 for pool in one.pools:
                     self._by_node[pool] = True
             if self._priority.fair_share:
                 self._priority.fair_share.note(job, 0, self._now_s)
-            if booking.gang and firsts.setdefault(booking.gang, one) is not one:
-                firsts[booking.gang].other_parts.append(one)
+            if constraints.gang and firsts.setdefault(constraints.gang, one) is not one:
+                firsts[constraints.gang].other_parts.append(one)
             else:
                 self._insert(one)
 
@@ -142,24 +146,30 @@ class Passes:
         one.rank = -priority, one.rank[1], one.rank[2]
 
     def _park(self, one: Pending) -> None:
-        like = self._parked.setdefault((one.job.booking.labels, one.gpus), [])
-        insort(like, one, key=_age_of)
+        if (key := (one.job.constraints.labels, one.gpus)) not in self._parked:
+            self._parked[key] = []
+            self._to_recheck.append(key)
+        insort(self._parked[key], one, key=_age_of)
 
     def _unpark(self, cluster: Cluster) -> bool:
         """Gives whether any stay parked that their limits would now let run."""
-        has_more = False
-        for key, like in list(self._parked.items()):
-            if (room := cluster.most_for(like[0].job)) >= key[1]:
-                count = room // key[1] + _MOST_UNPARKED
-                for one in like[:count]:
-                    if not one.is_gone:
-                        self._rerank(one)
-                        self._insert(one)
-                del like[:count]
-                has_more = has_more or bool(like)
-                if not like:
-                    del self._parked[key]
-        return has_more
+        keys, self._to_recheck = self._to_recheck, []
+        for key in keys:
+            like = self._parked[key]
+            if quota := cluster.blocking_quota(like[0].job):
+                self._parked_by[quota].append(key)
+                continue
+            count = cluster.most_for(like[0].job) // key[1] + _MOST_UNPARKED
+            for one in like[:count]:
+                if not one.is_gone:
+                    self._rerank(one)
+                    self._insert(one)
+            del like[:count]
+            if like:
+                self._to_recheck.append(key)
+            else:
+                del self._parked[key]
+        return bool(self._to_recheck)
 
     def _main_pass(self, cluster: Cluster) -> bool:
         """Start jobs until one does not fit, and then none in its pools. Gives whether any did."""
@@ -234,7 +244,7 @@ class Passes:
     ) -> int:
         """Gives the pool, or -1."""
         for pool in one.pools:
-            if pool in blocked or one.gpus > cluster.free_in(pool):
+            if pool in blocked or one.gpus > cluster.free_gpus_in(pool):
                 continue
             run_s, avoid = one.run_s_in(pool), list[int]()
             if plans is not None:
@@ -246,7 +256,7 @@ class Passes:
             is_open = True
             for start_s, back in self._outages[pool]:
                 if self._now_s < start_s < self._now_s + run_s:
-                    is_open = is_open and len(back[3]) < len(self._node_ranges[pool])
+                    is_open = is_open and len(back[3]) < self._spec.pools[pool].nodes
                     avoid += [node for node, _ in back[3]] if is_open else []
             if is_open and cluster.start(one.job, pool, reason=reason, avoid=avoid):
                 return pool
@@ -259,7 +269,7 @@ class Passes:
         """
         self._needs_cycle, self._cycle = False, self._cycle + 1
         tested = self._tested(cluster)
-        free = [cluster.free_in(pool) for pool in range(len(self._ends))]
+        free = [cluster.free_gpus_in(pool) for pool in range(len(self._ends))]
         plans: dict[int, Plan] = {}
         planned, any_started = 0, False
         for at, one in enumerate(tested):
@@ -275,7 +285,7 @@ class Passes:
                 if clear == at:
                     reason = "backfilled, since it delays no job of higher priority"
                     if self._start(one, cluster, set(), plans, reason):
-                        free = [cluster.free_in(pool) for pool in range(len(free))]
+                        free = [cluster.free_gpus_in(pool) for pool in range(len(free))]
                         any_started = True
                     break
                 clear += 1
@@ -333,7 +343,7 @@ class Passes:
     def _plan(self, pool: int, plans: dict[int, Plan], cluster: Cluster) -> Plan:
         if pool in plans:
             return plans[pool]
-        now_s, own = self._now_s, self._node_ranges[pool]
+        now_s = self._now_s
         ends, coming = self._ends[pool], []
         for start_s, back in self._outages[pool]:
             if start_s <= now_s < back[0]:
@@ -342,24 +352,23 @@ class Passes:
                 coming.append((start_s, back))
         plan: Plan
         if self._by_node[pool]:
-            free = cluster.free_by_node()
-            size = self._spec.pools[pool].gpus_per_node
-            plan = NodePlan(now_s, {node: free[node] for node in own}, ends, size)
+            free = dict(enumerate(cluster.free_by_node_in(pool)))
+            plan = NodePlan(now_s, free, ends, self._spec.pools[pool].gpus_per_node)
         else:
-            plan = CountPlan(now_s, cluster.free_in(pool), ends)
+            plan = CountPlan(now_s, cluster.free_gpus_in(pool), ends)
         for start_s, back in coming:
             plan.close(start_s, back)
         plans[pool] = plan
         return plan
 
 
-def _outages_in(pool: range, spec: ClusterSpec) -> list[tuple[float, End]]:
+def _outages_in(spec: ClusterSpec) -> list[tuple[float, End]]:
     """Each one's start; and its end, as if it were a job's."""
     sizes, found = spec.node_sizes(), []
     for outage in spec.outages:
-        if nodes := tuple([(node, sizes[node]) for node in outage.nodes if node in pool]):
-            back: End = (outage.end_s, -1, sum([size for _, size in nodes]), nodes)
-            found.append((outage.start_s, back))
+        nodes = tuple([(node, sizes[node]) for node in outage.nodes])
+        back: End = (outage.end_s, -1, sum([size for _, size in nodes]), nodes)
+        found.append((outage.start_s, back))
     return found
 
 

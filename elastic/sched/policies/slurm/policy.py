@@ -16,7 +16,11 @@ class Slurm(Policy):
     It is told a job's run time only to stand in for a time limit that the log lacks.
     """
 
-    knows_lengths = event_driven = hears_events = sees_rules = True
+    knows_lengths = event_driven = True
+    resizes_jobs = False
+    plans_on_time_limits = True
+    default_holds = "logged"
+    pool_router = None
 
     def __init__(
         self,

@@ -59,11 +59,11 @@ class Priority:
             settings.priority_weight_age * age
             + settings.priority_weight_job_size
             * (1 - size if settings.priority_favor_small else size)
-            + settings.priority_weight_qos * self._qos.get(job.booking.labels.qos.casefold(), 0)
+            + settings.priority_weight_qos * self._qos.get(job.constraints.labels.qos.casefold(), 0)
             + settings.priority_weight_fairshare
             * (self.fair_share.factor(job) if self.fair_share else 0)
         )
 
 
 def _owner(job: Job) -> tuple[str, str]:
-    return job.booking.labels.account.casefold(), job.user
+    return job.constraints.labels.account.casefold(), job.user
