@@ -11,8 +11,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elastic.sched.beliefs import Scaling, Throughputs
 from elastic.sched.limits import Limits, Request
+from elastic.sched.throughput.model import ThroughputModel
+from elastic.sched.throughput.scaling import Scaling
 from elastic.sim.kinds import JobKind
 from elastic.sim.pace import Course
 from elastic.tables import Floats
@@ -105,7 +106,9 @@ class StagedPace:
 
     def kind(self) -> JobKind:
         limits = Limits(self.request, (1, _BATCH))
-        speeds = (Throughputs(limits, _Speeds(one), self._max_workers) for one in self.job.stages)
+        speeds = (
+            ThroughputModel(limits, _Speeds(one), self._max_workers) for one in self.job.stages
+        )
         return JobKind(limits, list(map(Scaling, speeds)), self, self.restart_delay_s)
 
     def sample_s(self, gpus: int, nodes: int, batch: int) -> float:

@@ -19,8 +19,8 @@ from elastic.live.stopping import Stopper
 from elastic.live.watcher import FileChange
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.job import Ending, Job
-from elastic.sched.learning import Scope
 from elastic.sched.policy import Policy
+from elastic.sched.throughput.learning import LearningScope
 
 _SAVE_PROGRESS_S = 2.0
 _WORTH_A_NEW_BATCH = 1.1
@@ -36,7 +36,7 @@ class Controller:
         setting: Setting,
         backend: Backend,
         policy: Policy,
-        learn: Scope | None,
+        learn: LearningScope | None,
         on_change: Callable[[JobRecord], None],
         warn: Callable[[str], None],
         *,

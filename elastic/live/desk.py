@@ -7,10 +7,10 @@ from elastic.live.intake import Intake, cluster_of
 from elastic.live.records import JobRecord, Setting
 from elastic.sched.constraints import JobConstraints
 from elastic.sched.job import Ending, Job
-from elastic.sched.learning import Scope
 from elastic.sched.policy import Policy, connect
 from elastic.sched.spec import Labels
 from elastic.sched.state import ClusterState
+from elastic.sched.throughput.learning import LearningScope
 from elastic.sim.pace import Pace
 
 _LEAST_LEFT = 0.01  # of a job that has outrun its stated length
@@ -23,7 +23,7 @@ class Desk:
         self,
         setting: Setting,
         policy: Policy,
-        learn: Scope | None,
+        learn: LearningScope | None,
         share_done: Callable[[int], float],
     ) -> None:
         self._gpus = self._usable = setting.gpus

@@ -15,7 +15,7 @@ from elastic.live.records import JobRecord, Run, Setting
 from elastic.live.reporting import Results, read_results
 from elastic.profiles import Measurements, Point
 from elastic.sched.decision import Decision
-from elastic.sched.learning import Scope
+from elastic.sched.throughput.learning import LearningScope
 from elastic.sim import JobResults, Outcome, decision_log, write_jobs
 from elastic.sim.metrics import measure
 from elastic.sim.timeline import timeline_of
@@ -52,7 +52,7 @@ class RunOutcome(Outcome):
         return not (self.failed or self.not_run or self.waiting)
 
 
-def outcome_of(ledger: Ledger, setting: Setting, learn: Scope | None) -> RunOutcome:
+def outcome_of(ledger: Ledger, setting: Setting, learn: LearningScope | None) -> RunOutcome:
     records = ledger.records()
     jobs, endings = _results(records, setting), [record.ending for record in records]
     declined = endings.count("declined")

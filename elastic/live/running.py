@@ -30,8 +30,8 @@ from elastic.live.results import RunOutcome, outcome_of, write_files
 from elastic.live.watcher import JobsFile
 from elastic.phrases import counted, first_few
 from elastic.profiles.store import DEFAULT_DIRECTORY
-from elastic.sched.learning import Scope
 from elastic.sched.policies import PolicyChoice
+from elastic.sched.throughput.learning import LearningScope
 from elastic.sim import Outcome, replay
 from elastic.slurm import commands
 
@@ -46,7 +46,7 @@ class RunSettings:
     """All of this machine's by default. Under Slurm, the most to hold or ask for at once."""
     device: Literal["cuda", "cpu"] = "cuda"
     policy: str | PolicyChoice = "greedy"
-    learn: Scope | None = "model"
+    learn: LearningScope | None = "model"
     state: StrPath | None = None
     slurm: bool = False
     gpus_per_node: int = GPUS_PER_NODE

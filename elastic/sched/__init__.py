@@ -6,13 +6,13 @@ The replay's names are offered here too. They live in `elastic.sim`, which loads
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from elastic.sched.beliefs import Option, Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.limits import Limits, Request
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
+from elastic.sched.throughput.scaling import Option, Scaling
 
 if TYPE_CHECKING:
     from elastic.sim import (

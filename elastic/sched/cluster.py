@@ -5,13 +5,13 @@ from numbers import Integral
 from operator import attrgetter, index
 from typing import Any, TypeAlias
 
-from elastic.sched.beliefs import Scaling
 from elastic.sched.decision import PolicyError
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.queue import Queue
 from elastic.sched.quotas import Quota
 from elastic.sched.state import ClusterState
+from elastic.sched.throughput.scaling import Scaling
 
 WorkLeft: TypeAlias = Callable[[Job], tuple[float, float]]
 """Tells a job's remaining samples, and its remaining seconds as it asked in its first pool."""

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from elastic.sched.beliefs import Scaling
 from elastic.sched.spec import Labels
+from elastic.sched.throughput.scaling import Scaling
 
 
 class PoolSpeed(NamedTuple):

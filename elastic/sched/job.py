@@ -2,10 +2,10 @@
 
 from typing import Literal, TypeAlias
 
-from elastic.sched.beliefs import Scaling
 from elastic.sched.constraints import UNCONSTRAINED, JobConstraints
 from elastic.sched.limits import Limits, Request
 from elastic.sched.placement import Placement
+from elastic.sched.throughput.scaling import Scaling
 
 Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped", "declined"]
 

@@ -9,9 +9,10 @@ from elastic.profiles import batching
 
 
 class Request(NamedTuple):
-    """What a job asked for, and how far a policy may depart from it."""
+    """What a job asked for, and how far a policy may depart from it. Batches are global ones."""
 
     profile: str
+    """The name of the profile that predicts its speeds."""
     gpus: int
     batch: int
     min_gpus: int
@@ -22,18 +23,21 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
+    """The counts of GPUs and the batches that a job may be given, by its request and its memory."""
+
     request: Request
     local_range: tuple[int, int]
-    """The least local batch that is known to work, and the largest that fits."""
+    """The least local batch that is known to work, and the largest that fits in memory."""
     batch_limits: batching.BatchLimits = ()
+    """For a sharded model: from each GPU count on, the largest local batch that fits."""
     _allowed: dict[tuple[int, int], bool] = field(default_factory=dict, init=False, compare=False)
 
     def allows(self, gpus: int, batch: int) -> bool:
-        """Whether this is the job's request, or else within its ranges."""
+        """Whether this count of GPUs and global batch are the request, or within its ranges."""
         if (allowed := self._allowed.get((gpus, batch))) is None:
             request = self.request
-            is_asked = gpus == request.gpus and batch == request.batch
-            allowed = self._allowed[gpus, batch] = is_asked or (
+            is_requested = gpus == request.gpus and batch == request.batch
+            allowed = self._allowed[gpus, batch] = is_requested or (
                 request.min_gpus <= gpus <= min(request.max_gpus, batch)
                 and request.min_batch <= batch <= request.max_batch
                 and self.local_batch(gpus, batch) >= self.local_range[0]
@@ -41,12 +45,14 @@ class Limits:
         return allowed
 
     def local_range_on(self, gpus: ArrayLike) -> batching.LocalRange:
+        """The least and the largest local batch on each of these counts of GPUs."""
         return batching.local_range_on(gpus, self.local_range, self.batch_limits)
 
     def local_batch(self, gpus: int, batch: int) -> int:
-        """The samples of one pass on one GPU."""
+        """The samples of one pass on one GPU, at this global batch on so many GPUs."""
         return batching.split_batch(batch, gpus, int(self.local_range_on(gpus)[1]))[0]
 
     def at_fixed_batch(self) -> Self:
+        """The limits of the same job, if it had to keep its requested batch."""
         batch = self.request.batch
         return replace(self, request=self.request._replace(min_batch=batch, max_batch=batch))

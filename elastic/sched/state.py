@@ -6,15 +6,15 @@ from typing import Literal, TypeAlias
 
 from mypy_extensions import mypyc_attr
 
-from elastic.sched.beliefs import Scaling
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Ending, Job
-from elastic.sched.learning import Learning, Scope
 from elastic.sched.placement import Placement
 from elastic.sched.pool import PoolState
 from elastic.sched.queue import Queue
 from elastic.sched.quotas import UNLIMITED, Quotas
 from elastic.sched.spec import ClusterSpec
+from elastic.sched.throughput.learning import LearningScope, SpeedEstimators
+from elastic.sched.throughput.scaling import Scaling
 
 Admission: TypeAlias = Literal["queue", "drop"]
 """Whether a new job that gets no GPU at once waits, or is dropped."""
@@ -57,7 +57,11 @@ class ClusterState:
     """
 
     def __init__(
-        self, spec: ClusterSpec, *, admission: Admission = "queue", learn: Scope | None = None
+        self,
+        spec: ClusterSpec,
+        *,
+        admission: Admission = "queue",
+        learn: LearningScope | None = None,
     ) -> None:
         self.spec, self.admission, self.learn = spec, admission, learn
         self.now_s = 0.0
@@ -67,7 +71,7 @@ class ClusterState:
         self.has_limits = bool(spec.limits)
         self.declined_calls = 0
         self._pool_of_node = [at for at, nodes in enumerate(spec.node_ranges()) for _ in nodes]
-        self._learning = Learning(learn) if learn else None
+        self._estimators = SpeedEstimators() if learn else None
         self._past_gpu_seconds: dict[Job, float] = {}
         """What each job had before its present placement."""
         self._changes: dict[Job, Change] = {}
@@ -80,13 +84,13 @@ class ClusterState:
     def submit(self, job: Job, *, is_eligible: bool = True) -> None:
         """Add a new job. One that is not eligible is held until `make_eligible`."""
         self.queue.submit(job, is_eligible)
-        if self._learning is not None:
+        if self._estimators is not None:
             self.rescale(job, job.scaling)
 
     def make_eligible(self, job: Job) -> None:
         """Let a held job run."""
         self.queue.make_eligible(job)
-        if self._learning is not None:
+        if self._estimators is not None:
             self.rescale(job, job.scaling)
 
     def end(self, job: Job, time_s: float, ending: Ending = "finished") -> float:
@@ -111,11 +115,14 @@ class ClusterState:
 
     def report_step_time(self, job: Job, step_s: float) -> None:
         """Learn from the time that a step takes a running job, on its present GPUs and batch."""
-        learning = self._learning
-        if learning is None or not learning.hear(job, step_s):
+        if self._estimators is None:
+            return
+        workload, model = self._workload_of(job), job.scaling.prior.model
+        parts = model.step_parts(job.gpus, len(job.placement), job.batch)
+        if not self._estimators.observe(workload, model, parts, step_s):
             return
         for other in self.queue.jobs if self.learn == "model" else [job]:
-            if other.pool == job.pool and learning.shares(job, other):
+            if other.pool == job.pool and self._workload_of(other) == workload:
                 self.rescale(other, other.scaling)
 
     def set_restart_delay(self, job: Job, restart_delay_s: float) -> None:
@@ -362,7 +369,13 @@ class ClusterState:
     # Bookkeeping.
 
     def _corrected(self, job: Job, scaling: Scaling) -> Scaling:
-        return scaling if self._learning is None else self._learning.corrected(job, scaling)
+        if self._estimators is None:
+            return scaling
+        return self._estimators.corrected(self._workload_of(job), scaling)
+
+    def _workload_of(self, job: Job) -> Job | str:
+        """Jobs with one profile learn together. Nothing says that two with none are alike."""
+        return job.request.profile if self.learn == "model" and job.request.profile else job
 
     def _record(self, job: Job, reason: str) -> None:
         """Remember what a job had before this round, and the latest reason for changing it."""
@@ -392,8 +405,8 @@ class ClusterState:
         _set_ending(job, ending)
         if self.has_limits:
             self.quotas.release(job)
-        if self._learning is not None:
-            self._learning.forget(job)
+        if self._estimators is not None:
+            self._estimators.forget(job)
 
     def _commit(self) -> list[Change]:
         now_s, changes = self.now_s, []

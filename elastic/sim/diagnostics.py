@@ -8,10 +8,10 @@ from elastic.clusters.describing import cluster_assumptions
 from elastic.clusters.holds import Holds
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, NOTICE, WARNING, Diagnostic
 from elastic.profiles.profile import Profile
-from elastic.sched.learning import Scope
 from elastic.sched.policies.slurm import Slurm
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
+from elastic.sched.throughput.learning import LearningScope
 from elastic.sim.reports import NOISE
 from elastic.sim.workload import Arrivals
 from elastic.tables import Bools, Ints
@@ -87,7 +87,7 @@ def about_elasticity(
         )
 
 
-def about_learning(learn: Scope | None, *, has_truth: bool) -> Iterator[Diagnostic]:
+def about_learning(learn: LearningScope | None, *, has_truth: bool) -> Iterator[Diagnostic]:
     """Which jobs learn their speeds together, and from how noisy reports."""
     if learn:
         yield Diagnostic(

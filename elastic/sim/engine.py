@@ -10,10 +10,10 @@ from typing import Final
 
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
-from elastic.sched.learning import Scope
 from elastic.sched.policy import Policy, connect
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission, Change, ClusterState
+from elastic.sched.throughput.learning import LearningScope
 from elastic.sim.prerequisites import Prerequisites
 from elastic.sim.progress import SAME_TIME_S, Progress
 from elastic.sim.reports import Reports
@@ -41,7 +41,7 @@ class Engine:
         wakes_on_phases: bool = False,
         pausable: bool = False,
         keeps_nodes: bool = False,
-        learn: Scope | None = None,
+        learn: LearningScope | None = None,
         seed: int = 0,
         make_policy: Callable[[], Policy] | None = None,
     ) -> None:

@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike
 
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.profile import Profile
-from elastic.sched.beliefs import Scaling, Speeds, Throughputs
-from elastic.sched.correction import Unknowns
 from elastic.sched.limits import Limits, Request
 from elastic.sched.spec import ClusterSpec, Pool
+from elastic.sched.throughput.kalman import Assumed
+from elastic.sched.throughput.model import Speeds, ThroughputModel
+from elastic.sched.throughput.scaling import Scaling
 from elastic.sim.pace import Pace, Paced
 from elastic.sim.truth import Truth, TruthTable
 from elastic.tables import Floats
@@ -154,7 +155,7 @@ def _in_pool(
     requests: list[Request], profile: Profile, speed: float, truth: TruthTable | None, pool: Pool
 ) -> Iterator[tuple[Limits, list[Scaling], Pace]]:
     noise, per_node = profile.noise, pool.gpus_per_node
-    doubt = Unknowns(
+    assumed = Assumed(
         profile.inside_node is not None,
         profile.across_nodes is not None,
         profile.source == STAND_IN,
@@ -163,7 +164,7 @@ def _in_pool(
     speeds: Speeds = profile.model_copy(update={"noise": None}) if noise else profile
     speeds = speeds if speed == 1 else _Faster(speeds, speed)
     limits = [Limits(request, profile.local_range, profile.batch_limits) for request in requests]
-    for predicted in Throughputs.of_each(limits, speeds, per_node, pool.name, doubt):
+    for predicted in ThroughputModel.for_requests(limits, speeds, per_node, pool.name, assumed):
         beliefs = [Scaling(predicted)]
         if noise:
             beliefs = [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]

@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.profile import Profile
-from elastic.sched.beliefs import Throughputs
+from elastic.sched.throughput.model import ThroughputModel
 from elastic.sim.truth import TruthTable
 
 
@@ -54,7 +54,7 @@ class Pace:
 
     def __init__(
         self,
-        predicted: Throughputs,
+        predicted: ThroughputModel,
         profile: Profile,
         truth: TruthTable | None,
         gpus_per_node: int,
@@ -93,7 +93,7 @@ class Pace:
         request = self.request
         if request.min_batch == request.max_batch:
             return self.sample_s(1, 1, request.batch)
-        batches, rates = (row[0] for row in self._predicted.menu(((1, 1),)))
+        batches, rates = (row[0] for row in self._predicted.candidate_batches(((1, 1),)))
         batches = np.unique(batches[rates > 0] if rates.any() else request.batch)
         costs = self.noise.phase_costs(batches) if self.noise else np.ones((1, len(batches)))
         throughputs = [self._throughput(1, 1, batch) for batch in batches.tolist()]
@@ -106,7 +106,7 @@ class Pace:
 
     def _throughput(self, gpus: int, nodes: int, batch: int) -> float:
         if not self.has_table:
-            return self._predicted.at(gpus, nodes, batch)
+            return self._predicted.throughput(gpus, nodes, batch)
         return self.speed * float(self.profile.throughput_by(self.times, gpus, nodes, batch))
 
 

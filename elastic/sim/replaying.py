@@ -21,7 +21,6 @@ from elastic.files import StrPath
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.decision import Decision
-from elastic.sched.learning import Scope
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policies.backfill import Backfill
 from elastic.sched.policies.fifo import Fifo
@@ -31,6 +30,7 @@ from elastic.sched.policies.tiresias import Tiresias
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
+from elastic.sched.throughput.learning import LearningScope
 from elastic.sim import diagnostics
 from elastic.sim.bound import TOO_LARGE, lower_bound
 from elastic.sim.demand import size_for_demand
@@ -101,7 +101,7 @@ class Outcome(Diagnosed):
     """Of `run` and `preempt`, which the cluster's rules forbade."""
     is_size_assumed: bool = False
     """Whether `gpus` comes from the trace's demand."""
-    learn: Scope | None = None
+    learn: LearningScope | None = None
     lower_bound_jct_s: float | None = None
     """No schedule of the completed jobs has a lower average. Only if it was asked for."""
     alone_jct_s: float | None = None
@@ -140,7 +140,7 @@ def replay(
     holds: Holds | None = None,
     pausable: bool = False,
     elastic_jobs: ElasticJobs = "likely",
-    learn: Scope | None = None,
+    learn: LearningScope | None = None,
     bound: bool = False,
 ) -> Outcome:
     """Simulate a cluster. With no `gpus` or `cluster`, its size is chosen from the trace's demand.
@@ -155,7 +155,7 @@ def replay(
     """
     check_setting(gpus, gpus_per_node, restart_delay_s, interval_s, admission, elastic_share, seed)
     check_rules(holds, elastic_jobs)
-    require_known("--learn", learn or "job", get_args(Scope))
+    require_known("--learn", learn or "job", get_args(LearningScope))
     another: Callable[[], Policy] | None
     if isinstance(policy, Policy):
         name, scheduler, another = type(policy).__name__, policy, None

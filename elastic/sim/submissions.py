@@ -105,7 +105,9 @@ def _offers(kind: JobKind) -> dict[int, PoolSpeed] | None:
 def _told_ratio(own: JobKind, first: JobKind) -> float:
     """Its run time in one pool over that in its first, as far as policies may know it."""
     if own is not first and isinstance(own.pace, Pace) and own.pace.has_table:
-        return first.beliefs[0].throughputs.as_asked / own.beliefs[0].throughputs.as_asked
+        return (
+            first.beliefs[0].model.requested_throughput / own.beliefs[0].model.requested_throughput
+        )
     return own.time_ratio / first.time_ratio
 
 

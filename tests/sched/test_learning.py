@@ -89,9 +89,9 @@ def test_job_shares_no_lengths_either(world):
         return found
 
     class Guessing(Greedy):
-        def work_left_s(self, contender, cluster):
-            left_s = super().work_left_s(contender, cluster)
-            if not contender.work_s:
+        def work_left_s(self, state, cluster):
+            left_s = super().work_left_s(state, cluster)
+            if not state.work_done_s:
                 self.first_guess_s = left_s
             return left_s
 

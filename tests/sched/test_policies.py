@@ -13,7 +13,8 @@ from elastic.profiles import ProfileStore
 from elastic.sched import replay
 from elastic.sched.placement import FreeGpus
 from elastic.sched.policies.dp import knapsack
-from elastic.sched.policies.greedy.lifetimes import Lifetimes, bin_of
+from elastic.sched.policies.greedy.life_table import LifeTable, bin_of
+from elastic.sched.policies.greedy.parameters import GreedyParameters
 from elastic.traces import trace_from_columns
 
 
@@ -174,14 +175,14 @@ def test_greedy_follows_the_noise_table_without_a_restart(run):
 
 
 def test_a_life_table_learns_where_jobs_end():
-    table = Lifetimes(0.45)
-    untaught_s = table.left_s(bin_of(900))
+    table = LifeTable(GreedyParameters(priority_exponent=0.45))
+    untaught_s = table.work_left_s(bin_of(900))
     for _ in range(20):
         table.advance(0, bin_of(10_000))
         table.end(bin_of(10_000))
-    assert table.left_s(bin_of(900)) == pytest.approx(9100, rel=0.2)
+    assert table.work_left_s(bin_of(900)) == pytest.approx(9100, rel=0.2)
     assert untaught_s < 5000
-    assert table.left_s(bin_of(9000)) < 2500
+    assert table.work_left_s(bin_of(9000)) < 2500
 
 
 @given(st.lists(st.tuples(st.integers(1, 10), st.integers(1, 5)), max_size=12))

@@ -19,13 +19,13 @@ from hypothesis.stateful import (
 from users_policies import OwnQueue, Scanning
 
 from elastic.sched import Cluster, Job, Policy, PolicyError, Request, Scaling
-from elastic.sched.beliefs import Throughputs
 from elastic.sched.constraints import JobConstraints, PoolSpeed
 from elastic.sched.limits import Limits
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.sched.policy import connect
 from elastic.sched.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool
 from elastic.sched.state import ClusterState
+from elastic.sched.throughput.model import ThroughputModel
 
 SPEC = ClusterSpec.uniform(10, 4)
 POOLS = Pool("old", 10, 4, partitions=("old",)), Pool("new", 8, 4, partitions=("new",))
@@ -42,7 +42,7 @@ class PowerLaw:
 
 
 def belief(limits, exponent=0.8):
-    return Scaling(Throughputs(limits, PowerLaw(exponent), SPEC.gpus_per_node))
+    return Scaling(ThroughputModel(limits, PowerLaw(exponent), SPEC.gpus_per_node))
 
 
 def first_belief(gpus, is_elastic, pool_gpus):

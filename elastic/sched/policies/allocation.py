@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import filterfalse
 from operator import attrgetter
 
-from elastic.sched.beliefs import Option
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
+from elastic.sched.throughput.scaling import Option
 
 
 def admit(

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.errors import InputError
-from elastic.sched.beliefs import Option, Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.allocation import admit, apply
 from elastic.sched.policy import Policy
+from elastic.sched.throughput.scaling import Option, Scaling
 from elastic.tables import Floats, Ints
 
 _TIE_BREAK = 1e-9  # of equally good answers, take the one that moves the fewest jobs

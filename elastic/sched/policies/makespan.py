@@ -4,11 +4,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from elastic.profiles.batching import fewest_nodes
-from elastic.sched.beliefs import Option, Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.allocation import apply
 from elastic.sched.policy import Policy
+from elastic.sched.throughput.scaling import Option, Scaling
 
 _WORTH_A_MOVE = 1.02
 _HALVINGS = 20

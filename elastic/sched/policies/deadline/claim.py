@@ -8,11 +8,11 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from elastic.profiles.batching import fewest_nodes
-from elastic.sched.beliefs import Option, Scaling
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.deadline.timetable import Stretch, Timetable
 from elastic.sched.quotas import UNLIMITED
+from elastic.sched.throughput.scaling import Option, Scaling
 
 _WORTH_MORE_GPUS: Final = 1.02
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from heapq import heapify, heappop, heappush
 
 from elastic.profiles.batching import fewest_nodes
-from elastic.sched.beliefs import Option
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
+from elastic.sched.throughput.scaling import Option
 
 _MAKES_ROOM = "moves, so that a larger job can have whole nodes"
 

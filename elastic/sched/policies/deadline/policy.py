@@ -4,7 +4,6 @@ import math
 
 from elastic.errors import InputError, require_positive
 from elastic.phrases import counted
-from elastic.sched.beliefs import Option
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.deadline import packing, spare
@@ -12,6 +11,7 @@ from elastic.sched.policies.deadline.claim import NO_PLAN, Claim, Itinerary
 from elastic.sched.policies.deadline.timetable import Timetable
 from elastic.sched.policy import Policy
 from elastic.sched.router import PoolRouter
+from elastic.sched.throughput.scaling import Option
 
 _OVERDUE_SHARE = 0.25  # of the cluster, that jobs with no deadline may be promised at once
 _LEAST_REVIEW_S = 60.0

@@ -24,20 +24,24 @@ class HeapEntry(Generic[Item]):
         self.heap: Heap[Item] | None = None
 
     def leave(self) -> None:
+        """Take this entry out of its heap, if it is in one."""
         if self.heap is not None:
             self.heap.remove(self)
 
 
 @mypyc_attr(serializable=True)
 class Heap(Generic[Item]):
+    """A binary min-heap of items, each of which is reached through its `HeapEntry`."""
+
     __slots__ = ("_entries", "lowest")
 
     def __init__(self) -> None:
         self._entries: list[HeapEntry[Item]] = []
         self.lowest = math.inf
-        """The first item's key."""
+        """The lowest key, which is infinite if the heap is empty."""
 
     def first(self) -> Item:
+        """The item with the lowest key."""
         item = self._entries[0].item
         assert item is not None
         return item
@@ -47,6 +51,7 @@ class Heap(Generic[Item]):
         return [entry.item for entry in self._entries[:count] if entry.item is not None]
 
     def put(self, entry: HeapEntry[Item], key: float, item: Item) -> None:
+        """Add an item under this key, or move its entry here from wherever it is."""
         if entry.heap is not self:
             entry.leave()
             entry.heap, entry.item, entry.at = self, item, len(self._entries)
@@ -57,6 +62,7 @@ class Heap(Generic[Item]):
         self._settle(entry, entry.at)
 
     def remove(self, entry: HeapEntry[Item]) -> None:
+        """Take out an entry that is in this heap."""
         entry.heap = entry.item = None
         if (last := self._entries.pop()) is not entry:
             self._settle(last, entry.at)

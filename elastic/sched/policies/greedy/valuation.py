@@ -1,0 +1,475 @@
+"""What each count of GPUs is worth to a job.
+
+A job's **speed-up** is its goodput over its goodput on one GPU, and its work is counted in one-GPU
+seconds. The utility of running at some speed-up is
+
+    weight * speedup / (1 + share of the time that a restart would lose)
+
+The **weight** says what a second of the job's work is worth. It is higher for a job with little
+work left, and for one that will end while the pool is crowded.
+"""
+
+import math
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Final
+
+from mypy_extensions import mypyc_attr
+
+from elastic.profiles.batching import fewest_nodes
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.policies.greedy.heap import HeapEntry
+from elastic.sched.policies.greedy.life_table import LifeTable, bin_of
+from elastic.sched.policies.greedy.parameters import GreedyParameters
+from elastic.sched.throughput.model import Layouts, ThroughputModel
+from elastic.sched.throughput.scaling import Option, Scaling
+
+_MOST_CACHED_CURVES: Final = 10_000
+
+
+@mypyc_attr(serializable=True)
+class SpeedupCurve:
+    """The counts of GPUs that are considered for a job, each with its speed-up and its layouts."""
+
+    def __init__(self, scaling: Scaling, layouts: Layouts, least_gain: float) -> None:
+        self.scaling = scaling
+        self.counts: list[int] = []
+        """Rising counts of GPUs, each of which is faster than every smaller one."""
+        self.speedups: list[float] = []
+        """The speed-up of each count, on its best layout."""
+        self._layouts, self._least_gain = layouts, least_gain
+        self._spans: list[tuple[int, int]] = []
+        """The start and the end, in `_layouts`, of each count's layouts."""
+        self._batches: list[int] = []
+        self._goodputs: list[float] = []
+        self._options: dict[int, list[Option]] = {}
+
+    @staticmethod
+    def of(scaling: Scaling, cluster: Cluster, parameters: GreedyParameters) -> "SpeedupCurve":
+        """The curve of a job in this pool."""
+        request, gain = scaling.limits.request, parameters.least_layout_gain
+        least, most, per_node = request.min_gpus, request.max_gpus, cluster.gpus_per_node
+        layouts = _candidate_layouts(
+            least, request.gpus, most, cluster.most_gpus, per_node, parameters.count_ratio
+        )
+        curve, unit, start = SpeedupCurve(scaling, layouts, gain), scaling.one_gpu_goodput, 0
+        curve._batches, curve._goodputs = scaling.best_batches(layouts)
+        while start < len(layouts):
+            gpus, stop = layouts[start][0], start + 1
+            best = packed = curve._goodputs[start]
+            while stop < len(layouts) and layouts[stop][0] == gpus:
+                best, stop = max(best, curve._goodputs[stop]), stop + 1
+            speedup = (packed if best < gain * packed else best) / unit
+            to_beat = gain * curve.speedups[-1] if curve.speedups else 0.0
+            if least <= gpus <= most and speedup > to_beat:
+                curve.counts.append(gpus)
+                curve.speedups.append(speedup)
+                curve._spans.append((start, stop))
+            start = stop
+        return curve
+
+    def options(self, at: int) -> list[Option]:
+        """The layouts of `counts[at]` GPUs, the best first.
+
+        They are made late, since most curves are replaced before they are used while jobs learn.
+        """
+        if at not in self._options:
+            start, stop = self._spans[at]
+            options = [
+                Option(self.counts[at], self._layouts[i][1], self._batches[i], self._goodputs[i])
+                for i in range(start, stop)
+            ]
+            packed = options[0]
+            options.sort(key=_slowness)
+            if options[0].goodput < self._least_gain * packed.goodput:
+                options.insert(0, options.pop(options.index(packed)))
+            self._options[at] = options
+        return self._options[at]
+
+    def up_to(self, gpus: int) -> "SpeedupCurve":
+        """The part of the curve with at most so many GPUs, but at least its first count."""
+        stop = bisect_right(self.counts, gpus) or 1
+        part = SpeedupCurve(self.scaling, self._layouts, self._least_gain)
+        part.counts, part.speedups = self.counts[:stop], self.speedups[:stop]
+        part._spans, part._batches, part._goodputs = self._spans, self._batches, self._goodputs
+        return part
+
+
+def _slowness(option: Option) -> float:
+    return -option.goodput
+
+
+@lru_cache(maxsize=4096)
+def _candidate_layouts(
+    least: int, requested: int, most: int, pool_gpus: int, per_node: int, count_ratio: float
+) -> Layouts:
+    """Counts of GPUs that thin out as they grow, each on its fewest nodes and on some more.
+
+    More nodes are what a fragmented pool has to offer, and on some networks they are faster.
+    """
+    counts, gpus = {requested, most, min(most, max(least, per_node))}, least
+    while gpus < most:
+        counts.add(gpus)
+        gpus = max(gpus + 1, int(gpus * count_ratio))
+        if gpus >= 2 * per_node:
+            gpus = fewest_nodes(gpus, per_node) * per_node
+    pool_nodes = fewest_nodes(pool_gpus, per_node)
+    layouts = set()
+    for gpus in counts:
+        fewest = fewest_nodes(gpus, per_node)
+        spreads = [fewest, fewest + 1, fewest + 2, 3 * fewest // 2]
+        spreads += [2 * fewest, 2 * fewest + 2, 3 * fewest, 4 * fewest]
+        layouts |= {(gpus, min(nodes, gpus, pool_nodes)) for nodes in spreads}
+    return tuple(sorted(layouts))
+
+
+@mypyc_attr(serializable=True)
+class CongestionPrice:
+    """The price of a GPU: the waiting that one GPU-second causes the pool's other jobs.
+
+    What counts for a job is the price when it ends, and by then only the jobs that are longer than
+    it are left. At that price, a second of its work costs the least, over its counts of GPUs, of
+    (1 + price * GPUs) / speed-up.
+    """
+
+    def __init__(self, pool_gpus: int, parameters: GreedyParameters, trust_in_order: float) -> None:
+        self._parameters, self._trust = parameters, trust_in_order
+        self._price_per_job = parameters.price_per_job / pool_gpus
+        self._work_left_s: list[float] = []
+        """Of each job that bids, in rising order."""
+        self._valued_jobs, self._tolerance = 0, 0.0
+
+    @property
+    def price(self) -> float:
+        """The price now, with every job that bids."""
+        return self._price_per_job * len(self._work_left_s)
+
+    def add(self, work_left_s: float) -> None:
+        """Count a job with so much work left."""
+        insort(self._work_left_s, work_left_s)
+
+    def remove(self, work_left_s: float) -> None:
+        """Stop counting a job that was added with so much work left."""
+        del self._work_left_s[bisect_left(self._work_left_s, work_left_s)]
+
+    def has_shifted(self) -> bool:
+        """Whether the count of jobs has changed by much since this last gave True."""
+        jobs, parameters = len(self._work_left_s), self._parameters
+        if abs(jobs - self._valued_jobs) <= self._tolerance:
+            return False
+        share = max(parameters.least_crowd_change, parameters.crowd_change_per_job * jobs)
+        self._valued_jobs, self._tolerance = jobs, jobs * min(parameters.most_crowd_change, share)
+        return True
+
+    def weight(self, curve: SpeedupCurve, gpu_speed: float, work_left_s: float) -> float:
+        """What a second of work is worth, for a job that is not counted at present."""
+        parameters, jobs = self._parameters, len(self._work_left_s)
+        longer = jobs - bisect_left(self._work_left_s, work_left_s)
+        outlasting = parameters.jobs_to_come + self._trust * longer + (1 - self._trust) * jobs / 2
+        dearness = math.pow(gpu_speed, parameters.gpu_speed_exponent)
+        price = self._price_per_job * outlasting * dearness
+        least_cost, waste, speedups = math.inf, 1.0, curve.speedups
+        fastest = speedups[-1]
+        for at, gpus in enumerate(curve.counts):
+            paid = 1 + price * gpus
+            if paid / fastest >= least_cost:
+                break  # no larger count can cost less
+            if (cost := paid / speedups[at]) < least_cost:
+                least_cost, waste = cost, gpus / speedups[at]
+        priority = math.pow(work_left_s, -parameters.priority_exponent)
+        return least_cost / dearness * (priority * math.pow(waste, -parameters.waste_exponent))
+
+
+@mypyc_attr(serializable=True)
+class UtilityCurve:
+    """The utility of each count of GPUs to one job, and the prices at which it would trade.
+
+    A price is a change in utility for each GPU. Where a job gains only from several GPUs at once,
+    such as a whole node, it bids for those together.
+    """
+
+    def __init__(
+        self,
+        curve: SpeedupCurve,
+        held: int,
+        useful_counts: int,
+        keep_utility: float,
+        stop_utility: float,
+        move_weight: float,
+        least_loss: float,
+        loss_per_speedup: float,
+    ) -> None:
+        self.counts, self.speedups = curve.counts, curve.speedups
+        self.held = held
+        """The GPUs that the job held when it was valued."""
+        self.useful_counts = useful_counts
+        """How many of the counts it bids for. It takes more only if they are spare."""
+        self.keep_utility = keep_utility
+        """The utility of staying as it is, with no restart."""
+        self.stop_utility = stop_utility
+        """The utility of having no GPU, which is negative."""
+        self.move_weight = move_weight
+        """Its weight, less the margin that a move must gain."""
+        self._least_loss, self._loss_per_speedup = least_loss, loss_per_speedup
+        self.bid = self.best_purchase(held)
+        self.ask = self.best_sale(held)[0] if held else math.inf
+
+    def after_move(self, speedup: float) -> float:
+        """The utility of a new placement. The sooner the job ends, the more its restart counts."""
+        loss = self._loss_per_speedup * speedup
+        if loss < self._least_loss:
+            loss = self._least_loss
+        return self.move_weight * speedup / (1 + loss)
+
+    def best_purchase(self, gpus: int, most: float = math.inf) -> tuple[float, int]:
+        """The highest price that it would pay to grow by at most `most`, and the count it wants."""
+        counts, speedups = self.counts, self.speedups
+        utility = self._utility(gpus)
+        price, target = 0.0, gpus
+        most_gain = self.after_move(speedups[self.useful_counts - 1]) - utility
+        for at in range(bisect_right(counts, gpus), self.useful_counts):
+            more = counts[at] - gpus
+            if more > most or most_gain <= price * more:
+                break
+            if (gain := self.after_move(speedups[at]) - utility) > price * more:
+                price, target = gain / more, counts[at]
+        return price, target
+
+    def best_sale(self, gpus: int, wanted: float = math.inf) -> tuple[float, int]:
+        """The lowest price at which it would shrink, and the count that it would shrink to.
+
+        The loss is spread over the GPUs that it gives up, but over no more than `wanted`.
+        """
+        counts, speedups = self.counts, self.speedups
+        utility = self._utility(gpus)
+        wanted = gpus if gpus < wanted else wanted
+        price, target = (utility - self.stop_utility) / wanted, 0
+        for at, count in enumerate(counts):
+            if count >= gpus:
+                break
+            loss = utility - self.after_move(speedups[at])
+            loss /= gpus - count if gpus - count < wanted else wanted
+            if loss <= price:
+                price, target = loss, count
+        return price, target
+
+    def demand(self, price: float, least: int, most: int) -> int:
+        """The count from `least` to `most` that leaves it the most after paying this price."""
+        counts, speedups = self.counts, self.speedups
+        best, target = -math.inf, least
+        for at in range(bisect_left(counts, least), bisect_right(counts, most)):
+            if (net := self.after_move(speedups[at]) - price * counts[at]) > best:
+                best, target = net, counts[at]
+        return target
+
+    def prefers_another_layout(self) -> bool:
+        """Whether a layout with no more GPUs than it holds would repay a restart."""
+        at = bisect_right(self.counts, self.held) - 1
+        return at >= 0 and self.after_move(self.speedups[at]) > self.keep_utility
+
+    def _utility(self, gpus: int) -> float:
+        if not gpus:
+            return self.stop_utility
+        if gpus == self.held:
+            return self.keep_utility
+        return self.after_move(self.speedups[bisect_left(self.counts, gpus)])
+
+
+@mypyc_attr(serializable=True)
+class JobState:
+    """All that the policy keeps about one job in one pool."""
+
+    curve: SpeedupCurve
+    utility: UtilityCurve
+
+    def __init__(self, job: Job, life_table: LifeTable, gpu_speed: float = 1.0) -> None:
+        self.job, self.life_table = job, life_table
+        self.gpu_speed = gpu_speed
+        """The job's speed on one GPU of this pool, over that on an average GPU of all its pools."""
+        self.speedup = 0.0
+        """On its present placement."""
+        self.work_done_s, self.work_bin, self.counted_until_s = 0.0, 0, job.submit_s
+        self.work_left_s = self.weight = 0.0
+        self.wait_bonus, self.wait_bonus_until_s = 0.0, -math.inf
+        """What waiting has added to the utility of running at all, and when that lapses."""
+
+        # Its part in the market. At one price, the older job buys and the younger sells.
+        self.gpus = 0
+        """The GPUs that the round's trades so far leave it."""
+        self.wanted_gpus = 0
+        """The count that its standing bid is for."""
+        self.has_traded = False
+        self.bid: HeapEntry[JobState] = HeapEntry(job.index)
+        self.start_bid: HeapEntry[JobState] = HeapEntry(job.index)
+        self.ask: HeapEntry[JobState] = HeapEntry(-job.index)
+        self.review: HeapEntry[JobState] = HeapEntry(job.index)
+
+    def in_new_pool(self, gpu_speed: float) -> "JobState":
+        """The state with which the job enters another pool, where its work done still counts."""
+        state = JobState(self.job, self.life_table, gpu_speed)
+        state.work_done_s, state.work_bin = self.work_done_s, self.work_bin
+        return state
+
+    def count_work(self, now_s: float) -> None:
+        """Add the work done up to now, going by the predicted speed-up."""
+        if self.speedup and now_s > self.counted_until_s:
+            self.work_done_s += self.gpu_speed * self.speedup * (now_s - self.counted_until_s)
+            self.counted_until_s = now_s
+            earlier_bin, self.work_bin = self.work_bin, bin_of(self.work_done_s)
+            if self.work_bin > earlier_bin:
+                self.life_table.advance(earlier_bin, self.work_bin)
+
+    def leave_market(self) -> None:
+        """Withdraw its bids and its ask."""
+        self.bid.leave()
+        self.start_bid.leave()
+        self.ask.leave()
+
+
+@mypyc_attr(serializable=True)
+class Valuer:
+    """Works out the weights and the utility curves of one pool's jobs."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        parameters: GreedyParameters,
+        work_left_s: Callable[[JobState, Cluster], float],
+        start_bonus: float,
+    ) -> None:
+        self._parameters, self._work_left_s = parameters, work_left_s
+        self._start_bonus = start_bonus
+        self._has_limits, self._learns = cluster.has_limits, cluster.learn is not None
+        self._curves: dict[tuple[ThroughputModel, int], SpeedupCurve] = {}
+        self._life_tables: dict[object, LifeTable] = {}
+        self._unshared_table: LifeTable | None = None
+        trust = parameters.trust_in_order
+        if cluster.learn == "job":
+            self._unshared_table = LifeTable(parameters, learns=False)
+            trust = parameters.unshared_trust_in_order
+        self.congestion = CongestionPrice(cluster.most_gpus, parameters, trust)
+
+    def new_state(self, job: Job, kind: object) -> JobState:
+        """The state of a new job. Jobs of one `kind` are expected to have like lengths."""
+        if self._unshared_table is not None:
+            return JobState(job, self._unshared_table)
+        if kind not in self._life_tables:
+            self._life_tables[kind] = LifeTable(self._parameters)
+        return JobState(job, self._life_tables[kind])
+
+    def revalue(self, state: JobState, cluster: Cluster, now_s: float, is_changed: bool) -> float:
+        """Update a job's weight and utility curve, and return when to review it next.
+
+        `is_changed` says whether its placement or its believed speeds may have changed.
+        """
+        job = state.job
+        state.count_work(now_s)
+        self.forget(state)
+        state.work_left_s = self.work_left_s(state, cluster)
+        if is_changed:
+            state.curve, state.speedup = self.speedup_curve(state, job.scaling, cluster), 0.0
+            if job.gpus:
+                scaling = state.curve.scaling
+                goodput = scaling.goodput(job.gpus, len(job.placement), job.batch)
+                state.speedup = goodput / scaling.one_gpu_goodput
+        state.weight = self.congestion.weight(state.curve, state.gpu_speed, state.work_left_s)
+        self.congestion.add(state.work_left_s)
+        if job.gpus:
+            resume_s = job.placed_s + job.restart_delay_s
+            state.counted_until_s = now_s if now_s > resume_s else resume_s
+        review_s = self._update_wait_bonus(state, now_s)
+        curve = state.curve
+        if self._has_limits and (most := max(job.gpus, cluster.most_for(job))) < curve.counts[-1]:
+            curve = curve.up_to(most)
+        state.utility = self.utility_curve(
+            state, curve, state.gpu_speed, job.gpus, state.wait_bonus, now_s
+        )
+        return review_s
+
+    def forget(self, state: JobState) -> None:
+        """Stop counting a job in the price of congestion."""
+        if state.weight:
+            self.congestion.remove(state.work_left_s)
+
+    def work_left_s(self, state: JobState, cluster: Cluster) -> float:
+        """A job's work left in one-GPU seconds, as the policy ranks it."""
+        head_start = 1e-6 * math.log1p(state.work_done_s)  # settles ties: who has done more leads
+        left_s = self._work_left_s(state, cluster) + self._parameters.least_left_s
+        return left_s * (1 - head_start)
+
+    def speedup_curve(self, state: JobState, scaling: Scaling, cluster: Cluster) -> SpeedupCurve:
+        """A job's speed-ups. They are optimistic if it is long enough to repay a wasted restart."""
+        model, parameters = scaling.model, self._parameters
+        if self._learns:
+            restarts_left = state.work_left_s / (state.job.restart_delay_s + 1)
+            if (slack := restarts_left / parameters.exploring_restarts) > 1:
+                boldness = min(3, 1 + int(math.log(slack, 4)))
+                model = model.optimistic(parameters.optimism_sigmas * boldness)
+        key = model, scaling.stage
+        if (curve := self._curves.get(key)) is None:
+            if len(self._curves) > _MOST_CACHED_CURVES:
+                self._curves.clear()
+            if model is not scaling.model:
+                scaling = scaling.with_model(model)
+            curve = self._curves[key] = SpeedupCurve.of(scaling, cluster, parameters)
+        return curve
+
+    def utility_curve(
+        self,
+        state: JobState,
+        curve: SpeedupCurve,
+        gpu_speed: float,
+        held: int,
+        wait_bonus: float,
+        now_s: float,
+    ) -> UtilityCurve:
+        """A job's utilities in this pool, where it holds `held` GPUs. It may run in another."""
+        job, speedup, parameters = state.job, state.speedup, self._parameters
+        weight, left_s = state.weight * gpu_speed, state.work_left_s / gpu_speed
+        delay_s = job.restart_delay_s
+        if job.gpus:
+            # A move wastes no more of the last restart than has passed.
+            wasted_s = min(delay_s, now_s - job.placed_s)
+            horizon_s = parameters.horizon_s + parameters.horizon_per_restart * delay_s
+            least_loss, loss_per_speedup = wasted_s / horizon_s, wasted_s / left_s
+            margin = 1 + parameters.least_gain
+        else:
+            least_loss, loss_per_speedup = 0.0, parameters.first_restart_share * delay_s / left_s
+            margin = parameters.start_margin
+        loss = max(least_loss, loss_per_speedup * speedup)
+        stop_cost = weight * (self._start_bonus / gpu_speed + speedup * loss / (1 + loss))
+        return UtilityCurve(
+            curve,
+            held=held,
+            useful_counts=bisect_right(curve.speedups, left_s / parameters.shortest_run_s) or 1,
+            keep_utility=weight * speedup,
+            stop_utility=-stop_cost - wait_bonus * (1 + self.congestion.price),
+            move_weight=weight / margin,
+            least_loss=least_loss,
+            loss_per_speedup=loss_per_speedup,
+        )
+
+    def _update_wait_bonus(self, state: JobState, now_s: float) -> float:
+        """Age a job's claim to run at all, and return when to review it next.
+
+        The bonus grows alike for all jobs, so the longest wait wins in the end. It outlasts the
+        start by a share of the wait, or the job would be stopped before it had got anywhere.
+        """
+        job, parameters = state.job, self._parameters
+        if not job.gpus:
+            waited_s = now_s - job.placed_s
+            state.wait_bonus = (waited_s / parameters.patience_s) ** 2
+            return now_s + max(parameters.patience_s / 8, waited_s / 2)
+        if state.wait_bonus:
+            if not state.utility.held:  # it has just started
+                waited_s = parameters.patience_s * math.sqrt(state.wait_bonus)
+                protected_s = parameters.protected_share * waited_s
+                state.wait_bonus_until_s = now_s + 2 * job.restart_delay_s + protected_s
+            if now_s < state.wait_bonus_until_s:
+                return state.wait_bonus_until_s
+            state.wait_bonus = 0.0
+        has_batch_range = job.request.min_batch < job.request.max_batch
+        ages = parameters.batch_review_ages if has_batch_range else parameters.review_ages
+        return now_s + max(parameters.least_review_s, ages * (now_s - job.submit_s))
