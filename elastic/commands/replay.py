@@ -1,4 +1,5 @@
-from contextlib import nullcontext
+import sys
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -82,6 +83,7 @@ def replay(
     jobs = source.read(profiles)
     with (
         sim.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,
+        redirect_stdout(sys.stderr),  # a user's policy must not print into --json
         terminal.progress_bar("Replaying") as on_progress,
     ):
         outcome = sim.replay(

@@ -1,3 +1,5 @@
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -61,9 +63,10 @@ def run(
     )
     pages = [report] if report else []
     if dry_run:
-        outcome = live.dry_run(jobs_file, settings, timeline=bool(report))
+        with redirect_stdout(sys.stderr):  # a user's policy must not print into --json
+            outcome = live.dry_run(jobs_file, settings, timeline=bool(report))
     else:
-        with display(device) as shown:
+        with redirect_stdout(sys.stderr), display(device) as shown:
             outcome = live.run(
                 jobs_file, settings, on_change=shown.change, on_tick=shown.tick, warn=shown.warn
             )
