@@ -6,7 +6,6 @@ MONTH_H = 730
 NODE_TIMEOUT_S = 60.0
 """How long a node may be silent during profiling before it counts as lost."""
 PRICE_PER_GPU_HOUR = 2.0
-ASSUMED_PRICE = f"A GPU-hour is assumed to cost {PRICE_PER_GPU_HOUR:g} (--price)."
 
 ALLOCATIONS_A_COLLECTION = 100_000
 """The garbage collector's threshold. A replay makes millions of tuples, and no cycles."""

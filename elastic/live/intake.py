@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from elastic.common.diagnostics import Diagnostic
 from elastic.errors import InputError
 from elastic.fit import fit
 from elastic.live.backends.sbatch_options import check_gres
@@ -65,8 +66,10 @@ class Profiles(ProfileStore):
         return name
 
     @staticmethod
-    def is_about_stand_in(sentence: str) -> bool:
-        return _ASSUMED in sentence
+    def is_about_stand_in(diagnostic: Diagnostic) -> bool:
+        """Whether a replay's diagnostic names a profile that was made up for a job with none."""
+        names = [diagnostic.figures.get("name", ""), *diagnostic.figures.get("profiles", ())]
+        return any(name.startswith(_ASSUMED) for name in names)
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         names = list(names)

@@ -12,6 +12,7 @@ from typing import Literal
 
 from filelock import Timeout
 
+from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import ElasticError, InputError, require_known, require_positive
 from elastic.files import StrPath
@@ -151,21 +152,21 @@ def dry_run(
 
 def _with_plain_doubts(found: Outcome, specs: list[JobSpec], settings: RunSettings) -> Outcome:
     """What a replay says of the stand-in profiles becomes one sentence about their jobs."""
-    doubts = [said for said in found.doubts if not Profiles.is_about_stand_in(said)]
-    if guessed := [spec.name for spec in specs if spec.elastic and not spec.profile]:
-        doubts.append(
-            f"No profile is named for {first_few(guessed, 8)}. "
-            "Each is assumed to scale like a middling model."
-        )
-    if over := [s.name for s in specs if (s.duration or 0) > (s.time_limit or math.inf)]:
-        doubts.append(f"A real run may end {first_few(over, 8)} early, at the time_limit.")
-    assumptions = [
-        said
-        for said in found.assumptions
-        if not Profiles.is_about_stand_in(said) and said not in doubts and "--truth" not in said
+    notes = [
+        one
+        for one in found.diagnostics
+        # A dry run has no --truth, so it has nothing to learn.
+        if not Profiles.is_about_stand_in(one) and one.code != "sim.learning"
     ]
-    assumptions += ["Slurm is assumed to start each job at once."] * settings.slurm
-    return replace(found, doubts=doubts, assumptions=assumptions + doubts)
+    doubts = [one for one in notes if one.severity is DOUBT]
+    notes = [one for one in notes if one.severity is not DOUBT]
+    if settings.slurm:
+        notes.append(Diagnostic("live.slurm_starts_at_once", ASSUMPTION))
+    if guessed := [spec.name for spec in specs if spec.elastic and not spec.profile]:
+        doubts.append(Diagnostic("live.no_profile", DOUBT, jobs=guessed))
+    if over := [s.name for s in specs if (s.duration or 0) > (s.time_limit or math.inf)]:
+        doubts.append(Diagnostic("live.over_time_limit", DOUBT, jobs=over))
+    return replace(found, diagnostics=notes + doubts)
 
 
 def _setting(settings: RunSettings) -> tuple[Setting, list[str]]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import wraps
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,7 +13,7 @@ from elastic.clusters.file import read_cluster
 from elastic.clusters.holds import Holds, held_share, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
-from elastic.common.diagnostics import ANY_WARNING, ASSUMPTION, DOUBT, Diagnosed, Diagnostic
+from elastic.common.diagnostics import ASSUMPTION, Diagnosed, Diagnostic
 from elastic.defaults import GPUS_PER_NODE
 from elastic.errors import InputError, require_known, require_seed
 from elastic.files import StrPath
@@ -50,27 +49,6 @@ _MOST_DELAY_S = 1e9
 _NEVER_RESIZE = (Backfill, Fifo, Gavel, Slurm, Tiresias)
 
 
-def _takes_sentences(kind: Any) -> Any:
-    """Let `live.dry_run` replace an outcome's `assumptions` and `doubts`, which it has as text."""
-    init = kind.__init__
-
-    @wraps(init)
-    def with_sentences(self: Any, *args: Any, **fields: Any) -> None:
-        if "assumptions" in fields:
-            known, doubts = {str(one): one for one in fields["diagnostics"]}, fields.pop("doubts")
-            fields["diagnostics"] = [one for one in known.values() if one.severity in ANY_WARNING]
-            for text in fields.pop("assumptions"):
-                new = Diagnostic(
-                    "common.stored", DOUBT if text in doubts else ASSUMPTION, text=text
-                )
-                fields["diagnostics"].append(known.get(text, new))
-        init(self, *args, **fields)
-
-    kind.__init__ = with_sentences
-    return kind
-
-
-@_takes_sentences
 @dataclass(frozen=True)
 class Outcome(Diagnosed):
     policy: str
