@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
@@ -20,14 +21,13 @@ from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, Diagnos
 from elastic.compare.baseline import UNCHECKED, BaselineCheck, about_mismatch, check_baseline
 from elastic.compare.today import todays_cluster
 from elastic.compare.what_if import LARGE_LOG_JOBS, about_what_ifs, what_ifs
-from elastic.errors import InputError
+from elastic.errors import InputError, require_known
 from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import PolicyChoice
 from elastic.sched.spec import ClusterSpec
 from elastic.sim.inspection import logged_wait_s
-from elastic.sim.replaying import check_rules
 from elastic.sweep import Execution
 from elastic.sweep.backends import WorkerLostError
 from elastic.traces import Trace
@@ -55,7 +55,7 @@ def audit(
     or partition, or under `*`. `buy_gpus` are the sizes of purchase to try.
     """
     check_size(gpus, gpus_per_node)
-    check_rules(holds, "likely")
+    require_known("--holds", holds, get_args(Holds))
     if not all(1 <= count <= MAX_GPUS for count in buy_gpus):
         raise InputError(f"--buy takes counts of GPUs from 1 to {MAX_GPUS:,}.")
     if not (rows := np.flatnonzero(trace.runs_on(ANY_CLUSTER_GPUS))).size:
@@ -130,7 +130,7 @@ def _with_changes(
         replays.measure(one.variant for one in tried)
         if error := replays.baseline_failure():
             return _with_failures(found, [FailedReplay("Today's cluster", error)])
-        check = check_baseline(trace, rows, spec, replays.fact(replays.today, "avg_queue_s"))
+        check = check_baseline(trace, rows, spec, replays.todays_queue_s())
         replayed = [one for one in tried if one.variant not in replays.failures()]
         changes = ranking.ranked(replays, replayed, len(rows), candidates.span_h)
         found = replace(found, baseline_check=check)
@@ -139,14 +139,14 @@ def _with_changes(
     assumed = [*about_what_ifs(trace, rows, found.holds, check.held_share), *candidates.untried()]
     for one in replayed:
         if one.variant.elastic_share:  # a doubtful profile bears on this one change alone
-            doubts = map(Diagnostic.from_dict, replays.fact(one.variant, "doubts"))
-            assumed += [doubt.with_severity(ASSUMPTION) for doubt in doubts]
+            assumed += [doubt.with_severity(ASSUMPTION) for doubt in replays.doubts(one.variant)]
     if any(pool.price is None for pool in spec.pools):
         assumed.append(ASSUMED_PRICE)
     actions = {one.variant: one.remedy.action for one in tried}
     failures = [
         FailedReplay(actions.get(variant) or f"Keep only {variant.cluster.gpus:,} GPUs", error)
         for variant, error in replays.failures().items()
+        if variant.cluster
     ]
     found = _with_failures(found, failures)
     return replace(

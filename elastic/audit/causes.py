@@ -10,7 +10,7 @@ import numpy as np
 from elastic.clusters.idle import idle_by_reach, in_service
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
-from elastic.sched.spec import ClusterSpec, Labels
+from elastic.sched.spec import ClusterSpec, LimitIndex
 from elastic.tables import Floats, Ints
 from elastic.traces.steps import Steps
 
@@ -101,11 +101,8 @@ class _Limits:
         self._record, self._limits = record, spec.limits
         self.waited_s = np.zeros(len(spec.limits))
 
-        @cache
-        def shares_of(labels: Labels) -> tuple[_Share, ...]:
-            each = ((at, limit.share_of(labels)) for at, limit in enumerate(spec.limits))
-            return tuple((at, share) for at, share in each if share is not None)
-
+        index = LimitIndex(spec.limits)
+        shares_of = cache(lambda labels: tuple(index.shares_of(labels)))
         kinds: dict[tuple[_Share, ...], int] = {}
         of_seat = [kinds.setdefault(shares_of(seat.labels), len(kinds)) for seat in seating.seats]
         self._kinds, self._kind_of = list(kinds), np.array(of_seat)[seating.of_row[record.rows]]

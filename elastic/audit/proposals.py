@@ -9,9 +9,10 @@ import numpy as np
 
 from elastic.audit.counting import Counted
 from elastic.audit.findings import Remedy
-from elastic.compare.what_if import Variant
+from elastic.compare.what_if import what_if
 from elastic.phrases import long_time
 from elastic.sched.spec import ANY, ClusterSpec, Limit, Pool
+from elastic.sim.config import ReplayConfig
 from elastic.slurm import changes
 from elastic.traces.groups import grouping_by
 from elastic.traces.trace import Trace
@@ -26,7 +27,7 @@ _FEWEST_LOWERED = 0.1  # of the jobs, for a change to time limits to be worth a 
 
 
 class Proposal(NamedTuple):
-    variant: Variant
+    variant: ReplayConfig
     remedy: Remedy
     """With none of the replay's figures yet."""
 
@@ -49,7 +50,7 @@ def raised_limits(spec: ClusterSpec, places: Sequence[int], qos: str) -> Iterato
                 caveat=CHECK_INFERRED if limit.is_inferred else caveat,
                 limit=limit,
             )
-            yield Proposal(Variant(replace(spec, limits=limits)), remedy)
+            yield Proposal(what_if(replace(spec, limits=limits)), remedy)
 
 
 def named(limit: Limit) -> str:
@@ -104,7 +105,7 @@ def overflows(
             setting=changes.partitions_line(partitions) if is_nameable else None,
             caveat=_about_overflow(pool, other),
         )
-        yield Proposal(Variant(replace(spec, pools=tuple(pools))), remedy)
+        yield Proposal(what_if(replace(spec, pools=tuple(pools))), remedy)
 
 
 def _about_overflow(pool: Pool, other: Pool) -> str:
@@ -152,7 +153,7 @@ def tighter_time_limits(jobs: Counted, spec: ClusterSpec) -> Iterator[Proposal]:
             caveat="Slurm has no setting for this. It assumes that users know their run times, "
             f"and no limit is cut below {long_time(_SHORTEST_LIMIT_S)}.",
         )
-        yield Proposal(Variant(spec, honest), remedy)
+        yield Proposal(what_if(spec, honest), remedy)
     capped = _MaxTimes(tuple(_longest_runs(jobs)))
     if (over := lowered_share(capped)) >= _FEWEST_LOWERED:
         lines = [changes.max_time_line(*one) for one in capped.hours_by_partition]
@@ -165,7 +166,7 @@ def tighter_time_limits(jobs: Counted, spec: ClusterSpec) -> Iterator[Proposal]:
             "MaxTime, and Slurm would reject such jobs or never start them. In slurm.conf, add it "
             "to the partition's own line.",
         )
-        yield Proposal(Variant(spec, capped), remedy)
+        yield Proposal(what_if(spec, capped), remedy)
 
 
 def _longest_runs(jobs: Counted) -> Iterator[tuple[str, int]]:
@@ -188,4 +189,4 @@ def elastic_scheduling(spec: ClusterSpec) -> Proposal:
         "fewer GPUs. Part of the gain is from starting small jobs first. How jobs scale is "
         "assumed: `elastic compare` tries other assumptions.",
     )
-    return Proposal(Variant(spec, elastic_share=ELASTIC_SHARE), remedy)
+    return Proposal(what_if(spec, elastic_share=ELASTIC_SHARE), remedy)

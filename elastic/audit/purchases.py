@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from elastic.audit.findings import Remedy, Retirement
 from elastic.audit.proposals import Proposal
 from elastic.clusters.seating import Seating
-from elastic.compare.what_if import Variant, WhatIfs, is_noticed
+from elastic.compare.what_if import WhatIfs, is_noticed, what_if
 from elastic.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.errors import InputError, require_positive, suggest
 from elastic.phrases import counted
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.spec import ANY, ClusterSpec, Pool
+from elastic.sim.config import ReplayConfig
 
 _BEARABLE_S, _BEARABLE_SHARE = 600.0, 0.1  # more wait, for any one group
 
@@ -138,7 +139,7 @@ def _purchase(
         monthly_cost=_monthly(pool, gpus),
         caveat=caveat,
     )
-    return Proposal(Variant(spec), remedy)
+    return Proposal(what_if(spec), remedy)
 
 
 def _monthly(pool: Pool, gpus: int) -> float:
@@ -149,12 +150,12 @@ def retirements(
     replays: WhatIfs, needed_gpus: Mapping[int, float], rounds: int
 ) -> list[Retirement]:
     """By bisection, each pool by itself. `needed_gpus` is what each is known to need at least."""
-    spec = replays.today.cluster
+    spec = replays.cluster
 
-    def cut_to(at: int, nodes: int) -> Variant:
+    def cut_to(at: int, nodes: int) -> ReplayConfig:
         sizes = [one.gpus for one in spec.pools]
         sizes[at] = nodes * spec.pools[at].gpus_per_node
-        return Variant(spec.with_sizes(sizes))
+        return what_if(spec.with_sizes(sizes))
 
     enough = {at: spec.pools[at].nodes for at in needed_gpus}
     too_few = {at: math.ceil(needed_gpus[at] / spec.pools[at].gpus_per_node) - 1 for at in enough}
@@ -174,7 +175,7 @@ def retirements(
     return sorted(found, key=lambda one: -one.monthly_saving)
 
 
-def _is_harmless(replays: WhatIfs, variant: Variant) -> bool:
+def _is_harmless(replays: WhatIfs, variant: ReplayConfig) -> bool:
     if variant in replays.failures():
         return False
     today, then = replays.times(replays.today), replays.times(variant)

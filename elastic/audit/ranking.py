@@ -15,7 +15,7 @@ from elastic.clusters.seating import Seating
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed
 from elastic.defaults import MONTH_H
-from elastic.sched.spec import ClusterSpec
+from elastic.sched.spec import ClusterSpec, LimitIndex
 from elastic.tables import Floats
 
 _LEAST_BINDING = 0.01  # of the logged wait
@@ -86,11 +86,10 @@ class Candidates:
         """With no starts to tell which do, those that cover the most work."""
         if self.waits is None:
             hours = self._by_seat(np.nan_to_num(self.jobs.gpu_hours, nan=1))
-            covers = [
-                [limit.share_of(seat.labels) is not None for seat in self.seating.seats]
-                for limit in self.spec.limits
-            ]
-            weights, least = np.array([hours[own].sum() for own in covers]), 0.0
+            weights, least = np.zeros(len(self.spec.limits)), 0.0
+            index = LimitIndex(self.spec.limits)
+            for seat, seat_hours in zip(self.seating.seats, hours, strict=True):
+                weights[[at for at, _ in index.shares_of(seat.labels)]] += seat_hours
         else:
             weights, least = self.waits.by_limit_s, _LEAST_BINDING * self.waits.by_cause_s.sum()
         limits = self.spec.limits

@@ -15,6 +15,7 @@ from elastic.bench.stages import StagedJob, StagedPace
 from elastic.errors import InputError, require_known
 from elastic.sched import Job, Policy
 from elastic.sched.spec import ClusterSpec
+from elastic.sim.config import ReplayConfig
 from elastic.sim.engine import Engine
 from elastic.sim.progress import SAME_TIME_S
 from elastic.sim.workload import Arrivals
@@ -201,4 +202,5 @@ class Episode:
         # One node: workers are alike, and the stages' speeds allow for the network.
         spec = ClusterSpec.uniform(most, gpus_per_node=most)
         arrivals = Arrivals(trace, order, kinds, order, np.array(lengths_s))
-        return Engine(arrivals, policy, spec, wakes_on_phases=True, keeps_holdings=True)
+        config = ReplayConfig(restart_delay_s=0.0, timeline=True)
+        return Engine(arrivals, policy, spec, config, wakes_on_phases=True)

@@ -121,6 +121,5 @@ class Seating:
         if unserved:
             yield Diagnostic("clusters.unserved", WARNING, labels=sorted(unserved))
         labels = {seat.labels for seat in self.seats}
-        idle = [one for one in spec.limits if all(one.share_of(x) is None for x in labels)]
-        if idle and len(idle) == len(spec.limits):
-            yield Diagnostic("clusters.unused_limits", WARNING, limits=without_users(idle))
+        if spec.limits and not any(map(LimitIndex(spec.limits).shares_of, labels)):
+            yield Diagnostic("clusters.unused_limits", WARNING, limits=without_users(spec.limits))

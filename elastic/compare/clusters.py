@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -12,14 +12,14 @@ from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
 from elastic.common.diagnostics import ASSUMED_PRICE, Diagnosed, sentences
 from elastic.compare.baseline import BaselineCheck, about_mismatch, check_baseline
-from elastic.compare.what_if import GroupEffect, JobTimes, Variant, about_what_ifs, what_ifs
+from elastic.compare.what_if import GroupEffect, JobTimes, about_what_ifs, what_if, what_ifs
 from elastic.defaults import MONTH_H, PRICE_PER_GPU_HOUR
-from elastic.errors import ElasticError, InputError, require_positive
+from elastic.errors import ElasticError, InputError, require_known, require_positive
 from elastic.files import StrPath
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import Policy, PolicyChoice
 from elastic.sched.spec import ClusterSpec
-from elastic.sim.replaying import check_rules, cluster_for
+from elastic.sim.replaying import cluster_for
 from elastic.sweep import Execution
 from elastic.tables import Floats
 from elastic.traces import Trace
@@ -71,7 +71,7 @@ def compare_clusters(
     execution: Execution | None = None,
 ) -> ClusterComparison:
     """Replay the jobs as they asked on each cluster. The price is for pools that have none."""
-    check_rules(holds, "likely")
+    require_known("--holds", holds, get_args(Holds))
     require_positive("--price", price_per_gpu_hour)
     if not proposed:
         raise InputError("There is no cluster to compare with today's. Give a second --cluster.")
@@ -85,7 +85,7 @@ def compare_clusters(
     if not (rows := np.flatnonzero(np.all([one.runs(same_jobs) for one in seatings], 0))).size:
         refused = {why: int(r.sum()) for one in seatings for why, r in one.left_out.items()}
         raise nothing_to_replay(trace, skipped=skipped | refused, fix=" ".join(sentences(warnings)))
-    variants = [Variant(specs[0]), *(Variant(spec, _Retimed(specs[0])) for spec in specs[1:])]
+    variants = [what_if(specs[0]), *(what_if(spec, _Retimed(specs[0])) for spec in specs[1:])]
     with what_ifs(same_jobs, rows, specs[0], choice, RememberingStore(profiles), execution) as made:
         made.measure(variants)
     if errors := list(made.failures().values()):
@@ -104,7 +104,7 @@ def compare_clusters(
             _names([today, *proposed]), specs, variants, seatings, strict=True
         )
     ]
-    simulated_s = made.fact(made.today, "avg_queue_s")
+    simulated_s = made.todays_queue_s()
     check = check_baseline(trace, np.flatnonzero(runs_today), specs[0], simulated_s)
     notes = [*about_mismatch(check, choice.name), *trace.diagnostics, *dict.fromkeys(warnings)]
     notes += about_what_ifs(trace, rows, holds, check.held_share)

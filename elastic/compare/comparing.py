@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic.clusters.describing import dated
+from elastic.clusters.describing import check_size, dated
 from elastic.clusters.holds import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
@@ -24,10 +24,10 @@ from elastic.common.diagnostics import (
 )
 from elastic.compare.baseline import about_mismatch, check_baseline
 from elastic.compare.comparison import Comparison
-from elastic.compare.runs import ReplayInputs, Rules, make
+from elastic.compare.runner import ReplayInputs, replay_runner
 from elastic.compare.scenarios import scenarios_from
 from elastic.compare.search import Search
-from elastic.compare.study import Cell, Study
+from elastic.compare.study import Cell, Study, blind_policies
 from elastic.compare.today import todays_cluster
 from elastic.compare.what_if import LARGE_LOG_JOBS
 from elastic.defaults import PRICE_PER_GPU_HOUR
@@ -41,11 +41,11 @@ from elastic.sched import Policy, PolicyChoice
 from elastic.sched.spec import ClusterSpec
 from elastic.sched.state import Admission
 from elastic.sim import Timeline
+from elastic.sim.config import ReplayConfig
 from elastic.sim.diagnostics import about_holds, about_lost_work
 from elastic.sim.inspection import logged_wait_s
 from elastic.sim.kinds import USUAL_RESTART_S
-from elastic.sim.replaying import check_rules, check_setting
-from elastic.sweep import Execution, Sweep
+from elastic.sweep import Execution
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.elasticity import ElasticJobs
@@ -90,9 +90,16 @@ def compare(
     sizes = [gpus] if isinstance(gpus, int) else list(gpus or ())
     if not (elastic_shares and mixes and restart_delays_s):
         raise InputError("--elastic-share, --mix and --restart-delay each need a value.")
+    check_size(None, gpus_per_node)
+    base = ReplayConfig(
+        interval_s=interval_s,
+        admission=admission,
+        holds=holds,
+        pausable=pausable,
+        elastic_jobs=elastic_jobs,
+    )
     for size, share, delay_s in product(sizes or [1], elastic_shares, restart_delays_s):
-        check_setting(size, gpus_per_node, delay_s, interval_s, admission, share, seed=0)
-    check_rules(holds, elastic_jobs)
+        replace(base, gpus=size, elastic_share=share, restart_delay_s=delay_s)  # which checks them
     _check(seeds, target, target_s, price_per_gpu_hour)
     policies = [policies] if isinstance(policies, str) else policies
     chosen = with_distinct_names(
@@ -143,19 +150,20 @@ def compare(
 
     # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
     same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
-    rules = Rules(None if basis == "uniform" else spec, pausable, elastic_jobs)
-    inputs = ReplayInputs(same_jobs, store, chosen, gpus_per_node, interval_s, admission, rules)
+    described = None if basis == "uniform" else spec
+    base = replace(base, cluster=described, gpus_per_node=gpus_per_node, holds="logged")
+    inputs = ReplayInputs(same_jobs, store, chosen)
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
-    classes = [one.kind for one in chosen.values()]
-    with Sweep(make, inputs, inputs.digest_of, classes, execution or Execution()) as sweep:
+    with replay_runner(inputs, execution) as sweep:
         study = Study(
             sweep,
+            base,
             baseline=names[0],
             today_gpus=today,
             central=scenarios[0],
             seeds=seeds,
             draws_profiles=assignment.is_drawn,
-            blind_policies=inputs.blind_policies(has_typed_profiles=bool(assignment.by_type)),
+            blind_policies=blind_policies(inputs, base, bool(assignment.by_type)),
             price_per_gpu_hour=price,
         )
         study.plan(cell for cell in cells if cell.gpus == today)

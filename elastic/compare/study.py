@@ -1,13 +1,18 @@
 """Deciding which replays a comparison needs, and reading their results."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from elastic.compare.comparison import Change, Figures, Result, change_of
-from elastic.compare.runs import ReplayRun, Run, WorkRun
+from elastic.compare.runner import ReplayInputs, Task, WorkOnly
 from elastic.compare.scenarios import Scenario
+from elastic.profiles.measurements import MAX_GPUS
+from elastic.sched.policies import policy_class
+from elastic.sim.config import ReplayConfig
 from elastic.sweep import Sweep
 
 
@@ -20,7 +25,8 @@ class Cell(NamedTuple):
 class Study:
     def __init__(
         self,
-        sweep: Sweep[Run],
+        sweep: Sweep[Task],
+        base: ReplayConfig,
         *,
         baseline: str,
         today_gpus: int,
@@ -31,7 +37,7 @@ class Study:
         price_per_gpu_hour: float,
     ) -> None:
         self.results: dict[Cell, Result] = {}
-        self._sweep = sweep
+        self._sweep, self._base = sweep, base
         self.baseline = baseline
         self.today_gpus = today_gpus
         self._central = central
@@ -47,7 +53,7 @@ class Study:
         runs = {cell: self._runs(cell) for cell in cells}
         self._sweep.run(self._needs(runs))
         for cell, of_cell in runs.items():
-            by_seed = [self._figures(run) for run in of_cell]
+            by_seed = [self._figures(run, cell.gpus) for run in of_cell]
             means = {name: _mean([one[name] for one in by_seed]) for name in by_seed[0]}
             self.results[cell] = Result(*cell, means, by_seed)
 
@@ -70,28 +76,30 @@ class Study:
     def today(self, policy: str, scenario: Scenario) -> Result:
         return self.results[Cell(policy, self.today_gpus, scenario)]
 
-    def _runs(self, cell: Cell) -> list[ReplayRun]:
+    def _runs(self, cell: Cell) -> list[ReplayConfig]:
         is_main = (cell.gpus, cell.scenario) == (self.today_gpus, self._central)
         is_random = self._draws_profiles or 0 < cell.scenario.elastic_share < 1
         seeds = range(self._seeds) if is_random else [0] * self._seeds
-        return [ReplayRun(*cell, seed, is_shown=is_main and not seed) for seed in seeds]
+        config = replace(self._base, policy=cell.policy, gpus=cell.gpus, **asdict(cell.scenario))
+        return [replace(config, seed=seed, timeline=is_main and not seed) for seed in seeds]
 
-    def _needs(self, cells: Iterable[Cell]) -> list[Run]:
+    def _needs(self, cells: Iterable[Cell]) -> list[Task]:
         """Replays first, since they take the longest."""
         pairs = [self._made_of(run) for cell in cells for run in self._runs(cell)]
         return [*(replay for replay, _ in pairs), *(work for _, work in pairs if work)]
 
-    def _made_of(self, run: ReplayRun) -> tuple[ReplayRun, WorkRun | None]:
+    def _made_of(self, run: ReplayConfig) -> tuple[ReplayConfig, WorkOnly | None]:
         """A policy that ignores profiles is replayed once for each size and restart delay."""
-        scenario = run.scenario
-        if run.policy not in self._blind_policies or scenario.restart_delay_s is None:
+        if run.policy not in self._blind_policies or run.restart_delay_s is None:
             return run, None
-        like = replace(self._central, restart_delay_s=scenario.restart_delay_s)
-        if (same := self._runs(Cell(run.policy, run.gpus, like))[0]) == run:
+        like = replace(self._central, restart_delay_s=run.restart_delay_s)
+        if (same := self._runs(Cell(str(run.policy), run.gpus or 0, like))[0]) == run:
             return run, None
-        return same, WorkRun(scenario.elastic_share, scenario.mix, run.seed)
+        gpus = None if run.cluster else MAX_GPUS
+        work = replace(run, policy=self.baseline, gpus=gpus, restart_delay_s=None, timeline=False)
+        return same, WorkOnly(work)
 
-    def _figures(self, run: ReplayRun) -> Figures:
+    def _figures(self, run: ReplayConfig, gpus: int) -> Figures:
         replay, work = self._made_of(run)
         metrics = dict(self._sweep.results[replay]["metrics"])
         if work and metrics["gpu_hours"]:
@@ -99,8 +107,24 @@ class Study:
             metrics["sjs_efficiency"] = one_gpu_hours / metrics["gpu_hours"]
         del metrics["worst_job"]
         metrics["cost"] = metrics["gpu_hours"] * self._price
-        metrics["cluster_cost"] = run.gpus * metrics["makespan_s"] / 3600 * self._price
+        metrics["cluster_cost"] = gpus * metrics["makespan_s"] / 3600 * self._price
         return metrics
+
+
+def blind_policies(inputs: ReplayInputs, base: ReplayConfig, has_typed_profiles: bool) -> set[str]:
+    """The names of the policies whose schedule is the same whatever is drawn for the jobs."""
+    trace = inputs.trace
+    has_durations = not np.isnan(trace.duration[trace.runs_on(MAX_GPUS)]).any()
+    if has_typed_profiles or base.admission != "queue" or not has_durations:
+        return set()
+    # It matters to some which jobs can be paused, and to more where that frees their nodes.
+    blind = ["slurm"]
+    if base.pausable or not base.cluster:
+        blind += ["fifo", "backfill"]
+    if base.pausable:
+        blind.append("tiresias")
+    kinds = set(map(policy_class, blind))
+    return {name for name, policy in inputs.policies.items() if policy.kind in kinds}
 
 
 def _mean(values: list[float | None]) -> float | None:

@@ -2,23 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from elastic.clusters.holds import Holds
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
-from elastic.compare.runs import digest_of_trace
-from elastic.errors import InputError
+from elastic.compare.runner import ReplayInputs, Task, replay_runner
 from elastic.profiles.store import RememberingStore
 from elastic.sched import PolicyChoice
 from elastic.sched.spec import ClusterSpec
-from elastic.sim import replay
+from elastic.sim.config import ReplayConfig
 from elastic.sim.diagnostics import about_holds, about_time_limits
-from elastic.sim.workload import rigid_rows
-from elastic.sweep import Execution, Sweep, digest_of
+from elastic.sweep import Execution, Sweep
 from elastic.tables import Floats, Ints
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
@@ -30,18 +27,23 @@ NOTICED_S, NOTICED_SHARE = 60.0, 0.05
 JITTER = 0.02
 
 
-@dataclass(frozen=True)
-class Variant:
-    """A cluster, and what else differs from the log."""
+def what_if(
+    cluster: ClusterSpec,
+    edit: Callable[[Trace, ClusterSpec], Trace] | None = None,
+    elastic_share: float = 0.0,
+) -> ReplayConfig:
+    """A replay of the log on this cluster, with an `edit` to its jobs if one is given.
 
-    cluster: ClusterSpec
-    edit: Callable[[Trace, ClusterSpec], Trace] | None = None
-    """Its `repr` must say all that it does."""
-    elastic_share: float = 0.0
-    """With any, the policy is `greedy`."""
-
-    def __hash__(self) -> int:
-        return hash((self.cluster.pools, repr(self.edit), self.elastic_share))
+    The policy is today's, unless some share of the jobs is to be elastic. Then it is `greedy`.
+    """
+    return ReplayConfig(
+        policy="greedy" if elastic_share else "today",
+        cluster=cluster,
+        edit=edit,
+        elastic_share=elastic_share,
+        holds="logged",
+        delays_rigid_jobs=False,
+    )
 
 
 @dataclass(frozen=True)
@@ -86,35 +88,29 @@ class _Jittered:
         return replace(trace, duration=trace.duration * ratios, samples=trace.samples * ratios)
 
 
-@dataclass(frozen=True)
-class _Inputs:
-    trace: Trace
-    rows: Ints
-    store: RememberingStore
-    policy: PolicyChoice
-    groupings: list[Grouping]
-
-    @cached_property
-    def digest(self) -> str | None:
-        facts = digest_of_trace(self.trace), self.rows.tolist(), self.store.digest()
-        return digest_of([self.policy.kind], self.policy.parameters, facts)
-
-
 class WhatIfs:
-    def __init__(self, sweep: Sweep[tuple[Variant, int]], inputs: _Inputs, today: Variant) -> None:
-        self._sweep, self._inputs, self.today = sweep, inputs, today
-        self._is_large = len(inputs.rows) >= LARGE_LOG_JOBS
-        seeds = range(1 if self._is_large else 6)
-        self._jittered = [Variant(today.cluster, _Jittered(seed)) for seed in seeds]
+    """Runs replays made by `what_if`, and sets each against today's cluster."""
 
-    def measure(self, variants: Iterable[Variant]) -> None:
+    def __init__(
+        self, sweep: Sweep[Task], rows: Ints, groupings: list[Grouping], cluster: ClusterSpec
+    ) -> None:
+        self._sweep, self._rows, self._groupings = sweep, rows, groupings
+        self.cluster, self.today = cluster, what_if(cluster)
+        self._is_large = len(rows) >= LARGE_LOG_JOBS
+        seeds = range(1 if self._is_large else 6)
+        self._jittered = [what_if(cluster, _Jittered(seed)) for seed in seeds]
+
+    def measure(self, variants: Iterable[ReplayConfig]) -> None:
         variants = [*variants, self.today, *self._jittered]
         self._sweep.run(run for one in variants for run in self._runs(one))
 
-    def failures(self) -> dict[Variant, str]:
+    def failures(self) -> dict[ReplayConfig, str]:
         """The error of each variant whose replay failed. Such a variant has no figures."""
-        results = self._sweep.results.items()
-        return {variant: result["error"] for (variant, _), result in results if "error" in result}
+        return {
+            replace(config, seed=0): result["error"]
+            for config, result in self._sweep.results.items()
+            if "error" in result and isinstance(config, ReplayConfig)
+        }
 
     def baseline_failure(self) -> str | None:
         """The error, if today's cluster or its scatter could not be replayed."""
@@ -123,25 +119,30 @@ class WhatIfs:
             (failures[one] for one in (self.today, *self._jittered) if one in failures), None
         )
 
-    def fact(self, variant: Variant, name: str) -> Any:
-        """The `avg_queue_s` of all its jobs, or its `doubts`."""
-        return self._sweep.results[variant, 0][name]
+    def todays_queue_s(self) -> Any:
+        """The average time that all of today's jobs wait for their first start."""
+        return self._sweep.results[self.today]["metrics"]["avg_queue_s"]
 
-    def times(self, variant: Variant) -> JobTimes:
+    def doubts(self, variant: ReplayConfig) -> list[Diagnostic]:
+        """The doubts about the profiles that a variant's replay used."""
+        assumptions = map(Diagnostic.from_dict, self._sweep.results[variant]["assumptions"])
+        return [one for one in assumptions if one.severity == DOUBT]
+
+    def times(self, variant: ReplayConfig) -> JobTimes:
         return JobTimes(*self._mean(variant, "times").tolist())
 
     def scatter_s(self) -> float:
         """How far today's average wait moves by chance."""
         return float(self._scatter("times")[0])
 
-    def effects(self, variant: Variant) -> list[GroupEffect]:
+    def effects(self, variant: ReplayConfig) -> list[GroupEffect]:
         """On every group. Those whose jobs gain the most time in all come first."""
         found = []
-        for grouping in self._inputs.groupings:
+        for grouping in self._groupings:
             (wait_s, jct_s), (new_wait_s, new_jct_s) = (
                 self._mean(one, grouping.by) for one in (self.today, variant)
             )
-            jobs, scatter_s = grouping.sums(self._inputs.rows), self._scatter(grouping.by)[0]
+            jobs, scatter_s = grouping.sums(self._rows), self._scatter(grouping.by)[0]
             means_s = np.array([wait_s, new_wait_s, new_jct_s - jct_s, scatter_s]) / np.maximum(
                 jobs, 1
             )
@@ -152,9 +153,9 @@ class WhatIfs:
             ]
         return sorted(found, key=lambda one: one.jobs * one.jct_change_s)
 
-    def _runs(self, variant: Variant) -> list[tuple[Variant, int]]:
+    def _runs(self, variant: ReplayConfig) -> list[ReplayConfig]:
         seeds = 3 if variant.elastic_share and not self._is_large else 1
-        return [(variant, seed) for seed in range(seeds)]
+        return [replace(variant, seed=seed) for seed in range(seeds)]
 
     def _scatter(self, name: str) -> Floats:
         """Twice the root mean square."""
@@ -162,7 +163,7 @@ class WhatIfs:
         scatter: Floats = 2 * np.sqrt(np.mean(np.square(moves), axis=0))
         return scatter
 
-    def _mean(self, variant: Variant, name: str) -> Floats:
+    def _mean(self, variant: ReplayConfig, name: str) -> Floats:
         mean: Floats = np.mean([self._sweep.results[run][name] for run in self._runs(variant)], 0)
         return mean
 
@@ -178,17 +179,13 @@ def what_ifs(
 ) -> Iterator[WhatIfs]:
     """`rows` are the jobs to compare, which every variant must be able to run."""
     assign_profiles(trace, store, 0, "even", today.gpu_types)  # so that workers find them all
-    inputs = _Inputs(trace, rows, store, policy, groupings_of(trace))
-    where = execution or Execution()
-    with Sweep(
-        _replay_or_error,
-        inputs,
-        lambda _: inputs.digest,
-        [policy.kind],
-        where,
-        is_lasting=lambda result: "error" not in result,
-    ) as sweep:
-        yield WhatIfs(sweep, inputs, Variant(today))
+    policies, groupings = (
+        {"today": policy, "greedy": PolicyChoice.of("greedy")},
+        groupings_of(trace),
+    )
+    inputs = ReplayInputs(trace, store, policies, rows, groupings)
+    with replay_runner(inputs, execution, survives_failures=True) as sweep:
+        yield WhatIfs(sweep, rows, groupings, today)
 
 
 def about_what_ifs(
@@ -198,42 +195,3 @@ def about_what_ifs(
     yield Diagnostic("compare.separate_changes", ASSUMPTION)
     yield from about_holds(holds, held_share)
     yield from about_time_limits(trace, rows)
-
-
-def _replay_or_error(inputs: _Inputs, run: tuple[Variant, int]) -> dict[str, Any]:
-    """One replay's failure must not cost the others."""
-    try:
-        return _replay(inputs, run)
-    except InputError:
-        raise
-    except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}".removesuffix(".")}
-
-
-def _replay(inputs: _Inputs, run: tuple[Variant, int]) -> dict[str, Any]:
-    (variant, seed), rows = run, inputs.rows
-    trace = variant.edit(inputs.trace, variant.cluster) if variant.edit else inputs.trace
-    if (is_rigid := rigid_rows(trace, variant.elastic_share, seed)) is not None:
-        # A logged run time has the job's start-up in it, so only an elastic job pays for more.
-        delay_s = np.where(is_rigid, 0, trace.amounts("restart_delay"))
-        trace = replace(trace, restart_delay=delay_s)
-    outcome = replay(
-        trace,
-        "greedy" if variant.elastic_share else inputs.policy,
-        cluster=variant.cluster,
-        holds="logged",
-        elastic_share=variant.elastic_share,
-        profiles=inputs.store,
-        seed=seed,
-    )
-    jobs = outcome.jobs
-    wait_s, jct_s = jobs.waited_s[rows], (jobs.finish_time - jobs.submit_time)[rows]
-    times = wait_s.mean(), np.percentile(wait_s, 99), jct_s.mean(), jobs.gpu_seconds[rows].sum()
-    return {
-        "times": np.divide(times, [1, 1, 1, 3600]).tolist(),
-        "avg_queue_s": outcome.metrics.avg_queue_s,
-        "doubts": [asdict(one) for one in outcome.select(DOUBT)],
-    } | {
-        one.by: [one.sums(rows, time_s).tolist() for time_s in (wait_s, jct_s)]
-        for one in inputs.groupings
-    }

@@ -164,8 +164,8 @@ class ClusterSpec:
 
     pools: tuple[Pool, ...]
     outages: tuple[Outage, ...] = ()
-    limits: tuple[Limit, ...] = ()
-    slurm: Mapping[str, Any] = field(default_factory=dict)
+    limits: tuple[Limit, ...] = field(default=(), hash=False)
+    slurm: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The site's own values for the parameters of the `slurm` policy."""
     notes: tuple[str, ...] = ()
     """Where it came from, and what could not be told."""

@@ -8,14 +8,13 @@ from elastic.clusters.describing import cluster_assumptions
 from elastic.clusters.holds import Holds
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, NOTICE, WARNING, Diagnostic
 from elastic.profiles.profile import Profile
-from elastic.sched.policies.slurm import Slurm
 from elastic.sched.policy import Policy
 from elastic.sched.spec import ClusterSpec
-from elastic.sched.throughput.learning import LearningScope
+from elastic.sim.config import ReplayConfig
 from elastic.sim.reports import NOISE
 from elastic.sim.workload import Arrivals
 from elastic.tables import Bools, Ints
-from elastic.traces.elasticity import SHORTEST_S, ElasticJobs
+from elastic.traces.elasticity import SHORTEST_S
 from elastic.traces.trace import Trace
 
 _FEW_PROFILES = 3
@@ -48,7 +47,7 @@ def about_jobs(
     for code, names in names_by_code.items():
         if names:
             yield Diagnostic(code, ASSUMPTION, profiles=sorted(names))
-    if isinstance(policy, Slurm):
+    if policy.plans_on_time_limits:
         yield from about_time_limits(trace, rows)
     elif policy.knows_lengths:
         yield Diagnostic("sim.known_lengths", KEY_ASSUMPTION)
@@ -68,9 +67,7 @@ def about_cluster(trace: Trace, spec: ClusterSpec, *, is_described: bool) -> Ite
         yield Diagnostic("sim.one_pool", KEY_ASSUMPTION, count=len(types), types=types)
 
 
-def about_elasticity(
-    arrivals: Arrivals, elastic_share: float, elastic_jobs: ElasticJobs, pausable: bool
-) -> Iterator[Diagnostic]:
+def about_elasticity(arrivals: Arrivals, config: ReplayConfig) -> Iterator[Diagnostic]:
     """How the elastic jobs were chosen, unless every job is elastic."""
     if arrivals.is_rigid is not None:
         trace = arrivals.trace
@@ -79,20 +76,19 @@ def about_elasticity(
             ASSUMPTION,
             work_share=arrivals.elastic_work_share(),
             has_column=trace.elastic is not None,
-            is_guessed=elastic_jobs == "likely" and bool(trace.state or trace.job_name),
+            is_guessed=config.elastic_jobs == "likely" and bool(trace.state or trace.job_name),
             minutes=SHORTEST_S // 60,
-            is_drawn=elastic_share < 1,
-            share=elastic_share,
-            pausable=pausable,
+            is_drawn=config.elastic_share < 1,
+            share=config.elastic_share,
+            pausable=config.pausable,
         )
 
 
-def about_learning(learn: LearningScope | None, *, has_truth: bool) -> Iterator[Diagnostic]:
+def about_learning(config: ReplayConfig) -> Iterator[Diagnostic]:
     """Which jobs learn their speeds together, and from how noisy reports."""
-    if learn:
-        yield Diagnostic(
-            "sim.learning", ASSUMPTION, is_alone=learn == "job", noise=NOISE, has_truth=has_truth
-        )
+    if config.learn:
+        figures = {"is_alone": config.learn == "job", "has_truth": bool(config.truth)}
+        yield Diagnostic("sim.learning", ASSUMPTION, noise=NOISE, **figures)
 
 
 def about_holds(holds: Holds, held_share: float | None) -> Iterator[Diagnostic]:

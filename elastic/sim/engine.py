@@ -12,8 +12,8 @@ from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy, connect
 from elastic.sched.spec import ClusterSpec
-from elastic.sched.state import Admission, Change, ClusterState
-from elastic.sched.throughput.learning import LearningScope
+from elastic.sched.state import Change, ClusterState
+from elastic.sim.config import ReplayConfig
 from elastic.sim.prerequisites import Prerequisites
 from elastic.sim.progress import SAME_TIME_S, Progress
 from elastic.sim.reports import Reports
@@ -31,19 +31,12 @@ class Engine:
         arrivals: Arrivals,
         policy: Policy,
         spec: ClusterSpec,
-        *,
-        restart_delay_s: float = 0.0,
-        interval_s: float = 0.0,
-        admission: Admission = "queue",
+        config: ReplayConfig,
+        make_policy: Callable[[], Policy] | None = None,
         on_decision: Callable[[Decision], None] | None = None,
         on_progress: Callable[[int, int], None] | None = None,
-        keeps_holdings: bool = False,
+        *,
         wakes_on_phases: bool = False,
-        pausable: bool = False,
-        keeps_nodes: bool = False,
-        learn: LearningScope | None = None,
-        seed: int = 0,
-        make_policy: Callable[[], Policy] | None = None,
     ) -> None:
         count = len(arrivals.rows)
         self.start_s = [math.nan] * count
@@ -53,28 +46,28 @@ class Engine:
         self.waited_s = [0.0] * count
         self.declined = 0
         """The count of jobs that the policy turned away."""
-        self.holdings = array("d") if keeps_holdings else None
+        self.holdings = array("d") if config.timeline else None
         """Fours of a job's key, a start, an end, and the GPUs that it held between them."""
 
         self._policy = policy
-        self._interval_s = float(interval_s)
+        self._interval_s = float(config.interval_s)
         self._on_decision = on_decision
         self._wakes_on_phases = wakes_on_phases
-        self._state = ClusterState(spec, admission=admission, learn=learn)
-        self._reports = Reports(self._state, seed) if learn else None
+        self._state = ClusterState(spec, admission=config.admission, learn=config.learn)
+        self._reports = Reports(self._state, config.seed) if config.learn else None
         self._progress = Progress(arrivals, self._state)
         self._schedule = connect(
             policy,
             self._state,
             partial(Progress.work_left, self._progress),
-            restart_delay_s=restart_delay_s,
-            interval_s=interval_s,
+            restart_delay_s=config.usual_restart_delay_s,
+            interval_s=config.interval_s,
             make_policy=make_policy,
         )
         self._round_s = -math.inf
         self._finished_gpu_s = 0.0
         self._to_come = submissions(
-            arrivals, on_progress, pausable=pausable, keeps_nodes=keeps_nodes
+            arrivals, on_progress, pausable=config.pausable, keeps_nodes=config.cluster is not None
         )
         self._next_arrival = next(self._to_come)
         self._holds: list[tuple[float, int, Job]] = []

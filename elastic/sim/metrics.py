@@ -1,11 +1,15 @@
 """What happened to each job, and the figures that sum it up."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from elastic.sim.engine import Engine
 from elastic.sim.progress import SAME_TIME_S
+from elastic.sim.workload import Arrivals
 from elastic.tables import Floats, Ints
 
 _SHORTEST_JOB_S = 10.0  # or jobs that die at once would set every percentile of slowdown
@@ -34,6 +38,36 @@ class JobResults:
     """This and the next two are as the trace has them: "" or None for what it does not say."""
     account: list[str] | None = None
     partition: list[str] | None = None
+
+    @classmethod
+    def of(cls, arrivals: Arrivals, engine: Engine) -> "JobResults":
+        """Put the results of an engine that has run back in the order of the trace's rows."""
+        trace = arrivals.trace
+
+        def by_row(values: Sequence[float] | Floats, otherwise: float = math.nan) -> Floats:
+            column = np.full(len(trace), otherwise)
+            column[arrivals.rows] = values
+            return column
+
+        finish_s, length_s = by_row(engine.finish_s), by_row(arrivals.length_s)
+        return cls(
+            job_id=trace.job_id,
+            status=np.select(
+                [np.isnan(length_s), np.isnan(finish_s)], ["skipped", "dropped"], "completed"
+            ),
+            submit_time=trace.submit_time,
+            start_time=by_row(engine.start_s),
+            finish_time=finish_s,
+            gpu_seconds=by_row(engine.gpu_seconds, 0.0),
+            restarts=by_row(engine.restarts, 0.0).astype(np.int64),
+            length_s=length_s,
+            one_gpu_length_s=by_row(arrivals.one_gpu_length_s()),
+            deadline=trace.deadline,
+            waited_s=by_row(engine.waited_s, 0.0),
+            user=trace.user,
+            account=trace.account,
+            partition=trace.partition,
+        )
 
 
 @dataclass(frozen=True)

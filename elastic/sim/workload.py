@@ -10,6 +10,7 @@ import numpy as np
 
 from elastic.clusters.seating import Seating
 from elastic.errors import InputError
+from elastic.files import StrPath
 from elastic.sched.spec import ClusterSpec
 from elastic.sim.kinds import Asked, JobKind, ProfileByType, Reach, kinds_of
 from elastic.sim.truth import truth_in
@@ -69,7 +70,7 @@ def prepare(
     trace: Trace,
     assignment: Assignment,
     spec: ClusterSpec,
-    truth: Path | None = None,
+    truth: StrPath | None = None,
     is_rigid: Bools | None = None,
     restart_delay_s: float | None = None,
 ) -> Arrivals:
@@ -95,7 +96,7 @@ def prepare(
     keys = zip(*(field[rows].tolist() for field in fields), strict=True)
     kind_of_job = np.array([places.setdefault(key, len(places)) for key in keys], dtype=np.int64)
 
-    tables = truth_in(truth) if truth else None
+    tables = truth_in(Path(truth)) if truth else None
     kind_at: dict[int, JobKind] = {}
     for (at, reach_at, has_duration), alike in groupby(sorted(places), key=itemgetter(0, 1, 2)):
         own_keys, profile = list(alike), assignment.profiles[at]

@@ -6,7 +6,7 @@ from pathlib import Path
 import made_up_site
 import pytest
 
-from elastic.compare import what_if
+from elastic.compare import runner
 from elastic.sched.policies import policy_class
 
 
@@ -47,7 +47,7 @@ def test_with_no_baseline_the_counted_parts_are_still_shown(audit, monkeypatch):
 
 
 def test_a_worker_that_dies_is_named_too(audit, monkeypatch):
-    monkeypatch.setattr(what_if, "_replay_or_error", lambda inputs, run: os._exit(9))
+    monkeypatch.setattr(runner, "_run_or_error", lambda inputs, run: os._exit(9))
     found = audit("--json", workers=2).json
     assert "A worker process died" in found["failed_replays"][0]["error"]
     assert found["wait_shares"]

@@ -8,6 +8,7 @@ from users_policies import OwnQueue
 from elastic.profiles import ProfileStore
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.sched.spec import ClusterSpec, Outage
+from elastic.sim.config import ReplayConfig
 from elastic.sim.engine import Engine
 from elastic.sim.workload import prepare
 from elastic.traces import trace_from_columns
@@ -24,7 +25,7 @@ def test_an_evicted_job_keeps_its_progress_and_restarts(kind, toy_profiles):
     spec = replace(ClusterSpec.uniform(8, 4), outages=outages)
     assignment = assign_profiles(trace, ProfileStore(toy_profiles), 0)
     arrivals, log = prepare(trace, assignment, spec, restart_delay_s=10), []
-    engine = Engine(arrivals, kind(), spec, on_decision=log.append)
+    engine = Engine(arrivals, kind(), spec, ReplayConfig(), on_decision=log.append)
     engine.run()
     assert [(one.time, len(one.placement)) for one in log] == [(0, 2), (100, 0), (400, 2)]
     assert log[1].reason == "node 1 is out of service"

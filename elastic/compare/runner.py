@@ -1,0 +1,121 @@
+"""The one runner of many replays of a trace, which `compare` and `audit` share."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from elastic.common.diagnostics import ANY_ASSUMPTION
+from elastic.errors import InputError
+from elastic.profiles.store import RememberingStore
+from elastic.sched import PolicyChoice, PolicyError
+from elastic.sim.config import ReplayConfig
+from elastic.sim.metrics import JobResults, completion_quantiles_s
+from elastic.sim.replaying import simulate, workload_of
+from elastic.sweep import Execution, Sweep, digest_of
+from elastic.tables import Ints
+from elastic.traces import Trace
+from elastic.traces.groups import Grouping
+
+
+class WorkOnly(NamedTuple):
+    """A task that replays nothing, and only finds how long the jobs would take on one GPU."""
+
+    config: ReplayConfig
+
+
+Task: TypeAlias = ReplayConfig | WorkOnly
+
+
+@dataclass(frozen=True)
+class ReplayInputs:
+    """What all the replays of a sweep share, which each worker is sent once."""
+
+    trace: Trace
+    store: RememberingStore
+    policies: dict[str, PolicyChoice]
+    """By the names that the configs give as their `policy`."""
+    rows: Ints | None = None
+    """If given, each result also has the times of these jobs, in all and by each grouping."""
+    groupings: Sequence[Grouping] = ()
+
+    def digest_of(self, task: Task) -> str | None:
+        """A digest of what a task uses of these, so that a new policy leaves the others' runs."""
+        config = task.config if isinstance(task, WorkOnly) else task
+        return self._digests[str(config.policy)]
+
+    @cached_property
+    def _digests(self) -> dict[str, str | None]:
+        digest = hashlib.sha256(ascii((self.trace.assumptions, self.store.digest())).encode())
+        for column in (*vars(self.trace).values(), self.trace.has_work(), self.rows):
+            if isinstance(column, np.ndarray):
+                digest.update(column.tobytes())
+            elif isinstance(column, list):
+                digest.update(ascii(column).encode())
+        return {
+            name: digest_of([policy.kind], policy.parameters, digest.hexdigest())
+            for name, policy in self.policies.items()
+        }
+
+
+def replay_runner(
+    inputs: ReplayInputs, execution: Execution | None, *, survives_failures: bool = False
+) -> Sweep[Task]:
+    """A sweep whose `run` takes any `ReplayConfig`s, and whose `results` are their figures.
+
+    With `survives_failures`, a replay that crashes gives `{"error": ...}`, and the others go on.
+    """
+    return Sweep(
+        _run_or_error if survives_failures else _run,
+        inputs,
+        inputs.digest_of,
+        [policy.kind for policy in inputs.policies.values()],
+        execution or Execution(),
+        is_lasting=lambda result: "error" not in result,
+    )
+
+
+def _run_or_error(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
+    try:
+        return _run(inputs, task)
+    except InputError:
+        raise
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}".removesuffix(".")}
+
+
+def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
+    if isinstance(task, WorkOnly):
+        arrivals = workload_of(inputs.trace, task.config, inputs.store).arrivals
+        return {"one_gpu_hours": float(arrivals.one_gpu_length_s().sum()) / 3600}
+    policy = inputs.policies[str(task.policy)]
+    try:
+        outcome = simulate(inputs.trace, replace(task, policy=policy), inputs.store)
+    except PolicyError as error:
+        where = f" on {task.gpus:,} GPUs" if task.gpus else ""
+        raise PolicyError(f"{policy.name}{where}: {error}") from None
+    result: dict[str, Any] = {
+        "metrics": asdict(outcome.metrics),
+        "assumptions": [asdict(one) for one in outcome.select(*ANY_ASSUMPTION)],
+        "elastic_gpu_hours_share": outcome.elastic_gpu_hours_share,
+    }
+    if outcome.timeline:
+        result["timeline"] = asdict(outcome.timeline)
+        result["jct_quantiles_s"] = completion_quantiles_s(outcome.jobs)
+    if inputs.rows is not None:
+        result |= _times_of(outcome.jobs, inputs.rows, inputs.groupings)
+    return result
+
+
+def _times_of(jobs: JobResults, rows: Ints, groupings: Sequence[Grouping]) -> dict[str, Any]:
+    """`times` has the fields of `JobTimes`. Each grouping has its sums of waits and of JCTs."""
+    wait_s, jct_s = jobs.waited_s[rows], (jobs.finish_time - jobs.submit_time)[rows]
+    gpu_hours = jobs.gpu_seconds[rows].sum() / 3600
+    times = np.array([wait_s.mean(), np.percentile(wait_s, 99), jct_s.mean(), gpu_hours])
+    return {"times": times.tolist()} | {
+        grouping.by: [grouping.sums(rows, wait_s).tolist(), grouping.sums(rows, jct_s).tolist()]
+        for grouping in groupings
+    }
