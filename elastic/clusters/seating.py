@@ -9,7 +9,7 @@ import numpy as np
 
 from elastic.clusters.privacy import without_users
 from elastic.common.diagnostics import WARNING, Diagnostic
-from elastic.sched.spec import ClusterSpec, Labels, LimitIndex
+from elastic.sched.spec import ClusterSpec, Labels, LimitIndex, Resources
 from elastic.tables import Bools, Ints
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
@@ -21,6 +21,7 @@ OVER_LIMIT = "over a limit by itself"
 
 class Seat(NamedTuple):
     labels: Labels
+    needs: Resources
     pools: tuple[int, ...]
     """Those that can hold it."""
     nodes: int
@@ -52,8 +53,9 @@ class Seating:
             if len(types := {spec.pools[at].gpu_type for at in served}) == 1:
                 labels = labels._replace(gpu_type=labels.gpu_type or types.pop())
             most = most_gpus(labels)
-            pools = [at for at in served if gpus <= spec.pools[at].gpus]
-            shaped = [at for at in pools if nodes and spec.pools[at].holds(gpus, nodes)]
+            needs = Resources(gpus)
+            pools = [at for at in served if spec.pools[at].holds(needs)]
+            shaped = [at for at in pools if nodes and spec.pools[at].holds(needs, nodes)]
             refusals = {
                 NO_POOL: not served,
                 TOO_LARGE: gpus > spec.gpus,
@@ -63,15 +65,16 @@ class Seating:
             is_named = len(served) == 1 and is_placed
             refusal = next((why for why, holds in refusals.items() if holds), "")
             own, nodes = tuple(shaped or pools), nodes * bool(shaped)
-            return Seat(labels, own, nodes, most, is_named, refusal, overflow(own, gpus, nodes))
+            return Seat(
+                labels, needs, own, nodes, most, is_named, refusal, overflow(own, needs, nodes)
+            )
 
-        def overflow(own: tuple[int, ...], gpus: int, nodes: int) -> tuple[int, ...]:
+        def overflow(own: tuple[int, ...], needs: Resources, nodes: int) -> tuple[int, ...]:
             names = {name.casefold() for at in own for name in spec.pools[at].overflow}
             return tuple(
                 at
                 for at, pool in enumerate(spec.pools if names else ())
-                if pool.name.casefold() in names and at not in own and gpus <= pool.gpus
-                if not nodes or pool.holds(gpus, nodes)
+                if pool.name.casefold() in names and at not in own and pool.holds(needs, nodes)
             )
 
         nodes = np.minimum(np.nan_to_num(trace.amounts("nodes")), trace.gpus).astype(np.int64)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from elastic.sched.spec import Labels
+from elastic.sched.spec import Labels, Resources
 from elastic.sched.throughput.scaling import Scaling
 
 
@@ -30,8 +30,8 @@ class JobConstraints(NamedTuple):
     is_elastic: bool = True
     is_pausable: bool = True
     """Whether it can be stopped and moved. If not, it stays where it starts until it ends."""
-    keeps_nodes: bool = False
-    """Whether every policy must give it the count of nodes that it asked for."""
+    node_share: Resources | None = None
+    """What it needs on each node, if every policy must give it the count that it asked for."""
     gang: str = ""
     """An ID that the parts of a heterogeneous job share, since they start together."""
 

@@ -1,5 +1,6 @@
 """A cluster as a value: what it has and what it allows, whoever is using it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,30 @@ from elastic.phrases import counted
 ANY = "*"
 
 
+class Resources(NamedTuple):
+    """The GPUs, CPUs and memory that a node or a pool has, or that a job needs.
+
+    An amount that is None is not known, and so holds nothing back.
+    """
+
+    gpus: int
+    cpus: int | None = None
+    memory_gb: float | None = None
+
+    def fits_in(self, available: "Resources") -> bool:
+        """Whether none of these amounts is known to be more than what is available."""
+        amounts = zip(self, available, strict=True)
+        return all(need is None or have is None or need <= have for need, have in amounts)
+
+    def per_node(self, nodes: int) -> "Resources":
+        """The largest share of one node, when these are split evenly between so many."""
+        return Resources(
+            math.ceil(self.gpus / nodes),
+            None if self.cpus is None else math.ceil(self.cpus / nodes),
+            None if self.memory_gb is None else self.memory_gb / nodes,
+        )
+
+
 class Labels(NamedTuple):
     """Whose a job is, and where it asked to run. Each is "" if it is not known."""
 
@@ -19,11 +44,11 @@ class Labels(NamedTuple):
     account: str = ""
     qos: str = ""
     partition: str = ""
-    """Several are joined by commas."""
+    """Several partitions are joined by commas."""
     gpu_type: str = ""
 
     def names(self, label: str) -> list[str]:
-        """Slurm ignores their case."""
+        """The names that the job has for one label, in lower case, since Slurm ignores case."""
         value: str = getattr(self, label).casefold()
         names = value.split(",") if label == "partition" else [value]
         return [name.strip() for name in names if name.strip()]
@@ -31,7 +56,19 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool:
-    """Nodes that are alike, but for the last, which may have fewer GPUs."""
+    """Nodes that are alike, but for the last, which may have fewer GPUs.
+
+    Attributes:
+        name: What messages, and other pools' `overflow`, call it.
+        gpus: Its GPUs in all.
+        gpus_per_node: The GPUs of a whole node.
+        gpu_type: The type that jobs ask for it by. With "", it takes jobs of any type.
+        partitions: The partitions that it serves, or `("*",)` for all.
+        speed: Its speed against the other pools, for jobs with no profile on its type.
+        price: The price of a GPU-hour, if that is known.
+        is_inferred: Whether it was inferred from a log.
+        overflow: The other pools that its jobs may use when it has no room, whatever their type.
+    """
 
     name: str
     gpus: int
@@ -42,36 +79,49 @@ class Pool:
     price: float | None = None
     is_inferred: bool = False
     overflow: tuple[str, ...] = ()
-    """The other pools that its jobs may use when it has no room, whatever their type."""
 
     @property
     def nodes(self) -> int:
+        """The count of its nodes."""
         return -(-self.gpus // self.gpus_per_node)
 
     def node_sizes(self) -> list[int]:
+        """The GPUs of each of its nodes."""
         whole, rest = divmod(self.gpus, self.gpus_per_node)
-        return [self.gpus_per_node] * whole + [rest] * bool(rest)
+        return [self.gpus_per_node] * whole + ([rest] if rest else [])
 
     def serves(self, labels: Labels) -> bool:
-        asked, own = labels.names("partition"), {name.casefold() for name in self.partitions}
-        is_its_type = not self.gpu_type or labels.names("gpu_type") in (
-            [],
-            [self.gpu_type.casefold()],
-        )
-        return is_its_type and (not asked or not own.isdisjoint([ANY, *asked]))
+        """Whether it has the partition and the type of GPU that a job names, if it names any."""
+        types = labels.names("gpu_type")
+        if self.gpu_type and types and types != [self.gpu_type.casefold()]:
+            return False
+        wanted, own = labels.names("partition"), {name.casefold() for name in self.partitions}
+        return not wanted or not own.isdisjoint([ANY, *wanted])
 
-    def holds(self, gpus: int, nodes: int) -> bool:
-        """Whether so many GPUs can be shared evenly between so many of its nodes."""
-        whole, rest = divmod(self.gpus, self.gpus_per_node)
-        most = -(-gpus // nodes)
-        return most <= self.gpus_per_node and nodes <= whole + (rest >= most)
+    def holds(self, needs: Resources, nodes: int = 0) -> bool:
+        """Whether a job fits when the pool is idle: evenly on so many nodes, or with 0 on any."""
+        if not needs.fits_in(Resources(self.gpus)):
+            return False
+        if not nodes:
+            return True
+        share = needs.per_node(nodes)
+        usable_nodes, last_gpus = divmod(self.gpus, self.gpus_per_node)
+        if share.fits_in(Resources(last_gpus)):
+            usable_nodes += 1
+        return nodes <= usable_nodes and share.fits_in(Resources(self.gpus_per_node))
 
 
 @dataclass(frozen=True)
 class Limit:
-    """On the running jobs that have all the labels in `on`.
+    """A bound on the running jobs that have certain labels.
 
-    Several names of one label share the limit, and under `*` each name has its own.
+    Attributes:
+        on: The names for each label, such as `{"account": ("bio",)}`. A job must match every
+            label. Several names share the limit, and under `*` each name has its own.
+        max_gpus: The most GPUs that those jobs may hold together.
+        max_jobs: The most of them that may run at once.
+        max_gpus_per_job: The most GPUs that each may hold.
+        is_inferred: Whether it was inferred from a log.
     """
 
     on: Mapping[str, tuple[str, ...]]
@@ -81,28 +131,32 @@ class Limit:
     is_inferred: bool = False
 
     def share_of(self, labels: Labels) -> tuple[str, ...] | None:
-        """What tells this job's allowance from others' under `*`. None if it is not limited."""
-        own = []
+        """A job's names for the labels that are `*`, which tell its share of the limit from others.
+
+        Returns None if the limit does not cover the job.
+        """
+        share = []
         for label, names in self.on.items():
-            has = labels.names(label)
-            if ANY in names and has:
-                own.append(has[0])
-            elif not {name.casefold() for name in names}.intersection(has):
+            own = labels.names(label)
+            if ANY in names and own:
+                share.append(own[0])
+            elif not {name.casefold() for name in names}.intersection(own):
                 return None
-        return tuple(own)
+        return tuple(share)
 
     def __str__(self) -> str:
-        each = (f"each {k}" if ANY in v else f"{k} {' + '.join(v)}" for k, v in self.on.items())
-        bounds = [
-            counted(most, noun) + each_job
-            for most, noun, each_job in (
-                (self.max_gpus, "GPU", ""),
-                (self.max_jobs, "job", ""),
-                (self.max_gpus_per_job, "GPU", " a job"),
-            )
-            if most is not None
+        bounds = []
+        if self.max_gpus is not None:
+            bounds.append(counted(self.max_gpus, "GPU"))
+        if self.max_jobs is not None:
+            bounds.append(counted(self.max_jobs, "job"))
+        if self.max_gpus_per_job is not None:
+            bounds.append(f"{counted(self.max_gpus_per_job, 'GPU')} a job")
+        owners = [
+            f"each {label}" if ANY in names else f"{label} {' + '.join(names)}"
+            for label, names in self.on.items()
         ]
-        return f"{' and '.join(bounds)} for {' with '.join(each)}"
+        return f"{' and '.join(bounds)} for {' with '.join(owners)}"
 
 
 class LimitIndex:
@@ -148,50 +202,67 @@ def _named_labels(limit: Limit) -> list[set[tuple[str, str]]]:
 
 @dataclass(frozen=True)
 class Outage:
-    """Whatever runs on these nodes at the start is evicted."""
+    """A time for which some nodes are out of service. Jobs that are on them are evicted.
+
+    Attributes:
+        start_s: When it begins.
+        end_s: When the nodes come back.
+        nodes: Their numbers, which run from 0 through the pools in order.
+        is_dated: Whether the times are seconds since 1970, and not on a trace's own clock.
+        is_inferred: Whether it was inferred from a log.
+    """
 
     start_s: float
     end_s: float
     nodes: tuple[int, ...]
     is_dated: bool = False
-    """Whether the times are since 1970, and not on a trace's own clock."""
     is_inferred: bool = False
 
 
 @dataclass(frozen=True)
 class ClusterSpec:
-    """Nodes are numbered from 0, through the pools in order."""
+    """A description of a cluster, as a cluster file holds it.
+
+    Attributes:
+        pools: Its pools. Nodes are numbered from 0, through the pools in order.
+        outages: When which nodes are out of service.
+        limits: The bounds on what users, accounts and others may hold.
+        slurm: The site's own values for the parameters of the `slurm` policy.
+        notes: Where the description came from, and what could not be told.
+    """
 
     pools: tuple[Pool, ...]
     outages: tuple[Outage, ...] = ()
     limits: tuple[Limit, ...] = field(default=(), hash=False)
     slurm: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    """The site's own values for the parameters of the `slurm` policy."""
     notes: tuple[str, ...] = ()
-    """Where it came from, and what could not be told."""
 
     @classmethod
     def uniform(cls, gpus: int, gpus_per_node: int) -> Self:
-        """What `--gpus` and `--gpus-per-node` describe."""
+        """A cluster of one pool and no rules, as `--gpus` and `--gpus-per-node` describe."""
         return cls((Pool("all", int(gpus), int(gpus_per_node)),))
 
     @property
     def gpus(self) -> int:
+        """The GPUs of all its pools."""
         return sum(pool.gpus for pool in self.pools)
 
     @property
     def gpus_per_node(self) -> int:
+        """The GPUs of its largest nodes."""
         return max(pool.gpus_per_node for pool in self.pools)
 
     @property
     def gpu_types(self) -> list[str]:
+        """The type of each pool's GPUs."""
         return [pool.gpu_type for pool in self.pools]
 
     def node_sizes(self) -> list[int]:
+        """The GPUs of each node."""
         return [size for pool in self.pools for size in pool.node_sizes()]
 
     def node_ranges(self) -> list[range]:
-        """Each pool's nodes."""
+        """The numbers of each pool's nodes."""
         firsts = accumulate((pool.nodes for pool in self.pools), initial=0)
         return [range(first, stop) for first, stop in pairwise(firsts)]
 
@@ -204,7 +275,7 @@ class ClusterSpec:
         return ClusterSpec((self.pools[index],), tuple(outages))
 
     def resized(self, gpus: int, floors: Sequence[int] = ()) -> Self:
-        """With so many GPUs in all, shared between the pools as they are now, in whole nodes.
+        """A copy with so many GPUs in all, shared between the pools as now, in whole nodes.
 
         No pool gets fewer than its floor, or than a node. So the total may be more than `gpus`.
         """
@@ -229,7 +300,10 @@ class ClusterSpec:
         return self.with_sizes(sizes)
 
     def with_sizes(self, sizes: Sequence[int]) -> Self:
-        """An outage of a whole pool stays one. One of some nodes keeps those that are left."""
+        """A copy with so many GPUs in each pool.
+
+        An outage of a whole pool stays one. An outage of some nodes keeps those that are left.
+        """
         pools = (replace(pool, gpus=size) for pool, size in zip(self.pools, sizes, strict=True))
         spec = replace(self, pools=tuple(pools))
 

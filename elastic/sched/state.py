@@ -196,7 +196,7 @@ class ClusterState:
         if self.has_limits or self._has_declined or not job.constraints.is_elastic:
             if self._is_forbidden(job, gpus, batch, moves):
                 return self._decline_call()
-            if moves and (job.constraints.keeps_nodes or self._nodes_closed_to(job, job.pool)):
+            if moves and (job.constraints.node_share or self._nodes_closed_to(job, job.pool)):
                 return self._start_where_allowed(job, reason)
             if self._has_declined and nodes is not None and not free.can_spread(gpus, nodes):
                 nodes = None
@@ -333,10 +333,9 @@ class ClusterState:
         return self.pools[pool].nodes_closing(self.now_s, self.now_s + run_s)
 
     def _is_allowed_placement(self, job: Job, placement: Placement) -> bool:
-        if job.constraints.keeps_nodes:
-            nodes = job.constraints.nodes
-            share = -(-job.request.gpus // nodes)
-            if len(placement) != nodes or any(n not in (share - 1, share) for _, n in placement):
+        if share := job.constraints.node_share:
+            is_even = all(gpus in (share.gpus - 1, share.gpus) for _, gpus in placement)
+            if len(placement) != job.constraints.nodes or not is_even:
                 return False
         closed = self._nodes_closed_to(job, job.pool)
         return not closed or set(closed).isdisjoint([node for node, _ in placement])
@@ -344,7 +343,7 @@ class ClusterState:
     def _start_where_allowed(self, job: Job, reason: str) -> bool:
         """Start a job on nodes that the rules choose, whichever the policy had in mind."""
         self._check(job, job.request.gpus, job.request.batch)
-        nodes = job.constraints.nodes if job.constraints.keeps_nodes else 0
+        nodes = job.constraints.nodes if job.constraints.node_share else 0
         if job.gpus or self.start(job, job.pool, nodes, (), reason):
             return True
         return self._decline_call()

@@ -83,8 +83,9 @@ def _bookings(arrivals: Arrivals, pausable: bool, keeps_nodes: bool) -> Iterable
         if (found := known.get(key)) is None:
             seat, is_pausable = seating.seats[at], pausable or not is_fixed
             is_bound = keeps_nodes and seat.nodes > 0 and not is_pausable
+            share = seat.needs.per_node(seat.nodes) if is_bound else None
             found = known[key] = JobConstraints(
-                seat.labels, offers[kind], seat.nodes, limit_s, not is_fixed, is_pausable, is_bound
+                seat.labels, offers[kind], seat.nodes, limit_s, not is_fixed, is_pausable, share
             )
         gang = gang_of(trace.job_id[row]) if has_gangs else ""
         return found._replace(gang=gang) if gang else found

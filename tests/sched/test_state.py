@@ -23,7 +23,7 @@ from elastic.sched.constraints import JobConstraints, PoolSpeed
 from elastic.sched.limits import Limits
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.sched.policy import connect
-from elastic.sched.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool
+from elastic.sched.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool, Resources
 from elastic.sched.state import ClusterState
 from elastic.sched.throughput.model import ThroughputModel
 
@@ -72,7 +72,7 @@ def site_job(key, now_s, spec, draw):
         time_limit_s=draw.choice([None, 4000.0, 300_000.0]),
         is_elastic=is_elastic,
         is_pausable=is_elastic,
-        keeps_nodes=nodes > 0 and not is_elastic,
+        node_share=Resources(gpus).per_node(nodes) if nodes and not is_elastic else None,
     )
     scaling = scalings[places[0]]
     return Job(key, str(key), labels.user, now_s, None, scaling, 30.0, constraints)
@@ -183,7 +183,7 @@ class Driver(RuleBasedStateMachine):
 
     def check_rigid_start(self, job):
         constraints, nodes = job.constraints, set(self.nodes_of(job))
-        assert not constraints.keeps_nodes or len(nodes) == constraints.nodes
+        assert not constraints.node_share or len(nodes) == constraints.nodes
         for outage in self.spec.outages:
             if self.now_s < outage.start_s < self.now_s + (constraints.time_limit_s or 0):
                 assert nodes.isdisjoint(outage.nodes)

@@ -154,7 +154,7 @@ class RigidJobs:
 
     def sidelines(self, job: Job, cluster: Cluster) -> bool:
         """Sideline a waiting job until `recall`, if it cannot start. Returns whether it is."""
-        if not (job.constraints.keeps_nodes or self._outages):
+        if not (job.constraints.node_share or self._outages):
             return False
         if job in self.sidelined.get(_shape_of(job), ()):
             return True
@@ -187,7 +187,7 @@ class RigidJobs:
         gpus, stopped = job.request.gpus, list[tuple[Job, Placement]]()
         if gpus > cluster.free_gpus:
             return stopped
-        if job.constraints.keeps_nodes or self._outages_in_the_way(job, cluster.now_s):
+        if job.constraints.node_share or self._outages_in_the_way(job, cluster.now_s):
             if not self._can_start(job, cluster.now_s):
                 return stopped
             stopped = _stop_jobs_on(self._missing_by_node(job, cluster), cluster)
@@ -243,13 +243,13 @@ class RigidJobs:
 
 
 def _shape_of(job: Job) -> tuple[int, int]:
-    return job.request.gpus, job.constraints.nodes if job.constraints.keeps_nodes else 0
+    return job.request.gpus, job.constraints.nodes if job.constraints.node_share else 0
 
 
 def _gpus_per_node(job: Job) -> int:
     """The room that a node needs, to be of use to a job."""
-    gpus, nodes = _shape_of(job)
-    return -(-gpus // nodes) if nodes else 1
+    share = job.constraints.node_share
+    return share.gpus if share else 1
 
 
 def _stop_jobs_on(missing: dict[int, int], cluster: Cluster) -> list[tuple[Job, Placement]]:
