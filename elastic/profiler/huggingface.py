@@ -25,6 +25,7 @@ class TrainerRecorder(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
+        """Make the recorder, from the trainer's optimizer, batch and steps."""
         defaults = {
             # After `auto_find_batch_size`, only the state has the batch that was found.
             "local_batch": (state.train_batch_size or args.train_batch_size) // max(1, args.n_gpu),
@@ -35,12 +36,14 @@ class TrainerRecorder(TrainerCallback):
         self._recorder = Recorder(self._name, kwargs["optimizer"], **defaults | self._options)
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
+        """Record a batch, whether it only accumulated gradients or ended in a step."""
         if self._recorder:
             self._recorder.step()
 
     on_step_end = on_substep_end
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
+        """Stop recording, and save what is not yet saved."""
         if self._recorder:
             self._recorder.close()
         self._recorder = None

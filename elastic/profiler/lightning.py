@@ -28,6 +28,7 @@ class RecorderCallback(Callback):
         self._must_begin = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Note the trainer's nodes and steps, for the recorder that the first batch will make."""
         steps = trainer.estimated_stepping_batches if self._options.get("noise") else math.inf
         self._defaults: dict[str, Any] = {
             "nodes": trainer.num_nodes,
@@ -39,6 +40,7 @@ class RecorderCallback(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        """Record the batch. The first one makes the recorder, since it shows the batch size."""
         if self._must_begin:
             self._must_begin = False
             try:
@@ -52,6 +54,7 @@ class RecorderCallback(Callback):
             self._recorder.step()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Stop recording, and save what is not yet saved."""
         if self._recorder:
             self._recorder.close()
         self._recorder = None
