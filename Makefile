@@ -24,7 +24,7 @@ test-real: $(INSTALLED)
 	ELASTIC_DATA="$(DATA)" $(BIN)/pytest --numprocesses 2 --dist worksteal -m real tests/real
 
 test-plain: $(INSTALLED)
-	ELASTIC_COMPILED=0 $(BIN)/pytest --numprocesses 2 -m 'not slow' tests/sched tests/sim
+	ELASTIC_COMPILED=0 $(BIN)/pytest --numprocesses 2 -m 'not slow' tests/sched
 
 compile: $(INSTALLED)
 	$(BIN)/python -m elastic.compiled

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from elastic.live import RunSettings
-from elastic.sim.truth import TruthTable
+from elastic.sched.sim.truth import TruthTable
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from live_proof import compared, ddp_jobs, sleeping_jobs

@@ -1,7 +1,7 @@
 """Measure how training scales over GPUs, and what elastic scheduling would buy a cluster."""
 
 from elastic import compiled
-from elastic.errors import ElasticError, InputError
+from elastic.common.errors import ElasticError, InputError
 
 __version__ = "0.1.0"
 __all__ = ["ElasticError", "InputError", "__version__"]

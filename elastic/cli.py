@@ -28,8 +28,8 @@ from elastic.commands import (
     size,
 )
 from elastic.commands.process import checked_output, interrupt_on_signals
-from elastic.defaults import ALLOCATIONS_A_COLLECTION
-from elastic.files import one_run
+from elastic.common.defaults import GC_THRESHOLD
+from elastic.common.files import one_run
 
 app = typer.Typer(
     add_completion=False,
@@ -84,7 +84,7 @@ def main(arguments: list[str] | None = None) -> None:
     interrupt_on_signals()
     # Our matrices are small: more threads only spin, and take cores from whatever is being timed.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(ALLOCATIONS_A_COLLECTION)
+    gc.set_threshold(GC_THRESHOLD)
     try:
         with checked_output(), one_run():
             app(

@@ -17,7 +17,7 @@ def clone(tmp_path):
 
 
 def runs_source(clone, switch="1"):
-    script = "import elastic.sim.engine as engine; print(engine.__file__)"
+    script = "import elastic.sched.sim.engine as engine; print(engine.__file__)"
     file = subprocess.check_output(
         [sys.executable, "-c", script],
         cwd=clone,

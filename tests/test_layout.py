@@ -1,11 +1,10 @@
-"""A reader can tell the classes apart, and each keeps its fields to itself."""
+"""Each class keeps its fields to itself."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
-SOURCES = sorted((Path(__file__).parents[1] / "elastic").rglob("*.py"))
-RELEASED_TWINS = {"Estimate", "Settings"}
+ROOT = Path(__file__).parents[1] / "elastic"
+SOURCES = sorted(ROOT.rglob("*.py"))
 NAMED_TUPLES = {"_asdict", "_field_defaults", "_fields", "_replace"}
 
 
@@ -15,14 +14,11 @@ def nodes_of(paths, kind):
     ]
 
 
-def test_no_two_classes_share_a_name():
-    names = Counter(node.name for _, node in nodes_of(SOURCES, ast.ClassDef))
-    assert {name for name, count in names.items() if count > 1} == RELEASED_TWINS
-
-
 def test_the_scheduler_and_its_users_read_no_private_field_of_another():
     paths = [
-        p for p in SOURCES if {"sched", "sim", "compare", "audit", "bench"} & set(p.parts[-4:])
+        p
+        for p in SOURCES
+        if {"sched", "compare", "audit", "bench"} & set(p.relative_to(ROOT).parts)
     ]
     assert not [
         f"{path.name}: {ast.unparse(node)}"

@@ -16,20 +16,20 @@ from elastic.clusters.holds import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
+from elastic.clusters.spec import ClusterSpec
 from elastic.clusters.writer import summary_of
 from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, Diagnostic
+from elastic.common.errors import InputError, require_known
+from elastic.common.files import StrPath
+from elastic.common.sweep import Execution
+from elastic.common.sweep.backends import WorkerLostError
 from elastic.compare.baseline import UNCHECKED, BaselineCheck, about_mismatch, check_baseline
 from elastic.compare.today import todays_cluster
 from elastic.compare.what_if import LARGE_LOG_JOBS, about_what_ifs, what_ifs
-from elastic.errors import InputError, require_known
-from elastic.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import PolicyChoice
-from elastic.sched.spec import ClusterSpec
-from elastic.sim.inspection import logged_wait_s
-from elastic.sweep import Execution
-from elastic.sweep.backends import WorkerLostError
+from elastic.sched.sim.inspection import logged_wait_s
 from elastic.traces import Trace
 from elastic.traces.reader import nothing_to_replay
 from elastic.traces.trace import ANY_CLUSTER_GPUS

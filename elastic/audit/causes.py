@@ -10,8 +10,8 @@ import numpy as np
 from elastic.clusters.idle import idle_by_reach, in_service
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
-from elastic.sched.spec import ClusterSpec, LimitIndex
-from elastic.tables import Floats, Ints
+from elastic.clusters.spec import ClusterSpec, LimitIndex
+from elastic.common.tables import Floats, Ints
 from elastic.traces.steps import Steps
 
 CAUSES = ("not_eligible", "limit", "outage", "idle_in_pool", "idle_elsewhere", "full", "unknown")

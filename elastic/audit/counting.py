@@ -9,8 +9,8 @@ import numpy as np
 from elastic.audit.causes import CAUSES
 from elastic.audit.findings import JobGroup, LogPeriod
 from elastic.clusters.record import LoggedRuns
-from elastic.slurm import states
-from elastic.tables import Bools, Floats, Ints, nan_as_none
+from elastic.common.tables import Bools, Floats, Ints, nan_as_none
+from elastic.sites.slurm import states
 from elastic.traces.groups import Grouping, grouping_by, groupings_of
 from elastic.traces.trace import Trace
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from elastic.clusters.holds import Holds
 from elastic.clusters.privacy import Aliases
+from elastic.clusters.spec import Limit
 from elastic.common.diagnostics import (
     ASSUMPTION,
     CRITICAL,
@@ -15,7 +16,6 @@ from elastic.common.diagnostics import (
 )
 from elastic.compare import BaselineCheck
 from elastic.compare.what_if import GroupEffect, JobTimes
-from elastic.sched.spec import Limit
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ import numpy as np
 
 from elastic.audit.counting import Counted
 from elastic.audit.findings import Remedy
+from elastic.clusters.spec import ANY, ClusterSpec, Limit, Pool
+from elastic.common.phrases import long_time
 from elastic.compare.what_if import what_if
-from elastic.phrases import long_time
-from elastic.sched.spec import ANY, ClusterSpec, Limit, Pool
-from elastic.sim.config import ReplayConfig
-from elastic.slurm import changes
+from elastic.sched.sim.config import ReplayConfig
+from elastic.sites.slurm import changes
 from elastic.traces.groups import grouping_by
 from elastic.traces.trace import Trace
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from elastic.audit.findings import Remedy, Retirement
 from elastic.audit.proposals import Proposal
 from elastic.clusters.seating import Seating
+from elastic.clusters.spec import ANY, ClusterSpec, Pool
+from elastic.common.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
+from elastic.common.errors import InputError, require_positive, suggest
+from elastic.common.phrases import counted
 from elastic.compare.what_if import WhatIfs, is_noticed, what_if
-from elastic.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
-from elastic.errors import InputError, require_positive, suggest
-from elastic.phrases import counted
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.sched.spec import ANY, ClusterSpec, Pool
-from elastic.sim.config import ReplayConfig
+from elastic.sched.sim.config import ReplayConfig
 
 _BEARABLE_S, _BEARABLE_SHARE = 600.0, 0.1  # more wait, for any one group
 

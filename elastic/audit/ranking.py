@@ -12,11 +12,11 @@ from elastic.audit.counting import Counted
 from elastic.audit.findings import Remedy, Retirement
 from elastic.audit.proposals import Proposal
 from elastic.clusters.seating import Seating
+from elastic.clusters.spec import ClusterSpec, LimitIndex
+from elastic.common.defaults import MONTH_H
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
+from elastic.common.tables import Floats
 from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed
-from elastic.defaults import MONTH_H
-from elastic.sched.spec import ClusterSpec, LimitIndex
-from elastic.tables import Floats
 
 _LEAST_BINDING = 0.01  # of the logged wait
 _MOST_NAMED = 5  # winners, and losers, of each kind of group

@@ -9,8 +9,8 @@ from elastic.audit.findings import HeldIdle, LimitUse, PoolUse, Waste
 from elastic.clusters.idle import in_service
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
-from elastic.sched.spec import ClusterSpec
-from elastic.tables import Bools
+from elastic.clusters.spec import ClusterSpec
+from elastic.common.tables import Bools
 
 _OVERLAP_S = 1.0  # a log's whole seconds can make one job start before the last has ended
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from elastic.bench.episode import Episode, EpisodeRecord
 from elastic.bench.interface import Agent, Direction, Moment, Terms, direction_of
-from elastic.sim.progress import SAME_TIME_S
-from elastic.tables import Floats
+from elastic.common.tables import Floats
+from elastic.sched.sim.progress import SAME_TIME_S
 from elastic.traces.steps import Steps
 
 Axis: TypeAlias = dict[str, float | None]

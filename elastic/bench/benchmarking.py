@@ -13,12 +13,12 @@ from elastic.bench.reference import NAME
 from elastic.bench.runs import REFERENCE, TIMEOUT_S, EpisodeInputs, EpisodeRun
 from elastic.bench.workloads import CLASSES, GROUNDED, SHIFTED, Workload, named, workload_named
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, Diagnostic
-from elastic.errors import InputError
-from elastic.files import StrPath
-from elastic.plugins import with_distinct_names
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath
+from elastic.common.plugins import with_distinct_names
+from elastic.common.sweep import Execution
 from elastic.profiles.profile import doubts_of
 from elastic.sched import PolicyChoice
-from elastic.sweep import Execution
 
 _MOST_SEEDS = 1000
 

@@ -11,7 +11,7 @@ from elastic.bench.agents.ppo import FEATURES
 from elastic.bench.episode import Episode
 from elastic.bench.interface import AgentError, Reward, Terms
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, workload_named
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 __all__ = ["AutoscalingEnv"]
 

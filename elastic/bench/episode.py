@@ -12,13 +12,13 @@ from elastic.bench.interface import Action, JobView, Moment, Observation, Reward
 from elastic.bench.provider import Provider
 from elastic.bench.sharing import EarliestDeadline
 from elastic.bench.stages import StagedJob, StagedPace
-from elastic.errors import InputError, require_known
+from elastic.clusters.spec import ClusterSpec
+from elastic.common.errors import InputError, require_known
 from elastic.sched import Job, Policy
-from elastic.sched.spec import ClusterSpec
-from elastic.sim.config import ReplayConfig
-from elastic.sim.engine import Engine
-from elastic.sim.progress import SAME_TIME_S
-from elastic.sim.workload import Arrivals
+from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.engine import Engine
+from elastic.sched.sim.progress import SAME_TIME_S
+from elastic.sched.sim.workload import Arrivals
 from elastic.traces import trace_from_columns
 
 _HISTORY = 41

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Literal, NamedTuple, Self, TypeAlias
 
-from elastic.errors import ElasticError, InputError
+from elastic.common.errors import ElasticError, InputError
 
 Direction: TypeAlias = Literal["up", "down", "hold"]
 Reward: TypeAlias = Literal["cost", "sla", "utility"]

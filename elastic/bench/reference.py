@@ -15,7 +15,7 @@ from elastic.bench.episode import Episode
 from elastic.bench.interface import Action, Agent, Observation
 from elastic.bench.scoring import SLA_TARGET, score
 from elastic.bench.stages import StagedPace
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 
 NAME = "clairvoyant"
 _HORIZON = 260  # decisions

@@ -17,10 +17,15 @@ from elastic.bench.interface import Reward, Terms
 from elastic.bench.playing import Timed, play
 from elastic.bench.watchdog import Watchdog
 from elastic.bench.workloads import Workload
+from elastic.common.sweep import Execution, Sweep, digest_of
+from elastic.common.sweep.isolation import (
+    CrashedError,
+    TaskTimeoutError,
+    exit_on_timeout,
+    run_in_subprocess,
+)
+from elastic.common.sweep.payload import pack
 from elastic.sched import PolicyChoice
-from elastic.sweep import Execution, Sweep, digest_of
-from elastic.sweep.apart import CrashedError, HungError, call_apart, fatally_timed
-from elastic.sweep.parcel import pack
 
 REFERENCE = ""
 """In place of an agent's name."""
@@ -83,12 +88,12 @@ def make(shared: tuple[EpisodeInputs, bytes], run: EpisodeRun) -> dict[str, Any]
         return _made(inputs, run, nullcontext)
     try:
         if entrant.is_apart:
-            found: dict[str, Any] = call_apart(parcel, run)
+            found: dict[str, Any] = run_in_subprocess(parcel, run)
             return found
         watchdog = Watchdog(timeout_s)
         with redirect_stdout(sys.stderr):
             return watchdog.run(partial(_played, inputs, run, watchdog.timed))
-    except HungError:
+    except TaskTimeoutError:
         error = f"it, or a probed copy of it, gave no answer in {timeout_s:g} s (--agent-timeout)"
     except CrashedError:
         error = "its process died"
@@ -96,7 +101,7 @@ def make(shared: tuple[EpisodeInputs, bytes], run: EpisodeRun) -> dict[str, Any]
 
 
 def _make_apart(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
-    return _made(inputs, run, partial(fatally_timed, inputs.timeout_s))
+    return _made(inputs, run, partial(exit_on_timeout, inputs.timeout_s))
 
 
 def _made(inputs: EpisodeInputs, run: EpisodeRun, timed: Timed) -> dict[str, Any]:

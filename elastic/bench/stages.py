@@ -11,12 +11,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from elastic.common.tables import Floats
 from elastic.sched.limits import Limits, Request
+from elastic.sched.sim.kinds import JobKind
+from elastic.sched.sim.pace import Course
 from elastic.sched.throughput.model import ThroughputModel
 from elastic.sched.throughput.scaling import Scaling
-from elastic.sim.kinds import JobKind
-from elastic.sim.pace import Course
-from elastic.tables import Floats
 
 _BATCH = 10**9  # the engine's jobs have one, and these have no use for it
 

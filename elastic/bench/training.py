@@ -15,9 +15,9 @@ from elastic.bench.episode import Episode
 from elastic.bench.interface import Action, Observation, Reward, Terms
 from elastic.bench.scoring import score
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, SHIFTED, Workload, named
-from elastic.errors import InputError, require_positive, require_seed
-from elastic.files import StrPath
-from elastic.plugins import from_extra
+from elastic.common.errors import InputError, require_positive, require_seed
+from elastic.common.files import StrPath
+from elastic.common.plugins import import_extra
 
 _ENVIRONMENTS, _ROLLOUT_STEPS = 16, 256
 _IMITATED_SHARE = 0.3  # of the steps
@@ -42,7 +42,7 @@ def train(
         raise InputError("The shifted classes are kept for testing. Train on the others.")
     require_positive("--steps", steps)
     require_seed(seed)
-    from_extra("agents", "stable_baselines3", "Training")
+    import_extra("agents", "stable_baselines3", "Training")
     chosen, tell = list(named(workloads).values()), on_progress or (lambda done, total: None)
     model, imitated = _new_model(chosen, terms, reward, seed), int(_IMITATED_SHARE * steps)
     _imitate(model, chosen, terms, imitated, seed, lambda done: tell(done, steps))

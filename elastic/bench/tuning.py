@@ -10,9 +10,9 @@ from elastic.bench.interface import Terms
 from elastic.bench.runs import EpisodeInputs, EpisodeRun
 from elastic.bench.scoring import SLA_TARGET, score
 from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, named
-from elastic.errors import InputError
-from elastic.sweep import Execution, Sweep
-from elastic.tables import Floats
+from elastic.common.errors import InputError
+from elastic.common.sweep import Execution, Sweep
+from elastic.common.tables import Floats
 
 # Each is searched on a logarithmic scale. Counts of workers are shares of the mean demand.
 _RANGES = {

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
-from elastic.sweep.apart import HungError
+from elastic.common.sweep.isolation import TaskTimeoutError
 
 Result = TypeVar("Result")
 _POLL_S = 0.05
@@ -37,7 +37,7 @@ class Watchdog:
             raise _Abandoned
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """Raises `HungError` once the work has been too long inside one `timed`."""
+        """Raises `TaskTimeoutError` once the work has been too long inside one `timed`."""
         outcome: Future[Result] = Future()
 
         def attempt() -> None:
@@ -50,7 +50,7 @@ class Watchdog:
         try:
             while not wait([outcome], _POLL_S).done:
                 if time.monotonic() > self._due_s:
-                    raise HungError
+                    raise TaskTimeoutError
         except BaseException:
             # One that computes ends at its next line. One that is blocked is left behind.
             self._is_abandoned = True

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from elastic.bench.stages import Epochs, Stage, StagedJob, Tasks
-from elastic.defaults import GPUS_PER_NODE
-from elastic.errors import InputError, require_known
+from elastic.common.defaults import GPUS_PER_NODE
+from elastic.common.errors import InputError, require_known
 from elastic.profiles import Profile, ProfileStore
 from elastic.profiles.batching import fewest_nodes
-from elastic.sim.kinds import restart_delay_of
+from elastic.sched.sim.kinds import restart_delay_of
 from elastic.traces import Spec, Trace
 from elastic.traces.spec import NO_JOBS, DrawnJobs, Shape
 

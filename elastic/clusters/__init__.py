@@ -2,8 +2,8 @@
 
 from elastic.clusters.describing import describe_cluster
 from elastic.clusters.file import read_cluster
+from elastic.clusters.spec import ClusterSpec, Limit, Outage, Pool
 from elastic.clusters.writer import write_cluster
-from elastic.sched.spec import ClusterSpec, Limit, Outage, Pool
 
 __all__ = [
     "ClusterSpec",

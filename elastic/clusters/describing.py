@@ -11,12 +11,12 @@ from elastic.clusters.inferred_limits import infer_limits
 from elastic.clusters.inferred_pools import infer_pools
 from elastic.clusters.privacy import without_users
 from elastic.clusters.record import LoggedRuns
+from elastic.clusters.spec import ClusterSpec, Outage, Pool
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic, sentences
-from elastic.defaults import GPUS_PER_NODE
-from elastic.errors import InputError
-from elastic.files import StrPath
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.sched.spec import ClusterSpec, Outage, Pool
 from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from elastic.errors import InputError, suggest
-from elastic.files import StrPath, open_text, shown
+from elastic.clusters.spec import ClusterSpec, Labels, Limit, Outage, Pool
+from elastic.common.errors import InputError, suggest
+from elastic.common.files import StrPath, open_text, shown
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.sched.policies.slurm.settings import SlurmSettings
-from elastic.sched.spec import ClusterSpec, Labels, Limit, Outage, Pool
+from elastic.sites.slurm.settings import SlurmSettings
 
 _MOST_POOLS = 256
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from elastic.clusters.spec import ANY, Limit, Pool
 from elastic.common.diagnostics import WARNING, Diagnostic
-from elastic.errors import InputError
-from elastic.files import open_text, shown
-from elastic.records import first_fault
-from elastic.sched.policies.slurm.settings import SlurmSettings
-from elastic.sched.spec import ANY, Limit, Pool
-from elastic.slurm import site, tres
+from elastic.common.errors import InputError
+from elastic.common.files import open_text, shown
+from elastic.common.records import first_error
+from elastic.sites.slurm import site, tres
+from elastic.sites.slurm.settings import SlurmSettings
 
 _Row = dict[str, str]
 _On = dict[str, tuple[str, ...]]
@@ -82,7 +82,7 @@ def read_site(sacctmgr: Sequence[Path], config: Path | None) -> Site:
     try:
         SlurmSettings(**settings)
     except ValidationError as error:
-        raise InputError("{}: {} is wrong. {}.".format(config, *first_fault(error))) from None
+        raise InputError("{}: {} is wrong. {}.".format(config, *first_error(error))) from None
     return Site(tuple({repr(one): one for one in limits}.values()), settings, notes)
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from elastic.clusters.idle import idle_by_reach
 from elastic.clusters.record import LoggedRuns
-from elastic.sched.spec import ClusterSpec
-from elastic.tables import Floats, Ints
+from elastic.clusters.spec import ClusterSpec
+from elastic.common.tables import Floats, Ints
 from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 

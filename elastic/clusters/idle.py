@@ -6,8 +6,8 @@ import numpy as np
 
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
-from elastic.sched.spec import ClusterSpec
-from elastic.tables import Ints
+from elastic.clusters.spec import ClusterSpec
+from elastic.common.tables import Ints
 from elastic.traces.steps import Steps
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from elastic.clusters.idle import idle_by_reach
 from elastic.clusters.record import LoggedRuns
-from elastic.sched.spec import ANY, ClusterSpec, Limit
-from elastic.tables import Floats, Ints
+from elastic.clusters.spec import ANY, ClusterSpec, Limit
+from elastic.common.tables import Floats, Ints
 from elastic.traces.steps import Steps
 
 _OVERLAP_S = 1.0

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from elastic.clusters.record import LoggedRuns
-from elastic.defaults import GPUS_PER_NODE
-from elastic.sched.spec import ANY, ClusterSpec, Pool
-from elastic.tables import Floats, Ints
+from elastic.clusters.spec import ANY, ClusterSpec, Pool
+from elastic.common.defaults import GPUS_PER_NODE
+from elastic.common.tables import Floats, Ints
 from elastic.traces.steps import Steps
 
 _OVERLAP_S = 1.0  # a log's whole seconds can make one job start before the last has ended

@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import count, product
 from string import ascii_uppercase
 
+from elastic.clusters.spec import ANY, ClusterSpec, Limit
 from elastic.common.diagnostics import Diagnostic
-from elastic.sched.spec import ANY, ClusterSpec, Limit
 from elastic.traces.trace import Trace
 
 _WORD = re.compile(r"[^\W\d_]+")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elastic.tables import Bools, Floats, Ints
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.traces.formats.log import STILL_RUNNING
 from elastic.traces.steps import Steps
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace

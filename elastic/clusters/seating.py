@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.clusters.privacy import without_users
+from elastic.clusters.spec import ClusterSpec, Labels, LimitIndex, Resources
 from elastic.common.diagnostics import WARNING, Diagnostic
-from elastic.sched.spec import ClusterSpec, Labels, LimitIndex, Resources
-from elastic.tables import Bools, Ints
+from elastic.common.tables import Bools, Ints
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
 TOO_LARGE = "larger than the cluster"

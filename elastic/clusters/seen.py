@@ -4,7 +4,7 @@ import numpy as np
 
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
-from elastic.sched.spec import ClusterSpec
+from elastic.clusters.spec import ClusterSpec
 
 _OVERLAP_S = 1.0  # a log's whole seconds can make one job start before the last has ended
 

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 import tomli_w
 
-from elastic.sched.spec import ClusterSpec, Limit, Outage, Pool
+from elastic.clusters.spec import ClusterSpec, Limit, Outage, Pool
 
 _HEADER = (
     "A cluster, for the --cluster of elastic audit, replay and compare. Correct what you know."

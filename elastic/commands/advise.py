@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 from elastic.commands import options
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 if TYPE_CHECKING:
     from elastic.fit import AdviceBetween

@@ -4,7 +4,7 @@ from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 if TYPE_CHECKING:
     from elastic.audit import NewType
@@ -94,7 +94,7 @@ def audit(
 
 def _new_type(text: str) -> "NewType":
     from elastic.audit import NewType
-    from elastic.defaults import GPUS_PER_NODE
+    from elastic.common.defaults import GPUS_PER_NODE
 
     name, _, rest = text.rpartition(":")
     given = options.pairs("--new-type", [rest] if name else [], _NEW_TYPE)

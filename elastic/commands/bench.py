@@ -9,7 +9,7 @@ from typer import Context, Option, Typer
 
 from elastic.commands import options, spec_options
 from elastic.commands.log_options import LogSource, reads_a_log
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 if TYPE_CHECKING:
     from elastic.bench import Terms, Workload

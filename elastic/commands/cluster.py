@@ -35,7 +35,7 @@ def cluster(
     from elastic.clusters.seating import Seating
     from elastic.clusters.writer import summary_of
     from elastic.common.diagnostics import sentences
-    from elastic.files import atomic_writer
+    from elastic.common.files import atomic_writer
     from elastic.report import terminal
     from elastic.report.replay import warn_about_log
 

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Context, Exit
 
 from elastic.commands import options
-from elastic.defaults import NODE_TIMEOUT_S
+from elastic.common.defaults import NODE_TIMEOUT_S
 
 
 def doctor(

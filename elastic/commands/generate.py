@@ -8,8 +8,8 @@ from typer import Option
 
 from elastic.commands import options, spec_options
 from elastic.commands.log_options import LogSource, reads_a_log
-from elastic.errors import InputError
-from elastic.phrases import counted
+from elastic.common.errors import InputError
+from elastic.common.phrases import counted
 
 if TYPE_CHECKING:
     from elastic.traces import Spec, Trace
@@ -54,7 +54,7 @@ def generate(
 ) -> None:
     """Make a trace: of four classes of training job, from parameters, or like a real log."""
     from elastic import traces
-    from elastic.files import atomic_writer
+    from elastic.common.files import atomic_writer
     from elastic.report import terminal
 
     options.check_outputs(out=out, spec_out=spec_out)

@@ -17,11 +17,11 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Summarise a job log: demand, job sizes, durations and burstiness."""
-    from elastic.files import atomic_writer
+    from elastic.common.files import atomic_writer
     from elastic.report import terminal
     from elastic.report.inspection import print_inspection
     from elastic.report.replay import warn_about_log
-    from elastic.sim import inspect_trace
+    from elastic.sched import inspect_trace
     from elastic.traces import write_trace
 
     options.check_outputs(out=out)

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from typer import CallbackParam, Context, Option
 
-from elastic.errors import InputError
-from elastic.files import claim_output, will_read
+from elastic.common.errors import InputError
+from elastic.common.files import claim_output, will_read
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def seconds(option: str, text: str) -> float:
     """Parse a time such as `3600`, `90m` or `1h30`. A last number with no unit is seconds."""
     with suppress(ValueError):
         return float(text)
-    from elastic.tables.times import spelled_s
+    from elastic.common.tables.times import spelled_s
 
     has_unit = text.strip()[-1:].isalpha()
     if (time_s := spelled_s(text if has_unit else f"{text}s")) is None:

@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from elastic.errors import ElasticError
-from elastic.files import WRITE_ERRNOS
+from elastic.common.errors import ElasticError
+from elastic.common.files import WRITE_ERRNOS
 
 _CLEANUP_S = 2.0
 

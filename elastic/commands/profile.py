@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 from typer import Argument, Context, Option
 
 from elastic.commands import options
-from elastic.defaults import NODE_TIMEOUT_S
+from elastic.common.defaults import NODE_TIMEOUT_S
 
 
 def profile(

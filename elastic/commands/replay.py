@@ -7,7 +7,7 @@ from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
-from elastic.defaults import GPUS_PER_NODE
+from elastic.common.defaults import GPUS_PER_NODE
 
 
 @reads_a_log()
@@ -74,7 +74,7 @@ def replay(
     as_json: options.AsJson = False,
 ) -> None:
     """Replay a job log on a simulated cluster under a scheduling policy."""
-    from elastic import sim
+    from elastic import sched
     from elastic.report import terminal
     from elastic.report.replay import print_outcome, warn_about_log
 
@@ -82,11 +82,11 @@ def replay(
     options.check_outputs(jobs_out=jobs_out, decisions_out=decisions_out, report=report)
     jobs = source.read(profiles)
     with (
-        sim.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,
+        sched.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,
         redirect_stdout(sys.stderr),  # a user's policy must not print into --json
         terminal.progress_bar("Replaying") as on_progress,
     ):
-        outcome = sim.replay(
+        outcome = sched.replay(
             jobs,
             policy,
             gpus=gpus,
@@ -112,7 +112,7 @@ def replay(
     warnings = outcome.warnings + outcome.doubts if as_json else outcome.warnings
     warn_about_log(warnings, outcome.skipped_by_reason, len(jobs))
     if jobs_out:
-        sim.write_jobs(outcome.jobs, jobs_out)
+        sched.write_jobs(outcome.jobs, jobs_out)
     if report:
         from elastic.report.html import write_replay_report
 

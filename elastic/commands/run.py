@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Argument, Context, Exit, Option
 
 from elastic.commands import options
-from elastic.defaults import GPUS_PER_NODE
+from elastic.common.defaults import GPUS_PER_NODE
 
 
 def run(

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context
 
 from elastic.commands import options
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 if TYPE_CHECKING:
     from elastic.profiles import Profile

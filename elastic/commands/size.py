@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 from typer import Argument, Context, Option
 
 from elastic.commands import options, size_options
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 
 def _each(metavar: str, help: str, default: str | bool = False) -> object:
@@ -93,7 +93,7 @@ def size(
 ) -> None:
     """Recommend the memory, cores, disk and GPU memory that tasks should ask for."""
     from elastic import sizing
-    from elastic.files import atomic_writer
+    from elastic.common.files import atomic_writer
     from elastic.report import terminal
     from elastic.report.sizing import print_sizing
 

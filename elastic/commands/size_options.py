@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from elastic.commands import options
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def _each(option: str, values: list[str] | None, read: Callable[[str, str], T]) 
 
 
 def _size(option: str, text: str) -> float:
-    from elastic.tables.sizes import split_unit
+    from elastic.common.tables.sizes import split_unit
 
     number, unit_mb = split_unit(text)
     try:

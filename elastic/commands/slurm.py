@@ -6,9 +6,9 @@ import sys
 
 from typer import Context
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.report import terminal
-from elastic.slurm.allocation import srun_prefix
+from elastic.sites.slurm.allocation import srun_prefix
 
 
 def spread_over_slurm(context: Context) -> None:

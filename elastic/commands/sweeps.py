@@ -6,8 +6,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from elastic.common.sweep import Execution
 from elastic.report import terminal
-from elastic.sweep import Execution
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""What every other package may use: the bottom layer of the imports."""
+"""What any package may use: errors, diagnostics, files, tables, sweeps and the sandbox."""

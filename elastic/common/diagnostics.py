@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from elastic.defaults import PRICE_PER_GPU_HOUR
-from elastic.phrases import counted, first_few, long_time
+from elastic.common.defaults import PRICE_PER_GPU_HOUR
+from elastic.common.phrases import counted, first_few, long_time
 
 MESSAGES = Path(__file__).parents[1] / "report" / "messages"
 

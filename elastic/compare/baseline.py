@@ -9,9 +9,9 @@ from elastic.clusters.holds import held_share
 from elastic.clusters.idle import idle_by_reach
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seen import seen_sizes
+from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import CRITICAL, DOUBT, Diagnostic
-from elastic.sched.spec import ClusterSpec
-from elastic.tables import Ints
+from elastic.common.tables import Ints
 from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 

@@ -10,18 +10,18 @@ import numpy as np
 from elastic.clusters.holds import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
+from elastic.clusters.spec import ClusterSpec
+from elastic.common.defaults import MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import ASSUMED_PRICE, Diagnosed, sentences
+from elastic.common.errors import ElasticError, InputError, require_known, require_positive
+from elastic.common.files import StrPath
+from elastic.common.sweep import Execution
+from elastic.common.tables import Floats
 from elastic.compare.baseline import BaselineCheck, about_mismatch, check_baseline
 from elastic.compare.what_if import GroupEffect, JobTimes, about_what_ifs, what_if, what_ifs
-from elastic.defaults import MONTH_H, PRICE_PER_GPU_HOUR
-from elastic.errors import ElasticError, InputError, require_known, require_positive
-from elastic.files import StrPath
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import Policy, PolicyChoice
-from elastic.sched.spec import ClusterSpec
-from elastic.sim.replaying import cluster_for
-from elastic.sweep import Execution
-from elastic.tables import Floats
+from elastic.sched.sim.replaying import cluster_for
 from elastic.traces import Trace
 from elastic.traces.reader import nothing_to_replay
 

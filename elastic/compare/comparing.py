@@ -12,7 +12,9 @@ from elastic.clusters.describing import check_size, dated
 from elastic.clusters.holds import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
+from elastic.clusters.spec import ClusterSpec
 from elastic.clusters.writer import summary_of
+from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
     ANY_WARNING,
     ASSUMED_PRICE,
@@ -22,6 +24,10 @@ from elastic.common.diagnostics import (
     merged,
     sentences,
 )
+from elastic.common.errors import InputError, require_positive, suggest
+from elastic.common.files import StrPath
+from elastic.common.plugins import with_distinct_names
+from elastic.common.sweep import Execution
 from elastic.compare.baseline import about_mismatch, check_baseline
 from elastic.compare.comparison import Comparison
 from elastic.compare.runner import ReplayInputs, replay_runner
@@ -30,22 +36,15 @@ from elastic.compare.search import Search
 from elastic.compare.study import Cell, Study, blind_policies
 from elastic.compare.today import todays_cluster
 from elastic.compare.what_if import LARGE_LOG_JOBS
-from elastic.defaults import PRICE_PER_GPU_HOUR
-from elastic.errors import InputError, require_positive, suggest
-from elastic.files import StrPath
-from elastic.plugins import with_distinct_names
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
-from elastic.sched import Policy, PolicyChoice
-from elastic.sched.spec import ClusterSpec
+from elastic.sched import Policy, PolicyChoice, Timeline
+from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.diagnostics import about_holds, about_lost_work
+from elastic.sched.sim.inspection import logged_wait_s
+from elastic.sched.sim.kinds import USUAL_RESTART_S
 from elastic.sched.state import Admission
-from elastic.sim import Timeline
-from elastic.sim.config import ReplayConfig
-from elastic.sim.diagnostics import about_holds, about_lost_work
-from elastic.sim.inspection import logged_wait_s
-from elastic.sim.kinds import USUAL_RESTART_S
-from elastic.sweep import Execution
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.elasticity import ElasticJobs

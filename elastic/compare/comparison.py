@@ -7,7 +7,7 @@ from elastic.clusters.privacy import Aliases
 from elastic.common.diagnostics import Diagnosed
 from elastic.compare.baseline import BaselineCheck
 from elastic.compare.scenarios import Scenario
-from elastic.sim import Timeline
+from elastic.sched import Timeline
 
 Figures: TypeAlias = dict[str, float | None]
 """A replay's metrics that are numbers, with `cost` and `cluster_cost`."""

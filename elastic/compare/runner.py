@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from elastic.common.diagnostics import ANY_ASSUMPTION
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.sweep import Execution, Sweep, digest_of
+from elastic.common.tables import Ints
 from elastic.profiles.store import RememberingStore
 from elastic.sched import PolicyChoice, PolicyError
-from elastic.sim.config import ReplayConfig
-from elastic.sim.metrics import JobResults, completion_quantiles_s
-from elastic.sim.replaying import simulate, workload_of
-from elastic.sweep import Execution, Sweep, digest_of
-from elastic.tables import Ints
+from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.metrics import JobResults, completion_quantiles_s
+from elastic.sched.sim.replaying import simulate, workload_of
 from elastic.traces import Trace
 from elastic.traces.groups import Grouping
 

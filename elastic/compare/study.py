@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastic.common.sweep import Sweep
 from elastic.compare.comparison import Change, Figures, Result, change_of
 from elastic.compare.runner import ReplayInputs, Task, WorkOnly
 from elastic.compare.scenarios import Scenario
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.policies import policy_class
-from elastic.sim.config import ReplayConfig
-from elastic.sweep import Sweep
+from elastic.sched.sim.config import ReplayConfig
 
 
 class Cell(NamedTuple):

@@ -5,13 +5,13 @@ from typing import NamedTuple
 from elastic.clusters.describing import describe_cluster, on_clock
 from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seen import seen_sizes
+from elastic.clusters.spec import ClusterSpec
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
-from elastic.defaults import GPUS_PER_NODE
-from elastic.files import StrPath
+from elastic.common.files import StrPath
 from elastic.profiles.store import ProfileStore
-from elastic.sched.spec import ClusterSpec
-from elastic.sim.demand import size_for_demand
-from elastic.sim.replaying import cluster_for
+from elastic.sched.sim.demand import size_for_demand
+from elastic.sched.sim.replaying import cluster_for
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from elastic.clusters.holds import Holds
+from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
+from elastic.common.sweep import Execution, Sweep
+from elastic.common.tables import Floats, Ints
 from elastic.compare.runner import ReplayInputs, Task, replay_runner
 from elastic.profiles.store import RememberingStore
 from elastic.sched import PolicyChoice
-from elastic.sched.spec import ClusterSpec
-from elastic.sim.config import ReplayConfig
-from elastic.sim.diagnostics import about_holds, about_time_limits
-from elastic.sweep import Execution, Sweep
-from elastic.tables import Floats, Ints
+from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.diagnostics import about_holds, about_time_limits
 from elastic.traces import Trace
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.draws import draws_for

@@ -35,9 +35,9 @@ MODULES = (
     "elastic.sched.queue",
     "elastic.sched.quotas",
     "elastic.sched.state",
-    "elastic.sim.engine",
-    "elastic.sim.progress",
-    "elastic.sim.submissions",
+    "elastic.sched.sim.engine",
+    "elastic.sched.sim.progress",
+    "elastic.sched.sim.submissions",
 )
 
 
@@ -46,7 +46,7 @@ def folder() -> Path:
     """Where the build of this source, for this Python, is or would be."""
     digest = hashlib.sha256(ascii((EXTENSION_SUFFIXES[0], MODULES)).encode())
     # More than the modules themselves: a build also fixes the order of the tuples that they use.
-    for path in sorted([*PACKAGE.glob("sched/**/*.py"), *PACKAGE.glob("sim/*.py")]):
+    for path in sorted([*PACKAGE.glob("sched/**/*.py"), PACKAGE / "clusters" / "spec.py"]):
         digest.update(path.read_bytes())
     return PACKAGE / "compiled" / f"built-{digest.hexdigest()[:16]}"
 

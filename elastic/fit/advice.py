@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
     ASSUMED_PRICE,
     ASSUMPTION,
@@ -11,8 +12,7 @@ from elastic.common.diagnostics import (
     Diagnosed,
     Diagnostic,
 )
-from elastic.defaults import PRICE_PER_GPU_HOUR
-from elastic.errors import InputError, require_positive
+from elastic.common.errors import InputError, require_positive
 from elastic.fit.choices import Choice, TrainingRun, best_run, priced
 from elastic.fit.planning import Configuration
 from elastic.fit.recommendation import Goal, Recommendation, recommend

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from elastic.common.diagnostics import DOUBT, WARNING, Diagnosed, Diagnostic
-from elastic.errors import InputError, suggest
+from elastic.common.errors import InputError, suggest
 from elastic.fit.advice import Advice, advise
 from elastic.fit.choices import Choice, Estimate, held_back_by
 from elastic.fit.likeness import WorkloadFacts, unlikeness_warnings

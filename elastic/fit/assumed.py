@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
-from elastic.errors import InputError, suggest
-from elastic.files import StrPath, open_text
+from elastic.common.errors import InputError, suggest
+from elastic.common.files import StrPath, open_text
 from elastic.fit import presets
 from elastic.fit.nccl import is_json_report
 from elastic.fit.nccl_log import parse_nccl_log

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiles import batching
 from elastic.profiles.profile import MergedPoint, Profile
 

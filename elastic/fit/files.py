@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from elastic.errors import InputError
-from elastic.files import StrPath, claim_output, one_run, will_read
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath, claim_output, one_run, will_read
 from elastic.fit import presets
 from elastic.fit.fitting import fit
 from elastic.fit.transfer import Network

@@ -7,8 +7,8 @@ from typing import get_args
 
 from elastic import __version__
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic, sentences
-from elastic.errors import InputError, require_known
-from elastic.files import StrPath
+from elastic.common.errors import InputError, require_known
+from elastic.common.files import StrPath
 from elastic.fit.assumed import assume_communication
 from elastic.fit.bandwidth import bandwidths
 from elastic.fit.memory import batch_limits, fewest_gpus, fit_memory, safe_batch

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.profiles.equations import Layout, ring_factor
 from elastic.profiles.link import BandwidthOnNodes, Link
 from elastic.profiles.profile import Profile, layout_of
 from elastic.profiles.transfer import usual_step_s
-from elastic.tables import Floats
 
 # A workload's own waits only ever add to what looks like its network, so the quicker count more.
 _QUANTILE = 0.25

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
-from elastic.errors import InputError
-from elastic.files import open_text
+from elastic.common.errors import InputError
+from elastic.common.files import open_text
+from elastic.common.phrases import counted, first_few
 from elastic.fit.nccl import NcclRun, is_json_report, run_in_json, runs_in_text
-from elastic.phrases import counted, first_few
 from elastic.profiles.measurements import AllReduce
 
 _GIVE_ALL = "Give --network the whole output of all_reduce_perf on two or more GPUs."

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.profiles.equations import ring_factor
 from elastic.profiles.link import BandwidthOnNodes, Link
 from elastic.profiles.measurements import AllReduce
 from elastic.profiles.profile import layout_of
-from elastic.tables import Floats
 
 _LEAST_DOUBT = 1.5  # in training, the all-reduce is cut into buckets and shares the GPU
 _SMALLEST_SCORED_BYTES = 2**20

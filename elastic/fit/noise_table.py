@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.tables import read_table
 from elastic.profiles.noise import NoiseScale, NoiseTable
-from elastic.tables import read_table
 
 _MAX_PHASES = 1000
 _MAX_BATCHES = 100

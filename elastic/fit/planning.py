@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.fit.posterior import fit_model
 from elastic.fit.rows import Rows, merge_repeats, rows_of
 from elastic.profiles.equations import Layout

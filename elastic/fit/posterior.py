@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.fit import priors
 from elastic.fit.rows import Rows
 from elastic.profiles import equations
 from elastic.profiles.equations import Layout
 from elastic.profiles.model import Correction, ScalingModel
 from elastic.profiles.surface import COEFFICIENTS, Surface, axes
-from elastic.tables import Floats
 
 MOST_KNOTS = 12
 _ITERATIONS = 30

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.fit.rows import Rows
 from elastic.profiles.equations import Coefficients
-from elastic.tables import Floats
 
 # Each scale is where the fit starts; the rows then move it, by their evidence.
 STEP_NOISE = 0.02

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.phrases import exact_time
 from elastic.fit.choices import Choice, Estimate
-from elastic.phrases import exact_time
 
 _DEFAULT_EFFICIENCY = 0.7
 _WORTH_MEASURING = 1.05

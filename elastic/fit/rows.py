@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.fit.repeats import disagreement_s
 from elastic.profiles.equations import Layout
 from elastic.profiles.measurements import Point
 from elastic.profiles.profile import MergedPoint
-from elastic.tables import Floats
 
 
 class Rows(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from elastic.defaults import GPUS_PER_NODE
+from elastic.common.defaults import GPUS_PER_NODE
+from elastic.common.phrases import counted
 from elastic.fit.choices import Choice, TrainingRun, best_run, held_back_by
 from elastic.fit.likeness import WorkloadFacts, is_shown_alike
-from elastic.phrases import counted
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import Profile

@@ -11,8 +11,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic, sentences
-from elastic.errors import InputError
-from elastic.files import StrPath
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath
+from elastic.common.tables import Floats
 from elastic.fit import assumed
 from elastic.fit.assumed import ACROSS, INSIDE, Communication
 from elastic.fit.learned import (
@@ -27,7 +28,6 @@ from elastic.fit.likeness import WorkloadFacts, differences, unlikeness_warnings
 from elastic.profiles.link import Link
 from elastic.profiles.profile import Coverage, MergedPoint, Profile, layout_of
 from elastic.profiles.transfer import Transfer, usual_step_s
-from elastic.tables import Floats
 
 Network: TypeAlias = StrPath | Profile
 """A log, a measurement file, a preset's name, or the profile of another workload that ran on it."""

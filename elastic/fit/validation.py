@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from elastic.common.tables import Bools
 from elastic.fit.posterior import fit_model
 from elastic.fit.rows import Rows, rows_of
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.profile import MergedPoint, Validation
-from elastic.tables import Bools
 
 _FOLDS = 8
 _LEAST_ROWS = 3

@@ -3,15 +3,15 @@
 from bisect import bisect_right
 from collections.abc import Callable
 
+from elastic.clusters.spec import Labels
 from elastic.live.intake import Intake, cluster_of
 from elastic.live.records import JobRecord, Setting
 from elastic.sched.constraints import JobConstraints
 from elastic.sched.job import Ending, Job
 from elastic.sched.policy import Policy, connect
-from elastic.sched.spec import Labels
+from elastic.sched.sim.pace import Pace
 from elastic.sched.state import ClusterState
 from elastic.sched.throughput.learning import LearningScope
-from elastic.sim.pace import Pace
 
 _LEAST_LEFT = 0.01  # of a job that has outrun its stated length
 

@@ -6,9 +6,9 @@ its user says so.
 
 from collections.abc import Callable, Collection, Sequence
 
+from elastic.common.phrases import first_few
 from elastic.live.jobs_file import JobSpec
 from elastic.live.records import JobRecord
-from elastic.phrases import first_few
 
 _DEFINITION = ("command", "env", "directory", "batch")
 _GPUS = ("gpus", "min_gpus", "max_gpus")

@@ -8,7 +8,7 @@ from pathlib import Path
 from elastic.live.backends import Gone
 from elastic.live.mailbox import Mailbox, Needs
 from elastic.live.records import JobRecord, Run, RunEnd
-from elastic.slurm import states
+from elastic.sites.slurm import states
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|MemoryError|can't allocate memory|ALLOC_FAILED|unable to find an engine", re.I

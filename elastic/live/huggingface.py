@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler
 from transformers import Trainer, TrainerCallback, TrainerState
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.mailbox import Mailbox
 from elastic.live.training.loss_terms import terms_of
 from elastic.live.training.participant import Participant

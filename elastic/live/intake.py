@@ -4,17 +4,17 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import Diagnostic
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.fit import fit
 from elastic.live.backends.sbatch_options import check_gres
 from elastic.live.jobs_file import JobSpec, check_startable
 from elastic.live.records import JobRecord, Setting
 from elastic.profiles import Measurements, Point, Profile, ProfileStore
 from elastic.sched.limits import Request
-from elastic.sched.spec import ClusterSpec
-from elastic.sim.kinds import STAND_IN, JobKind
-from elastic.sim.workload import prepare, rigid_rows
+from elastic.sched.sim.kinds import STAND_IN, JobKind
+from elastic.sched.sim.workload import prepare, rigid_rows
 from elastic.traces import Trace, trace_from_columns
 from elastic.traces.assignment import assign_profiles
 

@@ -14,13 +14,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from elastic.errors import InputError, suggest
-from elastic.files import StrPath, open_text
+from elastic.common.errors import InputError, suggest
+from elastic.common.files import StrPath, open_text
+from elastic.common.phrases import first_few
+from elastic.common.records import first_error
+from elastic.common.tables.times import spelled_s
 from elastic.live.matrix import expanded
-from elastic.phrases import first_few
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.records import first_fault
-from elastic.tables.times import spelled_s
 
 MAX_JOBS = 10_000
 
@@ -212,7 +212,7 @@ def checked_job(
     try:
         spec = JobSpec.model_validate(entry)
     except ValidationError as error:
-        field, problem = first_fault(error)
+        field, problem = first_error(error)
         if error.errors()[0]["type"] == "string_pattern_mismatch":
             problem = (
                 "write each as --name=value"

@@ -6,10 +6,10 @@ import sys
 import time
 from ipaddress import ip_address
 
-from elastic import torchrun
+from elastic.common import torchrun
+from elastic.common.torchrun import LOOPBACK, address_towards, interface_towards
 from elastic.live.mailbox import Mailbox
-from elastic.slurm import commands
-from elastic.torchrun import LOOPBACK, address_towards, interface_towards
+from elastic.sites.slurm import commands
 
 _RENDEZVOUS_TIMEOUT_S = 600.0
 

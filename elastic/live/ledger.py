@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
-from elastic.errors import ElasticError, InputError
+from elastic.common.errors import ElasticError, InputError
 from elastic.live.mailbox import Mailbox
 from elastic.live.records import JobRecord, Setting
 

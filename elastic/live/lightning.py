@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.training.logged_means import LoggedMeans, Totals, summed
 from elastic.live.training.participant import LrRule, Participant
 from elastic.live.training.trees import modes_of, set_modes

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from elastic.sandbox.plan import path_of
+from elastic.common.sandbox.plan import path_of
 
 MARK = "ELASTIC_MAILBOX"
 """In the environment of every process of a run, and so also how we know a process to be ours."""

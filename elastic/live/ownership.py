@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.phrases import first_few
 from elastic.live.backends import Backend
 from elastic.live.edits import differences
 from elastic.live.jobs_file import JobSpec
 from elastic.live.ledger import FILE, Ledger
 from elastic.live.records import JobRecord, Setting
-from elastic.phrases import first_few
 
 
 def take_over(

@@ -7,8 +7,8 @@ from typing import Any
 
 from filelock import Timeout
 
-from elastic.errors import InputError, suggest
-from elastic.files import StrPath, lock_for
+from elastic.common.errors import InputError, suggest
+from elastic.common.files import StrPath, lock_for
 from elastic.live import estimates, wishes
 from elastic.live.intake import check_all
 from elastic.live.jobs_file import check_order, checked_job, directory_in

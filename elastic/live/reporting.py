@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.mailbox import RESULTS, Mailbox
 
 Results: TypeAlias = dict[str, float | str | None]

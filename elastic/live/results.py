@@ -8,18 +8,18 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.files import atomic_writer
+from elastic.common.files import atomic_writer
+from elastic.common.tables import Floats, write_table
 from elastic.live import estimates
 from elastic.live.ledger import Ledger
 from elastic.live.records import JobRecord, Run, Setting
 from elastic.live.reporting import Results, read_results
 from elastic.profiles import Measurements, Point
+from elastic.sched import JobResults, Outcome, decision_log, write_jobs
 from elastic.sched.decision import Decision
+from elastic.sched.sim.metrics import measure
+from elastic.sched.sim.timeline import timeline_of
 from elastic.sched.throughput.learning import LearningScope
-from elastic.sim import JobResults, Outcome, decision_log, write_jobs
-from elastic.sim.metrics import measure
-from elastic.sim.timeline import timeline_of
-from elastic.tables import Floats, write_table
 
 _STATUS = {"finished": "completed", "declined": "dropped", None: "waiting"}
 _SLOWDOWN = Diagnostic("live.slowdown", ASSUMPTION)

@@ -12,10 +12,11 @@ from typing import Literal
 
 from filelock import Timeout
 
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
-from elastic.defaults import GPUS_PER_NODE
-from elastic.errors import ElasticError, InputError, require_known, require_positive
-from elastic.files import StrPath
+from elastic.common.errors import ElasticError, InputError, require_known, require_positive
+from elastic.common.files import StrPath
+from elastic.common.phrases import counted, first_few
 from elastic.live import edits, ownership
 from elastic.live.backends import Backend, devices
 from elastic.live.backends.local import Local
@@ -29,12 +30,11 @@ from elastic.live.queue import JobRow, RowCache, controller_lock, state_folder
 from elastic.live.records import JobRecord, Setting
 from elastic.live.results import RunOutcome, outcome_of, write_files
 from elastic.live.watcher import JobsFile
-from elastic.phrases import counted, first_few
 from elastic.profiles.store import DEFAULT_DIRECTORY
+from elastic.sched import Outcome, replay
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.throughput.learning import LearningScope
-from elastic.sim import Outcome, replay
-from elastic.slurm import commands
+from elastic.sites.slurm import commands
 
 _LEAST_TICK_S, _MOST_TICK_S = 0.05, 0.25
 _LAG_SHARE = 0.03  # of the time since anything happened, by which the next thing may be seen late

@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Callable
 
+from elastic.common.phrases import exact_time
 from elastic.live.backends import Backend
 from elastic.live.ledger import Ledger
 from elastic.live.records import JobRecord, Run, Setting
-from elastic.phrases import exact_time
 
 _GRACE_S = 10.0  # between asking a process to end and killing it
 _PINNED_TIMEOUTS = 10  # before a job that goes on reporting is asked again

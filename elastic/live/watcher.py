@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.jobs_file import JobSpec, read_jobs
 
 _SETTLE_S = 1.0  # an editor may save a file in pieces

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Literal
 
-from elastic.defaults import NODE_TIMEOUT_S
-from elastic.errors import require_positive
-from elastic.phrases import counted
+from elastic.common.defaults import NODE_TIMEOUT_S
+from elastic.common.errors import require_positive
+from elastic.common.phrases import counted
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.launch.all_workers import AllWorkers, follow
 from elastic.profiler.launch.failures import WorkerError

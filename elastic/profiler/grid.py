@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import BatchLimit, Point
 

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple, TypeAlias
 import psutil
 import torch
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiler import nvml
 from elastic.profiles.measurements import MAX_GPUS, Hardware, PrecisionFlags
-from elastic.slurm.allocation import gpus_on_node
+from elastic.sites.slurm.allocation import gpus_on_node
 
 Mark: TypeAlias = Any
 """A moment in a device's queue of work: a CUDA event, or on a CPU a reading of the clock."""

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from elastic.errors import InputError
-from elastic.files import lock_for
+from elastic.common.errors import InputError
+from elastic.common.files import lock_for
 from elastic.profiler.launch.messages import ModelFacts
 from elastic.profiles.measurements import Failure, Measurements, Point, Setup
 

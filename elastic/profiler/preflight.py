@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiler import checks, grid, machine
 from elastic.profiler.launch.nodes import LaunchEnvironment
 from elastic.profiler.settings import Settings

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor

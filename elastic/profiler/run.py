@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from elastic.errors import ElasticError, InputError
-from elastic.files import StrPath
+from elastic.common.errors import ElasticError, InputError
+from elastic.common.files import StrPath
 from elastic.profiler.grid import layouts_for
 from elastic.profiler.launch.all_workers import follow
 from elastic.profiler.launch.messages import TrainingSpec

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from elastic.defaults import NODE_TIMEOUT_S
-from elastic.errors import InputError, require_known, require_positive
-from elastic.files import StrPath
+from elastic.common.defaults import NODE_TIMEOUT_S
+from elastic.common.errors import InputError, require_known, require_positive
+from elastic.common.files import StrPath
 from elastic.profiles.measurements import Failure, Measurements, Point, Precision, Strategy
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elastic.tables import Bools, Floats, Ints
+from elastic.common.tables import Bools, Floats, Ints
 
 # (gpus, nodes, local batch) -> (step time, the part of it that communication adds), in seconds.
 StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_serializer
 
-from elastic.errors import InputError
-from elastic.files import StrPath, atomic_writer, open_text, parse_json
-from elastic.records import first_fault
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath, atomic_writer, open_text, parse_json
+from elastic.common.records import first_error
 
 _NEWEST_VERSION = 4
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
@@ -48,7 +48,7 @@ class Document(Record):
         try:
             return cls.model_validate(content)
         except ValidationError as error:
-            field, problem = first_fault(error)
+            field, problem = first_error(error)
             raise InputError(
                 f"{path}, field {field}: {problem}. Correct the field, or make the file again."
             ) from None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 
 _FLOOR_SHARPNESS = 6.0
 

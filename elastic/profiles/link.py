@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from elastic.common.tables import Floats
 from elastic.profiles.documents import Record
 from elastic.profiles.equations import Layout, ring_factor
-from elastic.tables import Floats
 
 _DOUBT_BY_NODES = 0.25  # its exponent, in the ratio to the nearest node count that was timed
 

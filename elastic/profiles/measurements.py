@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from elastic.phrases import counted
+from elastic.common.phrases import counted
 from elastic.profiles.documents import Document, Record
 
 MAX_GPUS = 1_000_000

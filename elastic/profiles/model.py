@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
+from elastic.common.tables import Floats
 from elastic.profiles import equations
 from elastic.profiles.documents import Record
 from elastic.profiles.equations import Coefficients, Layout
 from elastic.profiles.surface import Linearised, Surface, axes
-from elastic.tables import Floats
 
 # The fit's noise is Student's t with 4 degrees of freedom. This widens its scale to the sigma
 # of a normal with a similar 90% interval.

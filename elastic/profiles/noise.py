@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeFloat, model_validator
 
+from elastic.common.tables import Floats
 from elastic.profiles.documents import Record
 from elastic.profiles.measurements import Count
-from elastic.tables import Floats
 
 
 class NoiseScale(Record):

@@ -4,10 +4,10 @@ from typing import Self
 
 import numpy as np
 
+from elastic.common.tables import Bools, Floats
 from elastic.profiles.documents import Record
 from elastic.profiles.equations import Layout
 from elastic.profiles.measurements import Count
-from elastic.tables import Bools, Floats
 
 
 class Packing(Record):

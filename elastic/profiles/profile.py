@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, computed_field, model_validator
 
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import DOUBT, Diagnostic, sentences
-from elastic.defaults import GPUS_PER_NODE
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.batching import (
     LocalRange,
     StepTimes,
@@ -29,7 +30,6 @@ from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
 from elastic.profiles.packing import Packing
 from elastic.profiles.transfer import Transfer
-from elastic.tables import Bools, Floats, Ints
 
 Z90 = 1.645
 LEAST_VALIDATED_POINTS = 6

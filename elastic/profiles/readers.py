@@ -5,14 +5,14 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic, sentences
-from elastic.defaults import GPUS_PER_NODE
-from elastic.errors import InputError
-from elastic.files import StrPath
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath
+from elastic.common.tables import Floats, Ints, Table, nan_as_none, read_table
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS, Measurements, Point
 from elastic.profiles.store import name_of
-from elastic.tables import Floats, Ints, Table, nan_as_none, read_table
 
 Speed: TypeAlias = Literal["steps_per_s", "samples_per_s", "step_time", "step_time_ms"]
 

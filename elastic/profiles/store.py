@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from elastic.errors import InputError, suggest
-from elastic.files import StrPath
+from elastic.common.errors import InputError, suggest
+from elastic.common.files import StrPath
 from elastic.profiles.profile import Profile
 
 DEFAULT_DIRECTORY = Path("profiles")

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.common.tables import Bools, Floats
 from elastic.profiles import equations
 from elastic.profiles.equations import Coefficients, Layout
-from elastic.tables import Bools, Floats
 
 COEFFICIENTS = len(Coefficients._fields)
 _NUDGE = 1e-6

@@ -6,10 +6,10 @@ from typing import Self
 import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
+from elastic.common.tables import Bools, Floats
 from elastic.profiles.documents import Record
 from elastic.profiles.equations import Layout, overlapped_s
 from elastic.profiles.measurements import Count
-from elastic.tables import Bools, Floats
 
 # The middle of the fit's priors: one GPU cannot show how much of an all-reduce is hidden.
 _GAMMA, _BACKWARD_SHARE, _HIDEABLE_SHARE = 2.35, 0.73, 0.73

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from elastic.common.diagnostics import CRITICAL, WARNING, Diagnostic, sentences
+from elastic.common.phrases import counted, long_time
 from elastic.compare.baseline import UNCHECKED
 from elastic.compare.clusters import ClusterComparison, ClusterResult
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import GroupEffect, is_noticed
-from elastic.phrases import counted, long_time
 from elastic.report import terminal
 from elastic.report.cautions import cautions, major_warnings
 from elastic.report.effects import GROUPINGS, about_scatter, foremost, later

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
+from elastic.common.phrases import counted, long_time
 from elastic.compare.what_if import JITTER, GroupEffect
-from elastic.phrases import counted, long_time
 
 GROUPINGS = {
     "account": "account",

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from elastic.phrases import counted, first_few
+from elastic.common.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.units import figure, long_time, percent
-from elastic.sim import Inspection
+from elastic.sched import Inspection
 
 _MODELS_SHOWN = 8
 

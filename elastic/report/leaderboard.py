@@ -7,7 +7,7 @@ from elastic.bench import Entry, Estimate, Leaderboard, Verdict
 from elastic.bench.leaderboard import CHANCE, MOSTLY_DONE
 from elastic.bench.scoring import SLA_TARGET, meets_sla
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
-from elastic.phrases import counted
+from elastic.common.phrases import counted
 from elastic.report import terminal
 from elastic.report.cautions import Caution, cautions, major_assumptions
 from elastic.report.grid import Grid

@@ -9,12 +9,12 @@ from rich import box
 from rich.live import Live
 from rich.table import Table
 
+from elastic.common.phrases import counted, first_few
 from elastic.live.edits import HOW_TO_GO_ON
 from elastic.live.endings import tail_of
 from elastic.live.queue import JobRow
 from elastic.live.reporting import Results
 from elastic.live.results import RunOutcome
-from elastic.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.grid import Grid
 from elastic.report.replay import print_outcome

@@ -2,7 +2,7 @@
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from elastic.phrases import counted
+from elastic.common.phrases import counted
 from elastic.profiler import Observer
 from elastic.profiles.measurements import (
     Device,

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from elastic.common.phrases import counted, first_few
 from elastic.fit.likeness import WorkloadFacts
-from elastic.phrases import counted, first_few
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import LEAST_VALIDATED_POINTS, MergedPoint, Profile, layout_of
 from elastic.report import terminal

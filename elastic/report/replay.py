@@ -9,7 +9,7 @@ from elastic.report import terminal
 from elastic.report.cautions import cautions, major_assumptions, major_warnings, skip_notices
 from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time, percent
-from elastic.sim import Outcome
+from elastic.sched import Outcome
 
 _NOTABLE_GAP = 2  # times the logged wait, or its inverse
 _LEAST_GAP_S = 60

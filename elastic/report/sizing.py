@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from elastic.common.diagnostics import WARNING
-from elastic.phrases import counted, first_few
+from elastic.common.phrases import counted, first_few
 from elastic.report import terminal
 from elastic.report.cautions import cautions
 from elastic.report.grid import Grid

@@ -1,6 +1,6 @@
 """Figures with their units. None, for what was not measured, gives an empty cell."""
 
-from elastic.phrases import long_time as long_time
+from elastic.common.phrases import long_time as long_time
 
 
 def figure(value: float | None) -> str:

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from elastic.common.diagnostics import CRITICAL, KEY_ASSUMPTION, WARNING, Diagnostic, sentences
+from elastic.common.phrases import counted
 from elastic.compare import Comparison, Scenario, Smallest
 from elastic.compare.comparison import Result, change_of
-from elastic.phrases import counted
 from elastic.report.cautions import cautions, major_assumptions, major_warnings
 from elastic.report.money import cluster_cost_in_words, cost_in_words
 from elastic.report.policies import is_elastic

@@ -1,10 +1,9 @@
-"""What a scheduler knows and does: the cluster, its jobs, and the policies.
+"""The scheduler: a cluster's state, the policies that change it, and the replay that drives it.
 
-The replay's names are offered here too. They live in `elastic.sim`, which loads when one is used.
+`state` owns who has which GPUs, and a `Policy` sees and changes it through a `Cluster`. What is
+believed of jobs' speeds is in `throughput`, the built-in policies are in `policies`, and `sim`
+replays a log. These are the names that the manual shows.
 """
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
 from elastic.sched.cluster import Cluster
 from elastic.sched.decision import Decision, PolicyError
@@ -12,20 +11,12 @@ from elastic.sched.job import Job
 from elastic.sched.limits import Limits, Request
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
+from elastic.sched.sim.inspection import Inspection, inspect_trace
+from elastic.sched.sim.metrics import JobResults, Metrics
+from elastic.sched.sim.outputs import decision_log, write_jobs
+from elastic.sched.sim.replaying import Outcome, replay
+from elastic.sched.sim.timeline import Timeline
 from elastic.sched.throughput.scaling import Option, Scaling
-
-if TYPE_CHECKING:
-    from elastic.sim import (
-        Inspection,
-        JobResults,
-        Metrics,
-        Outcome,
-        Timeline,
-        decision_log,
-        inspect_trace,
-        replay,
-        write_jobs,
-    )
 
 __all__ = [
     "Cluster",
@@ -48,9 +39,3 @@ __all__ = [
     "replay",
     "write_jobs",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("elastic.sim"), name)

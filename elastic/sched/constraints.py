@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from elastic.sched.spec import Labels, Resources
+from elastic.clusters.spec import Labels, Resources
 from elastic.sched.throughput.scaling import Scaling
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.sched.placement import Placement
 
 

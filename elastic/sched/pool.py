@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from mypy_extensions import mypyc_attr
 
+from elastic.clusters.spec import ClusterSpec
 from elastic.sched.placement import FreeGpus, Placement
-from elastic.sched.spec import ClusterSpec
 
 
 @mypyc_attr(serializable=True)

@@ -5,8 +5,8 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
+from elastic.clusters.spec import Labels, Limit, LimitIndex
 from elastic.sched.job import Job
-from elastic.sched.spec import Labels, Limit, LimitIndex
 
 UNLIMITED: Final = 2**40
 

@@ -5,24 +5,28 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from elastic.sched.cluster import AllPoolsView, PoolView
+from elastic.sched.cluster import AllPoolsView, Cluster, PoolView
 from elastic.sched.job import Job
 from elastic.sched.queue import Queue
 from elastic.sched.quotas import Quota
 from elastic.sched.state import ClusterState
 
-if TYPE_CHECKING:
-    from elastic.sched.policy import Policy
-
 _MOST_CANDIDATES = 50  # waiting jobs that are considered for another pool, in one round
+
+
+class _Policy(Protocol):
+    @property
+    def event_driven(self) -> bool: ...
+
+    def schedule(self, cluster: Cluster) -> None: ...
 
 
 class PoolScheduler:
     """One pool's own instance of the policy, with the queue of the jobs that are routed to it."""
 
-    def __init__(self, state: ClusterState, index: int, policy: "Policy", **setting: Any) -> None:
+    def __init__(self, state: ClusterState, index: int, policy: _Policy, **setting: Any) -> None:
         self.policy, self.queue = policy, Queue()
         self.view = PoolView(state, index, self.queue, **setting)
         self.requested_gpus = 0
@@ -42,7 +46,7 @@ class PoolRouter:
     A policy that wants a say in where jobs go names a subclass as its `pool_router`.
     """
 
-    def __init__(self, state: ClusterState, policies: Sequence["Policy"], **setting: Any) -> None:
+    def __init__(self, state: ClusterState, policies: Sequence[_Policy], **setting: Any) -> None:
         self._state, self._quotas = state, state.quotas
         self.cluster = AllPoolsView(state, **setting)
         self.pools = [PoolScheduler(state, at, one, **setting) for at, one in enumerate(policies)]

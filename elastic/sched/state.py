@@ -6,13 +6,13 @@ from typing import Literal, TypeAlias
 
 from mypy_extensions import mypyc_attr
 
+from elastic.clusters.spec import ClusterSpec
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Ending, Job
 from elastic.sched.placement import Placement
 from elastic.sched.pool import PoolState
 from elastic.sched.queue import Queue
 from elastic.sched.quotas import UNLIMITED, Quotas
-from elastic.sched.spec import ClusterSpec
 from elastic.sched.throughput.learning import LearningScope, SpeedEstimators
 from elastic.sched.throughput.scaling import Scaling
 

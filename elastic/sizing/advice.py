@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from elastic.common.diagnostics import Diagnosed
-from elastic.errors import InputError, require_seed
+from elastic.common.errors import InputError, require_seed
+from elastic.common.tables import Ints
 from elastic.sizing.allocation import Allocation, allocate
 from elastic.sizing.categories import rows_by_category, split_by_gpus
 from elastic.sizing.diagnostics import advice_warnings, assumptions, reading_warnings
@@ -15,7 +16,6 @@ from elastic.sizing.histogram import Mode
 from elastic.sizing.options import Each, resources_to_size, rules_for
 from elastic.sizing.samples import Sample, sample_of
 from elastic.sizing.usage import POOLED, Usage
-from elastic.tables import Ints
 
 _STRAY_LOAD = 0.1
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from elastic.common.tables import Bools, Floats
 from elastic.sizing.drift import Drift, drift_in
 from elastic.sizing.histogram import Histogram
 from elastic.sizing.rule import Rule
 from elastic.sizing.samples import Sample
 from elastic.sizing.scoring import HeldOut, Score, Scores, as_requested, runs
 from elastic.sizing.usage import UNITS
-from elastic.tables import Bools, Floats
 
 FEW_TASKS = 20
 """Below this, over one new task in twenty is larger than any seen."""

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from elastic.errors import InputError
-from elastic.phrases import counted
+from elastic.common.errors import InputError
+from elastic.common.phrases import counted
+from elastic.common.tables import Ints
 from elastic.sizing.usage import Usage
-from elastic.tables import Ints
 
 MAX_CATEGORIES = 100_000
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from elastic.common.tables import Bools, Floats
 from elastic.sizing.usage import Doubt, Ending, Readings, Usage
-from elastic.tables import Bools, Floats
 
 LARGEST_MB = {"memory": 2**26, "gpu_memory": 2**22, "disk": 2**30}
 """More than any one machine has."""

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING, Diagnostic
+from elastic.common.tables import Bools
 from elastic.sizing.allocation import FEW_TASKS, Allocation
 from elastic.sizing.rule import Rule
 from elastic.sizing.samples import KILLED_NEEDS
 from elastic.sizing.usage import POOLED, Doubt, Ending, Usage
-from elastic.tables import Bools
 
 _NOTABLE_SHARE = 0.1
 _MANY_RETRIES = 0.25

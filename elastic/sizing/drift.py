@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 
 _LATEST_SHARES = (1 / 3, 1 / 10)
 _FEWEST_LATEST = 5

@@ -7,9 +7,9 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elastic.errors import InputError, require_known
+from elastic.common.errors import InputError, require_known
+from elastic.common.tables import Floats
 from elastic.sizing.histogram import Histogram, Mode, round_up
-from elastic.tables import Floats
 
 
 class FirstAllocation:

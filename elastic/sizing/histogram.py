@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 
 Mode: TypeAlias = Literal["waste", "throughput", "fixed"]
 

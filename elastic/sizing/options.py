@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias, TypeVar, get_args
 
 from elastic.common.diagnostics import sentences
-from elastic.errors import InputError, require_known, suggest
+from elastic.common.errors import InputError, require_known, suggest
 from elastic.sizing.diagnostics import left_out
 from elastic.sizing.histogram import Mode
 from elastic.sizing.rule import Rule

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.sizing.histogram import Histogram, Mode, round_up
 from elastic.sizing.ladder import best_ladder
 from elastic.sizing.samples import Sample
 from elastic.sizing.usage import Doubt
-from elastic.tables import Floats
 
 # These four were chosen on made-up usage; benchmarks/sizing.py scores the result.
 _HEADROOM_ERRORS = 0.6

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.sizing.usage import KILLS, Ending, Readings, Usage
-from elastic.tables import Bools, Floats, Ints
 
 KILLED_NEEDS = 2.0
 """What a task that was killed for memory is assumed to need, as a multiple of its limit."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.sizing.rule import Lesson, Rule
 from elastic.sizing.samples import Sample
-from elastic.tables import Floats
 
 FOLDS = 5
 _LEAST_LADDER_GAIN = 0.05

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.common.diagnostics import Diagnosed, Diagnostic
-from elastic.tables import Bools, Floats, Ints
+from elastic.common.tables import Bools, Floats, Ints
 
 UNITS = {"memory": "MB", "cores": "cores", "disk": "MB", "gpu_memory": "MB"}
 RESOURCES = tuple(UNITS)

@@ -8,7 +8,7 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 from elastic.traces.distributions import Distribution, Part
 
 

@@ -11,11 +11,11 @@ from itertools import compress
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.tables import Ints
 from elastic.profiles.by_type import TypedStore
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import BUNDLED_PREFIX, ProfileStore
-from elastic.tables import Ints
 from elastic.traces.draws import draws_for
 from elastic.traces.trace import Trace
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.errors import InputError, require_seed
-from elastic.tables import Floats, Ints
+from elastic.common.errors import InputError, require_seed
+from elastic.common.tables import Floats, Ints
 from elastic.traces.arrivals import ArrivalPattern
 from elastic.traces.burstiness import burstiness_of
 from elastic.traces.distributions import fitted_to

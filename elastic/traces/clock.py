@@ -16,10 +16,10 @@ from elastic.common.diagnostics import (
     Diagnostic,
     Severity,
 )
-from elastic.errors import InputError
-from elastic.tables import Floats, Table
-from elastic.tables.headings import unit_in
-from elastic.tables.times import UNIT_S, scaled
+from elastic.common.errors import InputError
+from elastic.common.tables import Floats, Table
+from elastic.common.tables.headings import unit_in
+from elastic.common.tables.times import UNIT_S, scaled
 from elastic.traces.formats.log import Log
 from elastic.traces.options import CLOCK_COLUMNS, TIME_COLUMNS, LogOptions
 

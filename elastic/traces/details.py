@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from elastic.common.diagnostics import WARNING
-from elastic.errors import InputError
-from elastic.tables import Floats, Table
+from elastic.common.errors import InputError
+from elastic.common.tables import Floats, Table
 from elastic.traces.clock import MAX_TIME_S, Times, unit_s_of
 from elastic.traces.formats.log import Log
 from elastic.traces.options import LogOptions

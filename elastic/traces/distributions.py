@@ -13,8 +13,8 @@ from pydantic import (
     model_validator,
 )
 
+from elastic.common.tables import Floats
 from elastic.profiles.documents import Record
-from elastic.tables import Floats
 
 _MOST_CHOICES = 40
 # Denser towards the top, where a few values carry most of the sum.

@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 from elastic.traces.trace import Trace
 
 _Hashes = NDArray[np.uint64]

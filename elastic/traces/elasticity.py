@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from elastic.tables import Bools
+from elastic.common.tables import Bools
 from elastic.traces.trace import Trace
 
 ElasticJobs: TypeAlias = Literal["likely", "all"]

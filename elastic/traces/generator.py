@@ -4,10 +4,10 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-from elastic.errors import InputError, require_known, require_positive, require_seed
-from elastic.files import StrPath
+from elastic.common.errors import InputError, require_known, require_positive, require_seed
+from elastic.common.files import StrPath
+from elastic.common.tables import Floats
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
-from elastic.tables import Floats
 from elastic.traces.arrivals import thinned
 from elastic.traces.mixes import JobClass, Mix, job_classes
 from elastic.traces.reader import trace_from_columns

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.tables import Floats, Ints
+from elastic.common.tables import Floats, Ints
 from elastic.traces.trace import Trace
 
 _LABELS = ("account", "user", "partition", "gpu_type", "qos")

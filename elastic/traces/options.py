@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
-from elastic.errors import InputError, suggest
-from elastic.tables.headings import Headings
-from elastic.tables.times import UNIT_S
+from elastic.common.errors import InputError, suggest
+from elastic.common.tables.headings import Headings
+from elastic.common.tables.times import UNIT_S
 
 
 def _stamps(*events: str) -> list[str]:

@@ -9,10 +9,10 @@ from shlex import quote
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING, Diagnostic
-from elastic.errors import InputError
-from elastic.files import StrPath, open_text, shown
-from elastic.tables import Bools, Floats, Ints, Table
-from elastic.tables.headings import listed
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath, open_text, shown
+from elastic.common.tables import Bools, Floats, Ints, Table
+from elastic.common.tables.headings import listed
 from elastic.traces.clock import looks_like_gaps, read_times
 from elastic.traces.details import read_details
 from elastic.traces.formats import read_log

@@ -8,8 +8,8 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING
-from elastic.errors import InputError
-from elastic.tables import Bools, Floats, Table
+from elastic.common.errors import InputError
+from elastic.common.tables import Bools, Floats, Table
 from elastic.traces.clock import Times
 from elastic.traces.formats.log import Log
 from elastic.traces.options import LogOptions

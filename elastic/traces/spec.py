@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError
 
-from elastic.errors import InputError, require_seed
-from elastic.files import StrPath, atomic_writer, open_text
-from elastic.records import first_fault
-from elastic.tables import Floats, Ints
+from elastic.common.errors import InputError, require_seed
+from elastic.common.files import StrPath, atomic_writer, open_text
+from elastic.common.records import first_error
+from elastic.common.tables import Floats, Ints
 from elastic.traces.arrivals import ArrivalPattern, levels_by_rank
 from elastic.traces.distributions import Constant, Distribution, LogNormal, Part
 from elastic.traces.formats.swim import work_of
@@ -84,7 +84,7 @@ class Spec(Part):
         try:
             return self.model_validate(content)
         except ValidationError as error:
-            key, problem = first_fault(error)
+            key, problem = first_error(error)
             raise InputError(f"{source}, {key}: {problem}. See docs/workloads.md.") from None
 
     def sample(self, random: np.random.Generator) -> DrawnJobs:

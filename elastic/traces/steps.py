@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 
 
 class Steps(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elastic.common.diagnostics import Diagnosed
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.tables import Bools, Floats, Ints
 
 ANY_CLUSTER_GPUS = 2**62
 _FIRST_BY_S = 1e-3

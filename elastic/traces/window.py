@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from elastic.slurm import states
-from elastic.tables import Floats
+from elastic.common.tables import Floats
+from elastic.sites.slurm import states
 from elastic.traces.clock import Times
 from elastic.traces.formats.log import Log
 

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.tables import Bools, Floats, Table
+from elastic.common.tables import Bools, Floats, Table
 from elastic.traces.clock import Times
 from elastic.traces.formats.log import (
     INCOMPLETE,

@@ -5,7 +5,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from elastic.tables import write_table
+from elastic.common.tables import write_table
 from elastic.traces.details import TEXTS
 from elastic.traces.formats.log import RUNNING_STATES, WAITING_STATES
 from elastic.traces.trace import Trace

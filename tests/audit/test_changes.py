@@ -11,7 +11,7 @@ from slurm_cluster import slurm_cluster
 from elastic.audit import NewType, audit
 from elastic.clusters import ClusterSpec, Limit, Pool
 from elastic.compare import Execution
-from elastic.slurm import changes
+from elastic.sites.slurm import changes
 from elastic.traces import read_trace, trace_from_columns
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -9,8 +9,8 @@ import pytest
 
 from elastic.audit import audit
 from elastic.clusters import ClusterSpec, Limit, Pool
+from elastic.common.errors import InputError
 from elastic.compare import Execution
-from elastic.errors import InputError
 from elastic.report.audit import print_audit, tables, wording
 from elastic.report.html import write_audit_report
 from elastic.traces import read_trace, trace_from_columns

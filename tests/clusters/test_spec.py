@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from elastic.sched.spec import ANY, Labels, Limit, LimitIndex, Pool, Resources
+from elastic.clusters.spec import ANY, Labels, Limit, LimitIndex, Pool, Resources
 
 
 def test_an_amount_that_is_not_known_holds_nothing_back():

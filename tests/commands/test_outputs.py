@@ -10,7 +10,7 @@ from unittest.mock import Mock
 import pytest
 
 from elastic import InputError
-from elastic.files import atomic_writer
+from elastic.common.files import atomic_writer
 from elastic.fit import fit_files
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -33,11 +33,16 @@ def folder(elastic, write, monkeypatch):
     shutil.copy(EXAMPLES / "backlog_agent.py", "own_agent.py")
     shutil.copy(EXAMPLES / "workload.toml", "spec.toml")
     assert elastic("fit", write("mine.csv", TIMINGS)).status == 0
-    for work in ("sim.engine.Engine.run", "sweep.runner.Sweep.run", "fit.files.fit", "sizing.size"):
+    for work in (
+        "sched.sim.engine.Engine.run",
+        "common.sweep.runner.Sweep.run",
+        "fit.files.fit",
+        "sizing.size",
+    ):
         monkeypatch.setattr(f"elastic.{work}", lambda *_, **__: pytest.fail("the work began"))
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("elastic.plugins._folders", set())
+    monkeypatch.setattr("elastic.common.plugins._folders", set())
     yield
     for name in [name for name in sys.modules if name.startswith("own_")]:
         del sys.modules[name]

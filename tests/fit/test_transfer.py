@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from toys import measurements
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.fit import fit
 from elastic.profiles import Profile, ProfileStore
 from elastic.profiles.equations import Layout

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import tomli_w
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live import JobQueue
 from elastic.live.ledger import Ledger
 from elastic.live.mailbox import MARK

@@ -9,7 +9,7 @@ import pytest
 from live_jobs import CPU, WAIT, sh
 
 from elastic import live
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.jobs_file import read_jobs
 from elastic.live.reporting import read_results
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live import Training
 from elastic.live.mailbox import MARK, Mailbox, Orders
 from elastic.live.training.shares import Position, Shares, Split

@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
+from elastic.common.torchrun import LOOPBACK, serve_store
 from elastic.live import Training
 from elastic.live.mailbox import MARK, Mailbox, Orders
 from elastic.live.training import participant
-from elastic.torchrun import LOOPBACK, serve_store
 
 CONTEXT = multiprocessing.get_context("forkserver")
 SAMPLES, LENGTH, WORDS, EPOCHS = 22, 6, 9, 3

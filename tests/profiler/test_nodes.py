@@ -16,7 +16,7 @@ from elastic import InputError
 from elastic.profiler.grid import RankLayout, layouts_for
 from elastic.profiler.launch.nodes import LaunchEnvironment, launch_environment
 from elastic.profiles import Measurements
-from elastic.slurm.allocation import first_host, srun_prefix
+from elastic.sites.slurm.allocation import first_host, srun_prefix
 
 PROFILE = ["-m", "elastic", "profile", "--model", "tiny.py:build", "--name", "t", "--device", "cpu"]
 

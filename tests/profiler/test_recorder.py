@@ -13,7 +13,7 @@ import pytest
 import torch
 from loaders import Loaders
 
-from elastic import files
+from elastic.common import files
 from elastic.fit import fit
 from elastic.profiler import Recorder, machine
 from elastic.profiler.measurement_file import MeasurementFile

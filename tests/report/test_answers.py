@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from elastic.common.diagnostics import Diagnosed
-from elastic.phrases import exact_time
+from elastic.common.phrases import exact_time
 from elastic.report.cautions import major_warnings
 from elastic.sched import replay
 from elastic.traces import trace_from_columns

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiles import ProfileStore
 from elastic.sched import replay
 from elastic.sched.placement import FreeGpus

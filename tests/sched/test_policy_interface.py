@@ -8,9 +8,9 @@ import pytest
 
 from elastic.profiles.noise import NoiseTable
 from elastic.sched import Policy, PolicyError, replay
-from elastic.sim.engine import Engine
-from elastic.sim.pace import Pace
-from elastic.sim.truth import TruthTable
+from elastic.sched.sim.engine import Engine
+from elastic.sched.sim.pace import Pace
+from elastic.sched.sim.truth import TruthTable
 from elastic.traces import Trace, trace_from_columns
 
 

@@ -18,12 +18,12 @@ from hypothesis.stateful import (
 )
 from users_policies import OwnQueue, Scanning
 
+from elastic.clusters.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool, Resources
 from elastic.sched import Cluster, Job, Policy, PolicyError, Request, Scaling
 from elastic.sched.constraints import JobConstraints, PoolSpeed
 from elastic.sched.limits import Limits
 from elastic.sched.policies import BUILT_IN, policy_class
 from elastic.sched.policy import connect
-from elastic.sched.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool, Resources
 from elastic.sched.state import ClusterState
 from elastic.sched.throughput.model import ThroughputModel
 

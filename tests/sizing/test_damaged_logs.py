@@ -8,7 +8,7 @@ import pytest
 from damage import ROUNDS, damaged_json, damaged_text
 from sacct_logs import export, job, on_gpus
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.sizing import read_usage, settings_for, size
 from elastic.traces import read_trace
 

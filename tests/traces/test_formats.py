@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from elastic import InputError, files
+from elastic import InputError
+from elastic.common import files
 from elastic.traces import LogOptions, read_trace
 
 CLEAN = "submit_time,duration,gpus\n0,90,2\n60,30,1\n"

@@ -14,9 +14,9 @@ from elastic.bench.agents.llm.settings import LlmSettings
 from elastic.bench.agents.planner import Planner
 from elastic.bench.agents.rules import Fixed, Hpa, Spark
 from elastic.bench.interface import Agent
-from elastic.errors import InputError, require_known
-from elastic.files import StrPath, atomic_writer, open_text
-from elastic.plugins import from_extra, users_class
+from elastic.common.errors import InputError, require_known
+from elastic.common.files import StrPath, atomic_writer, open_text
+from elastic.common.plugins import import_extra, load_class
 
 Tuning: TypeAlias = dict[str, dict[str, dict[str, float]]]
 """By workload and agent: the parameters."""
@@ -54,7 +54,7 @@ def entrant(agent: str | type[Agent], llm: LlmSettings | None) -> tuple[str, Ent
         if llm is None:
             raise InputError("The llm agent needs --llm-url and --llm-model, or --llm-replay.")
         if llm.url:
-            from_extra("agents", "openai", "The llm agent")
+            import_extra("agents", "openai", "The llm agent")
         return agent, Entrant(partial(Llm, llm), Llm, llm)
     if agent == "ppo" or agent.startswith(_PPO):
         file = ppo.BUNDLED if agent == "ppo" else Path(agent.removeprefix(_PPO))
@@ -64,7 +64,7 @@ def entrant(agent: str | type[Agent], llm: LlmSettings | None) -> tuple[str, Ent
     if ":" not in agent:
         known = [*BUILT_IN, "llm", "ppo", "ppo:FILE"]
         require_known("--agents", agent, known, "Give your own as module:Class.")
-    kind = BUILT_IN.get(agent) or users_class(agent, Agent, "--agents")  # type: ignore[type-abstract]
+    kind = BUILT_IN.get(agent) or load_class(agent, Agent, "--agents")  # type: ignore[type-abstract]
     return agent, Entrant(kind, kind, is_apart=agent not in BUILT_IN)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from elastic.bench.agents import features, first_features
 from elastic.bench.interface import Action, Agent, Observation
-from elastic.errors import InputError
-from elastic.files import atomic_writer, open_text
-from elastic.tables import Floats
+from elastic.common.errors import InputError
+from elastic.common.files import atomic_writer, open_text
+from elastic.common.tables import Floats
 
 Layers: TypeAlias = Sequence[tuple[Floats, Floats]]
 

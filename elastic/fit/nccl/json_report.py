@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
-from elastic.errors import InputError
-from elastic.files import is_json, parse_json
+from elastic.common.errors import InputError
+from elastic.common.files import is_json, parse_json
+from elastic.common.records import JsonEntry, first_error
 from elastic.fit.nccl.runs import NcclRun, RankLine, TimedRow
-from elastic.records import JsonEntry, first_fault
 
 _PerProcess = Annotated[int, Field(ge=1, le=256)]
 _MOST_RANKS = 10**6
@@ -67,7 +67,7 @@ def run_in_json(source: str, text: str) -> NcclRun:
     try:
         report = _Report.model_validate(parse_json(source, text))
     except ValidationError as error:
-        field, problem = first_fault(error)
+        field, problem = first_error(error)
         raise InputError(
             f"{source}, field {field}: {problem}. Give the file as nccl-tests wrote it."
         ) from None

@@ -2,7 +2,7 @@
 
 import os
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiler import nvml
 
 _IDLE_BYTES = 2**30  # a container hides other processes, but not their memory

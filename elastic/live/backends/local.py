@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
+from elastic.common.phrases import counted
 from elastic.live.backends import Gone, devices, locks
 from elastic.live.jobs_file import JobSpec
 from elastic.live.mailbox import MARK, Mailbox
 from elastic.live.records import Run
-from elastic.phrases import counted
 
 _GPU_POLL_S = 2.0
 _LINGER_S = 5.0  # of processes that a failed command leaves, before they are killed

@@ -8,7 +8,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from elastic.errors import ElasticError
+from elastic.common.errors import ElasticError
 
 _VARIABLE, _USUAL_FOLDER = "ELASTIC_LOCK_DIR", "/tmp/elastic-devices"
 

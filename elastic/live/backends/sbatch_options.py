@@ -4,12 +4,12 @@ import math
 import os
 from pathlib import Path
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.jobs_file import JobSpec
 from elastic.live.records import Run
-from elastic.slurm import sbatch
-from elastic.slurm.submission_rules import SubmissionRules
-from elastic.slurm.tres import gpus_in
+from elastic.sites.slurm import sbatch
+from elastic.sites.slurm.submission_rules import SubmissionRules
+from elastic.sites.slurm.tres import gpus_in
 
 _MOST_CPUS_PER_GPU = 4  # a rank and its loader's workers. More would keep other jobs waiting
 _ABOUT_CPUS = ("cpus-per-gpu", "cpus-per-task", "mincpus", "exclusive")

@@ -14,8 +14,8 @@ from elastic.live.backends.sbatch_options import clusters_of, options_for
 from elastic.live.jobs_file import JobSpec
 from elastic.live.mailbox import Exit, Mailbox
 from elastic.live.records import Run
-from elastic.slurm import commands
-from elastic.slurm.submission_rules import SubmissionRules
+from elastic.sites.slurm import commands
+from elastic.sites.slurm.submission_rules import SubmissionRules
 
 _POLLS_A_LOOK_AROUND = 3  # the whole queue costs Slurm more than our own jobs do
 _MOST_PAUSE_S = 300.0

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.training.shares import Position
 
 FORMAT_VERSION = 2

@@ -8,7 +8,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.training.state import parameters_of
 from elastic.live.training.trees import leaves_of
 

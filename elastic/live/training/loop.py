@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.training import randomness, state_by_name
 from elastic.live.training.forgotten import forgotten_parts
 from elastic.live.training.participant import LrRule, Participant

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.training.loss_terms import Term, terms_of
 from elastic.live.training.ranks import Ranks
 from elastic.live.training.shares import Split

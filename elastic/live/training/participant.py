@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from elastic.errors import InputError, require_known, require_positive
+from elastic.common.errors import InputError, require_known, require_positive
 from elastic.live.mailbox import Mailbox, Needs
 from elastic.live.training import checkpoints, randomness
 from elastic.live.training.checkpoints import Checkpoint

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.live.training.ranks import Ranks
 from elastic.live.training.trees import TreePath, leaves_of, modes_of, with_leaves
 

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.plugins import import_extra
 from elastic.live.training import randomness
 from elastic.live.training.trees import leaves_of
-from elastic.plugins import from_extra
 
 _SAMPLES_CHECKED = 16
 _WORKER_OPTIONS = ("num_workers", "prefetch_factor", "worker_init_fn", "multiprocessing_context")
@@ -127,7 +127,7 @@ class Stream:
         kind: Any = DataLoader
         if self._is_stateful:
             needed_by = "A stream that saves its position, with num_workers,"
-            kind = from_extra("streams", "torchdata.stateful_dataloader", needed_by)
+            kind = import_extra("streams", "torchdata.stateful_dataloader", needed_by)
             kind = kind.StatefulDataLoader
         generator = torch.Generator().manual_seed(self._seed)
         return kind(

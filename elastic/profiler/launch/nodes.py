@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from elastic.errors import ElasticError, InputError
-from elastic.slurm import allocation
-from elastic.torchrun import address_towards, interface_towards
+from elastic.common.errors import ElasticError, InputError
+from elastic.common.torchrun import address_towards, interface_towards
+from elastic.sites.slurm import allocation
 
 _FIRST_PORT, _PORTS = 20_000, 10_000
 _POLL_S = 0.1

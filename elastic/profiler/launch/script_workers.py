@@ -12,10 +12,10 @@ from typing import Any
 
 import psutil
 
+from elastic.common.sandbox.runner import Sandbox
 from elastic.profiler.launch import local_workers, messages
 from elastic.profiler.launch.failures import Failed, copy_logs, tail
 from elastic.profiler.launch.messages import TimePoint, TryBatch, WorkerSpec
-from elastic.sandbox.runner import Sandbox
 
 _EXIT_WAIT_S = 10.0
 _TORCHRUN_LOG = "torchrun.log"

@@ -8,8 +8,8 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from elastic.errors import InputError
-from elastic.files import StrPath
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 
 if TYPE_CHECKING:

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from elastic.errors import InputError
-from elastic.files import atomic_writer, lock_for
-from elastic.tables import read_table, write_table
+from elastic.common.errors import InputError
+from elastic.common.files import atomic_writer, lock_for
+from elastic.common.tables import read_table, write_table
 
 _PHASES = 10
 _LEAST_SAMPLES = 10

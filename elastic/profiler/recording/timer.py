@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from elastic.errors import InputError
-from elastic.files import lock_for
+from elastic.common.errors import InputError
+from elastic.common.files import lock_for
+from elastic.common.tables import Floats
 from elastic.profiler import machine
 from elastic.profiler.launch.nodes import launch_environment
 from elastic.profiler.machine import Mark, RankDevice
@@ -26,7 +27,6 @@ from elastic.profiler.timing.steady import LEAST_SAMPLES, Sustained, iqr, sustai
 from elastic.profiler.timing.weights import ModelSize
 from elastic.profiles.measurements import Measurements, Point, Sharding
 from elastic.profiles.store import ProfileStore
-from elastic.tables import Floats
 
 _WARM_UP_STEPS = 10
 _MOST_BATCHES_A_STEP = 4096

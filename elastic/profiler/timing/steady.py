@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.tables import Floats, Ints
+from elastic.common.tables import Floats, Ints
 
 LEAST_SAMPLES = 3
 _STEADY_SAMPLES = 5

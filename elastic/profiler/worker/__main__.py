@@ -15,10 +15,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from elastic import torchrun
+from elastic.common import torchrun
+from elastic.common.sandbox.protection import protect
 from elastic.profiler.launch.local_workers import describe_exit, worker_command
 from elastic.profiler.launch.messages import LAUNCH_FILE, WorkerLaunch, connect_to_store
-from elastic.sandbox.inside import protect
 
 
 def _run_recipe_rank(scratch: Path, socket_fd: str) -> None:

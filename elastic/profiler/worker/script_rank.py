@@ -20,12 +20,12 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from elastic.common.sandbox.programs import Stop
+from elastic.common.sandbox.protection import Protection
 from elastic.profiler.launch.failures import Failed, failure_of, tail, user_frames, user_traceback
 from elastic.profiler.launch.messages import Done, Heartbeat, ScriptLaunch
 from elastic.profiler.machine import RankDevice
 from elastic.profiler.worker.script_timer import ScriptError, ScriptTimer, StoreGroup
-from elastic.sandbox.inside import Protection
-from elastic.sandbox.programs import Stop
 
 _TIMEOUT_SHARE = 0.9  # of the parent's, so that this rank's account of a hang comes first
 _LAST_LINES = 20

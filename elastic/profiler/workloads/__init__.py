@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiler.recipe import BatchSource, Recipe
 from elastic.profiler.settings import Settings
 from elastic.profiles.measurements import ProfiledWorkload

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from elastic.errors import InputError, suggest
-from elastic.plugins import from_extra
+from elastic.common.errors import InputError, suggest
+from elastic.common.plugins import import_extra
 from elastic.profiler.recipe import BatchSource, Recipe
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import PREFETCH_BATCHES, WorkloadFactory, refuse_options
@@ -76,7 +76,7 @@ class Classifier(WorkloadFactory):
 
 
 def _timm() -> Any:
-    return from_extra("timm", "timm", "--model timm:NAME")
+    return import_extra("timm", "timm", "--model timm:NAME")
 
 
 def _timm_name(model: str) -> str:

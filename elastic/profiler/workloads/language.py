@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from elastic.errors import InputError
-from elastic.plugins import from_extra
+from elastic.common.errors import InputError
+from elastic.common.plugins import import_extra
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import WorkloadFactory, refuse_options
@@ -31,7 +31,7 @@ class LanguageModel(WorkloadFactory):
 
     def __init__(self, source: str, settings: Settings) -> None:
         refuse_options(settings, "data_root", "download", "image_size", "loader_workers")
-        transformers = from_extra("hf", "transformers", "--model hf:NAME")
+        transformers = import_extra("hf", "transformers", "--model hf:NAME")
         try:
             if source in transformers.CONFIG_MAPPING and not Path(source).exists():
                 config = transformers.AutoConfig.for_model(source)

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from elastic.audit import Audit, JobGroup, Remedy
 from elastic.audit.proposals import named
-from elastic.phrases import long_time
+from elastic.common.phrases import long_time
 from elastic.report.audit.wording import CAUSE_NAMES, listed
 from elastic.report.effects import GROUPINGS, foremost, later
 from elastic.report.grid import Grid

@@ -8,13 +8,13 @@ from elastic.audit import Audit, Remedy
 from elastic.audit.findings import LogPeriod
 from elastic.audit.proposals import named
 from elastic.common.diagnostics import ASSUMED_PRICE, CRITICAL, sentences
+from elastic.common.phrases import counted, first_few, long_time
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import NOTICED_S
-from elastic.phrases import counted, first_few, long_time
 from elastic.report.cautions import cautions, major_assumptions, major_warnings
 from elastic.report.effects import about_scatter, foremost, group_name
 from elastic.report.units import change, figure, percent
-from elastic.slurm import states
+from elastic.sites.slurm import states
 
 CAUSE_NAMES = {
     "not_eligible": "not yet eligible",

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from elastic.files import StrPath
+from elastic.common.files import StrPath
 from elastic.fit import AdviceBetween, Estimate, SideBySide
 from elastic.fit.choices import SUPPORTED
 from elastic.profiles.measurements import device_count

@@ -10,8 +10,8 @@ from elastic.audit import Audit
 from elastic.audit.findings import LimitUse
 from elastic.audit.privacy import without_user_names
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
-from elastic.files import StrPath
-from elastic.phrases import long_time
+from elastic.common.files import StrPath
+from elastic.common.phrases import long_time
 from elastic.report.audit import tables, wording
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, from_zero

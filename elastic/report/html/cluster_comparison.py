@@ -5,8 +5,8 @@ from pathlib import Path
 
 from elastic.audit.privacy import renamed_groups
 from elastic.common.diagnostics import NOTICE
+from elastic.common.files import StrPath
 from elastic.compare import ClusterComparison
-from elastic.files import StrPath
 from elastic.report import cluster_comparison as words
 from elastic.report.cautions import skip_notices
 from elastic.report.html.page import Page, Section, write_page

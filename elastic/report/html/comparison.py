@@ -8,8 +8,8 @@ from textwrap import wrap
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE, Diagnostic
+from elastic.common.files import StrPath
 from elastic.compare import Comparison
-from elastic.files import StrPath
 from elastic.report import comparison as grids
 from elastic.report.cautions import skip_notices
 from elastic.report.html import charts, timelines

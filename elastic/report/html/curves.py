@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from elastic.common.tables import Floats
 from elastic.profiles import Profile
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import device_count
@@ -15,7 +16,6 @@ from elastic.report.html import charts
 from elastic.report.html.charts import GREY, Series, chart, faded, line, log_axis
 from elastic.report.html.page import Section
 from elastic.report.units import figure
-from elastic.tables import Floats
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from elastic.bench import Entry, Leaderboard
 from elastic.bench.scoring import SLA_TARGET
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.files import StrPath
-from elastic.phrases import counted
+from elastic.common.files import StrPath
+from elastic.common.phrases import counted
 from elastic.report import leaderboard as text
 from elastic.report.html import charts
 from elastic.report.html.charts import Chart, axis, chart, from_zero, line

@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from elastic import __version__
 from elastic.common.diagnostics import Diagnostic
-from elastic.files import StrPath, atomic_writer
+from elastic.common.files import StrPath, atomic_writer
 from elastic.report.cautions import Caution
 from elastic.report.grid import Grid
 from elastic.report.html.charts import Chart

@@ -1,12 +1,12 @@
 """The queue's peaks, in words and in tables."""
 
-from elastic.phrases import counted
+from elastic.common.phrases import counted
 from elastic.report.grid import Grid
 from elastic.report.html.charts import TimeAxis
 from elastic.report.html.page import Section
 from elastic.report.units import percent
-from elastic.sim import Timeline
-from elastic.sim.peak import Peak
+from elastic.sched import Timeline
+from elastic.sched.sim.peak import Peak
 
 
 def peaks_in_words(timeline: Timeline, gpus: int, time: TimeAxis) -> list[str]:

@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
-from elastic.files import StrPath
+from elastic.common.files import StrPath
+from elastic.common.phrases import counted
 from elastic.live.results import RunOutcome
-from elastic.phrases import counted
 from elastic.report.cautions import cautions, skip_notices
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
@@ -14,8 +14,8 @@ from elastic.report.html.peak import peak_sections, peaks_in_words
 from elastic.report.policies import glossary
 from elastic.report.replay import major_diagnostics, metrics_grid, setting_of
 from elastic.report.units import long_time, percent
-from elastic.sim import Outcome
-from elastic.sim.metrics import completion_quantiles_s, quantiles_of
+from elastic.sched import Outcome
+from elastic.sched.sim.metrics import completion_quantiles_s, quantiles_of
 
 
 def write_replay_report(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
-from elastic.files import StrPath
+from elastic.common.files import StrPath
 from elastic.fit import Advice, Estimate, advise
 from elastic.profiles import Profile
 from elastic.profiles.measurements import MAX_GPUS, device_count

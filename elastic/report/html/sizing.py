@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from elastic.common.diagnostics import NOTICE, WARNING
-from elastic.files import StrPath
-from elastic.phrases import counted
+from elastic.common.files import StrPath
+from elastic.common.phrases import counted
 from elastic.report.cautions import cautions
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, GREY, Chart, Series, chart, from_zero, line

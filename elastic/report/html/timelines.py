@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from elastic.common.tables import Floats
 from elastic.report.html import charts
 from elastic.report.html.charts import GREY, INK, Chart, Series, TimeAxis, chart, from_zero, line
 from elastic.report.html.page import Section
 from elastic.report.units import long_time
-from elastic.sim import Timeline
-from elastic.tables import Floats
+from elastic.sched import Timeline
 
 _SHORTEST_S = 0.001
 _OTHERS = "#c9ced6"

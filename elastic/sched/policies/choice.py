@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from elastic.errors import InputError, require_known, suggest
-from elastic.plugins import users_class
+from elastic.common.errors import InputError, require_known, suggest
+from elastic.common.plugins import load_class
+from elastic.common.tables.times import spelled_s
 from elastic.sched.policy import Policy
-from elastic.tables.times import spelled_s
 
 BUILT_IN = {
     "fifo": "fifo:Fifo",
@@ -65,7 +65,7 @@ def policy_class(name: str) -> type[Policy]:
     if first in BUILT_IN and rest and not rest[0].isupper():  # a user's module may be called `fifo`
         raise InputError(f"--policy {name}: write each parameter as :NAME=VALUE.")
     if ":" in name:
-        return users_class(name, Policy, "--policy")  # type: ignore[type-abstract]
+        return load_class(name, Policy, "--policy")  # type: ignore[type-abstract]
     require_known("--policy", name, BUILT_IN, "Give your own as module:Class.")
     module, _, attribute = BUILT_IN[name].partition(":")
     kind: type[Policy] = getattr(import_module(f"{__package__}.{module}"), attribute)

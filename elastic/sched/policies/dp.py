@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.tables import Floats, Ints
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.allocation import admit, apply
 from elastic.sched.policy import Policy
 from elastic.sched.throughput.scaling import Option, Scaling
-from elastic.tables import Floats, Ints
 
 _TIE_BREAK = 1e-9  # of equally good answers, take the one that moves the fewest jobs
 _MOST_CELLS_A_JOB, _MOST_CELLS = 5 * 10**7, 10**9  # about a gigabyte, and ten seconds a round

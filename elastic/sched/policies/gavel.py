@@ -5,12 +5,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from elastic.errors import require_positive
+from elastic.common.errors import require_positive
+from elastic.common.tables import Floats
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy
-from elastic.tables import Floats
 
 _Demand: TypeAlias = tuple[int, tuple[float, ...]]
 """A job's GPUs, and its speed in each pool over its best. Equal demands get equal shares."""

@@ -3,7 +3,7 @@
 from heapq import heappop, heappush
 from itertools import count
 
-from elastic.errors import require_positive
+from elastic.common.errors import require_positive
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.first_fit import FirstFit

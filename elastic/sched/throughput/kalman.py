@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elastic.tables import Floats
+from elastic.common.tables import Floats
 
 _REPORT_NOISE = 0.06  # of a report, and of what the features cannot follow
 _MOST_ITERATIONS = 12

@@ -8,10 +8,10 @@ from typing import Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from elastic.common.tables import Floats, Ints
 from elastic.profiles import batching
 from elastic.sched.limits import Limits
 from elastic.sched.throughput.kalman import Assumed, KalmanState, StepParts
-from elastic.tables import Floats, Ints
 
 Layouts: TypeAlias = tuple[tuple[int, int], ...]
 """Pairs of a GPU count and a node count."""

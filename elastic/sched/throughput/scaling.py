@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from elastic.common.tables import Floats, Ints
 from elastic.profiles.noise import NoiseScale
 from elastic.sched.throughput.model import Layouts, ThroughputModel
-from elastic.tables import Floats, Ints
 
 _STAGE_WIDTH = 0.15  # in the log of the noise scale
 

@@ -11,19 +11,19 @@ from unicodedata import normalize
 
 import numpy as np
 
-from elastic import pbs as pbs_records
 from elastic.common.diagnostics import NOTICE, WARNING, Diagnostic, sentences
-from elastic.errors import InputError
-from elastic.files import StrPath, is_json, open_text, parse_json, shown, top_of
-from elastic.phrases import first_few
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath, is_json, open_text, parse_json, peek, shown
+from elastic.common.phrases import first_few
+from elastic.common.tables import Table
+from elastic.common.tables.headings import plain as plain_name
+from elastic.common.tables.layout import find_layout, read_rows, refuse_headless
+from elastic.sites import pbs as pbs_records
+from elastic.sites.slurm import sacct, sacct_json
 from elastic.sizing.checks import checked
 from elastic.sizing.diagnostics import about_some_tasks
 from elastic.sizing.logs import nextflow, pbs, plain, slurm, snakemake
 from elastic.sizing.usage import KILLS, POOLED, Ending, Usage, joined
-from elastic.slurm import sacct, sacct_json
-from elastic.tables import Table
-from elastic.tables.headings import plain as plain_name
-from elastic.tables.layout import find_layout, read_rows, refuse_headless
 from elastic.traces.formats.log import one_reason_each
 from elastic.traces.formats.unsupported import refuse_other_schedulers
 
@@ -94,7 +94,7 @@ class _Reader:
     def file(self, path: Path, name: PurePath) -> Usage:
         source = shown(path)
         with open_text(path) as stream:
-            top = top_of(stream)
+            top = peek(stream)
             if not self.columns:
                 refuse_other_schedulers(source, top, "category, memory and wall_time")
             if pbs_records.recognises(top):

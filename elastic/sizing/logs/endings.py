@@ -6,9 +6,9 @@ from functools import cache
 
 import numpy as np
 
+from elastic.common.tables import Ints
+from elastic.sites.slurm.states import MEMORY_KILL_EXIT_CODES
 from elastic.sizing.usage import Ending
-from elastic.slurm.states import MEMORY_KILL_EXIT_CODES
-from elastic.tables import Ints
 from elastic.traces.formats.log import RUNNING_STATES, WAITING_STATES
 
 # SIGKILL, which the kernel sends on running out of memory, as a shell and as Python pass it on.

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
+from elastic.common.tables import Bools, Floats, Ints, Table
+from elastic.common.tables.headings import Headings, plain
+from elastic.common.tables.sizes import BYTE_MB, split_unit
 from elastic.sizing.checks import most_cores
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.usage import Doubt, Ending, Readings, Usage, if_sampled
-from elastic.tables import Bools, Floats, Ints, Table
-from elastic.tables.headings import Headings, plain
-from elastic.tables.sizes import BYTE_MB, split_unit
 
 SPELLINGS = {
     "category": ("process",),

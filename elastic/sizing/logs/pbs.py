@@ -6,13 +6,13 @@ from typing import TextIO
 
 import numpy as np
 
-from elastic import pbs
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
+from elastic.common.tables.headings import Headings
+from elastic.common.tables.sizes import BYTE_MB
+from elastic.sites import pbs
 from elastic.sizing.checks import best_of
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.usage import Doubt, Ending, Readings, Shapes, Usage, if_sampled, mean_load
-from elastic.tables.headings import Headings
-from elastic.tables.sizes import BYTE_MB
 
 _SPELLINGS = {
     "category": ("jobname",),

@@ -6,13 +6,13 @@ from contextlib import suppress
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.tables import Floats, Table
+from elastic.common.tables.headings import Headings, listed, unit_in
+from elastic.common.tables.sizes import UNIT_MB
+from elastic.common.tables.times import UNIT_S
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.usage import KILLS, RESOURCES, UNITS, Ending, Readings, Shapes, Usage, mean_load
-from elastic.tables import Floats, Table
-from elastic.tables.headings import Headings, listed, unit_in
-from elastic.tables.sizes import UNIT_MB
-from elastic.tables.times import UNIT_S
 
 # For each resource: names that could be what a task used or what it was given, and sure peaks.
 _AMOUNTS = {"memory": ("mem",), "cores": (), "disk": (), "gpu_memory": ("gpu_mem", "vram")}

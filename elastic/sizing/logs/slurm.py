@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
+from elastic.common.tables import Table
+from elastic.common.tables.headings import Headings, plain
+from elastic.sites.slurm import sacct
 from elastic.sizing.logs.endings import endings
 from elastic.sizing.logs.slurm_steps import JobSteps
 from elastic.sizing.usage import Ending, Usage
-from elastic.slurm import sacct
-from elastic.tables import Table
-from elastic.tables.headings import Headings, plain
 
 SPELLINGS = {
     # Snakemake's efficiency report names every job after the run.

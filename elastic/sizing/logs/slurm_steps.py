@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
+from elastic.common.tables import Bools, Floats, Table
+from elastic.common.tables.sizes import BYTE_MB
+from elastic.sites.slurm import sacct, tres
 from elastic.sizing.checks import LARGEST_MB, best_of
 from elastic.sizing.usage import Doubt, Readings, Shapes, if_sampled, mean_load
-from elastic.slurm import sacct, tres
-from elastic.tables import Bools, Floats, Table
-from elastic.tables.sizes import BYTE_MB
 
 _CPU_TIME = re.compile(r"(?:^|,)\s*cpu=([^,]*)", re.I)
 # A site may count cores where CPU time counts threads, and RSS may count shared pages often.

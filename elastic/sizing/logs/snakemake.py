@@ -8,14 +8,14 @@ from pathlib import PurePath
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.errors import InputError
-from elastic.files import parse_json
+from elastic.common.errors import InputError
+from elastic.common.files import parse_json
+from elastic.common.tables import Floats, Table
+from elastic.common.tables.headings import Headings, plain
+from elastic.common.tables.layout import table_of
+from elastic.common.tables.sizes import BYTE_MB
 from elastic.sizing.checks import best_of, most_cores
 from elastic.sizing.usage import Doubt, Ending, Readings, Usage, if_sampled, mean_load
-from elastic.tables import Floats, Table
-from elastic.tables.headings import Headings, plain
-from elastic.tables.layout import table_of
-from elastic.tables.sizes import BYTE_MB
 
 SPELLINGS = {
     "category": ("rule_name", "rule"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from elastic.common.diagnostics import WARNING, Diagnosed, Diagnostic
-from elastic.errors import require_known
+from elastic.common.errors import require_known
 from elastic.sizing.advice import Sizing
 from elastic.sizing.diagnostics import by_category
 from elastic.sizing.settings import nextflow, slurm, snakemake

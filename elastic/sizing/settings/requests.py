@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from elastic.phrases import counted
+from elastic.common.phrases import counted
 from elastic.sizing.allocation import Allocation
 
 

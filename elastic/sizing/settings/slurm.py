@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
+from elastic.sites.slurm import sbatch
 from elastic.sizing.settings.requests import TaskRequest
-from elastic.slurm import sbatch
 
 
 def can_name(name: str) -> bool:

@@ -2,11 +2,11 @@
 
 from typing import TextIO
 
-from elastic import pbs as pbs_records
-from elastic.errors import InputError
-from elastic.files import is_json, parse_json, top_of
-from elastic.slurm import sacct as sacct_rows
-from elastic.tables.layout import find_layout, read_rows, refuse_headless
+from elastic.common.errors import InputError
+from elastic.common.files import is_json, parse_json, peek
+from elastic.common.tables.layout import find_layout, read_rows, refuse_headless
+from elastic.sites import pbs as pbs_records
+from elastic.sites.slurm import sacct as sacct_rows
 from elastic.traces.formats import alibaba, pbs, sacct, swf, swim
 from elastic.traces.formats.log import Log
 from elastic.traces.formats.unsupported import refuse_other_schedulers
@@ -14,7 +14,7 @@ from elastic.traces.options import LogOptions
 
 
 def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
-    top = top_of(stream)
+    top = peek(stream)
     if not options.columns:
         refuse_other_schedulers(source, top, "submit_time, duration and gpus")
     if is_json(top):
@@ -40,7 +40,7 @@ def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
 
 
 def _read_json(source: str, stream: TextIO, options: LogOptions) -> Log:
-    from elastic.slurm import sacct_json
+    from elastic.sites.slurm import sacct_json
     from elastic.traces.formats import philly
 
     content = parse_json(source, text := stream.read())

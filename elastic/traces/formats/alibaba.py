@@ -6,8 +6,8 @@ from typing import TextIO
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.tables.headings import plain
-from elastic.tables.layout import find_layout, read_rows
+from elastic.common.tables.headings import plain
+from elastic.common.tables.layout import find_layout, read_rows
 from elastic.traces.formats.log import INCOMPLETE, Log
 from elastic.traces.options import LogOptions
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from elastic.common.diagnostics import Diagnostic, Severity
-from elastic.tables import Bools, Floats, Table
+from elastic.common.tables import Bools, Floats, Table
 
 NEVER_STARTED = "never started"
 STILL_RUNNING = "still running"

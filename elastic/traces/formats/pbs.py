@@ -2,7 +2,7 @@
 
 from typing import TextIO
 
-from elastic import pbs
+from elastic.sites import pbs
 from elastic.traces import options
 from elastic.traces.formats.log import Log
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.records import JsonEntry, checked
-from elastic.tables import Floats
-from elastic.tables.headings import Headings
-from elastic.tables.layout import table_of
+from elastic.common.records import JsonEntry, checked
+from elastic.common.tables import Floats
+from elastic.common.tables.headings import Headings
+from elastic.common.tables.layout import table_of
 from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, Log
 from elastic.traces.options import LogOptions
 

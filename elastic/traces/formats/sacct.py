@@ -6,10 +6,10 @@ from typing import TextIO
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.errors import InputError
-from elastic.slurm import gpu_use, sacct, states, tres
-from elastic.tables import Table, layout
-from elastic.tables.cells import is_blank, looks_numeric
+from elastic.common.errors import InputError
+from elastic.common.tables import Table, layout
+from elastic.common.tables.cells import is_blank, looks_numeric
+from elastic.sites.slurm import gpu_use, sacct, states, tres
 from elastic.traces import options
 from elastic.traces.formats.log import NEVER_STARTED, RUNNING_STATES, WAITING_STATES, Log
 

@@ -8,10 +8,10 @@ from typing import TextIO
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.errors import InputError
-from elastic.slurm import states
-from elastic.tables import Bools, Table
-from elastic.tables.layout import table_of
+from elastic.common.errors import InputError
+from elastic.common.tables import Bools, Table
+from elastic.common.tables.layout import table_of
+from elastic.sites.slurm import states
 from elastic.traces import options
 from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, Log
 

@@ -6,8 +6,8 @@ from typing import TextIO
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.tables import Floats, Ints
-from elastic.tables.layout import find_layout, read_rows
+from elastic.common.tables import Floats, Ints
+from elastic.common.tables.layout import find_layout, read_rows
 from elastic.traces.formats.log import Log
 from elastic.traces.options import LogOptions
 

@@ -2,7 +2,7 @@
 
 import re
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 
 _AS_CSV = "Save its jobs as CSV, with at least {columns}."
 _SIGNS = {

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from elastic.bench.agents.llm.settings import FAULT, KEY_VARIABLE, LlmSettings
 from elastic.bench.watchdog import Watchdog
-from elastic.sweep.apart import HungError
+from elastic.common.sweep.isolation import TaskTimeoutError
 
 REPLY_TOKENS = 96
 _THINKING_TOKENS = 4096  # for a model that refuses max_tokens, or whose reply was cut off
@@ -51,7 +51,7 @@ class Endpoint:
             options, most = self._options(schema, cap), (most_input, cap)
             try:
                 return self._read(self._ask(messages, options), most)
-            except (HungError, openai.APITimeoutError):
+            except (TaskTimeoutError, openai.APITimeoutError):
                 self._client.close()
                 self._client = None
                 return f"{FAULT}no answer in time", *most  # it may be billed

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from elastic.errors import InputError
-from elastic.files import StrPath, atomic_writer, open_text
+from elastic.common.errors import InputError
+from elastic.common.files import StrPath, atomic_writer, open_text
 
 KEY_VARIABLE = "ELASTIC_LLM_API_KEY"
 FAULT = "\0"

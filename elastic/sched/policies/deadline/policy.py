@@ -2,8 +2,8 @@
 
 import math
 
-from elastic.errors import InputError, require_positive
-from elastic.phrases import counted
+from elastic.common.errors import InputError, require_positive
+from elastic.common.phrases import counted
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.deadline import packing, spare

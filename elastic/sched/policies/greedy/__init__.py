@@ -10,7 +10,7 @@ Where a job may use several pools, `across_pools` chooses between them. `paramet
 number that the stages use. docs/policies.md explains the rules without the code.
 """
 
-from elastic.errors import InputError
+from elastic.common.errors import InputError
 from elastic.sched.cluster import Cluster
 from elastic.sched.policies.greedy.across_pools import GreedyRouter
 from elastic.sched.policies.greedy.allocation import Allocator

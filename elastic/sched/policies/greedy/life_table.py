@@ -6,8 +6,8 @@ from typing import Final
 import numpy as np
 from mypy_extensions import mypyc_attr
 
+from elastic.common.tables import Floats
 from elastic.sched.policies.greedy.parameters import GreedyParameters
-from elastic.tables import Floats
 
 _FIRST_EDGE_S: Final = 60.0
 _BIN_RATIO: Final = 1.25

@@ -40,10 +40,10 @@ class SpeedupCurve:
         self.speedups: list[float] = []
         """The speed-up of each count, on its best layout."""
         self._layouts, self._least_gain = layouts, least_gain
-        self._spans: list[tuple[int, int]] = []
+        self.spans: list[tuple[int, int]] = []
         """The start and the end, in `_layouts`, of each count's layouts."""
-        self._batches: list[int] = []
-        self._goodputs: list[float] = []
+        self.batches: list[int] = []
+        self.goodputs: list[float] = []
         self._options: dict[int, list[Option]] = {}
 
     @staticmethod
@@ -55,18 +55,18 @@ class SpeedupCurve:
             least, request.gpus, most, cluster.most_gpus, per_node, parameters.count_ratio
         )
         curve, unit, start = SpeedupCurve(scaling, layouts, gain), scaling.one_gpu_goodput, 0
-        curve._batches, curve._goodputs = scaling.best_batches(layouts)
+        curve.batches, curve.goodputs = scaling.best_batches(layouts)
         while start < len(layouts):
             gpus, stop = layouts[start][0], start + 1
-            best = packed = curve._goodputs[start]
+            best = packed = curve.goodputs[start]
             while stop < len(layouts) and layouts[stop][0] == gpus:
-                best, stop = max(best, curve._goodputs[stop]), stop + 1
+                best, stop = max(best, curve.goodputs[stop]), stop + 1
             speedup = (packed if best < gain * packed else best) / unit
             to_beat = gain * curve.speedups[-1] if curve.speedups else 0.0
             if least <= gpus <= most and speedup > to_beat:
                 curve.counts.append(gpus)
                 curve.speedups.append(speedup)
-                curve._spans.append((start, stop))
+                curve.spans.append((start, stop))
             start = stop
         return curve
 
@@ -76,9 +76,9 @@ class SpeedupCurve:
         They are made late, since most curves are replaced before they are used while jobs learn.
         """
         if at not in self._options:
-            start, stop = self._spans[at]
+            start, stop = self.spans[at]
             options = [
-                Option(self.counts[at], self._layouts[i][1], self._batches[i], self._goodputs[i])
+                Option(self.counts[at], self._layouts[i][1], self.batches[i], self.goodputs[i])
                 for i in range(start, stop)
             ]
             packed = options[0]
@@ -93,7 +93,7 @@ class SpeedupCurve:
         stop = bisect_right(self.counts, gpus) or 1
         part = SpeedupCurve(self.scaling, self._layouts, self._least_gain)
         part.counts, part.speedups = self.counts[:stop], self.speedups[:stop]
-        part._spans, part._batches, part._goodputs = self._spans, self._batches, self._goodputs
+        part.spans, part.batches, part.goodputs = self.spans, self.batches, self.goodputs
         return part
 
 

@@ -6,7 +6,7 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from elastic.sched.cluster import Cluster
-from elastic.sched.policies.slurm.settings import SlurmSettings
+from elastic.sites.slurm.settings import SlurmSettings
 
 _TICK_S: Final = 1.0  # Slurm looks for work once a second, and a job ends just after a look
 # A job that one pass starts runs a little over its logged seconds, so it misses a pass that is

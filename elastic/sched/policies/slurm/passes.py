@@ -7,15 +7,15 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
+from elastic.clusters.spec import ClusterSpec, Labels
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.slurm.count_plan import CountPlan, End, Plan
 from elastic.sched.policies.slurm.node_plan import NodePlan
 from elastic.sched.policies.slurm.pacing import Pacing
 from elastic.sched.policies.slurm.priority import Priority
-from elastic.sched.policies.slurm.settings import SlurmSettings
 from elastic.sched.quotas import Quota
-from elastic.sched.spec import ClusterSpec, Labels
+from elastic.sites.slurm.settings import SlurmSettings
 
 _MOST_UNPARKED: Final = 32  # of like jobs that a limit had blocked, beyond those that now fit it
 

@@ -2,12 +2,12 @@
 
 from pydantic import ValidationError
 
-from elastic.errors import InputError
-from elastic.records import first_fault
+from elastic.common.errors import InputError
+from elastic.common.records import first_error
 from elastic.sched.cluster import Cluster
 from elastic.sched.policies.slurm.passes import Passes
-from elastic.sched.policies.slurm.settings import SlurmSettings
 from elastic.sched.policy import Policy
+from elastic.sites.slurm.settings import SlurmSettings
 
 
 class Slurm(Policy):
@@ -44,7 +44,7 @@ class Slurm(Policy):
         try:
             SlurmSettings(**self._given)
         except ValidationError as error:
-            raise InputError("slurm's {} is wrong. {}.".format(*first_fault(error))) from None
+            raise InputError("slurm's {} is wrong. {}.".format(*first_error(error))) from None
         self._passes: Passes | None = None
 
     def schedule(self, cluster: Cluster) -> None:

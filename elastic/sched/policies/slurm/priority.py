@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from elastic.sched.job import Job
-from elastic.sched.policies.slurm.settings import SlurmSettings
+from elastic.sites.slurm.settings import SlurmSettings
 
 
 class FairShare:

@@ -1,0 +1,112 @@
+"""What a replay takes for granted, and the warnings that could undo its result."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from elastic.clusters.describing import cluster_assumptions
+from elastic.clusters.holds import Holds
+from elastic.clusters.spec import ClusterSpec
+from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, NOTICE, WARNING, Diagnostic
+from elastic.common.tables import Bools, Ints
+from elastic.profiles.profile import Profile
+from elastic.sched.policy import Policy
+from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.reports import NOISE
+from elastic.sched.sim.workload import Arrivals
+from elastic.traces.elasticity import SHORTEST_S
+from elastic.traces.trace import Trace
+
+_FEW_PROFILES = 3
+_NOTABLE_LOST_SHARE = 0.01
+
+
+def about_jobs(
+    arrivals: Arrivals, profiles: Sequence[Profile], policy: Policy
+) -> Iterator[Diagnostic]:
+    """What is assumed where the jobs or their profiles are silent, and what the policy is told."""
+    trace, rows = arrivals.trace, arrivals.rows
+    no_noise = [
+        not pace.has_phases and limits.request.min_batch < limits.request.max_batch
+        for limits, _, pace, *_ in arrivals.kinds
+    ]
+    is_elastic = True if arrivals.is_rigid is None else ~arrivals.is_rigid[rows]
+    jobs_by_code = {
+        "sim.no_batch": trace.batch[rows] == 0,
+        "sim.no_gpu_range": (trace.min_gpus[rows] == 0) & (trace.max_gpus[rows] == 0) & is_elastic,
+        "sim.no_noise_table": np.array(no_noise, bool)[arrivals.kind_of_job],
+    }
+    for code, jobs in jobs_by_code.items():
+        if jobs.any():
+            yield Diagnostic(code, ASSUMPTION, jobs=jobs.sum())
+    names_by_code = {
+        "sim.cpu_profiles": [one.name for one in profiles if one.device == "cpu"],
+        "sim.assumed_inside_node": [one.name for one in profiles if one.inside_node],
+        "sim.assumed_across_nodes": [one.name for one in profiles if one.across_nodes],
+    }
+    for code, names in names_by_code.items():
+        if names:
+            yield Diagnostic(code, ASSUMPTION, profiles=sorted(names))
+    if policy.plans_on_time_limits:
+        yield from about_time_limits(trace, rows)
+    elif policy.knows_lengths:
+        yield Diagnostic("sim.known_lengths", KEY_ASSUMPTION)
+
+
+def about_time_limits(trace: Trace, rows: Ints) -> Iterator[Diagnostic]:
+    """The assumption that backfilling makes if any of these jobs has no time limit."""
+    if jobs := np.isnan(trace.amounts("time_limit")[rows]).sum():
+        yield Diagnostic("sim.no_time_limit", ASSUMPTION, jobs=jobs)
+
+
+def about_cluster(trace: Trace, spec: ClusterSpec, *, is_described: bool) -> Iterator[Diagnostic]:
+    """The cluster as it was described, or else that the log's GPU types share one pool."""
+    if is_described:
+        yield from cluster_assumptions(spec)
+    elif len(types := sorted(set(trace.gpu_type or ()) - {""})) > 1:
+        yield Diagnostic("sim.one_pool", KEY_ASSUMPTION, count=len(types), types=types)
+
+
+def about_elasticity(arrivals: Arrivals, config: ReplayConfig) -> Iterator[Diagnostic]:
+    """How the elastic jobs were chosen, unless every job is elastic."""
+    if arrivals.is_rigid is not None:
+        trace = arrivals.trace
+        yield Diagnostic(
+            "sim.elastic_jobs",
+            ASSUMPTION,
+            work_share=arrivals.elastic_work_share(),
+            has_column=trace.elastic is not None,
+            is_guessed=config.elastic_jobs == "likely" and bool(trace.state or trace.job_name),
+            minutes=SHORTEST_S // 60,
+            is_drawn=config.elastic_share < 1,
+            share=config.elastic_share,
+            pausable=config.pausable,
+        )
+
+
+def about_learning(config: ReplayConfig) -> Iterator[Diagnostic]:
+    """Which jobs learn their speeds together, and from how noisy reports."""
+    if config.learn:
+        figures = {"is_alone": config.learn == "job", "has_truth": bool(config.truth)}
+        yield Diagnostic("sim.learning", ASSUMPTION, noise=NOISE, **figures)
+
+
+def about_holds(holds: Holds, held_share: float | None) -> Iterator[Diagnostic]:
+    """How much of the logged wait is given to the replay, and not predicted by it."""
+    if held_share:
+        yield Diagnostic("sim.holds", ASSUMPTION, is_logged=holds == "logged", share=held_share)
+
+
+def about_lost_work(trace: Trace, replayed: Bools) -> Iterator[Diagnostic]:
+    """A warning about the GPU-hours of jobs that are not replayed, or a notice if they are few."""
+    gpu_s = np.nan_to_num(trace.gpus * trace.duration)
+    if lost_s := gpu_s[~replayed].sum():
+        share = lost_s / gpu_s.sum()
+        severity = WARNING if round(share, 3) >= _NOTABLE_LOST_SHARE else NOTICE
+        yield Diagnostic("sim.lost_work", severity, share=share)
+
+
+def about_even_mix(own_profiles: Sequence[str]) -> Iterator[Diagnostic]:
+    """A warning if the jobs that draw a profile have only one or two to draw from."""
+    if 0 < len(own_profiles) < _FEW_PROFILES:
+        yield Diagnostic("sim.narrow_mix", WARNING, profiles=own_profiles)

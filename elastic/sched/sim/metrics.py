@@ -1,0 +1,161 @@
+"""What happened to each job, and the figures that sum it up."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastic.common.tables import Floats, Ints
+from elastic.sched.sim.engine import Engine
+from elastic.sched.sim.progress import SAME_TIME_S
+from elastic.sched.sim.workload import Arrivals
+
+_SHORTEST_JOB_S = 10.0  # or jobs that die at once would set every percentile of slowdown
+_MOST_QUANTILES = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class JobResults:
+    """A column for each field, in the trace's row order. A time that never came is NaN."""
+
+    job_id: list[str]
+    status: NDArray[np.str_]
+    """`completed`, `dropped` or `skipped`."""
+    submit_time: Floats
+    start_time: Floats
+    finish_time: Floats
+    gpu_seconds: Floats
+    restarts: Ints
+    length_s: Floats
+    """Run time on the requested GPUs and batch."""
+    one_gpu_length_s: Floats
+    deadline: Floats
+    waited_s: Floats = field(default_factory=lambda: np.zeros(0))
+    """All the time that a job held no GPU: before its start, and while preempted."""
+    user: list[str] | None = None
+    """This and the next two are as the trace has them: "" or None for what it does not say."""
+    account: list[str] | None = None
+    partition: list[str] | None = None
+
+    @classmethod
+    def of(cls, arrivals: Arrivals, engine: Engine) -> "JobResults":
+        """Put the results of an engine that has run back in the order of the trace's rows."""
+        trace = arrivals.trace
+
+        def by_row(values: Sequence[float] | Floats, otherwise: float = math.nan) -> Floats:
+            column = np.full(len(trace), otherwise)
+            column[arrivals.rows] = values
+            return column
+
+        finish_s, length_s = by_row(engine.finish_s), by_row(arrivals.length_s)
+        return cls(
+            job_id=trace.job_id,
+            status=np.select(
+                [np.isnan(length_s), np.isnan(finish_s)], ["skipped", "dropped"], "completed"
+            ),
+            submit_time=trace.submit_time,
+            start_time=by_row(engine.start_s),
+            finish_time=finish_s,
+            gpu_seconds=by_row(engine.gpu_seconds, 0.0),
+            restarts=by_row(engine.restarts, 0.0).astype(np.int64),
+            length_s=length_s,
+            one_gpu_length_s=by_row(arrivals.one_gpu_length_s()),
+            deadline=trace.deadline,
+            waited_s=by_row(engine.waited_s, 0.0),
+            user=trace.user,
+            account=trace.account,
+            partition=trace.partition,
+        )
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """Times are over the completed jobs, and are None if there are none."""
+
+    jobs: int
+    completed: int
+    dropped: int
+    skipped: int
+    avg_jct_s: float | None
+    p50_jct_s: float | None
+    p99_jct_s: float | None
+    avg_queue_s: float | None
+    p99_queue_s: float | None
+    makespan_s: float
+    gpu_hours: float
+    utilisation: float | None
+    sjs_efficiency: float | None
+    drop_ratio: float
+    restarts: int
+    p50_slowdown: float | None
+    p95_slowdown: float | None
+    p99_slowdown: float | None
+    max_slowdown: float | None
+    worst_job: str | None
+    deadlines: int
+    deadlines_met: int
+    avg_wait_s: float | None = None
+    p99_wait_s: float | None = None
+    declined: int = 0
+    """Of the dropped jobs, those that the policy turned away, as `deadline` does."""
+
+
+def measure(jobs: JobResults, gpus: int, declined: int = 0) -> Metrics:
+    done, arrived = jobs.status == "completed", jobs.status != "skipped"
+    completed, dropped = int(done.sum()), int((arrived & ~done).sum())
+    jct_s = (jobs.finish_time - jobs.submit_time)[done]
+    queue_s = (jobs.start_time - jobs.submit_time)[done]
+    slowdown = jct_s / np.maximum(jobs.length_s[done], _SHORTEST_JOB_S)
+    gpu_seconds = float(jobs.gpu_seconds.sum())
+    makespan_s = 0.0
+    if completed:
+        makespan_s = float(jobs.finish_time[done].max() - jobs.submit_time[arrived].min())
+    return Metrics(
+        jobs=len(jobs.job_id),
+        completed=completed,
+        dropped=dropped,
+        skipped=len(jobs.job_id) - completed - dropped,
+        avg_jct_s=_ratio(jct_s.sum(), completed),
+        p50_jct_s=_percentile(jct_s, 50),
+        p99_jct_s=_percentile(jct_s, 99),
+        avg_queue_s=_ratio(queue_s.sum(), completed),
+        p99_queue_s=_percentile(queue_s, 99),
+        makespan_s=makespan_s,
+        gpu_hours=gpu_seconds / 3600,
+        utilisation=_ratio(gpu_seconds, gpus * makespan_s),
+        sjs_efficiency=_ratio(jobs.one_gpu_length_s[done].sum(), gpu_seconds),
+        drop_ratio=_ratio(dropped, completed + dropped) or 0.0,
+        restarts=int(jobs.restarts.sum()),
+        p50_slowdown=_percentile(slowdown, 50),
+        p95_slowdown=_percentile(slowdown, 95),
+        p99_slowdown=_percentile(slowdown, 99),
+        max_slowdown=_percentile(slowdown, 100),
+        worst_job=jobs.job_id[np.flatnonzero(done)[slowdown.argmax()]] if completed else None,
+        deadlines=int((arrived & ~np.isnan(jobs.deadline)).sum()),
+        deadlines_met=int((jobs.finish_time <= jobs.deadline + SAME_TIME_S).sum()),
+        avg_wait_s=_ratio(jobs.waited_s[done].sum(), completed),
+        p99_wait_s=_percentile(jobs.waited_s[done], 99),
+        declined=declined,
+    )
+
+
+def _ratio(top: float, bottom: float) -> float | None:
+    return float(top / bottom) if bottom else None
+
+
+def _percentile(values: Floats, percent: float) -> float | None:
+    return float(np.percentile(values, percent)) if values.size else None
+
+
+def completion_quantiles_s(jobs: JobResults) -> list[float]:
+    """Completion times at even steps of rank: every job's, in a short log."""
+    return quantiles_of((jobs.finish_time - jobs.submit_time)[jobs.status == "completed"])
+
+
+def quantiles_of(values: Floats) -> list[float]:
+    count = min(len(values), _MOST_QUANTILES)
+    ranks = -(-np.arange(1, count + 1) * len(values) // max(count, 1))
+    quantiles: list[float] = np.sort(values)[ranks - 1].tolist()
+    return quantiles

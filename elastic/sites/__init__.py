@@ -1,0 +1,1 @@
+"""What the records and commands of Slurm and PBS mean."""
