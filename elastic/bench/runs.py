@@ -1,130 +1,180 @@
-"""One agent on one workload and seed, as a worker runs it."""
+"""One run of one agent, on one workload and seed, as a worker of a sweep makes it.
 
-import sys
+An agent that raises an error, hangs or crashes fails that run alone. To catch the last two, a
+user's agent runs in a subprocess, which exits if a call of the agent's code takes too long.
+"""
+
+import math
+import multiprocessing
+import pickle
+import threading
+import traceback
 import zlib
-from collections.abc import Mapping
-from contextlib import nullcontext, redirect_stdout
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from elastic.bench import reference
-from elastic.bench.agents import Entrant
+from elastic.bench.agents import AgentSpec
+from elastic.bench.agents.clairvoyant import Clairvoyant, best_episode
+from elastic.bench.agents.llm import Llm
 from elastic.bench.agents.planner import Planner
-from elastic.bench.axes import axes_of, timeline_of
 from elastic.bench.episode import Episode
-from elastic.bench.interface import Reward, Terms
-from elastic.bench.playing import Timed, play
-from elastic.bench.watchdog import Watchdog
+from elastic.bench.interface import AgentError, Reward, Terms
+from elastic.bench.interpretability import Prober, TimeLimit, count_fallbacks
+from elastic.bench.metrics import measure, timeline_of
 from elastic.bench.workloads import Workload
-from elastic.common.sweep import Execution, Sweep, digest_of
-from elastic.common.sweep.isolation import (
-    CrashedError,
-    TaskTimeoutError,
-    exit_on_timeout,
-    run_in_subprocess,
-)
+from elastic.common.sweep import Execution, Sweep, digest_of, isolation
 from elastic.common.sweep.payload import pack
 from elastic.sched import PolicyChoice
 
 REFERENCE = ""
-"""In place of an agent's name."""
-TIMEOUT_S = 60.0
-_CLAIRVOYANT = Entrant(reference.Clairvoyant, reference.Clairvoyant)
+"""The `agent` of the clairvoyant's runs, which no user's agent can have as its name."""
+# A Dask worker's threads share one subprocess. They take turns, so that a hang costs one run.
+_SUBPROCESS_LOCK = threading.Lock()
 
 
 class EpisodeRun(NamedTuple):
+    """One task of a sweep: an agent with its parameters, on one seed of a workload.
+
+    Its result is a dict of the five axes and `reward`, or else of an `error`. It also has
+    `out_of_budget`, and may have a language model's `replies` and a `timeline`.
+    """
+
     workload: str
     agent: str
     seed: int
     parameters: tuple[tuple[str, float], ...] = ()
     is_probed: bool = True
-    is_shown: bool = False
 
 
 @dataclass(frozen=True)
 class EpisodeInputs:
+    """The inputs that all the runs of a sweep share."""
+
     workloads: Mapping[str, Workload]
-    entrants: Mapping[str, Entrant]
+    agents: Mapping[str, AgentSpec]
     terms: Terms
     reward: Reward = "utility"
     policy: PolicyChoice | None = None
-    timeout_s: float = TIMEOUT_S
+    timeout_s: float = 0.0
+    """The limit on each call of a user's agent. With 0 there is none, and no subprocess."""
 
     def sweep(self, execution: Execution | None) -> Sweep[EpisodeRun]:
-        """Each run is known by its own workload and agent, so that others can be added."""
+        """A sweep that makes runs from these inputs."""
         policies = [self.policy.kind] if self.policy else []
+        # These classes' modules go to workers as code. One made by `type()` claims to be in `abc`.
+        classes: list[type] = [
+            one.kind for one in self.agents.values() if one.kind.__module__ != "abc"
+        ]
+        classes += policies
         setting = self.terms, self.reward, self.policy and self.policy.parameters, self.timeout_s
 
+        # A digest covers one workload and agent, so that adding others leaves a journal valid.
         @cache
-        def digest(workload: str, agent: str) -> str | None:
-            w, entrant = self.workloads[workload], self.entrants.get(agent, _CLAIRVOYANT)
-            jobs = (
-                w.specs,
-                w.profiles,
-                w.log and [part.tolist() for part in w.log],
-                w.log_shuffle_gb,
-            )
-            acts = entrant.identity, getattr(entrant.identity, "replies", None)
-            return digest_of([entrant.kind, *policies], jobs, acts, setting)
+        def digest(workload_name: str, agent_name: str) -> str | None:
+            workload = self.workloads[workload_name]
+            agent = self.agents.get(agent_name, AgentSpec(Clairvoyant))
+            log = workload.log and [column.tolist() for column in workload.log]
+            jobs = workload.specs, workload.profiles, log, workload.log_shuffle_gb
+            return digest_of([agent.kind, *policies], jobs, pickle.dumps(agent.args), setting)
 
-        classes = [*(one.kind for one in self.entrants.values()), *policies]
-        is_any_apart = any(one.is_apart for one in self.entrants.values())
+        payload = pack(_run_with_timeout, self, classes) if self.isolated_agents() else b""
         return Sweep(
-            make,
-            (self, pack(_make_apart, self, classes) if is_any_apart else b""),
+            _run_in_worker,
+            (self, payload),
             lambda run: digest(run.workload, run.agent),
             classes,
             execution or Execution(),
             is_lasting=lambda result: "error" not in result,  # an endpoint may be back by then
         )
 
+    def isolated_agents(self) -> list[str]:
+        """The names of the agents that run in a subprocess. The built-in ones cannot hang."""
+        own = [name for name, agent in self.agents.items() if not agent.is_built_in]
+        return own if self.timeout_s else []
 
-def make(shared: tuple[EpisodeInputs, bytes], run: EpisodeRun) -> dict[str, Any]:
-    inputs, parcel = shared
-    entrant, timeout_s = inputs.entrants.get(run.agent, _CLAIRVOYANT), inputs.timeout_s
-    # Our own agents cannot hang, and a language model has its own timeout.
-    if entrant.kind.__module__.startswith("elastic.") or not timeout_s:
-        return _made(inputs, run, nullcontext)
-    try:
-        if entrant.is_apart:
-            found: dict[str, Any] = run_in_subprocess(parcel, run)
-            return found
-        watchdog = Watchdog(timeout_s)
-        with redirect_stdout(sys.stderr):
-            return watchdog.run(partial(_played, inputs, run, watchdog.timed))
-    except TaskTimeoutError:
-        error = f"it, or a probed copy of it, gave no answer in {timeout_s:g} s (--agent-timeout)"
-    except CrashedError:
-        error = "its process died"
-    return {"error": error, "out_of_budget": False, "replies": []}
+    def new_episodes(self, run: EpisodeRun) -> Iterator[Episode]:
+        """Any number of fresh episodes of a run's jobs."""
+        jobs = self.workloads[run.workload].jobs(run.seed)
+        while True:
+            policy = self.policy.make() if self.policy else None
+            yield Episode(jobs, self.terms, reward=self.reward, policy=policy)
 
 
-def _make_apart(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
-    return _made(inputs, run, partial(exit_on_timeout, inputs.timeout_s))
-
-
-def _made(inputs: EpisodeInputs, run: EpisodeRun, timed: Timed) -> dict[str, Any]:
-    with redirect_stdout(sys.stderr):  # an agent's prints must not end up in --json
-        return _played(inputs, run, timed)
-
-
-def _played(inputs: EpisodeInputs, run: EpisodeRun, timed: Timed) -> dict[str, Any]:
-    jobs, parameters = inputs.workloads[run.workload].jobs(run.seed), dict(run.parameters)
-
-    def new_episode() -> Episode:
-        policy = inputs.policy.make() if inputs.policy else None
-        return Episode(jobs, inputs.terms, reward=inputs.reward, policy=policy)
-
+def _run_in_worker(shared: tuple[EpisodeInputs, bytes], run: EpisodeRun) -> Any:
+    inputs, payload = shared
     if run.agent == REFERENCE:
-        episode, agent = reference.best_run(new_episode, Planner(**parameters))
-        found: dict[str, Any] = {
-            "axes": axes_of(episode, agent) | {"interpretability": {}},
-            "reward": None,
-        }
-        found |= {"out_of_budget": False, "replies": []}
-    else:
-        new_agent = partial(inputs.entrants[run.agent].make, **parameters)
-        seed = zlib.crc32(f"{run.workload} {run.seed}".encode())
-        found = play(episode := new_episode(), new_agent, seed, timed, is_probed=run.is_probed)
-    return found | {"timeline": timeline_of(episode) if run.is_shown and "axes" in found else None}
+        episode = best_episode(inputs.new_episodes(run), Planner(**dict(run.parameters)))
+        return measure(episode) | {"interpretability": {}, "reward": None} | _timeline(episode, run)
+    if run.agent not in inputs.isolated_agents():
+        return _run_agent(inputs, run, nullcontext)
+    # A Dask worker is a daemon, which may start no process lest it be orphaned. Ours exits with it.
+    multiprocessing.current_process().daemon = False
+    try:
+        with _SUBPROCESS_LOCK:
+            return isolation.run_in_subprocess(payload, run)
+    except isolation.TaskTimeoutError:
+        limit = f"{inputs.timeout_s:g} s (--agent-timeout)"
+        error = f"it, or a probed copy of it, gave no answer in {limit}"
+    except isolation.CrashedError:
+        error = "its process died"
+    return {"error": error, "out_of_budget": False}
+
+
+def _run_with_timeout(inputs: EpisodeInputs, run: EpisodeRun) -> dict[str, Any]:
+    return _run_agent(inputs, run, partial(isolation.exit_on_timeout, inputs.timeout_s))
+
+
+def _run_agent(inputs: EpisodeInputs, run: EpisodeRun, time_limit: TimeLimit) -> dict[str, Any]:
+    episode, spec, agent = next(inputs.new_episodes(run)), inputs.agents[run.agent], None
+    try:
+        with _as_agent_error(episode), time_limit():
+            agent = spec.kind(*spec.args, **dict(run.parameters))
+            agent.begin(zlib.crc32(f"{run.workload} {run.seed}".encode()))
+        prober, reward = Prober(agent, time_limit, is_probed=run.is_probed), 0.0
+        # The first step is always taken, so that jobs that are declined at once count as missed.
+        while not episode.is_over or not episode.record.actions:
+            with _as_agent_error(episode):
+                action = prober.decide(episode.observation)
+                if not all(
+                    0 <= n < math.inf for n in (agent.spent, agent.tokens, agent.bad_replies)
+                ):
+                    raise AgentError(
+                        "its spent, tokens or bad_replies is not a number of 0 or more"
+                    )
+            reward += episode.step(action)
+        fallbacks = count_fallbacks(agent)
+        if 2 * fallbacks > prober.decisions:
+            why = f". {agent.last_fallback}" if isinstance(agent, Llm) else ""
+            raise AgentError(
+                f"{fallbacks:,} of its {prober.decisions:,} decisions were fallbacks{why}"
+            )
+        result = measure(episode, agent.spent, agent.tokens) | _timeline(episode, run)
+        result |= {"interpretability": prober.measures(), "reward": reward}
+    except AgentError as error:
+        result = {"error": str(error)}
+    if isinstance(agent, Llm):
+        return result | {"out_of_budget": agent.budget_skips > 0, "replies": agent.session.replies}
+    return result | {"out_of_budget": False}
+
+
+def _timeline(episode: Episode, run: EpisodeRun) -> dict[str, Any]:
+    """A result's `timeline`, which only the first seed has, since no other is ever drawn."""
+    return {"timeline": timeline_of(episode)} if run.seed == 0 else {}
+
+
+@contextmanager
+def _as_agent_error(episode: Episode) -> Iterator[None]:
+    """Turn whatever an agent's code raises into an `AgentError` that says when and where."""
+    try:
+        yield
+    except AgentError as error:
+        raise AgentError(f"at {episode.now_s:,.0f} s, {error}") from None
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise AgentError(
+            f"at {episode.now_s:,.0f} s, it raised {type(error).__name__}: {str(error)[:300]} "
+            f"(in {frame.name}, line {frame.lineno})"
+        ) from None

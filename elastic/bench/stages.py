@@ -1,12 +1,11 @@
-"""A job as a chain of stages, and how fast each runs on so many workers."""
+"""A job as a chain of stages, and the time that each takes on a given count of workers."""
 
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,27 +17,21 @@ from elastic.sched.sim.pace import Course
 from elastic.sched.throughput.model import ThroughputModel
 from elastic.sched.throughput.scaling import Scaling
 
-_BATCH = 10**9  # the engine's jobs have one, and these have no use for it
+_BATCH = 10**9  # the engine needs a batch size, and one this large never limits a job's workers
 
 
-class Stage(Protocol):
-    @property
-    def width(self) -> int:
-        """The most workers that it can keep busy."""
-
-    def time_s(self, workers: int) -> float: ...
-
-
-class Tasks(NamedTuple):
-    """Independent tasks, and then an exchange of their output."""
+class TaskStage(NamedTuple):
+    """A stage of independent tasks, followed by a shuffle of their output and a barrier."""
 
     width: int
+    """The most workers that the stage can keep busy."""
     work_s: float
     shuffle_s: float = 0.0
-    """What the output would take through one worker's link."""
+    """The time to send the whole output through one worker's link."""
     barrier_s: float = 0.0
 
     def time_s(self, workers: int) -> float:
+        """The stage's duration on this many workers."""
         used = min(workers, self.width)
         # All but its own share leaves each worker, and an oversubscribed network's capacity grows
         # more slowly than the workers do.
@@ -46,108 +39,122 @@ class Tasks(NamedTuple):
         return self.work_s / used + exchange_s + self.barrier_s
 
 
-class Epochs(NamedTuple):
-    """Training, at a profile's speeds."""
+class TrainingStage(NamedTuple):
+    """A stage that trains on a number of samples, at a profile's speeds."""
 
-    rates: tuple[float, ...]
-    """On 1, 2, 3... workers; never falling."""
+    throughputs: tuple[float, ...]
+    """Samples a second on 1, 2, 3... workers. They never fall."""
     samples: float
 
     @property
     def width(self) -> int:
-        return len(self.rates)
+        """The most workers that the stage can keep busy."""
+        return len(self.throughputs)
 
     def time_s(self, workers: int) -> float:
-        return self.samples / self.rates[min(workers, self.width) - 1]
+        """The stage's duration on this many workers."""
+        return self.samples / self.throughputs[min(workers, self.width) - 1]
+
+
+Stage: TypeAlias = TaskStage | TrainingStage
 
 
 @dataclass(frozen=True)
 class StagedJob:
+    """One job of a workload, whose stages run one after another."""
+
     job_id: str
     submit_s: float
     stages: Sequence[Stage]
-    misjudged_by: Sequence[float]
-    """For each stage: the estimate of its time, over its real one."""
+    estimate_errors: Sequence[float]
+    """For each stage, its estimated duration over its real one."""
     deadline_factor: float
+    """The time that the job is allowed, as a multiple of its run time at full width."""
     shuffle_gb: float = 0.0
     resize_s: float = 0.0
 
     @property
     def width(self) -> int:
+        """The most workers that any stage can keep busy."""
         return max(stage.width for stage in self.stages)
 
     def time_s(self, workers: int) -> float:
+        """The job's run time on this many workers."""
         return sum(stage.time_s(workers) for stage in self.stages)
 
 
-class StagedPace:
-    """The job as the engine runs it. Its work is counted in seconds on one worker."""
+class SimulatedJob:
+    """A job on a cluster of limited size: its deadline, true speeds and estimated time left.
 
-    def __init__(self, job: StagedJob, max_workers: int) -> None:
-        self.job = job
-        width = min(job.width, max_workers)
-        self.request = Request("", width, _BATCH, 1, width, _BATCH, _BATCH)
-        self.restart_delay_s = job.resize_s
-        self.has_phases = len(job.stages) > 1
-        alone_s = list(accumulate(stage.time_s(1) for stage in job.stages))
-        self._ends = tuple(time_s / alone_s[-1] for time_s in alone_s)
-        self._courses: dict[int, Course] = {}
-        self.one_gpu_sample_s = alone_s[-1]
-        self.requested_sample_s = job.time_s(width)
-        self.deadline_s = job.submit_s + job.deadline_factor * (job.resize_s + job.time_s(width))
+    To the replay engine, it is a job of one sample, with a phase for each stage.
+    """
+
+    def __init__(self, spec: StagedJob, max_workers: int) -> None:
+        self.spec = spec
+        self.width = width = min(spec.width, max_workers)
+        self.deadline_s = spec.submit_s + spec.deadline_factor * (
+            spec.resize_s + spec.time_s(width)
+        )
+        work_ends_s = list(accumulate(stage.time_s(1) for stage in spec.stages))
+        self.work_s = work_ends_s[-1]
+        self.has_phases = len(spec.stages) > 1
+        self.one_gpu_sample_s = self.work_s
+        self.requested_sample_s = spec.time_s(width)
         self._max_workers = max_workers
-        self._counts = _counts_up_to(width)
+        self._stage_ends = tuple(end_s / self.work_s for end_s in work_ends_s)
+        self._progress_by_workers: dict[int, Course] = {}
+        # Estimates are made for the powers of two below the width, and for the width itself.
+        self._counts = [2**power for power in range((width - 1).bit_length())] + [width]
         # For each stage and count: its estimated time, and that of all the stages after it.
-        self._own_s = [
+        self._stage_s = [
             [error * stage.time_s(count) for count in self._counts]
-            for stage, error in zip(job.stages, job.misjudged_by, strict=True)
+            for stage, error in zip(spec.stages, spec.estimate_errors, strict=True)
         ]
-        self._later_s = (np.cumsum(self._own_s[::-1], axis=0)[::-1] - self._own_s).tolist()
+        self._later_s = (np.cumsum(self._stage_s[::-1], axis=0)[::-1] - self._stage_s).tolist()
 
     def kind(self) -> JobKind:
-        limits = Limits(self.request, (1, _BATCH))
-        speeds = (
-            ThroughputModel(limits, _Speeds(one), self._max_workers) for one in self.job.stages
-        )
-        return JobKind(limits, list(map(Scaling, speeds)), self, self.restart_delay_s)
+        """The job's limits and speeds, in the form that the engine and its policies take."""
+        request = Request("", self.width, _BATCH, 1, self.width, _BATCH, _BATCH)
+        limits = Limits(request, (1, _BATCH))
+        scalings = [
+            Scaling(ThroughputModel(limits, _StageSpeedup(stage), self._max_workers))
+            for stage in self.spec.stages
+        ]
+        return JobKind(limits, scalings, self, self.spec.resize_s)
 
     def sample_s(self, gpus: int, nodes: int, batch: int) -> float:
+        """The job's true run time on `gpus` workers."""
         return self.course(gpus, nodes, batch).samples_per_sample
 
     def course(self, gpus: int, nodes: int, batch: int) -> Course:
-        if gpus not in self._courses:
-            times_s = [stage.time_s(gpus) for stage in self.job.stages]
-            self._courses[gpus] = Course(self._ends, times_s)
-        return self._courses[gpus]
+        """How the job's work advances with its run time on `gpus` workers."""
+        if gpus not in self._progress_by_workers:
+            times_s = [stage.time_s(gpus) for stage in self.spec.stages]
+            self._progress_by_workers[gpus] = Course(self._stage_ends, times_s)
+        return self._progress_by_workers[gpus]
 
-    def place(self, done: float) -> tuple[int, float]:
-        """The present stage, and the share of it that is left."""
-        at = bisect_right(self._ends, done + 1e-9, hi=len(self._ends) - 1)
-        begins = self._ends[at - 1] if at else 0.0
-        return at, min(1.0, max(0.0, (self._ends[at] - done) / (self._ends[at] - begins)))
+    def stage_at(self, done: float) -> tuple[int, float]:
+        """The present stage's index and the share of it that is left, at this share of the work."""
+        index = bisect_right(self._stage_ends, done + 1e-9, hi=len(self._stage_ends) - 1)
+        start = self._stage_ends[index - 1] if index else 0.0
+        end = self._stage_ends[index]
+        return index, min(1.0, max(0.0, (end - done) / (end - start)))
 
-    def outlook(self, done: float) -> tuple[int, tuple[tuple[int, float], ...]]:
-        """The present stage's width, and the estimated seconds left by count of workers."""
-        at, left = self.place(done)
-        rows = zip(self._counts, self._own_s[at], self._later_s[at], strict=True)
-        curve = tuple([(count, left * own_s + later_s) for count, own_s, later_s in rows])
-        return min(self.job.stages[at].width, self.request.gpus), curve
+    def demand_and_curve(self, done: float) -> tuple[int, tuple[tuple[int, float], ...]]:
+        """The `demand` and `curve` of the job's `JobView`, once this share of its work is done."""
+        index, share_left = self.stage_at(done)
+        rows = zip(self._counts, self._stage_s[index], self._later_s[index], strict=True)
+        curve = [(count, share_left * stage_s + later_s) for count, stage_s, later_s in rows]
+        return min(self.spec.stages[index].width, self.width), tuple(curve)
 
 
-class _Speeds:
-    """One stage, as the replay's own policies ask about it."""
+class _StageSpeedup(NamedTuple):
+    """One stage's speed-up over one worker, which a replay policy takes as its throughput."""
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    stage: Stage
 
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
-        speeds: Floats = self._stage.time_s(1) / np.vectorize(self._stage.time_s)(gpus)
-        return speeds
+        return np.asarray(self.stage.time_s(1) / np.vectorize(self.stage.time_s)(gpus))
 
     def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
         return np.zeros(np.shape(gpus))
-
-
-@cache
-def _counts_up_to(width: int) -> tuple[int, ...]:
-    return (*(2**power for power in range((width - 1).bit_length())), width)

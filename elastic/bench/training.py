@@ -1,30 +1,35 @@
-"""Training the learner: it imitates the planner, and then improves by Stable-Baselines3's PPO."""
+"""Training the PPO agent: it imitates the planner, and then improves by Stable-Baselines3's PPO."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from elastic.bench.agents import features, read_tuning
+from elastic.bench.agents import ppo
 from elastic.bench.agents.planner import Planner
-from elastic.bench.agents.ppo import FORMAT_VERSION, Layers, Ppo, write_policy
-from elastic.bench.axes import cost, sla
 from elastic.bench.episode import Episode
-from elastic.bench.interface import Action, Observation, Reward, Terms
-from elastic.bench.scoring import score
-from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, SHIFTED, Workload, named
+from elastic.bench.interface import Reward, Terms
+from elastic.bench.metrics import measure, score
+from elastic.bench.tuning import load_tuning
+from elastic.bench.workloads import (
+    CLASSES,
+    FIRST_TRAINING_SEED,
+    SHIFTED,
+    Workload,
+    workloads_by_name,
+)
 from elastic.common.errors import InputError, require_positive, require_seed
 from elastic.common.files import StrPath
 from elastic.common.plugins import import_extra
 
 _ENVIRONMENTS, _ROLLOUT_STEPS = 16, 256
-_IMITATED_SHARE = 0.3  # of the steps
+_IMITATION_SHARE = 0.3  # of all the steps
 _IMITATION_ROUNDS, _IMITATION_EPOCHS = 3, 12
-_CHECKS = 4  # at which the policy so far is tried
-_STEPS_A_CHECK_SEED = 60_000
-_AIMED_SLA = 0.96  # so that other seeds still reach 95%
+_CHECKPOINTS = 4
+_STEPS_PER_VALIDATION_SEED = 60_000
+_VALIDATION_SLA = 0.96  # so that other seeds still reach 95%
 
 
 def train(
@@ -37,42 +42,63 @@ def train(
     seed: int = 0,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> None:
-    """Save a policy for `ppo:FILE`. It is the best of a few points in PPO's course."""
-    if any((one if isinstance(one, str) else one.name).endswith(SHIFTED) for one in workloads):
+    """Train a policy for the agent `ppo:FILE`, and save the best of a few checkpoints.
+
+    Args:
+        path: The JSON file to write.
+        workloads: Names of classes, or workloads from `workload_named` and `workload_of`.
+        steps: How many decisions to learn from.
+        terms: The timing, limits and prices. By default, `Terms()`.
+        reward: What the learner is charged for: `cost`, `sla` or `utility`.
+        seed: Fixes the first weights and the episodes.
+        on_progress: Called with the steps done so far, and the steps in all.
+
+    Raises:
+        InputError: A workload is a shifted class, a number is out of range, or the `agents` extra
+            is not installed.
+    """
+    chosen = list(workloads_by_name(workloads).values())
+    if any(workload.name.endswith(SHIFTED) for workload in chosen):
         raise InputError("The shifted classes are kept for testing. Train on the others.")
     require_positive("--steps", steps)
     require_seed(seed)
     import_extra("agents", "stable_baselines3", "Training")
-    chosen, tell = list(named(workloads).values()), on_progress or (lambda done, total: None)
-    model, imitated = _new_model(chosen, terms, reward, seed), int(_IMITATED_SHARE * steps)
-    _imitate(model, chosen, terms, imitated, seed, lambda done: tell(done, steps))
-    tried: list[tuple[float, Layers]] = []
-    for check in range(1, _CHECKS + 1):
-        if model.num_timesteps >= (until := (steps - imitated) * check / _CHECKS):
+    on_progress = on_progress or (lambda done, total: None)
+    model = _new_model(chosen, terms, reward, seed)
+    imitation_steps = int(_IMITATION_SHARE * steps)
+    for done in _imitate_planner(model, chosen, terms, imitation_steps, seed):
+        on_progress(min(done, imitation_steps), steps)
+
+    checkpoints = []
+    for number in range(1, _CHECKPOINTS + 1):
+        until = (steps - imitation_steps) * number / _CHECKPOINTS
+        if model.num_timesteps >= until:
             continue
         while model.num_timesteps < until:
             model.learn(_ENVIRONMENTS * _ROLLOUT_STEPS, reset_num_timesteps=False)
-            tell(min(steps, imitated + model.num_timesteps), steps)
-        layers, seeds = _layers_of(model), 1 + steps // _STEPS_A_CHECK_SEED
-        tried.append((fmean(_loss(layers, w, terms, reward, seeds) for w in chosen), layers))
-    write_policy(min(tried, key=lambda one: one[0])[1], Path(path))
+            on_progress(min(steps, imitation_steps + model.num_timesteps), steps)
+        agent, seeds = _agent_of(model), 1 + steps // _STEPS_PER_VALIDATION_SEED
+        loss = fmean(_validation_loss(agent, one, terms, reward, seeds) for one in chosen)
+        checkpoints.append((loss, agent))
+    _, best = min(checkpoints, key=lambda checkpoint: checkpoint[0])
+    ppo.write_policy(best.layers, Path(path))
 
 
-def _new_model(chosen: list[Workload], terms: Terms | None, reward: Reward, seed: int) -> Any:
+def _new_model(workloads: list[Workload], terms: Terms | None, reward: Reward, seed: int) -> Any:
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     from elastic.bench.env import AutoscalingEnv
 
-    class Quiet(AutoscalingEnv):
-        def _seen(self) -> Any:  # the trainer would copy the whole observation at every step
-            return super()._seen()[0], {}
+    class EnvWithoutInfo(AutoscalingEnv):
+        """An environment with an empty `info`, which the trainer would copy at every step."""
+
+        def _observe(self) -> Any:
+            return super()._observe()[0], {}
 
     torch.set_num_threads(1)  # on a network this small, more only wait for each other
-    environments = DummyVecEnv(
-        [lambda: Quiet(chosen, terms, reward, version=FORMAT_VERSION)] * _ENVIRONMENTS
-    )
+    environments = DummyVecEnv([lambda: EnvWithoutInfo(workloads, terms, reward)] * _ENVIRONMENTS)
     return PPO(
         "MlpPolicy",
         VecNormalize(environments, norm_obs=False, gamma=0.995),
@@ -86,65 +112,59 @@ def _new_model(chosen: list[Workload], terms: Terms | None, reward: Reward, seed
     )
 
 
-def _imitate(
-    model: Any,
-    chosen: list[Workload],
-    terms: Terms | None,
-    steps: int,
-    seed: int,
-    tell: Callable[[int], None],
-) -> None:
-    """By DAgger: after the first round the learner acts, and the planner corrects it."""
+def _imitate_planner(
+    model: Any, workloads: list[Workload], terms: Terms | None, steps: int, seed: int
+) -> Iterator[int]:
+    """Teach the model the planner's choices by DAgger, and yield the count of steps as it grows.
+
+    In the first round the planner acts. After that the learner does, and the planner only labels.
+    """
     import torch
 
-    random, tuned = np.random.default_rng(seed), read_tuning(None).parameters
-    vectors, choices = list[Any](), list[int]()
-    for turn in range(1, _IMITATION_ROUNDS + 1):
-        learner = Ppo(_layers_of(model), FORMAT_VERSION)
-        while len(vectors) <= steps * turn // _IMITATION_ROUNDS:
-            for workload in chosen:
+    random, tuned = np.random.default_rng(seed), load_tuning()
+    features: list[ppo.Features] = []
+    choices = []
+    for round_number in range(1, _IMITATION_ROUNDS + 1):
+        learner = _agent_of(model)
+        while len(features) <= steps * round_number // _IMITATION_ROUNDS:
+            for workload in workloads:
                 jobs = workload.jobs(int(random.integers(FIRST_TRAINING_SEED, 2**31)))
                 episode = Episode(jobs, terms)
-                teacher = Planner(**tuned.get(workload.name, {}).get("planner", {}))
+                planner = Planner(**tuned.parameters_for(workload.name).get("planner", {}))
                 while not episode.is_over:
                     seen = episode.observation
-                    vectors.append(features.vector_of(seen))
-                    choices.append(_nearest(taught := teacher.decide(seen), seen))
-                    episode.step(learner.decide(seen) if turn > 1 else taught)
-            tell(min(steps, len(vectors)))
-        inputs, answers = torch.tensor(np.array(vectors)), torch.tensor(choices)
+                    action = planner.decide(seen)
+                    features.append(ppo.ENCODINGS[ppo.FORMAT_VERSION].observe(seen))
+                    choices.append(ppo.nearest_choice(action.target, seen))
+                    episode.step(action if round_number == 1 else learner.decide(seen))
+            yield len(features)
+        inputs, labels = torch.tensor(np.array(features)), torch.tensor(choices)
         optimizer = torch.optim.Adam(model.policy.parameters(), lr=5e-3)
         for _ in range(_IMITATION_EPOCHS):
-            for rows in torch.split(torch.randperm(len(answers)), 256):
+            for rows in torch.split(torch.randperm(len(labels)), 256):
                 optimizer.zero_grad()
-                likelihood = model.policy.get_distribution(inputs[rows]).log_prob(answers[rows])
-                (-likelihood.mean()).backward()
+                loss = -model.policy.get_distribution(inputs[rows]).log_prob(labels[rows]).mean()
+                loss.backward()
                 optimizer.step()
 
 
-def _nearest(action: Action, seen: Observation) -> int:
-    """A change that is small beside the gaps between choices is a hold."""
-    misses = np.abs(np.ceil(features.sizes_of(seen)).clip(1) - action.target)
-    return features.HOLD if misses[features.HOLD] <= misses.min() else int(misses.argmin())
+def _agent_of(model: Any) -> ppo.Ppo:
+    """An agent with the model's present weights, rounded as they would be saved."""
+    linears = [*model.policy.mlp_extractor.policy_net[::2], model.policy.action_net]
+    layers = []
+    for linear in linears:
+        weights, biases = (part.detach().double().numpy() for part in (linear.weight, linear.bias))
+        layers.append((weights.round(5), biases.round(5)))
+    return ppo.Ppo(layers, ppo.FORMAT_VERSION)
 
 
-def _layers_of(model: Any) -> Layers:
-    modules = [*model.policy.mlp_extractor.policy_net[::2], model.policy.action_net]
-    return [
-        (one.weight.detach().double().numpy().round(5), one.bias.detach().double().numpy().round(5))
-        for one in modules
-    ]
-
-
-def _loss(
-    layers: Layers, workload: Workload, terms: Terms | None, reward: Reward, seeds: int
+def _validation_loss(
+    agent: ppo.Ppo, workload: Workload, terms: Terms | None, reward: Reward, seeds: int
 ) -> float:
-    agent, rows, paid = Ppo(layers, FORMAT_VERSION), [], 0.0
+    """The leaderboard's score under the `utility` reward, and otherwise the reward negated."""
+    runs, total_reward = [], 0.0
     for seed in range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + seeds):
         episode = Episode(workload.jobs(seed), terms, reward=reward)
-        while not episode.is_over:
-            paid += episode.step(agent.decide(episode.observation))
-        met = sla(episode)
-        rows.append((cost(episode, agent)["total"], met["attainment"], met["work_done"]))
-    total, attainment, work_done = np.array(rows, float).mean(axis=0)
-    return score(total, attainment, work_done, _AIMED_SLA) if reward == "utility" else -paid
+        total_reward += episode.run_with(agent.decide)
+        runs.append(measure(episode))
+    return score(runs, _VALIDATION_SLA) if reward == "utility" else -total_reward

@@ -1,20 +1,35 @@
-"""Tuning the rules and our agent by one search, with the same number of trials for each."""
+"""Tuning the rules and the planner with equal effort, and the file of tuned parameters."""
 
+import json
 from collections.abc import Sequence
-from statistics import fmean
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from elastic.bench.agents import TUNABLE, Tuning, entrant
+from elastic.bench.agents import BUILT_IN, TUNABLE, AgentSpec
 from elastic.bench.interface import Terms
+from elastic.bench.metrics import SLA_TARGET, score
 from elastic.bench.runs import EpisodeInputs, EpisodeRun
-from elastic.bench.scoring import SLA_TARGET, score
-from elastic.bench.workloads import CLASSES, FIRST_TRAINING_SEED, Workload, named
+from elastic.bench.workloads import (
+    CLASSES,
+    FIRST_TRAINING_SEED,
+    SHIFTED,
+    Workload,
+    workloads_by_name,
+)
 from elastic.common.errors import InputError
+from elastic.common.files import StrPath, atomic_writer, open_text
 from elastic.common.sweep import Execution, Sweep
 from elastic.common.tables import Floats
 
-# Each is searched on a logarithmic scale. Counts of workers are shares of the mean demand.
+Tuning: TypeAlias = dict[str, dict[str, dict[str, float]]]
+"""Agents' parameters, by workload, agent and name."""
+
+_BUNDLED = Path(__file__).parent / "agents" / "tuned.json"
+_FORMAT_VERSION = 2
+# Each parameter is searched on a logarithmic scale. Those that count workers are searched as
+# multiples of the workload's mean demand.
 _RANGES = {
     "fixed": {"workers": (0.3, 6.0)},
     "hpa": {"target": (0.5, 0.9), "min_replicas": (0.05, 3.0), "stabilization_s": (15.0, 600.0)},
@@ -30,8 +45,7 @@ _RANGES = {
         "patience_s": (8.0, 300.0),
     },
 }
-_IN_WORKERS = ("workers", "min_replicas", "min_executors")
-_STEPS = (0.2, 0.13, 0.08, 0.05)
+_SIGMAS = (0.2, 0.13, 0.08, 0.05)  # of the steps from the best point, in each later round
 
 
 def tune(
@@ -44,82 +58,159 @@ def tune(
     terms: Terms | None = None,
     execution: Execution | None = None,
 ) -> Tuning:
-    """For the least cost at this attainment, on seeds that the benchmark never scores.
+    """Search for each agent's cheapest parameters that meet an SLA, on each workload.
 
     A third of the trials are spread over the ranges, and the rest close in on the best so far.
+
+    Args:
+        workloads: Names of classes, or workloads from `workload_named` and `workload_of`.
+        agents: Any of `fixed`, `hpa`, `spark` and `planner`.
+        trials: How many sets of parameters to try, for each agent on each workload.
+        seeds: How many runs judge a trial. Their seeds are ones that `bench` never scores.
+        sla: The share of jobs that must meet their deadlines.
+        terms: The timing, limits and prices. By default, `Terms()`.
+        execution: Where the runs are made, and whether they can be resumed.
+
+    Returns:
+        The parameters by workload, agent and name, for `write_tuning`.
+
+    Raises:
+        InputError: An agent cannot be tuned, or a number is out of range.
     """
-    if not (
-        set(agents) <= set(_RANGES)
-        and 6 <= trials <= 10_000
-        and 1 <= seeds <= 1000
-        and 0 < sla <= 1
-    ):
+    are_in_range = 6 <= trials <= 10_000 and 1 <= seeds <= 1000 and 0 < sla <= 1
+    if not (are_in_range and set(agents) <= set(TUNABLE)):
         raise InputError(
-            f"Tuning takes --agents from {', '.join(_RANGES)}, 6 to 10,000 --trials, "
+            f"Tuning takes --agents from {', '.join(TUNABLE)}, 6 to 10,000 --trials, "
             "1 to 1,000 --seeds, and an --sla up to 1."
         )
-    chosen = named(workloads)
-    inputs = EpisodeInputs(chosen, dict(entrant(agent, None) for agent in agents), terms or Terms())
-    searches = [_Search(w, agent, seeds, sla) for w in chosen.values() for agent in agents]
-    with inputs.sweep(execution) as sweep:
-        later = 2 * trials // 3 // len(_STEPS)
-        for step, count in [(None, trials - later * len(_STEPS)), *((s, later) for s in _STEPS)]:
-            for search in searches:
-                search.propose(count, step, sweep)
-            sweep.run(run for search in searches for at in search.tried for run in search.runs(at))
+    chosen = workloads_by_name(workloads)
+    specs = {agent: AgentSpec(BUILT_IN[agent]) for agent in agents}
+    trials_a_round = 2 * trials // 3 // len(_SIGMAS)
+    with EpisodeInputs(chosen, specs, terms or Terms()).sweep(execution) as sweep:
+        searches = [
+            _Search(sweep, one, agent, seeds, sla) for one in chosen.values() for agent in agents
+        ]
+        first_trials = trials - trials_a_round * len(_SIGMAS)
+        sweep.run(run for search in searches for run in search.explore(first_trials))
+        for sigma in _SIGMAS:
+            sweep.run(run for search in searches for run in search.refine(trials_a_round, sigma))
     tuning: Tuning = {name: {} for name in chosen}
     for search in searches:
-        tuning[search.workload][search.agent] = search.parameters(search.best(sweep))
+        tuning[search.workload][search.agent] = search.parameters_at(search.best_point())
     return tuning
 
 
 class _Search:
-    """Over the unit cube."""
+    """A random search for one agent on one workload. A point is in the unit cube of its ranges."""
 
-    def __init__(self, workload: Workload, agent: str, seeds: int, sla: float) -> None:
+    def __init__(
+        self, sweep: Sweep[EpisodeRun], workload: Workload, agent: str, seeds: int, sla: float
+    ) -> None:
         self.workload, self.agent = workload.name, agent
-        self.tried: list[Floats] = []
-        self._seeds, self._sla = range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + seeds), sla
+        self._sweep, self._sla, self._ranges = sweep, sla, _RANGES[agent]
+        self._seeds = range(FIRST_TRAINING_SEED, FIRST_TRAINING_SEED + seeds)
+        self._points: list[Floats] = []
         self._random = np.random.default_rng(0)
         jobs = workload.jobs(FIRST_TRAINING_SEED)
         span_s = max(job.submit_s + job.time_s(job.width) for job in jobs)
-        self._mean_workers = sum(job.time_s(1) for job in jobs) / span_s
+        self._mean_demand = sum(job.time_s(1) for job in jobs) / span_s
 
-    def propose(self, count: int, step: float | None, sweep: Sweep[EpisodeRun]) -> None:
-        shape = count, len(_RANGES[self.agent])
-        if step is None:  # a Latin hypercube
-            points = (self._random.uniform(size=shape).argsort(axis=0) + 0.5) / count
-        else:
-            points = self.best(sweep) + step * self._random.normal(size=shape)
-        self.tried += list(points.clip(0, 1))
+    def explore(self, count: int) -> list[EpisodeRun]:
+        """Add points that form a Latin hypercube, and return the runs that they need."""
+        ranks = self._random.uniform(size=(count, len(self._ranges))).argsort(axis=0)
+        return self._add((ranks + 0.5) / count)
 
-    def parameters(self, at: Floats) -> dict[str, float]:
-        values = {}
-        for (name, (low, high)), share in zip(
-            _RANGES[self.agent].items(), at.tolist(), strict=True
-        ):
-            value = low * (high / low) ** share
-            if name in _IN_WORKERS:
-                values[name] = max(1, round(value * self._mean_workers))
+    def refine(self, count: int, sigma: float) -> list[EpisodeRun]:
+        """Add points around the best so far, and return the runs that they need."""
+        steps = sigma * self._random.normal(size=(count, len(self._ranges)))
+        return self._add((self.best_point() + steps).clip(0, 1))
+
+    def best_point(self) -> Floats:
+        return min(self._points, key=self._score)
+
+    def parameters_at(self, point: Floats) -> dict[str, float]:
+        parameters = {}
+        for (name, (low, high)), position in zip(self._ranges.items(), point.tolist(), strict=True):
+            value = low * (high / low) ** position
+            if name in ("workers", "min_replicas", "min_executors"):
+                parameters[name] = max(1, round(value * self._mean_demand))
+            elif name == "least_reserve":
+                parameters[name] = round(value * self._mean_demand, 3)
             else:
-                values[name] = round(
-                    value * (self._mean_workers if name == "least_reserve" else 1), 3
-                )
-        return values
+                parameters[name] = round(value, 3)
+        return parameters
 
-    def runs(self, at: Floats) -> list[EpisodeRun]:
-        parameters = tuple(self.parameters(at).items())
+    def _add(self, points: Floats) -> list[EpisodeRun]:
+        self._points.extend(points)
+        return [run for point in points for run in self._runs_at(point)]
+
+    def _runs_at(self, point: Floats) -> list[EpisodeRun]:
+        parameters = tuple(self.parameters_at(point).items())
         return [
-            EpisodeRun(self.workload, self.agent, s, parameters, is_probed=False)
-            for s in self._seeds
+            EpisodeRun(self.workload, self.agent, seed, parameters, is_probed=False)
+            for seed in self._seeds
         ]
 
-    def best(self, sweep: Sweep[EpisodeRun]) -> Floats:
-        def scored(at: Floats) -> float:
-            axes = [sweep.results[run]["axes"] for run in self.runs(at)]
-            met = (fmean(one["sla"][name] for one in axes) for name in ("attainment", "work_done"))
-            attainment, work_done = met
-            cost = fmean(one["cost"]["total"] for one in axes)
-            return score(cost, attainment, work_done, self._sla)
+    def _score(self, point: Floats) -> float:
+        return score([self._sweep.results[run] for run in self._runs_at(point)], self._sla)
 
-        return min(self.tried, key=scored)
+
+class TuningFile(NamedTuple):
+    """Tuned parameters, and the format version of the file that they came from."""
+
+    parameters: Tuning
+    version: int
+
+    def parameters_for(self, workload: str) -> dict[str, dict[str, float]]:
+        """Each tuned agent's parameters for a workload. A shifted class gets its original's."""
+        return self.parameters.get(workload.removesuffix(SHIFTED), {})
+
+
+def write_tuning(tuning: Tuning, path: StrPath) -> None:
+    """Save the parameters that `tune` returns to a JSON file at `path`, for `bench` to take."""
+    content = {"format_version": _FORMAT_VERSION, "parameters": tuning}
+    with atomic_writer(Path(path)) as stream:
+        stream.write(json.dumps(content, indent=2) + "\n")
+
+
+def load_tuning(path: StrPath | None = None) -> TuningFile:
+    """The bundled parameters, with those of the file at `path` in their place if it is given."""
+    bundled = _read_tuning(_BUNDLED)
+    if not path:
+        return bundled
+    own, merged = _read_tuning(Path(path)), bundled.parameters
+    for workload, agents in own.parameters.items():
+        current = merged.setdefault(workload, {})
+        if own.version == 1 and "planner" in agents:
+            agents["planner"] = _migrate_planner(agents["planner"], current.get("planner", {}))
+        current.update(agents)
+    return TuningFile(merged, own.version)
+
+
+def _migrate_planner(old: dict[str, float], bundled: dict[str, float]) -> dict[str, float]:
+    """The planner's parameters from a file of version 1, with the bundled ones to fill the gaps.
+
+    Only `patience_s` has kept its meaning. In version 1, `reserve` multiplied the mean urgent load
+    and not its peak, and `pooling` had no effect on jobs that restart, so any value could win.
+    """
+    return bundled | {name: old[name] for name in old if name not in ("pooling", "reserve")}
+
+
+def _read_tuning(file: Path) -> TuningFile:
+    tuning: Tuning = {}
+    try:
+        with open_text(file) as stream:
+            content = json.load(stream)
+        version = content.get("format_version", 1)
+        if version > _FORMAT_VERSION:
+            raise InputError(f"{file} has format version {version}, from a newer elastic. Upgrade.")
+        for workload, agents in content["parameters"].items():
+            tuning[workload] = {}
+            for agent, values in agents.items():
+                BUILT_IN[agent](**values)  # refuses an unknown agent or parameter
+                tuning[workload][agent] = {name: float(value) for name, value in values.items()}
+    except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{file}: not a file of tuned parameters ({error}). Run `elastic bench tune` again."
+        ) from None
+    return TuningFile(tuning, version)

@@ -1,9 +1,9 @@
-"""`elastic bench`. Its `train` and `tune` take the workloads and terms given before them."""
+"""`elastic bench`, with its subcommands `train` and `tune`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from typer import Context, Option, Typer
 
@@ -16,20 +16,24 @@ if TYPE_CHECKING:
 
 app = Typer(rich_markup_mode=None)
 
-_RULES_AND_OURS = "fixed,hpa,spark,planner"
-Real = Annotated[Path | None, Option("--log", metavar="LOG", help="A real log, as the workload.")]
-Out = Annotated[Path, Option(metavar="FILE", help="Where to save it.")]
+_TUNABLE_AGENTS = "fixed,hpa,spark,planner"
+_LogFile = Annotated[
+    Path | None, Option("--log", metavar="LOG", help="A real log, as the workload.")
+]
+_OutFile = Annotated[Path, Option(metavar="FILE", help="Where to save it.")]
 
 
-@dataclass(frozen=True)
-class _Setting:
-    workloads: Callable[[], list["Workload"]]
+class _SharedOptions(NamedTuple):
+    """The options given before `train` or `tune`, which those commands take too."""
+
+    load_workloads: Callable[[], list["Workload"]]
+    """Called only once the outputs are claimed, so that a clash is refused before a log is read."""
     terms: "Terms"
-    reward: Any
+    reward: Literal["cost", "sla", "utility"]
 
 
 @app.callback(invoke_without_command=True)
-@reads_a_log(Real)
+@reads_a_log(_LogFile)
 def bench(
     context: Context,
     source: LogSource | None,
@@ -42,7 +46,7 @@ def bench(
             help="fixed, hpa, spark, planner, ppo, ppo:FILE, random, llm, "
             "or your own as module:Class.",
         ),
-    ] = f"{_RULES_AND_OURS},ppo",
+    ] = f"{_TUNABLE_AGENTS},ppo",
     classes: Annotated[
         str | None,
         Option(
@@ -117,18 +121,13 @@ def bench(
     if source and (arrivals or jobs_per_hour or size or duration):
         raise InputError("A --log has its own arrivals, sizes and durations. Drop those options.")
     terms = library.Terms(interval, provisioning_delay, 1, max_workers, price)
-    setting = _Setting(
-        lambda: _workloads(classes, shifted, spec, source, changes, profiles), terms, reward
-    )
-    context.meta["bench"] = setting
+    load_workloads = partial(_load_workloads, classes, shifted, spec, source, changes, profiles)
     if context.invoked_subcommand:
+        context.meta["bench"] = _SharedOptions(load_workloads, terms, reward)
         return
 
+    options.check_outputs(report=report, llm_record=llm_record)
     names, llm = options.names(agents), None
-    options.load_policies(policy)
-    _load_agents(names)
-    trained = [Path(name.removeprefix("ppo:")) for name in names if name.startswith("ppo:")]
-    options.check_outputs(*trained, *filter(None, [tuning]), report=report, llm_record=llm_record)
     if llm_url or llm_model or llm_replay:
         prices: Any = tuple(options.numbers("--llm-price", llm_price))
         replies = library.read_replies(llm_replay) if llm_replay else None
@@ -137,9 +136,9 @@ def bench(
         )
         names.append("llm")
     with execution(workers, dask, journal) as where:
-        found = library.bench(
+        board = library.bench(
             names,
-            setting.workloads(),
+            load_workloads(),
             seeds=seeds,
             terms=terms,
             reward=reward,
@@ -150,27 +149,27 @@ def bench(
             agent_timeout_s=agent_timeout,
             execution=where,
         )
-    for warning in failure_warnings(found):
+    for warning in failure_warnings(board):
         terminal.warn(warning)
     if llm_record:
-        library.write_replies(found.replies, llm_record)
+        library.write_replies(board.replies, llm_record)
     if report:
         from elastic.report.html import write_bench_report
 
-        write_bench_report(found, report, command=options.command_line(context))
+        write_bench_report(board, report, command=options.command_line(context))
         terminal.tell(f"Saved {report}")
     if as_json:
-        terminal.print_json(found.summary())
+        terminal.print_json(board.summary())
     else:
-        print_leaderboard(found)
-    if not found.entries:
+        print_leaderboard(board)
+    if not board.entries:
         raise library.AgentError("No agent finished all its runs of any workload.")
 
 
 @app.command()
 def train(
     context: Context,
-    out: Out = Path("ppo.json"),
+    out: _OutFile = Path("ppo.json"),
     steps: Annotated[int, Option(help="Decisions to learn from.")] = 150_000,
     seed: int = 0,
 ) -> None:
@@ -178,15 +177,15 @@ def train(
     from elastic import bench as library
     from elastic.report import terminal
 
-    setting: _Setting = context.meta["bench"]
+    shared: _SharedOptions = context.meta["bench"]
     options.check_outputs(out=out)
     with terminal.progress_bar("Steps") as on_progress:
         library.train(
             out,
-            setting.workloads(),
+            shared.load_workloads(),
             steps=steps,
-            terms=setting.terms,
-            reward=setting.reward,
+            terms=shared.terms,
+            reward=shared.reward,
             seed=seed,
             on_progress=on_progress,
         )
@@ -196,8 +195,8 @@ def train(
 @app.command()
 def tune(
     context: Context,
-    out: Out = Path("tuning.json"),
-    agents: Annotated[str, Option(metavar="A,B", help="Which to tune.")] = _RULES_AND_OURS,
+    out: _OutFile = Path("tuning.json"),
+    agents: Annotated[str, Option(metavar="A,B", help="Which to tune.")] = _TUNABLE_AGENTS,
     trials: Annotated[int, Option(help="For each agent on each workload.")] = 40,
     seeds: Annotated[int, Option(help="Runs a trial.")] = 4,
     sla: Annotated[float, Option(metavar="SHARE", help="The attainment to reach.")] = 0.95,
@@ -210,32 +209,23 @@ def tune(
     from elastic.commands.sweeps import execution
     from elastic.report import terminal
 
-    setting: _Setting = context.meta["bench"]
+    shared: _SharedOptions = context.meta["bench"]
     options.check_outputs(out=out)
     with execution(workers, dask, journal) as where:
-        found = library.tune(
-            setting.workloads(),
+        tuning = library.tune(
+            shared.load_workloads(),
             options.names(agents),
             trials=trials,
             seeds=seeds,
             sla=sla,
-            terms=setting.terms,
+            terms=shared.terms,
             execution=where,
         )
-    library.write_tuning(found, out)
+    library.write_tuning(tuning, out)
     terminal.tell(f"Saved {out}. Next: elastic bench --tuning {out}, with the same workloads")
 
 
-def _load_agents(names: list[str]) -> None:
-    """Import the user's own, so that `check_outputs` knows their files."""
-    from elastic.bench.agents import entrant
-
-    for name in names:
-        if ":" in name and not name.startswith("ppo:"):
-            entrant(name, None)
-
-
-def _workloads(
+def _load_workloads(
     classes: str | None,
     shifted: bool,
     spec: Path | None,
@@ -243,24 +233,23 @@ def _workloads(
     changes: dict[str, Any],
     profiles: Path,
 ) -> list["Workload"]:
+    """The workloads that `--classes`, `--spec` and `--log` give, or else the default classes."""
     from elastic.bench import workload_named, workload_of
     from elastic.bench.workloads import CLASSES, SHIFTED
     from elastic.profiles import ProfileStore
     from elastic.report.replay import warn_about_log
     from elastic.traces import Spec
 
-    names = options.names(classes) if classes else [] if spec or source else CLASSES
+    default_classes = () if spec or source else CLASSES
+    names = options.names(classes) if classes else default_classes
     if shifted and not names:
         raise InputError("Only the --classes have --shifted variants. Name some, or drop it.")
-    found = [workload_named(name + SHIFTED * shifted, changes) for name in names]
+    workloads = [workload_named(name + SHIFTED if shifted else name, changes) for name in names]
     if spec:
-        found.append(
-            workload_of(
-                Spec.load(spec).changed(changes), spec.name, profiles=ProfileStore(profiles)
-            )
-        )
+        changed = Spec.load(spec).changed(changes)
+        workloads.append(workload_of(changed, spec.name, profiles=ProfileStore(profiles)))
     if source:
         log = source.read(profiles)
         warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(), len(log))
-        found.append(workload_of(log, Path(log.source).name, hours=changes["hours"]))
-    return found
+        workloads.append(workload_of(log, Path(log.source).name, hours=changes["hours"]))
+    return workloads

@@ -1,11 +1,11 @@
-"""The benchmark's leaderboard."""
+"""The autoscaling benchmark's verdicts and tables, for the terminal and for the HTML page."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from elastic.bench import Entry, Estimate, Leaderboard, Verdict
-from elastic.bench.leaderboard import CHANCE, MOSTLY_DONE
-from elastic.bench.scoring import SLA_TARGET, meets_sla
+from elastic.bench.leaderboard import MIN_WORK_DONE, SIGNIFICANCE_LEVEL
+from elastic.bench.metrics import SLA_TARGET, meets_sla
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
 from elastic.common.phrases import counted
 from elastic.report import terminal
@@ -13,195 +13,204 @@ from elastic.report.cautions import Caution, cautions, major_assumptions
 from elastic.report.grid import Grid
 from elastic.report.units import change, figure, long_time, percent
 
-RANKING = (
+COST_CAPTION = (
     f"The cheapest is first, but each point of SLA attainment under {SLA_TARGET:.0%} weighs as 10% "
     "more cost, compounded. In brackets are 95% intervals over the seeds. Any changes are against "
     "the best rule, paired by seed; p is Wilcoxon's, with Holm's correction among the agents. The "
     "clairvoyant knows the future, and is not ranked. Gap closed is an agent's saving, as a share "
     "of the clairvoyant's."
 )
-USES = (
+USES_CAPTION = (
     "Where the worker-hours went. Work is what the jobs would take on one worker each, and width "
     "is what they waste on more. Orders are workers on their way."
 )
-OTHER_AXES = (
+BEHAVIOUR_CAPTION = (
     "Delays run from a change in demand to the agent's action, and to the workers arriving or "
     "leaving. Faithful is how often a signal that a reason cites really changes the action. "
     "Explained is how often all of them do, and the reason changes too."
 )
-_USES = {"work": "work", "width": "width", "restart": "restarts", "order": "orders", "idle": "idle"}
 
 
-def _whole(share: float | None) -> str:
+def _whole_percent(share: float | None) -> str:
     return percent(share, 0)
 
 
-_COLUMNS: list[tuple[str, str, str, Callable[[float | None], str]]] = [
-    ("changes\nanswered", "responsiveness", "answered", _whole),
-    ("up:\naction", "responsiveness", "up_action_s", long_time),
-    ("up:\nworkers", "responsiveness", "up_capacity_s", long_time),
-    ("down:\naction", "responsiveness", "down_action_s", long_time),
-    ("actions\nan hour", "responsiveness", "decisions_per_hour", figure),
-    ("reversals\nan hour", "oscillation", "reversals_per_hour", figure),
-    ("capacity\nCV", "oscillation", "capacity_cv", figure),
-    ("with a\nreason", "interpretability", "with_reason", _whole),
-    ("faithful", "interpretability", "faithfulness", _whole),
-    ("consistent", "interpretability", "consistency", _whole),
-    ("explained", "interpretability", "explained", _whole),
-    ("bad\nreplies", "interpretability", "bad_replies", lambda count: figure(count or None)),
-]
+_USE_HEADERS = {
+    "work": "work",
+    "width": "width",
+    "restart": "restarts",
+    "order": "orders",
+    "idle": "idle",
+}
+_BEHAVIOUR_COLUMNS: dict[str, tuple[str, str, Callable[[float], str]]] = {
+    "changes\nanswered": ("responsiveness", "answered", _whole_percent),
+    "up:\naction": ("responsiveness", "up_action_s", long_time),
+    "up:\nworkers": ("responsiveness", "up_capacity_s", long_time),
+    "down:\naction": ("responsiveness", "down_action_s", long_time),
+    "actions\nan hour": ("responsiveness", "decisions_per_hour", figure),
+    "reversals\nan hour": ("oscillation", "reversals_per_hour", figure),
+    "capacity\nCV": ("oscillation", "capacity_cv", figure),
+    "with a\nreason": ("interpretability", "with_reason", _whole_percent),
+    "faithful": ("interpretability", "faithfulness", _whole_percent),
+    "consistent": ("interpretability", "consistency", _whole_percent),
+    "explained": ("interpretability", "explained", _whole_percent),
+    "bad\nreplies": ("interpretability", "bad_replies", lambda count: figure(count or None)),
+}
+"""For each header: the axis, the measure, and how to format its mean."""
 
 
-def print_leaderboard(found: Leaderboard) -> None:
-    if not found.entries:
+def print_leaderboard(board: Leaderboard) -> None:
+    """Print the verdicts and cautions, then the three tables, and then the assumptions."""
+    if not board.entries:
         return
-    for sentence in [*verdict(found), *cautions_of(found)]:
+    for sentence in [*verdict_sentences(board), *leaderboard_cautions(board)]:
         terminal.say(sentence, "bold")
-    terminal.say(f"Simulated, on {counted(found.seeds, 'seed')}. {RANKING}")
-    terminal.print_table(*cost_grid(found))
-    terminal.say(USES)
-    terminal.print_table(*uses_grid(found))
-    terminal.say(OTHER_AXES)
-    terminal.print_table(*behaviour_grid(found.entries))
-    terminal.print_notes("Assumed:", found.select(ASSUMPTION))
+    terminal.say(f"Simulated, on {counted(board.seeds, 'seed')}. {COST_CAPTION}")
+    terminal.print_table(*cost_grid(board))
+    terminal.say(USES_CAPTION)
+    terminal.print_table(*uses_grid(board))
+    terminal.say(BEHAVIOUR_CAPTION)
+    terminal.print_table(*behaviour_grid(board))
+    terminal.print_notes("Assumed:", board.select(ASSUMPTION))
 
 
-def verdict(found: Leaderboard) -> list[str]:
-    entries = {(entry.workload, entry.agent): entry for entry in found.entries}
-    return [
-        _in_words(
-            one, entries[one.workload, one.first], entries.get((one.workload, one.rival or ""))
-        )
-        for one in found.verdicts
-    ]
+def verdict_sentences(board: Leaderboard) -> list[str]:
+    """A line for each workload, which says who came first, by how much, and how surely."""
+    lines = []
+    for verdict in board.verdicts:
+        entries = {one.agent: one for one in board.entries if one.workload == verdict.workload}
+        lines.append(f"{verdict.workload}: {_describe_verdict(verdict, entries)}")
+    return lines
 
 
-def _attained(share: float) -> str:
-    """A miss is never rounded up to the target."""
+def _describe_verdict(verdict: Verdict, entries: dict[str, Entry]) -> str:
+    def label(agent: str) -> str:
+        return f"{agent} (the best rule)" if agent == verdict.best_rule else agent
+
+    first = entries[verdict.first]
+    sla = f"{'met' if verdict.meets_sla else 'missed'} the SLA, at {_attainment(first)}"
+    if verdict.rival is None:
+        return f"only {first.agent} is ranked. It {sla}."
+    rival = entries[verdict.rival]
+    cost = f"cost {_relative_cost(first, rival)} {label(rival.agent)}"
+    if not meets_sla(rival.mean("sla", "attainment")):
+        cost += f", which missed the SLA at {_attainment(rival)}"
+    if verdict.p is None:
+        return f"one seed shows no winner. {label(first.agent)} {sla}, and {cost}."
+    p = f"p = {verdict.p:.3f}" if verdict.p >= 0.001 else "p < 0.001"
+    if verdict.p > SIGNIFICANCE_LEVEL:
+        lead = f"is first, but its lead is not significant ({p})"
+    elif verdict.close_second:
+        lead = f"is first. It leads the rules significantly ({p}), but not {verdict.close_second}"
+    else:
+        lead = f"wins by a significant lead ({p})"
+    return f"{label(first.agent)} {lead}. It {sla}, and {cost}."
+
+
+def _attainment(entry: Entry) -> str:
+    """An entry's attainment as a percentage. A miss is never rounded up to the target."""
+    share = entry.mean("sla", "attainment")
     return percent(share if meets_sla(share) else min(share, SLA_TARGET - 0.001))
 
 
-def _in_words(verdict: Verdict, first: Entry, rival: Entry | None) -> str:
-    def named(agent: str) -> str:
-        return agent + " (the best rule)" * (agent == verdict.best_rule)
-
-    attained = _attained(first.mean("sla", "attainment"))
-    met = f"{'met' if verdict.meets_sla else 'missed'} the SLA, at {attained}"
-    if rival is None:
-        return f"{verdict.workload}: only {first.agent} is ranked. It {met}."
-    ours, theirs = (one.mean("cost", "total") for one in (first, rival))
-    more = ours / theirs - 1 if theirs else 0.0
-    lead = (
-        f"{abs(more):.0%} {'more' if more > 0 else 'less'} than"
-        if abs(more) >= 0.005
-        else "about the same as"
-    )
-    costs = f"cost {lead} {named(rival.agent)}"
-    if not meets_sla(theirs := rival.mean("sla", "attainment")):
-        costs += f", which missed the SLA at {_attained(theirs)}"
-    if verdict.p is None:
-        said = f"{named(first.agent)} {met}, and {costs}"
-        return f"{verdict.workload}: one seed shows no winner. {said}."
-    p = f"p = {verdict.p:.3f}" if verdict.p >= 0.001 else "p < 0.001"
-    how = f"wins by a significant lead ({p})"
-    if verdict.p > CHANCE:
-        how = f"is first, but its lead is not significant ({p})"
-    elif verdict.close_second:
-        how = f"is first. It leads the rules significantly ({p}), but not {verdict.close_second}"
-    return f"{verdict.workload}: {named(first.agent)} {how}. It {met}, and {costs}."
+def _relative_cost(entry: Entry, rival: Entry) -> str:
+    rival_cost = rival.mean("cost", "total")
+    extra = entry.mean("cost", "total") / rival_cost - 1 if rival_cost else 0.0
+    if abs(extra) < 0.005:
+        return "about the same as"
+    return f"{abs(extra):.0%} {'more' if extra > 0 else 'less'} than"
 
 
-def cautions_of(found: Leaderboard) -> list[Caution]:
+def leaderboard_cautions(board: Leaderboard) -> list[Caution]:
     """All that could undo the ranking, as lines to stand beside it."""
-    major = [*major_assumptions(found), *failure_warnings(found)]
-    if undone := [
-        f"{entry.agent} on {entry.workload} ({_whole(1 - done)})"
-        for entry in with_references(found)
-        if (done := entry.mean("sla", "work_done")) < MOSTLY_DONE
-    ]:
-        major.append(Diagnostic("report.work_undone", WARNING, agents=undone))
-    return cautions(major)
+    diagnostics = [*major_assumptions(board), *failure_warnings(board)]
+    undone = [
+        f"{entry.agent} on {entry.workload} ({_whole_percent(1 - entry.mean('sla', 'work_done'))})"
+        for entry in entries_and_references(board)
+        if entry.mean("sla", "work_done") < MIN_WORK_DONE
+    ]
+    if undone:
+        diagnostics.append(Diagnostic("report.work_undone", WARNING, agents=undone))
+    return cautions(diagnostics)
 
 
-def failure_warnings(found: Leaderboard) -> Iterator[Diagnostic]:
+def failure_warnings(board: Leaderboard) -> Iterator[Diagnostic]:
     """A warning for each agent that failed a run, or that ran out of its budget."""
-    by_agent = defaultdict(list)
-    for run in found.failures:
-        by_agent[run["agent"]].append(run)
-    if spent := sum(bool(run.get("out_of_budget")) for run in found.runs):
+    if spent := sum(run["out_of_budget"] for run in board.runs):
         yield Diagnostic("report.budget_spent", WARNING, runs=spent)
-    for runs in by_agent.values():
+    failures_by_agent = defaultdict(list)
+    for run in board.failures:
+        failures_by_agent[run["agent"]].append(run)
+    for runs in failures_by_agent.values():
         yield Diagnostic("report.agent_failed", WARNING, runs=len(runs), **runs[0])
 
 
-def cost_grid(found: Leaderboard) -> Grid:
+def entries_and_references(board: Leaderboard) -> list[Entry]:
+    """All the entries by workload, with the clairvoyant's after those of the agents."""
+    return sorted(board.entries + board.references, key=lambda e: board.classes.index(e.workload))
+
+
+def cost_grid(board: Leaderboard) -> Grid:
+    """The table of each agent's cost and attainment, and their changes against the best rule."""
     rows = []
-    for entry in with_references(found):
-        against = ["", "", "", ""]
+    for entry in entries_and_references(board):
+        against_rule = [""] * 5
         if versus := entry.versus:
-            against = [
+            against_rule = [
                 _with_interval(versus.cost_change, change),
                 f"{versus.cost_p:.3f}",
                 f"{100 * versus.sla_change.mean:+.1f}",
                 f"{versus.sla_p:.3f}",
+                _gap_closed(entry),
             ]
-        against.append(_gap(entry))
-        cost, sla = entry.axes["cost"], entry.axes["sla"]
-        rows.append(
-            [
-                entry.workload,
-                entry.agent,
-                _with_interval(cost["total"], figure),
-                figure(entry.mean("cost", "worker_hours")),
-                _with_interval(sla["attainment"], percent),
-                long_time(sla["p95_jct_s"].mean if sla["p95_jct_s"] else None),
-                *against,
-            ]
-        )
+        own = [
+            _with_interval(entry.axes["cost"]["total"], figure),
+            figure(entry.mean("cost", "worker_hours")),
+            _with_interval(entry.axes["sla"]["attainment"], percent),
+            _mean(entry.axes["sla"]["p95_jct_s"], long_time),
+        ]
+        rows.append([entry.workload, entry.agent, *own, *against_rule])
     headers = ["workload", "agent", "cost", "worker-\nhours", "SLA", "completion,\n95%"]
     return Grid([*headers, "cost change", "p", "SLA,\npoints", "p", "gap\nclosed"], rows, left=2)
 
 
-def with_references(found: Leaderboard) -> list[Entry]:
-    """Each after its workload's agents."""
-    return sorted(found.entries + found.references, key=lambda e: found.classes.index(e.workload))
+def uses_grid(board: Leaderboard) -> Grid:
+    """The table of the share of each agent's worker-hours that went on each use."""
+    rows = []
+    for entry in entries_and_references(board):
+        total, row = entry.mean("cost", "worker_hours"), [entry.workload, entry.agent]
+        for use in _USE_HEADERS:
+            hours = entry.mean("cost", f"{use}_hours")
+            # Adding 0.0 keeps a tiny negative share from showing as -0%.
+            row.append(_whole_percent(round(hours / total, 2) + 0.0) if total else "")
+        rows.append(row)
+    return Grid(["workload", "agent", *_USE_HEADERS.values()], rows, left=2)
 
 
-def _gap(entry: Entry) -> str:
-    if entry.gap_closed is None or not entry.versus:
+def behaviour_grid(board: Leaderboard) -> Grid:
+    """The table of each agent's responsiveness, oscillation and interpretability."""
+    rows, columns = [], _BEHAVIOUR_COLUMNS.values()
+    for entry in board.entries:
+        cells = [_mean(entry.axes[axis][name], formatter) for axis, name, formatter in columns]
+        rows.append([entry.workload, entry.agent, *cells])
+    return Grid(["workload", "agent", *_BEHAVIOUR_COLUMNS], rows, left=2)
+
+
+def _gap_closed(entry: Entry) -> str:
+    if entry.gap_closed is None:
         return ""
     if entry.gap_closed <= 0:
         return "none"
-    is_below = not meets_sla(entry.mean("sla", "attainment"))
-    return _whole(entry.gap_closed) + ", below SLA" * is_below
+    share = _whole_percent(entry.gap_closed)
+    return share if meets_sla(entry.mean("sla", "attainment")) else f"{share}, below SLA"
 
 
-def uses_grid(found: Leaderboard) -> Grid:
-    def cell(entry: Entry, use: str) -> str:
-        total = entry.mean("cost", "worker_hours")
-        return _whole(round(entry.mean("cost", f"{use}_hours") / total, 2) + 0.0) if total else ""
-
-    rows = [[e.workload, e.agent, *(cell(e, use) for use in _USES)] for e in with_references(found)]
-    return Grid(["workload", "agent", *_USES.values()], rows, left=2)
+def _mean(estimate: Estimate | None, formatter: Callable[[float], str]) -> str:
+    return formatter(estimate.mean) if estimate else ""
 
 
-def behaviour_grid(entries: list[Entry]) -> Grid:
-    def cell(found: Estimate | None, spell: Callable[[float | None], str]) -> str:
-        return spell(found.mean) if found else ""
-
-    rows = [
-        [
-            e.workload,
-            e.agent,
-            *(cell(e.axes[axis][name], spell) for _, axis, name, spell in _COLUMNS),
-        ]
-        for e in entries
-    ]
-    return Grid(["workload", "agent", *(heading for heading, *_ in _COLUMNS)], rows, left=2)
-
-
-def _with_interval(found: Estimate | None, spell: Callable[[float], str]) -> str:
-    if found is None:
+def _with_interval(estimate: Estimate | None, formatter: Callable[[float], str]) -> str:
+    if estimate is None:
         return ""
-    mean, low, high = map(spell, (found.mean, found.low, found.high))
+    mean, low, high = map(formatter, (estimate.mean, estimate.low, estimate.high))
     return mean if low == high else f"{mean} ({low} to {high})"

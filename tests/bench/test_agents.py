@@ -10,7 +10,7 @@ from gymnasium.utils.env_checker import check_env
 from elastic.bench import Action, Agent, Observation, Terms, bench, workload_named
 from elastic.bench.agents.rules import Hpa, Spark
 from elastic.bench.env import AutoscalingEnv
-from elastic.bench.statistics import estimate, holm, paired_p
+from elastic.bench.leaderboard import estimate, estimate_if_known, holm, paired_p
 from elastic.compare import Execution
 
 HERE = Execution(workers=1)
@@ -202,7 +202,7 @@ def test_statistics():
     assert holm([0.01, 0.04, 0.03, 0.5]) == pytest.approx([0.04, 0.09, 0.09, 0.5])
     assert paired_p([2, 3, 4, 5, 6], [1] * 5) == 2 / 2**5
     assert paired_p([1, 1], [1, 1]) == 1
-    assert (estimate([None]), estimate([3, None, 3]).high) == (None, 3)
+    assert (estimate_if_known([None]), estimate_if_known([3, None, 3]).high) == (None, 3)
     skewed = estimate([1, 1, 1, 2, 2, 2, 3, 3, 4, 21])
     assert skewed.high - 4 > 2 * (4 - skewed.low) > 0
 
@@ -240,7 +240,7 @@ def test_a_real_log_is_a_workload(elastic, write):
 
 
 @pytest.mark.filterwarnings("ignore:.*render")
-@pytest.mark.parametrize(("options", "shape"), [({}, (12, 9)), ({"version": 2}, (16, 27))])
+@pytest.mark.parametrize(("options", "shape"), [({}, (16, 27)), ({"version": 1}, (12, 9))])
 def test_the_gymnasium_environment(options, shape):
     check_env(env := AutoscalingEnv(**options))
     assert (*env.observation_space.shape, env.action_space.n) == shape

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from elastic.bench import Action, Agent, Episode, JobView, Moment, Terms, workload_named
 from elastic.bench.agents.rules import Fixed
-from elastic.bench.axes import axes_of, oscillation, responsiveness
 from elastic.bench.episode import EpisodeRecord
-from elastic.bench.stages import StagedJob, Tasks
+from elastic.bench.metrics import measure, oscillation, responsiveness
+from elastic.bench.stages import StagedJob, TaskStage
 from elastic.bench.workloads import CLASSES
 from elastic.sched.policies import BUILT_IN, policy_class
 
@@ -30,21 +30,18 @@ class Script(Agent):
 
 
 def played(jobs, agent, terms=TERMS, **options):
-    episode, rewards = Episode(jobs, terms, **options), []
-    while not episode.is_over:
-        rewards.append(episode.step(agent.decide(episode.observation)))
-    return episode, sum(rewards)
+    episode = Episode(jobs, terms, **options)
+    return episode, episode.run_with(agent.decide)
 
 
 def test_workers_arrive_late_and_are_billed_from_their_order():
     # It starts on 2 (400 s of work, due in 200 s). Two more come at 25 s, with 350 s of work left.
     terms = Terms(10, 25, 1, 16, 3.6, price_per_gb_hour=3.6, price_per_network_gb=0.5)
     episode, reward = played(
-        [job(Tasks(4, 400), shuffle_gb=2)], agent := Script({0: 4}), terms, reward="cost"
+        [job(TaskStage(4, 400), shuffle_gb=2)], Script({0: 4}), terms, reward="cost"
     )
     assert (episode.finish_s, episode.record.capacity) == ([112.5], [(0, 2), (25, 4)])
-    agent.spent, agent.tokens = 0.125, 7
-    assert axes_of(episode, agent)["cost"] == pytest.approx(
+    assert measure(episode, llm_cost=0.125, tokens=7)["cost"] == pytest.approx(
         {"compute": 0.45, "storage": 0.225, "network": 1, "llm": 0.125, "total": 1.8}
         | {"worker_hours": 450 / 3600, "tokens": 7}
         | {"work_hours": 400 / 3600, "order_hours": 50 / 3600}
@@ -54,7 +51,7 @@ def test_workers_arrive_late_and_are_billed_from_their_order():
 
 
 def test_going_down_cancels_orders_first_and_then_takes_workers_from_jobs():
-    episode, _ = played([job(Tasks(4, 400))], Script({0: 8, 10: 3, 50: 1, 100: 4}))
+    episode, _ = played([job(TaskStage(4, 400))], Script({0: 8, 10: 3, 50: 1, 100: 4}))
     assert episode.record.capacity == [(0, 2), (25, 3), (50, 1), (125, 4)]
     assert episode.finish_s == [125 + (400 - 50 - 75 - 75) / 4]
 
@@ -62,25 +59,29 @@ def test_going_down_cancels_orders_first_and_then_takes_workers_from_jobs():
 def test_stages_free_workers_as_they_narrow():
     # The first job has all four for 10 s, and then needs one. The second gets the other three.
     jobs = [
-        job(Tasks(4, 40), Tasks(1, 100), deadline_factor=1),
-        job(Tasks(4, 300), submit_s=12, deadline_factor=1.4),
+        job(TaskStage(4, 40), TaskStage(1, 100), deadline_factor=1),
+        job(TaskStage(4, 300), submit_s=12, deadline_factor=1.4),
     ]
     episode, _ = played(jobs, Fixed(4))
     assert episode.record.capacity[0] == (0, 4)
     assert episode.finish_s == pytest.approx([110, 110 + (300 - 3 * 98) / 4])
-    assert [moment.demand for moment in episode.record.seen[:3]] == [4, 1, 5]
+    assert [moment.demand for moment in episode.record.moments[:3]] == [4, 1, 5]
 
 
 def test_a_shuffle_and_a_barrier_do_not_scale():
-    stage = Tasks(16, work_s=160, shuffle_s=40, barrier_s=2)
+    stage = TaskStage(16, work_s=160, shuffle_s=40, barrier_s=2)
     assert [stage.time_s(n) for n in (1, 4, 16, 99)] == [162, 57, 21.375, 21.375]
 
 
 def test_sla_counts_late_jobs_and_those_that_never_finish():
     # On one worker: on time at 10 s; late at 140 s; and cut off at 1.25 times the last deadline.
-    jobs = [job(Tasks(1, 10)), job(Tasks(4, 40), submit_s=100), job(Tasks(16, 800), submit_s=200)]
+    jobs = [
+        job(TaskStage(1, 10)),
+        job(TaskStage(4, 40), submit_s=100),
+        job(TaskStage(16, 800), submit_s=200),
+    ]
     episode, reward = played(jobs, Fixed(1), reward="sla")
-    assert axes_of(episode, Fixed())["sla"] == pytest.approx(
+    assert measure(episode)["sla"] == pytest.approx(
         {
             "attainment": 1 / 3,
             "success_rate": 2 / 3,
@@ -140,10 +141,10 @@ def test_no_policy_holds_workers_that_are_not_paid_for(sizes, policy, seed):
         seen = episode.observation
         assert 0 <= seen.utilisation <= 1
         assert seen.busy <= seen.workers or policy not in (None, "dp", "tiresias", "optimus")
-    assert episode._held_s <= episode.record.billed_worker_s + 1e-6
-    for pace, finish_s in zip(episode.paces, episode.finish_s, strict=True):
-        fastest_s = sum(min(map(stage.time_s, range(1, 41))) for stage in pace.job.stages)
-        assert not finish_s < pace.job.submit_s + fastest_s - 1e-6
+    assert episode.record.held_worker_s <= episode.record.billed_worker_s + 1e-6
+    for one, finish_s in zip(jobs, episode.finish_s, strict=True):
+        fastest_s = sum(min(map(stage.time_s, range(1, 41))) for stage in one.stages)
+        assert not finish_s < one.submit_s + fastest_s - 1e-6
 
 
 @pytest.mark.parametrize("name", CLASSES)

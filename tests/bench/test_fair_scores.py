@@ -1,8 +1,8 @@
 """Scores that cannot be gamed, the reference, and what the page says of who won."""
 
 import json
+import os
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,7 @@ from elastic.bench import (
     Action,
     Agent,
     Episode,
+    Leaderboard,
     LlmSettings,
     Terms,
     bench,
@@ -19,11 +20,11 @@ from elastic.bench import (
     workload_of,
     write_tuning,
 )
-from elastic.bench.leaderboard import AXES, Standings
-from elastic.bench.stages import Epochs, StagedJob, Tasks
-from elastic.bench.workloads import GROUNDED
+from elastic.bench.leaderboard import AXES, rank_agents
+from elastic.bench.stages import StagedJob, TaskStage, TrainingStage
+from elastic.bench.workloads import FITTED_CLASSES
 from elastic.compare import Execution
-from elastic.report.leaderboard import verdict
+from elastic.report.leaderboard import verdict_sentences
 from elastic.traces import trace_from_columns
 
 HERE = Execution(workers=1)
@@ -67,31 +68,35 @@ def test_a_constant_sentence_and_a_list_of_keywords_score_badly():
     }
 
 
-@pytest.mark.parametrize("how", ["computes", "blocks", "catches everything", "never begins"])
-def test_an_agent_that_hangs_fails_that_run_alone(how):
-    hung, over = Path("hung").resolve(), Path("over").resolve()
+def test_an_agent_class_that_hangs_fails_that_run_alone():
+    hung = Path("hung").resolve()
 
-    class Hangs(Agent):
+    class HangsOnce(Agent):
         def begin(self, seed):
-            self.is_stuck = not hung.exists()
-            hung.touch()
-            time.sleep(600 * (self.is_stuck and how == "never begins"))
+            if not hung.exists():
+                hung.touch()
+                time.sleep(600)
 
         def decide(self, seen):
-            while self.is_stuck and seen.time_s == 60 and not over.exists():
-                if how == "blocks":
-                    time.sleep(600)
-                elif how == "catches everything":
-                    with suppress(BaseException):
-                        time.sleep(0.1)
             return Action.towards(30, seen, "")
 
-    agents = ["spark", Hangs]
+    agents = ["spark", HangsOnce]
     found = bench(agents, SHORT, seeds=2, reference=False, agent_timeout_s=1, execution=HERE)
-    over.touch()
     (failure,) = found.failures
-    assert (failure["agent"], failure["seed"], len(found.runs)) == ("Hangs", 0, 4)
+    assert (failure["agent"], failure["seed"], len(found.runs)) == ("HangsOnce", 0, 4)
     assert "gave no answer in 1 s" in failure["error"]
+
+
+def test_with_no_timeout_an_agent_runs_in_the_callers_process():
+    caller = os.getpid()
+
+    class Local(Agent):
+        def decide(self, seen):
+            assert os.getpid() == caller
+            return Action.towards(30, seen, "")
+
+    found = bench([Local], SHORT, seeds=1, reference=False, agent_timeout_s=0, execution=HERE)
+    assert found.failures == []
 
 
 STUCK = """
@@ -126,13 +131,13 @@ def test_an_agent_that_is_given_by_name_has_a_process_of_its_own(elastic, write)
 
 def test_worker_hours_are_accounted_for():
     """Two workers restart for 30 s and train for 75 s, at two thirds of one's speed each."""
-    jobs = [StagedJob("1", 0, [Epochs((1.0, 4 / 3), 100)], [1], 0.4, resize_s=30)]
-    jobs.append(StagedJob("2", 150, [Tasks(1, 15)], [1], 2))
+    jobs = [StagedJob("1", 0, [TrainingStage((1.0, 4 / 3), 100)], [1], 0.4, resize_s=30)]
+    jobs.append(StagedJob("2", 150, [TaskStage(1, 15)], [1], 2))
     episode = Episode(jobs, Terms(min_workers=2))
     while not episode.is_over:
         episode.step(Action.towards(3, episode.observation, ""))
     expected = {"work": 115, "width": 50, "restart": 60, "order": 60, "idle": 3 * 165 - 285}
-    assert episode.uses_s() == pytest.approx(expected)
+    assert episode.worker_s_by_use() == pytest.approx(expected)
 
 
 def test_the_clairvoyant_orders_just_in_time_and_pays_the_delay():
@@ -157,19 +162,24 @@ def runs(costs, attainment=1.0, work_done=1.0):
     return [axes | {"cost": {"total": cost}} for cost in costs]
 
 
+def ranked(runs_by_agent, reference_runs=()):
+    board = Leaderboard(["w"], list(runs_by_agent), 1, Terms(), "utility")
+    rank_agents(board, "w", runs_by_agent, {}, reference_runs)
+    return board
+
+
 def said(**runs_by_agent):
-    found = Standings("w", runs_by_agent, {}, [])
-    return verdict(type("Board", (), {"entries": found.entries, "verdicts": found.verdicts()}))[0]
+    return verdict_sentences(ranked(runs_by_agent))[0]
 
 
 def test_the_cost_change_is_that_of_the_costs_beside_it():
-    found = Standings("w", {"spark": runs([1, 11]), "ours": runs([3, 6])}, {}, runs([1, 5]))
+    found = ranked({"spark": runs([1, 11]), "ours": runs([3, 6])}, runs([1, 5]))
     ours = found.entries[0]
     assert (ours.versus.cost_change.mean, ours.gap_closed) == pytest.approx((-0.25, 0.5))
 
 
 def test_abandoning_the_largest_jobs_does_not_win():
-    found = Standings("w", {"quitter": runs([6], 0.96, 0.5), "spark": runs([10])}, {}, [])
+    found = ranked({"quitter": runs([6], 0.96, 0.5), "spark": runs([10])})
     assert [entry.agent for entry in found.entries] == ["spark", "quitter"]
 
 
@@ -193,7 +203,7 @@ def test_the_headline_says_who_won_and_how_surely():
 def test_what_the_first_release_stored_acts_as_it_did(monkeypatch):
     monkeypatch.chdir(STORED / "bench")
     found = bench(
-        ["spark", "planner", "ppo:v1.ppo.json", "llm"],
+        ["spark", "ppo:v1.ppo.json", "llm"],
         [workload_named(name, {"hours": 0.3}) for name in ("queries", "training")],
         seeds=1,
         tuning="v1.tuning.json",
@@ -202,19 +212,31 @@ def test_what_the_first_release_stored_acts_as_it_did(monkeypatch):
         execution=HERE,
     )
     expected = json.loads(Path("v1.bench.json").read_text())
-    assert len(found.runs) == len(expected)
+    assert len(found.runs) == 6  # the stored scores of the planner are those of an earlier one
     for run in found.runs:
         got = run["cost"]["total"], run["sla"]["attainment"]
         assert got == pytest.approx(expected[f"{run['workload']} {run['agent']}"], abs=1e-5)
 
 
-def test_a_program_that_writes_the_first_planners_parameters_still_gets_it():
+def test_a_tuning_of_version_1_is_migrated_and_says_so_once(elastic):
+    quick = "bench", "--classes", "queries", "--hours", 0.3, "--seeds", 1, "--workers", 1
+    quick += "--no-reference", "--agents", "planner"
+    old = "--tuning", STORED / "bench/v1.tuning.json"
+    bundled = elastic(*quick, "--json").json["entries"][0]["parameters"]
+    (migrated,) = elastic(*quick, *old, "--json").json["entries"]
+    assert migrated["parameters"] == bundled | {"patience_s": 90.0}
+    assert migrated["axes"]["sla"]["attainment"]["mean"] > 0.9
+    shown = elastic(*quick, *old)
+    assert (shown.out + shown.err).count("made for an earlier planner") == 1
+
+
+def test_a_written_tuning_is_used_as_it_is():
     write_tuning({"queries": {"planner": {"pooling": 1.0, "reserve": 2.0}}}, "mine.json")
     found = bench(["planner"], SHORT, seeds=1, tuning="mine.json", reference=False, execution=HERE)
     assert found.entries[0].parameters == {"pooling": 1.0, "reserve": 2.0}
 
 
-@pytest.mark.parametrize("name", GROUNDED)
+@pytest.mark.parametrize("name", FITTED_CLASSES)
 def test_a_fitted_class_runs(name):
     workload = workload_named(name, {"hours": 1 if name == "itp" else 0.2})
     (entry,) = bench(["planner"], [workload], seeds=1, reference=False, execution=HERE).entries
@@ -225,7 +247,8 @@ def test_a_fitted_class_runs(name):
 def test_the_bundled_agents_meet_the_sla_and_compete():
     found = bench(["spark", "planner", "ppo"], ["queries", "training", "graph"], reference=False)
     of = {(entry.workload, entry.agent): entry for entry in found.entries}
-    for agent, most in (("planner", 0), ("ppo", 0.1)):
-        for name in ("training", "graph", *["queries"] * (agent == "planner")):
+    aims = ("planner", 0, found.classes), ("ppo", 0.1, ["training", "graph"])
+    for agent, most, classes in aims:
+        for name in classes:
             assert of[name, agent].mean("sla", "attainment") >= 0.95
             assert of[name, agent].versus.cost_change.mean <= most

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from elastic.bench import Action, Episode, Terms, workload_named
-from elastic.bench.agents.llm.prompts import FIRST_PROMPT, PROMPT
+from elastic.bench.agents.llm import PROMPT, V1_PROMPT
 
 KEY = "sk-very-secret"
 BENCH = ("bench", "--classes", "queries", "--hours", 0.4, "--seeds", 1, "--workers", 1)
@@ -137,7 +137,7 @@ def test_a_fault_is_shown_and_is_not_kept_in_the_journal(elastic, endpoint, refu
 
 def test_a_429_is_waited_out_beyond_the_timeout(elastic, endpoint, monkeypatch):
     waits_s, refusals = [], [(429, "Slow down", {})] * 3 + [(429, "", {"Retry-After": "40"})]
-    monkeypatch.setattr("elastic.bench.agents.llm.endpoint.time.sleep", waits_s.append)
+    monkeypatch.setattr("elastic.bench.agents.llm_client.time.sleep", waits_s.append)
     endpoint.refusal = lambda request: refusals.pop(0) if refusals else None
     assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
     assert waits_s == [1, 1, 2, 40]
@@ -179,7 +179,7 @@ def test_a_server_that_takes_no_cap_is_never_asked_without_one(elastic, endpoint
 @pytest.mark.parametrize("status", [500, 502, 504])
 def test_a_servers_error_is_tried_again_a_few_times(elastic, endpoint, monkeypatch, status):
     waits_s, refusals = [], [(status, "Oops", {})] * 4
-    monkeypatch.setattr("elastic.bench.agents.llm.endpoint.time.sleep", waits_s.append)
+    monkeypatch.setattr("elastic.bench.agents.llm_client.time.sleep", waits_s.append)
     endpoint.refusal = lambda request: refusals.pop() if refusals else None
     assert elastic(*BENCH, *endpoint.options).json["runs"][1]["interpretability"]["fallbacks"] == 0
     assert waits_s == [1, 1, 2, 4]
@@ -199,7 +199,7 @@ def test_spending_stops_at_the_cap(elastic, endpoint):
     ("trickles", "told"), [(False, "401 (bad key [key])"), (True, "no answer in time")]
 )
 def test_an_endpoint_that_keeps_failing_fails_that_agent_alone(elastic, endpoint, trickles, told):
-    endpoint.drips = 10**6 * trickles
+    endpoint.drips = 10**6 if trickles else 0
     endpoint.refusal = lambda request: None if trickles else (401, f"bad key {KEY}", {})
     found = elastic(*BENCH, *endpoint.options, "--llm-timeout", 0.3 if trickles else 30)
     assert [entry["agent"] for entry in found.json["entries"]] == ["fixed"]
@@ -214,5 +214,5 @@ def test_a_prompt_is_bounded_however_many_jobs_wait():
     for _ in range(6):
         episode.step(Action.towards(1, episode.observation, ""))
     assert len(episode.observation.jobs) > 300
-    assert len(FIRST_PROMPT.text(episode.observation)) < 1500
-    assert len(PROMPT.text(episode.observation)) < 300
+    assert len(V1_PROMPT.question(episode.observation)) < 1500
+    assert len(PROMPT.question(episode.observation)) < 300

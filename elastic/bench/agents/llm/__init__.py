@@ -1,1 +1,0 @@
-"""A language model as the agent, through any OpenAI-compatible endpoint."""
