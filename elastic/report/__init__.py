@@ -1,1 +1,1 @@
-"""Results as people read them."""
+"""Results as people read them: sentences, tables for the terminal, and HTML pages."""

@@ -9,7 +9,7 @@ _NO_GPU = "no GPU"
 
 
 class Caution(str):
-    """A line of an answer that a page highlights."""
+    """A line that warns of what could undo an answer. A page highlights lines of this type."""
 
 
 def cautions(diagnostics: Iterable[Diagnostic]) -> list[Caution]:
@@ -25,13 +25,17 @@ def major_assumptions(result: Diagnosed) -> list[Diagnostic]:
 def major_warnings(
     result: Diagnosed, skipped: Mapping[str, int], jobs: int
 ) -> Iterator[Diagnostic]:
-    """The warnings that stand beside an answer about a log, of whose `jobs` some were `skipped`.
+    """The warnings that stand beside an answer about a log. Many skipped jobs are the first.
 
-    Skipped jobs come first, if they are many. One with no GPU is no loss, unless most are such.
+    Args:
+        result: The answer, whose own warnings follow.
+        skipped: For each reason, the number of the log's jobs that it left out.
+        jobs: The number of jobs in the log, including the skipped ones.
     """
     count, no_gpu = sum(skipped.values()), skipped.get(_NO_GPU, 0)
+    # To skip a job with no GPU is no loss, unless most of the log is skipped.
     if count and (count - no_gpu >= _NOTABLE_SHARE * (jobs - no_gpu) or 2 * count > jobs):
-        reasons = [f"{why}: {n:,}" for why, n in skipped.items()]
+        reasons = [f"{why}: {number:,}" for why, number in skipped.items()]
         yield Diagnostic("report.many_skipped", WARNING, count=count, jobs=jobs, reasons=reasons)
     yield from result.select(WARNING)
 

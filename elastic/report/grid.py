@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 
 class Grid(NamedTuple):
+    """A table's headers and rows, with every cell already formatted."""
+
     headers: Sequence[str]
     rows: Sequence[Sequence[str]]
     left: int = 0
-    """So many of the first columns are text; the rest are figures."""
+    """The number of leading columns that hold text, and are aligned left. The rest are figures."""
 
     def filled_columns(self) -> list[int]:
-        """A column with nothing in it is not shown."""
-        return [at for at in range(len(self.headers)) if any(row[at] for row in self.rows)]
+        """The indices of the columns that have a cell with text. Only those are shown."""
+        return [index for index in range(len(self.headers)) if any(row[index] for row in self.rows)]

@@ -16,60 +16,68 @@ from rich.text import Text
 from elastic.common.diagnostics import Diagnostic
 from elastic.report.grid import Grid
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _PIPE_WIDTH = 200
 _LOG_EVERY_S = 60
 
 
 def console(*, stderr: bool = False) -> Console:
-    """In a pipe or a log, lines are not folded to a terminal's width."""
+    """A console on standard output or error. In a pipe or a log, it does not fold long lines."""
     stream = sys.stderr if stderr else sys.stdout
     return Console(stderr=stderr, highlight=False, width=None if stream.isatty() else _PIPE_WIDTH)
 
 
 def printable(text: str) -> str:
-    return _CONTROL.sub(lambda code: repr(code[0])[1:-1], text)
+    """The text with each control character spelled out as Python's escape for it."""
+    return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def plain(text: str, style: str = "") -> Text:
+    """The text for Rich to show literally, in one of its styles."""
     return Text(printable(text), style)
 
 
 def say(text: str, style: str = "") -> None:
+    """Print a line of the answer on standard output."""
     console().print(plain(text, style), soft_wrap=True)
 
 
 def tell(text: str, label: str = "", style: str = "", screen: Console | None = None) -> None:
-    """A line on standard error. Under a live display, give that display's `screen`."""
+    """Print a line on standard error, after a `label` in the given `style`.
+
+    While a live display is shown, pass that display's console as `screen`.
+    """
     line = Text.assemble((f"{label}: " if label else "", style), plain(text))
     (screen or console(stderr=True)).print(line, soft_wrap=True)
 
 
 def warn(text: str | Diagnostic, screen: Console | None = None) -> None:
+    """Print a warning on standard error, or on the `screen` of a live display."""
     tell(str(text), "warning", "yellow", screen)
 
 
 def print_json(content: Any) -> None:
+    """Print JSON on standard output. NaN is refused, since what is unknown must be None."""
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
 def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0, *, stderr: bool = False
 ) -> None:
-    """The first `left` columns are text; the rest are figures. A column with none is left out."""
-    cells = list(rows)
-    shown = Grid(headers, cells).filled_columns()
+    """Print a table, leaving out any column that is empty.
+
+    The first `left` columns are text, and are aligned left. The rest are figures.
+    """
+    grid = Grid(headers, list(rows))
+    shown = grid.filled_columns()
     table = Table(
         box=box.SIMPLE_HEAD, collapse_padding=True, show_header=any(headers), pad_edge=False
     )
-    for at in shown:
-        table.add_column(
-            Text("\n".join(map(printable, headers[at].split("\n")))),
-            justify="left" if at < left else "right",
-            overflow="fold",
-        )
-    for row in cells:
-        table.add_row(*(plain(row[at]) for at in shown))
+    for column in shown:
+        header = Text("\n".join(map(printable, headers[column].split("\n"))))
+        table.add_column(header, justify="left" if column < left else "right", overflow="fold")
+    for row in grid.rows:
+        table.add_row(*(plain(row[column]) for column in shown))
     # A folded figure is unreadable, so a narrow terminal gets long lines instead.
     screen = console(stderr=stderr)
     screen.width = max(screen.width, _PIPE_WIDTH)
@@ -77,6 +85,7 @@ def print_table(
 
 
 def print_notes(title: str, notes: Iterable[str | Diagnostic]) -> None:
+    """Print notes as a list under a title, or nothing if there are none."""
     if lines := list(notes):
         say(title, "bold")
         for line in lines:
@@ -85,20 +94,18 @@ def print_notes(title: str, notes: Iterable[str | Diagnostic]) -> None:
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A callback of (done, total). It draws a bar on a terminal, and elsewhere logs at times."""
+    """Show progress on standard error, through the callback of `(done, total)` that this yields.
+
+    A terminal gets a bar, and a pipe or a log gets a line each minute.
+    """
     screen = console(stderr=True)
     if not screen.is_terminal:
         yield _progress_log(label)
         return
-    from rich import progress
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-    columns = (
-        label,
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-    )
-    with progress.Progress(*columns, console=screen, transient=True, refresh_per_second=4) as bar:
+    columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=screen, transient=True, refresh_per_second=4) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
 

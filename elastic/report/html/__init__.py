@@ -1,4 +1,4 @@
-"""Results as one HTML file each, which works offline."""
+"""Writing each result as a page: one HTML file, with its charts, that works offline."""
 
 from elastic.report.html.alternatives import write_advice_between_report, write_side_by_side_report
 from elastic.report.html.audit import write_audit_report

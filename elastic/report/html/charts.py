@@ -1,4 +1,8 @@
-"""What all charts share. A chart is Plotly's JSON: its Python classes would only add seconds."""
+"""Axes, series and styles that all charts share.
+
+A chart is a dict of Plotly's JSON, since Plotly's own Python classes would only add seconds. Extra
+keyword arguments of these functions are Plotly's attributes, and override the defaults.
+"""
 
 import html
 import math
@@ -13,12 +17,16 @@ from elastic.report.terminal import printable
 
 Chart: TypeAlias = dict[str, Any]
 Series: TypeAlias = dict[str, Any]
+Axis: TypeAlias = dict[str, Any]
 
-# Okabe and Ito's, which most colour-blind readers can tell apart.
+# Okabe and Ito's palette, which most colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7a6fd0", "#8c6d31")
 GREY, INK = "#7d8794", "#1c2430"
 LEGEND = {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"}
 _LONGEST_LABEL = 60
+_SHOW_SECONDS_BELOW_S = 7200
+# Each unit, its seconds, and the span from which it is used.
+_TIME_UNITS = (("days", 86_400, 3e5), ("hours", 3600, 7200), ("minutes", 60, 300))
 _TIME_TICKS = {
     0.001: "1 ms",
     0.01: "10 ms",
@@ -36,7 +44,8 @@ _TIME_TICKS = {
 }
 
 
-def chart(series: Iterable[Series], x: dict[str, Any], y: dict[str, Any], **layout: Any) -> Chart:
+def chart(series: Iterable[Series], x: Axis, y: Axis, **layout: Any) -> Chart:
+    """A chart of these series on the axes `x` and `y`, with its legend above it."""
     return {
         "data": list(series),
         "layout": {
@@ -54,41 +63,42 @@ def chart(series: Iterable[Series], x: dict[str, Any], y: dict[str, Any], **layo
     }
 
 
-def axis(title: str, **more: Any) -> dict[str, Any]:
+def axis(title: str, **more: Any) -> Axis:
+    """A linear axis with a title, in the pages' style."""
+    heading = {"text": label(title, 200), "standoff": 12, "font": {"size": 14}}
     style = {"gridcolor": "#e9ecf0", "zerolinecolor": "#b9c0c9", "automargin": True}
-    return {
-        "title": {"text": label(title, 200), "standoff": 12, "font": {"size": 14}},
-        "exponentformat": "none",
-        **style,
-        **more,
-    }
+    return {"title": heading, "exponentformat": "none", **style, **more}
 
 
-def from_zero(title: str, **more: Any) -> dict[str, Any]:
+def from_zero(title: str, **more: Any) -> Axis:
+    """A linear axis whose range includes zero."""
     return axis(title, rangemode="tozero", **more)
 
 
-def log_axis(title: str, values: ArrayLike, base: int = 10) -> dict[str, Any]:
-    """With ticks that are written out in full, and about ten of them at most."""
-    low, high = (math.log(max(float(end(values)), 1e-12), base) for end in (np.min, np.max))
-    steps = (1,) if base == 2 or high - low > 3 else (1, 2, 5) if high - low > 0.7 else range(1, 10)
+def log_axis(title: str, values: ArrayLike, base: int = 10) -> Axis:
+    """A logarithmic axis for these values, with up to about ten ticks that are written in full."""
+    low = math.log(max(float(np.min(values)), 1e-12), base)
+    high = math.log(max(float(np.max(values)), 1e-12), base)
+    if base == 2 or high - low > 3:
+        multiples = [1]
+    elif high - low > 0.7:
+        multiples = [1, 2, 5]
+    else:
+        multiples = list(range(1, 10))
     powers = range(math.floor(low), math.ceil(high) + 1, 1 + int(high - low) // 14)
-    ticks = [step * float(base) ** power for power in powers for step in steps]
+    ticks = [multiple * float(base) ** power for power in powers for multiple in multiples]
     texts = [f"{tick:,.0f}" if tick >= 1 else f"{tick:g}" for tick in ticks]
     return axis(title, type="log", tickvals=ticks, ticktext=texts)
 
 
-def duration_axis(title: str) -> dict[str, Any]:
+def duration_axis(title: str) -> Axis:
+    """A logarithmic axis for seconds, with ticks such as `10 min` and `1 day`."""
     return axis(title, type="log", tickvals=list(_TIME_TICKS), ticktext=list(_TIME_TICKS.values()))
 
 
 def time_unit(longest_s: float) -> tuple[str, float]:
-    """The unit in which times up to this one read best, and its seconds."""
-    for name, unit_s, from_s in (
-        ("days", 86_400, 3e5),
-        ("hours", 3600, 7200),
-        ("minutes", 60, 300),
-    ):
+    """The name of the unit in which times up to `longest_s` read best, and its seconds."""
+    for name, unit_s, from_s in _TIME_UNITS:
         if longest_s >= from_s:
             return name, unit_s
     return "seconds", 1
@@ -96,15 +106,16 @@ def time_unit(longest_s: float) -> tuple[str, float]:
 
 @dataclass(frozen=True)
 class TimeAxis:
-    """For times since a start. They are shown as dates, if that start is known."""
+    """An x axis for the `span_s` seconds after a start. It shows dates, if the start is known."""
 
     span_s: float
     epoch_s: float | None = None
     """The start, in seconds since 1970."""
     since: str = "the first submission"
+    """What the axis's title calls the start, if its date is not known."""
 
     def x(self, times_s: ArrayLike) -> NDArray[Any]:
-        """For `line`, `band`, `rule` and `numbers`."""
+        """Seconds since the start as positions on this axis: numbers in its unit, or dates."""
         if self.epoch_s is None:
             return np.asarray(np.divide(times_s, time_unit(self.span_s)[1]))
         # As text, since Plotly would move a number into the reader's own time zone.
@@ -113,7 +124,8 @@ class TimeAxis:
         return np.asarray(times_ms.astype("datetime64[ms]").astype(f"datetime64[{unit}]"), str)
 
     @property
-    def axis(self) -> dict[str, Any]:
+    def axis(self) -> Axis:
+        """Plotly's layout of this axis, over the whole span."""
         ends = numbers(self.x([0, self.span_s or 1]))
         if self.epoch_s is None:
             return axis(f"{time_unit(self.span_s)[0]} since {self.since}", range=ends)
@@ -121,26 +133,29 @@ class TimeAxis:
 
     @property
     def hover(self) -> str:
-        """The time, as a part of a `hovertemplate`."""
+        """The part of a `hovertemplate` that shows the time under the pointer."""
         if self.epoch_s is None:
             return f"at %{{x:,.2f}} {time_unit(self.span_s)[0]}"
-        return f"%{{x|%Y-%m-%d %H:%M{':%S' * (self.span_s < 7200)}}} UTC"
+        clock = "%H:%M:%S" if self.span_s < _SHOW_SECONDS_BELOW_S else "%H:%M"
+        return f"%{{x|%Y-%m-%d {clock}}} UTC"
 
     def words(self, time_s: float) -> str:
-        """A time as its hover gives it, with no preposition."""
+        """A time for use in a sentence, as `2.50 hours` or `2025-03-01 10:30 UTC`."""
         if self.epoch_s is None:
             unit, unit_s = time_unit(self.span_s)
             return f"{time_s / unit_s:,.2f} {unit}"
-        return f"{self.x([time_s])[0][: 19 if self.span_s < 7200 else 16].replace('T', ' ')} UTC"
+        date, _, clock = self.x([time_s])[0].partition("T")
+        return f"{date} {clock[:8] if self.span_s < _SHOW_SECONDS_BELOW_S else clock[:5]} UTC"
 
-    def chart(self, series: Iterable[Series], y: dict[str, Any], **layout: Any) -> Chart:
-        """The charts of equal axes zoom together, and in time alone."""
+    def chart(self, series: Iterable[Series], y: Axis, **layout: Any) -> Chart:
+        """A chart over this axis. It zooms only in time, together with others on an equal axis."""
         margin = {"l": 70, "r": 20, "t": 40, "b": 60}
         more = {"meta": label(repr(self), 200), "margin": margin, **layout}
         return chart(series, self.axis, y | {"fixedrange": True}, **more)
 
 
 def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, **more: Any) -> Series:
+    """A line through the points, under `name` in the legend."""
     style = {"color": colour, "width": 2, **more.pop("line", {})}
     marker = {"color": colour, "size": 8, **more.pop("marker", {})}
     series = {"type": "scatter", "mode": "lines", "name": label(name), "line": style}
@@ -148,44 +163,56 @@ def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, **more: Any) -> Ser
 
 
 def band(x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str, **more: Any) -> Series:
-    around_x, around_y = np.r_[x, np.flip(x)], np.r_[low, np.flip(high)]
+    """A shaded area between `low` and `high`, as for an interval around a line."""
+    outline_x, outline_y = np.r_[x, np.flip(x)], np.r_[low, np.flip(high)]
     more = {"fill": "toself", "fillcolor": faded(colour), "hoverinfo": "skip", **more}
-    return line("", around_x, around_y, colour, line={"width": 0}, showlegend=False, **more)
+    return line("", outline_x, outline_y, colour, line={"width": 0}, showlegend=False, **more)
 
 
 def error_bars(values: ArrayLike, low: ArrayLike, high: ArrayLike) -> dict[str, Any]:
+    """A series' `error_x` or `error_y`, for bars from `low` to `high` around its `values`."""
     above, below = np.subtract(high, values), np.subtract(values, low)
     return {"array": numbers(above), "arrayminus": numbers(below), "thickness": 1.2, "width": 3}
 
 
 def rule(name: str, across: ArrayLike, level: float) -> Series:
-    """A level to hold the other series against."""
+    """A dashed reference line at `level`, between the two x positions in `across`."""
     dashed = line(name, across, [level, level], INK, line={"dash": "dash", "width": 1.2})
     return dashed | {"hoverinfo": "name"}
 
 
 def hover(*lines: str) -> dict[str, str]:
-    """For a series: its name above these lines, where a phone has room for it."""
+    """A series' tooltip, with its name above these lines and not beside them, to fit a phone."""
     return {"hovertemplate": "<br>".join(["%{fullData.name}", *lines]) + "<extra></extra>"}
 
 
-def colour_of(place: int) -> str:
-    return COLOURS[place % len(COLOURS)]
+def colour_of(index: int) -> str:
+    """The colour for a chart's series of this index. The palette repeats."""
+    return COLOURS[index % len(COLOURS)]
 
 
 def faded(colour: str, opacity: float = 0.16) -> str:
-    return "rgba({},{},{},{})".format(*bytes.fromhex(colour[1:]), opacity)
+    """A `#rrggbb` colour, made translucent."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity})"
 
 
 def label(text: str, longest: int = _LONGEST_LABEL) -> str:
-    """Plotly reads tags and entities in its text, so a user's own are escaped."""
+    """A user's text for a chart: shortened, and escaped, since Plotly reads tags and templates."""
     shortened = text if len(text) <= longest else text[: longest - 1] + "…"
     return html.escape(printable(shortened), quote=False).replace("%{", "%&#123;")
 
 
 def numbers(values: ArrayLike) -> list[Any]:
-    """Six digits, which keeps a page small. What is not finite becomes a gap, and dates stay."""
-    if (array := np.asarray(values)).dtype.kind == "U":
+    """Values for a chart's JSON. Numbers get six digits, to keep the page small, and dates stay."""
+    array = np.asarray(values)
+    if array.dtype.kind == "U":
         return list(array.tolist())
-    rounded = (float(f"{value:.6g}") for value in np.asarray(values, float).tolist())
-    return [(int(v) if v.is_integer() else v) if math.isfinite(v) else None for v in rounded]
+    return [_rounded(value) for value in array.astype(float).tolist()]
+
+
+def _rounded(value: float) -> float | None:
+    if not math.isfinite(value):
+        return None  # Plotly leaves a gap
+    value = float(f"{value:.6g}")
+    return int(value) if value.is_integer() else value

@@ -1,4 +1,4 @@
-"""A page of sections, and writing it with all that it needs inside."""
+"""The parts of an HTML report, and writing one as a file that holds its own scripts and styles."""
 
 import re
 from collections.abc import Sequence
@@ -15,15 +15,19 @@ from elastic.common.files import StrPath, atomic_writer
 from elastic.report.cautions import Caution
 from elastic.report.grid import Grid
 from elastic.report.html.charts import Chart
-from elastic.report.html.columns import columns_of
 from elastic.report.terminal import printable
+
+_WRAP_LETTERS = 16  # longer text in a cell or a header may wrap
+_LETTER_EMS, _PADDING_EMS = 0.72, 0.8  # of the widest usual font, in bold
 
 
 @dataclass(frozen=True)
 class Section:
+    """A titled part of a page. It shows its charts, tables, code and notes, in that order."""
+
     title: str
     caption: str = ""
-    """How to read what follows."""
+    """A few sentences on how to read the section."""
     charts: Sequence[Chart] = ()
     grids: Sequence[Grid] = ()
     notes: Sequence[str] = ()
@@ -33,8 +37,11 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
+    """A whole report: the answer first, then the sections, and the caveats at the foot."""
+
     title: str
     answer: Sequence[str]
+    """The paragraphs at the top. Any that is a `Caution` is highlighted."""
     basis: str
     """What the figures are: simulated, predicted or measured, and of what."""
     sections: Sequence[Section]
@@ -43,7 +50,14 @@ class Page:
 
 
 def write_page(page: Page, path: StrPath, command: str | None) -> None:
-    page, command = _without_home(page, command)
+    """Render a page to `path`. The `command` that made it is shown at the foot, if it is given."""
+    page = replace(
+        page,
+        answer=list(map(_without_home, page.answer)),
+        basis=_without_home(page.basis),
+        assumptions=list(map(_without_home, page.assumptions)),
+        warnings=list(map(_without_home, page.warnings)),
+    )
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -53,28 +67,50 @@ def write_page(page: Page, path: StrPath, command: str | None) -> None:
         lstrip_blocks=True,
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    templates.globals.update(columns_of=columns_of)
+    templates.globals.update(columns_of=_columns_of, version=__version__, plotly=get_plotlyjs())
     templates.tests["caution"] = lambda line: isinstance(line, Caution)
-    text = templates.get_template("page.html").render(
-        page=page, command=command, version=__version__, plotly=get_plotlyjs()
-    )
+    template = templates.get_template("page.html")
+    text = template.render(page=page, command=_without_home(command or ""))
     with atomic_writer(Path(path)) as stream:
         stream.write(text)
 
 
-def _without_home(page: Page, command: str | None) -> tuple[Page, str | None]:
-    """A path through the home folder would name the user."""
-    home = re.compile(rf"(?<![^\s=])('?){re.escape(expanduser('~'))}/")  # noqa: PTH111
+def _without_home(line: str | Diagnostic) -> str:
+    """The line with `~` for the home folder in any path, which would otherwise name the user."""
+    home = rf"(?<![^\s=])('?){re.escape(expanduser('~'))}/"  # noqa: PTH111
+    text = re.sub(home, r"~/\1", str(line))
+    return Caution(text) if isinstance(line, Caution) else text
 
-    def shortened(lines: Sequence[str | Diagnostic]) -> list[str]:
-        texts = [(line, home.sub(r"~/\1", str(line))) for line in lines]
-        return [Caution(text) if isinstance(line, Caution) else text for line, text in texts]
 
-    basis, line = shortened([page.basis, command or ""])
-    return replace(
-        page,
-        answer=shortened(page.answer),
-        basis=basis,
-        assumptions=shortened(page.assumptions),
-        warnings=shortened(page.warnings),
-    ), line
+@dataclass(frozen=True)
+class _Column:
+    """How the page's template lays out one column of a table."""
+
+    index: int
+    header: str
+    is_text: bool
+    classes: str
+    """Its CSS classes. A `name` column identifies the row, and stays in view when scrolling."""
+    letters: int
+    """The least width at which it reads well."""
+
+    @property
+    def ems(self) -> float:
+        return _LETTER_EMS * self.letters + _PADDING_EMS
+
+
+def _columns_of(grid: Grid) -> list[_Column]:
+    columns = []
+    for position, index in enumerate(grid.filled_columns()):
+        words, cells = grid.headers[index].split(), [row[index] for row in grid.rows]
+        widths = [min(len(word), _WRAP_LETTERS) for word in words]
+        is_text = index < grid.left
+        if is_text:
+            widths += [min(len(cell), _WRAP_LETTERS) for cell in cells]
+            classes = "text name" if position <= 1 else "text"
+        else:
+            # A figure may break only before its interval, as in 1.5 (1.2 to 1.9).
+            widths += [len(part) for cell in cells for part in re.split(r" (?=\()", cell)]
+            classes = "name" if position == 0 else ""
+        columns.append(_Column(index, " ".join(words), is_text, classes, max(widths)))
+    return columns
