@@ -16,18 +16,20 @@ PEAKS_MB = {
     "triangular": lambda random, count: random.triangular(500, 3000, 8000, count),
     "narrow normal": lambda random, count: random.normal(2000, 40, count),
 }
-HISTORIES, DRAWS, NEW_TASKS, HALVINGS = (10, 100, 1000), 100, 20_000, 50
+HISTORIES, DRAWS, NEW_TASKS, SPLITS = (10, 100, 1000), 100, 20_000, 50
 
 
-def library(peaks, times_s, *resolutions):
-    found = FirstAllocation("", *resolutions)
-    found.add_data_points(peaks, times_s)
-    return found
+def formula_for(peaks, times_s, *resolutions):
+    """A `FirstAllocation` that holds these tasks."""
+    formula = FirstAllocation("", *resolutions)
+    formula.add_data_points(peaks, times_s)
+    return formula
 
 
 def tries_of_each_method(peaks, times_s):
+    """The sizes that each method learns from these past tasks, by its name in the table."""
     ours = size(usage_from_columns(memory=peaks, wall_time=times_s)).of("memory")
-    exact, coarse = library(peaks, times_s), library(peaks, times_s, 50, 360)
+    exact, coarse = formula_for(peaks, times_s), formula_for(peaks, times_s, 50, 360)
     return {
         "Ours": ours.tries,
         "With `--ladder`": (ours.ladder or ours).tries,
@@ -38,23 +40,25 @@ def tries_of_each_method(peaks, times_s):
 
 
 def waste(tries, peaks, times_s):
-    """A task too large for the last try goes on at twice as much, under every method."""
+    """The MB × seconds that new tasks waste. One that outgrows the last try goes on at double."""
     sizes = sorted(set(tries))
     while sizes[-1] < peaks.max():
         sizes.append(2 * sizes[-1])
     return (np.cumsum(sizes)[np.searchsorted(sizes, peaks)] - peaks) @ times_s
 
 
-def print_table(first, wastes, usages):
+def print_table(case_heading, wastes, usages):
+    """Print each method's waste in each case, as a share of what is held, in Markdown."""
     methods = list(next(iter(wastes.values())))
-    print(f"| {first} | {' | '.join(methods)} |\n|{'---|' * (len(methods) + 1)}")
+    print(f"| {case_heading} | {' | '.join(methods)} |\n|{'---|' * (len(methods) + 1)}")
     for case, by_method in wastes.items():
         shares = (f"{lost / (lost + usages[case]):.1%}" for lost in by_method.values())
         print(f"| {case} | {' | '.join(shares)} |")
     print()
 
 
-def made_up():
+def score_made_up_usage():
+    """Learn from histories of several lengths, and score on new tasks of the same distribution."""
     random = np.random.default_rng(0)
     wastes, usages = defaultdict(lambda: defaultdict(float)), defaultdict(float)
     for name, draw in PEAKS_MB.items():
@@ -69,22 +73,23 @@ def made_up():
     print_table("Peaks, and tasks learned from", wastes, usages)
 
 
-def bioblast(tasks):
+def score_bioblast(tasks):
+    """Learn from a random half of the real tasks and score on the other half, many times over."""
     categories = np.array([task["category"] for task in tasks])
     times_s = np.array([float(task["wall_time"]) for task in tasks])
     wastes, usages = defaultdict(lambda: defaultdict(float)), defaultdict(float)
     for resource in ("memory", "disk"):
         peaks = np.array([float(task[resource]) for task in tasks])
-        for seed in range(HALVINGS):
+        for seed in range(SPLITS):
             is_past = np.random.default_rng(seed).permutation(len(tasks)) < len(tasks) // 2
             for name in set(categories):
                 past, new = is_past & (categories == name), ~is_past & (categories == name)
                 usages[resource] += peaks[new] @ times_s[new]
-                found = tries_of_each_method(peaks[past], times_s[past])
+                methods = tries_of_each_method(peaks[past], times_s[past])
                 # The largest of all, which is never too small, is the harder baseline.
-                del found["Always the largest seen"]
-                found["Always the category's largest"] = (peaks[past | new].max(),)
-                for method, tries in found.items():
+                del methods["Always the largest seen"]
+                methods["Always the category's largest"] = (peaks[past | new].max(),)
+                for method, tries in methods.items():
                     wastes[resource][method] += waste(tries, peaks[new], times_s[new])
     print_table("Resource", wastes, usages)
     for resource, by_method in wastes.items():
@@ -93,6 +98,7 @@ def bioblast(tasks):
 
 
 def rows_matched(tasks, expected):
+    """The number of the original library's results that `FirstAllocation` reproduces."""
     matched = 0
     for row in expected:
         points = [(100, 360), (960, 360), (50, 50)]
@@ -100,17 +106,17 @@ def rows_matched(tasks, expected):
             own = [task for task in tasks if row["category"] in ("(all)", task["category"])]
             points = [(float(task[row["resource"]]), float(task["wall_time"])) for task in own]
         resolutions = int(row["value_resolution"]), int(row["time_resolution"])
-        found = library(*zip(*points, strict=True), *resolutions)
-        first = found.first_allocation(row["mode"])
+        formula = formula_for(*zip(*points, strict=True), *resolutions)
+        first = formula.first_allocation(row["mode"])
         figures = {
-            "count": found.count,
-            "maximum_seen": found.maximum_seen,
+            "count": formula.count,
+            "maximum_seen": formula.maximum_seen,
             "first_allocation": first,
-            "throughput": found.throughput(first),
-            "waste": found.waste(first),
-            "usage": found.usage(),
-            "waste_pct": found.wastepercentage(first),
-            "retries": found.retries(first),
+            "throughput": formula.throughput(first),
+            "waste": formula.waste(first),
+            "usage": formula.usage(),
+            "waste_pct": formula.wastepercentage(first),
+            "retries": formula.retries(first),
         }
         matched += all(math.isclose(v, float(row[k]), abs_tol=1e-6) for k, v in figures.items())
     return matched
@@ -120,12 +126,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="Without it, only the made-up usage is scored.")
     data = parser.parse_args().data
-    made_up()
+    score_made_up_usage()
     if data:
         tasks, expected = (
             rows(data / "sizing" / f"{name}.csv") for name in ("bioblast", "expected")
         )
-        bioblast(tasks)
+        score_bioblast(tasks)
         print(f"Rows of the original's results matched: {rows_matched(tasks, expected)}", end=" ")
         print(f"of {len(expected)}")
 

@@ -1,4 +1,4 @@
-"""The time to size a million tasks, in sorts of their peaks."""
+"""The time to size a million tasks, as a multiple of the time to sort their peaks."""
 
 import subprocess
 import sys
@@ -7,35 +7,35 @@ import timeit
 from pathlib import Path
 
 import numpy as np
-from sizing import PEAKS_MB, library
+from sizing import PEAKS_MB, formula_for
 
 TASKS = 10**6
 
 
-def least_s(work, repeat=7):
+def best_time_s(work, repeat=7):
     return min(timeit.repeat(work, number=1, repeat=repeat))
 
 
 def sorts_to_allocate(peaks, times_s, resolution):
-    tasks = library(peaks, times_s, resolution)
-    return least_s(tasks.first_allocation) / least_s(lambda: np.sort(peaks))
+    """The time that `first_allocation` takes, over the time of one sort of the peaks."""
+    tasks = formula_for(peaks, times_s, resolution)
+    return best_time_s(tasks.first_allocation) / best_time_s(lambda: np.sort(peaks))
+
+
+def process_time_s(*arguments):
+    """The best time of a whole Python process with these arguments."""
+    command = [sys.executable, *arguments]
+    return best_time_s(lambda: subprocess.run(command, check=True, capture_output=True), repeat=3)
 
 
 def command_over_pandas(peaks, times_s):
-    """Whole processes: the command with its scoring, and pandas merely reading the same file."""
+    """The time of `elastic size` over that of pandas merely reading its log, and in seconds."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log.csv")
         table = np.c_[np.arange(TASKS) % 20, peaks, times_s]
         np.savetxt(log, table, "%.6g", ",", header="category,memory,wall_time", comments="")
-        ours_s, pandas_s = (
-            least_s(
-                lambda a=a: subprocess.run([sys.executable, *a], check=True, capture_output=True), 3
-            )
-            for a in (
-                ["-m", "elastic", "size", log, "--json"],
-                ["-c", "import pandas, sys; pandas.read_csv(sys.argv[1])", log],
-            )
-        )
+        ours_s = process_time_s("-m", "elastic", "size", log, "--json")
+        pandas_s = process_time_s("-c", "import pandas, sys; pandas.read_csv(sys.argv[1])", log)
     return ours_s / pandas_s, ours_s
 
 
@@ -47,7 +47,7 @@ def main():
         peaks = PEAKS_MB[name](random, TASKS)
         sorts = (f"{sorts_to_allocate(peaks, times_s, step):.1f}" for step in (1, 50, 0.001))
         print(f"| {name} | {' | '.join(sorts)} |")
-    print(f"One sort: {1e3 * least_s(lambda: np.sort(peaks)):.0f} ms")
+    print(f"One sort: {1e3 * best_time_s(lambda: np.sort(peaks)):.0f} ms")
     ratio, time_s = command_over_pandas(peaks, times_s)
     print(f"elastic size on a CSV of 20 categories: {ratio:.1f}× pandas' read, {time_s:.1f} s")
 

@@ -1,14 +1,21 @@
+"""`elastic size`, and the parsers of its options, most of which may name their resource."""
+
+import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from typer import Argument, Context, Option
 
-from elastic.commands import options, size_options
+from elastic.commands import options
 from elastic.common.errors import InputError
 
+T = TypeVar("T")
 
-def _each(metavar: str, help: str, default: str | bool = False) -> object:
-    return Option(metavar=f"[RESOURCE=]{metavar}", help=help, show_default=default)
+
+def _per_resource(metavar: str, help: str, *flags: str, default: str | bool = False) -> object:
+    """Declare a repeatable option whose value may be preceded by `RESOURCE=`."""
+    return Option(*flags, metavar=f"[RESOURCE=]{metavar}", help=help, show_default=default)
 
 
 def size(
@@ -37,22 +44,23 @@ def size(
         ),
     ] = None,
     resolution: Annotated[
-        list[str] | None, _each("SIZE", "Ask only for multiples of this, as 256 or 1G.")
+        list[str] | None, _per_resource("SIZE", "Ask only for multiples of this, as 256 or 1G.")
     ] = None,
     time_resolution: Annotated[
-        str | None,
-        Option(metavar="TIME", show_default="1", help="With --mode, round durations up."),
+        float | None, options.time_option("With --mode, round durations up.", show_default="1")
     ] = None,
     headroom: Annotated[
-        list[str] | None, _each("SHARE", "Add this to every peak, as 10%.", "by the tasks' spread")
+        list[str] | None,
+        _per_resource("SHARE", "Add this to every peak, as 10%.", default="by the tasks' spread"),
     ] = None,
     maximum: Annotated[
-        list[str] | None,
-        Option("--max", metavar="[RESOURCE=]SIZE", help="A node's size, and so the last try's."),
+        list[str] | None, _per_resource("SIZE", "A node's size, and so the last try's.", "--max")
     ] = None,
     sizes: Annotated[
         list[str] | None,
-        _each("A,B,C", "The allowed sizes. Each may have a GPU type in front: 1g.10gb:9728M."),
+        _per_resource(
+            "A,B,C", "The allowed sizes. Each may have a GPU type in front: 1g.10gb:9728M."
+        ),
     ] = None,
     max_retry_rate: Annotated[
         str | None, Option(metavar="SHARE", help="Of tasks, the most to retry, as 2%.")
@@ -102,8 +110,12 @@ def size(
     if emit and as_json and not out:
         raise InputError("--emit and --json both print. Send the settings to a file with --out.")
     options.check_outputs(*logs, out=out, report=report)
-    allowed, gpu_types = size_options.allowed_sizes(sizes)
-    wishes = size_options.read(resolution, time_resolution, headroom, maximum, max_retry_rate)
+    # Options are parsed first, so that a typing error does not wait for a long log to be read.
+    allowed_sizes, gpu_types = _allowed_sizes(sizes)
+    resolutions = _parsed("--resolution", resolution, _size)
+    headrooms = _parsed("--headroom", headroom, _share)
+    maximums = _parsed("--max", maximum, _size)
+    retry_rate = None if max_retry_rate is None else _share("--max-retry-rate", max_retry_rate)
     usage = sizing.read_usage(
         *logs,
         column=options.pairs("--column", column, "OURS=THEIRS"),
@@ -112,37 +124,102 @@ def size(
         kill_codes=options.counts("--kill-codes", kill_codes) or (),
     )
     with terminal.progress_bar("Sizing") as on_progress:
-        found = sizing.size(
+        result = sizing.size(
             usage,
             options.names(",".join(resource)) if resource else None,
             mode=mode,
-            sizes=allowed,
+            resolution=resolutions,
+            time_resolution_s=time_resolution,
+            headroom=headrooms,
+            maximum=maximums,
+            sizes=allowed_sizes,
+            max_retry_rate=retry_rate,
             ladder=ladder,
             last=last,
             seed=seed,
             on_progress=on_progress,
-            **wishes,
         )
-    settings = sizing.settings_for(found, emit, gpu_types=gpu_types) if emit else None
-    for warning in (*found.warnings, *(settings.warnings if settings else ())):
+    settings = sizing.settings_for(result, emit, gpu_types=gpu_types) if emit else None
+    for warning in result.warnings + (settings.warnings if settings else []):
         terminal.warn(warning)
     if category_pattern and emit in ("nextflow", "snakemake"):
         terminal.warn(f"The settings apply only where a category is a name that {emit} knows.")
     if as_json or (emit and not out):
-        for assumption in found.assumptions:
+        for assumption in result.assumptions:
             terminal.tell(assumption, "assumed")
     if report:
         from elastic.report.html import write_sizing_report
 
-        write_sizing_report(found, report, command=options.command_line(context))
+        write_sizing_report(result, report, command=options.command_line(context))
         terminal.tell(f"Saved {report}")
     if settings and out:
         with atomic_writer(out) as stream:
             stream.write(settings.text)
         terminal.tell(f"Saved {out}")
     if as_json:
-        terminal.print_json(found.summary())
+        terminal.print_json(result.summary())
     elif settings and not out:
         print(settings.text, end="")
     else:
-        print_sizing(found)
+        print_sizing(result)
+
+
+def _parsed(option: str, values: list[str] | None, parse: Callable[[str, str], T]) -> dict[str, T]:
+    """Parse the repeats of `--option [RESOURCE=]VALUE`. A value alone gets the key `*`."""
+    given = options.pairs(option, values, "VALUE or RESOURCE=VALUE", bare="*")
+    for resource, text in given.items():
+        if resource.lower() == "cores" and re.search("[a-z]", text, re.I):
+            raise InputError(f"{option} {resource}={text}: cores have no unit. Write cores=16.")
+    return {resource: parse(option, text) for resource, text in given.items()}
+
+
+def _allowed_sizes(values: list[str] | None) -> tuple[dict[str, list[float]], dict[float, str]]:
+    """Parse `--sizes` into each resource's sizes, and the GPU type of each size that has one."""
+    pairs = []
+    for resource, text in options.pairs("--sizes", values, "A,B,C or RESOURCE=A,B,C", "*").items():
+        has_types = ":" in text
+        if has_types and resource != "*" and not resource.lower().startswith("gpu"):
+            raise InputError(f"--sizes {resource}={text}: only gpu_memory has types. Drop them.")
+        pairs.append(f"{'gpu_memory' if has_types else resource}={text}")
+    typed = _parsed("--sizes", pairs, _typed_sizes)
+    sizes = {resource: [size_mb for size_mb, _ in listed] for resource, listed in typed.items()}
+    return sizes, {size_mb: kind for size_mb, kind in typed.get("gpu_memory", []) if kind}
+
+
+def _typed_sizes(option: str, text: str) -> list[tuple[float, str]]:
+    """Parse a list such as `a100:40G,80G` into sizes, each with its GPU type or an empty string."""
+    sizes = []
+    for part in options.names(text):
+        kind, _, amount = part.rpartition(":")
+        if re.fullmatch(r"\d+g\.\d+gb.*", amount, re.I):
+            raise InputError(
+                f"{option} {part}: a slice holds less than its name says. Add what "
+                "`nvidia-smi mig -lgip` shows for it, as in 1g.10gb:9.5G."
+            )
+        if not re.fullmatch(r"[\w.+-]*", kind):
+            raise InputError(f"{option} {part}: {kind} is not a type of GPU. Write a100:40G.")
+        sizes.append((_size(option, amount), kind))
+    return sizes
+
+
+def _size(option: str, text: str) -> float:
+    """Parse a size such as `512` or `4G`, into MB if it has a unit."""
+    from elastic.common.tables.sizes import split_unit
+
+    number, unit_mb = split_unit(text)
+    try:
+        return float(number) * (unit_mb or 1)
+    except ValueError:
+        fix = "Write MB as 512, or 512M or 4G."
+        raise InputError(f"{option} {text} is not a size. {fix}") from None
+
+
+def _share(option: str, text: str) -> float:
+    """Parse a share that is written as `10%` or `0.1`."""
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        raise InputError(f"{option} {text} is not a share. Write it as 10% or 0.1.") from None
+    if "%" not in text and value >= 1:
+        raise InputError(f"{option} {text} could be a percentage or a factor. Write it with a %.")
+    return value / 100 if "%" in text else value

@@ -1,8 +1,12 @@
-"""What a task should ask for, from what such tasks have used."""
+"""Recommending what tasks should request, from what past tasks of their kind have used.
+
+`logs/` reads a log into a `Usage`. `advice.size` groups its tasks (`samples`), fits a `rule` to
+each group, and scores the sizes (`scoring`), which gives an `allocation` for each resource and
+category. `settings` writes those for a scheduler. The method's equations are in `first_allocation`.
+"""
 
 from elastic.sizing.advice import Sizing, size
-from elastic.sizing.allocation import Allocation, Ladder
-from elastic.sizing.drift import Drift
+from elastic.sizing.allocation import Allocation, Drift, Ladder
 from elastic.sizing.first_allocation import FirstAllocation
 from elastic.sizing.logs import read_usage, usage_from_columns
 from elastic.sizing.scoring import Score, Scores

@@ -1,28 +1,29 @@
-"""From past tasks to the sizes that a new one tries, within what the operator allows."""
+"""Choosing the sizes that a new task tries, from past tasks and within the user's constraints."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from elastic.common.tables import Floats
-from elastic.sizing.histogram import Histogram, Mode, round_up
-from elastic.sizing.ladder import best_ladder
+from elastic.sizing.first_allocation import Histogram, Mode, round_up
 from elastic.sizing.samples import Sample
-from elastic.sizing.usage import Doubt
+from elastic.sizing.usage import Flag
 
 # These four were chosen on made-up usage; benchmarks/sizing.py scores the result.
-_HEADROOM_ERRORS = 0.6
-_PRIOR_SPREAD, _MOST_SPREAD = 0.3, 0.5
-_PRIOR_TASKS = 10
+_HEADROOM_STANDARD_ERRORS = 0.6  # the default headroom, in standard errors of the log peak
+_PRIOR_SPREAD = 0.3  # the standard deviation of the log peak that is assumed with no evidence
+_MAX_SPREAD = 0.5
+_PRIOR_TASKS = 10  # with so many tasks, durations are shrunk halfway to their mean
 
-_STEPS_AN_OCTAVE = 128
-_TAIL_STEPS = 12
+_SIZES_PER_DOUBLING = 128  # the default resolution, which grows with the size
+_TAIL_BINS = 12
 
 
 @dataclass(frozen=True)
-class _Doubted(Histogram):
-    """S(a) is a standard error higher, so that retries are risked only for a clear gain."""
+class _UpperBoundHistogram(Histogram):
+    """A histogram whose S(a) is one standard error higher, so that a retry needs a clear gain."""
 
     tasks: int
 
@@ -34,119 +35,133 @@ class _Doubted(Histogram):
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What a rule took from some tasks."""
+class FittedRule:
+    """A rule that has been fitted to some tasks, and gives the sizes that a new one should try."""
 
     histogram: Histogram
     mode: Mode
     maximum: float
-    least_first: float
+    """The size of the last try."""
+    min_first: float
+    """The smallest first try that keeps to the rule's `max_retry_rate`."""
     median: float
+    """The smallest size that holds half of the tasks."""
     headroom: float
 
-    def tries(self, most: int = 2) -> tuple[float, ...]:
-        """Ascending, and ending in the maximum."""
-        if most == 1:
+    def tries(self, max_tries: int = 2) -> tuple[float, ...]:
+        """The sizes to try in turn. They ascend, and the last is the maximum."""
+        if max_tries == 1:
             return (self.maximum,)
-        first = self.histogram.best(self.mode, self.maximum, self.least_first)
-        if most == 2:
+        first = self.histogram.best_first_try(self.mode, self.maximum, self.min_first)
+        if max_tries == 2:
             return tuple(sorted({first, self.maximum}))
         # A tiny first try costs almost nothing, but nearly every task would queue twice for it.
-        least = max(self.least_first, min(first, self.median))
-        return best_ladder(self.histogram, self.maximum, least, most)
+        min_first = max(self.min_first, min(first, self.median))
+        return self.histogram.best_ladder(self.maximum, min_first, max_tries)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """With a `mode`, the paper's formula. With none, the least waste to expect on new tasks."""
+    """How to size one resource. The fields are the options of `size`, for this resource alone."""
 
-    mode: Mode | None = None
-    resolution: float | None = None
-    time_resolution_s: float = 1.0
-    headroom: float | None = None
-    node: float | None = None
-    sizes: tuple[float, ...] = ()
-    """The allowed ones, ascending, and none above the node's."""
-    max_retry_rate: float | None = None
+    resource: str
+    mode: Mode | None
+    """With a mode, the paper's formula. With None, the least waste to expect on new tasks."""
+    resolution: float | None
+    time_resolution_s: float
+    headroom: float | None
+    node_size: float | None
+    allowed_sizes: tuple[float, ...]
+    """Ascending, with none above the node's size. Empty if any size is allowed."""
+    max_retry_rate: float | None
 
     @property
     def ceiling(self) -> float:
-        return self.sizes[-1] if self.sizes else self.node or math.inf
+        """The largest size that may be requested, which is infinite if nothing limits it."""
+        return self.allowed_sizes[-1] if self.allowed_sizes else self.node_size or math.inf
 
-    def learn(self, tasks: Sample) -> Lesson:
+    def fit(self, tasks: Sample) -> FittedRule:
+        """Learn from past tasks. Without a mode, allow for new tasks that differ from them."""
         if self.mode:
             peaks, times_s = tasks.peak, round_up(tasks.time_s, self.time_resolution_s)
             headroom = self.headroom or 0.0
         else:
-            peaks, times_s = tasks.peak + tasks.readings.rounding, _tempered(tasks.time_s)
-            error = _HEADROOM_ERRORS * _spread(peaks) / math.sqrt(len(peaks))
-            headroom = error if self.headroom is None else self.headroom
+            peaks, times_s = tasks.peak + tasks.undercount, _shrunk_to_mean(tasks.time_s)
+            by_spread = _HEADROOM_STANDARD_ERRORS * _spread(peaks) / math.sqrt(len(peaks))
+            headroom = by_spread if self.headroom is None else self.headroom
         if headroom:
             peaks = np.maximum(np.round(peaks * (1 + headroom), 9), peaks)
-        histogram = Histogram.of(np.minimum(self.allowed(peaks), self._enough(tasks)), times_s)
-        least_first = self._least_first(histogram)
+        histogram = Histogram.of(np.minimum(self._rounded(peaks), self._caps(tasks)), times_s)
+        min_first = self._min_first_try(histogram)
         median = float(histogram.sizes[histogram.count_above <= len(tasks) / 2][0])
         if not self.mode:
-            seen = self._with_tail(histogram, _spread(peaks)) if self.node else histogram
-            histogram = _Doubted(seen.sizes, seen.counts, seen.times_s, len(tasks))
-        maximum = self.ceiling if self.node else float(histogram.sizes[-1])
-        return Lesson(histogram, self.mode or "waste", maximum, least_first, median, headroom)
+            if self.node_size:
+                histogram = self._with_tail(histogram, _spread(peaks))
+            histogram = _UpperBoundHistogram(**vars(histogram), tasks=len(tasks))
+        maximum = self.ceiling if self.node_size else float(histogram.sizes[-1])
+        return FittedRule(histogram, self.mode or "waste", maximum, min_first, median, headroom)
 
-    def allowed(self, peaks: Floats) -> Floats:
-        """The least size that may be asked for and holds each peak, or else the largest."""
+    def fallbacks(self, size: float) -> Iterator[float]:
+        """What to try in turn if `size` is too small: each larger allowed size, or its doubles."""
+        while size < self.ceiling:
+            larger = [allowed for allowed in self.allowed_sizes if allowed > size]
+            size = larger[0] if larger else min(2 * size, self.ceiling)
+            yield size
+
+    def _rounded(self, peaks: Floats) -> Floats:
+        """For each peak, the smallest size that may be requested and holds it, or the ceiling."""
         peaks = np.minimum(peaks, self.ceiling)
-        if self.sizes:
-            return np.array(self.sizes)[np.searchsorted(self.sizes, peaks)]
-        if resolution := self.resolution or (self.mode and 1):
+        if self.allowed_sizes:
+            return np.array(self.allowed_sizes)[np.searchsorted(self.allowed_sizes, peaks)]
+        if self.resolution or self.mode:
+            resolution = self.resolution or 1
             sizes = np.maximum(round_up(peaks, resolution), resolution)
         else:
             peaks = np.maximum(peaks, 1)
-            step = np.maximum(2 ** np.floor(np.log2(peaks)) / _STEPS_AN_OCTAVE, 1)
+            step = np.maximum(2 ** np.floor(np.log2(peaks)) / _SIZES_PER_DOUBLING, 1)
             sizes = np.ceil(peaks / step) * step
         return np.minimum(sizes, self.ceiling)
 
-    def beyond(self, size: float) -> float | None:
-        """What to try if even this was too small: the next allowed size, or twice as much."""
-        if size >= self.ceiling:
-            return None
-        return next((s for s in self.sizes if s > size), min(2 * size, self.ceiling))
+    def _caps(self, tasks: Sample) -> Floats | float:
+        """The most that each task may count as needing.
 
-    def _enough(self, tasks: Sample) -> Floats | float:
-        """A task that filled its limit and finished is no reason to ask for more, unless told."""
-        if self.mode or self.headroom is not None or self.resolution or self.sizes:
+        A task that filled its limit and finished is no reason to request more than that limit,
+        unless the user's options say how to round or pad it.
+        """
+        if self.mode or self.headroom is not None or self.resolution or self.allowed_sizes:
             return math.inf
-        found = tasks.readings
-        is_full = (found.doubt == Doubt.AT_LIMIT) | (found.doubt == Doubt.PARTS_OVER_LIMIT)
-        limit = np.ceil(np.fmax(found.requested, found.peak))
+        is_full = (tasks.flag == Flag.AT_LIMIT) | (tasks.flag == Flag.PARTS_OVER_LIMIT)
+        limit = np.ceil(np.fmax(tasks.requested, tasks.peak))
         return np.where(is_full & ~tasks.is_assumed, limit, np.inf)
 
-    def _least_first(self, histogram: Histogram) -> float:
-        """If r of n past tasks exceed a size, a new one does so with chance (r + 1) / (n + 1)."""
+    def _min_first_try(self, histogram: Histogram) -> float:
+        """The smallest size that keeps new tasks to `max_retry_rate`, or else the largest."""
         if self.max_retry_rate is None:
             return 0
+        # If r of n past tasks exceed a size, a new one does so with chance (r + 1) / (n + 1).
         chance = (histogram.count_above + 1) / (histogram.counts.sum() + 1)
-        return float(
-            histogram.sizes[chance <= self.max_retry_rate].min(initial=histogram.sizes[-1])
-        )
+        safe_sizes = histogram.sizes[chance <= self.max_retry_rate]
+        return float(safe_sizes.min(initial=histogram.sizes[-1]))
 
     def _with_tail(self, seen: Histogram, spread: float) -> Histogram:
-        """Adds one task's time above the largest peak, which is dear when it takes a whole node."""
-        steps = np.arange(1, _TAIL_STEPS + 1)
-        sizes = self.allowed(seen.sizes[-1] * np.exp(steps * spread / 2))
-        times_s = seen.times_s.sum() / seen.counts.sum() * 0.5**steps
+        """Add one task's time above the largest peak, since its retry would take a whole node."""
+        bins = np.arange(1, _TAIL_BINS + 1)
+        sizes = self._rounded(seen.sizes[-1] * np.exp(bins * spread / 2))
+        times_s = seen.times_s.sum() / seen.counts.sum() * 0.5**bins
         return Histogram.of(np.r_[seen.sizes, sizes], np.r_[seen.times_s, times_s])
 
 
 def _spread(peaks: Floats) -> float:
-    """Of the logarithms. The prior keeps a few equal peaks from passing for certainty."""
+    """The standard deviation of the log peaks. A prior keeps a few equal peaks from giving zero."""
     logs = np.log(np.maximum(peaks, 1))
-    return min(math.sqrt(logs.var() + _PRIOR_SPREAD**2 / len(logs)), _MOST_SPREAD)
+    return min(math.sqrt(logs.var() + _PRIOR_SPREAD**2 / len(logs)), _MAX_SPREAD)
 
 
-def _tempered(times_s: Floats) -> Floats:
-    """Durations drawn towards their mean, the more so the fewer tasks hold most of the time."""
+def _shrunk_to_mean(times_s: Floats) -> Floats:
+    """Relative durations, drawn towards their mean so that a few long tasks do not decide."""
     if not times_s.any():
         return np.ones(len(times_s))
     weights: Floats = times_s / times_s.max()
-    pull: float = _PRIOR_TASKS / (_PRIOR_TASKS + weights.sum() ** 2 / (weights @ weights))
-    return (1 - pull) * weights + pull * float(weights.mean())
+    effective_tasks: float = weights.sum() ** 2 / (weights @ weights)
+    shrinkage = _PRIOR_TASKS / (_PRIOR_TASKS + effective_tasks)
+    return (1 - shrinkage) * weights + shrinkage * float(weights.mean())

@@ -1,31 +1,38 @@
-"""What sizes would have held and wasted, on tasks that they were or were not learned from."""
+"""What a choice of sizes would have held and wasted, in sample and by cross-validation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from elastic.common.tables import Floats
-from elastic.sizing.rule import Lesson, Rule
+from elastic.common.tables import Bools, Floats
+from elastic.sizing.rule import Rule
 from elastic.sizing.samples import Sample
 
 FOLDS = 5
-_LEAST_LADDER_GAIN = 0.05
-_SAME_WASTE_PCT = 0.05
+_MIN_GAIN = 0.05  # the share of the waste that further tries must save
+_WASTE_TOLERANCE_PCT = 0.05
 
 
 @dataclass(frozen=True)
 class Score:
-    """`waste` and `usage` are in the resource's unit × seconds, and add up to what was held."""
+    """How one choice of sizes does on some tasks.
+
+    Attributes:
+        count: The number of tasks.
+        retries: The number that needed more than their first try.
+        waste: What was held and not used, in the resource's unit × seconds.
+        usage: What was used, in the same unit.
+        retry_rate: The share of the tasks that were retried.
+        waste_pct: The waste, from 0 to 100% of what was held. None if no task took any time.
+    """
 
     count: int
     retries: int
-    """Tasks that needed more than their first try."""
     waste: float
     usage: float
     retry_rate: float = field(init=False)
     waste_pct: float | None = field(init=False)
-    """Of what was held, from 0 to 100. None if no task took any time."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "retry_rate", self.retries / self.count)
@@ -33,105 +40,119 @@ class Score:
 
     @property
     def held(self) -> float:
+        """All that the tasks held, which is their waste plus their usage."""
         return self.waste + self.usage
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The score of the recommended sizes, beside those of two baselines on the same tasks.
+
+    Attributes:
+        recommended: Tasks try the recommended sizes in turn.
+        always_maximum: Every task requests the maximum at once.
+        requested: The log's own requests, over the tasks that have one. None if no task has.
+        speedup: Of `recommended` over `always_maximum`, on nodes that this resource alone fills.
+            None if no task took any time.
+    """
+
     recommended: Score
     always_maximum: Score
     requested: Score | None
-    """What the log's own requests came to, over the tasks that have one."""
     speedup: float | None = field(init=False)
-    """Over always asking for the maximum, on nodes that this resource alone fills."""
 
     def __post_init__(self) -> None:
         held = self.recommended.held
         object.__setattr__(self, "speedup", self.always_maximum.held / held if held else None)
 
     def is_worse_than_requested(self) -> bool:
+        """Whether the recommended sizes waste a larger share than the log's own requests."""
         ours = self.recommended.waste_pct
         theirs = self.requested.waste_pct if self.requested else None
-        return ours is not None and theirs is not None and ours > theirs + _SAME_WASTE_PCT
+        return ours is not None and theirs is not None and ours > theirs + _WASTE_TOLERANCE_PCT
+
+
+def total_scores(parts: Sequence[Scores]) -> Scores:
+    """The scores of several categories, added up."""
+    requested = [part.requested for part in parts if part.requested]
+    return Scores(
+        _total([part.recommended for part in parts]),
+        _total([part.always_maximum for part in parts]),
+        _total(requested) if requested else None,
+    )
+
+
+def _total(scores: Sequence[Score]) -> Score:
+    rows = [(score.count, score.retries, score.waste, score.usage) for score in scores]
+    return Score(*map(sum, zip(*rows, strict=True)))
 
 
 @dataclass(frozen=True)
 class Runs:
-    """For each task: what its tries held, what it used of that, and whether its first failed."""
+    """For each task: the size × seconds that its tries held and used, and if its first failed."""
 
     held: Floats
     used: Floats
-    retried: Floats
+    is_retried: Bools
 
     def score(self) -> Score:
+        """The totals over all the tasks."""
         waste = float((self.held - self.used).sum())
-        return Score(len(self.held), int(self.retried.sum()), waste, float(self.used.sum()))
+        return Score(len(self.held), int(self.is_retried.sum()), waste, float(self.used.sum()))
 
     def clearly_beats(self, other: "Runs") -> bool:
-        """By a share of the waste worth having, and by two standard errors, task for task."""
+        """Whether these runs save a notable share of the waste, and two paired standard errors."""
         gains = other.held - self.held
         noise = 2 * gains.std() * np.sqrt(len(gains))
-        return bool(gains.sum() > max(noise, _LEAST_LADDER_GAIN * other.score().waste))
+        return bool(gains.sum() > max(noise, _MIN_GAIN * other.score().waste))
 
 
-def runs(tasks: Sample, tries: Sequence[float], rule: Rule) -> Runs:
-    """A task too large for all the tries goes on as the rule says, and pays for that too.
+def simulate(tasks: Sample, tries: Sequence[float], rule: Rule) -> Runs:
+    """Run each task at each of `tries` in turn, and then at the rule's fallbacks, until it fits.
 
-    If it is too large for any size, all that it held is waste.
+    If a task is too large for any size, all that it held is waste.
     """
     sizes, largest = list(tries), tasks.peak.max()
-    while sizes[-1] < largest and (size := rule.beyond(sizes[-1])):
-        sizes.append(size)
+    for fallback in rule.fallbacks(sizes[-1]):
+        if sizes[-1] >= largest:
+            break
+        sizes.append(fallback)
     failures = np.searchsorted(sizes, tasks.peak)
     held = np.cumsum(sizes).take(failures, mode="clip") * tasks.time_s
     used = np.where(failures < len(sizes), tasks.peak * tasks.time_s, 0)
-    return Runs(held, used, (failures > 0).astype(float))
+    return Runs(held, used, failures > 0)
 
 
-class HeldOut:
-    """Cross-validation: each task runs at sizes that were learned without it."""
+def cross_validate(tasks: Sample, rule: Rule, max_tries: int, seed: int) -> dict[int, Runs]:
+    """Run each task at sizes that were fitted without it.
 
-    def __init__(self, tasks: Sample, rule: Rule, seed: int) -> None:
-        # Dealt by rank, so that the order of a log's rows does not matter.
-        fold, ranked = np.empty(len(tasks), int), np.lexsort((tasks.time_s, tasks.peak))
-        fold[ranked] = np.random.default_rng(seed).permutation(len(tasks)) % FOLDS
-        self._tasks, self._rule = tasks, rule
-        self._folds: list[tuple[np.ndarray, Sample, Lesson]] = [
-            (fold == at, tasks[fold == at], rule.learn(tasks[fold != at]))
-            for at in range(min(FOLDS, len(tasks)))
-        ]
+    Returns:
+        The runs for each number of tries up to `max_tries`. One try always requests the maximum.
+    """
+    count = len(tasks)
+    # Folds are drawn by rank, so that the order of a log's rows does not matter.
+    folds, ranked = np.empty(count, int), np.lexsort((tasks.time_s, tasks.peak))
+    folds[ranked] = np.random.default_rng(seed).permutation(count) % FOLDS
+    runs = {}
+    for tries in range(1, max_tries + 1):
+        runs[tries] = Runs(np.zeros(count), np.zeros(count), np.zeros(count, bool))
+    for fold in range(min(FOLDS, count)):
+        rows = folds == fold
+        held_out, fitted = tasks[rows], rule.fit(tasks[~rows])
+        for tries, all_folds in runs.items():
+            one_fold = simulate(held_out, fitted.tries(tries), rule)
+            all_folds.held[rows], all_folds.used[rows] = one_fold.held, one_fold.used
+            all_folds.is_retried[rows] = one_fold.is_retried
+    return runs
 
-    def runs(self, most_tries: int) -> Runs:
-        """One try is always asking for the maximum."""
-        held, used, retried = np.zeros((3, len(self._tasks)))
-        for rows, tasks, lesson in self._folds:
-            part = runs(tasks, lesson.tries(most_tries), self._rule)
-            held[rows], used[rows], retried[rows] = part.held, part.used, part.retried
-        return Runs(held, used, retried)
 
+def score_requests(tasks: Sample) -> Score | None:
+    """Score the log's own requests, over the tasks that have one.
 
-def as_requested(tasks: Sample) -> Score | None:
-    """Where a task outgrew its request, the try that held it is taken to have wasted nothing."""
-    tasks = tasks[~np.isnan(tasks.readings.requested)]
+    Where a task outgrew its request, the try that held it is taken to have wasted nothing.
+    """
+    tasks = tasks[~np.isnan(tasks.requested)]
     if not len(tasks):
         return None
-    logged = tasks.readings
-    held = np.maximum(logged.requested, tasks.peak) * tasks.time_s + logged.lost
-    return Runs(held, tasks.peak * tasks.time_s, np.minimum(logged.lost_tries, 1)).score()
-
-
-def total(parts: Sequence[Scores]) -> Scores:
-    def summed(scores: Sequence[Score]) -> Score:
-        return Score(
-            sum(score.count for score in scores),
-            sum(score.retries for score in scores),
-            sum(score.waste for score in scores),
-            sum(score.usage for score in scores),
-        )
-
-    requested = [part.requested for part in parts if part.requested]
-    return Scores(
-        summed([part.recommended for part in parts]),
-        summed([part.always_maximum for part in parts]),
-        summed(requested) if requested else None,
-    )
+    held = np.maximum(tasks.requested, tasks.peak) * tasks.time_s + tasks.killed_held
+    return Runs(held, tasks.peak * tasks.time_s, tasks.killed_tries > 0).score()

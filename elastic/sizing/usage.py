@@ -1,9 +1,9 @@
-"""What past tasks used, whichever log told it."""
+"""What past tasks used, in the one form that every log's reader produces."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
-from enum import IntEnum
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+from typing import Self
 
 import numpy as np
 
@@ -13,157 +13,162 @@ from elastic.common.tables import Bools, Floats, Ints
 UNITS = {"memory": "MB", "cores": "cores", "disk": "MB", "gpu_memory": "MB"}
 RESOURCES = tuple(UNITS)
 POOLED = "(all)"
+"""The name of the category that holds every task."""
 
 
 class Ending(IntEnum):
-    FINISHED = 0
-    KILLED = 1
-    """For memory."""
-    CUT_SHORT = 2
-    """It failed otherwise, or was cancelled."""
-    UNFINISHED = 3
-    """Pending or running."""
-    KILLED_ON_GPU = 4
-    """For GPU memory."""
+    """How a task ended."""
+
+    FINISHED = auto()
+    KILLED = auto()
+    """It ran out of memory."""
+    KILLED_ON_GPU = auto()
+    """It ran out of GPU memory."""
+    CUT_SHORT = auto()
+    """It failed for another reason, or was cancelled."""
+    UNFINISHED = auto()
+    """It is pending or running."""
 
 
-class Doubt(IntEnum):
-    """What is amiss with a reading. `diagnostics.py` has a warning for each."""
+KILLED_FOR = {"memory": Ending.KILLED, "gpu_memory": Ending.KILLED_ON_GPU}
+"""The ending of a task that ran out of each resource."""
+
+
+class Flag(IntEnum):
+    """What is wrong with a reading. `diagnostics.py` has a warning that explains each flag."""
 
     NONE = 0
-    # The reading is left out.
-    NO_CPU_TIME = 1
-    SIGNALLED = 2
-    OVER_ALLOCATION = 3
-    OVER_HARDWARE = 4
-    # It is used.
-    BETTER_FIELD = 5
-    SHARED_PAGES = 6
-    PARTS_OVER_LIMIT = 7
-    EVEN_SPREAD = 8
-    AT_LIMIT = 9
-    OVER_REQUEST = 10
+    # The reading cannot be true, and is dropped.
+    NO_CPU_TIME = auto()
+    SIGNALLED = auto()
+    OVER_ALLOCATION = auto()
+    OVER_HARDWARE = auto()
+    # The reading is used, but may mislead.
+    BETTER_FIELD = auto()
+    SHARED_PAGES = auto()
+    PARTS_OVER_LIMIT = auto()
+    EVEN_SPREAD = auto()
+    AT_LIMIT = auto()
+    OVER_REQUEST = auto()
 
 
-KILLS = {"memory": Ending.KILLED, "gpu_memory": Ending.KILLED_ON_GPU}
+def unknown(tasks: int) -> Floats:
+    """A column of NaN, for a figure that the log does not have."""
+    return np.full(tasks, np.nan)
 
 
 @dataclass(frozen=True)
 class Readings:
-    """Of one resource, an entry a task. NaN is what the log does not say."""
+    """A log's figures for one resource. Each array has an entry for each task, NaN if unknown."""
 
     peak: Floats
     requested: Floats
-    rounding: Floats
+    undercount: Floats
     """By how much the log's rounding, or its sampling, may understate the peak."""
-    lost: Floats
-    """Request × seconds, over the task's earlier tries that ran out of this resource."""
-    lost_tries: Floats
-    doubt: Ints
+    killed_tries: Floats
+    """The number of the task's tries that ran out of this resource."""
+    killed_held: Floats
+    """What those killed tries held, as request × seconds."""
+    flag: Ints
 
-    @classmethod
-    def of(cls, peak: Floats, requested: Floats | None = None) -> "Readings":
-        if requested is None:
-            requested = np.full(len(peak), np.nan)
-        rounding, lost, lost_tries = np.zeros((3, len(peak)))
-        requested = np.where(requested > 0, requested, np.nan)
-        return cls(peak, requested, rounding, lost, lost_tries, np.zeros(len(peak), np.int64))
+    @staticmethod
+    def of(peak: Floats, requested: Floats | float = np.nan) -> "Readings":
+        """Exact readings with no flags or killed tries. A request of zero counts as unknown."""
+        requests = np.where(requested > 0, requested, unknown(len(peak)))
+        undercount, killed_tries, killed_held = np.zeros((3, len(peak)))
+        flag = np.full(len(peak), Flag.NONE)
+        return Readings(peak, requests, undercount, killed_tries, killed_held, flag)
 
-    def doubting(self, rows: Bools, why: Doubt) -> "Readings":
-        return replace(self, doubt=np.where(rows & ~np.isnan(self.peak), why, self.doubt))
+    def __getitem__(self, rows: Ints | Bools) -> Self:
+        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
-    def without(self, rows: Bools, why: Doubt) -> "Readings":
+    def flagged(self, rows: Bools, flag: Flag) -> Self:
+        """A copy in which these rows keep their peaks and carry the flag, if they have a peak."""
+        return replace(self, flag=np.where(rows & ~np.isnan(self.peak), flag, self.flag))
+
+    def dropped(self, rows: Bools, flag: Flag) -> Self:
+        """A copy in which these rows have no peak, and the flag says why."""
         peak = np.where(rows, np.nan, self.peak)
-        return replace(self, peak=peak, doubt=np.where(rows, why, self.doubt))
-
-    def __getitem__(self, rows: Ints | Bools) -> "Readings":
-        return Readings(*(getattr(self, part.name)[rows] for part in fields(self)))
-
-    @classmethod
-    def joined(cls, parts: Sequence["Readings"]) -> "Readings":
-        return cls(*(np.concatenate([getattr(p, f.name) for p in parts]) for f in fields(cls)))
-
-
-class Shapes(NamedTuple):
-    """What each task had on one node. NaN is what the log does not say."""
-
-    gpus: Floats
-    ranks: Floats
-    """The Slurm tasks that it was seen to run."""
+        return replace(self, peak=peak, flag=np.where(rows, flag, self.flag))
 
 
 @dataclass(frozen=True)
 class Usage(Diagnosed):
-    """Tasks, the oldest first. Make one with `read_usage` or `usage_from_columns`."""
+    """What the tasks of a log used, with an entry for each task and the oldest first.
+
+    Make one with `read_usage` or `usage_from_columns`, and pass it to `size`. Its fields are not
+    public.
+    """
 
     source: str
     category: list[str]
-    """Empty for a task that has none."""
+    """Each task's kind, or an empty string if it has none."""
     time_s: Floats
     ending: Ints
     readings: dict[str, Readings]
-    identity: list[str]
-    """What shows a task that is listed twice; empty where nothing does."""
+    task_key: list[str]
+    """Equal for the rows of a task that is listed twice. Empty if the log cannot show that."""
+    gpus_per_node: Floats
+    ranks_per_node: Floats
+    """The Slurm tasks that each job was seen to run on one node."""
     is_in_order: bool = True
+    """Whether the rows are in order of time, as `--last` and the check for drift need."""
     notes: dict[str, Diagnostic] = field(default_factory=dict)
-    """By resource, how its readings were come by, where that is not plain."""
-    on_request: frozenset[str] = frozenset()
-    """Resources whose readings only stand in for a peak, so are not sized unasked."""
+    """For each resource that is not a measured peak, the assumption that says what it is."""
+    opt_in: frozenset[str] = frozenset()
+    """Resources whose readings are only a proxy, and that are sized only if the user names them."""
     fixes: dict[str, str] = field(default_factory=dict)
-    """By resource, how to get it into the log."""
-    shapes: Shapes | None = None
+    """For each resource, a sentence on how to get it into the log."""
 
     def __len__(self) -> int:
         return len(self.time_s)
 
     def take(self, rows: Ints) -> "Usage":
-        places = rows.tolist()
+        """A copy with only these rows, in this order."""
+        indices = rows.tolist()
         return replace(
             self,
-            category=[self.category[at] for at in places],
+            category=[self.category[row] for row in indices],
             time_s=self.time_s[rows],
             ending=self.ending[rows],
-            readings={name: readings[rows] for name, readings in self.readings.items()},
-            identity=[self.identity[at] for at in places],
-            shapes=self.shapes and Shapes(*(part[rows] for part in self.shapes)),
+            readings={resource: readings[rows] for resource, readings in self.readings.items()},
+            task_key=[self.task_key[row] for row in indices],
+            gpus_per_node=self.gpus_per_node[rows],
+            ranks_per_node=self.ranks_per_node[rows],
         )
 
     def with_diagnostics(self, *more: Diagnostic) -> "Usage":
+        """A copy with these diagnostics after its own."""
         return replace(self, diagnostics=[*self.diagnostics, *more])
 
-    def known_shapes(self) -> Shapes:
-        return self.shapes or Shapes(*np.full((2, len(self)), np.nan))
-
     def has(self, resource: str) -> bool:
+        """Whether any task has a reading of the resource."""
         return resource in self.readings and not np.isnan(self.readings[resource].peak).all()
 
     def readings_of(self, resource: str) -> Readings:
-        return self.readings.get(resource) or Readings.of(np.full(len(self), np.nan))
+        """The resource's readings, which are all unknown if the log lacks it."""
+        return self.readings.get(resource) or Readings.of(unknown(len(self)))
 
 
-def joined(source: str, parts: Sequence[Usage]) -> Usage:
-    resources = [name for name in RESOURCES if any(name in part.readings for part in parts)]
+def concatenate(source: str, logs: Sequence[Usage]) -> Usage:
+    """The tasks of several logs, one log after another, under the name `source`."""
+    readings = {}
+    for resource in RESOURCES:
+        if any(resource in log.readings for log in logs):
+            columns = [vars(log.readings_of(resource)).values() for log in logs]
+            readings[resource] = Readings(*map(np.concatenate, zip(*columns, strict=True)))
     return Usage(
         source,
-        category=[name for part in parts for name in part.category],
-        time_s=np.concatenate([part.time_s for part in parts]),
-        ending=np.concatenate([part.ending for part in parts]),
-        readings={r: Readings.joined([part.readings_of(r) for part in parts]) for r in resources},
-        identity=[key for part in parts for key in part.identity],
-        is_in_order=all(part.is_in_order for part in parts),
-        notes={name: note for part in parts for name, note in part.notes.items()},
-        on_request=frozenset().union(*(part.on_request for part in parts)),
-        fixes={name: fix for part in parts for name, fix in part.fixes.items()},
-        diagnostics=list(dict.fromkeys(one for part in parts for one in part.diagnostics)),
-        shapes=Shapes(*np.concatenate([part.known_shapes() for part in parts], axis=1)),
+        category=[name for log in logs for name in log.category],
+        time_s=np.concatenate([log.time_s for log in logs]),
+        ending=np.concatenate([log.ending for log in logs]),
+        readings=readings,
+        task_key=[key for log in logs for key in log.task_key],
+        gpus_per_node=np.concatenate([log.gpus_per_node for log in logs]),
+        ranks_per_node=np.concatenate([log.ranks_per_node for log in logs]),
+        is_in_order=all(log.is_in_order for log in logs),
+        notes={resource: note for log in logs for resource, note in log.notes.items()},
+        opt_in=frozenset(resource for log in logs for resource in log.opt_in),
+        fixes={resource: fix for log in logs for resource, fix in log.fixes.items()},
+        diagnostics=list(dict.fromkeys(one for log in logs for one in log.diagnostics)),
     )
-
-
-def mean_load(cpu_time_s: Floats, time_s: Floats) -> Floats:
-    """Cores kept busy on average; NaN for a task too short to tell."""
-    return cpu_time_s / np.where(time_s > 1e-6, time_s, np.nan)
-
-
-def if_sampled(peaks: Floats) -> Floats:
-    """A tool that samples memory reports zero for a task that ended before it looked."""
-    return np.where(peaks > 0, peaks, np.nan)

@@ -8,7 +8,8 @@ FIELDS = (
 
 def job(*steps, cpus=8, mem="32G", gpus=0, nodes=1, **cells):
     """Its rows. Each step is a dict of the cells in which it differs from its job."""
-    held = f"cpu={cpus},{f'gres/gpu={gpus},' * bool(gpus)}mem={mem},node={nodes}"
+    gres = f"gres/gpu={gpus}," if gpus else ""
+    held = f"cpu={cpus},{gres}mem={mem},node={nodes}"
     own = {"State": "COMPLETED", "ExitCode": "0:0", "Start": "2025-03-03T10:00:07"}
     own |= {"Elapsed": "01:00:00", "NNodes": nodes, "AllocCPUS": cpus, "AllocTRES": held}
     own |= {"JobName": "train"} | cells

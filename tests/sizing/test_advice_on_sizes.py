@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic.sizing import FirstAllocation, size, usage_from_columns
-from elastic.sizing.histogram import Histogram
-from elastic.sizing.ladder import best_ladder
+from elastic.sizing.first_allocation import Histogram
 
 THREE = """category,cores,memory,disk,cpu_time,wall_time
 a,1,100,5,1,360
@@ -196,7 +195,7 @@ def test_a_ladder_equals_brute_force(points):
 
     *lower, top = sorted(set(peaks))
     every = [(*some, top) for count in range(4) for some in itertools.combinations(lower, count)]
-    assert held(best_ladder(Histogram.of(peaks, times_s), top, 0, 4)) == min(map(held, every))
+    assert held(Histogram.of(peaks, times_s).best_ladder(top, 0, 4)) == min(map(held, every))
 
 
 @pytest.mark.parametrize("mode", [None, "waste", "throughput"])

@@ -49,10 +49,13 @@ def advise(path, draw):
 def test_advice_or_an_input_error(write, kind):
     draw, text, advised = random.Random(f"{kind} {ROUNDS}"), LOGS[kind], 0
     advise(write("log", text), draw)
+    uses = [advise]
+    if kind == "json":
+        uses.append(lambda log, _: read_trace(log))
     for _ in range(ROUNDS):
         damage = damaged_json if "json" in kind and draw.random() < 0.8 else damaged_text
         path = write("log", damage(text, draw))
-        for use in [advise, *[lambda log, _: read_trace(log)] * (kind == "json")]:
+        for use in uses:
             try:
                 use(path, draw)
                 advised += 1

@@ -1,12 +1,11 @@
-"""Usage logs, one reader a file. The content says which it is, never the file's name."""
+"""Reading usage logs, with a module for each format. A file's content says which format it is."""
 
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path, PurePath
-from typing import TextIO
+from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
@@ -16,19 +15,19 @@ from elastic.common.errors import InputError
 from elastic.common.files import StrPath, is_json, open_text, parse_json, peek, shown
 from elastic.common.phrases import first_few
 from elastic.common.tables import Table
-from elastic.common.tables.headings import plain as plain_name
+from elastic.common.tables.headings import plain
 from elastic.common.tables.layout import find_layout, read_rows, refuse_headless
 from elastic.sites import pbs as pbs_records
 from elastic.sites.slurm import sacct, sacct_json
-from elastic.sizing.checks import checked
 from elastic.sizing.diagnostics import about_some_tasks
-from elastic.sizing.logs import nextflow, pbs, plain, slurm, snakemake
-from elastic.sizing.usage import KILLS, POOLED, Ending, Usage, joined
+from elastic.sizing.logs import csv_log, nextflow, pbs, slurm, snakemake
+from elastic.sizing.logs.common import check_readings
+from elastic.sizing.usage import KILLED_FOR, POOLED, Ending, Usage, concatenate
 from elastic.traces.formats.log import one_reason_each
 from elastic.traces.formats.unsupported import refuse_other_schedulers
 
 MAX_FILES = 200_000
-_BENCHMARK = re.compile(rb"max.?rss", re.I)
+_BENCHMARK_FIELD = re.compile(rb"max.?rss", re.I)
 
 
 def read_usage(
@@ -38,142 +37,162 @@ def read_usage(
     category_pattern: str | None = None,
     kill_codes: Collection[int] = (),
 ) -> Usage:
-    """The tasks of these logs, or folders of Snakemake's benchmarks. Give the oldest first.
+    """Read what past tasks used, from CSV files or the logs of Nextflow, Slurm, PBS or Snakemake.
 
-    `column` maps our name for a column to the log's, and `columns` names the fields of a log with
-    no header. With a `category_pattern`, a category is what that regular expression's group, or
-    else the whole of it, finds in the task's own category or its benchmark's path. `kill_codes`
-    are exit codes that mean a kill for memory on your cluster, beside 137.
+    Args:
+        paths: Logs, or folders of Snakemake's benchmarks, with the oldest first.
+        column: Maps our name for a column to the log's, as `{"category": "User"}`.
+        columns: The names of the fields of a log that has no header, in order.
+        category_pattern: A regular expression that regroups the tasks. A category is what its
+            group, or else the whole of it, finds in a task's own category or benchmark's path.
+        kill_codes: Exit codes that mean a kill for memory on your cluster, beside 137.
+
+    Returns:
+        The tasks that have ended, for `size`. Its `warnings` count those that were skipped.
+
+    Raises:
+        InputError: A log cannot be read, no task has ended, or the pattern matches nothing.
     """
     if not paths:
         raise InputError("Name at least one log.")
-    pattern = None if category_pattern is None else _compiled(category_pattern)
-    reader = _Reader(column or {}, columns, kill_codes, keep_paths=pattern is not None)
+    pattern = None if category_pattern is None else _compile_pattern(category_pattern)
+    reader = _Reader(column or {}, columns, kill_codes, path_as_category=pattern is not None)
     given = list(dict.fromkeys(map(Path, paths)))
-    parts = [reader.folder(p) if p.is_dir() else reader.file(p, PurePath(p.name)) for p in given]
-    usage = _usable(joined(first_few([shown(path) for path in given], 2), parts))
-    return _named(_regrouped(usage, pattern) if pattern else usage)
+    logs = [reader.read_folder(path) if path.is_dir() else reader.read_file(path) for path in given]
+    usage = _keep_usable(concatenate(first_few([shown(path) for path in given], 2), logs))
+    return _check_names(_regroup(usage, pattern) if pattern else usage)
 
 
 def usage_from_columns(**columns: Iterable[object]) -> Usage:
-    """Tasks from Python values, under the CSV's column names and checks. None is a blank."""
-    return _named(_usable(plain.usage_in(Table.from_columns("log", columns, plain.SPELLINGS))))
+    """Make a `Usage` from Python values, with the same checks as for a CSV.
+
+    Args:
+        columns: A value for each task, under the CSV's column names, as `memory=[100, 250]`.
+            `wall_time` and one resource are required. None is an empty cell.
+
+    Returns:
+        The tasks that have ended, for `size`.
+
+    Raises:
+        InputError: A column is unknown, missing or of another length, or a value is wrong.
+    """
+    table = Table.from_columns("log", columns, csv_log.SPELLINGS)
+    return _check_names(_keep_usable(csv_log.to_usage(table)))
 
 
 @dataclass(frozen=True)
 class _Reader:
+    """Finds each file's format, and reads it with the options of `read_usage`."""
+
     column: Mapping[str, str]
     columns: Sequence[str] | None
     kill_codes: Collection[int]
-    keep_paths: bool
+    path_as_category: bool
 
-    def folder(self, root: Path) -> Usage:
+    def read_folder(self, root: Path) -> Usage:
+        """Read every Snakemake benchmark under a folder, leaving out hidden files and folders."""
         files: list[Path] = []
-        for folder, below, names in os.walk(root):
-            below[:] = [name for name in below if not name.startswith(".")]
+        for folder, subfolders, names in os.walk(root):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
             files += [Path(folder, name) for name in names if not name.startswith(".")]
             if len(files) > MAX_FILES:
                 raise InputError(
                     f"{root}: over the limit of {MAX_FILES:,} files. Name a folder that holds "
                     "only benchmarks."
                 )
-        others = sorted(path for path in files if not _may_be_benchmark(path))
-        benchmarks = sorted(set(files) - set(others))
+        benchmarks = sorted(filter(_may_be_benchmark, files))
         if not benchmarks:
             raise InputError(
                 f"{root}: no file here is a Snakemake benchmark, with the fields s and max_rss. "
                 "For other logs, name the files."
             )
-        usage = joined(str(root), [self.file(path, path.relative_to(root)) for path in benchmarks])
-        if not others:
-            return usage
-        names = [str(path.relative_to(root)) for path in others]
-        notice = Diagnostic("sizing.passed_over", NOTICE, count=len(names), files=names)
-        return usage.with_diagnostics(notice)
+        usage = concatenate(str(root), [self.read_file(path, root) for path in benchmarks])
+        if others := [str(path.relative_to(root)) for path in sorted({*files} - {*benchmarks})]:
+            notice = Diagnostic("sizing.passed_over", NOTICE, count=len(others), files=others)
+            return usage.with_diagnostics(notice)
+        return usage
 
-    def file(self, path: Path, name: PurePath) -> Usage:
-        source = shown(path)
+    def read_file(self, path: Path, root: Path | None = None) -> Usage:
+        """Read one log. `root` is the folder of benchmarks in which it was found, if any."""
+        source, relative_path = shown(path), path.relative_to(root or path.parent)
         with open_text(path) as stream:
             top = peek(stream)
             if not self.columns:
                 refuse_other_schedulers(source, top, "category, memory and wall_time")
             if pbs_records.recognises(top):
-                return pbs.read(source, stream, self.column, self.kill_codes)
+                table = pbs_records.read_rows(source, stream, pbs.headings(self.column))
+                return pbs.to_usage(table, self.kill_codes)
+            if is_json(top) and '"max_rss"' in top:
+                table = snakemake.read_json_lines(source, stream.read(), self.column)
+                return snakemake.to_usage(table, relative_path, self.path_as_category)
             if is_json(top):
-                return self._json(source, top, stream, name)
-            sacct.refuse_fixed_width(source, top)
-            found = find_layout(source, stream, self._known, self.columns)
-            if snakemake.recognises(found.header):
-                table = read_rows(source, stream, found, snakemake.headings(self.column))
-                return snakemake.usage_in(table, name, keep_path=self.keep_paths)
-            if nextflow.recognises(found.header):
-                headings = nextflow.headings(self.column)
-                return nextflow.usage_in(
-                    read_rows(source, stream, found, headings), self.kill_codes
-                )
-            if slurm.recognises(found.header):
-                headings = slurm.headings(self.column, found.header)
-                rows = sacct.read_rows(source, stream, found, headings)
-                return slurm.usage_in(rows, self.kill_codes)
-            headings = plain.headings(self.column)
-            if len(headings.locate(source, found.header)) < 2 and not self.columns:
-                refuse_headless(source, stream)
-            table = read_rows(source, stream, found, headings)
-            return plain.usage_in(table, self.column, self.kill_codes)
+                return self._read_sacct_json(source, stream.read())
 
-    def _json(self, source: str, top: str, stream: TextIO, name: PurePath) -> Usage:
-        if '"max_rss"' in top:
-            table = snakemake.json_rows(source, stream.read(), snakemake.headings(self.column))
-            return snakemake.usage_in(table, name, keep_path=self.keep_paths)
-        content = parse_json(source, stream.read())
+            sacct.refuse_fixed_width(source, top)
+            layout = find_layout(source, stream, self._known_headings, self.columns)
+            if snakemake.recognises(layout.header):
+                table = read_rows(source, stream, layout, snakemake.headings(self.column))
+                return snakemake.to_usage(table, relative_path, self.path_as_category)
+            if nextflow.recognises(layout.header):
+                table = read_rows(source, stream, layout, nextflow.headings(self.column))
+                return nextflow.to_usage(table, self.kill_codes)
+            if slurm.recognises(layout.header):
+                headings = slurm.headings(self.column, layout.header)
+                table = sacct.read_rows(source, stream, layout, headings)
+                return slurm.to_usage(table, self.kill_codes)
+            headings = csv_log.headings(self.column)
+            if len(headings.locate(source, layout.header)) < 2 and not self.columns:
+                refuse_headless(source, stream)
+            table = read_rows(source, stream, layout, headings)
+            return csv_log.to_usage(table, self.column, self.kill_codes)
+
+    def _read_sacct_json(self, source: str, text: str) -> Usage:
+        content = parse_json(source, text)
         if not sacct_json.recognises(content):
             raise InputError(
                 f"{source}: this JSON is neither from `sacct --json` nor a Snakemake benchmark. "
                 "Save it as CSV, with at least category, memory and wall_time."
             )
-        headings = slurm.headings(self.column)
-        rows = sacct_json.read_rows(source, content, headings, steps=True)
-        return slurm.usage_in(rows, self.kill_codes)
+        table = sacct_json.read_rows(source, content, slurm.headings(self.column), steps=True)
+        return slurm.to_usage(table, self.kill_codes)
 
     @cached_property
-    def _known(self) -> set[str]:
-        formats = (plain.headings, nextflow.headings, slurm.headings, snakemake.headings)
-        return {name for headings in formats for name in headings({}).known()} | {
-            *map(plain_name, self.column.values())
-        }
+    def _known_headings(self) -> set[str]:
+        """The column names of every format, by which a file's header line is found."""
+        known = set(map(plain, self.column.values()))
+        for headings in (csv_log.headings, nextflow.headings, slurm.headings, snakemake.headings):
+            known |= headings({}).known()
+        return known
 
 
 def _may_be_benchmark(path: Path) -> bool:
-    """By its first bytes, since such a folder may hold large results too."""
+    """Judge a file by its first bytes, since a folder of benchmarks may hold large results too."""
     if not path.is_file():
         return False
     try:
         with path.open("rb") as stream:
-            return bool(_BENCHMARK.search(stream.read(2**14).replace(b"\0", b"")))
+            return bool(_BENCHMARK_FIELD.search(stream.read(2**14).replace(b"\0", b"")))
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Move it away.") from None
 
 
-def _usable(usage: Usage) -> Usage:
-    last = {key: row for row, key in enumerate(usage.identity)}
+def _keep_usable(usage: Usage) -> Usage:
+    """Skip the tasks that tell nothing, with a warning for each reason, and check the rest."""
+    last_row = {key: row for row, key in enumerate(usage.task_key)}
+    is_repeated = [key != "" and last_row[key] != row for row, key in enumerate(usage.task_key)]
     reasons = {
         "pending, running or never started": usage.ending == Ending.UNFINISHED,
-        "no duration": np.isnan(usage.time_s) & ~np.isin(usage.ending, [*KILLS.values()]),
-        "listed twice": np.array(
-            [bool(key) and last[key] != row for row, key in enumerate(usage.identity)], bool
-        ),
+        "no duration": np.isnan(usage.time_s) & ~np.isin(usage.ending, list(KILLED_FOR.values())),
+        "listed twice": np.array(is_repeated, bool),
     }
-    left_out, kept = one_reason_each(reasons.items(), len(usage))
-    skipped = [
-        about_some_tasks("sizing.skipped", rows.sum(), usage, reason=why)
-        for why, rows in left_out.items()
-    ]
-    if not kept.any():
-        raise InputError(" ".join([f"{usage.source}: no task has ended.", *sentences(skipped)]))
-    return checked(usage.take(np.flatnonzero(kept)).with_diagnostics(*skipped))
+    skipped, is_kept = one_reason_each(reasons.items(), len(usage))
+    notes = [about_some_tasks("sizing.skipped", rows, reason=why) for why, rows in skipped.items()]
+    if not is_kept.any():
+        raise InputError(" ".join([f"{usage.source}: no task has ended.", *sentences(notes)]))
+    return check_readings(usage.take(np.flatnonzero(is_kept)).with_diagnostics(*notes))
 
 
-def _compiled(pattern: str) -> re.Pattern[str]:
+def _compile_pattern(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except re.error as error:
@@ -183,30 +202,30 @@ def _compiled(pattern: str) -> re.Pattern[str]:
         ) from None
 
 
-def _regrouped(usage: Usage, pattern: re.Pattern[str]) -> Usage:
-    found = {name: pattern.search(name) for name in dict.fromkeys(usage.category)}
-    groups = {name: match[match.lastindex or 0] for name, match in found.items() if match}
-    unmatched = [name for name in found if not groups.get(name)]
-    if len(unmatched) == len(found):
+def _regroup(usage: Usage, pattern: re.Pattern[str]) -> Usage:
+    """Rename each category to what the pattern finds in it. One with no match keeps its name."""
+    matches = {name: pattern.search(name) for name in dict.fromkeys(usage.category)}
+    renamed = {name: match[match.lastindex or 0] for name, match in matches.items() if match}
+    unmatched = [name for name in matches if not renamed.get(name)]
+    if len(unmatched) == len(matches):
         raise InputError(
             f"--category-pattern {pattern.pattern} matches nothing in {usage.source}, where the "
             f"names are {first_few(unmatched, 3) or 'empty'}. Change it."
         )
     if unmatched:
-        usage = usage.with_diagnostics(
-            Diagnostic("sizing.unmatched_pattern", WARNING, names=unmatched)
-        )
-    return replace(usage, category=[groups.get(name) or name for name in usage.category])
+        warning = Diagnostic("sizing.unmatched_pattern", WARNING, names=unmatched)
+        usage = usage.with_diagnostics(warning)
+    return replace(usage, category=[renamed.get(name) or name for name in usage.category])
 
 
-def _named(usage: Usage) -> Usage:
-    """No task's own category may pass for the pool, or for having none."""
+def _check_names(usage: Usage) -> Usage:
+    """Note categories that are spelled almost alike, and rename any that is empty or `(all)`."""
     if not any(usage.category):
         return usage
-    others = {"": "(unnamed)", POOLED: f'"{POOLED}"'}
     spellings: dict[str, list[str]] = {}
     for name in dict.fromkeys(usage.category):
         spellings.setdefault(normalize("NFKC", name).casefold(), []).append(name)
-    if alike := [" and ".join(names) for names in spellings.values() if names[1:]]:
+    if alike := [" and ".join(names) for names in spellings.values() if len(names) > 1]:
         usage = usage.with_diagnostics(Diagnostic("sizing.spelled_alike", NOTICE, names=alike))
-    return replace(usage, category=[others.get(name, name) for name in usage.category])
+    renamed = {"": "(unnamed)", POOLED: f'"{POOLED}"'}
+    return replace(usage, category=[renamed.get(name, name) for name in usage.category])

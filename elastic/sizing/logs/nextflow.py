@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,145 +11,144 @@ from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
 from elastic.common.tables import Bools, Floats, Ints, Table
 from elastic.common.tables.headings import Headings, plain
 from elastic.common.tables.sizes import BYTE_MB, split_unit
-from elastic.sizing.checks import most_cores
-from elastic.sizing.logs.endings import endings
-from elastic.sizing.usage import Doubt, Ending, Readings, Usage, if_sampled
+from elastic.sizing.logs.common import max_possible_cores, parse_endings, zero_as_nan
+from elastic.sizing.usage import Ending, Flag, Readings, Usage, unknown
 
-SPELLINGS = {
+NO_EXIT_STATUS = (-1, 2**31 - 1)
+"""The exit statuses of a task whose wrapper was killed before it wrote one. The last shows as -."""
+_SPELLINGS = {
     "category": ("process",),
     "task_name": ("name",),
     "wall_time": ("realtime", "duration"),
     "peak_rss": ("rss",),
     "%cpu": (),
     "written": ("write_bytes", "wchar"),
-    # These four are what the task asked for.
-    **dict.fromkeys(("memory", "cpus", "disk", "time"), ()),
+    **dict.fromkeys(("memory", "cpus", "disk", "time"), ()),  # what the task requested
     **dict.fromkeys(("task_id", "hash", "native_id", "status", "exit", "attempt"), ()),
 }
-NO_EXIT_STATUS = (-1, 2**31 - 1)
-"""Of a task whose wrapper was killed while or before it wrote one. A trace shows the last as -."""
 _NEAR_TIME_LIMIT = 0.95
-_TAG = re.compile(r"\s\(.*", re.S)
-_FIELDS = "Add {} to trace.fields, and run the pipeline again."
+_TAG = re.compile(r"\s\(.*", re.S)  # as in ALIGN (sample_1)
+_ADD_FIELD = "Add {} to trace.fields, and run the pipeline again."
 
 
 def recognises(header: Sequence[str]) -> bool:
+    """Whether a table with this header is a Nextflow trace."""
     names = set(map(plain, header))
-    is_its_own = names & {"hash", "nativeid"} or {"name", "status", "exit", "peakrss"} <= names
+    has_own_fields = names & {"hash", "nativeid"} or {"name", "status", "exit", "peakrss"} <= names
     if "realtime" in names:
-        return bool(is_its_own or names & {"peakrss", "rss", "cpu"})
-    return bool(is_its_own and "duration" in names)
+        return bool(has_own_fields or names & {"peakrss", "rss", "cpu"})
+    return bool(has_own_fields and "duration" in names)
 
 
 def headings(chosen: Mapping[str, str]) -> Headings:
-    return Headings(SPELLINGS, chosen)
+    """The columns to read from a trace. `chosen` has those that the user named."""
+    return Headings(_SPELLINGS, chosen)
 
 
-def usage_in(table: Table, kill_codes: Collection[int]) -> Usage:
+def to_usage(table: Table, kill_codes: Collection[int]) -> Usage:
+    """The tasks of a trace, in order of submission. A task that was retried counts once."""
     table.require("wall_time")
     table = table.dashes_as_blanks()
-    loads = table.derived("%cpu", "%cpu", [cell.rstrip("% ") for cell in table.text("%cpu")])
-    names = table.text("task_name")
-    categories = table.text("category") if "category" in table else [_TAG.sub("", n) for n in names]
-    memory = Readings.of(
-        if_sampled(table.sizes_mb("peak_rss", BYTE_MB)), table.sizes_mb("memory", BYTE_MB)
-    )
-    cores = Readings.of(
-        loads.non_negative("%cpu", optional=True) / 100, table.non_negative("cpus", optional=True)
-    )
+    names, hashes = table.text("task_name"), table.text("hash")
+    memory, cores = _memory(table), _cores(table)
     time_s = table.durations_s("wall_time", 1e-3)
-    vanished = _vanished(table, time_s, memory.requested)
-    ending = endings(table.text("status"), table.text("exit"), kill_codes)
+    is_killed = _is_killed_with_no_status(table, time_s, memory.requested)
+    ending = parse_endings(table.text("status"), table.text("exit"), kill_codes)
+    disk = Readings.of(table.sizes_mb("written", BYTE_MB), table.sizes_mb("disk", BYTE_MB))
     usage = Usage(
         table.source,
-        categories,
+        table.text("category") if "category" in table else [_TAG.sub("", name) for name in names],
         time_s,
-        np.where(vanished, Ending.KILLED, ending),
-        {
-            "memory": replace(memory, rounding=_rounding_mb(table.text("peak_rss"))),
-            "cores": cores.without(cores.peak > most_cores(cores.requested), Doubt.OVER_ALLOCATION),
-            "disk": Readings.of(
-                table.sizes_mb("written", BYTE_MB), table.sizes_mb("disk", BYTE_MB)
-            ),
-        },
+        np.where(is_killed, Ending.KILLED, ending),
+        {"memory": memory, "cores": cores, "disk": disk},
         # A resumed run lists the tasks that it took from the cache again.
-        identity=[key and f"{key} {n}" for key, n in zip(table.text("hash"), names, strict=True)],
+        task_key=[f"{key} {name}" if key else "" for key, name in zip(hashes, names, strict=True)],
+        gpus_per_node=unknown(len(table)),
+        ranks_per_node=unknown(len(table)),
         notes={
             "cores": Diagnostic("sizing.nextflow_cores", ASSUMPTION),
             "disk": Diagnostic("sizing.nextflow_disk", ASSUMPTION),
         },
-        on_request=frozenset({"disk"}),
+        opt_in=frozenset({"disk"}),
         fixes={
-            "memory": _FIELDS.format("peak_rss"),
-            "cores": _FIELDS.format("%cpu"),
-            "disk": _FIELDS.format("write_bytes"),
+            "memory": _ADD_FIELD.format("peak_rss"),
+            "cores": _ADD_FIELD.format("%cpu"),
+            "disk": _ADD_FIELD.format("write_bytes"),
             "gpu_memory": "Nextflow does not trace it. Under Slurm, sacct may have it.",
         },
     )
-    if count := vanished.sum():
-        usage = usage.with_diagnostics(Diagnostic("sizing.nextflow_vanished", WARNING, count=count))
+    if count := is_killed.sum():
+        usage = usage.with_diagnostics(Diagnostic("sizing.nextflow_no_exit", WARNING, count=count))
     # Rows are written as tasks end, which would put long ones last.
     order = np.argsort(table.numbers("task_id", optional=True), kind="stable")
     attempts = table.numbers("attempt", optional=True)[order]
-    return _with_tries_merged(usage.take(order), [names[at] for at in order], attempts)
+    return _merge_tries(usage.take(order), [names[row] for row in order], attempts)
 
 
-def _vanished(table: Table, time_s: Floats, limit_mb: Floats) -> Bools:
-    """The tasks that the scheduler ended, where the trace shows no cause other than memory."""
+def _memory(table: Table) -> Readings:
+    peak_mb = zero_as_nan(table.sizes_mb("peak_rss", BYTE_MB))
+    readings = Readings.of(peak_mb, table.sizes_mb("memory", BYTE_MB))
+    # Nextflow prints one decimal, so `1.2 GB` may be 1.25.
+    units_mb = [split_unit(cell)[1] or 0 for cell in table.text("peak_rss")]
+    return replace(readings, undercount=0.05 * np.array(units_mb))
+
+
+def _cores(table: Table) -> Readings:
+    table = table.derived("%cpu", "%cpu", [cell.rstrip("% ") for cell in table.text("%cpu")])
+    load = table.non_negative("%cpu", optional=True) / 100
+    readings = Readings.of(load, table.non_negative("cpus", optional=True))
+    return readings.dropped(load > max_possible_cores(readings.requested), Flag.OVER_ALLOCATION)
+
+
+def _is_killed_with_no_status(table: Table, time_s: Floats, limit_mb: Floats) -> Bools:
+    """Which tasks the scheduler ended, where the trace shows no cause other than memory."""
     states = np.array([state.upper() for state in table.text("status")], object)
-    unknown = {"", *map(str, NO_EXIT_STATUS)} if "exit" in table else set()
-    found: Bools = (states == "FAILED") & [code in unknown for code in table.text("exit")]
-    if not found.any():
-        return found
-    if "native_id" in table:  # with none, it was never submitted
-        found &= list(map(bool, table.text("native_id")))
-    found &= ~(time_s >= _NEAR_TIME_LIMIT * table.durations_s("time", 1e-3))
-    # One that then finished with no more memory had lost its node, or run out of time.
+    no_status = {"", *map(str, NO_EXIT_STATUS)} if "exit" in table else set()
+    is_ended: Bools = (states == "FAILED") & [code in no_status for code in table.text("exit")]
+    if not is_ended.any():
+        return is_ended
+    if "native_id" in table:  # a task with none was never submitted
+        is_ended &= [native_id != "" for native_id in table.text("native_id")]
+    is_ended &= ~(time_s >= _NEAR_TIME_LIMIT * table.durations_s("time", 1e-3))
+    # A task that then finished with no more memory had lost its node, or run out of time.
     names = table.text("task_name")
     finished = np.flatnonzero((states == "COMPLETED") | (states == "CACHED")).tolist()
-    counts = Counter(names[at] for at in finished)
-    enough_mb = {names[at]: limit_mb[at] for at in finished if counts[names[at]] == 1}
-    is_cleared = np.array([enough_mb.get(name, np.nan) for name in names]) <= limit_mb
-    return found & ~is_cleared
+    counts = Counter(names[row] for row in finished)
+    enough_mb = {names[row]: limit_mb[row] for row in finished if counts[names[row]] == 1}
+    had_enough = np.array([enough_mb.get(name, np.nan) for name in names]) <= limit_mb
+    return is_ended & ~had_enough
 
 
-def _rounding_mb(cells: Sequence[str]) -> Floats:
-    """Nextflow prints one decimal, so `1.2 GB` may be 1.25."""
-    return np.array([0.05 * (split_unit(cell)[1] or 0) for cell in cells])
-
-
-def _with_tries_merged(usage: Usage, names: Sequence[str], attempts: Floats) -> Usage:
-    """A task's last try stands for it, and needs more than any earlier one was killed at."""
-    memory, superseded = usage.readings["memory"], np.zeros(len(usage), bool)
-    killed_at_mb = np.full(len(usage), np.nan)
-    for earlier, later in _retries(names, usage.ending, attempts):
-        superseded[earlier] = True
-        memory.lost[later] = memory.lost[earlier]
-        memory.lost_tries[later] = memory.lost_tries[earlier]
+def _merge_tries(usage: Usage, names: Sequence[str], attempts: Floats) -> Usage:
+    """Keep only each task's last try, with a peak above any limit at which the task was killed."""
+    memory, is_superseded = usage.readings["memory"], np.zeros(len(usage), bool)
+    killed_at_mb = unknown(len(usage))
+    for earlier, later in _retry_pairs(names, usage.ending, attempts):
+        is_superseded[earlier] = True
+        memory.killed_held[later] = memory.killed_held[earlier]
+        memory.killed_tries[later] = memory.killed_tries[earlier]
         killed_at_mb[later] = killed_at_mb[earlier]
         if usage.ending[earlier] == Ending.KILLED:
             limit_mb = memory.requested[earlier]
-            memory.lost[later] += np.nan_to_num(limit_mb * usage.time_s[earlier])
-            memory.lost_tries[later] += 1
+            memory.killed_held[later] += np.nan_to_num(limit_mb * usage.time_s[earlier])
+            memory.killed_tries[later] += 1
             killed_at_mb[later] = np.fmax(killed_at_mb[later], limit_mb)
     # Limits count page cache too, so a second try often shows less than the first was killed at.
     np.fmax(memory.peak, killed_at_mb + 1, out=memory.peak)
-    return usage.take(np.flatnonzero(~superseded))
+    return usage.take(np.flatnonzero(~is_superseded))
 
 
-def _retries(names: Sequence[str], ending: Ints, attempts: Floats) -> list[tuple[int, int]]:
-    """Each failed row, with the row of that task's next try."""
-    finished = Counter(name for name, e in zip(names, ending, strict=True) if e == Ending.FINISHED)
-    failed: dict[tuple[str, float | None], list[int]] = {}
-    pairs = []
+def _retry_pairs(names: Sequence[str], ending: Ints, attempts: Floats) -> Iterator[tuple[int, int]]:
+    """The row of each failed try, with the row of that task's next try."""
+    finished = Counter(names[row] for row in np.flatnonzero(ending == Ending.FINISHED).tolist())
+    failed_rows: dict[tuple[str, float | None], list[int]] = {}
     for row, (name, attempt) in enumerate(zip(names, attempts.tolist(), strict=True)):
         is_numbered = not np.isnan(attempt)
-        # Tasks may share a name. With no attempt numbers, theirs cannot be told apart.
-        if not name or not (is_numbered or finished[name] <= 1):
+        # Tasks may share a name. With no attempt numbers, their tries cannot be told apart.
+        if not name or (finished[name] > 1 and not is_numbered):
             continue
-        waiting = failed.get((name, attempt - 1 if is_numbered else None))
-        if waiting and ending[row] in (Ending.FINISHED, Ending.KILLED):
-            pairs.append((waiting.pop(), row))
+        earlier_rows = failed_rows.get((name, attempt - 1 if is_numbered else None))
+        if earlier_rows and ending[row] in (Ending.FINISHED, Ending.KILLED):
+            yield earlier_rows.pop(), row
         if ending[row] in (Ending.KILLED, Ending.CUT_SHORT):
-            failed.setdefault((name, attempt if is_numbered else None), []).append(row)
-    return pairs
+            failed_rows.setdefault((name, attempt if is_numbered else None), []).append(row)

@@ -1,18 +1,16 @@
-"""PBS's accounting records, which give what a job asked for and used over all its nodes."""
+"""PBS's accounting records, which give what a job requested and used over all its nodes."""
 
 import re
 from collections.abc import Collection, Mapping
-from typing import TextIO
 
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
+from elastic.common.tables import Floats, Ints, Table
 from elastic.common.tables.headings import Headings
 from elastic.common.tables.sizes import BYTE_MB
-from elastic.sites import pbs
-from elastic.sizing.checks import best_of
-from elastic.sizing.logs.endings import endings
-from elastic.sizing.usage import Doubt, Ending, Readings, Shapes, Usage, if_sampled, mean_load
+from elastic.sizing.logs import common
+from elastic.sizing.usage import Ending, Flag, Readings, Usage, unknown
 
 _SPELLINGS = {
     "category": ("jobname",),
@@ -27,44 +25,39 @@ _SPELLINGS = {
     "gpus": ("Resource_List.ngpus",),
     **dict.fromkeys(("id", "start", "state", "Exit_status"), ()),
 }
-_CHUNK = re.compile(r"(?:^|\+)(?:\d+:)?([^+]+)")
-_SIGKILL = 256 + 9
-_TIMES_THE_CPUS = 2  # a site may count cores where CPU time counts threads
+_CHUNK = re.compile(r"(?:^|\+)(?:\d+:)?([^+]+)")  # each kind in 2:ncpus=4+1:ncpus=8
+_SIGKILL_STATUS = 256 + 9
 
 
-def read(
-    source: str, stream: TextIO, chosen: Mapping[str, str], kill_codes: Collection[int]
-) -> Usage:
-    table = pbs.read_rows(source, stream, Headings(_SPELLINGS, chosen))
+def headings(chosen: Mapping[str, str]) -> Headings:
+    """The attributes to read from the records. `chosen` has those that the user named."""
+    return Headings(_SPELLINGS, chosen)
+
+
+def to_usage(table: Table, kill_codes: Collection[int]) -> Usage:
+    """The jobs of an accounting log, with their sizes for one chunk of `select`."""
     time_s = table.durations_s("wall_time", 1.0)
     chunks = np.maximum(table.counts("chunks", least=0, default=1), 1)
-    # The use of unlike chunks may all be the largest one's.
+    # Where the chunks differ, all that the job used may be the largest one's.
     chunks[[len(set(_CHUNK.findall(cell))) > 1 for cell in table.text("select")]] = 1
-    used_mb, asked_mb = (table.sizes_mb(name, BYTE_MB) for name in ("memory", "requested_memory"))
-    ending = endings(table.text("state"), table.text("Exit_status"), (*kill_codes, _SIGKILL))
-    # Without cgroups, PBS polls, and ends a job that is over its limit as qdel would.
-    ending[(ending == Ending.CUT_SHORT) & (used_mb > asked_mb)] = Ending.KILLED
-    ending[np.array([not start for start in table.text("start")], bool)] = Ending.UNFINISHED
+    used_mb = table.sizes_mb("memory", BYTE_MB)
+    requested_mb = table.sizes_mb("requested_memory", BYTE_MB)
+    memory = Readings.of(common.zero_as_nan(used_mb) / chunks, requested_mb / chunks)
 
-    cpus = if_sampled(table.non_negative("requested_cores", optional=True))
-    most = _TIMES_THE_CPUS * cpus + 1
-    mean, is_over = best_of(mean_load(table.durations_s("cpu_time", 1.0), time_s), most=most)
-    sampled, _ = best_of(table.non_negative("cpu_percent", optional=True) / 100, most=most)
-    is_lost = ~(mean > 0) & (sampled > 0)
-    cores = Readings.of(np.where(is_lost, sampled, mean) / chunks, cpus / chunks)
-    cores = cores.doubting(is_lost, Doubt.BETTER_FIELD)
-    gpus = np.ceil(table.non_negative("gpus", optional=True) / chunks)
+    kill_codes = (*kill_codes, _SIGKILL_STATUS)
+    ending = common.parse_endings(table.text("state"), table.text("Exit_status"), kill_codes)
+    # Without cgroups, PBS polls, and ends a job that is over its limit as qdel would.
+    ending[(ending == Ending.CUT_SHORT) & (used_mb > requested_mb)] = Ending.KILLED
+    ending[np.array([not start for start in table.text("start")], bool)] = Ending.UNFINISHED
     return Usage(
-        source,
+        table.source,
         table.text("category"),
         time_s,
         ending,
-        {
-            "memory": Readings.of(if_sampled(used_mb) / chunks, asked_mb / chunks),
-            "cores": cores.without(is_over & ~is_lost, Doubt.OVER_ALLOCATION),
-        },
-        identity=list(map(" ".join, zip(table.text("id"), table.text("start"), strict=True))),
-        shapes=Shapes(gpus, np.full(len(table), np.nan)),
+        {"memory": memory, "cores": _cores(table, time_s, chunks)},
+        task_key=list(map(" ".join, zip(table.text("id"), table.text("start"), strict=True))),
+        gpus_per_node=np.ceil(table.non_negative("gpus", optional=True) / chunks),
+        ranks_per_node=unknown(len(table)),
         notes={
             "memory": Diagnostic("sizing.pbs_memory", ASSUMPTION),
             "cores": Diagnostic("sizing.pbs_cores", ASSUMPTION),
@@ -76,3 +69,16 @@ def read(
             "gpu_memory": "PBS does not record it.",
         },
     )
+
+
+def _cores(table: Table, time_s: Floats, chunks: Ints) -> Readings:
+    """A chunk's mean load by its CPU time, or by `cpupercent` where that is zero or impossible."""
+    cpus = common.zero_as_nan(table.non_negative("requested_cores", optional=True))
+    limit = common.MAX_LOAD_PER_CPU * cpus + 1
+    by_time = common.mean_load(table.durations_s("cpu_time", 1.0), time_s)
+    by_percent = table.non_negative("cpu_percent", optional=True) / 100
+    by_time, is_over = common.largest_possible(by_time, limit=limit)
+    use_percent = ~(by_time > 0) & (by_percent > 0) & ~(by_percent > limit)
+    readings = Readings.of(np.where(use_percent, by_percent, by_time) / chunks, cpus / chunks)
+    readings = readings.flagged(use_percent, Flag.BETTER_FIELD)
+    return readings.dropped(is_over & ~use_percent, Flag.OVER_ALLOCATION)
