@@ -137,8 +137,8 @@ def cross_validate(tasks: Sample, rule: Rule, max_tries: int, seed: int) -> dict
     for tries in range(1, max_tries + 1):
         runs[tries] = Runs(np.zeros(count), np.zeros(count), np.zeros(count, bool))
     for fold in range(min(FOLDS, count)):
-        rows = folds == fold
-        held_out, fitted = tasks[rows], rule.fit(tasks[~rows])
+        rows, other_rows = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+        held_out, fitted = tasks[rows], rule.fit(tasks[other_rows])
         for tries, all_folds in runs.items():
             one_fold = simulate(held_out, fitted.tries(tries), rule)
             all_folds.held[rows], all_folds.used[rows] = one_fold.held, one_fold.used
