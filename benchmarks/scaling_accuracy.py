@@ -10,21 +10,19 @@ from public_data import POLLUX_MODELS, a100_table, planned_draw, pollux_table, s
 from synthetic_clusters import synthetic_table, with_outliers
 
 from elastic.fit import fit
-from elastic.fit.nccl_log import read_nccl_log
-from elastic.fit.network import curve_error, curves_of
+from elastic.fit.all_reduce import curve_error, curves_of
+from elastic.fit.nccl import parse_nccl_log
 from elastic.profiles import Measurements
 
 
-def where(point):
-    return point.gpus, point.nodes, point.local_batch
-
-
 def others(table, train):
-    seen = set(map(where, train))
-    return [point for point in table if where(point) not in seen]
+    """The points of a table at configurations that are not among those of `train`."""
+    seen = {point.config for point in train}
+    return [point for point in table if point.config not in seen]
 
 
 def report(title, splits):
+    """Print a row of each model's mean error over these (train, test) splits."""
     scores = []
     for train, test in splits:
         *at, step_s, _ = columns(test)
@@ -41,6 +39,7 @@ def report(title, splits):
 
 
 def drawn(tables, count=24, change=lambda train, seed: train, seeds=3):
+    """Splits that train on `count` random points of each table, as `change` alters them."""
     for place, table in enumerate(tables):
         for seed in range(seeds):
             train = sparse_draw(table, seed if seeds > 1 else place, count)
@@ -81,8 +80,9 @@ def report_speed(table):
 
 def report_network(folder):
     for kind, pattern in (("across nodes", "h100-N10_*"), ("inside a node", "h100-N1_*")):
-        paths = sorted(folder.glob(pattern))
-        curves = [curve for path in paths for curve in curves_of(read_nccl_log(path), path.stem)]
+        curves = []
+        for path in sorted(folder.glob(pattern)):
+            curves += curves_of(parse_nccl_log(path, path.read_text()).timings, path.stem)
         errors = {c.source: curve_error(c, [o for o in curves if o is not c]) for c in curves}
         each = ", ".join(f"{name} {error:.1%}" for name, error in errors.items())
         print(f"Network model {kind}, each log left out: {each}")
@@ -99,7 +99,7 @@ def main():
     print("| Fitted on | Additive | Pollux | Ours | Ours / Pollux | Our 90% interval covers |")
     print("|---|---|---|---|---|---|")
     for count in (3, 6, 12, 24, 48, 96):
-        report(f"T4, {count} points{', all on one GPU' * (count == 3)}", drawn(t4, count))
+        report(f"T4, {count} points{', all on one GPU' if count == 3 else ''}", drawn(t4, count))
     report("T4, 24 points with no `sync_time`", drawn(t4, change=without_sync))
     report("T4, 24 points chosen by `plan`", map(planned, t4))
     report("T4, up to two nodes; scored beyond", (by_nodes(table, 2) for table in t4))

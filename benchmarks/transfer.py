@@ -15,6 +15,7 @@ from elastic.profiles import read_measurements
 
 
 def tables_in(data):
+    """The measurements in the data folder, by (model, GPU type)."""
     folder = next(
         (one for one in (data / "sia/measurements", data / "measurements") if one.is_dir()), data
     )
@@ -24,6 +25,7 @@ def tables_in(data):
 
 
 def score(profile, points):
+    """The mean error on these points, the share inside their intervals, and the median width."""
     *at, step_s = np.array([(p.gpus, p.nodes, p.local_batch, p.step_time) for p in points]).T
     found = profile.predict(*at)
     is_inside = (found.low <= step_s) & (step_s <= found.high)

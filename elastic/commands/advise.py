@@ -1,14 +1,12 @@
+"""`elastic advise`: how many GPUs to use, and which of several profiles."""
+
 from contextlib import suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 from elastic.commands import options
 from elastic.common.errors import InputError
-
-if TYPE_CHECKING:
-    from elastic.fit import AdviceBetween
 
 
 def advise(
@@ -52,18 +50,17 @@ def advise(
     from elastic import fit
     from elastic.profiles import ProfileStore
     from elastic.report import terminal
-    from elastic.report.advice import print_advice
+    from elastic.report.advice import print_advice, print_advice_between
     from elastic.report.profiles import warn_about
 
     if batch is not None and (min_batch, max_batch) != (None, None):
         raise InputError("--batch fixes the batch, so it cannot go with a range. Drop one.")
     options.check_outputs(report=report)
     store, prices = ProfileStore(profiles), options.prices(price, "h100-bert=3.2")
-    loaded = [store.load(one) for one in (name, *(others or ()))]
-    # A profile may be stored under another name than its own.
-    own_names = {
-        given: one.name for given, one in zip((name, *(others or ())), loaded, strict=True)
-    }
+    names = [name, *(others or ())]
+    loaded = [store.load(one) for one in names]
+    # A profile may be asked for by another name than its own, such as its path.
+    own_names = {given: one.name for given, one in zip(names, loaded, strict=True)}
     prices = {own_names.get(given, given): money for given, money in prices.items()}
     asked: dict[str, Any] = {
         "samples": samples,
@@ -78,17 +75,29 @@ def advise(
         "budget": budget,
         "min_efficiency": min_efficiency,
     }
+
     if others:
-        _choose(
-            fit.advise_between(loaded, prices=prices, **asked), context, report, as_json=as_json
-        )
+        found = fit.advise_between(loaded, prices=prices, **asked)
+        if report:
+            from elastic.report.html import write_advice_between_report
+
+            write_advice_between_report(found, report, command=options.command_line(context))
+            terminal.tell(f"Saved {report}")
+        if as_json:
+            for warning in (*found.warnings, *found.doubts):
+                terminal.warn(warning)
+            terminal.print_json(found.summary())
+        else:
+            print_advice_between(found)
         return
-    (profile,), siblings = loaded, []
-    for unknown in prices.keys() - {profile.name, "*"}:
-        raise InputError(f"--price {unknown}=: the profile is {name}. Give the price alone.")
-    for own in store.own_names() if profile.setup else ():
-        with suppress(InputError):  # `show` tells of a damaged one
-            siblings.append(store.load(own))
+
+    profile, siblings = loaded[0], []
+    if unknown := prices.keys() - {profile.name, "*"}:
+        raise InputError(f"--price {min(unknown)}=: the profile is {name}. Give the price alone.")
+    if profile.setup:  # another of the user's profiles may be its twin in mixed precision
+        for own in store.own_names():
+            with suppress(InputError):  # `show` tells of a damaged one
+                siblings.append(store.load(own))
     money = prices.get(profile.name, prices.get("*"))
     advice = fit.advise(profile, price_per_gpu_hour=money, others=siblings, **asked)
     warn_about(profile, as_json=as_json)
@@ -101,22 +110,3 @@ def advise(
         terminal.print_json(advice.summary())
     else:
         print_advice(advice)
-
-
-def _choose(
-    found: "AdviceBetween", context: Context, report: Path | None, *, as_json: bool
-) -> None:
-    from elastic.report import terminal
-    from elastic.report.alternatives import print_advice_between
-
-    if report:
-        from elastic.report.html import write_advice_between_report
-
-        write_advice_between_report(found, report, command=options.command_line(context))
-        terminal.tell(f"Saved {report}")
-    if as_json:
-        for warning in (*found.warnings, *found.doubts):
-            terminal.warn(warning)
-        terminal.print_json(found.summary())
-    else:
-        print_advice_between(found)

@@ -1,3 +1,5 @@
+"""`elastic fit`: from files of measurements to saved profiles."""
+
 from pathlib import Path
 from typing import Annotated, Literal
 

@@ -1,3 +1,5 @@
+"""`elastic plan`: which configurations to measure next."""
+
 from pathlib import Path
 from typing import Annotated
 

@@ -1,3 +1,5 @@
+"""`elastic predict`: a profile's step times for a table of configurations."""
+
 from pathlib import Path
 from typing import Annotated, Any
 

@@ -1,12 +1,10 @@
-"""Fitting scaling models, choosing what to measure, and advice."""
+"""Fitting profiles to measurements, choosing what to measure next, and advising from profiles."""
 
-from elastic.fit.advice import Advice, advise
+from elastic.fit.advice import Advice, Recommendation, advise
 from elastic.fit.alternatives import AdviceBetween, SideBySide, advise_between, side_by_side
 from elastic.fit.choices import Choice, Estimate
-from elastic.fit.files import fit_files
-from elastic.fit.fitting import fit
+from elastic.fit.fitting import fit, fit_files
 from elastic.fit.planning import Configuration, plan
-from elastic.fit.recommendation import Recommendation
 from elastic.fit.tips import Tip
 
 __all__ = [

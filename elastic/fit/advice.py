@@ -1,8 +1,8 @@
-"""How many GPUs, and what batch?"""
+"""Advice from one profile: how many GPUs and what batch, for a deadline, budget or efficiency."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
@@ -13,36 +13,103 @@ from elastic.common.diagnostics import (
     Diagnostic,
 )
 from elastic.common.errors import InputError, require_positive
-from elastic.fit.choices import Choice, TrainingRun, best_run, priced
+from elastic.common.phrases import exact_time
+from elastic.fit.choices import Choice, Estimate, TrainingRun, best_run, to_choice
 from elastic.fit.planning import Configuration
-from elastic.fit.recommendation import Goal, Recommendation, recommend
-from elastic.fit.tips import Tip, tips_for
+from elastic.fit.tips import Tip, TipFinder
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import Profile
 
-_DEFAULT_MOST_GPUS = 64
+_DEFAULT_MAX_GPUS = 64
 _DEFAULT_SAMPLES = 1e6
 _DEFAULT_WATTS = 300.0
-STILL_HELPS = 1.1
+_DEFAULT_EFFICIENCY = 0.7
+_WORTH_MEASURING = 1.05
+HELPFUL_SPEEDUP = 1.1
+"""More GPUs are said to help if they are this many times as fast."""
+
+
+class Goal(NamedTuple):
+    """What the user asked of a run. A **shortfall** is the factor by which one misses it.
+
+    That is the worst over the deadline, the budget and the efficiency, so at most 1 meets them all.
+    """
+
+    deadline_s: float | None
+    budget: float | None
+    min_efficiency: float | None
+
+    def or_default(self) -> "Goal":
+        """This goal, or the default floor of efficiency if nothing was asked."""
+        return self if any(self) else self._replace(min_efficiency=_DEFAULT_EFFICIENCY)
+
+    def objective(self, choice: Choice) -> Estimate:
+        """What should be least once the goal is met: cost with a deadline, and otherwise time."""
+        return choice.cost if self.deadline_s else choice.time_s
+
+    def shortfall(self, choice: Choice) -> float:
+        """The shortfall of a choice as it is predicted."""
+        return self._shortfall(choice.time_s.value, choice.cost.value, choice.efficiency.value)
+
+    def shortfall_at_worst(self, choice: Choice) -> float:
+        """The shortfall of a choice whose time and cost are at the high ends of their intervals."""
+        return self._shortfall(choice.time_s.high, choice.cost.high, choice.efficiency.value)
+
+    def shortfall_at_best(self, choice: Choice) -> float:
+        """The shortfall of a choice at the good end of each of its intervals."""
+        return self._shortfall(choice.time_s.low, choice.cost.low, choice.efficiency.high)
+
+    def _shortfall(self, time_s: float, cost: float, efficiency: float) -> float:
+        return max(
+            time_s / self.deadline_s if self.deadline_s else 0,
+            cost / self.budget if self.budget else 0,
+            (self.min_efficiency or 0) / efficiency,
+        )
+
+    def in_words(self) -> str:
+        """The goal as what a run does, such as "meets the deadline of 12 h"."""
+        clauses = (
+            self.deadline_s and f"meets the deadline of {exact_time(self.deadline_s)}",
+            self.budget and f"stays within the budget of {self.budget:g}",
+            self.min_efficiency and f"is at least {self.min_efficiency:.0%} efficient",
+        )
+        return " and ".join(clause for clause in clauses if clause)
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """The GPU count and global batch to use. If none `meets_goal`, these come nearest."""
+
+    gpus: int
+    batch: int
+    meets_goal: bool
+    reason: str
+    """Why this count was chosen, as a clause."""
 
 
 @dataclass(frozen=True)
 class Advice(Diagnosed):
+    """The answer of `advise`, with its `assumptions` and its `doubts`."""
+
     profile: str
+    """The profile's name."""
     device: str | None
     samples: float
+    """The work that the times and costs are for."""
     price_per_gpu_hour: float
     choices: list[Choice]
+    """The best run on each GPU count, fewest GPUs first."""
     recommendation: Recommendation
     stops_helping_at: int | None
-    """No larger count is 10% faster than this one. None if a larger count still gains."""
+    """The count past which none is 10% faster. None if the largest count still gains."""
     to_measure: Configuration | None = None
-    """The one point that would show whether a choice beyond the evidence is better."""
+    """The one point that would show whether a choice beyond the measurements is better."""
     tips: list[Tip] = field(default_factory=list)
 
     @property
     def chosen(self) -> Choice:
+        """The choice that is recommended."""
         return next(one for one in self.choices if one.gpus == self.recommendation.gpus)
 
     def summary(self) -> dict[str, Any]:
@@ -68,9 +135,31 @@ def advise(
     min_efficiency: float | None = None,
     others: Sequence[Profile] = (),
 ) -> Advice:
-    """The best batch at each GPU count, and one recommendation for the goals that are given.
+    """Find the best batch at each GPU count, and recommend one count.
 
-    Among `others`, the same workload in mixed precision gives a tip.
+    With a deadline that is the cheapest count that meets every goal, and otherwise the fastest.
+
+    Args:
+        profile: How the workload scales.
+        samples: The work, in samples. The default is one epoch if that is known, or a million.
+        epochs: The work in epochs, in place of `samples`.
+        tokens: The work in tokens, in place of `samples`.
+        gpus: The counts to compare. The default is the powers of two, up to 64 or more.
+        gpus_per_node: The size of a node. The default is as measured, or 8.
+        min_batch: The least global batch.
+        max_batch: The largest global batch.
+        price_per_gpu_hour: The price behind each cost. The default is 2.
+        gpu_watts: One GPU's power. The default is as measured, or 300.
+        deadline_s: The time within which the run must end.
+        budget: The most that the run may cost.
+        min_efficiency: The least speed-up for each GPU. With no goal at all, it is 0.7.
+        others: More profiles. One of the same workload in mixed precision gives a tip.
+
+    Returns:
+        A `Choice` for each count, the recommendation, and tips.
+
+    Raises:
+        InputError: If an argument is impossible, or no allowed batch can run.
     """
     amounts = (
         {"--samples": samples, "--epochs": epochs, "--gpus": min(gpus) if gpus else None}
@@ -80,34 +169,34 @@ def advise(
     )
     for option, amount in amounts.items():
         require_positive(option, amount)
+    if min_efficiency and min_efficiency > 1:
+        raise InputError(f"--min-efficiency is a share, such as 0.8, not {min_efficiency:g}.")
+
     notes: list[Diagnostic] = []
-    samples = _work(profile, samples, epochs, tokens, notes)
+    samples = _work_samples(profile, samples, epochs, tokens, notes)
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     if price_per_gpu_hour is None:
         notes.append(ASSUMED_PRICE)
     if not (gpu_watts or profile.device == "cpu" or any(p.power_w for p in profile.points)):
         gpu_watts = _DEFAULT_WATTS
         notes.append(Diagnostic("fit.assumed_power", ASSUMPTION, watts=gpu_watts))
-    reach = profile.coverage
     if gpus_per_node is None:
-        gpus_per_node = reach.likely_gpus_per_node
+        gpus_per_node = profile.coverage.likely_gpus_per_node
         notes.append(Diagnostic("fit.assumed_node", ASSUMPTION, gpus=gpus_per_node))
     if profile.noise is None and not (min_batch and min_batch == max_batch):
         notes.append(Diagnostic("fit.no_noise_table", KEY_ASSUMPTION))
 
-    most = max(_DEFAULT_MOST_GPUS, reach.max_gpus_across_nodes)
-    usual = [profile.min_gpus, profile.supported_gpus, *(2**n for n in range(most.bit_length()))]
-    counts = _counts(profile, gpus or usual, notes)
-    if counts[-1] > MAX_GPUS:
-        raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
+    most = max(_DEFAULT_MAX_GPUS, profile.coverage.max_gpus_across_nodes)
+    default_counts = {profile.min_gpus, profile.supported_gpus, *powers_of_two(most)}
+    counts = _usable_counts(profile, gpus or list(default_counts), notes)
 
     def run_on(count: int) -> TrainingRun | None:
         nodes = fewest_nodes(count, gpus_per_node)
         return best_run(profile, count, nodes, min_batch, max_batch, samples)
 
-    runs = {count: run_on(count) for count in {profile.min_gpus, *counts}}
-    alone = runs[profile.min_gpus]
-    if alone is None or not any(runs[count] for count in counts):
+    runs = {count: run_on(count) for count in counts}
+    baseline = runs.get(profile.min_gpus) or run_on(profile.min_gpus)
+    if baseline is None or not any(runs.values()):
         raise InputError(
             f"No allowed batch splits into the local batches that {profile.name} measured, "
             f"{profile.local_range[0]} to {profile.local_range[1]}. Widen the batch range."
@@ -115,56 +204,98 @@ def advise(
     if left_out := [count for count in counts if not runs[count]]:
         least = profile.local_range[0]
         notes.append(Diagnostic("fit.counts_left_out", ASSUMPTION, counts=left_out, least=least))
-    choices = [
-        priced(profile, count, run, alone, price, gpu_watts)
-        for count in counts
-        if (run := runs[count])
-    ]
+    choices = [to_choice(profile, run, baseline, price, gpu_watts) for run in runs.values() if run]
     if any(choice.basis in ("assumed", "transferred") for choice in choices):
-        notes += [
-            Diagnostic("common.stored", ASSUMPTION, text=text) for text in profile.assumptions
-        ]
-    best_s = min(choice.time_s.value for choice in choices)
-    enough = next(choice for choice in choices if choice.time_s.value <= STILL_HELPS * best_s)
+        notes += [Diagnostic("common.stored", ASSUMPTION, text=one) for one in profile.assumptions]
+
+    quickest_s = min(choice.time_s.value for choice in choices)
+    enough = next(one for one in choices if one.time_s.value <= HELPFUL_SPEEDUP * quickest_s)
     # --gpus may skip a count that does help.
-    skipped = (run_on(count) for count in set(usual) - set(counts) if count > enough.gpus)
-    stops_helping = enough is not choices[-1] and not any(
-        run and STILL_HELPS * run.time_s.value < enough.time_s.value for run in skipped
+    skipped = (run_on(count) for count in default_counts - set(counts) if count > enough.gpus)
+    more_help = enough is choices[-1] or any(
+        run and HELPFUL_SPEEDUP * run.time_s.value < enough.time_s.value for run in skipped
     )
-    pick, beyond = recommend(choices, Goal(deadline_s, budget, min_efficiency))
-    chosen = next(choice for choice in choices if choice.gpus == pick.gpus)
+
+    goal = Goal(deadline_s, budget, min_efficiency).or_default()
+    chosen, recommendation = _recommend(choices, goal)
     return Advice(
         profile=profile.name,
         device=profile.device,
         samples=samples,
         price_per_gpu_hour=price,
         choices=choices,
-        recommendation=pick,
-        stops_helping_at=enough.gpus if stops_helping else None,
+        recommendation=recommendation,
+        stops_helping_at=None if more_help else enough.gpus,
         diagnostics=notes + profile.diagnostics,
-        to_measure=Configuration(beyond.gpus, beyond.nodes, beyond.local_batch) if beyond else None,
-        tips=tips_for(profile, chosen, choices, samples, others),
+        to_measure=_worth_measuring(choices, chosen, goal),
+        tips=TipFinder(profile, chosen, samples).find(choices, others),
     )
 
 
-def _counts(profile: Profile, wanted: Sequence[int], notes: list[Diagnostic]) -> list[int]:
+def powers_of_two(most: int) -> list[int]:
+    """The GPU counts 1, 2, 4 and so on that are at most `most`."""
+    return [2**power for power in range(most.bit_length())]
+
+
+def _recommend(choices: Sequence[Choice], goal: Goal) -> tuple[Choice, Recommendation]:
+    """The best choice for a goal, among those that measurements support if there are any."""
+    allowed = [choice for choice in choices if choice.is_supported] or choices
+    where = " within the measurements" if len(allowed) < len(choices) else ""
+    safe = [choice for choice in allowed if goal.shortfall_at_worst(choice) <= 1]
+    meeting = safe or [choice for choice in allowed if goal.shortfall(choice) <= 1]
+    if meeting:
+        best = min(meeting, key=lambda choice: goal.objective(choice).value)
+        reason = f"the {'cheapest' if goal.deadline_s else 'fastest'}{where} that {goal.in_words()}"
+        if goal.deadline_s or goal.budget:
+            reason += f", {'even at' if safe else 'but not at'} the slow end of its interval"
+    else:
+        best = min(allowed, key=goal.shortfall)
+        reason = f"none{where} {goal.in_words()}; this is nearest"
+    return best, Recommendation(best.gpus, best.batch, bool(meeting), reason)
+
+
+def _worth_measuring(choices: Sequence[Choice], chosen: Choice, goal: Goal) -> Configuration | None:
+    """The point of the best choice beyond the measurements that might beat the chosen one."""
+    if not chosen.is_supported:
+        return None
+    # These go by their predictions, since measuring is what would narrow their intervals.
+    rivals = [c for c in choices if not c.is_supported and goal.shortfall(c) <= 1]
+    to_beat = goal.objective(chosen).value
+    if goal.shortfall_at_worst(chosen) <= 1:
+        rivals = [c for c in rivals if _WORTH_MEASURING * goal.objective(c).value <= to_beat]
+    elif goal.shortfall(chosen) <= 1:  # with no margin, so a better or a safer run would be news
+        rivals = [
+            c
+            for c in rivals
+            if goal.objective(c).value < to_beat or goal.shortfall_at_worst(c) <= 1
+        ]
+    best = min(rivals, key=lambda choice: goal.objective(choice).value, default=None)
+    return Configuration(best.gpus, best.nodes, best.local_batch) if best else None
+
+
+def _usable_counts(profile: Profile, wanted: Sequence[int], notes: list[Diagnostic]) -> list[int]:
+    """The wanted GPU counts that hold the model, sorted. Assumptions are added to `notes`."""
     least = profile.min_gpus
     if max(wanted) < least:
         raise InputError(f"{profile.name} does not fit in fewer than {least} GPUs. Raise --gpus.")
+    if max(wanted) > MAX_GPUS:
+        raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
     if least > 1:
         notes.append(Diagnostic("fit.fewest_gpus", ASSUMPTION, gpus=least))
     return sorted({count for count in wanted if count >= least})
 
 
-def _work(
+def _work_samples(
     profile: Profile,
     samples: float | None,
     epochs: float | None,
     tokens: float | None,
     notes: list[Diagnostic],
 ) -> float:
+    """The work in samples, however it was given. Assumptions are added to `notes`."""
     amounts = {"--samples": samples, "--epochs": epochs, "--tokens": tokens}
-    if len(given := [option for option, amount in amounts.items() if amount]) > 1:
+    given = [option for option, amount in amounts.items() if amount]
+    if len(given) > 1:
         raise InputError(f"{given[0]} and {given[1]} both give the work. Drop one.")
     if samples:
         return samples

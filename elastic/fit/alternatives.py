@@ -7,16 +7,15 @@ from typing import Any
 
 from elastic.common.diagnostics import DOUBT, WARNING, Diagnosed, Diagnostic
 from elastic.common.errors import InputError, suggest
-from elastic.fit.advice import Advice, advise
-from elastic.fit.choices import Choice, Estimate, held_back_by
-from elastic.fit.likeness import WorkloadFacts, unlikeness_warnings
-from elastic.fit.recommendation import Goal
+from elastic.fit.advice import Advice, Goal, advise, powers_of_two
+from elastic.fit.choices import Choice, Estimate, cap_slowdown
+from elastic.fit.workload_facts import WorkloadFacts, mismatch_warnings
 from elastic.profiles.profile import Profile
 
 
 @dataclass(frozen=True)
 class Speed:
-    """At its own best batch."""
+    """One profile's predicted speed on one GPU count, at its own best batch."""
 
     profile: str
     gpus: int
@@ -26,7 +25,7 @@ class Speed:
     basis: str
     samples_per_s: Estimate
     against_first: Estimate | None
-    """Times the first profile's speed on as many GPUs."""
+    """The speed as a multiple of the first profile's on as many GPUs. None for the first itself."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,9 @@ class SideBySide(Diagnosed):
     """The speeds of several profiles. Its `warnings` say where their workloads may differ."""
 
     profiles: list[WorkloadFacts]
+    """The model, inputs and hardware behind each profile."""
     speeds: list[Speed]
-    """By count, and then in the order of the profiles."""
+    """The speeds, ordered by GPU count and then as the profiles are."""
 
     def summary(self) -> dict[str, Any]:
         """What `elastic show --json` prints, given several profiles."""
@@ -43,7 +43,9 @@ class SideBySide(Diagnosed):
 
 
 @dataclass(frozen=True)
-class Winner:
+class RecommendedProfile:
+    """The profile that meets the goal best, with the fields of its own `Recommendation`."""
+
     profile: str
     gpus: int
     batch: int
@@ -52,17 +54,23 @@ class Winner:
     is_clear: bool
     """Whether the intervals separate it from every other profile's choices."""
     too_close: list[str]
-    """The profiles from which they do not."""
+    """The profiles that the intervals do not separate it from."""
 
 
 @dataclass(frozen=True)
 class AdviceBetween(Diagnosed):
     """Advice on each of several profiles, and which of them meets the goal best."""
 
-    recommendation: Winner
+    recommendation: RecommendedProfile
     advice: list[Advice]
-    """For each profile by itself."""
+    """The advice for each profile by itself."""
     profiles: list[WorkloadFacts]
+    """The model, inputs and hardware behind each profile."""
+
+    @property
+    def best(self) -> Advice:
+        """The advice for the profile that is recommended."""
+        return next(one for one in self.advice if one.profile == self.recommendation.profile)
 
     def summary(self) -> dict[str, Any]:
         """What `elastic advise --json` prints, given several profiles."""
@@ -70,32 +78,35 @@ class AdviceBetween(Diagnosed):
 
 
 def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
-    """At powers of two, as far as any of them was measured."""
-    _check(profiles)
+    """Predict several profiles' speeds, at powers of two GPUs as far as any of them was measured.
+
+    Args:
+        profiles: Two or more, with different names. The others are compared with the first.
+
+    Returns:
+        The speed of each at each count, and warnings if their workloads may differ.
+    """
+    _require_several(profiles)
     most = max(max(one.supported_gpus, one.min_gpus) for one in profiles)
-    counts = {*(2**n for n in range(most.bit_length())), most}
-    speeds: list[Speed] = []
+    speeds, first_rates = [], dict[int, Estimate]()
     for profile in profiles:
-        advice = advise(profile, gpus=sorted(counts))
+        advice = advise(profile, gpus=[*powers_of_two(most), most])
         for c in advice.choices:
-            rate = float(profile.throughput(c.gpus, c.nodes, c.batch))
-            rate /= held_back_by(profile, c, advice.samples)
-            time_s = c.time_s
-            rates = Estimate(1, time_s.value / time_s.high, time_s.value / time_s.low).times(rate)
-            first = [one for one in speeds if (one.profile, one.gpus) == (profiles[0].name, c.gpus)]
-            ratio = ratio_of(rates, first[0].samples_per_s) if first else None
-            where = c.gpus, c.nodes, c.batch, c.local_batch
-            speeds.append(Speed(profile.name, *where, c.basis, rates, ratio))
+            uncapped = float(profile.throughput(c.gpus, c.nodes, c.batch))
+            rate = c.time_s.as_rate(uncapped / cap_slowdown(profile, c, advice.samples))
+            ratio = _ratio(rate, first_rates[c.gpus]) if c.gpus in first_rates else None
+            if profile is profiles[0]:
+                first_rates[c.gpus] = rate
+            run = c.gpus, c.nodes, c.batch, c.local_batch
+            speeds.append(Speed(profile.name, *run, c.basis, rate, ratio))
+    speeds.sort(key=lambda one: one.gpus)
     doubts = [doubt for profile in profiles for doubt in profile.diagnostics]
-    return SideBySide(
-        list(map(WorkloadFacts.of, profiles)),
-        sorted(speeds, key=lambda one: one.gpus),
-        diagnostics=[*unlikeness_warnings(profiles), *doubts],
-    )
+    facts = [WorkloadFacts.of(profile) for profile in profiles]
+    return SideBySide(facts, speeds, diagnostics=[*mismatch_warnings(profiles), *doubts])
 
 
-def ratio_of(top: Estimate, bottom: Estimate) -> Estimate:
-    """Their errors are taken to be independent."""
+def _ratio(top: Estimate, bottom: Estimate) -> Estimate:
+    """One estimate divided by another, taking their errors to be independent."""
     down = math.hypot(math.log(top.low / top.value), math.log(bottom.high / bottom.value))
     up = math.hypot(math.log(top.high / top.value), math.log(bottom.low / bottom.value))
     return Estimate(1, math.exp(-down), math.exp(up)).times(top.value / bottom.value)
@@ -104,62 +115,75 @@ def ratio_of(top: Estimate, bottom: Estimate) -> Estimate:
 def advise_between(
     profiles: Sequence[Profile], *, prices: Mapping[str, float] | None = None, **options: Any
 ) -> AdviceBetween:
-    """`options` are those of `advise`. `prices` are of a GPU-hour by profile, or under `*`."""
-    _check(profiles)
+    """Advise on each profile, and choose the cheapest for a deadline, or otherwise the fastest.
+
+    Args:
+        profiles: Two or more, with different names.
+        prices: The price of a GPU-hour, by profile name. That under `*` serves for the rest.
+        options: The keyword arguments of `advise`, which hold for every profile.
+
+    Returns:
+        The recommended profile, and the advice for each.
+    """
+    _require_several(profiles)
     prices, names = prices or {}, [one.name for one in profiles]
-    for name in prices.keys() - {*names, "*"}:
-        raise InputError(f"--price {name}=: that is none of the profiles. {suggest(name, names)}")
-    usual = prices.get("*", options.pop("price_per_gpu_hour", None))
+    for name in prices:
+        if name not in (*names, "*"):
+            raise InputError(
+                f"--price {name}=: that is none of the profiles. {suggest(name, names)}"
+            )
+    default_price = prices.get("*", options.pop("price_per_gpu_hour", None))
     each: list[Advice] = []
     for profile in profiles:
-        price = prices.get(profile.name, usual)
+        price = prices.get(profile.name, default_price)
         each.append(advise(profile, price_per_gpu_hour=price, others=profiles, **options))
         if not any(options.get(work) for work in ("samples", "epochs", "tokens")):
             options["samples"] = each[0].samples  # or each would assume its own
-    goal = Goal(*map(options.get, Goal._fields))
-    facts, notes = list(map(WorkloadFacts.of, profiles)), list(unlikeness_warnings(profiles))
-    unpriced = [name for name in names if prices.get(name, usual) is None]
+
+    facts, notes = list(map(WorkloadFacts.of, profiles)), list(mismatch_warnings(profiles))
+    unpriced = [name for name in names if prices.get(name, default_price) is None]
     is_same_hardware = len({one.hardware for one in facts}) == 1 and facts[0].hardware
-    if unpriced and not (is_same_hardware and len(unpriced) == len(names)):
+    if unpriced and not (is_same_hardware and unpriced == names):
         flags = [f"--price {name}=MONEY" for name in unpriced]
         notes.append(Diagnostic("fit.unpriced", DOUBT, names=unpriced, options=flags))
     notes += [doubt for profile in profiles for doubt in profile.diagnostics]
     if options.get("epochs") and len({one.samples for one in each}) > 1:
         sizes = [f"{one.samples:,.0f} samples for {one.profile}" for one in each]
         notes.append(Diagnostic("fit.unlike_datasets", WARNING, sizes=sizes))
-    if 0 < len(unweighed := [one.name for one in profiles if not one.noise]) < len(profiles):
-        notes.append(Diagnostic("fit.unlike_noise", WARNING, names=unweighed))
-    return AdviceBetween(_winner(each, goal), each, facts, diagnostics=notes)
+    without_noise = [one.name for one in profiles if not one.noise]
+    if 0 < len(without_noise) < len(profiles):
+        notes.append(Diagnostic("fit.unlike_noise", WARNING, names=without_noise))
+    goal = Goal(*map(options.get, Goal._fields)).or_default()
+    return AdviceBetween(_recommend_profile(each, goal), each, facts, diagnostics=notes)
 
 
-def _check(profiles: Sequence[Profile]) -> None:
-    if not 1 < len({one.name for one in profiles}) == len(profiles):
+def _require_several(profiles: Sequence[Profile]) -> None:
+    if len(profiles) < 2 or len({one.name for one in profiles}) < len(profiles):
         raise InputError("Give two or more profiles, and each only once.")
 
 
-def _winner(each: Sequence[Advice], goal: Goal) -> Winner:
-    """As between counts: the cheapest for a deadline, and otherwise the fastest."""
-    goal = goal.or_default()
+def _recommend_profile(each: Sequence[Advice], goal: Goal) -> RecommendedProfile:
+    """The profile whose chosen run is best, and the others that might be as good."""
+    best = min(each, key=lambda advice: _rank(advice.chosen, goal))
+    too_close = []
+    for advice in each:
+        rivals = [c for c in advice.choices if c.is_supported or c is advice.chosen]
+        if advice is not best and any(_might_beat(c, best.chosen, goal) for c in rivals):
+            too_close.append(advice.profile)
+    own = vars(best.recommendation)
+    return RecommendedProfile(best.profile, **own, is_clear=not too_close, too_close=too_close)
 
-    def rank(advice: Advice) -> tuple[float, bool, float]:
-        missed_by = max(1.0, goal.shortfall(advice.chosen, cautious=False))
-        is_risky = missed_by > 1 or goal.shortfall(advice.chosen, cautious=True) > 1
-        return missed_by, is_risky, goal.aim(advice.chosen).value
 
-    def might_win(other: Choice) -> bool:
-        if not pick.meets_goal:
-            return goal.shortfall_at_best(other) <= goal.shortfall(best.chosen, cautious=True)
-        is_risky = goal.shortfall(best.chosen, cautious=True) > 1
-        might_be_better = is_risky or goal.aim(other).low <= goal.aim(best.chosen).high
-        return goal.shortfall_at_best(other) <= 1 and might_be_better
+def _rank(choice: Choice, goal: Goal) -> tuple[float, bool, float]:
+    """A sort key: meeting the goal comes first, then meeting it safely, then the objective."""
+    is_risky = goal.shortfall_at_worst(choice) > 1
+    return max(1.0, goal.shortfall(choice)), is_risky, goal.objective(choice).value
 
-    best = min(each, key=rank)
-    pick = best.recommendation
-    too_close = [
-        one.profile
-        for one in each
-        if one is not best
-        and any(might_win(c) for c in one.choices if c.is_supported or c is one.chosen)
-    ]
-    why = pick.meets_goal, pick.reason
-    return Winner(best.profile, pick.gpus, pick.batch, *why, not too_close, too_close)
+
+def _might_beat(rival: Choice, best: Choice, goal: Goal) -> bool:
+    """Whether the intervals allow a rival to be as good as the best choice."""
+    if goal.shortfall(best) > 1:
+        return goal.shortfall_at_best(rival) <= goal.shortfall_at_worst(best)
+    is_risky = goal.shortfall_at_worst(best) > 1
+    might_be_better = is_risky or goal.objective(rival).low <= goal.objective(best).high
+    return goal.shortfall_at_best(rival) <= 1 and might_be_better

@@ -1,27 +1,25 @@
-"""From measurements to a profile."""
+"""From measurements to a profile, and from files of measurements to saved profiles."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
 from elastic import __version__
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic, sentences
 from elastic.common.errors import InputError, require_known
-from elastic.common.files import StrPath
-from elastic.fit.assumed import assume_communication
-from elastic.fit.bandwidth import bandwidths
-from elastic.fit.memory import batch_limits, fewest_gpus, fit_memory, safe_batch
-from elastic.fit.noise_table import read_noise_table
-from elastic.fit.posterior import MOST_KNOTS, fit_model
-from elastic.fit.repeats import about_repeats, with_scatter
-from elastic.fit.rows import merge_repeats, rows_of
-from elastic.fit.transfer import Network, Target, transfer_communication, with_workload_of
-from elastic.fit.validation import cross_validate, outliers
-from elastic.profiles.equations import Layout
+from elastic.common.files import StrPath, claim_output, one_run, will_read
+from elastic.fit import inference
+from elastic.fit import points as measured
+from elastic.fit.all_reduce import fitted_bandwidths
+from elastic.fit.links import ACROSS, INSIDE, PRESETS, assume_network
+from elastic.fit.transfer import Network, transfer_network, with_workload_of
 from elastic.profiles.measurements import Measurements, Point, Sharding, Strategy, device_count
-from elastic.profiles.packing import Packing
-from elastic.profiles.profile import Coverage, Profile, layout_of
+from elastic.profiles.parallel import ParallelConfig
+from elastic.profiles.profile import Profile
+from elastic.profiles.readers import Speed, read_measurements, read_noise_table
+from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore, name_of, noise_beside
 
 _GRADIENT_BYTES_PER_PARAMETER = 4
 
@@ -40,14 +38,28 @@ def fit(
     min_gpus: int | None = None,
     coefficients_only: bool = False,
 ) -> Profile:
-    """Fit a scaling model. Repeated configurations count once, at their median.
+    """Fit a scaling model. A configuration that was measured several times counts at its median.
 
-    `networks` are nccl-tests logs, measurement files or preset names, for the GPU counts that
-    were not measured. With `coefficients_only` the profile keeps no row and no curve
-    through the rows, so it can be shared where the measurements cannot.
+    Args:
+        measurements: The timings of one workload.
+        name: The profile's name. The default is that of the measurements.
+        source: Where the measurements came from, for reports and errors.
+        noise: The path of a table of gradient noise scales.
+        networks: nccl-tests logs, measurement files or preset names, for the GPU counts that were
+            not measured. With `like`, these may also be other workloads' profiles on this GPU type.
+        like: The same workload on another GPU type, from which those counts are then transferred.
+        like_networks: As `networks`, for the GPU type of `like`.
+        parameters: The model's parameter count. Each is taken to have a 4-byte gradient.
+        strategy: How a table's runs were made: `ddp`, which is the default, or `fsdp`.
+        min_gpus: The fewest GPUs that hold the model, if the measurements do not show it.
+        coefficients_only: Keep no point and no correction, so that the profile can be shared where
+            the measurements cannot.
 
-    `like` is the same workload on another GPU type, from which those counts are then transferred.
-    `like_networks` are of that type. Both lists may then hold other workloads' profiles too.
+    Returns:
+        The profile, which is not yet saved.
+
+    Raises:
+        InputError: If there are no points, or an argument is impossible or contradicts them.
     """
     if not measurements.points:
         raise InputError(f"{source}: there are no points to fit. Measure some, or remove it.")
@@ -59,104 +71,109 @@ def fit(
             "--like-network, or a profile as a --network, needs --like. Name the workload's "
             "profile on another GPU type."
         )
-    points = merge_repeats(measurements.points)
-    rows = rows_of(points)
-    most_knots = 1 if coefficients_only else MOST_KNOTS
-    model = with_scatter(fit_model(rows, most_knots), points)
-    coverage = _coverage(rows.at)
-    middle, _ = layout_of(1, 1, (coverage.min_local_batch * coverage.max_local_batch) ** 0.5)
-    gradient_bytes = (
-        _GRADIENT_BYTES_PER_PARAMETER * parameters if parameters else measurements.gradient_bytes
-    )
+
+    points = measured.merge_repeats(measurements.points)
+    observed = inference.Observations.of(points)
+    max_knots = 1 if coefficients_only else inference.MAX_KNOTS
+    model = measured.with_repeat_noise(inference.fit_model(observed, max_knots), points)
+    for row, is_outlier in enumerate(inference.find_outliers(observed, model).tolist()):
+        points[row] = points[row].model_copy(update={"outlier": is_outlier})
+    coverage, packing = measured.coverage_of(observed.config), measured.packing_of(points)
+
+    gradient_bytes: float | None = measurements.gradient_bytes
+    if parameters:
+        gradient_bytes = _GRADIENT_BYTES_PER_PARAMETER * parameters
     sharding = _sharding(measurements, strategy, gradient_bytes)
     traffic_bytes = sharding.traffic_bytes if sharding else gradient_bytes
-    compute_s, transfer = float(model.times_s(middle)[0][0]), None
+    middle_batch = (coverage.min_local_batch * coverage.max_local_batch) ** 0.5
+    step_s = float(model.times_s(ParallelConfig(1, 1, middle_batch).flattened())[0][0])
     if like:
-        target = Target(points, coverage, traffic_bytes, compute_s)
-        communication, transfer = transfer_communication(target, like, networks, like_networks)
-    else:
-        communication = assume_communication(
-            measurements, coverage, named, traffic_bytes, compute_s
+        network = transfer_network(
+            points, coverage, traffic_bytes, step_s, like, networks, like_networks
         )
-    memory, of_memory = fit_memory(points, measurements, sharding), list[Diagnostic]()
-    if min_gpus is None:
-        min_gpus, of_memory = fewest_gpus(points, measurements, memory) if sharding else (1, [])
+    else:
+        network = assume_network(measurements, coverage, named, traffic_bytes, step_s)
+    assumptions = network.select(ASSUMPTION)
+    if packing and coverage.max_nodes > 1:
+        assumptions.append(Diagnostic("fit.not_spread", ASSUMPTION))
+    timed = measurements.all_reduce
+    bandwidths = fitted_bandwidths(model, points, timed, traffic_bytes) if traffic_bytes else ()
+
+    memory = measured.fit_memory(points, measurements, sharding)
+    if min_gpus is None and sharding:
+        min_gpus, notes = measured.fewest_gpus(points, measurements, memory)
+        assumptions += notes
+    elif min_gpus is None:
+        min_gpus = 1
     elif not 1 <= min_gpus <= coverage.min_gpus:
         raise InputError(
             f"--min-gpus must be from 1 to {coverage.min_gpus}, the fewest that were measured."
         )
-    flagged = (
-        point.model_copy(update={"outlier": far})
-        for point, far in zip(points, outliers(rows, model).tolist(), strict=True)
-    )
-    packing = Packing.of(rows.at)
-    assumptions = communication.select(ASSUMPTION)
-    if packing and coverage.max_nodes > 1:
-        assumptions.append(Diagnostic("fit.not_spread", ASSUMPTION))
+
     setup = measurements.setup
     device = setup.hardware.device if setup else measurements.points[0].device
-    flags = list({point.precision_flags for point in measurements.points} - {None})
-    warnings = [
-        *_warnings(measurements.points, are_flags_mixed=len(flags) > 1),
-        *about_repeats(points, device),
-    ]
+    flags = {point.precision_flags for point in measurements.points} - {None}
+    warnings = list(_profiler_warnings(measurements.points))
+    if len(flags) > 1:
+        warnings.append(Diagnostic("fit.mixed_precision_flags", WARNING))
+    warnings += measured.repeat_warnings(points, device)
+
     profile = Profile(
         name=measurements.name if name is None else name,
         source=source,
         fitted_by=f"elastic {__version__}",
         device=device,
         setup=setup,
-        precision_flags=flags[0] if len(flags) == 1 else None,
+        precision_flags=flags.pop() if len(flags) == 1 else None,
         parameters=int(parameters) if parameters else measurements.parameters,
         coverage=coverage,
-        validation=cross_validate(points, most_knots),
+        validation=inference.cross_validate(points, max_knots),
         model=model,
-        points=() if coefficients_only else tuple(flagged),
-        assumptions=(*measurements.assumptions, *sentences(assumptions + of_memory)),
-        warnings=(*sentences(warnings), *communication.warnings),
-        gradient_bytes=gradient_bytes or communication.gradient_bytes,
-        inside_node=communication.inside_node,
-        across_nodes=communication.across_nodes,
+        points=() if coefficients_only else tuple(points),
+        assumptions=(*measurements.assumptions, *sentences(assumptions)),
+        warnings=(*sentences(warnings), *network.warnings),
+        gradient_bytes=gradient_bytes or network.gradient_bytes,
+        inside_node=network.links.get(INSIDE),
+        across_nodes=network.links.get(ACROSS),
         packing=packing,
-        transfer=transfer,
-        safe_batch=None if sharding else safe_batch(points, measurements),
+        transfer=network.transfer,
+        safe_batch=None if sharding else measured.safe_batch(points, measurements),
         min_gpus=min_gpus,
         sharding=sharding,
-        batch_limits=batch_limits(points, min_gpus, memory) if sharding else (),
+        batch_limits=measured.batch_limits(points, min_gpus, memory) if sharding else (),
         restart=max(measurements.restarts, key=lambda restart: restart.total_s, default=None),
         tokens_per_sample=measurements.tokens_per_sample,
         epoch_samples=measurements.epoch_samples,
-        bandwidths=tuple(
-            bandwidths(model, points, measurements.all_reduce, traffic_bytes)
-            if traffic_bytes
-            else ()
-        ),
+        bandwidths=tuple(bandwidths),
         memory=memory,
         noise=None if noise is None else read_noise_table(Path(noise)),
     )
     return with_workload_of(profile, like) if like else profile
 
 
-def _warnings(points: Sequence[Point], *, are_flags_mixed: bool) -> Iterator[Diagnostic]:
-    """What the profiler warned of, but for noise, which the intervals already carry."""
-    told = defaultdict(list)
+def _profiler_warnings(points: Sequence[Point]) -> Iterator[Diagnostic]:
+    """What the profiler warned of, except noise, which the intervals already carry."""
+    places_by_text = defaultdict(list)
     for point in points:
-        for warning in (one for one in point.warnings if not one.startswith("noisy")):
-            where = device_count(point.gpus, point.device, point.nodes)
-            told[warning].append(f"batch {point.local_batch} on {where}")
-    for text, places in told.items():
+        for text in point.warnings:
+            if not text.startswith("noisy"):
+                devices = device_count(point.gpus, point.device, point.nodes)
+                places_by_text[text].append(f"batch {point.local_batch} on {devices}")
+    for text, places in places_by_text.items():
         yield Diagnostic("fit.flagged_points", WARNING, count=len(places), points=places, text=text)
-    if are_flags_mixed:
-        yield Diagnostic("fit.mixed_precision_flags", WARNING)
 
 
 def _sharding(
     measurements: Measurements, strategy: Strategy | None, gradient_bytes: float | None
 ) -> Sharding | None:
+    """What FSDP moves and divides, or None under DDP. Only a table needs `strategy` to tell."""
     require_known("--strategy", strategy or "ddp", get_args(Strategy))
-    made_with = "fsdp" if measurements.sharding else "ddp" if measurements.setup else strategy
-    if strategy not in (None, made_with):
-        raise InputError(f"--strategy {strategy}: these are measurements of {made_with}. Drop it.")
+    if measurements.sharding or measurements.setup:
+        made_with = "fsdp" if measurements.sharding else "ddp"
+        if strategy not in (None, made_with):
+            raise InputError(
+                f"--strategy {strategy}: these are measurements of {made_with}. Drop it."
+            )
     if measurements.sharding or strategy != "fsdp":
         return measurements.sharding
     if gradient_bytes is None:
@@ -164,13 +181,110 @@ def _sharding(
     return Sharding.usual(gradient_bytes)
 
 
-def _coverage(at: Layout) -> Coverage:
-    return Coverage(
-        min_local_batch=int(at.local_batch.min()),
-        max_local_batch=int(at.local_batch.max()),
-        min_gpus=int(at.gpus.min()),
-        max_gpus_per_node=at.per_node.max(),
-        max_gpus_on_one_node=int(at.gpus[at.nodes == 1].max(initial=0)),
-        max_gpus_across_nodes=int(at.gpus[at.nodes > 1].max(initial=0)),
-        max_nodes=int(at.nodes.max()),
-    )
+@one_run()
+def fit_files(
+    files: Sequence[StrPath] = (),
+    profiles: StrPath = DEFAULT_DIRECTORY,
+    *,
+    name: str | None = None,
+    noise: StrPath | None = None,
+    networks: Sequence[StrPath] = (),
+    like: str | None = None,
+    like_networks: Sequence[StrPath] = (),
+    parameters: float | None = None,
+    gpus_per_node: int | None = None,
+    values: Speed | None = None,
+    strategy: Strategy | None = None,
+    min_gpus: int | None = None,
+    on_warning: Callable[[str], None] = lambda message: None,
+) -> list[Profile]:
+    """Fit files of measurements and save their profiles, as `elastic fit` does.
+
+    Nothing is saved unless every file can be fitted. An argument that is not listed here is as in
+    `fit`, or as in `elastic.profiles.read_measurements`.
+
+    Args:
+        files: Measurement files or tables. The default is every measurement file in `profiles`.
+        profiles: The folder in which the profiles are saved.
+        name: The profile's name, for a single file. The default is the file's stem.
+        noise: The path of a noise table. The default is `NAME.noise.csv` beside the file.
+        like: The name of the same workload's profile on another GPU type. With it, each of
+            `networks` and `like_networks` may also be the name of another workload's profile.
+        on_warning: Is called with each warning, such as that a profile is a poor fit.
+
+    Returns:
+        The profiles, in the order of the files.
+    """
+    store = ProfileStore(profiles)
+    paths = [Path(file) for file in files] or store.measurement_files()
+    if not paths:
+        raise InputError(
+            f"There are no measurement files in {store.directory}. Run `elastic profile` first, "
+            "or name a CSV: elastic fit FILE."
+        )
+    for_one_model = {"--name": name, "--noise": noise, "--parameters": parameters}
+    for option, value in (for_one_model | {"--min-gpus": min_gpus, "--like": like}).items():
+        if value is not None and len(paths) > 1:
+            raise InputError(
+                f"{option} is for one model, and there are {len(paths)} files. Give one."
+            )
+    path_by_name: dict[str, Path] = {}
+    for path in paths:
+        own_name = name_of(path) if name is None else name
+        if path_by_name.setdefault(own_name, path) != path:
+            raise InputError(
+                f"{path_by_name[own_name]} and {path} would both become {store.path(own_name)}. "
+                "Fit them one at a time, with --name."
+            )
+    like_profile = None if like is None else store.load(like)
+    if like_profile and like_profile.name in path_by_name:
+        raise InputError(
+            f"--like {like} is the profile that this fit would replace. Give another --name."
+        )
+    new_networks = [_load_network(store, one) if like else one for one in networks]
+    old_networks = [_load_network(store, one) if like else one for one in like_networks]
+    sources = [*paths, noise, *map(noise_beside, paths), *networks, *like_networks]
+    for source in filter(None, sources):
+        will_read(Path(source))
+    for path in map(store.path, path_by_name):
+        claim_output(f"The profile {path}", path, is_updated=True)
+
+    fitted = []
+    for own_name, path in path_by_name.items():
+        measurements = read_measurements(path, gpus_per_node=gpus_per_node, values=values)
+        if not measurements.points and not files and len(paths) > 1:
+            on_warning(f"{path} has no points, so it is passed over.")
+            continue
+        profile = fit(
+            measurements,
+            name=own_name,
+            source=path.name,
+            noise=noise or noise_beside(path),
+            networks=new_networks,
+            like=like_profile,
+            like_networks=old_networks,
+            parameters=parameters,
+            strategy=strategy,
+            min_gpus=min_gpus,
+        )
+        fitted.append(profile)
+
+    for profile in fitted:
+        with suppress(InputError):  # there may be no earlier profile, or a damaged one
+            if (old := Profile.load(store.path(profile.name)).source) != profile.source:
+                on_warning(f"This replaces the profile {profile.name} that was fitted from {old}.")
+        store.save(profile)
+        if profile.is_poor or profile.warnings:
+            for doubt in profile.doubts:
+                on_warning(doubt)
+    return fitted
+
+
+def _load_network(store: ProfileStore, network: StrPath) -> Network:
+    """The profile that `network` names, or `network` itself if it is another file or a preset."""
+    name = str(network)
+    if Path(network).exists():
+        with suppress(InputError):
+            return Profile.load(network)
+        return network
+    return store.load(name) if store.find([name]) and name.lower() not in PRESETS else network

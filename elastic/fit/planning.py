@@ -1,4 +1,4 @@
-"""Choosing what to measure next."""
+"""Choosing which configurations to measure next."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -6,17 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.common.errors import InputError
-from elastic.fit.posterior import fit_model
-from elastic.fit.rows import Rows, merge_repeats, rows_of
-from elastic.profiles.equations import Layout
+from elastic.fit.inference import Observations, fit_model
+from elastic.fit.points import merge_repeats
 from elastic.profiles.measurements import Point
-from elastic.profiles.profile import layout_of
+from elastic.profiles.parallel import ParallelConfig
 from elastic.profiles.readers import MAX_POINTS
 
 MAX_COUNT = 1000
 
 
 class Configuration(NamedTuple):
+    """A point to measure, as a plain tuple: the GPUs in all, their nodes, and each one's batch."""
+
     gpus: int
     nodes: int
     local_batch: int
@@ -29,58 +30,72 @@ class PointPlanner:
     not on its time, so several points can be chosen before any is measured.
     """
 
-    def __init__(self, candidates: Iterable[Sequence[int]], have: Sequence[Point]) -> None:
-        self.candidates = sorted({Configuration(*map(int, where)) for where in candidates})
+    def __init__(self, candidates: Iterable[ParallelConfig], have: Sequence[Point]) -> None:
+        self.candidates = sorted(set(candidates))
         if not 1 <= len(self.candidates) <= MAX_POINTS:
             raise InputError(f"Planning takes from 1 to {MAX_POINTS:,} candidates.")
-        at, _ = layout_of(*np.transpose(self.candidates))
-        rows = rows_of(merge_repeats(have)) if have else _typical_rows(at)
-        model = fit_model(rows, reach=at, prior_only=not have)
-        step = model.linearise(at)
-        self._slopes, self._noise = step.by_unknown, model.noise(step) ** 2
-        self._spread = self._slopes @ model.posterior()
-        self._scatter = self._slopes.T @ self._slopes / len(self.candidates)
-        self._taken = {Configuration(p.gpus, p.nodes, p.local_batch) for p in have}
+        self._taken = {point.config for point in have}
+        rows = ParallelConfig.stack(self.candidates).flattened()
+        observed = Observations.of(merge_repeats(have)) if have else _typical_observations(rows)
+        everywhere = ParallelConfig.stack([*self._taken, *self.candidates])
+        model = fit_model(observed, knots_from=everywhere, prior_only=not have)
+        step = model.linearise(rows)
+        self._jacobian, self._noise_variance = step.by_parameter, model.noise_sigma(step) ** 2
+        self._cross_covariance = self._jacobian @ np.array(model.covariance)
+        """The covariance of each candidate's log step time with each parameter."""
+        self._mean_outer = self._jacobian.T @ self._jacobian / len(self.candidates)
 
-    def doubt(self, where: Configuration) -> float:
-        """The standard deviation of the fitted log step time there."""
-        row = self.candidates.index(where)
-        return float(np.sqrt(max(0.0, self._spread[row] @ self._slopes[row])))
+    def log_sigma(self, config: ParallelConfig) -> float:
+        """The standard deviation of a candidate's fitted log step time."""
+        row = self.candidates.index(config)
+        return float(np.sqrt(max(0.0, self._cross_covariance[row] @ self._jacobian[row])))
 
-    def pick(self, among: Collection[Configuration] | None = None) -> Configuration | None:
-        """The best point that is left, which from now on counts as measured."""
+    def pick(self, among: Collection[ParallelConfig] | None = None) -> ParallelConfig | None:
+        """The best candidate that is left, which from now on counts as measured."""
         allowed = set(self.candidates if among is None else among) - self._taken
-        rows = np.flatnonzero([where in allowed for where in self.candidates])
+        rows = np.flatnonzero([config in allowed for config in self.candidates])
         if not rows.size:
             return None
-        spread = self._spread[rows]
-        variance = self._noise[rows] + np.einsum("ij,ij->i", spread, self._slopes[rows])
-        gain = np.einsum("ij,ij->i", spread @ self._scatter, spread) / variance
+        cross = self._cross_covariance[rows]
+        variance = self._noise_variance[rows] + np.einsum("ij,ij->i", cross, self._jacobian[rows])
+        gain = np.einsum("ij,ij->i", cross @ self._mean_outer, cross) / variance
         best = int(gain.argmax())
-        self._spread -= np.outer(self._slopes @ spread[best], spread[best] / variance[best])
-        self._taken.add(chosen := self.candidates[int(rows[best])])
+        # Shrink the covariance as if that point had been observed.
+        kalman_gain = cross[best] / variance[best]
+        self._cross_covariance -= np.outer(self._jacobian @ cross[best], kalman_gain)
+        chosen = self.candidates[int(rows[best])]
+        self._taken.add(chosen)
         return chosen
 
 
 def plan(
     candidates: Iterable[Sequence[int]], count: int, have: Sequence[Point] = ()
 ) -> list[Configuration]:
-    """The `count` most informative of these (gpus, nodes, local_batch), best first.
+    """Choose the configurations whose measurement would teach a fit the most.
 
-    None repeats a point in `have`, so there may be fewer than `count`.
+    Args:
+        candidates: The (gpus, nodes, local_batch) that could be measured.
+        count: How many of them to choose.
+        have: The points that are already measured, none of which is chosen again.
+
+    Returns:
+        At most `count` configurations, best first.
     """
     if not 1 <= count <= MAX_COUNT:
         raise InputError(f"--count must be from 1 to {MAX_COUNT:,}, not {count}.")
-    planner = PointPlanner(candidates, have)
+    triples = [Configuration(*map(int, one)) for one in candidates]
+    planner = PointPlanner([ParallelConfig(*triple) for triple in triples], have)
     # A profile is trusted only within its measured batches, so those two ends come first.
-    fewest = [where for where in planner.candidates if where[:2] == planner.candidates[0][:2]]
-    picks = [planner.pick([fewest[-1]]), planner.pick([fewest[0]])]
+    first = planner.candidates[0]
+    smallest = [c for c in planner.candidates if (c.gpus, c.nodes) == (first.gpus, first.nodes)]
+    picks = [planner.pick([smallest[-1]]), planner.pick([smallest[0]])]
     picks += [planner.pick() for _ in range(count)]
-    return [where for where in picks if where][:count]
+    chosen = [pick for pick in picks if pick][:count]
+    return [Configuration(one.gpus, one.nodes, one.local_batch) for one in chosen]
 
 
-def _typical_rows(at: Layout) -> Rows:
-    """A made-up model of middling balance, to linearise about before anything is measured."""
-    compute_s = 0.1 + at.local_batch / at.local_batch.max()
-    sync_s = 0.1 * (at.gpus > 1) + 0.4 * (at.nodes > 1)
-    return Rows(at, compute_s + sync_s, sync_s)
+def _typical_observations(config: ParallelConfig) -> Observations:
+    """The times of a made-up, middling workload, to linearise about before any is measured."""
+    compute_s = 0.1 + config.local_batch / config.local_batch.max()
+    sync_s = 0.1 * (config.gpus > 1) + 0.4 * (config.nodes > 1)
+    return Observations(config, compute_s + sync_s, sync_s)

@@ -1,151 +1,139 @@
 """What to try for a run that is slower than it need be, with the gain that is predicted."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.phrases import counted
-from elastic.fit.choices import Choice, TrainingRun, best_run, held_back_by
-from elastic.fit.likeness import WorkloadFacts, is_shown_alike
+from elastic.fit.choices import Choice, TrainingRun, best_run, cap_slowdown
+from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import device_count
 from elastic.profiles.profile import Profile
 
 _WORTH_TRYING = 1.05
 _NOTABLE_SHARE = 0.1
-_HALVES = ("bf16", "fp16")
+_MIXED_PRECISIONS = ("bf16", "fp16")
 
 
 @dataclass(frozen=True)
 class Tip:
+    """A change to the recommended run that is predicted to save 5% or more of its cost."""
+
     kind: str
     """`loader_workers`, `local_batch`, `accumulation`, `fewer_nodes`, `network` or `precision`."""
     action: str
+    """What to do, as a sentence."""
     speedup: float
-    """Over the recommended run. It is under 1 where the gain is in cost."""
+    """The speed over that of the recommended run. It is under 1 where the gain is in cost."""
     time_s: float
     cost: float
     basis: str
     caveat: str
 
 
-class _Idea(NamedTuple):
-    kind: str
-    action: str
-    time_s: float
-    basis: str
-    caveat: str
-    gpus: int | None = None
-    """If they are not the run's own."""
+class TipFinder:
+    """Tries changes to the `chosen` run, whose work is `samples`."""
 
+    def __init__(self, profile: Profile, chosen: Choice, samples: float) -> None:
+        self._profile, self._chosen, self._samples = profile, chosen, samples
+        self._slowdown = cap_slowdown(profile, chosen, samples)
 
-def tips_for(
-    profile: Profile,
-    run: Choice,
-    choices: Sequence[Choice],
-    samples: float,
-    others: Sequence[Profile],
-) -> list[Tip]:
-    """The cheapest first. `others` may hold the same workload at another precision."""
-    slower = held_back_by(profile, run, samples)
+    def find(self, choices: Sequence[Choice], others: Sequence[Profile]) -> list[Tip]:
+        """The tips worth trying, cheapest first. `others` are searched for mixed precision."""
+        tips = [
+            *self._more_loaders(),
+            *self._larger_batch(),
+            *self._less_network(choices),
+            *self._mixed_precision(others),
+        ]
+        worthwhile = [tip for tip in tips if _WORTH_TRYING * tip.cost <= self._chosen.cost.value]
+        return sorted(worthwhile, key=lambda tip: tip.cost)
 
-    def rerun(
-        nodes: int = run.nodes, batch: int = run.batch, of: Profile = profile
-    ) -> TrainingRun | None:
-        """Under the run's own cap and noise table, so that only the change makes a gain."""
-        of = of.model_copy(update={"noise": profile.noise})
-        found = best_run(of, run.gpus, nodes, batch, batch, samples)
-        return found._replace(time_s=found.time_s.times(slower)) if found else None
+    def _tip(self, kind: str, action: str, time_s: float, basis: str, caveat: str) -> Tip:
+        """A tip for a run on as many GPUs as the chosen one."""
+        chosen_s = self._chosen.time_s.value
+        cost = self._chosen.cost.value * time_s / chosen_s
+        return Tip(kind, action, chosen_s / time_s, time_s, cost, basis, caveat)
 
-    ideas = [
-        *_more_loaders(profile, run),
-        *_larger_batch(profile, run, rerun),
-        *_across_nodes(profile, run, choices, rerun),
-        *_mixed_precision(profile, others, rerun),
-    ]
-    tips = [
-        Tip(
-            idea.kind,
-            idea.action,
-            run.time_s.value / idea.time_s,
-            idea.time_s,
-            run.cost.value * idea.time_s / run.time_s.value * (idea.gpus or run.gpus) / run.gpus,
-            idea.basis,
-            idea.caveat,
+    def _rerun(self, profile: Profile, nodes: int, batch: int) -> TrainingRun | None:
+        """A changed run under the chosen one's efficiency cap, so that only the change gains."""
+        run = best_run(profile, self._chosen.gpus, nodes, batch, batch, self._samples)
+        return run._replace(time_s=run.time_s.times(self._slowdown)) if run else None
+
+    def _more_loaders(self) -> Iterator[Tip]:
+        waiting = min(self._chosen.data_share or 0, 0.99)
+        if waiting < _NOTABLE_SHARE:
+            return
+        action = "Use more loader workers"
+        if setup := self._profile.setup:
+            # Loaders that work ahead set the whole step's pace. With none, a batch takes the wait.
+            now = setup.workload.loader_workers
+            action += f": about {math.ceil((now or waiting) / (1 - waiting))} a GPU, and not {now}"
+        caveat = (
+            "That is the most, with no wait left. It needs spare cores, and storage that keeps up."
         )
-        for idea in ideas
-    ]
-    worthwhile = (tip for tip in tips if _WORTH_TRYING * tip.cost <= run.cost.value)
-    return sorted(worthwhile, key=lambda tip: tip.cost)
+        time_s = self._chosen.time_s.value * (1 - waiting)
+        yield self._tip("loader_workers", action, time_s, "assumed", caveat)
 
+    def _larger_batch(self) -> Iterator[Tip]:
+        profile, chosen = self._profile, self._chosen
+        tried = [self._rerun(profile, chosen.nodes, times * chosen.batch) for times in (2, 4)]
+        runs = [run for run in tried if run]
+        if not runs:
+            return
+        quickest_s = min(run.time_s.value for run in runs)
+        best = next(run for run in runs if run.time_s.value <= _WORTH_TRYING * quickest_s)
+        local_batch, passes = best.config.local_batch, best.config.accumulation
+        kind, action = "local_batch", f"Use a larger local batch, of {local_batch:,}"
+        if passes > chosen.passes:
+            kind = "accumulation"
+            action = f"Accumulate {passes} batches of {local_batch:,} for each step"
+        worth = "The noise table allows for" if profile.noise else "Nothing here tells"
+        caveat = f"The global batch becomes {best.batch:,}. {worth} what that does to the training."
+        yield self._tip(kind, action, best.time_s.value, best.basis, caveat)
 
-def _more_loaders(profile: Profile, run: Choice) -> Iterator[_Idea]:
-    if (waiting := min(run.data_share or 0, 0.99)) < _NOTABLE_SHARE:
-        return
-    action = "Use more loader workers"
-    if profile.setup:
-        # Loaders that work ahead set the whole step's pace. With none, a batch takes the wait.
-        now = profile.setup.workload.loader_workers
-        action += f": about {math.ceil((now or waiting) / (1 - waiting))} a GPU, and not {now}"
-    caveat = "That is the most, with no wait left. It needs spare cores, and storage that keeps up."
-    yield _Idea("loader_workers", action, run.time_s.value * (1 - waiting), "assumed", caveat)
+    def _less_network(self, choices: Sequence[Choice]) -> Iterator[Tip]:
+        """Ways to spend less time between nodes: fuller nodes, fewer GPUs, or a faster network."""
+        profile, chosen = self._profile, self._chosen
+        if chosen.nodes == 1 or chosen.communication_share < _NOTABLE_SHARE:
+            return
+        nodes = fewest_nodes(chosen.gpus, max(GPUS_PER_NODE, profile.coverage.likely_gpus_per_node))
+        if nodes < chosen.nodes and (packed := self._rerun(profile, nodes, chosen.batch)):
+            action = f"Use fewer nodes: the same GPUs on {counted(nodes, 'node')}"
+            caveat = f"It needs nodes of {math.ceil(chosen.gpus / nodes)}."
+            yield self._tip("fewer_nodes", action, packed.time_s.value, packed.basis, caveat)
 
+        if on_fewer_nodes := [one for one in choices if one.nodes < chosen.nodes]:
+            smaller = on_fewer_nodes[-1]
+            devices = device_count(smaller.gpus, profile.device)
+            action = f"Use fewer nodes: {devices} on {counted(smaller.nodes, 'node')}"
+            is_slower = smaller.time_s.value > chosen.time_s.value
+            caveat = "It is cheaper, but may miss your goal." if is_slower else ""
+            tip = self._tip("fewer_nodes", action, smaller.time_s.value, smaller.basis, caveat)
+            yield replace(tip, cost=smaller.cost.value)
 
-def _larger_batch(
-    profile: Profile, run: Choice, rerun: Callable[..., TrainingRun | None]
-) -> Iterator[_Idea]:
-    larger = [one for times in (2, 4) if (one := rerun(batch=times * run.batch))]
-    if not larger:
-        return
-    quickest_s = min(one.time_s.value for one in larger)
-    best = next(one for one in larger if one.time_s.value <= _WORTH_TRYING * quickest_s)
-    kind, action = "local_batch", f"Use a larger local batch, of {best.local_batch:,}"
-    if best.passes > run.passes:
-        kind = "accumulation"
-        action = f"Accumulate {best.passes} batches of {best.local_batch:,} for each step"
-    worth = "The noise table allows for" if profile.noise else "Nothing here tells"
-    caveat = f"The global batch becomes {best.batch:,}. {worth} what that does to the training."
-    yield _Idea(kind, action, best.time_s.value, best.basis, caveat)
+        gpus = [chosen.gpus, max(1, chosen.gpus // chosen.nodes)]
+        all_s, inside_s = profile.step_and_sync_time(gpus, [chosen.nodes, 1], chosen.local_batch)[1]
+        across_share = chosen.communication_share * max(0.0, 1 - float(inside_s / all_s))
+        time_s = chosen.time_s.value * (1 - across_share / 2)
+        caveat = "It assumes that the time between nodes halves. Latency and slow ranks would not."
+        yield self._tip("network", "Use a network twice as fast", time_s, "assumed", caveat)
 
-
-def _across_nodes(
-    profile: Profile,
-    run: Choice,
-    choices: Sequence[Choice],
-    rerun: Callable[..., TrainingRun | None],
-) -> Iterator[_Idea]:
-    if run.nodes == 1 or run.communication_share < _NOTABLE_SHARE:
-        return
-    per_node = max(GPUS_PER_NODE, profile.coverage.likely_gpus_per_node)
-    if (nodes := fewest_nodes(run.gpus, per_node)) < run.nodes and (packed := rerun(nodes)):
-        action = f"Use fewer nodes: the same GPUs on {counted(nodes, 'node')}"
-        caveat = f"It needs nodes of {math.ceil(run.gpus / nodes)}."
-        yield _Idea("fewer_nodes", action, packed.time_s.value, packed.basis, caveat)
-    if fewer := [one for one in choices if one.nodes < run.nodes]:
-        less = fewer[-1]
-        where = f"{device_count(less.gpus, profile.device)} on {counted(less.nodes, 'node')}"
-        caveat = "It is cheaper, but may miss your goal." * (less.time_s.value > run.time_s.value)
-        action = f"Use fewer nodes: {where}"
-        yield _Idea("fewer_nodes", action, less.time_s.value, less.basis, caveat, less.gpus)
-    layouts = [run.gpus, max(1, run.gpus // run.nodes)], [run.nodes, 1], run.local_batch
-    all_s, inside_s = profile.step_and_sync_time(*layouts)[1]
-    across = run.communication_share * max(0.0, 1 - float(inside_s / all_s))
-    caveat = "It assumes that the time between nodes halves. Latency and slow ranks would not."
-    action = "Use a network twice as fast"
-    yield _Idea("network", action, run.time_s.value * (1 - across / 2), "assumed", caveat)
-
-
-def _mixed_precision(
-    profile: Profile, others: Sequence[Profile], rerun: Callable[..., TrainingRun | None]
-) -> Iterator[_Idea]:
-    ours = WorkloadFacts.of(profile)
-    for other in others if ours.precision and ours.precision not in _HALVES else ():
-        theirs = WorkloadFacts.of(other)
-        is_twin = (theirs.hardware, theirs.strategy) == (ours.hardware, ours.strategy)
-        is_twin &= is_shown_alike(ours, theirs) and theirs.synthetic_data == ours.synthetic_data
-        if theirs.precision in _HALVES and is_twin and (found := rerun(of=other)):
-            action = f"Use mixed precision ({theirs.precision}), as {other.name} does"
-            caveat = "Check that the training still converges."
-            yield _Idea("precision", action, found.time_s.value, found.basis, caveat)
+    def _mixed_precision(self, others: Sequence[Profile]) -> Iterator[Tip]:
+        ours = WorkloadFacts.of(self._profile)
+        if ours.precision is None or ours.precision in _MIXED_PRECISIONS:
+            return
+        for other in others:
+            theirs = WorkloadFacts.of(other)
+            if theirs.precision not in _MIXED_PRECISIONS or not ours.is_known_to_match(theirs):
+                continue
+            setting = ours.hardware, ours.strategy, ours.synthetic_data
+            if (theirs.hardware, theirs.strategy, theirs.synthetic_data) != setting:
+                continue
+            with_our_noise = other.model_copy(update={"noise": self._profile.noise})
+            if run := self._rerun(with_our_noise, self._chosen.nodes, self._chosen.batch):
+                action = f"Use mixed precision ({theirs.precision}), as {other.name} does"
+                caveat = "Check that the training still converges."
+                yield self._tip("precision", action, run.time_s.value, run.basis, caveat)

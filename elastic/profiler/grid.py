@@ -7,6 +7,7 @@ from typing import NamedTuple
 from elastic.common.errors import InputError
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import BatchLimit, Point
+from elastic.profiles.parallel import ParallelConfig
 
 SMALLEST_BATCH = 2  # batch normalisation cannot train on one sample
 DEFAULT_LARGEST_BATCH = {"cuda": 256, "cpu": 64}
@@ -27,6 +28,10 @@ class RankLayout(NamedTuple):
         first = node * each + min(node, extra)
         count = each + 1 if node < extra else each
         return range(first, first + count) if node < self.nodes else range(0)
+
+    def with_batch(self, local_batch: int) -> ParallelConfig:
+        """The configuration that runs these ranks at a local batch."""
+        return ParallelConfig(self.gpus, self.nodes, local_batch)
 
 
 def layouts_for(

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from elastic.fit.planning import Configuration, PointPlanner
+from elastic.fit.planning import PointPlanner
 from elastic.profiler import grid, preflight
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.launch import messages
@@ -213,10 +213,12 @@ class LayoutSweep:
 
     def _most_informative(self, batches: list[int]) -> int | None:
         """The batch that would teach the fit most, or None once it is sure enough of them all."""
-        among = [Configuration(*self._layout, batch) for batch in batches]
-        targets = [(*one, batch) for one in self._layouts for batch in self._default_batches()]
+        among = [self._layout.with_batch(batch) for batch in batches]
+        targets = [
+            one.with_batch(batch) for one in self._layouts for batch in self._default_batches()
+        ]
         planner = PointPlanner(targets, self._file.measurements.points)
-        pick = planner.pick([where for where in among if planner.doubt(where) > _GOOD_ENOUGH])
+        pick = planner.pick([one for one in among if planner.log_sigma(one) > _GOOD_ENOUGH])
         return pick.local_batch if pick else None
 
     def _cost_s(self, local_batch: int) -> float:

@@ -1,7 +1,8 @@
-"""The measurement and profile formats, and the folder that holds them."""
+"""Measurement files and profiles, the step times that a profile predicts, and their folder."""
 
 from elastic.profiles.measurements import AllReduce, Failure, Measurements, Point
-from elastic.profiles.profile import Prediction, Profile
+from elastic.profiles.predictors import Prediction
+from elastic.profiles.profile import Profile
 from elastic.profiles.readers import read_configurations, read_measurements
 from elastic.profiles.store import ProfileStore
 

@@ -1,31 +1,31 @@
-"""How a global batch becomes passes on each GPU."""
+"""How a global batch is split into passes on each GPU, and which batches are worth trying."""
 
-from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from elastic.common.tables import Bools, Floats, Ints
+from elastic.common.tables import Bools, Ints
 
-# (gpus, nodes, local batch) -> (step time, the part of it that communication adds), in seconds.
-StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]
 LocalRange: TypeAlias = tuple[int, Any]
 """The least and the largest local batch. The second may be an array, by GPU count."""
 BatchLimits: TypeAlias = tuple[tuple[int, int], ...]
 """For a sharded model: from each GPU count on, the largest local batch known to fit."""
 Counts = TypeVar("Counts", int, Ints)
 
-_SPREAD_BATCHES = 16
-_ONE_PASS_BATCHES = 16
+_CANDIDATES_PER_RANGE = 16
 
 
 def fewest_nodes(gpus: Counts, gpus_per_node: int) -> Counts:
+    """The nodes that these GPUs take, when each node is filled before the next is used."""
     return -(-gpus // gpus_per_node)
 
 
 def local_range_on(gpus: ArrayLike, usual: tuple[int, int], limits: BatchLimits) -> LocalRange:
-    """Sharded over more GPUs, a model leaves room for a larger batch on each."""
+    """The range of local batches on these GPU counts, which is `usual` if there are no `limits`.
+
+    A model that is sharded over more GPUs leaves room for a larger batch on each.
+    """
     if not limits:
         return usual
     counts, largest = np.transpose(limits)
@@ -33,21 +33,17 @@ def local_range_on(gpus: ArrayLike, usual: tuple[int, int], limits: BatchLimits)
 
 
 def split_batch(batch: Counts, gpus: Counts | int, max_local_batch: Any) -> tuple[Counts, Counts]:
-    """The samples of one pass on one GPU, and the fewest passes that fit in memory."""
+    """Split a global batch into a local batch, and the fewest passes that fit in memory."""
     per_gpu = -(-batch // gpus)
     passes = -(-per_gpu // max_local_batch)
     return -(-per_gpu // passes), passes
 
 
-def iteration_s(step_s: Floats, sync_s: Floats, passes: Ints, *, sharded: bool) -> Floats:
-    """Gradients are accumulated, so only the last pass communicates. Under FSDP, each does."""
-    return passes * step_s if sharded else step_s + (passes - 1) * (step_s - sync_s)
-
-
 def is_runnable(batch: Ints, gpus: Ints, local_range: LocalRange) -> Bools:
-    """Whether every GPU gets a sample, and the local batch stays within the range."""
+    """Whether a global batch gives every GPU a sample, and a local batch within the range."""
     least, most = local_range
-    return (split_batch(batch, gpus, most)[0] >= least) & (batch >= gpus)
+    local_batch, _ = split_batch(batch, gpus, most)
+    return (local_batch >= least) & (batch >= gpus)
 
 
 def candidate_batches(
@@ -58,9 +54,10 @@ def candidate_batches(
     if low == high:
         return np.full((len(gpus), 1), low)
     counts = gpus[:, None]
-    spread = np.geomspace(low, high, _SPREAD_BATCHES).round().astype(np.int64) // counts
-    one_pass = np.geomspace(*local_range, _ONE_PASS_BATCHES).round().astype(np.int64)
+    # Samples for each GPU: across the global range, in whole full passes, and in a single pass.
+    spread = np.geomspace(low, high, _CANDIDATES_PER_RANGE).round().astype(np.int64) // counts
     full_passes = local_range[1] * np.maximum(1, spread // local_range[1])
+    one_pass = np.geomspace(*local_range, _CANDIDATES_PER_RANGE).round().astype(np.int64)
     per_gpu = np.hstack([spread, full_passes, np.tile(one_pass, (len(gpus), 1))])
     batches = np.hstack([per_gpu * counts, np.full_like(counts, high)])
     return np.sort(np.clip(batches, low, high), axis=1)

@@ -3,133 +3,132 @@
 Coefficients and inputs broadcast, so one call evaluates many points under many coefficients.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from elastic.common.tables import Floats
+from elastic.profiles.parallel import Numbers, ParallelConfig
 
-_FLOOR_SHARPNESS = 6.0
-
-
-class Layout(NamedTuple):
-    """Configurations, as equal-length arrays."""
-
-    gpus: Floats
-    nodes: Floats
-    local_batch: Floats
-
-    @property
-    def per_node(self) -> Floats:
-        return self.gpus / self.nodes
-
-    def take(self, rows: Any) -> "Layout":
-        return Layout(self.gpus[rows], self.nodes[rows], self.local_batch[rows])
+_LAUNCH_FLOOR_SHARPNESS = 6.0
 
 
 class Coefficients(NamedTuple):
+    """What a fit estimates. Names that end in `_s` are positive, and in `_share` from 0 to 1."""
+
     # Compute
-    launch_s: Any
-    """The floor, where the host cannot launch kernels as fast as they run."""
-    fixed_s: Any
-    batch_s: Any
-    """What grows with the batch, at the reference batch."""
-    batch_exponent: Any
-    crowding_exponent: Any
-    """GPUs of one node share cores, cooling and PCIe."""
-    straggler_exponent: Any
+    launch_s: Numbers
+    """The least compute time, where the host cannot launch kernels as fast as they run."""
+    fixed_s: Numbers
+    batch_s: Numbers
+    """The compute time that grows with the batch, at the reference batch."""
+    batch_exponent: Numbers
+    crowding_exponent: Numbers
+    """How compute slows as the GPUs of one node share its cores, cooling and PCIe."""
+    straggler_exponent: Numbers
+    """How compute slows as a step waits for the slowest of more nodes."""
     # All-reduce inside a node
-    node_ring_s: Any
-    node_tree_s: Any
-    node_hop_s: Any
+    node_ring_s: Numbers
+    node_tree_s: Numbers
+    node_hop_s: Numbers
     # All-reduce across nodes
-    flat_ring_s: Any
-    leader_ring_s: Any
-    sharing_exponent: Any
+    flat_ring_s: Numbers
+    leader_ring_s: Numbers
+    sharing_exponent: Numbers
     """Above 0 where a node's GPUs share one network card, below where each brings its own."""
-    tree_s: Any
-    gpu_hop_s: Any
-    leader_hop_s: Any
-    two_node_log_factor: Any
+    tree_s: Numbers
+    gpu_hop_s: Numbers
+    leader_hop_s: Numbers
+    two_node_log_factor: Numbers
     """Two nodes are a special case to NCCL, and often off the curve of three and more."""
     # Overlap
-    gamma: Any
-    backward_share: Any
-    hideable_share: Any
+    gamma: Numbers
+    """The sharpness of the overlap, from 1 for none up to infinity for a perfect one."""
+    backward_share: Numbers
+    """The backward pass's share of compute."""
+    hideable_share: Numbers
+    """The share of the all-reduce that can run during the backward pass."""
 
 
-def p_norm(a: Floats, b: Floats, p: Any) -> Floats:
+def p_norm(a: Floats, b: Floats, p: Numbers) -> Numbers:
     """(a^p + b^p)^(1/p): the sum at p = 1, and the maximum as p grows."""
     high, low = np.maximum(a, b), np.minimum(a, b)
-    norm: Floats = high * (1 + (low / high) ** p) ** (1 / p)
-    return norm
+    return high * (1 + (low / high) ** p) ** (1 / p)
 
 
-def ring_factor(members: Floats) -> Floats:
+def ring_factor(members: Numbers) -> Numbers:
     """The bytes that each member of a ring all-reduce sends, as a multiple of the message."""
     return 2 * (members - 1) / members
 
 
-def compute_s(c: Coefficients, at: Layout, reference_batch: float) -> Floats:
-    busy_s = c.fixed_s + c.batch_s * (at.local_batch / reference_batch) ** c.batch_exponent
-    slowdown: Floats = at.per_node**c.crowding_exponent * at.nodes**c.straggler_exponent
-    return p_norm(c.launch_s, busy_s, _FLOOR_SHARPNESS) * slowdown
+def compute_s(c: Coefficients, config: ParallelConfig, reference_batch: float) -> Numbers:
+    """The time of a step without its communication."""
+    busy_s = c.fixed_s + c.batch_s * (config.local_batch / reference_batch) ** c.batch_exponent
+    slowdown = config.gpus_per_node**c.crowding_exponent * config.nodes**c.straggler_exponent
+    return p_norm(c.launch_s, busy_s, _LAUNCH_FLOOR_SHARPNESS) * slowdown
 
 
-def network_s(c: Coefficients, at: Layout) -> Floats:
-    gpus, nodes, per_node = at.gpus, at.nodes, at.per_node
-    inside = (
+def network_s(c: Coefficients, config: ParallelConfig) -> Numbers:
+    """The whole time of the all-reduce, inside nodes and across them, before any overlap."""
+    per_node = config.gpus_per_node
+    inside_s = (
         c.node_ring_s * ring_factor(per_node)
         + c.node_tree_s * np.log2(per_node)
         + c.node_hop_s * (per_node - 1)
     )
-    across = across_s(c, gpus, nodes, per_node)
-    total: Floats = inside + np.exp(c.two_node_log_factor * (nodes == 2)) * across
-    return total
+    two_node_factor = np.exp(c.two_node_log_factor * (config.nodes == 2))
+    return inside_s + two_node_factor * across_nodes_s(c, config.gpus, config.nodes, per_node)
 
 
-def across_s(c: Coefficients, gpus: Floats, nodes: Floats, per_node: Floats) -> Floats:
-    transfer = c.flat_ring_s * ring_factor(gpus) + c.leader_ring_s * ring_factor(nodes)
-    latency = c.tree_s * np.log2(gpus) + c.gpu_hop_s * (gpus - 1) + c.leader_hop_s * (nodes - 1)
-    time_s: Floats = (nodes > 1) * (transfer * per_node**c.sharing_exponent + latency)
-    return time_s
-
-
-def step_s(c: Coefficients, compute: Floats, network: Floats) -> Floats:
-    return overlapped_s(compute, network, c.gamma, c.backward_share, c.hideable_share)
+def across_nodes_s(c: Coefficients, gpus: Floats, nodes: Floats, per_node: Floats) -> Numbers:
+    """The part of the all-reduce that is spent between nodes. It is 0 on one node."""
+    transfer_s = c.flat_ring_s * ring_factor(gpus) + c.leader_ring_s * ring_factor(nodes)
+    latency_s = c.tree_s * np.log2(gpus) + c.gpu_hop_s * (gpus - 1) + c.leader_hop_s * (nodes - 1)
+    return (nodes > 1) * (transfer_s * per_node**c.sharing_exponent + latency_s)
 
 
 def overlapped_s(
-    compute: Floats, network: Floats, gamma: Any, backward_share: Any, hideable_share: Any
-) -> Floats:
-    """Only the backward pass can hide communication, and never the last bucket of it.
+    compute_s: Floats,
+    network_s: Floats,
+    gamma: Numbers = 2.35,
+    backward_share: Numbers = 0.73,
+    hideable_share: Numbers = 0.73,
+) -> Numbers:
+    """The time of a step in which the backward pass hides some of the communication.
 
-    With both shares at 1 this is Pollux's overlap; with gamma at 1 it is the additive model.
+    With both shares at 1 this is Pollux's overlap; with gamma at 1 it is the additive model. The
+    defaults are the middle of the fit's priors, for a step whose overlap was not measured.
     """
-    backward, hideable = backward_share * compute, hideable_share * network
-    total: Floats = compute - backward + network - hideable + p_norm(backward, hideable, gamma)
-    return total
+    backward_s, hideable_s = backward_share * compute_s, hideable_share * network_s
+    return compute_s - backward_s + network_s - hideable_s + p_norm(backward_s, hideable_s, gamma)
 
 
-def to_coefficients(free: Floats) -> Coefficients:
-    """From the unconstrained values that a fit moves, one coefficient along the first axis."""
-
-    def bounded(name: str, value: Floats) -> Any:
-        if name.endswith("_s"):
-            return np.exp(value)
-        if name.endswith("_share"):
-            return 1 / (1 + np.exp(-value))
-        return 1 + np.exp(value) if name == "gamma" else value
-
-    return Coefficients(*map(bounded, Coefficients._fields, free))
+def step_s(c: Coefficients, compute_s: Floats, network_s: Floats) -> Numbers:
+    """The time of a step, with the overlap that was fitted."""
+    return overlapped_s(compute_s, network_s, c.gamma, c.backward_share, c.hideable_share)
 
 
-def to_free(c: Coefficients) -> Floats:
-    def unbounded(name: str, value: float) -> float:
-        if name.endswith("_s"):
-            return float(np.log(value))
-        if name.endswith("_share"):
-            return float(np.log(value) - np.log1p(-value))
-        return float(np.log(value - 1)) if name == "gamma" else value
+def constrain(unconstrained: Floats) -> Coefficients:
+    """Map the values that a fit moves freely, along the first axis, into their proper ranges."""
+    return Coefficients(*map(_constrained, Coefficients._fields, unconstrained))
 
-    return np.array(list(map(unbounded, Coefficients._fields, c)))
+
+def unconstrain(c: Coefficients) -> Floats:
+    """Map coefficients to the values that a fit moves freely. It is the inverse of `constrain`."""
+    return np.array(list(map(_unconstrained, Coefficients._fields, c)))
+
+
+def _constrained(name: str, value: Floats) -> Numbers:
+    if name.endswith("_s"):
+        return np.exp(value)
+    if name.endswith("_share"):
+        return 1 / (1 + np.exp(-value))
+    return 1 + np.exp(value) if name == "gamma" else value
+
+
+def _unconstrained(name: str, value: float) -> float:
+    if name.endswith("_s"):
+        return float(np.log(value))
+    if name.endswith("_share"):
+        return float(np.log(value) - np.log1p(-value))
+    return float(np.log(value - 1)) if name == "gamma" else value

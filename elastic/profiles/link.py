@@ -1,37 +1,44 @@
-"""The all-reduce time that a profile assumes where the model itself was not measured."""
+"""The network model: an all-reduce's time, from a link's latency and bus bandwidth."""
 
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from elastic.common.tables import Floats
-from elastic.profiles.documents import Record
-from elastic.profiles.equations import Layout, ring_factor
+from elastic.profiles.documents import Record, is_increasing
+from elastic.profiles.equations import ring_factor
+from elastic.profiles.parallel import Numbers, ParallelConfig
 
-_DOUBT_BY_NODES = 0.25  # its exponent, in the ratio to the nearest node count that was timed
+# A link's error grows as this power of the ratio to the nearest node count that was timed.
+_NODE_ERROR_EXPONENT = 0.25
 
 
 class BandwidthTable(Record):
+    """Bus bandwidth by the GPUs on each node, since more GPUs may bring more network cards."""
+
     gpus_per_node: tuple[PositiveFloat, ...] = Field(min_length=1)
     busbw_gb_per_s: tuple[PositiveFloat, ...]
-    """One for each of `gpus_per_node`: more GPUs a node may bring more network cards."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if list(self.gpus_per_node) != sorted(set(self.gpus_per_node)):
+    def _check_table(self) -> Self:
+        if not is_increasing(self.gpus_per_node):
             raise ValueError("gpus_per_node must increase")
         if len(self.gpus_per_node) != len(self.busbw_gb_per_s):
             raise ValueError("there must be one bandwidth for each of gpus_per_node")
         return self
 
-    def nearest(self, per_node: Floats) -> Floats:
-        """The closest GPUs a node that lie within the table."""
+    def clip(self, per_node: Floats) -> Floats:
+        """The nearest counts of GPUs a node that lie within the table."""
         return np.clip(per_node, self.gpus_per_node[0], self.gpus_per_node[-1])
 
+    def log_distance(self, per_node: Floats) -> Numbers:
+        """How far counts of GPUs a node lie outside the table, as the log of a ratio."""
+        return np.abs(np.log(per_node / self.clip(per_node)))
+
     def log_busbw(self, per_node: Floats) -> Floats:
-        """Log-log interpolation. Outside the table the end's trend goes on, at most linearly."""
+        """Log bandwidth, interpolated log-log. Past either end its trend goes on, up to linear."""
         x = np.log(per_node)
         known_x, known_y = np.log([self.gpus_per_node, self.busbw_gb_per_s])
         y: Floats = np.interp(x, known_x, known_y)
@@ -43,58 +50,65 @@ class BandwidthTable(Record):
 
 
 class BandwidthOnNodes(BandwidthTable):
+    """The bandwidths that were timed at one count of nodes."""
+
     nodes: PositiveInt
 
 
 class Link(BandwidthTable):
-    """time = latency_s * log2(gpus) + 2 (gpus - 1) / gpus * bytes / bus bandwidth."""
+    """The connection between GPUs, either inside a node or across nodes."""
 
     source: str
+    """Where its figures come from, as a phrase for reports."""
     latency_s: NonNegativeFloat
     doubt: float = Field(ge=1)
-    """The factor by which the time may be wrong, either way."""
+    """The factor by which a time within the table may be wrong, either way."""
     left_out_error: float | None = None
     """With several sets of timings: the mean error on each, when built from the others."""
     by_nodes: tuple[BandwidthOnNodes, ...] = ()
-    """If several node counts were timed. The link's own table is then the fullest of these."""
+    """A table for each node count, if several were timed. The link's own is the fullest of them."""
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_nodes(self) -> Self:
         counts = [table.nodes for table in self.by_nodes]
-        if len(counts) == 1 or any(a >= b for a, b in pairwise(counts)):
+        if len(counts) == 1 or not is_increasing(counts):
             raise ValueError("by_nodes must have two or more node counts, which increase")
         return self
 
-    def all_reduce_s(self, size_bytes: float, at: Layout) -> Floats:
-        log_busbw = self._log_busbw_by_nodes(at) if self.by_nodes else self.log_busbw(at.per_node)
-        transfer_s = ring_factor(at.gpus) * size_bytes / (1e9 * np.exp(log_busbw))
-        time_s: Floats = self.latency_s * np.log2(at.gpus) + transfer_s
-        return time_s
+    def all_reduce_s(self, size_bytes: float, config: ParallelConfig) -> Numbers:
+        """An all-reduce's time on n GPUs: latency * log2(n) + 2 (n - 1) / n * bytes / bandwidth."""
+        busbw_bytes_per_s = 1e9 * np.exp(self._log_busbw_at(config))
+        transfer_s = ring_factor(config.gpus) * size_bytes / busbw_bytes_per_s
+        return self.latency_s * np.log2(config.gpus) + transfer_s
 
-    def doubt_at(self, at: Layout) -> Floats:
-        """More doubt outside the table: across nodes, bandwidth may follow the GPUs a node."""
-        distance = np.abs(np.log(at.per_node / self.nearest(at.per_node)))
-        if self.by_nodes:
-            distance = np.min(
-                [
-                    np.abs(np.log(at.per_node / table.nearest(at.per_node)))
-                    + _DOUBT_BY_NODES * np.abs(np.log(at.nodes / table.nodes))
-                    for table in self.by_nodes
-                ],
-                axis=0,
-            )
-        doubt: Floats = self.doubt * np.exp(np.where(at.nodes > 1, distance, distance / 2))
-        return doubt
+    def error_factor(self, config: ParallelConfig) -> Numbers:
+        """The factor by which `all_reduce_s` may be wrong, which grows outside the tables."""
+        per_node = config.gpus_per_node
+        distances = [
+            table.log_distance(per_node)
+            + _NODE_ERROR_EXPONENT * np.abs(np.log(config.nodes / table.nodes))
+            for table in self.by_nodes
+        ]
+        distance = np.min(distances, axis=0) if distances else self.log_distance(per_node)
+        # Bandwidth may follow the GPUs a node across nodes, and does so less inside one.
+        return self.doubt * np.exp(np.where(config.nodes > 1, distance, distance / 2))
 
-    def _log_busbw_by_nodes(self, at: Layout) -> Floats:
-        """Log-log between the node counts. Past the last, a fall goes on and a rise does not."""
-        on_each = []
+    def _log_busbw_at(self, config: ParallelConfig) -> Numbers:
+        """Log bandwidth, interpolated between node counts. Past the last, only a fall goes on."""
+        per_node = config.gpus_per_node
+        if not self.by_nodes:
+            return self.log_busbw(per_node)
+        by_table = []
         for table in self.by_nodes:  # beyond its own ends, each has the fullest table's shape
-            end = table.nearest(at.per_node)
-            on_each.append(table.log_busbw(end) + self.log_busbw(at.per_node) - self.log_busbw(end))
-        x, known_x = np.log(at.nodes), np.log([table.nodes for table in self.by_nodes])
-        weights = [np.interp(x, known_x, one) for one in np.eye(len(known_x))]
-        slope = np.clip((on_each[-1] - on_each[-2]) / (known_x[-1] - known_x[-2]), -1, 0)
-        y: Floats = np.sum(np.multiply(weights, on_each), axis=0)
-        y += slope * np.maximum(x - known_x[-1], 0)
-        return y
+            end = table.clip(per_node)
+            by_table.append(table.log_busbw(end) + self.log_busbw(per_node) - self.log_busbw(end))
+        counts = [table.nodes for table in self.by_nodes]
+        within = np.sum(log_interpolation_weights(config.nodes, counts) * by_table, axis=0)
+        known_x = np.log(counts)
+        slope = np.clip((by_table[-1] - by_table[-2]) / (known_x[-1] - known_x[-2]), -1, 0)
+        return within + slope * np.maximum(np.log(config.nodes) - known_x[-1], 0)
+
+
+def log_interpolation_weights(values: Floats, knots: Sequence[int]) -> Floats:
+    """A row for each knot: its weight in interpolating at each value, along the logarithm."""
+    return np.array([np.interp(np.log(values), np.log(knots), one) for one in np.eye(len(knots))])

@@ -1,7 +1,6 @@
 """Statistical efficiency, from the gradient noise scale (McCandlish et al., 2018)."""
 
 from functools import cached_property
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -9,7 +8,7 @@ from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeFloat, model_validator
 
 from elastic.common.tables import Floats
-from elastic.profiles.documents import Record
+from elastic.profiles.documents import Record, is_increasing
 from elastic.profiles.measurements import Count
 
 
@@ -20,8 +19,8 @@ class NoiseScale(Record):
     scales: tuple[NonNegativeFloat, ...]
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if len(self.scales) != len(self.batches) or any(a >= b for a, b in pairwise(self.batches)):
+    def _check(self) -> Self:
+        if len(self.scales) != len(self.batches) or not is_increasing(self.batches):
             raise ValueError("batches must increase, with one scale each")
         return self
 
@@ -34,19 +33,22 @@ class NoiseScale(Record):
 
 
 class NoiseTable(Record):
+    """The noise scale through a whole training run, which is divided into phases."""
+
     ends: tuple[float, ...] = Field(min_length=1)
     """The share of the job's work done when each phase ends; the last is 1."""
     phases: tuple[NoiseScale, ...]
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        increasing = all(a < b for a, b in pairwise((0, *self.ends)))
-        if len(self.ends) != len(self.phases) or not increasing or self.ends[-1] != 1:
+    def _check(self) -> Self:
+        ends = self.ends
+        if len(ends) != len(self.phases) or not is_increasing((0, *ends)) or ends[-1] != 1:
             raise ValueError("ends must increase to 1, with one phase each")
         return self
 
     @cached_property
     def base_batch(self) -> int:
+        """The smallest batch in the table. A job's work is counted in samples at this batch."""
         return min(phase.batches[0] for phase in self.phases)
 
     @cached_property
@@ -58,10 +60,5 @@ class NoiseTable(Record):
 
         Phases run along the first axis. Their sum is 1 at the base batch.
         """
-        shares = np.diff((0, *self.ends))
-        return np.array(
-            [
-                share / phase.efficiency(batch, self.base_batch)
-                for share, phase in zip(shares, self.phases, strict=True)
-            ]
-        )
+        shares = zip(np.diff((0, *self.ends)), self.phases, strict=True)
+        return np.array([share / one.efficiency(batch, self.base_batch) for share, one in shares])

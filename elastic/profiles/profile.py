@@ -1,91 +1,44 @@
 """A profile: what is known of how one workload scales. It evaluates with NumPy alone."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, computed_field, model_validator
+from numpy.typing import ArrayLike
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, computed_field
 
-from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import DOUBT, Diagnostic, sentences
-from elastic.common.errors import InputError
-from elastic.common.tables import Bools, Floats, Ints
-from elastic.profiles.batching import (
-    LocalRange,
-    StepTimes,
-    iteration_s,
-    local_range_on,
-    split_batch,
-)
+from elastic.common.tables import Floats
+from elastic.profiles import predictors
+from elastic.profiles.batching import LocalRange, local_range_on, split_batch
 from elastic.profiles.documents import Document, Record
-from elastic.profiles.equations import Layout
 from elastic.profiles.link import Link
-from elastic.profiles.measurements import Count, Device, PrecisionFlags, Restart, Setup, Sharding
-from elastic.profiles.memory import MemoryModel
+from elastic.profiles.measurements import (
+    Count,
+    Coverage,
+    Device,
+    MergedPoint,
+    PrecisionFlags,
+    Restart,
+    Setup,
+    Sharding,
+)
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
-from elastic.profiles.packing import Packing
-from elastic.profiles.transfer import Transfer
+from elastic.profiles.parallel import ParallelConfig
+from elastic.profiles.predictors import Packing, Prediction, StepTimePredictor, Transfer
 
-Z90 = 1.645
+StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]
+"""A function like `Profile.step_and_sync_time`."""
+
 LEAST_VALIDATED_POINTS = 6
 """With fewer, each point that is left out takes a whole feature of the curve with it."""
 _POOR_ERROR = 0.25
-_LEAST_EXPOSED = 0.1  # of an assumed all-reduce, when the backward pass hides all that it can
-
-
-class Coverage(Record):
-    """How far the measurements reach. A zero means that there were none of that kind."""
-
-    min_local_batch: Count
-    max_local_batch: Count
-    min_gpus: Count
-    max_gpus_per_node: PositiveFloat
-    max_gpus_on_one_node: int
-    max_gpus_across_nodes: int
-    max_nodes: Count
-
-    @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.min_local_batch > self.max_local_batch:
-            raise ValueError("min_local_batch is above max_local_batch")
-        return self
-
-    @property
-    def max_gpus(self) -> int:
-        return max(self.max_gpus_on_one_node, self.max_gpus_across_nodes)
-
-    @property
-    def likely_gpus_per_node(self) -> int:
-        """Runs on a single node do not show that it was full."""
-        most = max(self.max_gpus_on_one_node, math.ceil(self.max_gpus_per_node))
-        return most if self.max_nodes > 1 else max(most, GPUS_PER_NODE)
-
-
-class MergedPoint(Record):
-    """A measured configuration: the median of its repeats."""
-
-    gpus: Count
-    nodes: Count
-    local_batch: Count
-    step_time: PositiveFloat
-    sync_time: NonNegativeFloat | None = None
-    data_time: NonNegativeFloat | None = None
-    peak_memory_bytes: NonNegativeFloat | None = None
-    power_w: NonNegativeFloat | None = None
-    repeats: Count = 1
-    repeat_range_s: tuple[PositiveFloat, PositiveFloat] | None = None
-    """The quickest and the slowest repeat, if they disagree."""
-    outlier: bool = False
-    """So far from the other rows that the model's time is used in its place."""
 
 
 class Validation(Record):
-    """Absolute error of step time on configurations that each fold's fit did not see."""
+    """The cross-validated error of step time, as a share of the measured time."""
 
     points: int
     folds: int
@@ -108,24 +61,39 @@ class Bandwidth(Record):
     gpus: Count
     nodes: Count
     fitted_gb_per_s: PositiveFloat
-    """What the fit infers from step times."""
+    """The bandwidth that the fit infers from step times."""
     timed_gb_per_s: PositiveFloat | None = None
-    """Of an all-reduce by itself, which the fit does not see."""
+    """The bandwidth of an all-reduce that was timed by itself, which the fit does not see."""
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """Arrays in the shape of the inputs. `low` to `high` is a 90% interval, in seconds."""
+class MemoryModel(Record):
+    """A GPU's peak memory: weights, gradients and optimizer state, plus activations by batch."""
 
-    step_time: Floats
-    low: Floats
-    high: Floats
-    basis: NDArray[np.str_]
+    fixed_bytes: NonNegativeFloat
+    sample_bytes: NonNegativeFloat
+    capacity_bytes: PositiveFloat | None = None
+    sharded_bytes: NonNegativeFloat = 0.0
+    """The fixed part that FSDP divides among the GPUs."""
+
+    def peak_bytes(self, local_batch: int, gpus: int = 1) -> float:
+        """The predicted peak on each of so many GPUs."""
+        return self.fixed_bytes + self.sharded_bytes / gpus + self.sample_bytes * local_batch
+
+    def largest_batch(self, gpus: int = 1) -> int | None:
+        """The largest local batch that is predicted to fit, or None if that is unknown."""
+        if self.capacity_bytes is None or not self.sample_bytes:
+            return None
+        return max(0, int((self.capacity_bytes - self.peak_bytes(0, gpus)) / self.sample_bytes))
 
 
 class Profile(Document):
+    """How long one workload's steps take on any GPUs at any batch, and what that rests on.
+
+    `elastic.fit.fit` makes one, and docs/files.md describes its fields. The methods take numbers
+    or arrays, which broadcast against each other.
+    """
+
     kind: Literal["profile"] = "profile"
-    format_version: int = 1
     name: str
     source: str
     fitted_by: str
@@ -141,15 +109,15 @@ class Profile(Document):
     """What may have spoilt the measurements."""
     gradient_bytes: PositiveFloat
     inside_node: Link | None = None
-    """Stands in for the model on several GPUs of one node, where it was not measured."""
+    """The link that is assumed between the GPUs of a node, if no such run was measured."""
     across_nodes: Link | None = None
+    """The link that is assumed between nodes, if no such run was measured."""
     packing: Packing | None = None
     transfer: Transfer | None = None
-    """With it, the links' all-reduces overlap compute, and the workload's waits are added."""
     safe_batch: Count | None = None
     """The largest measured local batch below one that ran out of memory."""
     min_gpus: Count = 1
-    """The model does not fit in fewer."""
+    """The fewest GPUs that hold the model."""
     sharding: Sharding | None = None
     batch_limits: tuple[tuple[Count, Count], ...] = ()
     """For a sharded model: from each GPU count on, the largest local batch known to fit."""
@@ -164,16 +132,17 @@ class Profile(Document):
 
     @property
     def validated(self) -> Validation | None:
-        """`validation`, if it is of enough points to be quoted."""
+        """The cross-validated error, if it rests on enough points to be quoted."""
         return self.validation if self.validation and self.validation.has_enough_points else None
 
     @property
     def supported_gpus(self) -> int:
-        """The most that were measured, here or in the profiles that this was transferred from."""
+        """The most GPUs measured, here or in the profiles that this one was transferred from."""
         return max(self.coverage.max_gpus, self.transfer.max_gpus if self.transfer else 0)
 
     @property
     def is_poor(self) -> bool:
+        """Whether the measured points predict each other poorly."""
         return bool(self.validation and self.validation.is_poor)
 
     @property
@@ -192,7 +161,7 @@ class Profile(Document):
 
     @property
     def doubts(self) -> list[str]:
-        """The profile's `diagnostics`, as sentences."""
+        """Sentences that say why this profile may mislead, such as a poor fit or too few points."""
         return sentences(self.diagnostics)
 
     @property
@@ -201,209 +170,125 @@ class Profile(Document):
         return self.coverage.min_local_batch, self.safe_batch or self.coverage.max_local_batch
 
     def local_range_on(self, gpus: ArrayLike) -> LocalRange:
-        """The same for these GPU counts."""
+        """The least and the largest local batch on `gpus` GPUs.
+
+        This differs from `local_range` only for a sharded model, whose largest batch grows with the
+        GPUs and then has the shape of `gpus`.
+        """
         return local_range_on(gpus, self.local_range, self.batch_limits)
 
+    @cached_property
+    def predictor(self) -> StepTimePredictor:
+        """The source of this profile's step times: its measurements, and what it assumes."""
+        measured = predictors.MeasuredPredictor(
+            self.model, self.points, self.coverage, self._sharding_mode
+        )
+        size_bytes = self.sharding.traffic_bytes if self.sharding else self.gradient_bytes
+        inside, across = self.inside_node, self.across_nodes
+        links = predictors.AssumedLinkPredictor(measured, inside, across, size_bytes)
+        predictor: StepTimePredictor = measured
+        if self.transfer:
+            predictor = predictors.TransferredPredictor(links, self.transfer)
+        elif inside or across:
+            predictor = links
+        if self.packing:
+            model = None if across else self.model
+            predictor = predictors.PackedPredictor(predictor, self.packing, model)
+        return predictor
+
     def step_time(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Floats:
-        """Seconds for one step. The arguments broadcast."""
+        """Predict the seconds for a step of one pass. The arguments are those of `predict`."""
         return self.step_and_sync_time(gpus, nodes, local_batch)[0]
 
     def step_and_sync_time(
         self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike
     ) -> tuple[Floats, Floats]:
-        """Seconds for one step, and the part of them that communication adds."""
-        at, shape = layout_of(gpus, nodes, local_batch)
-        step_s, compute_s = self._times_s(at)
+        """Predict the seconds for a step of one pass, and the part of them that communication adds.
+
+        The arguments are those of `predict`.
+        """
+        config = ParallelConfig(gpus, nodes, local_batch, sharding=self._sharding_mode)
+        step_s, compute_s = self.predictor.times_s(config.flattened())
+        shape = np.broadcast(gpus, nodes, local_batch).shape
         return step_s.reshape(shape), np.maximum(step_s - compute_s, 0).reshape(shape)
 
-    def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
-        """Samples a second at a global batch, with gradient accumulation where it is needed."""
-        return self.throughput_by(self.step_and_sync_time, gpus, nodes, batch)
+    def predict(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Prediction:
+        """Predict the time of a step of one pass, with its 90% interval and what it rests on.
 
-    def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
-        """The communication in one step of the optimizer, at a global batch."""
-        local_batch, passes = self._split(gpus, batch)
-        sync_s: Floats = self.step_and_sync_time(gpus, nodes, local_batch)[1]
-        return passes * sync_s if self.sharding else sync_s
+        Args:
+            gpus: The GPUs of all the nodes together.
+            nodes: The nodes that they are spread over.
+            local_batch: The samples that each GPU takes.
+
+        Returns:
+            Arrays in the shape that the arguments broadcast to.
+
+        Raises:
+            InputError: If an argument is below 1, or there are more nodes than GPUs.
+        """
+        config = ParallelConfig(gpus, nodes, local_batch, sharding=self._sharding_mode)
+        rows = self.predictor.predict(config.flattened())
+        shape = np.broadcast(gpus, nodes, local_batch).shape
+        return Prediction(*(column.reshape(shape) for column in vars(rows).values()))
+
+    def config_for(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> ParallelConfig:
+        """How a global batch is run: in the fewest passes that fit in memory.
+
+        A local batch below the measured range is raised to the least that was measured.
+        """
+        least, most = self.local_range_on(gpus)
+        batch, counts = np.asarray(batch, np.int64), np.asarray(gpus, np.int64)
+        local_batch, passes = split_batch(batch, counts, most)
+        local_batch = np.maximum(local_batch, least)
+        return ParallelConfig(gpus, nodes, local_batch, passes, sharding=self._sharding_mode)
+
+    def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        """Predict the samples a second, accumulating gradients where the batch needs it.
+
+        Args:
+            gpus: The GPUs of all the nodes together.
+            nodes: The nodes that they are spread over.
+            batch: The global batch, which is the samples of one step over all the GPUs.
+        """
+        return self.throughput_by(self.step_and_sync_time, gpus, nodes, batch)
 
     def throughput_by(
         self, times: StepTimes, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike
     ) -> Floats:
-        """The same from other step times. A local batch below the range is timed at its least."""
-        local_batch, passes = self._split(gpus, batch)
-        step_s, sync_s = times(gpus, nodes, local_batch)
-        return np.asarray(batch, dtype=np.int64) / iteration_s(
-            step_s, sync_s, passes, sharded=bool(self.sharding)
-        )
+        """The samples a second at a global batch, with `times` in place of the profile's own."""
+        config = self.config_for(gpus, nodes, batch)
+        step_s: Floats = config.accumulated_step_s(*times(gpus, nodes, config.local_batch))
+        return np.asarray(batch, dtype=np.int64) / step_s
 
-    def _split(self, gpus: ArrayLike, batch: ArrayLike) -> tuple[Ints, Ints]:
-        least, most = self.local_range_on(gpus)
-        local_batch, passes = split_batch(
-            np.asarray(batch, np.int64), np.asarray(gpus, np.int64), most
-        )
-        return np.maximum(local_batch, least), passes
+    def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
+        """The seconds that communication adds to a step at a global batch."""
+        config = self.config_for(gpus, nodes, batch)
+        _, pass_sync_s = self.step_and_sync_time(gpus, nodes, config.local_batch)
+        sync_s: Floats = config.accumulated_sync_s(pass_sync_s)
+        return sync_s
 
-    def predict(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Prediction:
-        """Step times with their intervals, and what each one rests on."""
-        at, shape = layout_of(gpus, nodes, local_batch)
-        step_s, low_s, high_s, is_assumed = self._unbounded_interval_s(at)
-        is_transferred = is_assumed & self._is_within_transfer(at)
-        if self.packing:
-            # The interval keeps the fit's own low end, since spreading does help on some networks.
-            fitted_s, step_s = step_s, self._times_s(at)[0]
-            low_s, high_s = np.minimum(low_s, low_s * step_s / fitted_s), high_s * step_s / fitted_s
-            is_assumed |= self.packing.is_spread(at)
-        basis = np.select(
-            [is_transferred, is_assumed, self._observed(at) >= 0, self._is_covered(at)],
-            ["transferred", "assumed", "measured", "interpolated"],
-            "extrapolated",
-        )
-        return Prediction(
-            step_time=step_s.reshape(shape),
-            low=low_s.reshape(shape),
-            high=high_s.reshape(shape),
-            basis=basis.reshape(shape),
-        )
+    def without_points(self) -> "Profile":
+        """A copy that answers from the fitted curve, even where a point was measured."""
+        return self.model_copy(update={"points": ()})
 
-    def _least_version(self) -> int:
-        if (
-            self.packing
-            or self.transfer
-            or (self.across_nodes and self.across_nodes.by_nodes)
-            or any(point.repeat_range_s for point in self.points)
-        ):
-            return 4
-        own = 2 if self.sharding or self.min_gpus > 1 else 1
-        return max(own, self.setup.least_version() if self.setup else 1)
+    @property
+    def _sharding_mode(self) -> Literal["none", "fsdp"]:
+        return "fsdp" if self.sharding else "none"
 
-    def _times_s(self, at: Layout) -> tuple[Floats, Floats]:
-        """Step and compute time."""
-        step_s, compute_s = self._unbounded_times_s(at)
-        if not self.packing or not (rows := self.packing.is_spread(at)).any():
-            return step_s, compute_s
-        spread = at.take(rows)
-        packed = self.packing.packed(spread)
-        packed_s, compute_s[rows] = self._unbounded_times_s(packed)
-        if self.across_nodes:
-            step_s[rows] = np.maximum(step_s[rows], packed_s)
-        else:
-            step_s[rows] = packed_s + self.model.crossing_s(packed, spread.nodes)
-        return step_s, compute_s
 
-    def _unbounded_times_s(self, at: Layout) -> tuple[Floats, Floats]:
-        """The same, where spreading may still be faster."""
-        fitted_at, assumed_s, _ = self._assume(at)
-        step_s, compute_s = self._fitted_times_s(fitted_at)
-        if self.transfer:
-            return self.transfer.step_s(at, fitted_at, step_s, assumed_s), compute_s
-        return step_s + assumed_s, compute_s
-
-    def _unbounded_interval_s(self, at: Layout) -> tuple[Floats, Floats, Floats, Bools]:
-        """That step, its low and high ends, and whether a link stands in for measurements."""
-        fitted_at, assumed_s, doubt = self._assume(at)
-        fitted_s, _ = self._fitted_times_s(fitted_at)
-        low_s, high_s = self._fitted_interval_s(fitted_at, fitted_s)
-        is_assumed = assumed_s > 0
-        if not self.transfer:
-            low_s, high_s = low_s + _LEAST_EXPOSED * assumed_s / doubt, high_s + assumed_s * doubt
-            return fitted_s + assumed_s, low_s, high_s, is_assumed
-        step_s = self.transfer.step_s(at, fitted_at, fitted_s, assumed_s)
-        added = is_assumed * self.transfer.log_doubts(at, fitted_at, fitted_s, assumed_s, doubt)
-        below, above = np.hypot(added, np.log([fitted_s / low_s, high_s / fitted_s]))
-        return step_s, step_s / np.exp(below), step_s * np.exp(above), is_assumed
-
-    def _is_within_transfer(self, at: Layout) -> Bools:
-        if not self.transfer:
-            return np.zeros(len(at.gpus), dtype=bool)
-        least, most = self.coverage.min_local_batch, self.coverage.max_local_batch
-        return self.transfer.reaches(at) & (least <= at.local_batch) & (at.local_batch <= most)
-
-    def _assume(self, at: Layout) -> tuple[Layout, Floats, Floats]:
-        """Split each row into what the fit can answer, and an assumed all-reduce with its doubt."""
-        gpus, nodes = at.gpus, at.nodes
-        size_bytes = self.sharding.traffic_bytes if self.sharding else self.gradient_bytes
-        assumed_s, doubt = np.zeros(len(gpus)), np.ones(len(gpus))
-        if link := self.across_nodes:
-            rows = nodes > 1
-            assumed_s[rows] = link.all_reduce_s(size_bytes, at.take(rows))
-            doubt[rows] = link.doubt_at(at.take(rows))
-            gpus, nodes = at.per_node, np.ones(len(gpus))
-        if link := self.inside_node:
-            rows = (gpus > 1) & (nodes == 1)
-            node = Layout(gpus, nodes, at.local_batch).take(rows)
-            inside_s = link.all_reduce_s(size_bytes, node)
-            if not self.across_nodes:
-                # One node is no slower than the measured pair of nodes.
-                apart_s, _ = self.model.times_s(node._replace(nodes=2 * node.nodes))
-                alone_s, _ = self.model.times_s(node._replace(gpus=node.nodes))
-                inside_s = np.clip(apart_s - alone_s, _LEAST_EXPOSED * inside_s, inside_s)
-            # A time across nodes already includes the hops inside each.
-            doubt[rows] = np.where(inside_s > assumed_s[rows], link.doubt_at(node), doubt[rows])
-            assumed_s[rows] = np.maximum(assumed_s[rows], inside_s)
-            gpus = np.where(rows, 1.0, gpus)
-        return Layout(gpus, nodes, at.local_batch), assumed_s, doubt
-
-    def _fitted_times_s(self, at: Layout) -> tuple[Floats, Floats]:
-        """Step and compute time: as measured where they were, and from the model elsewhere."""
-        step_s, compute_s = self.model.times_s(at)
-        observed = self._observed(at)
-        for row in np.flatnonzero(observed >= 0):
-            point = self.points[observed[row]]
-            step_s[row] = point.step_time
-            if point.sync_time is not None:
-                compute_s[row] = point.step_time - point.sync_time
-            elif point.gpus == 1:
-                compute_s[row] = point.step_time
-        return step_s, compute_s
-
-    def _fitted_interval_s(self, at: Layout, step_s: Floats) -> tuple[Floats, Floats]:
-        """It holds every repeat that disagreed."""
-        spread = np.exp(Z90 * self.model.log_sigma(at))
-        low_s, high_s, observed = step_s / spread, step_s * spread, self._observed(at)
-        for row in np.flatnonzero(observed >= 0):
-            if ends_s := self.points[observed[row]].repeat_range_s:
-                low_s[row], high_s[row] = min(low_s[row], ends_s[0]), max(high_s[row], ends_s[1])
-        return low_s, high_s
-
-    def _observed(self, at: Layout) -> NDArray[np.intp]:
-        """Each row's place in `points`, or -1."""
-        rows = zip(*(column.tolist() for column in at), strict=True)
-        return np.fromiter((self._places.get(row, -1) for row in rows), np.intp, len(at.gpus))
-
-    @cached_property
-    def _places(self) -> dict[tuple[float, ...], int]:
-        return {
-            (point.gpus, point.nodes, point.local_batch): place
-            for place, point in enumerate(self.points)
-            if not point.outlier
-        }
-
-    def _is_covered(self, at: Layout) -> Bools:
-        reach = self.coverage
-        most_gpus = np.where(at.nodes > 1, reach.max_gpus_across_nodes, reach.max_gpus_on_one_node)
-        covered: Bools = (
-            (reach.min_local_batch <= at.local_batch)
-            & (at.local_batch <= reach.max_local_batch)
-            & (reach.min_gpus <= at.gpus)
-            & (at.gpus <= most_gpus)
-            & (at.nodes <= reach.max_nodes)
-            & (at.per_node <= reach.max_gpus_per_node)
-        )
-        if self.packing:
-            covered &= at.nodes == self.packing.nodes_for(at.gpus)
-        return covered
+class _Columns(NamedTuple):
+    gpus: Floats
+    nodes: Floats
+    local_batch: Floats
 
 
 def layout_of(
     gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike
-) -> tuple[Layout, tuple[int, ...]]:
-    """The checked inputs as flat arrays, and the shape that they broadcast to."""
-    arrays = np.broadcast_arrays(*(np.asarray(x, dtype=float) for x in (gpus, nodes, local_batch)))
-    at = Layout(*(array.ravel() for array in arrays))
-    valid = (at.nodes >= 1) & (at.gpus >= at.nodes) & (at.local_batch >= 1)
-    if not (valid & np.isfinite(at.gpus + at.local_batch)).all():
-        raise InputError("gpus, nodes and local_batch must be at least 1, and nodes at most gpus.")
-    return at, arrays[0].shape
+) -> tuple[_Columns, tuple[int, ...]]:
+    """The checked inputs as three flat arrays, and the shape that they broadcast to."""
+    rows = ParallelConfig(gpus, nodes, local_batch).flattened()
+    shape = np.broadcast(gpus, nodes, local_batch).shape
+    return _Columns(rows.gpus, rows.nodes, rows.local_batch), shape
 
 
 def doubts_of(profiles: Iterable[Profile]) -> list[Diagnostic]:

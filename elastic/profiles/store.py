@@ -20,36 +20,51 @@ _LONGEST_NAME_BYTES = 200
 
 
 class ProfileStore:
-    """A folder of the user's own profiles, with the bundled ones behind it."""
+    """A folder of the user's own profiles. A name that it lacks is sought among the bundled ones.
+
+    Args:
+        directory: The folder, which need not exist yet.
+    """
 
     def __init__(self, directory: StrPath = DEFAULT_DIRECTORY) -> None:
         self.directory = Path(directory)
 
     def own_names(self) -> list[str]:
-        return _names(self.directory)
+        """The names of the profiles in the folder, sorted."""
+        return _profile_names(self.directory)
 
     def bundled_names(self) -> list[str]:
-        return _names(_BUNDLED)
+        """The names of the profiles that come with elastic, sorted."""
+        return _profile_names(_BUNDLED)
 
     def stand_in_names(self) -> list[str]:
-        """Those of the user's own that may be assumed for a job that names no profile."""
+        """The user's profiles that may be given to a job which names none."""
         return self.own_names()
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
-        """The stored name that each of these means, for those that mean one.
+        """Map each of `names` to the stored profile that it means, leaving out any that means none.
 
-        Letter case matters only between two that exist.
+        Letter case is ignored, unless two stored names differ only in that.
         """
         stored = {*self.own_names(), *self.bundled_names()}
         found = {}
         for name in names:
             alike = [known for known in stored if known.casefold() == name.casefold()]
-            if name in stored or len(alike) == 1:
-                found[name] = name if name in stored else alike[0]
+            if name in stored:
+                found[name] = name
+            elif len(alike) == 1:
+                found[name] = alike[0]
         return found
 
     def load(self, name: str) -> Profile:
-        """By name, or by the path of its file. `bundled:NAME` passes over the user's own."""
+        """Read a profile.
+
+        Args:
+            name: Its name, or the path of its file. `bundled:NAME` passes over the user's own.
+
+        Raises:
+            InputError: If there is no such profile, or its file is damaged.
+        """
         if name.startswith(BUNDLED_PREFIX):
             return ProfileStore(_BUNDLED).load(name.removeprefix(BUNDLED_PREFIX))
         found = self.find([name]).get(name)
@@ -62,41 +77,45 @@ class ProfileStore:
         return Profile.load(folder / f"{found}.json").model_copy(update={"name": found})
 
     def save(self, profile: Profile) -> Path:
+        """Write a profile into the folder under its own name, and return the file's path."""
         path = self.path(profile.name)
         profile.save(path)
         return path
 
     def explain_missing(self, name: str) -> str:
-        """The cause and the fix, to follow the name in an error."""
+        """Why a name finds no profile, and the fix, as words to follow that name in an error."""
         if name in map(name_of, self.measurement_files()):
             return "has measurements but no profile yet. Run `elastic fit`."
         known = self.own_names() + self.bundled_names()
         return f"is not a profile in {self.directory}, nor a bundled one. {suggest(name, known)}"
 
     def path(self, name: str) -> Path:
+        """The file that holds, or would hold, the user's profile of this name."""
         return self.directory / f"{_checked(name)}.json"
 
     def measurements_path(self, name: str) -> Path:
+        """The file of the measurements that the profile of this name is fitted to."""
         return self.directory / f"{_checked(name)}{_MEASUREMENTS}.json"
 
     def logs_path(self, name: str) -> Path:
+        """The folder for the workers' logs, while this name is being profiled."""
         return self.directory / f"{_checked(name)}.logs"
 
     def noise_path(self, name: str) -> Path:
+        """The file of the noise table that goes with the measurements of this name."""
         return self.directory / f"{_checked(name)}{_NOISE}"
 
     def measurement_files(self) -> list[Path]:
-        return sorted(
-            path
-            for suffix in (".json", ".csv")
-            for path in self.directory.glob(f"[!.]*{_MEASUREMENTS}{suffix}")
-        )
+        """Every measurement file in the folder, whether JSON or CSV, sorted."""
+        paths = self.directory.glob(f"[!.]*{_MEASUREMENTS}.*")
+        endings = f"{_MEASUREMENTS}.json", f"{_MEASUREMENTS}.csv"
+        return sorted(path for path in paths if path.name.endswith(endings))
 
 
 class RememberingStore(ProfileStore):
-    """The store of `compare` and `audit`.
+    """A store that keeps every profile it has read, for `compare` and `audit`.
 
-    It keeps what it has read, so that a copy gives the same on a machine without the folder.
+    A copy of it thus gives the same profiles on a machine that lacks the folder.
     """
 
     def __init__(self, directory: StrPath = DEFAULT_DIRECTORY) -> None:
@@ -108,11 +127,11 @@ class RememberingStore(ProfileStore):
         return self._own_names
 
     def stand_in_names(self) -> list[str]:
-        """None: an answer about a whole cluster must not turn on what lies in the folder."""
+        """No names, since an answer about a cluster must not depend on what is in the folder."""
         return []
 
     def digest(self) -> str:
-        """Of every profile that it could load, whichever it has."""
+        """A hash of every profile that the store could load, whether it has or not."""
         paths = [self.directory / f"{name}.json" for name in self._own_names]
         digest = hashlib.sha256()
         for path in [*paths, *sorted(_BUNDLED.iterdir())]:
@@ -127,7 +146,7 @@ class RememberingStore(ProfileStore):
 
 
 def name_of(measurements: Path) -> str:
-    """A measurement file's stem, less any `.measurements`."""
+    """The profile name that a measurement file implies: its stem, less any `.measurements`."""
     return measurements.stem.removesuffix(_MEASUREMENTS)
 
 
@@ -137,12 +156,13 @@ def noise_beside(measurements: Path) -> Path | None:
     return path if path.is_file() else None
 
 
-def _names(folder: Path) -> list[str]:
+def _profile_names(folder: Path) -> list[str]:
     stems = (path.stem for path in folder.glob("[!.]*.json"))
     return sorted(stem for stem in stems if not stem.endswith(_MEASUREMENTS))
 
 
 def _checked(name: str) -> str:
+    """Return `name`, or refuse it if it cannot be part of a file's name in the folder."""
     if (
         not name.strip()
         or re.search(r"^\.|[/\\\x00-\x1f]|\.measurements$", name)

@@ -1,62 +1,102 @@
-"""The answer of `elastic advise`."""
+"""The answers of `elastic advise`, and of `elastic show` for several profiles.
 
-from collections.abc import Callable, Iterator
+The sentences and tables here are printed in the terminal, and also fill the HTML pages.
+"""
 
-from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
-from elastic.fit import Advice, Choice, Estimate, Tip
-from elastic.fit.advice import STILL_HELPS
+from collections.abc import Callable, Iterator, Sequence
+
+from elastic.common.diagnostics import (
+    ASSUMPTION,
+    DOUBT,
+    KEY_ASSUMPTION,
+    WARNING,
+    Diagnostic,
+    merged,
+)
+from elastic.fit import Advice, AdviceBetween, Choice, Estimate, SideBySide
+from elastic.fit.advice import HELPFUL_SPEEDUP
+from elastic.fit.choices import SUPPORTED_BASES
+from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.cautions import cautions, major_assumptions
 from elastic.report.grid import Grid
-from elastic.report.measurements import devices_heading
+from elastic.report.measurements import devices_heading, grid_of
+from elastic.report.profiles import fact_text
 from elastic.report.units import figure, long_time, percent
 
-PREDICTED = "All figures are predicted. In brackets are their 90% intervals."
+ADVICE_CAPTION = "All figures are predicted. In brackets are their 90% intervals."
+SPEEDS_CAPTION = "Predicted, each at its own best batch. In brackets are 90% intervals."
 _DOUBTFUL_BASES = {
     "assumed": "report.basis_assumed",
     "extrapolated": "report.basis_extrapolated",
     "transferred": "report.basis_transferred",
 }
+_SHORT_BOUNDS = {"compute": "compute", "communication": "comm.", "data loading": "data"}
+
+
+def with_interval(estimate: Estimate | None, spell: Callable[[float], str]) -> str:
+    """An estimate as in `2.5 h (2.1-3.0)`, with each figure written by `spell`."""
+    if estimate is None:
+        return ""
+    value, low, high = map(spell, (estimate.value, estimate.low, estimate.high))
+    unit = value.lstrip("0123456789.,")
+    if low.endswith(unit) and high.endswith(unit):
+        low, high = low.removesuffix(unit), high.removesuffix(unit)
+    return value if estimate.low == estimate.high else f"{value} ({low}-{high})"
+
+
+def cpu_doubts(name: str, device: str | None) -> Iterator[Diagnostic]:
+    """A doubt about the profile of this name, if it was measured on CPU workers."""
+    if device == "cpu":
+        yield Diagnostic("report.cpu_profile", DOUBT, name=name)
+
+
+def _print_answer(sentences: Sequence[str]) -> None:
+    terminal.say(sentences[0], "bold")
+    for sentence in sentences[1:]:
+        terminal.say(sentence)
+
+
+# Advice on one profile
 
 
 def print_advice(advice: Advice) -> None:
-    first, *rest = verdict(advice)
-    terminal.say(first, "bold")
-    for sentence in rest:
-        terminal.say(sentence)
+    """Print the recommendation, the tables of all the counts, the tips and the assumptions."""
+    _print_answer(advice_answer(advice))
     for grid in advice_grids(advice):
         terminal.print_table(*grid)
-    terminal.say(PREDICTED)
+    terminal.say(ADVICE_CAPTION)
     terminal.print_notes("To try:", tips_in_words(advice))
     terminal.print_notes("Assumed:", advice.select(ASSUMPTION))
 
 
-def verdict(advice: Advice) -> list[str]:
+def advice_answer(advice: Advice) -> list[str]:
+    """The sentences that lead: what to use, the doubts about that, and whether more GPUs help."""
     pick, chosen = advice.recommendation, advice.chosen
-    said = [
+    sentences = [
         f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
-        *cautions(doubts_about(advice)),
+        *cautions(_doubts_about(advice)),
         f"That is predicted to take {long_time(chosen.time_s.value)} for {advice.samples:,.0f} "
-        f"samples (basis: {chosen.basis}). {_diagnosis(chosen)}",
-        *what_might_be(advice),
+        f"samples (basis: {chosen.basis}). {_bottleneck_in_words(chosen)}",
+        *_what_to_measure(advice),
     ]
-    enough = next((c for c in advice.choices if c.gpus == advice.stops_helping_at), None)
-    if enough and enough.is_supported:
-        # It rests on the next count too.
-        is_shown = advice.choices[advice.choices.index(enough) + 1].is_supported
+    supported = [choice for choice in advice.choices if choice.is_supported]
+    enough = next((c for c in supported if c.gpus == advice.stops_helping_at), None)
+    if enough:
+        following = advice.choices[advice.choices.index(enough) + 1]
+        verb = "stop helping" if following.is_supported else "may not help"
         more = f"More than {device_count(enough.gpus, advice.device)}"
-        stop = "stop helping" if is_shown else "may not help"
-        said.append(f"{more} {stop}: no larger count is predicted to be 10% faster.")
-    elif len(supported := [c for c in advice.choices if c.is_supported]) > 1:
+        sentences.append(f"{more} {verb}: no larger count is predicted to be 10% faster.")
+    elif len(supported) > 1:
         *fewer, last = supported
-        if STILL_HELPS * last.time_s.value < min(c.time_s.value for c in fewer):
+        if HELPFUL_SPEEDUP * last.time_s.value < min(c.time_s.value for c in fewer):
             most = device_count(last.gpus, advice.device)
-            said.append(f"More still help at {most} (basis: {last.basis}).")
-    return said
+            sentences.append(f"More still help at {most} (basis: {last.basis}).")
+    return sentences
 
 
-def doubts_about(advice: Advice) -> Iterator[Diagnostic]:
+def _doubts_about(advice: Advice) -> Iterator[Diagnostic]:
     """All that could undo a recommendation, and so stands beside it."""
     chosen = advice.chosen
     yield from major_assumptions(advice)
@@ -68,95 +108,230 @@ def doubts_about(advice: Advice) -> Iterator[Diagnostic]:
     yield from cpu_doubts(advice.profile, advice.device)
 
 
-def what_might_be(advice: Advice) -> list[str]:
+def _what_to_measure(advice: Advice) -> list[str]:
+    """A sentence on the count beyond the measurements that might be better, if there is one."""
     if not (point := advice.to_measure):
         return []
-    hope = next(choice for choice in advice.choices if choice.gpus == point.gpus)
+    rival = next(choice for choice in advice.choices if choice.gpus == point.gpus)
     would = "do better" if advice.recommendation.meets_goal else "meet the goal"
     return [
-        f"{device_count(hope.gpus, advice.device)} might {would}, in "
-        f"{with_interval(hope.time_s, long_time)}, but that is {hope.basis}. To settle it, measure "
-        f"{device_count(point.gpus, advice.device, point.nodes)} at local batch "
+        f"{device_count(rival.gpus, advice.device)} might {would}, in "
+        f"{with_interval(rival.time_s, long_time)}, but that is {rival.basis}. To settle it, "
+        f"measure {device_count(point.gpus, advice.device, point.nodes)} at local batch "
         f"{point.local_batch:,}."
     ]
 
 
 def tips_in_words(advice: Advice) -> list[str]:
-    def gain(tip: Tip) -> str:
-        saving = f"at {percent(1 - tip.cost / advice.chosen.cost.value, 0)} less cost"
-        pace = f"{tip.speedup:.2f} times as fast, " if tip.speedup > 1 else ""
-        return f"{pace}{long_time(tip.time_s)}, {saving}"
+    """Each tip, with its predicted gain and its caveat."""
+    sentences = []
+    for tip in advice.tips:
+        saving = percent(1 - tip.cost / advice.chosen.cost.value, 0)
+        gain = f"{long_time(tip.time_s)}, at {saving} less cost"
+        if tip.speedup > 1:
+            gain = f"{tip.speedup:.2f} times as fast, {gain}"
+        text = f"{tip.action}. Predicted: {gain} (basis: {tip.basis}). {tip.caveat}"
+        sentences.append(text.strip())
+    return sentences
 
-    return [
-        f"{tip.action}. Predicted: {gain(tip)} (basis: {tip.basis}). {tip.caveat}".strip()
-        for tip in advice.tips
-    ]
 
-
-def _diagnosis(chosen: Choice) -> str:
-    compute, communication = (
-        percent(s, 0) for s in (chosen.compute_share, chosen.communication_share)
-    )
+def _bottleneck_in_words(chosen: Choice) -> str:
+    communication = percent(chosen.communication_share, 0)
     if chosen.data_share is not None:
         return (
-            f"It is bound by {chosen.bound} ({compute} compute, {communication} communication, "
-            f"{percent(chosen.data_share, 0)} waiting for data)."
+            f"It is bound by {chosen.bound} ({percent(chosen.compute_share, 0)} compute, "
+            f"{communication} communication, {percent(chosen.data_share, 0)} waiting for data)."
         )
-    is_bound = "It is bound by communication. " * (chosen.bound == "communication")
+    bound = "It is bound by communication. " if chosen.bound == "communication" else ""
     return (
-        f"{is_bound}Communication takes {communication} of a step. How much of the rest is waiting "
+        f"{bound}Communication takes {communication} of a step. How much of the rest is waiting "
         "for data is unknown, since that was not measured."
     )
 
 
-def cpu_doubts(name: str, device: str | None) -> Iterator[Diagnostic]:
-    """A doubt about the profile of this name, if it was measured on CPU workers."""
-    if device == "cpu":
-        yield Diagnostic("report.cpu_profile", DOUBT, name=name)
-
-
 def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
-    heading, pick = devices_heading(advice.device), advice.recommendation.gpus
-    marks = {pick: "use "} | ({advice.to_measure.gpus: "maybe "} if advice.to_measure else {})
-    rows = [(f"{marks.get(c.gpus, '')}{c.gpus}", c) for c in advice.choices]
-    speeds = Grid(
-        [heading, "batch", "local\nbatch", "speed-up", "efficiency", "bound by", "basis"],
-        [
-            [
-                count,
-                f"{c.batch:,}",
-                f"{c.local_batch:,}" + f" x {c.passes}" * (c.passes > 1),
-                with_interval(c.speedup, lambda times: f"{times:.1f}"),
-                with_interval(c.efficiency, lambda share: percent(share, 0)),
-                "compute or data"
-                if c.data_share is None and c.bound == "compute"
-                else c.bound.replace("communication", "comm.").replace(" loading", ""),
-                c.basis,
-            ]
-            for count, c in rows
-        ],
-    )
-    costs = Grid(
-        [heading, "time", "cost", "energy, kWh", "tokens/s"],
-        [
-            [
-                count,
-                with_interval(c.time_s, long_time),
-                with_interval(c.cost, figure),
-                with_interval(c.energy_kwh, figure),
-                figure(c.tokens_per_s),
-            ]
-            for count, c in rows
-        ],
-    )
-    return speeds, costs
+    """Two tables with a row for each count: of its batch and speed, and of its time and cost."""
+    marks = {advice.recommendation.gpus: "use "}
+    if advice.to_measure:
+        marks[advice.to_measure.gpus] = "maybe "
+    speeds, costs = [], []
+    for choice in advice.choices:
+        count = {devices_heading(advice.device): f"{marks.get(choice.gpus, '')}{choice.gpus}"}
+        may_be_data = choice.bound == "compute" and choice.data_share is None
+        speed = {
+            "batch": f"{choice.batch:,}",
+            "local\nbatch": local_batch_text(choice),
+            **speedup_cells(choice),
+            "bound by": "compute or data" if may_be_data else _SHORT_BOUNDS[choice.bound],
+            "basis": choice.basis,
+        }
+        cost = {
+            "time": with_interval(choice.time_s, long_time),
+            "cost": with_interval(choice.cost, figure),
+            "energy, kWh": with_interval(choice.energy_kwh, figure),
+            "tokens/s": figure(choice.tokens_per_s),
+        }
+        speeds.append(count | speed)
+        costs.append(count | cost)
+    return grid_of(speeds), grid_of(costs)
 
 
-def with_interval(estimate: Estimate | None, spell: Callable[[float], str]) -> str:
-    if estimate is None:
-        return ""
-    value, low, high = map(spell, (estimate.value, estimate.low, estimate.high))
-    unit = value.lstrip("0123456789.,")
-    if low.endswith(unit) and high.endswith(unit):
-        low, high = low.removesuffix(unit), high.removesuffix(unit)
-    return value if estimate.low == estimate.high else f"{value} ({low}-{high})"
+def local_batch_text(choice: Choice) -> str:
+    """The local batch, as in `32 x 4` where gradients are accumulated over several passes."""
+    passes = f" x {choice.passes}" if choice.passes > 1 else ""
+    return f"{choice.local_batch:,}{passes}"
+
+
+def speedup_cells(choice: Choice) -> dict[str, str]:
+    """A table's cells for the speed-up and the efficiency, by their headings."""
+    return {
+        "speed-up": with_interval(choice.speedup, "{:.1f}".format),
+        "efficiency": with_interval(choice.efficiency, "{:.0%}".format),
+    }
+
+
+# Several profiles' speeds
+
+
+def print_side_by_side(found: SideBySide) -> None:
+    """Print how much faster each profile is than the first, and the tables behind that."""
+    for sentence in side_by_side_answer(found):
+        terminal.say(sentence, "bold")
+    terminal.print_table(*facts_grid(found.profiles))
+    terminal.print_table(*speed_grid(found))
+    terminal.say(SPEEDS_CAPTION)
+
+
+def side_by_side_answer(found: SideBySide) -> list[str]:
+    """The sentences that lead: each profile's speed against the first's, and the doubts."""
+    sentences = [one for other in found.profiles[1:] for one in _against_first(found, other)]
+    on_cpu = [doubt for one in found.profiles for doubt in cpu_doubts(one.name, one.device)]
+    return sentences + cautions([*found.select(WARNING), *found.select(DOUBT), *on_cpu])
+
+
+def _against_first(found: SideBySide, other: WorkloadFacts) -> Iterator[str]:
+    """Compare a profile with the first, at the fewest and at the most GPUs that both support."""
+    first = found.profiles[0].name
+    own = [speed for speed in found.speeds if speed.profile == other.name]
+    ratios = {speed.gpus: speed.against_first for speed in own if speed.against_first}
+    if not ratios:
+        yield f"{first} and {other.name} have no count of GPUs in common."
+        return
+    supported = {(s.profile, s.gpus) for s in found.speeds if s.basis in SUPPORTED_BASES}
+    shared = [gpus for gpus in ratios if {(first, gpus), (other.name, gpus)} <= supported]
+    for gpus in sorted({shared[0], shared[-1]}) if shared else [min(ratios)]:
+        text = (
+            f"On {device_count(gpus, other.device)}, {other.name} is predicted to be "
+            f"{with_interval(ratios[gpus], '{:.2f}'.format)} times as fast as {first}."
+        )
+        if ratios[gpus].low <= 1 <= ratios[gpus].high:
+            text += " The intervals do not separate them."
+        if not shared:
+            text += " That lies beyond what was measured."
+        yield text
+
+
+def facts_grid(profiles: Sequence[WorkloadFacts]) -> Grid:
+    """A table of each profile's workload. A row that need not apply is left out if it is empty."""
+    titles, rows = {"seq_len": "sequence length", "image_size": "image size"}, []
+    for field in (
+        "model",
+        "parameters",
+        "seq_len",
+        "image_size",
+        "precision",
+        "strategy",
+        "hardware",
+    ):
+        cells = [fact_text(getattr(one, field)) for one in profiles]
+        if any(cells) or field not in ("seq_len", "image_size", "strategy"):
+            rows.append([titles.get(field, field), *(cell or "not known" for cell in cells)])
+    return Grid(["", *(one.name for one in profiles)], rows, left=1 + len(profiles))
+
+
+def speed_grid(found: SideBySide) -> Grid:
+    """A table of each profile's speed at each count."""
+    rows = [
+        {
+            "profile": one.profile,
+            _mixed_devices_heading(found.profiles): f"{one.gpus:,}",
+            "local\nbatch": f"{one.local_batch:,}",
+            "samples/s": with_interval(one.samples_per_s, figure),
+            f"times\n{found.profiles[0].name}": with_interval(one.against_first, "{:.2f}".format),
+            "basis": one.basis,
+        }
+        for one in found.speeds
+    ]
+    return grid_of(rows, left=1)
+
+
+def _mixed_devices_heading(profiles: Sequence[WorkloadFacts]) -> str:
+    return "workers" if any(one.device == "cpu" for one in profiles) else "GPUs"
+
+
+# Advice between several profiles
+
+
+def print_advice_between(found: AdviceBetween) -> None:
+    """Print which profile to use, the table of all their choices, tips and assumptions."""
+    _print_answer(advice_between_answer(found))
+    terminal.print_table(*choices_grid(found))
+    terminal.say(ADVICE_CAPTION)
+    terminal.print_table(*facts_grid(found.profiles))
+    terminal.print_notes("To try:", tips_in_words(found.best))
+    terminal.print_notes("Assumed:", merged_assumptions(found))
+
+
+def advice_between_answer(found: AdviceBetween) -> list[str]:
+    """The sentences that lead: which profile to use, how sure that is, and each one's best run."""
+    pick, best = found.recommendation, found.best
+    devices = device_count(pick.gpus, best.device)
+    sentences = [f"Use {pick.profile}, on {devices} at batch {pick.batch:,}: {pick.reason}."]
+    if pick.is_clear:
+        sentences.append("The intervals separate it from the other profiles' choices.")
+    else:
+        sentences.append(
+            f"The intervals do not separate it from {' or '.join(pick.too_close)}, which may be "
+            "as good. Measuring both at their chosen counts would narrow them."
+        )
+    on_cpu = [doubt for one in found.advice for doubt in cpu_doubts(one.profile, one.device)]
+    doubts = [*found.select(WARNING), *found.select(DOUBT), *_doubts_about(best)]
+    sentences += cautions(doubts + on_cpu)
+    for advice in sorted(found.advice, key=lambda one: one is not best):
+        chosen, price = advice.chosen, advice.price_per_gpu_hour
+        text = (
+            f"{advice.profile} on {device_count(chosen.gpus, advice.device)} is predicted to take "
+            f"{with_interval(chosen.time_s, long_time)} for {advice.samples:,.0f} samples, and to "
+            f"cost {with_interval(chosen.cost, figure)} at {price:g} a GPU-hour."
+        )
+        if not advice.recommendation.meets_goal:
+            text += " It misses the goal."
+        sentences.append(" ".join([text, *_what_to_measure(advice)]))
+    return sentences
+
+
+def choices_grid(found: AdviceBetween) -> Grid:
+    """A table of each profile's time and cost at each count."""
+    heading, best = _mixed_devices_heading(found.profiles), found.best.chosen
+    rows = [
+        {
+            "profile": advice.profile,
+            heading: f"use {choice.gpus:,}" if choice is best else f"{choice.gpus:,}",
+            "batch": f"{choice.batch:,}",
+            "time": with_interval(choice.time_s, long_time),
+            "cost": with_interval(choice.cost, figure),
+            "basis": choice.basis,
+        }
+        for advice in found.advice
+        for choice in advice.choices
+    ]
+    return grid_of(rows, left=1)
+
+
+def merged_assumptions(found: AdviceBetween) -> list[Diagnostic]:
+    """The assumptions of all the profiles, less those that stand beside the answer."""
+    shown, each = major_assumptions(found.best), {}
+    for advice in found.advice:
+        unshown = [one for one in advice.select(KEY_ASSUMPTION) if one not in shown]
+        each[advice.profile] = advice.select(ASSUMPTION) + unshown
+    return merged(each)

@@ -1,19 +1,14 @@
 """A profiling run: its progress, and the tables at its end."""
 
+from collections.abc import Mapping, Sequence
+
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from elastic.common.phrases import counted
 from elastic.profiler import Observer
-from elastic.profiles.measurements import (
-    Device,
-    Failure,
-    Measurements,
-    Point,
-    Restart,
-    Setup,
-    device_count,
-)
+from elastic.profiles.measurements import Failure, Measurements, Point, Restart, Setup, device_count
 from elastic.report import terminal
+from elastic.report.grid import Grid
 from elastic.report.units import figure, percent, short_time, size
 
 
@@ -33,7 +28,7 @@ class ProgressDisplay(Observer):
         )
         self._task = self.live.add_task("", total=None)
         self._saved = 0
-        self._device: Device | None = None
+        self._device: str | None = None
 
     def started(self, measurements: Measurements, budget_s: float | None) -> None:
         if setup := measurements.setup:
@@ -41,8 +36,8 @@ class ProgressDisplay(Observer):
             within = f", with a budget of {budget_s:g} s" if budget_s else ""
             self._tell(f"Profiling {describe(setup)}{within}.")
         self._saved = len(measurements.points)
-        if count := self._saved:
-            self._tell(f"Resuming, with {counted(count, 'point')} already measured.")
+        if self._saved:
+            self._tell(f"Resuming, with {counted(self._saved, 'point')} already measured.")
 
     def working(self, activity: str) -> None:
         self.live.update(self._task, description=f"{self._saved} saved. {activity}")
@@ -51,12 +46,12 @@ class ProgressDisplay(Observer):
         self._saved += 1
         unit = "tokens/s" if point.tokens_per_s else "samples/s"
         speed = f"{figure(point.tokens_per_s or point.samples_per_s)} {unit}"
-        self._tell(f"{self._where(point)}: {short_time(point.step_time)} a step, {speed}")
+        self._tell(f"{_where(point, self._device)}: {short_time(point.step_time)} a step, {speed}")
         for warning in point.warnings:
-            self.warning(f"{self._where(point)}: {warning}")
+            self.warning(f"{_where(point, self._device)}: {warning}")
 
     def failed(self, failure: Failure) -> None:
-        self.warning(f"{self._where(failure)}: {_cause(failure)}")
+        self.warning(_failure_in_words(failure, self._device))
 
     def warning(self, message: str) -> None:
         terminal.warn(message, self.live.console)
@@ -64,15 +59,19 @@ class ProgressDisplay(Observer):
     def _tell(self, text: str) -> None:
         terminal.tell(text, screen=self.live.console)
 
-    def _where(self, at: Point | Failure) -> str:
-        return f"{device_count(at.gpus, self._device, at.nodes)}, batch {at.local_batch}"
+
+def grid_of(rows: Sequence[Mapping[str, str]], left: int = 0) -> Grid:
+    """A table from one or more rows, each of which maps the same headings to its cells."""
+    return Grid(list(rows[0]), [list(row.values()) for row in rows], left)
 
 
 def devices_heading(device: str | None) -> str:
+    """The heading of a column of device counts."""
     return "CPU\nworkers" if device == "cpu" else "GPUs"
 
 
 def describe(setup: Setup) -> str:
+    """A phrase for what was trained, how, and on which device."""
     workload, hardware = setup.workload, setup.hardware
     data = f"synthetic {workload.dataset}" if workload.synthetic_data else workload.dataset
     where = f"CPU ({hardware.device_name})" if hardware.device == "cpu" else hardware.device_name
@@ -87,125 +86,93 @@ def describe(setup: Setup) -> str:
 
 
 def restart_in_words(restart: Restart, device: str | None) -> str:
+    """A sentence on how long a restart took, and its parts."""
     parts = {
         f"save {size(restart.checkpoint_bytes)}": restart.checkpoint_s,
         "start": restart.start_s,
         "load": restart.load_s,
         "warm up": restart.first_step_s,
     }
-    return (
-        f"A restart on {device_count(restart.gpus, device, restart.nodes)} took "
-        f"{short_time(restart.total_s)}: "
-        + ", ".join(f"{short_time(time_s)} to {part}" for part, time_s in parts.items())
-        + "."
-    )
+    each = ", ".join(f"{short_time(time_s)} to {part}" for part, time_s in parts.items())
+    devices = device_count(restart.gpus, device, restart.nodes)
+    return f"A restart on {devices} took {short_time(restart.total_s)}: {each}."
 
 
 def print_measurements(measurements: Measurements) -> None:
-    setup = measurements.setup
+    """Print all that a measurement file holds: timings, resources, all-reduces and failures."""
+    setup, points = measurements.setup, measurements.points
     device = setup.hardware.device if setup else None
-    workers = devices_heading(device)
-    is_spread = any(point.nodes > 1 for point in measurements.points)
+    shows_nodes = any(point.nodes > 1 for point in points)
+
+    def place(gpus: int, nodes: int) -> dict[str, str]:
+        return {devices_heading(device): str(gpus), "nodes": str(nodes) if shows_nodes else ""}
+
     if setup:
         terminal.say(f"Measured: {describe(setup)}", "bold")
-    terminal.print_table(
-        [
-            workers,
-            "nodes",
-            "local\nbatch",
-            "step",
-            "IQR",
-            "samples/s",
-            "tokens/s",
-            "compute",
-            "comm.",
-            "data",
-        ],
-        (
-            [
-                str(p.gpus),
-                str(p.nodes) * is_spread,
-                str(p.local_batch),
-                short_time(p.step_time) + ("*" if p.steady is False else ""),
-                percent(p.step_time_iqr and p.step_time_iqr / p.step_time, 0),
-                figure(p.samples_per_s),
-                figure(p.tokens_per_s),
-                *(_share(part_s, p) for part_s in (p.compute_time, p.sync_time, p.data_time)),
-            ]
-            for p in measurements.points
-        ),
-    )
-    if any(point.steady is False for point in measurements.points):
+    if points:
+        terminal.print_table(*grid_of([place(p.gpus, p.nodes) | _timing_cells(p) for p in points]))
+    if any(point.steady is False for point in points):
         terminal.say("* Its time ran out before the mean was steady to 1%.")
-    if (passes := max((point.passes for point in measurements.points), default=1)) > 1:
+    passes = max((point.passes for point in points), default=1)
+    if passes > 1:
         terminal.say(
             f"The script accumulates up to {passes} batches for each step of its optimizer. A step "
             "here is one batch, with the communication that ends such a series."
         )
-    for flags in dict.fromkeys(point.precision_flags for point in measurements.points):
+    for flags in dict.fromkeys(point.precision_flags for point in points):
         if flags and (device == "cuda" or {flags.mkldnn_matmul, flags.mkldnn_conv} != {"ieee"}):
             terminal.say(f"On fp32 tensors, PyTorch was set to use {flags.in_words(device)}.")
-    if device == "cuda":
-        terminal.print_table(
-            [
-                workers,
-                "nodes",
-                "local\nbatch",
-                "peak memory",
-                "power, W",
-                "J a step",
-                "utilisation",
-            ],
-            (
-                [
-                    str(p.gpus),
-                    str(p.nodes) * is_spread,
-                    str(p.local_batch),
-                    size(p.peak_memory_bytes),
-                    figure(p.power_w),
-                    figure(p.step_energy_j),
-                    percent(p.utilisation, 0),
-                ]
-                for p in measurements.points
-            ),
-        )
-    if measurements.all_reduce:
-        terminal.print_table(
-            [workers, "nodes", "all-reduce of", "time", "algbw, GB/s", "busbw, GB/s"],
-            (
-                [
-                    str(t.gpus),
-                    str(t.nodes) * is_spread,
-                    ("gradients, " * (t.size_bytes == measurements.gradient_bytes))
-                    + size(t.size_bytes),
-                    short_time(t.time_s),
-                    figure(t.algbw_gb_per_s),
-                    figure(t.busbw_gb_per_s),
-                ]
-                for t in sorted(
-                    measurements.all_reduce, key=lambda t: (t.gpus, t.nodes, t.size_bytes)
-                )
-            ),
-        )
+    if points and device == "cuda":
+        terminal.print_table(*grid_of([place(p.gpus, p.nodes) | _usage_cells(p) for p in points]))
+
+    rows = []
+    for one in sorted(measurements.all_reduce, key=lambda t: (t.gpus, t.nodes, t.size_bytes)):
+        what = "gradients, " if one.size_bytes == measurements.gradient_bytes else ""
+        cells = {"all-reduce of": what + size(one.size_bytes), "time": short_time(one.time_s)}
+        cells["algbw, GB/s"] = figure(one.algbw_gb_per_s)
+        cells["busbw, GB/s"] = figure(one.busbw_gb_per_s)
+        rows.append(place(one.gpus, one.nodes) | cells)
+    if rows:
+        terminal.print_table(*grid_of(rows))
     for restart in measurements.restarts:
         terminal.say(restart_in_words(restart, device))
     if limit := measurements.batch_limit:
         beyond = f"{limit.too_large} does not" if limit.too_large else "no larger one was tried"
         terminal.say(f"Largest local batch found to fit: {limit.fits} ({beyond}).")
-    terminal.print_notes(
-        "Failed:",
-        (
-            f"{device_count(f.gpus, device, f.nodes)}, batch {f.local_batch}: {_cause(f)}"
-            for f in measurements.failures
-        ),
-    )
+    terminal.print_notes("Failed:", [_failure_in_words(f, device) for f in measurements.failures])
 
 
-def _share(part_s: float | None, point: Point) -> str:
-    return "unknown" if part_s is None else percent(part_s / point.step_time, 0)
+def _timing_cells(point: Point) -> dict[str, str]:
+    def share(part_s: float | None) -> str:
+        return "unknown" if part_s is None else percent(part_s / point.step_time, 0)
+
+    return {
+        "local\nbatch": str(point.local_batch),
+        "step": short_time(point.step_time) + ("*" if point.steady is False else ""),
+        "IQR": "" if point.step_time_iqr is None else share(point.step_time_iqr),
+        "samples/s": figure(point.samples_per_s),
+        "tokens/s": figure(point.tokens_per_s),
+        "compute": share(point.compute_time),
+        "comm.": share(point.sync_time),
+        "data": share(point.data_time),
+    }
 
 
-def _cause(failure: Failure) -> str:
+def _usage_cells(point: Point) -> dict[str, str]:
+    return {
+        "local\nbatch": str(point.local_batch),
+        "peak memory": size(point.peak_memory_bytes),
+        "power, W": figure(point.power_w),
+        "J a step": figure(point.step_energy_j),
+        "utilisation": percent(point.utilisation, 0),
+    }
+
+
+def _where(at: Point | Failure, device: str | None) -> str:
+    return f"{device_count(at.gpus, device, at.nodes)}, batch {at.local_batch}"
+
+
+def _failure_in_words(failure: Failure, device: str | None) -> str:
     if failure.kind == "out_of_memory":
-        return "out of memory, so larger batches are left out"
-    return f"{failure.kind}: {failure.message}"
+        return f"{_where(failure, device)}: out of memory, so larger batches are left out"
+    return f"{_where(failure, device)}: {failure.kind}: {failure.message}"

@@ -1,57 +1,63 @@
-"""Fitted profiles and their predictions."""
+"""Fitted profiles and their predictions, in the terminal and as JSON."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from elastic.common.phrases import counted, first_few
-from elastic.fit.likeness import WorkloadFacts
+from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.measurements import device_count
-from elastic.profiles.profile import LEAST_VALIDATED_POINTS, MergedPoint, Profile, layout_of
+from elastic.profiles.parallel import ParallelConfig
+from elastic.profiles.profile import LEAST_VALIDATED_POINTS, Profile
 from elastic.report import terminal
 from elastic.report.cautions import cautions
-from elastic.report.measurements import describe, devices_heading, restart_in_words
+from elastic.report.measurements import describe, devices_heading, grid_of, restart_in_words
 from elastic.report.units import figure, percent, short_time, size
 
-_ROWS_SHOWN = 30
+T = TypeVar("T")
+
+_POINTS_SHOWN = 30
 _NOTABLE_WAIT = 0.05
 
 
 def warn_about(profile: Profile, *, as_json: bool) -> None:
-    """An answer in words has the profile's doubts in it."""
-    for doubt in profile.doubts if as_json else ():
-        terminal.warn(doubt)
+    """Warn of CPU timings, and with `as_json` of the doubts that an answer in words would hold."""
+    if as_json:
+        for doubt in profile.doubts:
+            terminal.warn(doubt)
     if profile.device == "cpu":
         terminal.warn(f"{profile.name} was measured on CPU workers, so these are CPU times.")
 
 
 def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
-    """Each profile, with whether it is bundled."""
-    terminal.print_table(
-        ["name", "from", "device", "measured\nup to", "local\nbatches", "error"],
-        (
-            [
-                profile.name,
-                "bundled" if bundled else "yours",
-                {"cpu": "CPU", "cuda": "GPU", None: "not stated"}[profile.device],
-                _reach(profile),
-                "{}-{}".format(*profile.local_range),
-                _error_of(profile),
-            ]
-            for profile, bundled in profiles
-        ),
-        left=3,
-    )
+    """Print a row for each profile, which is given with whether it is bundled."""
+    rows = []
+    for profile, is_bundled in profiles:
+        error = "too few points"
+        if check := profile.validated:
+            error = ("poor: " if check.is_poor else "") + percent(check.mean_error)
+        row = {
+            "name": profile.name,
+            "from": "bundled" if is_bundled else "yours",
+            "device": {"cpu": "CPU", "cuda": "GPU", None: "not stated"}[profile.device],
+            "measured\nup to": device_count(profile.coverage.max_gpus, profile.device),
+            "local\nbatches": "{}-{}".format(*profile.local_range),
+            "error": error,
+        }
+        rows.append(row)
+    terminal.print_table(*grid_of(rows, left=3))
 
 
 def print_profile(profile: Profile) -> None:
+    """Print what `print_fit` does, and then where the profile came from."""
     print_fit(profile)
+    coverage, (least, most) = profile.coverage, profile.local_range
     facts = [
         f"Source: {profile.source}; fitted by {profile.fitted_by}",
-        "Measured up to {}, on {}, at local batches {} to {}".format(
-            _reach(profile), counted(profile.coverage.max_nodes, "node"), *profile.local_range
-        ),
+        f"Measured up to {device_count(coverage.max_gpus, profile.device)}, on "
+        f"{counted(coverage.max_nodes, 'node')}, at local batches {least} to {most}",
     ]
     if setup := profile.setup:
         for title, part in setup.model_dump(exclude_none=True).items():
@@ -61,89 +67,94 @@ def print_profile(profile: Profile) -> None:
     terminal.print_notes("Provenance:", facts)
 
 
+def print_fit(profile: Profile) -> None:
+    """Print a profile's workload, its points beside the fit, its accuracy and its assumptions."""
+    terminal.say(f"{profile.name}: {origin_of(profile)}", "bold")
+    _print_cautions(profile)
+    terminal.say(_workload_in_words(WorkloadFacts.of(profile)))
+    if profile.points:
+        _print_points(profile)
+    terminal.say(accuracy_of(profile))
+    if outliers := [f"({p.gpus}, {p.nodes}, {p.local_batch})" for p in profile.points if p.outlier]:
+        listed = first_few(outliers, 10)
+        terminal.say(f"Outliers (gpus, nodes, local batch), where the model is used: {listed}.")
+    for sentence in _other_findings(profile):
+        terminal.say(sentence)
+    terminal.print_notes("Assumed:", profile.assumptions)
+
+
 def _print_cautions(profile: Profile) -> None:
     for caution in cautions(profile.diagnostics):
         terminal.say(caution, "bold")
 
 
-def _error_of(profile: Profile) -> str:
-    if not (check := profile.validated):
-        return "too few points"
-    return "poor: " * check.is_poor + percent(check.mean_error)
-
-
-def _reach(profile: Profile) -> str:
-    return device_count(profile.coverage.max_gpus, profile.device)
-
-
 def origin_of(profile: Profile) -> str:
+    """A phrase for what a profile was measured on, or else for the file that it was fitted to."""
     return describe(profile.setup) if profile.setup else profile.source
 
 
 def accuracy_of(profile: Profile) -> str:
+    """A sentence or two on a profile's cross-validated error."""
     if not (check := profile.validated):
         return (
             "Cross-validated error: unknown. There are too few points to validate, which takes "
             f"{LEAST_VALIDATED_POINTS}."
         )
-    return (
+    text = (
         f"Cross-validated error: {percent(check.mean_error)} on average, "
         f"{percent(check.worst_error)} at worst ({check.points:,} points, {check.folds} folds)."
-    ) + " That is of the measured points, and not of what is transferred." * bool(profile.transfer)
+    )
+    if profile.transfer:
+        text += " That is of the measured points, and not of what is transferred."
+    return text
 
 
-def workload_of(profile: Profile) -> str:
-    facts = WorkloadFacts.of(profile)
+def _workload_in_words(facts: WorkloadFacts) -> str:
     parts = {
         "Parameters": facts.parameters,
         "Image size" if facts.image_size else "Sequence length": facts.image_size or facts.seq_len,
         "Precision": facts.precision,
         "Hardware": facts.hardware,
     }
-    return " ".join(
-        f"{title}: {value:,}." if isinstance(value, int) else f"{title}: {value or 'unknown'}."
-        for title, value in parts.items()
-    )
+    return " ".join(f"{title}: {fact_text(value) or 'unknown'}." for title, value in parts.items())
 
 
-def print_fit(profile: Profile) -> None:
-    terminal.say(f"{profile.name}: {origin_of(profile)}", "bold")
-    _print_cautions(profile)
-    terminal.say(workload_of(profile))
-    if points := profile.points:
-        _print_points(profile)
-    terminal.say(accuracy_of(profile))
-    if far := [f"({p.gpus}, {p.nodes}, {p.local_batch})" for p in points if p.outlier]:
-        listed = first_few(far, 10)
-        terminal.say(f"Outliers (gpus, nodes, local batch), where the model is used: {listed}.")
-    _print_other_models(profile)
-    terminal.print_notes("Assumed:", profile.assumptions)
+def fact_text(value: int | str | None) -> str:
+    """One field of a `WorkloadFacts` as text, which is empty if it is not known."""
+    return f"{value:,}" if isinstance(value, int) else value or ""
+
+
+def evenly_spaced(items: Sequence[T], count: int) -> list[T]:
+    """At most `count` of the items, spread evenly from the first to the last."""
+    places = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
+    return [items[place] for place in places]
 
 
 def _print_points(profile: Profile) -> None:
     points = profile.points
-    picks = np.linspace(0, len(points) - 1, min(len(points), _ROWS_SHOWN)).round().astype(int)
-    shown = [points[pick] for pick in picks]
-    at, _ = layout_of(*np.array([(p.gpus, p.nodes, p.local_batch) for p in shown]).T)
-    has_waits = any(p.data_time is not None for p in shown)
-    terminal.print_table(
-        [
-            devices_heading(profile.device),
-            *("nodes", "local\nbatch", "measured\nstep", "fitted\nstep", "fitted\ncompute"),
-            *["waiting\nfor data"] * has_waits,
-            *("fitted\ncomm.", "error"),
-        ],
-        (
-            [
-                *map(str, (p.gpus, p.nodes, p.local_batch)),
-                *map(short_time, (p.step_time, step_s)),
-                *(_compute_and_wait(p, busy_s) if has_waits else [short_time(busy_s)]),
-                short_time(max(0, step_s - busy_s)),
-                f"{step_s / p.step_time - 1:+.1%}",
-            ]
-            for p, step_s, busy_s in zip(shown, *profile.model.times_s(at), strict=True)
-        ),
-    )
+    shown = evenly_spaced(points, _POINTS_SHOWN)
+    fitted_s = profile.model.times_s(ParallelConfig.stack([point.config for point in shown]))
+    has_waits = any(point.data_time is not None for point in shown)
+    rows = []
+    for point, step_s, busy_s in zip(shown, *fitted_s, strict=True):
+        # The fit has one time for compute and waiting, from which the measured wait is taken.
+        compute = short_time(max(0, busy_s - (point.data_time or 0)))
+        wait = short_time(point.data_time)
+        if has_waits and point.data_time is None:
+            compute = wait = "unknown"
+        row = {
+            devices_heading(profile.device): str(point.gpus),
+            "nodes": str(point.nodes),
+            "local\nbatch": str(point.local_batch),
+            "measured\nstep": short_time(point.step_time),
+            "fitted\nstep": short_time(step_s),
+            "fitted\ncompute": compute,
+            "waiting\nfor data": wait,
+            "fitted\ncomm.": short_time(max(0, step_s - busy_s)),
+            "error": f"{step_s / point.step_time - 1:+.1%}",
+        }
+        rows.append(row)
+    terminal.print_table(*grid_of(rows))
     if len(shown) < len(points):
         terminal.say(f"{len(shown)} of {len(points):,} configurations are shown.")
     if not has_waits:
@@ -152,65 +163,52 @@ def _print_points(profile: Profile) -> None:
         terminal.say(f"Up to {percent(share, 0)} of a measured step is spent waiting for data.")
 
 
-def _compute_and_wait(point: MergedPoint, busy_s: float) -> list[str]:
-    """The fit has one time for both, from which the measured wait is taken."""
-    if point.data_time is None:
-        return ["unknown", "unknown"]
-    return [short_time(max(0, busy_s - point.data_time)), short_time(point.data_time)]
-
-
-def _print_other_models(profile: Profile) -> None:
-    least = device_count(profile.min_gpus, profile.device)
+def _other_findings(profile: Profile) -> Iterator[str]:
+    """A sentence for each thing that a profile knows besides step time, such as peak memory."""
+    fewest = device_count(profile.min_gpus, profile.device)
     if (transfer := profile.transfer) and transfer.max_gpus:
-        reach = device_count(transfer.max_gpus, profile.device)
-        terminal.say(f"Its scaling is transferred from {transfer.like}, up to {reach}.")
+        most = device_count(transfer.max_gpus, profile.device)
+        yield f"Its scaling is transferred from {transfer.like}, up to {most}."
     if sharding := profile.sharding:
-        state = f" shards {size(sharding.state_bytes)} of state, and" * bool(sharding.state_bytes)
-        terminal.say(
-            f"FSDP{state} moves as much in each pass as an all-reduce of "
-            f"{size(sharding.traffic_bytes)}."
+        state = (
+            f" shards {size(sharding.state_bytes)} of state, and" if sharding.state_bytes else ""
         )
+        traffic = size(sharding.traffic_bytes)
+        yield f"FSDP{state} moves as much in each pass as an all-reduce of {traffic}."
     if profile.min_gpus > 1:
-        terminal.say(f"The model needs at least {least}.")
+        yield f"The model needs at least {fewest}."
     if memory := profile.memory:
-        fixed, each = size(memory.fixed_bytes), size(memory.sample_bytes)
-        fixed += f" + {size(memory.sharded_bytes)} / GPUs" * bool(memory.sharded_bytes)
-        largest = memory.largest_batch(profile.min_gpus)
-        limit = (
-            f"; the largest local batch on {least} is predicted to be {largest:,}"
-            if largest
-            else ""
-        )
-        terminal.say(f"Peak memory: {fixed} + {each} a sample{limit}.")
-    for found in profile.bandwidths:
-        timed = (
-            f"; an all-reduce alone got {found.timed_gb_per_s:.3g}" if found.timed_gb_per_s else ""
-        )
-        terminal.say(
-            f"Bus bandwidth, {device_count(found.gpus, profile.device, found.nodes)}: "
-            f"{found.fitted_gb_per_s:.3g} GB/s is fitted from the steps{timed}."
-        )
+        sharded = f" + {size(memory.sharded_bytes)} / GPUs" if memory.sharded_bytes else ""
+        text = f"{size(memory.fixed_bytes)}{sharded} + {size(memory.sample_bytes)} a sample"
+        if largest := memory.largest_batch(profile.min_gpus):
+            text += f"; the largest local batch on {fewest} is predicted to be {largest:,}"
+        yield f"Peak memory: {text}."
+    for bandwidth in profile.bandwidths:
+        text = f"{bandwidth.fitted_gb_per_s:.3g} GB/s is fitted from the steps"
+        if bandwidth.timed_gb_per_s:
+            text += f"; an all-reduce alone got {bandwidth.timed_gb_per_s:.3g}"
+        devices = device_count(bandwidth.gpus, profile.device, bandwidth.nodes)
+        yield f"Bus bandwidth, {devices}: {text}."
     if profile.restart:
-        terminal.say(restart_in_words(profile.restart, profile.device))
+        yield restart_in_words(profile.restart, profile.device)
     if (noise := profile.noise) and noise.max_batch == noise.base_batch:
-        scales = (f"{phase.scales[0]:,.0f}" for phase in (noise.phases[0], noise.phases[-1]))
-        terminal.say("Gradient noise scale: {} at the start, and {} at the end.".format(*scales))
+        first, last = noise.phases[0].scales[0], noise.phases[-1].scales[0]
+        yield f"Gradient noise scale: {first:,.0f} at the start, and {last:,.0f} at the end."
     elif noise:
         worth = 1 / float(noise.phase_costs(noise.max_batch).sum())
-        terminal.say(
+        yield (
             f"Statistical efficiency: a sample at batch {noise.max_batch:,} is worth "
             f"{percent(worth, 0)} of one at batch {noise.base_batch:,}, over the whole run."
         )
-    for where, link in (
-        ("inside a node", profile.inside_node),
-        ("across nodes", profile.across_nodes),
-    ):
+    links = {"inside a node": profile.inside_node, "across nodes": profile.across_nodes}
+    for where, link in links.items():
         if link and link.left_out_error is not None:
             error = percent(link.left_out_error)
-            terminal.say(f"Network model {where}: {error} mean error on a left-out log.")
+            yield f"Network model {where}: {error} mean error on a left-out log."
 
 
 def summary(profile: Profile) -> dict[str, Any]:
+    """What `elastic fit --json` prints of a profile: all but the model and its points."""
     fields = {"name", "source", "device", "coverage", "validation", "assumptions"}
     fields |= {"min_gpus", "sharding", "restart", "bandwidths", "tokens_per_sample"}
     fields |= {"memory", "inside_node", "across_nodes", "transfer"}
@@ -218,28 +216,21 @@ def summary(profile: Profile) -> dict[str, Any]:
     return profile.model_dump(mode="json", include=fields) | more
 
 
-def print_predictions(profile: Profile, rows: list[dict[str, Any]]) -> None:
-    terminal.print_table(
-        [
-            devices_heading(profile.device),
-            "nodes",
-            "local batch",
-            "step",
-            "90% interval",
-            "tokens/s",
-            "basis",
-        ],
-        (
-            [
-                *(str(row[name]) for name in ("gpus", "nodes", "local_batch")),
-                short_time(row["step_time"]),
-                f"{short_time(row['low'])} to {short_time(row['high'])}",
-                figure(row.get("tokens_per_s")),
-                row["basis"],
-            ]
-            for row in rows
-        ),
-    )
+def print_predictions(profile: Profile, predictions: list[dict[str, Any]]) -> None:
+    """Print the rows that `elastic predict --json` would, with the profile's doubts."""
+    rows = [
+        {
+            devices_heading(profile.device): str(one["gpus"]),
+            "nodes": str(one["nodes"]),
+            "local batch": str(one["local_batch"]),
+            "step": short_time(one["step_time"]),
+            "90% interval": f"{short_time(one['low'])} to {short_time(one['high'])}",
+            "tokens/s": figure(one.get("tokens_per_s")),
+            "basis": one["basis"],
+        }
+        for one in predictions
+    ]
+    terminal.print_table(*grid_of(rows))
     _print_cautions(profile)
-    if any(row["basis"] in ("assumed", "transferred") for row in rows):
+    if any(one["basis"] in ("assumed", "transferred") for one in predictions):
         terminal.print_notes("Assumed:", profile.assumptions)

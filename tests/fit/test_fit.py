@@ -11,7 +11,7 @@ from toys import measurements
 from elastic import InputError
 from elastic.fit import fit
 from elastic.profiles import Failure, Measurements, Point, Profile, ProfileStore
-from elastic.profiles.profile import layout_of
+from elastic.profiles.parallel import ParallelConfig
 
 
 @pytest.mark.parametrize("sync", [True, False])
@@ -80,8 +80,8 @@ def test_memory_is_fitted_and_a_batch_that_failed_is_out_of_range():
 def test_workers_that_slow_each_others_compute_are_not_taken_for_outliers():
     rows = [(1, 1, 2, 1.0, 0), (1, 1, 8, 3.7, 0), (2, 1, 2, 2.3, 0.4), (2, 1, 8, 6.4, 0.3)]
     profile = fit(measurements(rows))
-    at, _ = layout_of([1, 1, 2, 2], 1, [2, 8, 2, 8])
-    assert profile.model.times_s(at)[0] == pytest.approx([row[3] for row in rows], rel=0.06)
+    config = ParallelConfig([1, 1, 2, 2], 1, [2, 8, 2, 8]).flattened()
+    assert profile.model.times_s(config)[0] == pytest.approx([row[3] for row in rows], rel=0.06)
 
 
 def test_an_outlier_is_flagged_and_does_not_bend_the_fit():
@@ -170,7 +170,7 @@ def test_impossible_configurations_are_refused():
 def test_a_saved_profile_predicts_exactly_the_same():
     profile = fit(measurements(sample(pollux_form, noise=0.03)))
     profile.save("toy.json")
-    assert json.loads(Path("toy.json").read_text())["format_version"] == 1
+    assert json.loads(Path("toy.json").read_text())["format_version"] == 4
     loaded = Profile.load("toy.json")
     assert loaded == profile
     assert loaded.predict(*GRID.T).high.tolist() == profile.predict(*GRID.T).high.tolist()

@@ -8,7 +8,7 @@ from damage import ROUNDS
 from nccl_spellings import PREFIXES, SIZES, as_json, comments, mangled, plain, row, spelled, time_us
 
 from elastic import InputError
-from elastic.fit.nccl_log import parse_nccl_log, read_nccl_log
+from elastic.fit.nccl import parse_nccl_log
 from elastic.profiles import Profile
 
 LOGS = Path(__file__).parent / "network_logs"
@@ -70,8 +70,8 @@ def test_unread_rows_are_counted_beside_every_answer(elastic, fit_with, write):
     told = "1 of 6 rows in cut.log could not be read (line 25)"
     assert told in fit_with(write("cut.log", text)).err
     assert told in elastic("advise", "one-gpu", "--samples", 1e6).out
-    with pytest.warns(UserWarning, match="1 of 6 rows"):
-        assert len(read_nccl_log(Path("cut.log"))) == 5
+    log = parse_nccl_log(Path("cut.log"), text)
+    assert (len(log.timings), told in log.warnings[0]) == (5, True)
 
 
 def test_a_log_of_small_messages_alone_is_doubted(fit_with, write):

@@ -1,14 +1,16 @@
 """Scaling from one GPU, with made-up nccl-tests logs."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from toys import measurements
 
 from elastic import InputError
 from elastic.fit import fit
-from elastic.fit.nccl_log import read_nccl_log
+from elastic.fit.nccl import parse_nccl_log
 from elastic.profiles import AllReduce, Measurements, Profile
-from elastic.profiles.profile import layout_of
+from elastic.profiles.parallel import ParallelConfig
 
 ONE_GPU = [(1, 1, 16, 0.1), (1, 1, 32, 0.2)]
 
@@ -38,8 +40,8 @@ def log(gpus, nodes, busbw, *, name=None, op="sum", root="-1", ratio=None, prefi
         log(4, 2, 30) + log(4, 2, 9, ratio=3 / 4),
     ],
 )
-def test_every_layout_of_a_log_gives_the_all_reduce(write, text):
-    timings = read_nccl_log(write("nccl.log", text))
+def test_every_layout_of_a_log_gives_the_all_reduce(text):
+    timings = parse_nccl_log(Path("nccl.log"), text).timings
     assert [(t.gpus, t.nodes, t.size_bytes) for t in timings] == [
         (4, 2, 2**n) for n in (20, 24, 28)
     ]
@@ -59,9 +61,9 @@ def test_every_layout_of_a_log_gives_the_all_reduce(write, text):
         ("# nThread 1 nGpus 8\n", "no nccl-tests rows"),
     ],
 )
-def test_a_log_of_something_else_is_refused(write, text, message):
+def test_a_log_of_something_else_is_refused(text, message):
     with pytest.raises(InputError, match=f"nccl.log.*{message}"):
-        read_nccl_log(write("nccl.log", text))
+        parse_nccl_log(Path("nccl.log"), text)
 
 
 def test_one_gpu_times_and_logs_predict_other_counts(write):
@@ -97,9 +99,10 @@ def test_each_node_count_keeps_its_own_bandwidth(write):
     gpus, busbw = np.array([8, 128, 32, 512]), np.array([160, 40, 80, 20])
     expected_s = 0.2 * (gpus - 1) / gpus / busbw
     assert all_reduce_s(profile, gpus, gpus // 4) == pytest.approx(expected_s, rel=0.01)
-    timed, between = profile.across_nodes.doubt_at(layout_of([8, 32], [2, 8], 1)[0])
+    timed, between = profile.across_nodes.error_factor(
+        ParallelConfig([8, 32], [2, 8], 1).flattened()
+    )
     assert 1.5 == timed < between
-    assert profile.format_version == 4
 
 
 def test_a_node_count_with_one_log_borrows_how_the_gpus_a_node_matter(write):
@@ -107,12 +110,6 @@ def test_a_node_count_with_one_log_borrows_how_the_gpus_a_node_matter(write):
     logs = [write(f"{shape[0]}.log", log(*shape)) for shape in shapes]
     profile = fit(measurements(ONE_GPU), networks=logs, parameters=25e6)
     assert all_reduce_s(profile, 16, 16) == pytest.approx(0.1875 / 10, rel=0.01)
-
-
-def test_logs_of_one_node_count_need_no_newer_format(write):
-    logs = [write(f"g{g}.log", log(2 * g, 2, 20 * g)) for g in (1, 2)]
-    fit(measurements(ONE_GPU), networks=logs, parameters=25e6).save("p.json")
-    assert Profile.load("p.json").format_version == 1
 
 
 def test_another_runs_all_reduce_timings_serve_as_the_network():

@@ -1,8 +1,8 @@
 import pytest
 
 from elastic import InputError
-from elastic.fit.noise_table import read_noise_table
 from elastic.profiles import read_measurements
+from elastic.profiles.readers import read_noise_table
 
 
 def rows(path, **options):

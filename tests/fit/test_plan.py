@@ -3,7 +3,8 @@ from known_models import GRID, additive_form, error, pollux_form, sample
 from toys import measurements
 
 from elastic.fit import fit, plan
-from elastic.fit.planning import Configuration, PointPlanner
+from elastic.fit.planning import PointPlanner
+from elastic.profiles.parallel import ParallelConfig
 
 
 def measure(form, picks, random):
@@ -36,9 +37,14 @@ def test_a_plan_goes_where_nothing_was_measured():
 
 
 def test_doubt_falls_below_the_profilers_bar_as_points_come_in():
-    grid, middle = [(1, 1, 2**power) for power in range(1, 8)], Configuration(1, 1, 16)
+    grid, middle = (
+        [ParallelConfig(1, 1, 2**power) for power in range(1, 8)],
+        ParallelConfig(1, 1, 16),
+    )
     rows = [(1, 1, b, 0.01 + b / 100) for b in (2, 128, 8, 32, 4, 64)]
-    few, many = (PointPlanner(grid, measurements(rows[:n]).points).doubt(middle) for n in (2, 6))
+    few, many = (
+        PointPlanner(grid, measurements(rows[:n]).points).log_sigma(middle) for n in (2, 6)
+    )
     assert many < 0.03 < few
 
 

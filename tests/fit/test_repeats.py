@@ -23,7 +23,6 @@ def test_two_clusters_in_one_table_get_a_message_and_intervals_that_hold_both(el
     assert (p.high >= [2.3 * 0.18, 2.3 * 0.2]).all()
     # The median, 1.65, is 65% over one and 28% under the other.
     assert profile.validation.mean_error == pytest.approx(0.466, abs=0.03)
-    assert profile.format_version == 4
 
 
 def test_one_point_that_disagrees_widens_only_its_own_interval():

@@ -45,10 +45,10 @@ def test_a_fast_named_network_does_not_beat_the_one_node_that_was_measured():
     assert (profile.step_time(8, [2, 4, 8], 16) >= profile.step_time(8, 1, 16)).all()
 
 
-def test_the_rule_is_stored_under_a_version_that_older_releases_refuse():
+def test_the_rule_is_stored():
     fit(measurements(packed_rows(0))).save("p.json")
     profile = Profile.load("p.json")
-    assert (profile.format_version, str(profile.predict(8, 2, 16).basis)) == (4, "assumed")
+    assert profile.predict(8, 2, 16).basis == "assumed"
 
 
 @pytest.mark.parametrize(

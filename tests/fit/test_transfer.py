@@ -1,7 +1,9 @@
 """Another GPU type, from one GPU of it and the workload's profile on an old type."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,8 +12,8 @@ from toys import measurements
 from elastic.common.errors import InputError
 from elastic.fit import fit
 from elastic.profiles import Profile, ProfileStore
-from elastic.profiles.equations import Layout
-from elastic.profiles.transfer import Transfer
+from elastic.profiles.parallel import ParallelConfig
+from elastic.profiles.predictors import Transfer, TransferredPredictor
 
 BATCHES = (8, 12, 16, 24, 32, 48)
 LAYOUTS = [(1, 1), (2, 1), (4, 1), (2, 2), (4, 2), (8, 2), (4, 4), (8, 4), (16, 4)]
@@ -90,12 +92,13 @@ def test_a_step_is_compute_and_waits_overlapped_with_the_all_reduce():
         local_batches=(8, 32),
         waits_s=((0, 0), (0.2, 0.6)),
     )
-    at = Layout(np.array([2.0, 4, 64]), np.ones(3), np.array([16.0, 8, 100]))
-    assert transfer.wait_s(at) == pytest.approx([0.2, 0.2, 0.6])
+    config = ParallelConfig([2, 4, 64], 1, [16, 8, 100]).flattened()
+    assert transfer.wait_s(config) == pytest.approx([0.2, 0.2, 0.6])
+    links = Mock()
+    links.split.return_value = replace(config, gpus=np.ones(3)), np.ones(3), None
+    links.measured.times_s.return_value = np.array([0.8, 0.8, 0.4]), None
     # 1 s of each: 0.27 of both is never hidden, and the rest takes 0.73 * 2^(1/2.35).
-    step_s = transfer.step_s(
-        at, at._replace(gpus=np.ones(3)), np.array([0.8, 0.8, 0.4]), np.ones(3)
-    )
+    step_s, _ = TransferredPredictor(links, transfer).times_s(config)
     assert step_s == pytest.approx([1.520] * 3, abs=1e-3)
 
 
@@ -106,7 +109,7 @@ def test_the_command_transfers_as_far_as_the_evidence_reaches(elastic, new_csv):
     assert "transferred from net.old, up to 16 GPUs" in result.out
     assert "warning" not in result.err
     profile = Profile.load("profiles/net.new.json")
-    assert (profile.format_version, profile.parameters) == (4, 50_000_000)
+    assert profile.parameters == 50_000_000
     p = profile.predict([1, 4, 16, 64, 4], [1, 1, 4, 16, 1], [16, 16, 16, 16, 500])
     assert p.basis.tolist() == ["measured", "transferred", "transferred", "assumed", "assumed"]
     assert p.step_time[0] == pytest.approx(0.1005)

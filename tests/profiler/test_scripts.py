@@ -6,9 +6,9 @@ import pytest
 import scripts
 
 from elastic.profiler import Settings
-from elastic.profiler.grid import RankLayout
 from elastic.profiler.workloads.user_code import Script
 from elastic.profiles import Measurements
+from elastic.profiles.parallel import ParallelConfig
 
 slow = pytest.mark.slow
 STEP_S = pytest.approx(0.04 + 0.0025 * 8, rel=0.3)
@@ -178,7 +178,7 @@ def test_placeholders_are_filled_in_and_arguments_are_not_stored(write):
     write("train.py", "")
     words = "python3 train.py {batch}/{global_batch} {gpus_per_node}x{nodes} {other} --key=secret"
     script = Script(Settings(script=words.split()))
-    assert script.arguments_for(RankLayout(8, 2), 16) == [
+    assert script.arguments_for(ParallelConfig(8, 2, 16)) == [
         "16/128",
         "4x2",
         "{other}",

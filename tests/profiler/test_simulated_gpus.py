@@ -140,14 +140,15 @@ def test_a_run_stored_under_other_defaults_resumes_under_them(on_gpus):
     found = on_gpus(*PROFILE, "--batch-sizes", "4,32")
     assert "was measured with --precision fp32 --channels-last, so this run is too" in found.stderr
     saved = Measurements.load(SAVED)
-    assert (saved.format_version, saved.setup.workload.channels_last) == (1, True)
+    assert (saved.setup.workload.precision, saved.setup.workload.channels_last) == ("fp32", True)
     assert [p.step_time for p in saved.points] == pytest.approx([2 * 0.02, 2 * 0.04])
 
     refused = on_gpus(*PROFILE, "--batch-sizes", 4, "--precision", "default")
     assert (refused.returncode, "was fp32 and is now default" in refused.stderr) == (2, True)
     on_gpus(*PROFILE, "--batch-sizes", 4, "--overwrite")
     saved = Measurements.load(SAVED)
-    assert (saved.format_version, saved.points[0].step_time) == (3, pytest.approx(0.02))
+    assert saved.setup.workload.precision == "default"
+    assert saved.points[0].step_time == pytest.approx(0.02)
 
 
 def test_gpus_that_torch_cannot_use_stop_the_run(on_gpus):

@@ -68,6 +68,7 @@ def test_measurements_and_profiles_lose_nothing(path):
     kind = Measurements if ".measurements" in path.name else Profile
     kind.load(path).save("again.json")
     stored, again = json.loads(path.read_text()), json.loads(Path("again.json").read_text())
+    assert again["format_version"] == kind.model_fields["format_version"].default
     assert again["format_version"] >= stored.pop("format_version")
     assert_within(stored, again)
 

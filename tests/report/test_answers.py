@@ -78,7 +78,7 @@ def test_doubts_about_a_log_stand_beside_the_answer(elastic, write, command):
 def test_what_a_replay_is_doubted_for(elastic, write, log, options, doubt):
     shown = elastic("replay", write("log", log), *options.split())
     cautions = [line for line in shown.out.splitlines() if line.startswith("Caution: ")]
-    assert (shown.status, [doubt in line for line in cautions]) == (0, [True] * bool(doubt))
+    assert (shown.status, [doubt in line for line in cautions]) == (0, [True] if doubt else [])
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def fitted(steps_s):
 )
 def test_what_is_doubted(steps_s, doubt):
     profile = fitted(steps_s)
-    assert [said[: len(doubt)] for said in profile.doubts] == [doubt] * bool(doubt)
+    assert [said[: len(doubt)] for said in profile.doubts] == ([doubt] if doubt else [])
     assert profile.model_dump()["validation"]["has_enough_points"] == (len(steps_s) == 6)
 
 

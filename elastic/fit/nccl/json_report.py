@@ -1,4 +1,4 @@
-"""The run in the JSON file that nccl-tests writes when given -J."""
+"""Reading the JSON file that nccl-tests writes when it is given -J."""
 
 import re
 from typing import Annotated, Any
@@ -15,6 +15,8 @@ _MOST_RANKS = 10**6
 
 
 class _Device(JsonEntry):
+    """The first rank of one process."""
+
     rank: int = Field(ge=0)
     group: int = 0
     pid: int | None = None
@@ -22,12 +24,16 @@ class _Device(JsonEntry):
 
 
 class _Config(JsonEntry):
+    """The processes, and the threads and GPUs of each."""
+
     nthreads: _PerProcess = 1
     ngpus: _PerProcess = 1
     devices: tuple[_Device, ...] = ()
 
 
-class _Half(JsonEntry):
+class _Timing(JsonEntry):
+    """The figures of one message size, either out of place or in place."""
+
     time: float = 0.0
     cpu_time: float | None = None
     alg_bw: float
@@ -35,15 +41,19 @@ class _Half(JsonEntry):
     nwrong: float | None = None
 
 
-class _Size(JsonEntry):
+class _Result(JsonEntry):
+    """One message size, which is a row of the printed table."""
+
     size: int = Field(ge=0, lt=10**18)
     redop: str | None = None
     root: int = -1
-    out_of_place: _Half | None = None
-    in_place: _Half | None = None
+    out_of_place: _Timing | None = None
+    in_place: _Timing | None = None
 
 
-class _Verdict(JsonEntry):
+class _SelfCheck(JsonEntry):
+    """A check that the program makes of its own results."""
+
     okay: Any = None
 
     @property
@@ -52,18 +62,22 @@ class _Verdict(JsonEntry):
 
 
 class _Report(JsonEntry):
+    """The whole file. Results are validated one by one, so that a damaged one spoils no other."""
+
     args: tuple[str, ...] = ()
     config: _Config
     results: tuple[Any, ...] = ()
-    out_of_bounds: _Verdict = _Verdict()
-    average_bus_bandwidth: _Verdict = _Verdict()
+    out_of_bounds: _SelfCheck = _SelfCheck()
+    average_bus_bandwidth: _SelfCheck = _SelfCheck()
 
 
 def is_json_report(text: str) -> bool:
+    """Whether this is nccl-tests' JSON, and not its table or some other JSON."""
     return is_json(text) and bool(re.search(r'"(?:nthreads|out_of_place)"\s*+:', text))
 
 
 def run_in_json(source: str, text: str) -> NcclRun:
+    """The one run in a JSON report. `source` names the file in errors."""
     try:
         report = _Report.model_validate(parse_json(source, text))
     except ValidationError as error:
@@ -75,10 +89,9 @@ def run_in_json(source: str, text: str) -> NcclRun:
         program=report.args[0].rpartition("/")[2] if report.args else None,
         ranks=_ranks(source, report.config),
         has_wrong_values=report.out_of_bounds.has_failed,
-        other_failure="Avg bus bandwidth FAILED"
-        if report.average_bus_bandwidth.has_failed
-        else None,
     )
+    if report.average_bus_bandwidth.has_failed:
+        run.other_failure = "Avg bus bandwidth FAILED"
     for number, entry in enumerate(report.results, 1):
         if not _add_result(run, entry):
             run.unread.append(f"result {number}")
@@ -86,7 +99,7 @@ def run_in_json(source: str, text: str) -> NcclRun:
 
 
 def _ranks(source: str, config: _Config) -> list[RankLine]:
-    """Only the first rank of each process is listed."""
+    """All the ranks of a run, of which the report lists only the first of each process."""
     each = config.nthreads * config.ngpus
     if each * len(config.devices) > _MOST_RANKS:
         raise InputError(
@@ -101,18 +114,21 @@ def _ranks(source: str, config: _Config) -> list[RankLine]:
 
 
 def _add_result(run: NcclRun, entry: Any) -> bool:
-    """Whether it could be read."""
+    """Add one of the report's results to the run, and return whether it could be read."""
     try:
-        result = _Size.model_validate(entry)
+        result = _Result.model_validate(entry)
     except ValidationError:
         return False
-    halves = [half for half in (result.out_of_place, result.in_place) if half]
-    if not (result.size and halves):
-        return not result.size
-    run.has_wrong_values |= any(half.nwrong for half in halves)
-    half = halves[0]
-    run.times_the_cpu |= half.cpu_time is not None
-    row = TimedRow(result.size, result.redop, result.root >= 0, half.time, half.alg_bw, half.bus_bw)
-    if row.adds_up:
+    if result.size == 0:
+        return True
+    timings = [one for one in (result.out_of_place, result.in_place) if one]
+    if not timings:
+        return False
+    run.has_wrong_values |= any(one.nwrong for one in timings)
+    first = timings[0]
+    run.times_the_cpu |= first.cpu_time is not None
+    figures = first.time, first.alg_bw, first.bus_bw
+    row = TimedRow(result.size, result.redop, result.root >= 0, *figures)
+    if row.is_consistent:
         run.rows.append(row)
-    return row.adds_up
+    return row.is_consistent

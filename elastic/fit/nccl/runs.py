@@ -8,16 +8,20 @@ from typing import NamedTuple
 REDUCTIONS = ("sum", "prod", "min", "max", "avg", "mulsum")
 _ALL_REDUCE = re.compile("all_?reduce", re.I)
 _OTHER_COLLECTIVE = re.compile("gather|scatter|reduce|broadcast|alltoall|sendrecv|hypercube", re.I)
-_PRINTED_TO_GB_PER_S = 0.01
+_ROUNDING_GB_PER_S = 0.01
 _POSSIBLE_US = 0.01, 1e11
 
 
 class GroupShape(NamedTuple):
+    """The size of a group of ranks that runs a collective together."""
+
     gpus: int
     nodes: int
 
 
 class RankLine(NamedTuple):
+    """Where one rank ran, as a `Rank` line of the log's header says."""
+
     rank: int
     group: int
     pid: int | None
@@ -25,6 +29,8 @@ class RankLine(NamedTuple):
 
 
 class TimedRow(NamedTuple):
+    """The out-of-place figures for one message size."""
+
     size_bytes: int
     op: str | None
     has_root: bool
@@ -33,64 +39,71 @@ class TimedRow(NamedTuple):
     busbw_gb_per_s: float
 
     @property
-    def adds_up(self) -> bool:
-        """algbw is bytes over time. A row that was cut, or joined wrongly, fails this."""
+    def is_consistent(self) -> bool:
+        """Whether algbw is bytes over time, as it is not in a row that was cut or misjoined."""
         if not _POSSIBLE_US[0] <= self.time_us <= _POSSIBLE_US[1]:
             return False
         expected = self.size_bytes / self.time_us / 1e3
         # From ten seconds up, a time is printed to two digits.
         share = 0.02 if self.time_us < 1e7 else 0.06
-        return abs(self.algbw_gb_per_s - expected) <= _PRINTED_TO_GB_PER_S + share * expected
+        return abs(self.algbw_gb_per_s - expected) <= _ROUNDING_GB_PER_S + share * expected
 
     def is_all_reduce_on(self, gpus: int) -> bool:
+        """Whether busbw and algbw are in the ratio of an all-reduce on so many GPUs."""
         expected = self.algbw_gb_per_s * 2 * (gpus - 1) / gpus
-        return abs(self.busbw_gb_per_s - expected) <= 2 * _PRINTED_TO_GB_PER_S + 0.005 * expected
+        return abs(self.busbw_gb_per_s - expected) <= 2 * _ROUNDING_GB_PER_S + 0.005 * expected
 
 
 @dataclass
 class NcclRun:
+    """All that could be read of one run of a program such as all_reduce_perf."""
+
     program: str | None = None
     ranks: list[RankLine] = field(default_factory=list)
     rows: list[TimedRow] = field(default_factory=list)
-    """Out of place, and without those of size 0."""
+    """The rows that could be read, without those of size 0."""
     unread: list[str] = field(default_factory=list)
-    """The place in the file of each other row."""
+    """The place in the file of each row that could not be read."""
     has_cut_rank: bool = False
     has_wrong_values: bool = False
     other_failure: str | None = None
     times_the_cpu: bool = False
 
     @property
-    def are_copies(self) -> bool:
-        """A program built without MPI runs by itself in each process, and each has a rank 0."""
+    def are_separate_processes(self) -> bool:
+        """Whether several processes each have a rank 0, as in a build without MPI."""
         return len({line for line in self.ranks if line.rank == 0}) > 1
 
     @property
     def lacks_ranks(self) -> bool:
+        """Whether some `Rank` lines are cut or missing."""
         numbers = {line.rank for line in self.ranks}
         return self.has_cut_rank or len(numbers) <= max(numbers, default=0)
 
     def groups(self) -> list[GroupShape]:
-        """Each runs its own collective. The first is that of rank 0, which prints the rows."""
+        """The groups of ranks, each with its own collective. The first one printed the rows."""
         members: dict[object, Counter[str]] = defaultdict(Counter)
-        are_copies = self.are_copies
+        by_process = self.are_separate_processes
         # The header's nGpus is for one process; the Rank lines list them all.
         for line in sorted(dict.fromkeys(self.ranks), key=lambda line: line.rank):
-            members[(line.host, line.pid) if are_copies else line.group][line.host] += 1
+            members[(line.host, line.pid) if by_process else line.group][line.host] += 1
         return [GroupShape(hosts.total(), len(hosts)) for hosts in members.values()]
 
-    def telling_rows(self) -> list[TimedRow]:
-        """The fastest, since their bandwidths have the most digits."""
+    def _fastest_rows(self) -> list[TimedRow]:
+        """The rows with the highest bandwidths, which are printed to the most digits."""
         most = max(row.algbw_gb_per_s for row in self.rows)
         return [row for row in self.rows if row.algbw_gb_per_s >= most / 2]
 
     def has_busbw_of(self, gpus: int) -> bool:
-        """Whether it is that of an all-reduce on so many."""
-        return any(row.is_all_reduce_on(gpus) for row in self.telling_rows())
+        """Whether the run's busbw is that of an all-reduce on so many GPUs."""
+        return any(row.is_all_reduce_on(gpus) for row in self._fastest_rows())
 
     @property
     def is_another_collective(self) -> bool:
-        """By its name, or else since only an all-reduce has a reduction, no root, and its busbw."""
+        """Whether the run is not an all-reduce, by its program's name or else by its rows.
+
+        Only an all-reduce has a reduction, no root, and a busbw that is at least its algbw.
+        """
         if _ALL_REDUCE.search(self.program or ""):
             return False
         if _OTHER_COLLECTIVE.search(self.program or ""):
@@ -102,5 +115,5 @@ class NcclRun:
             return True
         # A reduce-scatter's busbw is below its algbw.
         gpus = self.groups()[0].gpus if self.ranks else 2
-        is_lower = all(row.busbw_gb_per_s < row.algbw_gb_per_s for row in self.telling_rows())
+        is_lower = all(row.busbw_gb_per_s < row.algbw_gb_per_s for row in self._fastest_rows())
         return gpus > 1 and is_lower and not self.has_busbw_of(gpus)

@@ -116,7 +116,10 @@ class ScriptRank:
 
     def _run_as_main(self) -> None:
         script, local_batch = self._launch.script, self._launch.request.local_batch
-        sys.argv = [script.target, *script.arguments_for(self._launch.layout, local_batch)]
+        sys.argv = [
+            script.target,
+            *script.arguments_for(self._launch.layout.with_batch(local_batch)),
+        ]
         if script.is_module:
             sys.path.insert(0, str(Path.cwd()))
             runpy.run_module(script.target, run_name="__main__", alter_sys=True)

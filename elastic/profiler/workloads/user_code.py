@@ -5,6 +5,7 @@ The parent only finds the file. Nothing of the user's runs outside the workers.
 
 import hashlib
 import inspect
+import math
 import re
 import sys
 from importlib import import_module
@@ -15,11 +16,11 @@ from types import ModuleType
 from typing import Any
 
 from elastic.common.errors import InputError
-from elastic.profiler.grid import RankLayout
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
 from elastic.profiler.workloads import WorkloadFactory, refuse_options
 from elastic.profiles.measurements import ProfiledWorkload
+from elastic.profiles.parallel import ParallelConfig
 
 OBSERVED_FIELDS = ("precision", "channels_last", "strategy", "loader_workers", "seq_len", "compile")
 """The fields of `ProfiledWorkload` that a script chooses, and that only running it shows."""
@@ -133,13 +134,13 @@ class Script:
             "definition_digest": digest,
         }
 
-    def arguments_for(self, layout: RankLayout, local_batch: int) -> list[str]:
+    def arguments_for(self, config: ParallelConfig) -> list[str]:
         """The script's arguments, with `{batch}` and the other placeholders filled in."""
         values = {
-            "batch": local_batch,
-            "global_batch": local_batch * layout.gpus,
-            "gpus_per_node": len(layout.ranks_on(0)),
-            "nodes": layout.nodes,
+            "batch": config.local_batch,
+            "global_batch": config.global_batch,
+            "gpus_per_node": math.ceil(config.gpus_per_node),
+            "nodes": config.nodes,
         }
         return [_PLACEHOLDER.sub(lambda one: str(values[one[1]]), word) for word in self._arguments]
 

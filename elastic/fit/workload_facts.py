@@ -1,4 +1,4 @@
-"""What each profile is of, and whether several are of the same work."""
+"""What workload each profile was measured on, and whether several profiles share one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.profiles.profile import Profile
 
-_SAME_SIZE = 1.01  # a count that was typed in is rounded
-_OF_THE_WORK = {"seq_len": "sequence lengths", "image_size": "image sizes"}
+_SAME_SIZE_RATIO = 1.01  # a parameter count that was typed in is rounded
+_SAMPLE_SIZES = {"seq_len": "sequence lengths", "image_size": "image sizes"}
 
 
 @dataclass(frozen=True)
 class WorkloadFacts:
-    """None is not known."""
+    """The model, inputs and hardware behind a profile. What is not known is None."""
 
     name: str
     model: str | None
@@ -27,7 +27,9 @@ class WorkloadFacts:
 
     @classmethod
     def of(cls, profile: Profile) -> "WorkloadFacts":
+        """The facts that a profile holds."""
         setup, workload = profile.setup, profile.setup and profile.setup.workload
+        strategy = workload.strategy if workload else None
         tokens = profile.tokens_per_sample
         return cls(
             name=profile.name,
@@ -36,44 +38,43 @@ class WorkloadFacts:
             seq_len=(workload and workload.seq_len) or (round(tokens) if tokens else None),
             image_size=workload.image_size if workload else None,
             precision=workload.precision if workload else None,
-            strategy="fsdp" if profile.sharding else workload.strategy if workload else None,
+            strategy="fsdp" if profile.sharding else strategy,
             device=profile.device,
             hardware=setup.hardware.device_name if setup else None,
             synthetic_data=workload.synthetic_data if workload else None,
         )
 
+    def differences(self, other: "WorkloadFacts") -> list[str]:
+        """A phrase for each known thing that makes a sample of the two workloads unequal."""
+        phrases = []
+        if self.parameters and other.parameters:
+            fewer, more = sorted((self.parameters, other.parameters))
+            if more > _SAME_SIZE_RATIO * fewer:
+                phrases.append(f"models of {self.parameters:,} and {other.parameters:,} parameters")
+        elif self.model and other.model and self.model != other.model:
+            phrases.append(f"the models {self.model} and {other.model}")
+        for field, what in _SAMPLE_SIZES.items():
+            ours, theirs = getattr(self, field), getattr(other, field)
+            if ours and theirs and ours != theirs:
+                phrases.append(f"{what} of {ours:,} and {theirs:,}")
+        return phrases
 
-def differences(first: WorkloadFacts, other: WorkloadFacts) -> list[str]:
-    """What keeps a sample of the one from being a sample of the other."""
-    said = []
-    if first.parameters and other.parameters:
-        fewer, more = sorted((first.parameters, other.parameters))
-        if more > _SAME_SIZE * fewer:
-            said.append(f"models of {first.parameters:,} and {other.parameters:,} parameters")
-    elif first.model and other.model and first.model != other.model:
-        said.append(f"the models {first.model} and {other.model}")
-    for field, what in _OF_THE_WORK.items():
-        ours, theirs = getattr(first, field), getattr(other, field)
-        if ours and theirs and ours != theirs:
-            said.append(f"{what} of {ours:,} and {theirs:,}")
-    return said
+    def is_known_to_match(self, other: "WorkloadFacts") -> bool:
+        """Whether both name or count their model, and nothing known about them differs."""
+        is_known = (self.parameters and other.parameters) or (self.model and other.model)
+        return bool(is_known) and not self.differences(other)
 
 
-def is_shown_alike(first: WorkloadFacts, other: WorkloadFacts) -> bool:
-    is_known = (first.parameters and other.parameters) or (first.model and other.model)
-    return bool(is_known) and not differences(first, other)
-
-
-def unlikeness_warnings(profiles: Sequence[Profile]) -> Iterator[Diagnostic]:
+def mismatch_warnings(profiles: Sequence[Profile]) -> Iterator[Diagnostic]:
     """Why the speeds of the other profiles may not compare with those of the first."""
     first, *others = map(WorkloadFacts.of, profiles)
     for other in others:
         pair = first.name, other.name
         # `bert.a100` and `bert.h100` are one workload, by their names.
         stems = {name.rpartition(".")[0] for name in pair}
-        if found := differences(first, other):
+        if found := first.differences(other):
             yield Diagnostic("fit.unlike_workloads", WARNING, pair=pair, differences=found)
-        elif not is_shown_alike(first, other) and (len(stems) > 1 or "" in stems):
+        elif not first.is_known_to_match(other) and (len(stems) > 1 or "" in stems):
             yield Diagnostic("fit.maybe_unlike", WARNING, pair=pair)
         if (first.device == "cpu") != (other.device == "cpu"):
             yield Diagnostic("fit.one_on_cpu", WARNING, pair=pair)
