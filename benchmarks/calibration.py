@@ -20,11 +20,10 @@ def main():
     print("|---|---|---|---|---|---|")
     for name in LOGS:
         for split, score in calibrate(read_trace(traces / name)).scores.items():
-            cells = [f"{d.ks:.3f} ({d.emd:.3g})" for d in score.distances.values()]
+            cells = {key: f"{d.ks:.3f} ({d.emd:.3g})" for key, d in score.distances.items()}
+            distances = " | ".join(cells.get(key, "") for key in ("gaps", "sizes", "durations"))
             ratio = score.burstiness / score.real_burstiness
-            print(
-                f"| {Path(name).stem} | {split} | {' | '.join([*cells, ''][:3])} | {ratio:.2f}× |"
-            )
+            print(f"| {Path(name).stem} | {split} | {distances} | {ratio:.2f}× |")
 
 
 if __name__ == "__main__":

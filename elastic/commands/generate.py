@@ -1,3 +1,5 @@
+"""`elastic generate`, which makes a trace."""
+
 import sys
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -59,23 +61,24 @@ def generate(
 
     options.check_outputs(out=out, spec_out=spec_out)
     summary: dict[str, Any] = {}
-    has_parameters = (source, spec, jobs_per_hour, size, duration, spec_out) != (None,) * 6
-    if has_parameters or arrivals in ("poisson", "daily", "periodic"):
+    parameters = (source, spec, jobs_per_hour, size, duration, spec_out)
+    if any(one is not None for one in parameters) or arrivals in ("poisson", "daily", "periodic"):
         if gpus or mix or arrivals in ("low", "high") or (source and spec):
             raise InputError(
                 "--gpus, --mix and --arrivals low or high are for the four classes of training "
                 "job, --spec and its options for parameters, and --like for a log. Choose one."
             )
-        start = traces.Spec.load(spec) if spec else traces.Spec()
+        base = traces.Spec.load(spec) if spec else traces.Spec()
         if source:
-            start, summary = _calibrated(source, profiles, seed, is_shown=not as_json)
-        chosen = start.changed(spec_options.changes(hours, arrivals, jobs_per_hour, size, duration))
+            base, summary = _fit_to_log(source, profiles, seed, print_scores=not as_json)
+        chosen = base.changed(spec_options.changes(hours, arrivals, jobs_per_hour, size, duration))
         trace, summary["spec"] = chosen.trace(seed), chosen.model_dump(mode="json")
         if spec_out:
             chosen.save(spec_out)
     else:
         given = {"gpus": gpus, "arrivals": arrivals, "mix": mix, "hours": hours}
-        trace = _of_classes({k: v for k, v in given.items() if v is not None}, seed, profiles)
+        given = {name: value for name, value in given.items() if value is not None}
+        trace = _generate_from_classes(given, seed, profiles)
     if out or not as_json:
         with atomic_writer(out) if out else nullcontext(sys.stdout) as stream:
             traces.write_trace(trace, stream)
@@ -84,9 +87,10 @@ def generate(
     terminal.tell(f"Generated {counted(len(trace), 'job')}.")
 
 
-def _calibrated(
-    source: LogSource, profiles: Path, seed: int, *, is_shown: bool
+def _fit_to_log(
+    source: LogSource, profiles: Path, seed: int, *, print_scores: bool
 ) -> tuple["Spec", dict[str, Any]]:
+    """The parameters that fit a log, and the keys that `--json` gives about the fit."""
     from elastic.report import terminal
     from elastic.report.calibration import EXPLANATION, calibration_grid
     from elastic.report.replay import warn_about_log
@@ -94,15 +98,16 @@ def _calibrated(
 
     log = source.read(profiles)
     warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(), len(log))
-    found = calibrate(log, seed)
-    if is_shown:
-        terminal.print_table(*calibration_grid(found), stderr=True)
+    calibration = calibrate(log, seed)
+    if print_scores:
+        terminal.print_table(*calibration_grid(calibration), stderr=True)
         terminal.tell(EXPLANATION)
-    scores = {split: asdict(score) for split, score in found.scores.items()}
-    return found.spec, {"log_jobs": found.jobs, "scores": scores}
+    scores = {split: asdict(score) for split, score in calibration.scores.items()}
+    return calibration.spec, {"log_jobs": calibration.jobs, "scores": scores}
 
 
-def _of_classes(given: dict[str, Any], seed: int, profiles: Path) -> "Trace":
+def _generate_from_classes(given: dict[str, Any], seed: int, profiles: Path) -> "Trace":
+    """Generate the four classes of training job with the options `given`, and describe them."""
     from elastic import traces
     from elastic.profiles import ProfileStore
     from elastic.profiles.profile import doubts_of
@@ -112,11 +117,11 @@ def _of_classes(given: dict[str, Any], seed: int, profiles: Path) -> "Trace":
     trace = traces.generate(**given, seed=seed, profiles=profiles)
     terminal.tell("The jobs are of these classes:")
     classes = job_classes(given.get("mix", "t4"), ProfileStore(profiles))
-    for kind in classes:
-        terminal.tell(f"- {describe(kind)}")
-    for doubt in doubts_of(kind.profile for kind in classes):
+    for job_class in classes:
+        terminal.tell(f"- {describe(job_class)}")
+    for doubt in doubts_of(job_class.profile for job_class in classes):
         terminal.warn(doubt)
-    ratios = [communication_ratio(kind.profile) for kind in classes if kind.is_elastic]
+    ratios = [communication_ratio(one.profile) for one in classes if one.is_elastic]
     if ratios != sorted(ratios):
         terminal.warn("The measured ratios do not bear out the order of the classes' names.")
     return trace

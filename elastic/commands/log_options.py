@@ -21,6 +21,8 @@ Command: TypeAlias = Callable[..., None]
 
 @dataclass(frozen=True)
 class LogSource:
+    """A job log and the options that describe it, as they were typed. Each field is a flag."""
+
     log: Annotated[
         Path,
         Argument(
@@ -69,6 +71,7 @@ class LogSource:
     ] = None
 
     def read(self, profiles: Path) -> "Trace":
+        """Read the log. `profiles` is the folder in which those that `--model` names must be."""
         from elastic.profiles import ProfileStore
         from elastic.traces import LogOptions, read_trace
 
@@ -77,23 +80,23 @@ class LogSource:
             if not store.find([profile]):
                 problem = store.explain_missing(profile)
                 raise InputError(f"--model {name}={profile}: {profile} {problem}")
-        work = options.pairs("--samples", self.samples, "MODEL=COUNT", bare="*")
-        told = LogOptions(
+        samples = options.pairs("--samples", self.samples, "MODEL=COUNT", bare="*")
+        log_options = LogOptions(
             column=options.pairs("--column", self.column, "OURS=THEIRS"),
             columns=options.field_names(self.columns),
             time_unit=options.pairs("--time-unit", self.time_unit, "COLUMN=UNIT", bare="*"),
             date_format=self.date_format,
             timezone=self.timezone,
             model=models,
-            samples={name: options.amount("--samples", count) for name, count in work.items()},
+            samples={name: options.amount("--samples", count) for name, count in samples.items()},
             include_running=self.include_running,
             gaps=self.gaps,
-            gpu_tres=dict(map(_gpu_tres, self.gpu_tres or ())),
+            gpu_tres=dict(map(_parse_gpu_tres, self.gpu_tres or ())),
         )
-        return read_trace(self.log, told)
+        return read_trace(self.log, log_options)
 
 
-def _gpu_tres(given: str) -> tuple[int, str]:
+def _parse_gpu_tres(given: str) -> tuple[int, str]:
     number, _, gpu_type = given.partition("=")
     if not re.fullmatch("[0-9]{1,9}", number.strip()):
         raise InputError(f"--gpu-tres {given} is not an id. Write it as 1001, or 1002=a100.")
@@ -101,9 +104,11 @@ def _gpu_tres(given: str) -> tuple[int, str]:
 
 
 def reads_a_log(option: Any = None) -> Callable[[Command], Command]:
-    """Show Typer the fields of `Log` in place of the command's `source` parameter.
+    """Give a command the flags of `LogSource`, which it then gets as its parameter `source`.
 
-    Given the annotation of an `option`, the log is that and not an argument, and may be absent.
+    Args:
+        option: The annotation of an option that names the log, if the log is not an argument. Where
+            the user leaves that option out, `source` is None.
     """
     fields = dict(inspect.signature(LogSource).parameters)
     if option:
@@ -111,14 +116,15 @@ def reads_a_log(option: Any = None) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def gathered(**values: Any) -> None:
+        def with_source(**values: Any) -> None:
             source = LogSource(**{name: values.pop(name) for name in fields})
             command(source=source if source.log else None, **values)
 
+        # Typer takes a command's flags from its signature.
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]
         parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
-        vars(gathered)["__signature__"] = inspect.Signature(parameters)
-        gathered.__annotations__ = {p.name: p.annotation for p in parameters}
-        return gathered
+        vars(with_source)["__signature__"] = inspect.Signature(parameters)
+        with_source.__annotations__ = {p.name: p.annotation for p in parameters}
+        return with_source
 
     return decorate

@@ -12,7 +12,7 @@ from elastic.sites.slurm.allocation import srun_prefix
 
 
 def spread_over_slurm(context: Context) -> None:
-    """Become srun, if this is the only process in an allocation of several nodes."""
+    """In an allocation of several nodes, replace this process with the same command under srun."""
     if not (srun := srun_prefix()):
         return
     if not shutil.which(srun[0]):

@@ -1,4 +1,4 @@
-"""How like its log a fitted workload is."""
+"""The table that shows how like its log a fitted workload is."""
 
 from elastic.report.grid import Grid
 from elastic.report.units import figure
@@ -12,17 +12,16 @@ EXPLANATION = (
 )
 
 
-def calibration_grid(found: Calibration) -> Grid:
-    units = {"gaps": "s", "sizes": found.spec.size_unit, "durations": "s"}
-    names = list(found.scores["random half"].distances)
-    headers = [f"{name}\n{part}" for name in names for part in ("KS", f"EMD, {units[name]}")]
-    rows = [
-        [
-            split,
-            *(cell for d in score.distances.values() for cell in (f"{d.ks:.3f}", figure(d.emd))),
-            figure(score.burstiness),
-            figure(score.real_burstiness),
-        ]
-        for split, score in found.scores.items()
-    ]
-    return Grid(["scored on", *headers, "burstiness\ngenerated", "burstiness\nreal"], rows, left=1)
+def calibration_grid(calibration: Calibration) -> Grid:
+    """A row for each way that the fit was scored, with its distances and its burstiness."""
+    units = {"gaps": "s", "sizes": calibration.spec.size_unit, "durations": "s"}
+    headers = ["scored on"]
+    for name in calibration.scores["random half"].distances:
+        headers += [f"{name}\nKS", f"{name}\nEMD, {units[name]}"]
+    rows = []
+    for split, score in calibration.scores.items():
+        row = [split]
+        for distance in score.distances.values():
+            row += [f"{distance.ks:.3f}", figure(distance.emd)]
+        rows.append([*row, figure(score.burstiness), figure(score.real_burstiness)])
+    return Grid([*headers, "burstiness\ngenerated", "burstiness\nreal"], rows, left=1)

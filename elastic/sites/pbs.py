@@ -13,15 +13,16 @@ from elastic.sites.slurm import states
 
 _RECORD = re.compile(r'^"?\d[\d/.-]+ [\d:]+;([A-Za-z]);([^;\n]*);(.*)', re.M)
 _ATTRIBUTE = re.compile(r"""(?<!\S)([\w.-]+)=("[^"]*"|'[^']*'|\S*)""")
-_KEYS = (
+_QUEUED, _STARTED, _RERUN, _ENDED = "Q", "S", "R", "E"  # the types of record that are read
+_USUAL_ATTRIBUTES = (
     *("id", "state", "user", "group", "account", "project", "jobname", "queue"),
     *("ctime", "etime", "start", "end", "Exit_status"),
     *(f"Resource_List.{name}" for name in ("ngpus", "gpu_type", "ncpus", "nodect", "mem")),
-    "Resource_List.walltime",
-    "Resource_List.select",
+    *("Resource_List.walltime", "Resource_List.select"),
     *(f"resources_used.{name}" for name in ("walltime", "cput", "cpupercent", "mem")),
 )
-_STATE_BY_EXIT = {
+_STATE_BY_EXIT_STATUS = {
+    "": "",
     "0": states.COMPLETED,
     "-26": states.OUT_OF_MEMORY,
     "-27": states.OUT_OF_MEMORY,
@@ -29,18 +30,19 @@ _STATE_BY_EXIT = {
     "271": states.CANCELLED,  # SIGTERM, as from qdel
 }
 _GPUS = re.compile(r":n?gpus=(\d{1,9})")
-_CHUNKS = re.compile(r"\d{1,9}(?=:)")
+_CHUNK_COUNT = re.compile(r"\d{1,9}(?=:)")
 
 
 def recognises(top: str) -> bool:
+    """Whether a file that starts with this text is a PBS accounting log."""
     return bool(_RECORD.search(top[:10_000]))
 
 
 def read_rows(source: str, stream: TextIO, headings: Headings) -> Table:
-    """States are in Slurm's words. The user may choose any other attribute as a column."""
-    known = set(map(plain, _KEYS))
-    others = sorted({name for name in headings.chosen.values() if plain(name) not in known})
-    header = [*_KEYS, *others]
+    """A row for each run, with its state in Slurm's words. Any attribute may be a chosen column."""
+    usual = set(map(plain, _USUAL_ATTRIBUTES))
+    others = sorted({name for name in headings.chosen.values() if plain(name) not in usual})
+    header = [*_USUAL_ATTRIBUTES, *others]
     rows = ((line, [run.get(key, "") for key in header]) for line, run in _runs(source, stream))
     table = table_of(source, header, rows, headings)
     for ours, theirs in headings.chosen.items():
@@ -49,10 +51,11 @@ def read_rows(source: str, stream: TextIO, headings: Headings) -> Table:
                 f"{source}: no record has {theirs}. Name an attribute in full, as in "
                 f"--column {ours}=Resource_List.ncpus."
             )
-    return replace(table, warnings=())
+    return replace(table, warnings=())  # no user misspelt these headings
 
 
 def _runs(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield the line and the attributes of each run that ended, and then of each job still open."""
     unfinished: dict[str, tuple[int, dict[str, str]]] = {}
     requeued: dict[str, dict[str, str]] = {}
     for line, text in enumerate(lines, 1):
@@ -60,43 +63,42 @@ def _runs(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, st
             continue
         kind, job_id, attributes = record.groups()
         # An array has a record of its own, which spans those of its subjobs.
-        if kind not in "QSRE" or "[]" in job_id:
+        if kind not in (_QUEUED, _STARTED, _RERUN, _ENDED) or "[]" in job_id:
             continue
-        run = _run_of(job_id, attributes)
-        if job_id in requeued:
-            if kind == "E" and run.get("start") == requeued[job_id].get("start"):
-                unfinished.pop(job_id, None)
-                continue  # it was deleted before it ran again
-            run["ctime"] = requeued[job_id]["end"]
-        if kind in "QS":
-            run["state"] = states.PENDING if kind == "Q" else states.RUNNING
+        run, last_run = _parse_attributes(job_id, attributes), requeued.get(job_id)
+        if last_run:
+            run["ctime"] = last_run["end"]
+        if kind in (_QUEUED, _STARTED):
+            run["state"] = states.PENDING if kind == _QUEUED else states.RUNNING
             unfinished[job_id] = line, run
             continue
         unfinished.pop(job_id, None)
-        if kind == "E" and "end" not in run:
+        if kind == _RERUN:
+            if "end" in run:  # old releases log only that there was a rerun
+                run["state"] = states.REQUEUED
+                requeued[job_id] = run
+                yield line, run
+        elif last_run and run.get("start") == last_run.get("start"):
+            continue  # it was deleted before it ran again
+        elif "end" in run:
+            requeued.pop(job_id, None)
+            yield line, run
+        else:
             raise InputError(
                 f"{source}, line {line}: the record of a job's end has no end=, so it is cut "
                 "short. Restore the line, or delete it."
             )
-        if kind == "R" and "end" not in run:  # old releases log only that there was a rerun
-            continue
-        if kind == "R":
-            run["state"], requeued[job_id] = states.REQUEUED, run
-        else:
-            requeued.pop(job_id, None)
-        yield line, run
     yield from unfinished.values()
 
 
-def _run_of(job_id: str, attributes: str) -> dict[str, str]:
+def _parse_attributes(job_id: str, attributes: str) -> dict[str, str]:
+    """A record's `key=value` pairs, with those that every reader needs filled in from others."""
     run = {key: value.strip("\"'") for key, value in _ATTRIBUTE.findall(attributes)}
     run |= {key: "" for key in ("start", "etime") if run.get(key) == "0"}
     project = run.get("project", "").removeprefix("_pbs_project_default")
     return run | {
         "id": job_id,
-        "state": _STATE_BY_EXIT.get(
-            status := run.get("Exit_status", ""), states.FAILED * bool(status)
-        ),
+        "state": _STATE_BY_EXIT_STATUS.get(run.get("Exit_status", ""), states.FAILED),
         "account": run.get("account") or project or run.get("group", ""),
         "ctime": run.get("ctime") or run.get("qtime", ""),
         "Resource_List.ngpus": run.get("Resource_List.ngpus") or str(_gpus(run)),
@@ -104,12 +106,12 @@ def _run_of(job_id: str, attributes: str) -> dict[str, str]:
 
 
 def _gpus(run: dict[str, str]) -> int:
-    """From what was given, `(a:ngpus=2)+(b:ngpus=2)`, or else asked for, `2:ncpus=8:ngpus=2`."""
+    """The GPUs that a run was given, `(a:ngpus=2)+(b:ngpus=2)`, or else asked for, `2:ngpus=2`."""
     if given := sum(map(int, _GPUS.findall(run.get("exec_vnode", "")))):
         return given
-    asked = run.get("Resource_List.select") or run.get("Resource_List.nodes", "")
-    return sum(
-        int(gpus[1]) * (int(count[0]) if (count := _CHUNKS.match(chunk)) else 1)
-        for chunk in asked.split("+")
-        if (gpus := _GPUS.search(f":{chunk}"))
-    )
+    request, total = run.get("Resource_List.select") or run.get("Resource_List.nodes", ""), 0
+    for chunk in request.split("+"):
+        if gpus := _GPUS.search(f":{chunk}"):
+            count = _CHUNK_COUNT.match(chunk)
+            total += int(gpus[1]) * (int(count[0]) if count else 1)
+    return total

@@ -1,12 +1,12 @@
-"""Job logs in, and generated workloads out."""
+"""Traces of jobs: reading them from clusters' logs, generating them, and writing them."""
 
 from elastic.traces.calibration import Calibration, calibrate
-from elastic.traces.generator import generate
+from elastic.traces.formats.native import write_trace
+from elastic.traces.mixes import generate
 from elastic.traces.options import LogOptions
 from elastic.traces.reader import read_trace, trace_from_columns
 from elastic.traces.spec import Spec
 from elastic.traces.trace import Trace
-from elastic.traces.writer import write_trace
 
 __all__ = [
     "Calibration",

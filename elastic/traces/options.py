@@ -1,10 +1,12 @@
-"""What a user may say about a log, where the log does not say it itself."""
+"""Our names for the columns of a job log, and the options with which a user describes a log."""
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from typing import TypeVar
 from zoneinfo import ZoneInfo
 
 from elastic.common.errors import InputError, suggest
@@ -12,7 +14,8 @@ from elastic.common.tables.headings import Headings
 from elastic.common.tables.times import UNIT_S
 
 
-def _stamps(*events: str) -> list[str]:
+def _timestamp_names(*events: str) -> list[str]:
+    """The usual headings for the moment of an event, such as `start_ts` for `start`."""
     forms = ("{}_timestamp", "{}_ts", "{}_datetime", "time_{}", "{}_date")
     return [form.format(event) for form in forms for event in events]
 
@@ -23,16 +26,16 @@ SPELLINGS = {
     "submit_time": (
         *("submission_time", "submit", "arrival_time", "submitted_time", "submitted"),
         *("submitted_at", "creation_time", "create_time", "created_at", "arrival", "time"),
-        *_stamps("submit", "submission", "arrival", "creation"),
+        *_timestamp_names("submit", "submission", "arrival", "creation"),
         "queued_timestamp",
     ),
     "start_time": (
         *("start", "started", "started_at", "scheduled_time", "started_time", "scheduled_at"),
-        *_stamps("start"),
+        *_timestamp_names("start"),
     ),
     "end_time": (
         *("end", "finish_time", "finished", "finished_at", "ended_at", "deletion_time"),
-        *_stamps("end", "finish"),
+        *_timestamp_names("end", "finish"),
     ),
     "wait_time": (
         *("wait", "waiting_time", "waited", "wait_duration", "queue_wait", "queue_wait_time"),
@@ -62,38 +65,50 @@ SPELLINGS = {
         *("requested_time", "req_time", "requested_walltime", "walltime_requested"),
         *("walltime_limit", "wall_time"),
     ),
-    "eligible_time": ("eligible", "eligible_at", *_stamps("eligible")),
+    "eligible_time": ("eligible", "eligible_at", *_timestamp_names("eligible")),
     "restart_delay": (),
     "elastic": ("is_elastic",),
 }
-CLOCK_COLUMNS = ("submit_time", "start_time", "end_time", "deadline", "eligible_time")
-TIME_COLUMNS = (*CLOCK_COLUMNS, "duration", "wait_time", "time_limit", "restart_delay")
-_COUNTS = ("samples", "gpus", "batch", "min_gpus", "max_gpus", "min_batch", "max_batch")
+"""Our name for each column of a job log, with its other usual names, the likeliest first."""
+TIMESTAMP_COLUMNS = ("submit_time", "start_time", "end_time", "deadline", "eligible_time")
+TIME_COLUMNS = (*TIMESTAMP_COLUMNS, "duration", "wait_time", "time_limit", "restart_delay")
+_COUNT_COLUMNS = ("samples", "gpus", "batch", "min_gpus", "max_gpus", "min_batch", "max_batch")
+
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class LogOptions:
-    """Each field is a command-line option. Patterns of model names may hold `*` and `?`."""
+    """What a job log does not say itself. Each field is the command-line option of the same name.
+
+    Args:
+        column: The log's heading for a column, by our name for it, as `{"gpus": "NCPUS"}`.
+        columns: The names of all the fields, in order, of a file with no header.
+        time_unit: The unit of a column's numbers, such as `ms`, by our name for the column. The key
+            `*` stands for each column whose heading names no unit.
+        date_format: How dates are spelled, in the codes of `strptime`.
+        timezone: The zone of the dates that name none, as `Europe/Berlin`. By default it is UTC.
+        model: The profile of a model's jobs, by the model's name, which may hold `*` and `?`.
+        samples: The work of a model's jobs where the log gives none, by such a name.
+        include_running: Whether to replay unfinished jobs, for as long as they have run.
+        gaps: The column that holds each job's time since the one before, in place of submit times.
+        gpu_tres: The type of GPU, or "", by each id that counts GPUs in Slurm's database.
+
+    Raises:
+        InputError: A column, a unit, a format or a zone is unknown, or two options clash.
+    """
 
     column: Mapping[str, str] = field(default_factory=dict)
-    """Our name for a column -> the log's."""
     columns: Sequence[str] | None = None
-    """The fields of a file with no header."""
     time_unit: Mapping[str, str] = field(default_factory=dict)
-    """Our name for a column -> the unit of its numbers. `*` is each whose heading names none."""
     date_format: str | None = None
     timezone: str | None = None
-    """Of the dates that name none."""
     model: Mapping[str, str] = field(default_factory=dict)
-    """A pattern of model names -> their profile."""
     samples: Mapping[str, float] = field(default_factory=dict)
-    """A pattern of model names -> the work of such a job, where the log gives none."""
     include_running: bool = False
-    """Whether to replay unfinished jobs, for as long as they have run."""
     gaps: str | None = None
-    """The column that holds each job's time since the one before, in place of submit times."""
     gpu_tres: Mapping[int, str] = field(default_factory=dict)
-    """Where Slurm's resources are numbered: each number that counts GPUs -> their type, or ""."""
 
     def __post_init__(self) -> None:
         self.headings()  # refuses a column that is not one of ours
@@ -101,37 +116,46 @@ class LogOptions:
             raise InputError("--gaps and --column submit_time both give the arrivals. Drop one.")
         for ours, unit in self.time_unit.items():
             if ours not in ("*", *TIME_COLUMNS):
-                raise InputError(
-                    f"--time-unit: {ours} is not a time. {suggest(ours, TIME_COLUMNS)}"
-                )
+                hint = suggest(ours, TIME_COLUMNS)
+                raise InputError(f"--time-unit: {ours} is not a time. {hint}")
             if unit.lower() not in UNIT_S:
                 raise InputError(f"--time-unit {unit} is unknown. Use ns, us, ms, s, min, h or d.")
         for count in self.samples.values():
             if not 0 < count < math.inf:
                 raise InputError(f"--samples must be above zero, not {count:g}.")
-        if self.date_format is not None:
-            _check_date_format(self.date_format)
+        if self.date_format is not None and not _is_date_format(self.date_format):
+            raise InputError("--date-format takes strptime's codes. Write it as '%d/%m/%Y %H:%M'.")
         if self.timezone is not None:
-            _check_timezone(self.timezone)
+            try:
+                ZoneInfo(self.timezone)
+            except (KeyError, ValueError, OSError):
+                fix = "Write it as Europe/Berlin."
+                raise InputError(f"--timezone {self.timezone} is unknown. {fix}") from None
 
     def headings(self, spellings: Mapping[str, Sequence[str]] = SPELLINGS) -> Headings:
-        chosen = {**self.column, "submit_time": self.gaps} if self.gaps else self.column
-        options = {"submit_time": "--gaps "} if self.gaps else {}
+        """The columns to read: those with these `spellings`, and those that the user chose."""
+        chosen, chosen_by = dict(self.column), {}
+        if self.gaps:
+            chosen["submit_time"], chosen_by["submit_time"] = self.gaps, "--gaps "
         units = dict.fromkeys(TIME_COLUMNS, UNIT_S)
-        return Headings(spellings, chosen, units, numeric=_COUNTS, options=options)
+        return Headings(spellings, chosen, units, numeric=_COUNT_COLUMNS, chosen_by=chosen_by)
 
 
-def _check_date_format(spelling: str) -> None:
+def match_models(patterns: Mapping[str, T], models: Iterable[str]) -> dict[str, T]:
+    """For each model, the value under its own name, or else under the first pattern it matches."""
+    values = {}
+    for model in set(models):
+        name = model.casefold()
+        keys = [key for key in patterns if key.casefold() == name]
+        keys += [key for key in patterns if fnmatchcase(name, key.casefold())]
+        if keys:
+            values[model] = patterns[keys[0]]
+    return values
+
+
+def _is_date_format(date_format: str) -> bool:
     try:
-        datetime.strptime(datetime.now(UTC).strftime(spelling), spelling)
+        datetime.strptime(datetime.now(UTC).strftime(date_format), date_format)
     except (ValueError, re.error):
-        spelling = ""
-    if "%" not in spelling:
-        raise InputError("--date-format takes strptime's codes. Write it as '%d/%m/%Y %H:%M'.")
-
-
-def _check_timezone(name: str) -> None:
-    try:
-        ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        raise InputError(f"--timezone {name} is unknown. Write it as Europe/Berlin.") from None
+        return False
+    return "%" in date_format

@@ -1,73 +1,117 @@
-"""Reading and checking a job log, so that no bad row reaches a scheduler."""
+"""Reading and checking a job log, so that no bad row reaches a scheduler.
 
-from collections.abc import Iterable
-from dataclasses import replace
+A reader in `formats/` splits the file into cells. Its times are parsed, then each row's work is
+found, and this module checks the other columns and builds the `Trace`.
+"""
+
+from collections.abc import Callable, Iterable
 from itertools import compress
 from pathlib import Path
 from shlex import quote
+from sys import intern
+from typing import Any
 
 import numpy as np
 
-from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING, Diagnostic
+from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath, open_text, shown
 from elastic.common.tables import Bools, Floats, Ints, Table
 from elastic.common.tables.headings import listed
-from elastic.traces.clock import looks_like_gaps, read_times
-from elastic.traces.details import read_details
+from elastic.traces.clock import GAP_HEADING, MAX_TIME_S, TimeReader, Times, column_unit_s
 from elastic.traces.formats import read_log
-from elastic.traces.formats.log import STILL_RUNNING, Log
-from elastic.traces.options import SPELLINGS, LogOptions
-from elastic.traces.trace import Trace
-from elastic.traces.window import window_start_s
-from elastic.traces.work import by_model, read_work
+from elastic.traces.formats.log import STILL_RUNNING, Log, LogFile
+from elastic.traces.options import SPELLINGS, LogOptions, match_models
+from elastic.traces.trace import OPTIONAL_TEXTS, Trace
+from elastic.traces.work import read_work
 
 _WHOLE_GPU_MILLI = 1000
-_MATERIAL_SHARE = 0.05
+_MATERIAL_SHARE = 0.05  # of the GPU-hours, above which partial GPUs get a warning
+# An export's start is inferred only if this many jobs are missing before it, over this much of it.
+_MIN_MISSING_JOBS, _MIN_LEAD_SHARE = 10, 0.05
+_NO_TIME_LIMIT = {"unlimited", "partition_limit", "invalid", "infinite", "inf", "-", "-1"}
+_MAX_TIME_LIMIT_S = 10 * 365 * 86_400  # databases write "no limit" as their largest number
+_OVERRUN_GRACE_S = 300
+_FLAGS = {"": np.nan} | dict.fromkeys(("true", "yes", "y", "1", "1.0"), 1.0)
+_FLAGS |= dict.fromkeys(("false", "no", "n", "0", "0.0"), 0.0)
 
 
 def read_trace(path: StrPath, options: LogOptions | None = None) -> Trace:
-    """A job log in any format that docs/logs.md lists. `-` is standard input."""
+    """Read a job log in any format that docs/logs.md lists. Its content says which that is.
+
+    Args:
+        path: The log, which may be compressed. `-` is standard input.
+        options: What the log does not say itself, such as its time zone or its names for columns.
+
+    Returns:
+        A row for each job, including those that cannot be replayed.
+
+    Raises:
+        InputError: The log is wrong or ambiguous, or has no job that can be replayed.
+    """
     path, options = Path(path), options or LogOptions()
     with open_text(path) as stream:
-        log = read_log(shown(path), stream, options)
-    return _trace_of(log, options)
+        log = read_log(LogFile(shown(path), stream, options))
+    return _build_trace(log, options)
 
 
 def trace_from_columns(**columns: Iterable[object]) -> Trace:
-    """A trace from Python values, under the CSV's column names and checks. None is a blank."""
-    return _trace_of(Log(Table.from_columns("trace", columns, SPELLINGS)), LogOptions())
+    """Make a trace from Python values, with the same checks that a file gets.
+
+    Args:
+        columns: A value for each job, under the name of each CSV column. None is an empty cell.
+
+    Raises:
+        InputError: A column is unknown or missing, their lengths differ, or a value is wrong.
+    """
+    return _build_trace(Log(Table.from_columns("trace", columns, SPELLINGS)), LogOptions())
 
 
-def _trace_of(log: Log, options: LogOptions) -> Trace:
-    table = _with_submit_times(log.table)
-    log.table = table
-    _require_facts(table, options)
-    times = read_times(log, options)
+def nothing_to_replay(
+    trace: Trace,
+    no_gpu_fix: str = Log.no_gpu_fix,
+    *,
+    skipped: dict[str, int] | None = None,
+    fix: str = "",
+) -> InputError:
+    """The error for a trace whose jobs are all `skipped`, with a `fix` or the usual one for why."""
+    skipped = skipped or trace.skipped_by_reason()
+    fixes = {
+        STILL_RUNNING: "To replay unfinished jobs as far as they got, give --include-running.",
+        "no GPU": f"No job that ran has a GPU. {no_gpu_fix}",
+        "larger than the cluster": "Raise --gpus.",
+        "over a limit by itself": "Raise the limits in the --cluster file.",
+    }
+    if "larger than the cluster" in skipped:
+        del fixes["no GPU"]
+    counts = ", ".join(f"{reason}: {count:,}" for reason, count in skipped.items())
+    usual = " ".join(fixes[why] for why in fixes if why in skipped) or "Export a longer period."
+    return InputError(f"{trace.source}: no job can be replayed ({counts}). {fix or usual}")
+
+
+def _build_trace(log: Log, options: LogOptions) -> Trace:
+    if "submit_time" not in log.table and "start_time" in log.table:  # waits may then give them
+        log.table = log.table.derived("submit_time", "wait_time", [""] * len(log.table))
+    table = log.table
+    _require_columns(table, options)
+    times = TimeReader(log, options).read()
     work = read_work(log, times, options)
-    usable = ~np.any([np.zeros(len(table), bool), *work.left_out.values()], axis=0)
-    table.reject(
-        usable & np.isnan(times.submit_s),
-        "submit_time",
-        "is not a time. Fill it in, or delete the row.",
-    )
-    details = read_details(log, times, work.duration_s, options)
-    window_s = None
+    is_untimed = work.usable & np.isnan(times.submit_s)
+    table.reject(is_untimed, "submit_time", "is not a time. Fill it in, or delete the row.")
+    optional_columns = _optional_columns(log, times, work.duration_s, options)
+    window_start_s = None
     if log.is_export:
-        window_s = window_start_s(times.submit_s, (times.start_s + work.duration_s)[usable])
-    if window_s is not None:
-        early_s = times.submit_s[times.submit_s < window_s]
-        days = (window_s - early_s.min()) / 86_400
-        log.note("traces.export_window", ASSUMPTION, days=days, jobs=len(early_s))
-    gpus, batch = _gpus(log, usable), table.counts("batch", default=0)
+        end_s = times.start_s + work.duration_s
+        window_start_s = _export_start_s(log, times.submit_s, end_s[~np.isnan(end_s)])
+    gpus, batch = _gpus(log, work.usable), table.counts("batch", default=0)
     if log.card_share is not None:
         _note_partial_gpus(log, log.card_share, np.nan_to_num(work.duration_s) * gpus)
-    min_gpus, max_gpus = _range(table, "gpus", gpus)
-    min_batch, max_batch = _range(table, "batch", batch)
-
+    min_gpus, max_gpus = _bounds(table, "gpus", gpus)
+    min_batch, max_batch = _bounds(table, "batch", batch)
     job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
-    if repeats := usable.sum() - len(set(compress(job_ids, usable.tolist()))):
+    if repeats := work.usable.sum() - len(set(compress(job_ids, work.usable.tolist()))):
         log.note("traces.repeated_ids", NOTICE, rows=repeats)
+
     trace = Trace(
         source=table.source,
         lines=table.lines,
@@ -83,67 +127,34 @@ def _trace_of(log: Log, options: LogOptions) -> Trace:
         max_gpus=max_gpus,
         min_batch=min_batch,
         max_batch=max_batch,
-        profile=_profiles(table, options, log.diagnostics),
+        profile=_profiles(log, options),
         model=table.text("model"),
         diagnostics=(*table.warnings, *log.diagnostics),
         left_out=work.left_out,
         logged_wait_s=None if np.isnan(times.wait_s).all() else times.wait_s,
         epoch_s=times.epoch_s,
-        input_bytes=log.input_bytes,
-        shuffle_bytes=log.shuffle_bytes,
-        cluster_gpus=log.cluster_gpus,
-        window_start_s=window_s,
-        gpu_busy_share=log.gpu_busy_share,
-        **details,
+        window_start_s=window_start_s,
+        **optional_columns,
+        **log.trace_fields,
     )
-    if (work.left_out or log.trusts_duration) and not (usable & (gpus > 0)).any():
+    if (work.left_out or log.duration_is_run_time) and not gpus[work.usable].any():
         raise nothing_to_replay(trace, log.no_gpu_fix)
     return trace
 
 
-def nothing_to_replay(
-    trace: Trace,
-    no_gpu_fix: str = Log.no_gpu_fix,
-    *,
-    skipped: dict[str, int] | None = None,
-    fix: str = "",
-) -> InputError:
-    skipped = skipped or trace.skipped_by_reason()
-    fixes = {
-        STILL_RUNNING: "To replay unfinished jobs as far as they got, give --include-running.",
-        "no GPU": f"No job that ran has a GPU. {no_gpu_fix}",
-        "larger than the cluster": "Raise --gpus.",
-        "over a limit by itself": "Raise the limits in the --cluster file.",
-    }
-    if "larger than the cluster" in skipped:
-        del fixes["no GPU"]
-    counts = ", ".join(f"{why}: {count:,}" for why, count in skipped.items())
-    fix = (
-        fix or " ".join(fixes[why] for why in fixes if why in skipped) or "Export a longer period."
-    )
-    return InputError(f"{trace.source}: no job can be replayed ({counts}). {fix}")
-
-
-def _with_submit_times(table: Table) -> Table:
-    """Starts and waits give them, where there is no such column."""
-    if "submit_time" in table or "start_time" not in table or "wait_time" not in table:
-        return table
-    return table.derived("submit_time", "wait_time", [""] * len(table))
-
-
-def _require_facts(table: Table, options: LogOptions) -> None:
-    """One message for all that is missing, with the option that supplies each."""
+def _require_columns(table: Table, options: LogOptions) -> None:
+    """Refuse a log that lacks a needed column, naming each with the option that supplies it."""
     missing = {}
     if "submit_time" not in table:
-        missing["submit_time"] = _arrivals_option(table)
+        missing["submit_time"] = _option_for_submit_times(table)
     has_span = "end_time" in table and ("start_time" in table or "wait_time" in table)
     if not (has_span or options.samples or "duration" in table or "samples" in table):
-        missing["duration or samples"] = "--column duration=NAME"
+        option = "--column duration=NAME"
         if "end_time" in table or "start_time" in table:
-            other = "start_time" if "end_time" in table else "end_time"
-            missing["duration or samples"] += f" or --column {other}=NAME"
+            option += f" or --column {'start_time' if 'end_time' in table else 'end_time'}=NAME"
         elif "model" in table:
-            missing["duration or samples"] += " or, for each model, --samples MODEL=COUNT"
+            option += " or, for each model, --samples MODEL=COUNT"
+        missing["duration or samples"] = option
     if "gpus" not in table:
         missing["gpus"] = "--column gpus=NAME"
     if missing:
@@ -155,25 +166,48 @@ def _require_facts(table: Table, options: LogOptions) -> None:
         raise InputError(f"{table.source}: there are no rows of jobs. Add some.")
 
 
-def _arrivals_option(table: Table) -> str:
+def _option_for_submit_times(table: Table) -> str:
     if start := table.labels.get("start_time"):
         return f"--column submit_time={quote(start)}, which takes starts for submissions"
-    if gaps := next(filter(looks_like_gaps, table.header), "").strip():
+    if gaps := next(filter(GAP_HEADING.search, table.header), "").strip():
         return f"--gaps {quote(gaps)}, if that is each job's time since the one before"
     return "--column submit_time=NAME (or, for gaps between arrivals, --gaps NAME)"
 
 
+def _export_start_s(log: Log, submit_s: Floats, end_s: Floats) -> float | None:
+    """When an export's period begins, if some of its jobs were submitted long before that.
+
+    No job in an export ended before its period, and submissions before it are far rarer than in it.
+    """
+    if len(end_s) < 3 or not (span_s := np.ptp(end_s)):
+        return None
+    early_s = np.sort(submit_s[submit_s <= end_s.min()])
+    if len(early_s) < 2:
+        return None
+    # By each early submission, how many jobs short of half the export's usual rate there are.
+    missing = (early_s - early_s[0]) * len(end_s) / span_s / 2 - np.arange(len(early_s))
+    start_s = float(early_s[missing.argmax()])
+    lead_s = start_s - early_s[0]
+    if missing.max() < _MIN_MISSING_JOBS or lead_s < _MIN_LEAD_SHARE * span_s:
+        return None
+    log.note("traces.export_window", ASSUMPTION, days=lead_s / 86_400, jobs=sum(early_s < start_s))
+    return start_s
+
+
+# What each job asks for.
+
+
 def _gpus(log: Log, usable: Bools) -> Ints:
-    """A share of one GPU is replayed as all of it."""
+    """Each row's count of GPUs, in which a share of one GPU counts as all of it."""
     table = log.table
     asked = table.numbers("gpus", optional=True)
-    table.reject(
-        usable & np.isnan(asked), "gpus", "is not a number. Fill it in, or delete the row."
-    )
+    is_missing = usable & np.isnan(asked)
+    table.reject(is_missing, "gpus", "is not a number. Fill it in, or delete the row.")
     is_share = (asked > 0) & (asked < 1)
     if is_share.any():
-        cells = np.where(is_share, "1", table.columns["gpus"]).tolist()
-        table = replace(table, columns=table.columns | {"gpus": cells})
+        table = table.derived(
+            "gpus", "gpus", np.where(is_share, "1", table.columns["gpus"]).tolist()
+        )
     milli = table.non_negative("gpu_milli", optional=True)
     is_share |= (asked == 1) & (milli > 0) & (milli < _WHOLE_GPU_MILLI)
     if count := int((is_share & usable).sum()):
@@ -182,35 +216,104 @@ def _gpus(log: Log, usable: Bools) -> Ints:
 
 
 def _note_partial_gpus(log: Log, card_share: Floats, gpu_s: Floats) -> None:
-    """Parts of a card count as whole GPUs. That is a warning if they hold much of the work."""
-    sliced, shared = (gpu_s > 0) & (card_share < 1), (gpu_s > 0) & np.isnan(card_share)
-    card_hours = gpu_s[sliced] @ card_share[sliced] / 3600
-    for code, rows in (("traces.mig_slices", sliced), ("traces.gpu_shards", shared)):
+    """Say that MIG slices and shards count as whole GPUs, as a warning if they do much work."""
+    is_slice, is_shard = (gpu_s > 0) & (card_share < 1), (gpu_s > 0) & np.isnan(card_share)
+    card_hours = gpu_s[is_slice] @ card_share[is_slice] / 3600
+    for code, rows in (("traces.mig_slices", is_slice), ("traces.gpu_shards", is_shard)):
         if held_s := gpu_s[rows].sum():
             severity = WARNING if held_s > _MATERIAL_SHARE * gpu_s.sum() else ASSUMPTION
-            log.note(
-                code, severity, jobs=rows.sum(), gpu_hours=held_s / 3600, card_hours=card_hours
-            )
+            gpu_hours = held_s / 3600
+            log.note(code, severity, jobs=rows.sum(), gpu_hours=gpu_hours, card_hours=card_hours)
 
 
-def _range(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
-    least, most = (table.counts(f"{end}_{column}", default=0) for end in ("min", "max"))
-    given, capped = asked > 0, most > 0
-    table.reject(capped & (least > most), f"min_{column}", f"is above max_{column}. Correct one.")
-    table.reject(given & (least > asked), f"min_{column}", f"is above {column}. Correct one.")
-    table.reject(capped & (most < asked), f"max_{column}", f"is below {column}. Correct one.")
+def _bounds(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
+    """The `min_` and `max_` of a column, which are 0 where blank and must hold what is `asked`."""
+    low, high = f"min_{column}", f"max_{column}"
+    least, most = table.counts(low, default=0), table.counts(high, default=0)
+    table.reject((most > 0) & (least > most), low, f"is above {high}. Correct one.")
+    table.reject((asked > 0) & (least > asked), low, f"is above {column}. Correct one.")
+    table.reject((most > 0) & (most < asked), high, f"is below {column}. Correct one.")
     return least, most
 
 
-def _profiles(table: Table, options: LogOptions, diagnostics: list[Diagnostic]) -> list[str]:
-    """The profile column, filled in from `--model`."""
-    named = table.text("profile")
+def _profiles(log: Log, options: LogOptions) -> list[str]:
+    """Each row's profile: the one that it names, or else the one that `--model` gives its model."""
+    names, models = log.table.text("profile"), log.table.text("model")
     if not options.model:
-        return named
-    models = table.text("model")
+        return names
     for pattern, profile in options.model.items():
-        if not by_model({pattern: profile}, models):
-            figures = {"pattern": pattern, "profile": profile, "has_models": "model" in table}
-            diagnostics.append(Diagnostic("traces.unmatched_model", WARNING, **figures))
-    mapped = by_model(options.model, models)
-    return [name or mapped.get(model, "") for name, model in zip(named, models, strict=True)]
+        if not match_models({pattern: profile}, models):
+            figures = {"pattern": pattern, "profile": profile, "has_models": "model" in log.table}
+            log.note("traces.unmatched_model", WARNING, **figures)
+    by_model = match_models(options.model, models)
+    return [name or by_model.get(model, "") for name, model in zip(names, models, strict=True)]
+
+
+# What a log may add about each job: where it ran, for whom, and under what time limit.
+
+
+def _optional_columns(
+    log: Log, times: Times, duration_s: Floats, options: LogOptions
+) -> dict[str, Any]:
+    """Those of the optional columns of a `Trace` that any job has, by their names.
+
+    Logs use these names for other things too. So one that cannot be read is dropped with a warning,
+    unless the user chose it.
+    """
+    table, labels = log.table, log.table.labels
+    texts = {name: list(map(intern, table.text(name))) for name in OPTIONAL_TEXTS if name in table}
+    if labels.get("job_name") == labels.get("job_id"):
+        texts.pop("job_name", None)
+
+    def unit_s(column: str) -> float | None:
+        return column_unit_s(log, options, column) or log.units_s.get(column)
+
+    parsers: dict[str, Callable[[], Floats]] = {
+        "nodes": lambda: _nodes(table),
+        "time_limit": lambda: _time_limits_s(table, unit_s("time_limit"), duration_s),
+        "restart_delay": lambda: _restart_delays_s(table, unit_s("restart_delay")),
+        "elastic": lambda: _elastic_flags(table),
+    }
+    # No job starts before it is eligible, nor is eligible before it is submitted.
+    eligible_s = np.fmax(np.fmin(times.eligible_s, times.submit_s + times.wait_s), times.submit_s)
+    numbers = {"eligible_time": np.where(np.isnan(times.eligible_s), np.nan, eligible_s)}
+    for name, parse in parsers.items():
+        try:
+            if name in table and labels[name] != labels.get("duration"):
+                numbers[name] = parse()
+        except InputError as error:
+            if name in options.column:
+                raise
+            log.note("traces.unused_column", WARNING, column=labels[name], error=str(error))
+    columns: dict[str, Any] = {name: cells for name, cells in texts.items() if any(cells)}
+    return columns | {name: one for name, one in numbers.items() if not np.isnan(one).all()}
+
+
+def _nodes(table: Table) -> Floats:
+    counts = table.counts("nodes", least=0, default=0)
+    return np.where(counts > 0, counts, np.nan)
+
+
+def _time_limits_s(table: Table, unit_s: float | None, duration_s: Floats) -> Floats:
+    """Each row's time limit, or NaN. If many jobs far overran theirs, the unit must be wrong."""
+    cells = ["" if cell.lower() in _NO_TIME_LIMIT else cell for cell in table.text("time_limit")]
+    limit_s = table.derived("limit", "time_limit", cells).durations_s("limit", unit_s)
+    limit_s[(limit_s == 0) | (limit_s > _MAX_TIME_LIMIT_S)] = np.nan
+    overran, has_both = duration_s > 2 * limit_s + _OVERRUN_GRACE_S, ~np.isnan(duration_s + limit_s)
+    if overran.sum() > has_both.sum() / 4:
+        fix = "If these are not seconds, give --time-unit time_limit=min or h."
+        problem = f"is far less than the job ran, as are many others. {fix}"
+        table.reject(overran, "time_limit", problem)
+    return limit_s
+
+
+def _restart_delays_s(table: Table, unit_s: float | None) -> Floats:
+    delay_s = table.durations_s("restart_delay", unit_s)
+    table.reject(delay_s > MAX_TIME_S / 100, "restart_delay", "is decades. Correct it.")
+    return delay_s
+
+
+def _elastic_flags(table: Table) -> Floats:
+    flags = np.array([_FLAGS.get(cell.lower(), -1) for cell in table.text("elastic")], float)
+    table.reject(flags < 0, "elastic", "is not true or false. Correct it.")
+    return flags

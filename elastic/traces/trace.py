@@ -1,29 +1,33 @@
 """A job log in memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from elastic.common.diagnostics import Diagnosed
 from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.measurements import MAX_GPUS
 
 ANY_CLUSTER_GPUS = 2**62
-_FIRST_BY_S = 1e-3
+"""The size of a cluster that no job is too large for."""
+OPTIONAL_TEXTS = ("job_name", "state", "partition", "gpu_type", "account", "qos")
+"""The columns of text that are None in a trace where no job has them."""
+_HEAD_START_S = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
 class Trace(Diagnosed):
-    """A column for each field, in the file's row order. Times are in seconds.
+    """The jobs of a log or of a generated workload, as columns in the file's row order.
 
-    What a row does not say is NaN for a time or an amount, 0 for a count, and "" for text.
+    The columns are those of a CSV trace, which docs/files.md explains. Times are in seconds. What a
+    row does not say is NaN for a time or an amount, 0 for a count, and "" for text.
     """
 
     source: str
+    """The name by which messages call the log."""
     lines: Sequence[int]
+    """The line of the file that each row came from."""
     job_id: list[str]
     user: list[str]
     submit_time: Floats
@@ -42,16 +46,16 @@ class Trace(Diagnosed):
     left_out: Mapping[str, Bools] = field(default_factory=dict)
     """By reason, the rows whose work is not known. No row has two reasons."""
     logged_wait_s: Floats | None = None
-    """Start less submit, or else the log's own column of waits."""
+    """How long each job really waited: start less submit, or the log's own column of waits."""
     epoch_s: float | None = None
     """Time zero of `submit_time` in seconds since 1970, if that is known."""
     input_bytes: Floats | None = None
-    """Where a log gives this for a job's size, its `gpus` and `duration` are assumed from it."""
+    """Each job's input, in a log that gives no other size. `gpus` and `duration` rest on it."""
     shuffle_bytes: Floats | None = None
     cluster_gpus: int | None = None
     """The size of the cluster, if the log states it."""
     window_start_s: float | None = None
-    """Where an export begins, if some of its jobs were submitted long before."""
+    """When an export's period begins, if some of its jobs were submitted long before."""
 
     # These columns are None if no job has them.
     job_name: list[str] | None = None
@@ -65,7 +69,7 @@ class Trace(Diagnosed):
     eligible_time: Floats | None = None
     restart_delay: Floats | None = None
     elastic: Floats | None = None
-    """1 for true and 0 for false."""
+    """Whether each job may be resized: 1 for true and 0 for false."""
     gpu_busy_share: Floats | None = None
     """The most that a job can have used of its GPUs, from 0 to 1."""
     prerequisites: list[list[frozenset[int]]] | None = None
@@ -75,11 +79,11 @@ class Trace(Diagnosed):
         return len(self.job_id)
 
     def texts(self, column: str) -> list[str]:
-        """A column that may be None, with "" for what is not known."""
+        """The column of text with this name, which is all "" if the trace lacks it."""
         return getattr(self, column) or [""] * len(self)
 
     def amounts(self, column: str) -> Floats:
-        """The same, with NaN."""
+        """The column of numbers with this name, which is all NaN if the trace lacks it."""
         values: Floats | None = getattr(self, column)
         return np.full(len(self), np.nan) if values is None else values
 
@@ -88,58 +92,50 @@ class Trace(Diagnosed):
         return np.fmax(self.submit_time, self.amounts("eligible_time"))
 
     def stated_gpus(self) -> int | None:
-        """`cluster_gpus`, unless a job shows it to be wrong."""
+        """The cluster's size as the log states it, unless a larger job shows that to be wrong."""
         largest = self.gpus[self.has_work()].max(initial=1)
         return self.cluster_gpus if largest <= (self.cluster_gpus or 0) <= MAX_GPUS else None
 
     def in_window(self) -> "Trace":
-        """Jobs left over from before an export arrive as it begins, with the work they had left."""
-        if (window_s := self.window_start_s) is None:
+        """A copy in which jobs from before an export arrive as it begins, with their work left."""
+        window_s, eligible_s = self.window_start_s, self.eligible_time
+        if window_s is None:
             return self
         logged_start_s = self.submit_time + self.amounts("logged_wait_s")
         done_s = np.fmax(window_s - logged_start_s, 0)
         # Those that were running go first, so that they get their GPUs back.
-        submit_s = np.maximum(self.submit_time, window_s - _FIRST_BY_S * (done_s > 0))
+        submit_s = np.maximum(self.submit_time, window_s - np.where(done_s > 0, _HEAD_START_S, 0))
         return replace(
             self,
             submit_time=submit_s,
             duration=np.maximum(self.duration - done_s, 0),
             logged_wait_s=np.maximum(logged_start_s - submit_s, 0),
-            eligible_time=None
-            if self.eligible_time is None
-            else np.maximum(self.eligible_time, submit_s),
+            eligible_time=None if eligible_s is None else np.maximum(eligible_s, submit_s),
             window_start_s=None,
         )
 
     def has_work(self) -> Bools:
+        """Whether each row's work is known, which it is unless the row is `left_out`."""
         known = np.ones(len(self), bool)
         for rows in self.left_out.values():
             known &= ~rows
         return known
 
-    def dealt(self, draw: Callable[[int], NDArray[Any]]) -> NDArray[Any]:
-        """A draw for each row whose work is known, by position. `draws_for` goes by the job."""
-        known = self.has_work()
-        drawn = draw(int(known.sum()))
-        by_row = np.zeros(len(self), drawn.dtype)
-        by_row[known] = drawn
-        return by_row
-
     def runs_on(self, gpus: int) -> Bools:
-        """The rows that a cluster of this size replays."""
+        """Whether a cluster of this size replays each row."""
         return self.has_work() & (self.gpus > 0) & (self.gpus <= gpus)
 
     def timed_rows(self) -> Ints:
-        """Those with GPUs and a duration, in order of arrival."""
+        """The indices of the rows that have GPUs and a duration, in order of arrival."""
         rows = np.flatnonzero(self.runs_on(ANY_CLUSTER_GPUS) & (self.duration >= 0))
         return rows[np.argsort(self.submit_time[rows], kind="stable")]
 
     def skipped_by_reason(self, gpus: int = ANY_CLUSTER_GPUS) -> dict[str, int]:
-        """How many rows a cluster of this size does not replay."""
+        """How many rows a cluster of this size does not replay, for each reason."""
         known = self.has_work()
         reasons = {
             **self.left_out,
             "no GPU": known & (self.gpus == 0),
             "larger than the cluster": known & (self.gpus > gpus),
         }
-        return {why: int(rows.sum()) for why, rows in reasons.items() if rows.any()}
+        return {reason: int(rows.sum()) for reason, rows in reasons.items() if rows.any()}

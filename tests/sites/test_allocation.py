@@ -9,7 +9,7 @@ from elastic.sites.slurm.allocation import gpus_on_node, srun_prefix
 def test_the_one_task_of_a_node_asks_for_the_gpus_of_all_its_tasks(tasks, each, asked):
     env = {"SLURM_JOB_NUM_NODES": "2", "SLURM_TASKS_PER_NODE": tasks, "SLURM_GPUS_PER_TASK": each}
     flags = [flag for flag in srun_prefix(env) if "gpus" in flag]
-    assert flags == [f"--gpus-per-node={asked}"] * bool(asked)
+    assert flags == ([f"--gpus-per-node={asked}"] if asked else [])
 
 
 def test_the_gpus_that_a_slurm_job_has_on_a_node():

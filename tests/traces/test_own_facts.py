@@ -69,7 +69,7 @@ def test_a_start_stands_in_for_a_missing_submit_time(read):
 def test_a_wait_column_gives_logged_waits(elastic, write, heading, waits):
     log = write("log", f"submit,{heading},run_time,gpus\n" + "".join(f"0,{w},9,1\n" for w in waits))
     for path in (log, "out.csv"):
-        out = ["--out", "out.csv"] * (path == log)
+        out = ["--out", "out.csv"] if path == log else []
         assert elastic("inspect", path, "--json", *out).json["logged_wait_s"]["mean"] == 300
 
 

@@ -119,7 +119,7 @@ def json_job(job_id, state, start, end, elapsed, wrap=lambda value: value):
         "user": "ann",
         "state": {"current": state},
         "time": {name: wrap(value) for name, value in times.items()},
-        "tres": {"allocated": gpus * bool(start), "requested": gpus},
+        "tres": {"allocated": gpus if start else [], "requested": gpus},
         "steps": [{"tres": {"allocated": gpus}}],
     }
 

@@ -12,46 +12,57 @@ import numpy as np
 
 from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.common.errors import InputError, suggest
-from elastic.common.tables import cells as spelling
-from elastic.common.tables.cells import Bools, CellError, Floats, Ints
+from elastic.common.tables import cells as parsing
+from elastic.common.tables.cells import AMBIGUOUS_NUMBER, FORMULA, Bools, CellError, Floats, Ints
 from elastic.common.tables.headings import listed, unit_in
 from elastic.common.tables.sizes import UNIT_MB, parse_sizes_mb
 from elastic.common.tables.times import parse_durations_s
-from elastic.common.tables.writer import FORMULA
 
-MAX_COUNT, _MAX_MAGNITUDE = 10**9, 1e18
-_PADDED_AND_BARE = re.compile(r"\d+\.\d\d0\s*"), re.compile(r"[1-9]\d{0,2}\s*")
+_MAX_COUNT, _MAX_MAGNITUDE = 10**9, 1e18
+_ZERO_PADDED, _SHORT_INTEGER = re.compile(r"\d+\.\d\d0\s*"), re.compile(r"[1-9]\d{0,2}\s*")
 _RESAVE = "Save the file with commas between the columns, decimal points and no thousands marks."
 
 
 def nan_as_none(values: Floats) -> list[float | None]:
+    """The values as a list, with None in place of NaN."""
     return [None if math.isnan(value) else value for value in values.tolist()]
 
 
 @dataclass
 class Table:
-    """The recognised columns of one file, as text, under our names for them."""
+    """The recognised columns of one file, as text, under our names for them.
+
+    The methods that parse a column raise an `InputError` about its first bad cell. To them, a
+    column that the table lacks is all blank.
+    """
 
     source: str
+    """The name by which messages call the file."""
     separator: str
     header: Sequence[str]
-    labels: dict[str, str]  # our name for a column -> the file's
+    labels: dict[str, str]
+    """The file's own heading, by our name for each column."""
     columns: dict[str, list[str]]
     lines: Sequence[int]
+    """The number in the file of each row."""
     warnings: tuple[Diagnostic, ...] = ()
-    place: str = "line"  # what `lines` counts: lines, or the entries of a JSON list
-    numeric: Collection[str] = ()  # the columns that may settle another's decimal mark
-    fractional: Collection[str] = ()  # those in which fractions are usual, so 1.125 is about one
+    place: str = "line"
+    """What `lines` counts: lines, or the entries of a JSON list."""
+    numeric: Collection[str] = ()
+    """The columns of numbers, which may settle each other's decimal mark."""
+    fractional: Collection[str] = ()
+    """The columns in which fractions are usual, so that 1.125 is not taken for a thousand."""
 
     @classmethod
     def from_columns(
         cls, source: str, values: Mapping[str, Iterable[object]], known: Collection[str]
     ) -> "Table":
-        """Python values as a file would hold them, so that they get the same checks."""
+        """A table of Python values as a file would hold them, so that they get the same checks."""
         cells = {name: ["" if v is None else str(v) for v in values[name]] for name in values}
         if unknown := sorted(cells.keys() - set(known)):
             raise InputError(f"A {source} has no column {unknown[0]}. {suggest(unknown[0], known)}")
-        if len(lengths := {len(column) for column in cells.values()}) != 1:
+        lengths = {len(column) for column in cells.values()}
+        if len(lengths) != 1:
             raise InputError(f"A {source} needs columns that are all of one length.")
         labels = {name: name for name in cells}
         return cls(source, ",", list(cells), labels, cells, range(1, lengths.pop() + 1))
@@ -63,24 +74,29 @@ class Table:
         return column in self.columns
 
     def where(self, wanted: Sequence[bool]) -> "Table":
-        """Only these rows."""
+        """A copy with only the rows for which `wanted` is true."""
         columns = {name: list(compress(cells, wanted)) for name, cells in self.columns.items()}
         return replace(self, columns=columns, lines=list(compress(self.lines, wanted)))
 
     def derived(self, column: str, origin: str, cells: list[str]) -> "Table":
-        """With a column of these cells, which were taken out of those of `origin`."""
+        """A copy with a `column` of cells that were worked out from the column `origin`, if any.
+
+        An error about one of them names the file's heading for `origin`.
+        """
         if origin not in self:
             return self
         labels = self.labels | {column: self.labels[origin]}
         return replace(self, columns=self.columns | {column: cells}, labels=labels)
 
     def dashes_as_blanks(self) -> "Table":
-        """For tools that write `-` where they know nothing."""
+        """A copy in which each `-` is blank, for tools that write it where they know nothing."""
         kept = (["" if c.strip() == "-" else c for c in cells] for cells in self.columns.values())
         return replace(self, columns=dict(zip(self.columns, kept, strict=True)))
 
+    # Errors.
+
     def require(self, *needs: str | tuple[str, ...], fix: str = "Add or rename a column.") -> None:
-        """Insist on at least one row and on these columns; a tuple lists alternatives."""
+        """Refuse a table with no rows, or without these columns. A tuple lists alternatives."""
         choices = [(need,) if isinstance(need, str) else need for need in needs]
         if missing := [" or ".join(names) for names in choices if not self.columns.keys() & names]:
             cause = f"{self.source}: no column {', and no column '.join(missing)}"
@@ -95,101 +111,116 @@ class Table:
         return InputError(f"{where}: {repr(cell[:60]) if cell else 'an empty cell'} {problem}")
 
     def reject(self, bad: Bools, column: str, problem: str) -> None:
-        """Raise for the first row where `bad` holds."""
+        """Raise the `error` about the first row that is `bad`, if any is."""
         if bad.any():
             raise self.error(int(bad.argmax()), column, problem)
 
+    # Parsing a column.
+
     def text(self, column: str) -> list[str]:
-        """The trimmed cells, less any apostrophe that guards a formula; empty if absent."""
+        """A column's trimmed cells, less any apostrophe that guards a formula."""
         if column not in self:
             return [""] * len(self)
         texts = list(map(str.strip, self.columns[column]))
-        if (whole := "".join(texts)).isascii() and "'" not in whole:
+        joined = "".join(texts)
+        if joined.isascii() and "'" not in joined:
             return texts
         texts = [unicodedata.normalize("NFC", text) for text in texts]
         return [text[1:] if text[:1] == "'" and FORMULA.match(text) else text for text in texts]
 
     def numbers(self, column: str, *, optional: bool = False) -> Floats:
-        """Finite numbers. If `optional`, an empty cell or a missing column gives NaN."""
-        values = self._read(partial(self._numbers, column), column)
+        """A column of finite numbers. A blank is NaN if it is `optional`, and else an error."""
+        values = self._parse(partial(self._parse_numbers, column), column)
         if not optional:
             self.reject(np.isnan(values), column, "is not a number. Fill it in, or delete the row.")
         return values
 
     def positive(self, column: str, *, optional: bool = False) -> Floats:
+        """A column of numbers above zero. A blank is NaN if it is `optional`."""
         values = self.numbers(column, optional=optional)
         self.reject(values <= 0, column, "must be above zero. Correct it, or delete the row.")
         return values
 
     def non_negative(self, column: str, *, optional: bool = False) -> Floats:
-        return self._amounts(column, self.numbers(column, optional=optional))
+        """A column of numbers from zero up. A blank is NaN if it is `optional`."""
+        return self._reject_negative(column, self.numbers(column, optional=optional))
 
     def counts(self, column: str, *, least: int = 1, default: int | None = None) -> Ints:
-        """Whole numbers. With a `default`, cells may be empty and the column may be missing."""
+        """A column of whole numbers. A blank takes the `default`, and with none is an error."""
         values = self.numbers(column, optional=default is not None)
         self.reject(values % 1 > 0, column, "is not a whole number. Correct it.")
         self.reject(values < least, column, f"must be at least {least}. Correct it.")
-        self.reject(values > MAX_COUNT, column, f"is over the limit of {MAX_COUNT:,}. Correct it.")
+        self.reject(
+            values > _MAX_COUNT, column, f"is over the limit of {_MAX_COUNT:,}. Correct it."
+        )
         return np.nan_to_num(values, nan=default or 0).astype(np.int64)
 
     def holds_numbers(self, column: str) -> bool:
         """Whether a column starts with numbers, and not with dates or other text."""
-        first = list(islice(filterfalse(spelling.is_blank, self.columns.get(column, ())), 3))
-        return not first or any(map(spelling.looks_numeric, first))
+        first = list(islice(filterfalse(parsing.is_blank, self.columns.get(column, ())), 3))
+        return not first or any(map(parsing.looks_numeric, first))
 
     def durations_s(self, column: str, unit_s: float | None = None) -> Floats:
-        """NaN where blank. `unit_s` is that of a bare number, and of the end of `12:30`."""
-        parse = partial(parse_durations_s, unit_s, partial(self._numbers, column))
-        return self._amounts(column, self._read(parse, column))
+        """A column of durations, NaN where blank. `unit_s` is that of `90`, and of 30 in `1:30`."""
+        parse = partial(parse_durations_s, unit_s, partial(self._parse_numbers, column))
+        return self._reject_negative(column, self._parse(parse, column))
 
     def sizes_mb(self, column: str, unit_mb: float = 1.0) -> Floats:
-        """NaN where blank. A bare number is in its heading's unit, or else in `unit_mb`."""
+        """A column of sizes, NaN where blank. A bare one is in its heading's unit, or `unit_mb`."""
         unit_mb = unit_in(self.labels.get(column, ""), UNIT_MB) or unit_mb
-        parse = partial(parse_sizes_mb, unit_mb, partial(self._numbers, column))
-        return self._amounts(column, self._read(parse, column))
+        parse = partial(parse_sizes_mb, unit_mb, partial(self._parse_numbers, column))
+        return self._reject_negative(column, self._parse(parse, column))
 
     def timestamps(
         self, *columns: str, date_format: str | None = None, timezone: str | None = None
     ) -> list[Floats]:
-        """Read together, so that one column may settle whether the day comes first in all."""
+        """Columns of dates, as seconds since 1970, NaN where blank.
+
+        They are parsed together, so that one may settle whether the day comes first in all.
+        """
         from elastic.common.tables.dates import parse_timestamps  # pandas is slow to import
 
         parse = partial(parse_timestamps, date_format, timezone)
-        return np.split(self._read(parse, *columns), len(columns))
+        return np.split(self._parse(parse, *columns), len(columns))
 
-    def _amounts(self, column: str, values: Floats) -> Floats:
+    def _reject_negative(self, column: str, values: Floats) -> Floats:
         self.reject(values < 0, column, "is negative. Correct it, or delete the row.")
         return values
 
-    def _read(self, parse: spelling.Parser, *columns: str) -> Floats:
-        """These columns, laid end to end. An error about a cell gets its place."""
+    def _parse(self, parse: parsing.Parser, *columns: str) -> Floats:
+        """Parse these columns laid end to end, and give a `CellError` its line and column."""
         if columns[0] not in self:
             return np.full(len(self), np.nan)
         try:
             with np.errstate(over="ignore"):
-                values = parse(list(chain(*map(self.columns.__getitem__, columns))))
+                values = parse(list(chain.from_iterable(self.columns[name] for name in columns)))
         except CellError as error:
-            column, row = divmod(error.args[0], len(self))
-            raise self.error(row, columns[column], error.args[1]) from None
+            index, problem = error.args
+            column, row = divmod(index, len(self))
+            raise self.error(row, columns[column], problem) from None
         self.reject(np.abs(values) > _MAX_MAGNITUDE, columns[0], "is too large. Correct it.")
         return values
 
-    def _numbers(self, column: str, cells: Sequence[str]) -> Floats:
-        """With the column's own decimal mark, or else the one that the other numbers agree on."""
-        has_commas, has_points = map("".join(cells).__contains__, ",.")
-        may_doubt = has_commas or (has_points and self.separator != ",")
-        if not (may_doubt and (doubtful := next(filter(spelling.TWO_WAYS.fullmatch, cells), ""))):
-            return spelling.parse_numbers(cells, "," if has_commas else ".")
-        others = (spelling.decimal_mark(self.columns.get(name, ())) for name in self.numeric)
-        mark = spelling.decimal_mark(cells) or "".join(set(others))
-        if len(mark) != 1 and (has_commas or column not in self.fractional):
-            row, digits = cells.index(doubtful), int(re.sub("[.,]", "", doubtful))
+    def _parse_numbers(self, column: str, cells: Sequence[str]) -> Floats:
+        """Parse with the column's own decimal mark, or else the one that the others agree on."""
+        joined, ambiguous = "".join(cells), None
+        has_commas = "," in joined
+        if has_commas or ("." in joined and self.separator != ","):
+            ambiguous = next(filter(AMBIGUOUS_NUMBER.fullmatch, cells), None)
+        if not ambiguous:
+            return parsing.parse_numbers(cells, "," if has_commas else ".")
+        others = (parsing.decimal_mark(self.columns.get(name, ())) for name in self.numeric)
+        marks = parsing.decimal_mark(cells) or "".join(set(others))
+        if len(marks) != 1 and (has_commas or column not in self.fractional):
+            row, digits = cells.index(ambiguous), int(re.sub("[.,]", "", ambiguous))
             doubt = f"could be {digits / 1000:g} or {digits}"
             # What pads 3.6 to 3.600 would pad 900 too. With semicolons, a thousand is often 1.000.
-            is_uneven = all(any(map(shape.fullmatch, cells)) for shape in _PADDED_AND_BARE)
+            is_padded = any(map(_ZERO_PADDED.fullmatch, cells))
+            is_uneven = is_padded and any(map(_SHORT_INTEGER.fullmatch, cells))
             if has_commas or is_uneven or self.separator == ";":
                 raise CellError(row, f"{doubt}. {_RESAVE}")
             error = self.error(row, column, f"{doubt}, and is read as the first. {_RESAVE}")
             warning = Diagnostic("tables.ambiguous_number", WARNING, error=str(error))
-            self.warnings = tuple(dict.fromkeys([*self.warnings, warning]))
-        return spelling.parse_numbers(cells, "," if mark == "," else ".")
+            if warning not in self.warnings:
+                self.warnings += (warning,)
+        return parsing.parse_numbers(cells, "," if marks == "," else ".")

@@ -1,59 +1,58 @@
-"""How an operator changes a limit: lines for `sacctmgr` and slurm.conf, which are only shown."""
+"""The lines with which an operator would change a cluster's rules. They are shown, never run."""
 
 import re
 from collections.abc import Mapping
 
-_EACH = "*"
+_EACH = "*"  # in a cluster file, a limit on each user or account separately
 # Slurm reads a comma as a list and drops quotes, however a shell is told to pass them.
-_NAMEABLE = re.compile(r"""[^,'"\\\x00-\x1f\x7f-\x9f]+""")
-_CLEARS = -1
+_VALID_NAME = re.compile(r"""[^,'"\\\x00-\x1f\x7f-\x9f]+""")
+_NO_LIMIT = -1
 
 
 def limit_line(on: Mapping[str, str], bounds: Mapping[str, int | None], qos: str) -> str | None:
-    """`on` and `bounds` have a cluster file's keys, and a bound of None lifts the limit.
+    """The `sacctmgr` command that sets a limit, or None if Slurm cannot express it.
 
-    What each user or account may hold is set on a QOS: that of `on`, or else `qos`.
+    Args:
+        on: The labels of the jobs that the limit covers, under a cluster file's keys.
+        bounds: The new values, under a cluster file's keys. None lifts one.
+        qos: The QOS on which to set a limit for each user or account, if `on` names none.
     """
     names = {label: name for label, name in on.items() if name != _EACH and label != "gpu_type"}
     each = [label for label, name in on.items() if name == _EACH]
+    tres_field, jobs_field = "GrpTRES", "GrpJobs"
     if each == ["user"] and "account" in names and "qos" not in names:
-        entity, fields = "user", _fields("Grp")
+        entity = "user"
     elif each in (["user"], ["account"]) and names.keys() <= {"qos"}:
         entity, names = "qos", {"qos": names.get("qos", qos)}
-        fields = _fields("Max", f"Per{each[0].title()}")
-    elif not each and (names.keys() in ({"qos"}, {"account"}) or "qos" not in names):
+        tres_field, jobs_field = f"MaxTRESPer{each[0].title()}", f"MaxJobsPer{each[0].title()}"
+    elif not each and ("qos" not in names or len(names) == 1):
         entity = next((label for label in ("user", "account", "qos") if label in names), "")
-        fields = _fields("Grp")
     else:
         return None
-    gpus = ":".join(filter(None, ("gres/gpu", on.get("gpu_type"))))
-    if not entity or not all(map(_NAMEABLE.fullmatch, (*names.values(), gpus))):
+    gpus = f"gres/gpu:{on['gpu_type']}" if on.get("gpu_type") else "gres/gpu"
+    if not entity or not all(map(_VALID_NAME.fullmatch, (*names.values(), gpus))):
         return None
     where = (f"{'name' if label == entity else label}='{name}'" for label, name in names.items())
-    counts = {key: _CLEARS if most is None else most for key, most in bounds.items()}
-    settings = (
-        f"{fields[key]}={most}" if key == "max_jobs" else f"{fields[key]}='{gpus}={most}'"
-        for key, most in counts.items()
-    )
+    settings = []
+    for key, bound in bounds.items():
+        count = _NO_LIMIT if bound is None else bound
+        if key == "max_jobs":
+            settings.append(f"{jobs_field}={count}")
+        else:
+            field = "MaxTRESPerJob" if key == "max_gpus_per_job" else tres_field
+            settings.append(f"{field}='{gpus}={count}'")
     return f"sacctmgr modify {entity} where {' '.join(where)} set {' '.join(settings)}"
 
 
 def max_time_line(partition: str, hours: int) -> str | None:
-    """What to put in the partition's line of slurm.conf."""
-    if "#" in partition or not _NAMEABLE.fullmatch(partition):
+    """The words of slurm.conf that set a partition's time limit, or None if it cannot be named."""
+    if "#" in partition or not _VALID_NAME.fullmatch(partition):
         return None
     return f'PartitionName="{partition}" MaxTime={hours // 24}-{hours % 24:02}:00:00'
 
 
 def partitions_line(partitions: list[str]) -> str | None:
-    """Slurm starts such a job in whichever of them can take it first."""
-    is_nameable = all(map(_NAMEABLE.fullmatch, partitions))
-    return f"sbatch --partition='{','.join(partitions)}'" if is_nameable else None
-
-
-def _fields(scope: str, each: str = "") -> dict[str, str]:
-    return {
-        "max_gpus": f"{scope}TRES{each}",
-        "max_jobs": f"{scope}Jobs{each}",
-        "max_gpus_per_job": "MaxTRESPerJob",
-    }
+    """The `sbatch` command for a job that starts in whichever partition can take it first."""
+    if not all(map(_VALID_NAME.fullmatch, partitions)):
+        return None
+    return f"sbatch --partition='{','.join(partitions)}'"

@@ -1,4 +1,7 @@
-"""Submitting, watching and signalling jobs, as any user of a cluster may."""
+"""Submitting, watching and signalling jobs through Slurm's commands, as any user may.
+
+Throughout, `cluster` is a name for `--clusters`, and is empty for the cluster that we are on.
+"""
 
 import os
 import re
@@ -11,23 +14,15 @@ from typing import NamedTuple
 from elastic.common.errors import ElasticError
 
 PROGRAMS = ("sbatch", "squeue", "scancel")
-_ACTIVE = (
-    "PENDING",
-    "CONFIGURING",
-    "RUNNING",
-    "SUSPENDED",
-    "STOPPED",
-    "COMPLETING",
-    "SIGNALING",
-    "STAGE_OUT",
-    "RESIZING",
-    "REQUEUED",
-    "REQUEUE_HOLD",
+"""The programs that must be on the path to run jobs through Slurm."""
+_ACTIVE_STATES = (
+    *("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "STOPPED", "COMPLETING", "SIGNALING"),
+    *("STAGE_OUT", "RESIZING", "REQUEUED", "REQUEUE_HOLD"),
 )
-_FOR_LACK_OF_ROOM = ("Resources", "Priority")
+_NO_ROOM_REASONS = ("Resources", "Priority", "Nodes required")
 _TIMEOUT_S = 60
-_ROW, _FIELD = "\x1e", "\x1f"  # a path or a comment may hold bars and line ends
-_PASSING = re.compile(
+_ROW_MARK, _FIELD_MARK = "\x1e", "\x1f"  # a path or a comment may hold bars and line ends
+_TRANSIENT_ERROR = re.compile(
     r"timed out|unable to contact|connection (refused|reset)|zero bytes|temporarily|try again"
     r"|transport endpoint|(Max|Grp)SubmitJob",
     re.I,
@@ -35,78 +30,85 @@ _PASSING = re.compile(
 
 
 class SlurmError(ElasticError):
+    """One of Slurm's commands failed. The message is what it printed."""
+
     @property
     def may_pass(self) -> bool:
-        """Whether it is the connection or the moment that is wrong, and not the request."""
-        return bool(_PASSING.search(str(self)))
+        """Whether the same command may succeed later, as after a lost connection."""
+        return bool(_TRANSIENT_ERROR.search(str(self)))
 
 
 class Queued(NamedTuple):
+    """A job as `squeue` lists it."""
+
     job_id: str
     cluster: str
-    """Empty for the one that we are on."""
     state: str
     partitions: list[str]
     waits_for_room: bool
+    """Whether it is pending for lack of resources, and not for a limit, a hold or another job."""
     script: str
     comment: str
 
     @property
     def is_active(self) -> bool:
-        return self.state in _ACTIVE
+        """Whether the job has yet to end."""
+        return self.state in _ACTIVE_STATES
 
 
 def submit(options: Sequence[str], command: Sequence[str], script: Path) -> tuple[str, str]:
-    """Write a script that runs the command, and submit it. Gives the job's id and its cluster.
+    """Write a `script` that runs the command, submit it, and return the job's id and cluster.
 
-    The options are arguments, so none is ever read as part of the script.
+    The options go to sbatch as arguments, so none is ever read as part of the script.
     """
     script.write_bytes(os.fsencode(f"#!/bin/sh\nexec {shlex.join(command)}\n"))
-    answer = call("sbatch", "--parsable", *options, str(script))
-    job_id, _, cluster = answer.strip().split("\n")[-1].partition(";")
+    output = call("sbatch", "--parsable", *options, str(script))
+    job_id, _, cluster = output.strip().split("\n")[-1].partition(";")
     return job_id, cluster
 
 
 def own_jobs(cluster: str = "") -> list[Queued]:
-    """With those that have ended lately."""
-    return _queue(cluster, f"--user={os.getuid()}", "--states=all")
+    """This user's jobs, including those that have ended lately."""
+    return _squeue(cluster, f"--user={os.getuid()}", "--states=all")
 
 
 def waiting_jobs(cluster: str = "") -> list[Queued]:
-    """Anyone's that wait for room, and not for a limit, a hold or another job."""
-    return [job for job in _queue(cluster, "--states=PENDING") if job.waits_for_room]
+    """Every user's jobs that are pending for lack of resources."""
+    return [job for job in _squeue(cluster, "--states=PENDING") if job.waits_for_room]
 
 
 def signal_batch(job_id: str, cluster: str, name: str) -> None:
+    """Send the signal of this name to a job's batch script, and not to its other steps."""
     call("scancel", "--batch", f"--signal={name}", job_id, cluster=cluster)
 
 
 def cancel(job_id: str, cluster: str) -> None:
+    """Cancel a job, whether it is pending or running."""
     call("scancel", job_id, cluster=cluster)
 
 
 def node_addresses(node_list: str) -> list[str]:
-    """Where Slurm reaches each of these nodes."""
+    """The address at which Slurm reaches each node of a hostlist."""
     return re.findall(r"\bNodeAddr=(\S+)", call("scontrol", "show", "node", node_list))
 
 
-def _queue(cluster: str, *options: str) -> list[Queued]:
-    columns = _ROW + _FIELD.join(("%i", "%T", "%P", "%r", "%o", "%k")) + _FIELD
+def _squeue(cluster: str, *options: str) -> list[Queued]:
+    columns = _ROW_MARK + _FIELD_MARK.join(("%i", "%T", "%P", "%r", "%o", "%k")) + _FIELD_MARK
     # Without --all, hidden partitions show only to root.
-    listed = call("squeue", "--all", "--noheader", f"--format={columns}", *options, cluster=cluster)
-    rows = (row.split(_FIELD)[:6] for row in listed.split(_ROW) if row.count(_FIELD) >= 6)
-    return [
-        Queued(job_id, cluster, state, partitions.split(","), _lacks_room(state, why), *labels)
-        for job_id, state, partitions, why, *labels in rows
-    ]
-
-
-def _lacks_room(state: str, reason: str) -> bool:
-    return state == "PENDING" and reason.startswith((*_FOR_LACK_OF_ROOM, "Nodes required"))
+    output = call("squeue", "--all", "--noheader", f"--format={columns}", *options, cluster=cluster)
+    jobs = []
+    for row in output.split(_ROW_MARK):
+        if row.count(_FIELD_MARK) >= 6:
+            job_id, state, partitions, reason, script, comment = row.split(_FIELD_MARK)[:6]
+            waits = state == "PENDING" and reason.startswith(_NO_ROOM_REASONS)
+            jobs.append(
+                Queued(job_id, cluster, state, partitions.split(","), waits, script, comment)
+            )
+    return jobs
 
 
 def call(program: str, *arguments: str, cluster: str = "") -> str:
-    """What one of Slurm's programs prints."""
+    """Run one of Slurm's programs and return what it prints, or raise `SlurmError`."""
     # A user's own defaults for these would filter what we see, or whom we signal.
     filters = "SQUEUE_", "SCANCEL_", "SINFO_"
     env = {name: value for name, value in os.environ.items() if not name.startswith(filters)}

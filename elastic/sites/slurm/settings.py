@@ -10,12 +10,14 @@ _DAY_S = 86_400.0
 
 
 class SlurmSettings(BaseModel):
+    """How Slurm orders and backfills its queue. Each field is named for a key of slurm.conf."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     backfill: bool = True
-    """False is SchedulerType=sched/builtin."""
+    """Whether SchedulerType is sched/backfill, and not sched/builtin."""
     batch_sched_delay_s: _Time = 0.0
-    """Slurm's is 3, which matters only to jobs of seconds. With 0, jobs start at once."""
+    """Slurm's default is 3, which matters only to jobs of seconds. With 0, jobs start at once."""
     bf_interval_s: _Time = 30.0
     bf_window_s: _Time = _DAY_S
     bf_max_job_test: Annotated[int, Field(ge=1, le=10**6)] = 500
@@ -26,8 +28,8 @@ class SlurmSettings(BaseModel):
     priority_favor_small: bool = False
     priority_max_age_s: _Time = 7 * _DAY_S
     priority_decay_half_life_s: _Time = 7 * _DAY_S
-    """0 is no decay."""
+    """With 0, past usage never decays."""
     priority_calc_period_s: _Time = 300.0
     shares: dict[str, _Weight] = {}
-    """By account. Any other has 1."""
+    """The fair shares of each account. One that is not listed has 1."""
     qos_priorities: dict[str, _Weight] = {}

@@ -1,8 +1,11 @@
-"""What `sinfo`, `sacctmgr` and `scontrol show config` say of a cluster."""
+"""Parsing what `sinfo`, `sacctmgr` and `scontrol show config` say of a cluster.
+
+Each parser takes the saved `text`, and the name `source` by which its errors call the file.
+"""
 
 import re
 from collections.abc import Iterator
-from itertools import islice, product
+from itertools import product
 from typing import NamedTuple
 
 from elastic.common.errors import InputError
@@ -10,22 +13,23 @@ from elastic.common.tables.headings import plain
 from elastic.sites.slurm import tres
 
 SINFO = "sinfo --Node --format '%N %P %G'"
-_MOST_NODES = 10**6
-_SINFO_FIELDS = (("nodelist", "hostnames"), ("partition",), ("gres",))
-_SYNONYMS = {
+_MAX_NODES = 10**6
+_SACCTMGR_SYNONYMS = {
     "parname": "parentname",
     "fairshare": "share",
-    **{
-        f"max{what}p{who[0]}": f"max{what}per{who}"
-        for what in ("tres", "jobs")
-        for who in ("user", "account")
-    },
+    "maxtrespu": "maxtresperuser",
+    "maxtrespa": "maxtresperaccount",
+    "maxjobspu": "maxjobsperuser",
+    "maxjobspa": "maxjobsperaccount",
 }
-_MANAGER_FIELDS = {"grptres", "grpjobs", "maxtres", "maxjobs", "share", "priority"}
-_MANAGER_FIELDS |= set(_SYNONYMS.values())
+_SACCTMGR_NAMES = {"account", "name", "user"}
+_SACCTMGR_SETTINGS = {"grptres", "grpjobs", "maxtres", "maxjobs", "priority"}
+_SACCTMGR_SETTINGS |= set(_SACCTMGR_SYNONYMS.values())
 
 
 class GpuNode(NamedTuple):
+    """The GPUs of one type on one node, as one of the node's partitions lists them."""
+
     name: str
     partition: str
     gpu_type: str
@@ -33,60 +37,60 @@ class GpuNode(NamedTuple):
 
 
 def gpu_nodes(source: str, text: str) -> Iterator[GpuNode]:
-    """One for each node, partition and type. Without a header, the fields are those of `SINFO`."""
-    places, count = [0, 1, 2], 0
+    """Parse the output of sinfo. Without a header, its fields are those of the command `SINFO`."""
+    positions, count = [0, 1, 2], 0
     for number, line in enumerate(text.splitlines(), 1):
-        cells = [cell.strip() for cell in (line.split("|") if "|" in line else line.split())]
-        if "partition" in (names := list(map(plain, cells))):
-            places = [
-                next((names.index(n) for n in one if n in names), -1) for one in _SINFO_FIELDS
-            ]
-            if -1 in places:
+        cells = [cell.strip() for cell in line.split("|" if "|" in line else None)]
+        names = list(map(plain, cells))
+        if "partition" in names:
+            fields = ["nodelist" if "nodelist" in names else "hostnames", "partition", "gres"]
+            if not set(fields) <= set(names):
                 raise InputError(f"{source}: it lacks NODELIST or GRES. Run `{SINFO}`.")
-        elif len(cells) > max(places):
-            hosts, partition, gres = (cells[at] for at in places)
+            positions = list(map(names.index, fields))
+        elif len(cells) > max(positions):
+            hostlist, partition, gres = (cells[position] for position in positions)
             if gres.count("(") != gres.count(")") or gres.endswith(("+", ":")):
                 raise InputError(f"{source}, line {number}: the GRES is cut short. Run `{SINFO}`.")
             by_type = tres.gpus_by_type(re.sub(r"\([^)]*\)|:no_consume", "", gres))
-            for host in _hosts(hosts) if by_type else ():
-                if (count := count + 1) > _MOST_NODES:
-                    raise InputError(f"{source}: over the limit of {_MOST_NODES:,} nodes.")
+            for host in _expand_hostlist(hostlist) if by_type else ():
+                count += 1
+                if count > _MAX_NODES:
+                    raise InputError(f"{source}: over the limit of {_MAX_NODES:,} nodes.")
                 for gpu_type, gpus in by_type.items():
                     yield GpuNode(host, partition.rstrip("*"), gpu_type, gpus)
 
 
-def _hosts(hostlist: str) -> Iterator[str]:
-    """`gpu[01-02,7],big` is four."""
+def _expand_hostlist(hostlist: str) -> Iterator[str]:
+    """Yield each name in a hostlist: `gpu[01-02,7],big` has gpu01, gpu02, gpu7 and big."""
     for name in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
-        parts = re.split(r"\[([^\]]*)\]", name)
-        choices = [list(_numbers(part)) if at % 2 else [part] for at, part in enumerate(parts)]
+        parts = re.split(r"\[([^\]]*)\]", name)  # those at odd positions were in brackets
+        choices = [_expand_ranges(part) if at % 2 else [part] for at, part in enumerate(parts)]
         yield from map("".join, product(*choices))
 
 
-def _numbers(ranges: str) -> Iterator[str]:
+def _expand_ranges(ranges: str) -> Iterator[str]:
     for first, last in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", ranges):
-        numbers = islice(range(int(first), int(last or first) + 1), _MOST_NODES + 1)
-        yield from (str(number).zfill(len(first)) for number in numbers)
+        for number in range(int(first), int(last or first) + 1)[: _MAX_NODES + 1]:
+            yield str(number).zfill(len(first))
 
 
 def manager_rows(source: str, text: str) -> Iterator[dict[str, str]]:
-    """The rows of one or more of sacctmgr's tables, by the plain names of their fields."""
+    """Parse one or more of sacctmgr's tables into rows, keyed by their normalised headings."""
     lines = [line for line in text.splitlines() if line.strip()]
     header, spans = list[str](), list[slice]()
     for line, below in zip(lines, [*lines[1:], ""], strict=True):
         if re.fullmatch(r"[- ]+", line):
             continue
-        if re.fullmatch(r"[- ]+", below):  # padded for the screen
+        if re.fullmatch(r"[- ]+", below):  # padded for the screen, with each heading underlined
             spans = [slice(*dashes.span()) for dashes in re.finditer("-+", below)]
         cells = [line[span] for span in spans] if spans and "|" not in line else line.split("|")
-        names = [_SYNONYMS.get(name := plain(cell), name) for cell in cells]
-        if {"account", "name", "user"} & set(names) and _MANAGER_FIELDS & set(names):
+        names = [_SACCTMGR_SYNONYMS.get(name, name) for name in map(plain, cells)]
+        if _SACCTMGR_NAMES & set(names) and _SACCTMGR_SETTINGS & set(names):
             header = names
         elif header:
             row = dict(zip(header, map(str.strip, cells), strict=False))
             if any(
-                row.get(name, "").endswith("+")
-                for name in (*_MANAGER_FIELDS, "account", "user", "name")
+                row.get(name, "").endswith("+") for name in _SACCTMGR_NAMES | _SACCTMGR_SETTINGS
             ):
                 raise InputError(f"{source}: a value is cut short. Run sacctmgr with --parsable2.")
             yield row
@@ -98,22 +102,22 @@ def manager_rows(source: str, text: str) -> Iterator[dict[str, str]]:
 
 
 def config_in(source: str, text: str) -> dict[str, str]:
-    """By the key in lower case, with each of the SchedulerParameters as a key too."""
+    """Parse Slurm's configuration, by its keys in lower case. Each SchedulerParameter is a key."""
     pairs = re.findall(r"^[ \t]*(\w+)[ \t]*=[ \t]*([^#\r\n]*)", text, re.M)
     config = {key.lower(): value.strip() for key, value in pairs}
     if not any(key.startswith(("scheduler", "priority")) for key in config):
         raise InputError(
             f"{source}: it has no Scheduler or Priority keys. Save `scontrol show config`."
         )
-    return config | dict(
-        re.findall(r"(\w+)=(-?\w+)", config.get("schedulerparameters", "").lower())
-    )
+    parameters = config.get("schedulerparameters", "").lower()
+    return config | dict(re.findall(r"(\w+)=(-?\w+)", parameters))
 
 
 def seconds_in(time: str) -> float | None:
-    """Slurm's times: minutes, `m:s`, `h:m:s`, or days and then `-h`, `-h:m` or `-h:m:s`."""
+    """The seconds in a time of Slurm's: `m`, `m:s`, `h:m:s`, `d-h`, `d-h:m` or `d-h:m:s`."""
     if not (found := re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d\d?){0,2})(?: min)?", time)):
         return None
-    parts = list(map(int, found[2].split(":")))
-    units_s = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
-    return 86_400.0 * int(found[1] or 0) + sum(n * s for n, s in zip(parts, units_s, strict=False))
+    days, parts = found[1], found[2].split(":")
+    units_s = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    rest_s = sum(int(part) * unit_s for part, unit_s in zip(parts, units_s, strict=False))
+    return 86_400.0 * int(days or 0) + rest_s

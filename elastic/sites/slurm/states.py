@@ -1,23 +1,22 @@
-"""How Slurm says that a job ended. Other schedulers' logs are put in these words too."""
+"""Slurm's job states. Other schedulers' logs are put in these words too."""
 
 COMPLETED, FAILED, TIMEOUT, OUT_OF_MEMORY = "COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY"
 PENDING, RUNNING, REQUEUED = "PENDING", "RUNNING", "REQUEUED"
 CANCELLED = "CANCELLED"
-"""It may be followed by ` by` and a user's id."""
-RUN_AGAIN = (REQUEUED, "RESIZING", "PREEMPTED", "NODE_FAIL")
-"""After these, a job may have another run under the same id."""
+"""In a log, this state may be followed by ` by` and a user's id."""
+MAY_RUN_AGAIN = (REQUEUED, "RESIZING", "PREEMPTED", "NODE_FAIL")
+"""The states after which a job may have another run under the same id."""
 UNFINISHED = (FAILED, TIMEOUT, CANCELLED, OUT_OF_MEMORY, "NODE_FAIL", "BOOT_FAIL", "DEADLINE")
+"""The states of a job that ended without finishing its work."""
 MEMORY_KILL_EXIT_CODES = ("0:9", "0:125")
-"""An exit code and a signal: SIGKILL, and what Slurm puts for a cgroup's kill."""
+"""The ExitCode of a job that was killed for memory: by SIGKILL, or by its cgroup."""
 
 _BY_NUMBER = (
     *(PENDING, RUNNING, "SUSPENDED", COMPLETED, CANCELLED, FAILED, TIMEOUT, "NODE_FAIL"),
     *("PREEMPTED", "BOOT_FAIL", "DEADLINE", OUT_OF_MEMORY),
 )
 _BY_FLAG = {0x400: REQUEUED, 0x2000: "RESIZING"}
-
-
-_BY_OTHER_NAME = {
+_BY_SYNONYM = {
     **dict.fromkeys(("CD", "PASS", "PASSED", "SUCCESS", "SUCCEEDED", "COMPLETE"), COMPLETED),
     **dict.fromkeys(("DONE", "FINISHED"), COMPLETED),
     **dict.fromkeys(("F", "FAIL", "FAILURE", "ERROR"), FAILED),
@@ -36,15 +35,18 @@ _BY_OTHER_NAME = {
 
 
 def usual_name(state: str) -> str:
-    """Slurm's word for its own short forms and for other logs' words. Any other is kept."""
-    name = "_".join(state.upper().partition(" BY ")[0].rstrip("+").replace("-", " ").split())
-    return _BY_OTHER_NAME.get(name, name)
+    """Slurm's full name for a state that is abbreviated, or is in another scheduler's words."""
+    words = state.upper().partition(" BY ")[0].rstrip("+").replace("-", " ").split()
+    name = "_".join(words)
+    return _BY_SYNONYM.get(name, name)
 
 
-def named(state: str) -> str:
-    """The accounting database has numbers: a state in the low byte, and flags above it."""
+def decode(state: str) -> str:
+    """The name of a state that Slurm's database gives as a number. Other text is kept as it is."""
     if not (state.isascii() and state.isdecimal() and len(state) < 12):
         return state
-    number = int(state)
-    flagged = (name for flag, name in _BY_FLAG.items() if number & flag)
-    return next(flagged, dict(enumerate(_BY_NUMBER)).get(number & 0xFF, state))
+    for flag, name in _BY_FLAG.items():
+        if int(state) & flag:
+            return name
+    number = int(state) & 0xFF  # the flags lie above the low byte
+    return _BY_NUMBER[number] if number < len(_BY_NUMBER) else state

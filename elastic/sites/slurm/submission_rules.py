@@ -3,55 +3,54 @@
 import os
 import re
 
-from elastic.sites.slurm import commands
+from elastic.sites.slurm.commands import SlurmError, call
 from elastic.sites.slurm.tres import gpus_in
 
 
 class SubmissionRules:
-    """Each question is put to Slurm once. `cluster` is empty for the one that we are on."""
+    """The settings of one cluster that bear on the jobs that we submit, each asked of Slurm once.
+
+    `cluster` is empty for the one that we are on.
+    """
 
     def __init__(self, cluster: str) -> None:
         self._cluster = cluster
-        self._answers: dict[tuple[str, ...], str] = {}
+        self._outputs: dict[tuple[str, ...], str] = {}
 
     def hides_jobs(self) -> bool:
         """Whether `squeue` leaves out other users' jobs."""
-        private = re.search(r"^PrivateData\s*=.*\bjobs\b", self._configuration(), re.M)
-        return bool(private) and os.getuid() != 0
+        config = self._output("scontrol", "show", "config")
+        return bool(re.search(r"^PrivateData\s*=.*\bjobs\b", config, re.M)) and os.getuid() != 0
 
     def cpus_to_ask_per_gpu(self, partitions: str | None) -> int | None:
-        """A GPU's share of the CPUs, on the poorest node. None if the site has its own default.
+        """The CPUs for each GPU on the poorest node of these partitions, or of the default one.
 
-        With neither, Slurm gives a job one CPU however many GPUs it has.
+        None if the site has a default of its own. With neither, Slurm gives a job one CPU however
+        many GPUs it has.
         """
-        nodes = self._ask("sinfo", "--all", "--noheader", "--exact", "--format=%P|%c|%G")
-        shares, names = [], set()
-        for name, cpus, gres in re.findall(r"^(.*?)\|(\d+).*?\|(.*)$", nodes, re.M):
-            is_default, name = name.endswith("*"), name.removesuffix("*")
-            if name in partitions.split(",") if partitions else is_default:
-                names.add(name)
+        nodes = self._output("sinfo", "--all", "--noheader", "--exact", "--format=%P|%c|%G")
+        cpus_per_gpu, names = [], set()
+        for marked_name, cpus, gres in re.findall(r"^(.*?)\|(\d+).*?\|(.*)$", nodes, re.M):
+            name = marked_name.removesuffix("*")  # the star marks the default partition
+            is_wanted = name in partitions.split(",") if partitions else name != marked_name
+            if is_wanted:
+                names.add(f"PartitionName={name}")
                 if gpus := gpus_in(re.sub(r"\(.*?\)", "", gres))[0]:
-                    shares.append(int(cpus) // gpus)
-        described = self._ask("scontrol", "--all", "--oneliner", "show", "partition")
-        own = [line for line in described.splitlines() if _partition_in(line) in names]
-        if any("defcpupergpu" in text.lower() for text in (self._configuration(), *own)):
+                    cpus_per_gpu.append(int(cpus) // gpus)
+        lines = self._output("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
+        settings = [line for line in lines if line.partition(" ")[0] in names]
+        settings.append(self._output("scontrol", "show", "config"))
+        if any("defcpupergpu" in text.lower() for text in settings):
             return None
-        return min(shares, default=1) or None
+        return min(cpus_per_gpu, default=1) or None
 
-    def _configuration(self) -> str:
-        return self._ask("scontrol", "show", "config")
-
-    def _ask(self, *command: str) -> str:
-        """Empty if Slurm will never say."""
-        if command not in self._answers:
+    def _output(self, *command: str) -> str:
+        """What a command prints, or "" if it fails in a way that will not pass."""
+        if command not in self._outputs:
             try:
-                self._answers[command] = commands.call(*command, cluster=self._cluster)
-            except commands.SlurmError as error:
+                self._outputs[command] = call(*command, cluster=self._cluster)
+            except SlurmError as error:
                 if error.may_pass:
                     raise
-                self._answers[command] = ""
-        return self._answers[command]
-
-
-def _partition_in(line: str) -> str:
-    return line.partition(" ")[0].removeprefix("PartitionName=")
+                self._outputs[command] = ""
+        return self._outputs[command]

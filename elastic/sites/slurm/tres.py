@@ -1,4 +1,4 @@
-"""Trackable resources, as in `cpu=8,mem=32G,gres/gpu=1`, and the older fields beside them."""
+"""Parsing trackable resources (TRES), as in `cpu=8,mem=32G,gres/gpu=1`, and the older fields."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,118 +10,129 @@ from elastic.common.tables import Floats, Table
 from elastic.common.tables.sizes import BYTE_MB
 
 GPU_FIELDS = ("AllocTRES", "AllocGRES", "ReqTRES", "ReqGRES")
-"""Where a job's GPUs may stand, the best first."""
+"""The fields of sacct that may give a job's GPUs, the most reliable first."""
 _COUNT = r"\d{1,12}(?:\.\d\d?)?[KM]|\d{1,12}"
 _GRES = re.compile(rf"(?:gres[/:])?(gpu|shard|mps)(?::([^=]+?))??[=:]({_COUNT})(?:\(.*)?", re.I)
 _NODES = re.compile(rf"(?:^|,)\s*node=({_COUNT})", re.I)
-_MIG = re.compile(r"(?<![a-z\d])([1-7])g[._](\d{1,3})gb", re.I)
-_NUMBERED = re.compile(r"(?:^|,)\s*(\d{1,9})=")
-_NAMES_BY_NUMBER = {1: "cpu", 2: "mem", 4: "node"}
-_FIRST_GRES_NUMBER = 1001
+_MIG_PROFILE = re.compile(r"(?<![a-z\d])([1-7])g[._](\d{1,3})gb", re.I)
+_TRES_ID = re.compile(r"(?:^|,)\s*(\d{1,9})=")
+_NAMES_BY_ID = {1: "cpu", 2: "mem", 4: "node"}
+_FIRST_GRES_ID = 1001
 # Old releases flag a request for each CPU with the top bit, and some print that bit as well.
 _PER_CPU_FLAG_MB = 2**31
 
 
-class Gpus(NamedTuple):
+class JobGpus(NamedTuple):
+    """The GPUs that a job holds over all its nodes."""
+
     number: int = 0
     types: tuple[str, ...] = ()
     card_share: float = 1.0
-    """Of a whole card, that each of them is. NaN for a share whose size only the site knows."""
+    """The part of a whole card that each is, or NaN for a share whose size only the site knows."""
 
 
-def in_full(count: str) -> str:
-    """sacct shortens large counts as it does sizes: 1.50K is 1536."""
+def expand_count(count: str) -> str:
+    """Write out a count that sacct shortened as it does sizes: `1.50K` gives `1536`."""
     if count[-1:].isalpha() and re.fullmatch(_COUNT, count, re.I):
         return str(round(float(count[:-1]) * (2**10 if count[-1] in "kK" else 2**20)))
     return count
 
 
-def nodes_in(resources: str) -> str:
-    return in_full(found[1]) if (found := _NODES.search(resources)) else ""
+def node_count(resources: str) -> str:
+    """The count of nodes in a list of TRES, or "" if it has none."""
+    found = _NODES.search(resources)
+    return expand_count(found[1]) if found else ""
 
 
 def gpus_in(resources: str, gres: str = "gpu") -> tuple[int, tuple[str, ...]]:
-    """The count and the types in `gres/gpu:a100=1,gres/gpu=1`, which is one GPU."""
-    by_type = _by_type(resources, gres)
-    total = by_type.pop("", None)
-    return sum(by_type.values()) if total is None else total, tuple(by_type)
+    """The count of GPUs in a list of TRES, and their types. `gres/gpu:a100=1,gres/gpu=1` is one."""
+    by_type = _counts_by_type(resources, gres)
+    total = by_type.pop("", sum(by_type.values()))
+    return total, tuple(by_type)
 
 
 def gpus_by_type(resources: str, *, with_total: bool = False) -> dict[str, int]:
-    """Under "", those of no stated type; or `with_total`, the count that covers every type."""
-    by_type = _by_type(resources, "gpu")
-    if not with_total:
-        by_type[""] = by_type.get("", 0) - sum(n for kind, n in by_type.items() if kind)
-    return {kind: count for kind, count in by_type.items() if count > 0 or with_total}
+    """The count of each type of GPU in a list of TRES or GRES.
+
+    The key "" has those of no stated type; or, `with_total`, the stated count of all types.
+    """
+    by_type = _counts_by_type(resources, "gpu")
+    if with_total:
+        return by_type
+    by_type[""] = by_type.get("", 0) - sum(count for kind, count in by_type.items() if kind)
+    return {kind: count for kind, count in by_type.items() if count > 0}
 
 
-def gpus_held(field: str, resources: str, nodes: str) -> Gpus:
-    """Of the whole job. A job with shards or MPS has a part of one GPU on each of its nodes."""
-    node_count = int(nodes) if re.fullmatch("[1-9][0-9]{0,8}", nodes) else 1
+def job_gpus(field: str, resources: str, nodes: str) -> JobGpus:
+    """A job's GPUs, from its cell in one of the `GPU_FIELDS` and its cell of nodes."""
+    nodes_held = int(nodes) if re.fullmatch("[1-9][0-9]{0,8}", nodes) else 1
     count, types = gpus_in(resources)
     if count:
-        sliced = sum(n * (1 - _card_share(kind)) for kind, n in _by_type(resources, "gpu").items())
+        by_type = _counts_by_type(resources, "gpu")
+        cards_short = sum(n * (1 - _card_share(gpu_type)) for gpu_type, n in by_type.items())
         # ReqGRES counts the GPUs of one node, and the others the whole job's.
-        return Gpus(count * (node_count if field == "ReqGRES" else 1), types, 1 - sliced / count)
-    for gres in ("shard", "mps"):
-        if (parts := gpus_in(resources, gres))[0]:
-            return Gpus(node_count, parts[1], np.nan)
-    return Gpus()
+        total = count * nodes_held if field == "ReqGRES" else count
+        return JobGpus(total, types, 1 - cards_short / count)
+    for gres in ("shard", "mps"):  # either is a part of one GPU on each node
+        count, types = gpus_in(resources, gres)
+        if count:
+            return JobGpus(nodes_held, types, np.nan)
+    return JobGpus()
 
 
-def _by_type(resources: str, gres: str) -> dict[str, int]:
+def _counts_by_type(resources: str, gres: str) -> dict[str, int]:
     found = filter(None, (_GRES.fullmatch(part.strip()) for part in resources.split(",")))
-    return {one[2] or "": int(in_full(one[3])) for one in found if one[1].lower() == gres}
+    return {one[2] or "": int(expand_count(one[3])) for one in found if one[1].lower() == gres}
 
 
 def _card_share(gpu_type: str) -> float:
-    """A MIG slice such as 3g.40gb has three of a card's seven parts. An A30 has four, of 6 GB."""
-    if not (mig := _MIG.search(gpu_type)):
+    """The part of a card that a GPU of this type is: 3/7 for the MIG slice 3g.40gb."""
+    if not (mig := _MIG_PROFILE.search(gpu_type)):
         return 1.0
-    return min(1.0, int(mig[1]) / (4 if int(mig[2]) == 6 * int(mig[1]) else 7))
+    slices, memory_gb = int(mig[1]), int(mig[2])
+    slices_in_card = 4 if memory_gb == 6 * slices else 7  # an A30 has four, of 6 GB each
+    return min(1.0, slices / slices_in_card)
 
 
-def gres_numbers(cells: Iterable[str]) -> set[int]:
-    """The database writes `1=8,4=1,1001=2`, where each site numbers its own from 1001."""
-    numbers = {int(number) for cell in cells for number in _NUMBERED.findall(cell)}
-    return {number for number in numbers if number >= _FIRST_GRES_NUMBER}
+def gres_ids(cells: Iterable[str]) -> set[int]:
+    """The ids that a site gave its own resources, in the database's lists such as `1=8,1001=2`."""
+    ids = {int(number) for cell in cells for number in _TRES_ID.findall(cell)}
+    return {number for number in ids if number >= _FIRST_GRES_ID}
 
 
-def named(resources: str, gpu_types: Mapping[int, str]) -> str:
-    """`gpu_types` has the numbers that are GPUs, each with its type or none."""
+def decode(resources: str, gpu_types: Mapping[int, str]) -> str:
+    """Put names for the ids in the database's list. `gpu_types` has each id of GPUs, and a type."""
     gpus = {number: f"gres/gpu:{kind}".rstrip(":") for number, kind in gpu_types.items()}
-    names = _NAMES_BY_NUMBER | gpus
-    return _NUMBERED.sub(lambda one: f",{names.get(int(one[1]), one[1])}=", resources)
+    names = _NAMES_BY_ID | gpus
+    return _TRES_ID.sub(lambda found: f",{names.get(int(found[1]), found[1])}=", resources)
 
 
-def _column(table: Table, column: str, name: str) -> Table:
-    """With a column `name`, taken from cells such as `cpu=8,mem=32G`."""
-    pattern = re.compile(rf"(?:^|,)\s*{name}=([^,]*)", re.I)
-    found = map(pattern.search, table.text(column))
-    return table.derived(name, column, [match[1] if match else "" for match in found])
+# Whole columns of sacct's rows.
 
 
 def size_mb(table: Table, column: str, name: str, unit_mb: float = BYTE_MB) -> Floats:
-    return _column(table, column, name).sizes_mb(name, unit_mb)
+    """Each row's size of the resource `name` in a column of TRES, or NaN where it has none."""
+    pattern = re.compile(rf"(?:^|,)\s*{name}=([^,]*)", re.I)
+    cells = [found[1] if found else "" for found in map(pattern.search, table.text(column))]
+    return table.derived(name, column, cells).sizes_mb(name, unit_mb)
 
 
 def count(table: Table, column: str, tres: str = "", *, default: float) -> Floats:
-    """sacct shortens large counts as it does sizes: 2K is 2,048."""
-    counts = table.sizes_mb(column, BYTE_MB) / BYTE_MB
+    """Each row's count in a column, or else of the resource `tres` in AllocTRES, or `default`."""
+    counts = table.sizes_mb(column, BYTE_MB) / BYTE_MB  # sacct shortens them as it does sizes
     if tres:
         counts = np.where(counts > 0, counts, size_mb(table, "AllocTRES", tres) / BYTE_MB)
     return np.where(counts > 0, counts, default)
 
 
 def requested_mb(jobs: Table, cpus: Floats, nodes: Floats) -> Floats:
-    """For a node. ReqMem is the job's total, or before release 21.08 each CPU's or each node's."""
+    """The memory that each job was given on one node, from AllocTRES or else from ReqMem."""
     cells = jobs.text("ReqMem")
-    amount_mb = jobs.derived("ReqMem", "ReqMem", [c.rstrip("cn?") for c in cells]).sizes_mb(
-        "ReqMem"
-    )
-    each = np.array([cell[-1:] for cell in cells], str)
-    asked_mb = np.where(amount_mb < _PER_CPU_FLAG_MB, amount_mb, np.nan) * np.select(
-        [each == "c", each == "n"], [cpus, nodes], 1
-    )
+    amounts = jobs.derived("ReqMem", "ReqMem", [cell.rstrip("cn?") for cell in cells])
+    amount_mb = amounts.sizes_mb("ReqMem")
+    # ReqMem is the job's total. Before release 21.08 it is for each CPU or node, as `4Gc` or `4Gn`.
+    suffix = np.array([cell[-1:] for cell in cells], str)
+    multiple = np.select([suffix == "c", suffix == "n"], [cpus, nodes], 1)
+    asked_mb = np.where(amount_mb < _PER_CPU_FLAG_MB, amount_mb, np.nan) * multiple
     held_mb = size_mb(jobs, "AllocTRES", "mem", unit_mb=1)
     return np.where(held_mb > 0, held_mb, asked_mb) / nodes

@@ -1,56 +1,29 @@
-"""Log formats, one reader a file. The content says which it is, never the file's name."""
+"""The formats of job log, with one module that reads each.
 
-from typing import TextIO
+A format's module has two functions, which both take a `log.LogFile`:
 
-from elastic.common.errors import InputError
-from elastic.common.files import is_json, parse_json, peek
-from elastic.common.tables.layout import find_layout, read_rows, refuse_headless
-from elastic.sites import pbs as pbs_records
-from elastic.sites.slurm import sacct as sacct_rows
-from elastic.traces.formats import alibaba, pbs, sacct, swf, swim
-from elastic.traces.formats.log import Log
+    recognises(file) -> bool    whether the content is in this format. The file's name never counts
+    read(file) -> Log           a row of text cells for each job, under our names for the columns
+
+A reader only splits the file into cells. The times, the units, the checks and the rows to leave out
+are then handled alike for every format. To add one, copy `alibaba.py`, and name it in `FORMATS`.
+"""
+
+from importlib import import_module
+
+from elastic.traces.formats.log import Log, LogFile
 from elastic.traces.formats.unsupported import refuse_other_schedulers
-from elastic.traces.options import LogOptions
+
+FORMATS = ("philly", "pbs", "swf", "swim", "alibaba", "sacct", "native")
+"""The readers' modules, in the order that they are tried. Put a new one first."""
 
 
-def read_log(source: str, stream: TextIO, options: LogOptions) -> Log:
-    top = peek(stream)
-    if not options.columns:
-        refuse_other_schedulers(source, top, "submit_time, duration and gpus")
-    if is_json(top):
-        return _read_json(source, stream, options)
-    if pbs_records.recognises(top):
-        return pbs.read(source, stream, options)
-    if not options.columns and swf.recognises(top):
-        return swf.read(source, top, stream, options)
-    if not options.columns and swim.recognises(top):
-        return swim.read(source, stream, options)
-    if not options.columns and alibaba.recognises(top):
-        return alibaba.read(source, stream, options)
-    sacct_rows.refuse_fixed_width(source, top)
-
-    headings = options.headings()
-    known = headings.known() | options.headings(sacct.SPELLINGS).known()
-    layout = find_layout(source, stream, known, options.columns)
-    if sacct_rows.recognises(layout.header):
-        return sacct.read(source, stream, layout, options)
-    if len(headings.locate(source, layout.header)) < 2 and not options.columns:
-        refuse_headless(source, stream)
-    return Log(read_rows(source, stream, layout, headings))
-
-
-def _read_json(source: str, stream: TextIO, options: LogOptions) -> Log:
-    from elastic.sites.slurm import sacct_json
-    from elastic.traces.formats import philly
-
-    content = parse_json(source, text := stream.read())
-    if sacct_json.recognises(content):
-        headings = options.headings(sacct.SPELLINGS)
-        rows = sacct_json.read_rows(source, content, headings, steps='"gpuutil"' in text)
-        return sacct.jobs_in(rows, options)
-    if philly.recognises(content):
-        return philly.read(source, content, options)
-    raise InputError(
-        f"{source}: this JSON is neither from `sacct --json` nor a list of Philly's jobs. "
-        "Save it as CSV, with at least submit_time, duration and gpus."
-    )
+def read_log(file: LogFile) -> Log:
+    """Read a job log with the first reader that recognises it."""
+    if not file.options.columns:
+        refuse_other_schedulers(file.source, file.top, "submit_time, duration and gpus")
+    readers = (import_module(f"{__name__}.{name}") for name in FORMATS)
+    reader = next(reader for reader in readers if reader.recognises(file))
+    file.stream.seek(0)
+    log: Log = reader.read(file)
+    return log

@@ -1,15 +1,12 @@
 """The batch tasks of Alibaba's 2017 trace, with or without a header."""
 
 import re
-from typing import TextIO
 
 import numpy as np
 
-from elastic.common.diagnostics import ASSUMPTION, Diagnostic
+from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.tables.headings import plain
-from elastic.common.tables.layout import find_layout, read_rows
-from elastic.traces.formats.log import INCOMPLETE, Log
-from elastic.traces.options import LogOptions
+from elastic.traces.formats.log import INCOMPLETE, Log, LogFile
 
 _FIELDS = ("create", "end", "job", "task_id", "instances", "status", "cpu", "memory")
 _SPELLINGS = {
@@ -19,37 +16,31 @@ _SPELLINGS = {
     "gpus": ("number_of_instances", "instance_num", "instances"),
     "status": (),
 }
-_RECORD = re.compile(
-    r"(-?\d+,){5}(Terminated|Waiting|Running|Failed|Ready|Cancelled),[^,]*,[^,]*\n"
-)
+_ROW = re.compile(r"(-?\d+,){5}(Terminated|Waiting|Running|Failed|Ready|Cancelled),[^,]*,[^,]*\n")
 
 
-def recognises(top: str) -> bool:
-    names = plain(top[:2000])
-    has_header = "taskcreatetime" in names or (
-        "createtimestamp" in names and "instancenum" in names
-    )
-    return has_header or bool(_RECORD.match(top))
+def recognises(file: LogFile) -> bool:
+    """Whether the file starts with one of the trace's two headers, or with one of its rows."""
+    if file.options.columns or file.json is not None:
+        return False
+    names = plain(file.top[:2000])
+    has_schema_header = "createtimestamp" in names and "instancenum" in names
+    return "taskcreatetime" in names or has_schema_header or bool(_ROW.match(file.top))
 
 
-def read(source: str, stream: TextIO, options: LogOptions) -> Log:
-    header = _FIELDS if _RECORD.match(stream.read(2000)) else None
-    headings = options.headings(_SPELLINGS)
-    table = read_rows(
-        source, stream, find_layout(source, stream, headings.known(), header), headings
-    )
+def read(file: LogFile) -> Log:
+    """Each task is a job that runs from its creation to its end, with a GPU for each instance."""
+    table = file.read_table(_SPELLINGS, _FIELDS if _ROW.match(file.top) else None)
     table.require(*_SPELLINGS)
     # A time of zero or less is from before the trace began, or was never set.
     start_s, end_s = (table.numbers(name, optional=True) for name in ("submit_time", "end_time"))
     is_timed = (start_s > 0) & (end_s >= start_s)
+    duration_s = np.where(is_timed, end_s - start_s, 0).tolist()
+    table = table.derived("duration", "end_time", list(map(str, duration_s)))
     del table.columns["end_time"]
     table.columns["job_id"] = table.columns.pop("task_id")
-    table.columns["duration"] = list(map(str, np.where(is_timed, end_s - start_s, 0).tolist()))
-    table.labels["duration"] = table.labels["end_time"]
-    ended = np.array([status.lower() == "terminated" for status in table.text("status")])
-    return Log(
-        table,
-        left_out={"not terminated": ~ended, INCOMPLETE: ~is_timed},
-        diagnostics=[Diagnostic("traces.alibaba_instances", ASSUMPTION)],
-        trusts_duration=True,
-    )
+    is_terminated = np.array([status.lower() == "terminated" for status in table.text("status")])
+    left_out = {"not terminated": ~is_terminated, INCOMPLETE: ~is_timed}
+    log = Log(table, left_out, duration_is_run_time=True)
+    log.note("traces.alibaba_instances", ASSUMPTION)
+    return log

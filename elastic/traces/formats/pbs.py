@@ -1,13 +1,11 @@
-"""A job log from PBS's accounting records."""
-
-from typing import TextIO
+"""The accounting log of PBS Pro, OpenPBS and Torque."""
 
 from elastic.sites import pbs
-from elastic.traces import options
-from elastic.traces.formats.log import Log
+from elastic.traces.formats.log import Log, LogFile
+from elastic.traces.options import SPELLINGS
 
 _SPELLINGS = {
-    **options.SPELLINGS,
+    **SPELLINGS,
     "submit_time": ("ctime",),
     "eligible_time": ("etime",),
     "gpus": ("Resource_List.ngpus",),
@@ -16,13 +14,17 @@ _SPELLINGS = {
     "partition": ("queue",),
     # Not `nodes`: Resource_List.nodect counts chunks, and several may share a node.
 }
+_NO_GPU_FIX = (
+    "Count something else as GPUs with --column gpus=Resource_List.ncpus, or Resource_List.nodect."
+)
 
 
-def read(source: str, stream: TextIO, told: options.LogOptions) -> Log:
-    return Log(
-        pbs.read_rows(source, stream, told.headings(_SPELLINGS)),
-        units_s={"time_limit": 1.0},
-        is_export=True,
-        no_gpu_fix="Count something else as GPUs with --column gpus=Resource_List.ncpus, or "
-        "Resource_List.nodect.",
-    )
+def recognises(file: LogFile) -> bool:
+    """Whether one of the file's first lines is an accounting record."""
+    return pbs.recognises(file.top)
+
+
+def read(file: LogFile) -> Log:
+    """Each run that ended or was requeued is a job, and so is each that is still open."""
+    table = pbs.read_rows(file.source, file.stream, file.options.headings(_SPELLINGS))
+    return Log(table, units_s={"time_limit": 1.0}, is_export=True, no_gpu_fix=_NO_GPU_FIX)

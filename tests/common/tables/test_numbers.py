@@ -80,8 +80,8 @@ def test_throughput_may_be_in_thousands(write):
 def test_rows_that_are_commented_out(write, text, jobs, warning):
     trace = read_trace(write("log", text))
     assert len(trace) == jobs
-    assert [warning in said and "line 3" in said for said in trace.warnings] == [True] * bool(
-        warning
+    assert [warning in said and "line 3" in said for said in trace.warnings] == (
+        [True] if warning else []
     )
 
 
