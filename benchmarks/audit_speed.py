@@ -1,6 +1,7 @@
 """The time of an audit, over that of `inspect` and of a default `compare` of the same log."""
 
 import argparse
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -10,7 +11,7 @@ from comparison_speed import timed_s
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import made_up_site
 
-_PATIENCE = 2  # times the audit's time, after which `compare` is stopped
+_TIMEOUT_RATIO = 2  # `compare` is stopped after so many times the audit's time
 
 
 def main() -> None:
@@ -24,14 +25,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         (site := Path(folder, "made-up.txt")).write_text(made_up_site.export(150_000, scale=3))
         for log in (site, philly):
-            quick = [("inspect", log), ("audit", log, "--no-changes")] * 3
-            times_s = [timed_s(*command, folder=folder) for command in quick]
-            inspect_s, counting_s = min(times_s[::2]), min(times_s[1::2])
+            inspect_s = counting_s = math.inf
+            for _ in range(3):
+                inspect_s = min(inspect_s, timed_s("inspect", log, folder=folder))
+                counting_s = min(counting_s, timed_s("audit", log, "--no-changes", folder=folder))
             audit_s = timed_s("audit", log, folder=folder)
-            compare_s = timed_s("compare", log, folder=folder, most_s=_PATIENCE * audit_s)
-            ratio = (
-                f"{audit_s / compare_s:.2f}" if audit_s / compare_s else f"under {1 / _PATIENCE}"
-            )
+            compare_s = timed_s("compare", log, folder=folder, timeout_s=_TIMEOUT_RATIO * audit_s)
+            ratio = f"{audit_s / compare_s:.2f}"
+            if compare_s == math.inf:
+                ratio = f"under {1 / _TIMEOUT_RATIO}"
             print(
                 f"| {log.stem} | {counting_s / inspect_s:.2f}× | {ratio}× | {inspect_s:.1f} | "
                 f"{audit_s:.0f} |",

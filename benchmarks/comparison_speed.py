@@ -15,13 +15,14 @@ CASES = [
 ]
 
 
-def timed_s(*arguments: object, folder: str, most_s: float | None = None) -> float:
+def timed_s(*arguments: object, folder: str, timeout_s: float | None = None) -> float:
+    """How long one `elastic` command takes in a folder, or infinity if it is timed out."""
     command = [sys.executable, "-m", "elastic", *map(str, arguments)]
     start_s = time.perf_counter()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, cwd=folder, **quiet) as process:
         try:
-            if process.wait(most_s):
+            if process.wait(timeout_s):
                 sys.exit(f"failed: {command}")
         except subprocess.TimeoutExpired:
             process.terminate()

@@ -9,6 +9,7 @@ from elastic.clusters import describe_cluster
 from elastic.sched import replay
 from elastic.traces import read_trace
 
+# The size of each log's cluster, and of its nodes where the log does not show that.
 SIZES = {"kth": (100, None), "polaris": (552, None), "curie": (93_312, 16)}
 
 
@@ -20,7 +21,8 @@ def main():
     print("| Log | Holds | Held share | Mean wait | 90th percentile |\n|---|---|---|---|---|")
     for name in options.log:
         trace = read_trace(options.data / "waits" / f"{name}.swf.gz")
-        spec = describe_cluster(trace, gpus=SIZES[name][0], gpus_per_node=SIZES[name][1])
+        gpus, gpus_per_node = SIZES[name]
+        spec = describe_cluster(trace, gpus=gpus, gpus_per_node=gpus_per_node)
         for holds in ("none", "inferred"):
             found = replay(trace, "slurm", cluster=spec, holds=holds, restart_delay_s=0)
             done = found.jobs.status == "completed"

@@ -9,8 +9,16 @@ LAYOUTS = [(g, 1) for g in (1, 2, 3, 4, 6, 8)] + [
 ]
 
 
+def ring(members):
+    """How many times its gradient each member sends in a ring all-reduce."""
+    return 2 * (members - 1) / members
+
+
 def synthetic_table(seed):
-    """PCIe or NVLink inside a node, Ethernet or InfiniBand between, and 1.5 to 5% noise."""
+    """The measured points of one made-up model and cluster.
+
+    It has PCIe or NVLink inside a node, Ethernet or InfiniBand between, and 1.5 to 5% noise.
+    """
     random = np.random.default_rng(seed)
 
     def log_uniform(low, high):
@@ -24,7 +32,7 @@ def synthetic_table(seed):
     noise, backward, stragglers = random.uniform([0.015, 0.4, 0], [0.05, 0.7, 0.015])
 
     def network_s(gpus, nodes):
-        ring, per_node = lambda members: 2 * (members - 1) / members, gpus / nodes
+        per_node = gpus / nodes
         if nodes == 1:
             return ring(gpus) * inside_s + 0.2 * hop_s * (gpus - 1)
         return [
@@ -40,15 +48,15 @@ def synthetic_table(seed):
             compute_s, wire_s = max(floor_s, fixed_s + full_s * batch / 256), network_s(gpus, nodes)
             hidden_s = min(backward * compute_s, (0.9, 0.6, 1.0)[seed // 4 % 3] * wire_s)
             step_s = (compute_s + wire_s - hidden_s) * (1 + stragglers * np.log2(gpus))
-            luck = random.lognormal(0, noise)
-            sync_s = max(0, step_s - compute_s * random.lognormal(0, 0.02)) * luck
+            error = random.lognormal(0, noise)
+            sync_s = max(0, step_s - compute_s * random.lognormal(0, 0.02)) * error
             where = {"gpus": gpus, "nodes": nodes, "local_batch": int(batch)}
-            points.append(Point(**where, step_time=step_s * luck, sync_time=sync_s))
+            points.append(Point(**where, step_time=step_s * error, sync_time=sync_s))
     return points
 
 
 def with_outliers(points, seed):
-    """Up to two rows 1.3 to 2.5 times too slow, as a noisy neighbour leaves them."""
+    """The points, with up to two made 1.3 to 2.5 times too slow, as by a noisy neighbour."""
     random, points = np.random.default_rng(seed), list(points)
     for row in random.choice(len(points), seed % 3, replace=False):
         point, factor = points[row], random.uniform(1.3, 2.5)

@@ -2,6 +2,6 @@
 
 from elastic.audit.auditing import audit
 from elastic.audit.findings import Audit, JobGroup, Remedy, Retirement, Waste
-from elastic.audit.purchases import NewType
+from elastic.audit.proposals import NewType
 
 __all__ = ["Audit", "JobGroup", "NewType", "Remedy", "Retirement", "Waste", "audit"]

@@ -1,38 +1,38 @@
-"""Auditing a cluster's log."""
+"""Auditing a cluster's log: counting what it shows, and then replaying it with changes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import get_args
 
 import numpy as np
 
-from elastic.audit import gaps, purchases, ranking
-from elastic.audit.causes import CAUSES, Waits, explain_waits
-from elastic.audit.counting import Counted, total
-from elastic.audit.findings import Audit, FailedReplay, LimitWait
-from elastic.audit.waste import waste_in
-from elastic.clusters.describing import check_size, dated
-from elastic.clusters.holds import Holds, with_holds
+from elastic.audit import counting, ranking
+from elastic.audit.causes import explain_waits
+from elastic.audit.counting import AuditedJobs
+from elastic.audit.findings import Audit, FailedReplay, Waste
+from elastic.audit.proposals import NewType, Proposal, with_prices
+from elastic.clusters.describing import check_size
+from elastic.clusters.holds import Holds, LoggedRuns, with_holds
 from elastic.clusters.privacy import Aliases
-from elastic.clusters.record import LoggedRuns
 from elastic.clusters.seating import Seating
 from elastic.clusters.spec import ClusterSpec
-from elastic.clusters.writer import summary_of
-from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, Diagnostic
+from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, WARNING, Diagnostic
 from elastic.common.errors import InputError, require_known
 from elastic.common.files import StrPath
 from elastic.common.sweep import Execution
 from elastic.common.sweep.backends import WorkerLostError
-from elastic.compare.baseline import UNCHECKED, BaselineCheck, about_mismatch, check_baseline
-from elastic.compare.today import todays_cluster
-from elastic.compare.what_if import LARGE_LOG_JOBS, about_what_ifs, what_ifs
+from elastic.compare import baseline
+from elastic.compare.baseline import BaselineCheck, TodaysCluster
+from elastic.compare.runner import LARGE_LOG_JOBS
+from elastic.compare.what_if import WhatIfs, about_what_ifs
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
 from elastic.sched import PolicyChoice
 from elastic.sched.sim.inspection import logged_wait_s
-from elastic.traces import Trace
 from elastic.traces.reader import nothing_to_replay
-from elastic.traces.trace import ANY_CLUSTER_GPUS
+from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
+
+_MAX_OVERUSE = 1.05  # real logs show a little more in use than there is, as one job follows another
 
 
 def audit(
@@ -45,134 +45,156 @@ def audit(
     holds: Holds = "logged",
     prices: Mapping[str, float] | None = None,
     buy_gpus: Sequence[int] = (),
-    new_types: Sequence[purchases.NewType] = (),
+    new_types: Sequence[NewType] = (),
     profiles: StrPath = DEFAULT_DIRECTORY,
     execution: Execution | None = None,
 ) -> Audit:
     """Count a log's waits and waste. Then replay it with each change that might help.
 
-    With no `cluster`, one is inferred from the log. `prices` are of a GPU-hour, by pool, type
-    or partition, or under `*`. `buy_gpus` are the sizes of purchase to try.
+    Args:
+        trace: The log.
+        cluster: Today's cluster file or `ClusterSpec`. By default it is inferred from the log.
+        gpus: The GPUs of all the pools. By default, the most that the log shows in use.
+        gpus_per_node: The GPUs of each node, where there is no `cluster`.
+        tries_changes: Whether to make any replays. Without them the log is only counted.
+        holds: Until when each job may not run in a replay: `logged`, `inferred` or `none`.
+        prices: The price of a GPU-hour by pool, type or partition, or under `*` for the rest.
+        buy_gpus: The sizes of purchase to try. By default, a small and a large one.
+        new_types: Types of GPU to try buying, beside those that the cluster has.
+        profiles: The folder of profiles, for the replay with elastic jobs.
+        execution: Where the replays are made, and whether they are kept.
+
+    Returns:
+        The counted figures, and the changes ranked by their gain. A replay that fails raises
+        nothing, and is listed in `failed_replays`.
+
+    Raises:
+        InputError: An argument or a file is wrong, or no job of the log ran on a GPU.
     """
     check_size(gpus, gpus_per_node)
     require_known("--holds", holds, get_args(Holds))
     if not all(1 <= count <= MAX_GPUS for count in buy_gpus):
         raise InputError(f"--buy takes counts of GPUs from 1 to {MAX_GPUS:,}.")
-    if not (rows := np.flatnonzero(trace.runs_on(ANY_CLUSTER_GPUS))).size:
+    if not trace.runs_on(ANY_CLUSTER_GPUS).any():
         raise nothing_to_replay(trace)
-    store, record = RememberingStore(profiles), LoggedRuns.of(trace)
-    today = todays_cluster(trace.in_window(), cluster, gpus, gpus_per_node, store, "even")
-    seating = Seating.of(trace, today.spec)
-    spec, waits = purchases.priced(today.spec, prices or {}, seating), None
-    if record.is_telling():
-        waits = explain_waits(record, spec, seating, rows, today.seen_sizes)
-    jobs = Counted(trace, rows, waits.by_cause_s[:, rows] if waits else None)
-    waste, logged = waste_in(jobs, record, spec, seating), logged_wait_s(trace, rows)
-    is_known = today.basis != "uniform" or not today.is_size_assumed
-    refused = len(rows) - int(seating.runs(trace).sum())
-    notes = [] if is_known else [Diagnostic("audit.no_cluster", DOUBT)]
-    notes += [*gaps.doubts_about(today, waste, refused), *trace.diagnostics]
-    notes += [*gaps.notes_about(jobs), *seating.warnings(spec)]
-    found = Audit(
-        source=trace.source,
-        jobs=len(trace),
-        skipped=len(trace) - len(rows),
-        skipped_by_reason=trace.skipped_by_reason(),
-        epoch_s=trace.epoch_s,
-        gpu_hours=total(jobs.gpu_hours),
-        logged_wait_s=logged,
-        wait_shares=_shares(waits),
-        limits=_at_limits(waits, spec),
-        groups=jobs.groups(),
-        over_time=jobs.over_time(record),
-        gpu_hours_by_state=jobs.gpu_hours_by_state(),
-        waste=waste,
-        cluster={"basis": today.basis} | summary_of(dated(spec, trace.epoch_s))
-        if is_known
-        else None,
-        is_size_assumed=today.is_size_assumed,
-        is_split_guessed=today.seen_sizes is not None,
-        holds=holds,
-        baseline_check=BaselineCheck(logged["mean"] if logged else None, None, None, None),
-        baseline=None,
-        scatter_s=None,
-        changes=[],
-        retirements=[],
-        missing_fields=gaps.missing_fields(jobs),
-        diagnostics=notes,
-        failed_replays=[],
-        aliases=Aliases(trace, [spec]),
-    )
-    if not (tries_changes and is_known and refused < len(rows)):
+    store = RememberingStore(profiles)
+    today = baseline.todays_cluster(trace.in_window(), cluster, gpus, gpus_per_node, store, "even")
+    eligibility = Seating.of(trace, today.spec)
+    today = today._replace(spec=with_prices(today.spec, prices or {}, eligibility))
+
+    jobs = _jobs_and_waits(trace, today, eligibility)
+    found = _count(jobs, today, holds)
+    rows = np.flatnonzero(eligibility.runs(trace))
+    if not tries_changes or found.cluster is None or not rows.size:
         return found
-    replayed = with_holds(trace.in_window(), holds, spec)
-    runs = Counted(replayed, np.flatnonzero(seating.runs(trace)), None)
-    effort = ranking.BRISK if len(rows) >= LARGE_LOG_JOBS else ranking.THOROUGH
-    candidates = ranking.Candidates(runs, spec, seating, waits, effort)
-    orders = buy_gpus or purchases.usual_orders(spec)
+
+    replayed = replace(jobs, trace=with_holds(trace.in_window(), holds, today.spec), rows=rows)
+    ranker = ranking.Ranker(replayed, is_large=len(jobs.rows) >= LARGE_LOG_JOBS)
+    proposals = ranker.proposals(buy_gpus, new_types)
+    slurm = PolicyChoice.of("slurm")
+    what_ifs = WhatIfs(replayed.trace, rows, today.spec, slurm, profiles, execution)
     try:
-        return _with_changes(found, candidates, orders, new_types, store, execution)
+        with what_ifs.sweep:
+            return _try_changes(found, ranker, proposals, what_ifs)
     except WorkerLostError as error:
         return _with_failures(found, [FailedReplay("Any change", str(error).removesuffix("."))])
 
 
-def _with_changes(
-    found: Audit,
-    candidates: ranking.Candidates,
-    orders: Sequence[int],
-    new_types: Sequence[purchases.NewType],
-    store: RememberingStore,
-    execution: Execution | None,
+def _jobs_and_waits(trace: Trace, today: TodaysCluster, eligibility: Seating) -> AuditedJobs:
+    """The jobs that ran on GPUs, with the causes of their waits if the log has their starts."""
+    rows, runs, waits = np.flatnonzero(trace.runs_on(ANY_CLUSTER_GPUS)), LoggedRuns.of(trace), None
+    if runs.covers_most_jobs():
+        waits = explain_waits(runs, today.spec, eligibility, rows, today.seen_sizes)
+    return AuditedJobs(trace, rows, runs, today.spec, eligibility, waits)
+
+
+def _count(jobs: AuditedJobs, today: TodaysCluster, holds: Holds) -> Audit:
+    """The audit as far as it needs no replay."""
+    trace, waste = jobs.trace, counting.waste(jobs)
+    waits_s = logged_wait_s(trace, jobs.rows)
+    is_cluster_known = today.basis != "uniform" or not today.is_size_assumed
+    notes = [] if is_cluster_known else [Diagnostic("audit.no_cluster", DOUBT)]
+    notes += [*_cluster_doubts(jobs, today, waste), *trace.diagnostics]
+    notes += [*counting.about_missing_values(jobs), *jobs.eligibility.warnings(today.spec)]
+    return Audit(
+        source=trace.source,
+        jobs=len(trace),
+        skipped=len(trace) - len(jobs.rows),
+        skipped_by_reason=trace.skipped_by_reason(),
+        epoch_s=trace.epoch_s,
+        gpu_hours=counting.total(jobs.gpu_hours),
+        logged_wait_s=waits_s,
+        wait_shares=jobs.waits.shares() if jobs.waits else None,
+        limits=jobs.waits.at_limits(today.spec) if jobs.waits else [],
+        groups=list(counting.groups(jobs)),
+        over_time=list(counting.over_time(jobs)),
+        gpu_hours_by_state=counting.gpu_hours_by_state(jobs),
+        waste=waste,
+        cluster=today.summary(trace) if is_cluster_known else None,
+        is_size_assumed=today.is_size_assumed,
+        is_split_guessed=today.seen_sizes is not None,
+        holds=holds,
+        baseline_check=BaselineCheck(waits_s["mean"] if waits_s else None),
+        missing_fields=counting.missing_fields(jobs),
+        diagnostics=notes,
+        aliases=Aliases(trace, [today.spec]),
+    )
+
+
+def _cluster_doubts(jobs: AuditedJobs, today: TodaysCluster, waste: Waste) -> Iterator[Diagnostic]:
+    """The signs that today's cluster is not as it was described or inferred."""
+    if refused := sum(jobs.eligibility.refused_by_reason().values()):
+        yield Diagnostic("audit.refused_jobs", DOUBT, jobs=refused)
+    for use in filter(None, [waste.cluster, *waste.pools]):
+        if (peak := use.peak_gpus) > _MAX_OVERUSE * use.gpus:
+            pool = None if use is waste.cluster else use.name
+            yield Diagnostic("audit.over_capacity", DOUBT, peak=peak, pool=pool, gpus=use.gpus)
+            break
+    if today.basis == "inferred":
+        gpus, is_assumed = today.spec.gpus, today.is_size_assumed
+        yield Diagnostic("audit.inferred_cluster", DOUBT, gpus=gpus, is_assumed=is_assumed)
+    yield from (one.with_severity(DOUBT) for one in today.diagnostics if one.severity is WARNING)
+
+
+def _try_changes(
+    found: Audit, ranker: ranking.Ranker, proposals: list[Proposal], what_ifs: WhatIfs
 ) -> Audit:
-    trace, rows, spec = candidates.jobs.trace, candidates.jobs.rows, candidates.spec
-    tried = candidates.proposals(orders, new_types)
-    with what_ifs(trace, rows, spec, PolicyChoice.of("slurm"), store, execution) as replays:
-        replays.measure(one.variant for one in tried)
-        if error := replays.baseline_failure():
-            return _with_failures(found, [FailedReplay("Today's cluster", error)])
-        check = check_baseline(trace, rows, spec, replays.todays_queue_s())
-        replayed = [one for one in tried if one.variant not in replays.failures()]
-        changes = ranking.ranked(replays, replayed, len(rows), candidates.span_h)
-        found = replace(found, baseline_check=check)
-        retirements = [] if found.bar_to_retiring() else candidates.retirements(replays)
-    checks = [UNCHECKED] if check.matches is None else about_mismatch(check, "slurm")
-    assumed = [*about_what_ifs(trace, rows, found.holds, check.held_share), *candidates.untried()]
-    for one in replayed:
-        if one.variant.elastic_share:  # a doubtful profile bears on this one change alone
-            assumed += [doubt.with_severity(ASSUMPTION) for doubt in replays.doubts(one.variant)]
-    if any(pool.price is None for pool in spec.pools):
-        assumed.append(ASSUMED_PRICE)
-    actions = {one.variant: one.remedy.action for one in tried}
+    """Replay today's cluster and each proposal, and add what they show to the counted audit."""
+    trace, rows, spec = ranker.jobs.trace, ranker.jobs.rows, ranker.jobs.spec
+    what_ifs.measure(one.config for one in proposals)
+    if error := what_ifs.baseline_failure():
+        return _with_failures(found, [FailedReplay("Today's cluster", error)])
+    check = baseline.check_baseline(trace, rows, spec, what_ifs.todays_queue_s())
+    replayed = [one for one in proposals if one.config not in what_ifs.failures()]
+    found = replace(
+        found,
+        baseline_check=check,
+        baseline=what_ifs.times(what_ifs.today),
+        scatter_s=what_ifs.scatter_s(),
+        changes=ranker.rank(what_ifs, replayed),
+    )
+    if not found.why_not_retire():
+        found = replace(found, retirements=ranker.retirements(what_ifs))
+
+    actions = {config: remedy.action for config, remedy in proposals}
     failures = [
-        FailedReplay(actions.get(variant) or f"Keep only {variant.cluster.gpus:,} GPUs", error)
-        for variant, error in replays.failures().items()
-        if variant.cluster
+        FailedReplay(actions.get(config) or f"Keep only {config.cluster.gpus:,} GPUs", error)
+        for config, error in what_ifs.failures().items()
+        if config.cluster
     ]
     found = _with_failures(found, failures)
-    return replace(
-        found,
-        baseline=replays.times(replays.today),
-        scatter_s=replays.scatter_s(),
-        changes=changes,
-        retirements=retirements,
-        diagnostics=[*checks, *found.diagnostics, *assumed],
-    )
+    notes = [*baseline.about_mismatch(check, "slurm"), *found.diagnostics]
+    if check.matches is None:
+        notes.insert(0, baseline.UNCHECKED)
+    notes += [*about_what_ifs(trace, rows, found.holds, check.held_share), *ranker.about_untried()]
+    for config, _ in replayed:
+        if config.elastic_share:  # a doubtful profile bears on this one change alone
+            notes += [doubt.with_severity(ASSUMPTION) for doubt in what_ifs.doubts(config)]
+    if any(pool.price is None for pool in spec.pools):
+        notes.append(ASSUMED_PRICE)
+    return replace(found, diagnostics=notes)
 
 
 def _with_failures(found: Audit, failures: list[FailedReplay]) -> Audit:
     doubts = [Diagnostic("audit.failed_replay", DOUBT, **vars(one)) for one in failures]
     return replace(found, failed_replays=failures, diagnostics=[*doubts, *found.diagnostics])
-
-
-def _shares(waits: Waits | None) -> dict[str, float] | None:
-    if waits is None or not (each_s := waits.by_cause_s.sum(axis=1)).any():
-        return None
-    return dict(zip(CAUSES, (each_s / each_s.sum()).tolist(), strict=True))
-
-
-def _at_limits(waits: Waits | None, spec: ClusterSpec) -> list[LimitWait]:
-    if waits is None:
-        return []
-    shares = (waits.by_limit_s / (waits.by_cause_s.sum() or 1)).tolist()
-    found = [LimitWait(*one) for one in zip(spec.limits, shares, strict=True) if one[1] > 0]
-    return sorted(found, key=lambda one: -one.share)

@@ -6,28 +6,29 @@ from typing import Any
 from elastic.clusters.holds import Holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.spec import Limit
-from elastic.common.diagnostics import (
-    ASSUMPTION,
-    CRITICAL,
-    DOUBT,
-    KEY_ASSUMPTION,
-    Diagnosed,
-    sentences,
-)
+from elastic.common.diagnostics import Diagnosed, Severity, sentences
 from elastic.compare import BaselineCheck
 from elastic.compare.what_if import GroupEffect, JobTimes
 
 
 @dataclass(frozen=True)
 class JobGroup:
+    """The waits and GPU-hours of one group of jobs, such as an account's.
+
+    Attributes:
+        by: The kind of group: `account`, `user`, `partition`, `gpu_type`, `qos` or `size`.
+        wait_share: The group's share of all the logged waiting.
+        main_cause: The cause of the largest part of its waiting.
+        unfinished_gpu_hours: The GPU-hours of its jobs that failed, timed out or were cancelled.
+        held_idle_gpu_hours: The least that its jobs held and did not use.
+    """
+
     by: str
-    """`account`, `user`, `partition`, `gpu_type`, `qos` or `size`."""
     name: str
     jobs: int
     gpu_hours: float | None
     avg_wait_s: float | None
     wait_share: float | None
-    """Of all the logged waiting."""
     main_cause: str | None
     unfinished_gpu_hours: float | None
     held_idle_gpu_hours: float | None
@@ -35,101 +36,129 @@ class JobGroup:
 
 @dataclass(frozen=True)
 class LogPeriod:
-    """An hour, a day or a week. The waits are those of the jobs that were submitted in it."""
+    """An hour, a day or a week of a log. Its jobs and waits are of those submitted in it."""
 
     start_s: float
-    """On the log's clock, whose zero is the audit's `epoch_s`."""
+    """When it begins on the log's clock, whose zero is the audit's `epoch_s`."""
     end_s: float
     jobs: int
     avg_wait_s: float | None
     wait_s_by_cause: dict[str, float] | None
     gpu_hours: float | None
-    """Held within it. A job with no logged start counts where it was submitted."""
+    """The GPU-hours held within it. A job with no logged start counts where it was submitted."""
 
 
 @dataclass(frozen=True)
 class LimitWait:
+    """A limit, and the share of all the logged waiting that passed at it."""
+
     limit: Limit
     share: float
-    """Of all the logged waiting, what passed at this limit."""
 
 
 @dataclass(frozen=True)
 class HeldIdle:
-    """By `gres/gpuutil`, which is a peak. So at least this much was idle."""
+    """GPUs that jobs held and did not use. It is a lower bound, since `gres/gpuutil` is a peak."""
 
     measured_gpu_hours: float
+    """The GPU-hours of the jobs that have a reading."""
     idle_gpu_hours: float
     unused_jobs: int
-    """Those that never used a GPU at all."""
+    """How many jobs never used a GPU at all."""
     unused_gpu_hours: float
 
 
 @dataclass(frozen=True)
 class PoolUse:
-    """From the start of the log until its last job started."""
+    """How far a pool or the cluster was used, from the log's start until its last job started."""
 
     name: str
     gpus: int
     peak_gpus: int
     gpu_hours: float
-    """In service."""
+    """The GPU-hours that were in service."""
     unheld_gpu_hours: float
+    """The GPU-hours in service that no job held."""
 
 
 @dataclass(frozen=True)
-class LimitUse:
+class TimeLimitUse:
     """How much of their time limits jobs used."""
 
     jobs: int
     jobs_without_limit: int
     median_used_share: float
     jobs_by_tenth: list[int]
-    """The first is those that used under a tenth."""
+    """How many jobs used under a tenth of their limit, under two tenths, and so on."""
 
 
 @dataclass(frozen=True)
 class Waste:
+    """The GPU-hours that gave no result, and the time limits that mislead the scheduler.
+
+    Attributes:
+        unfinished_gpu_hours: The GPU-hours of jobs that failed, timed out or were cancelled.
+        held_idle: What jobs held and did not use.
+        cluster: How much of the cluster no job held.
+        pools: The same for each pool of which the log shows which jobs ran there.
+        time_limits: The jobs' run times against their limits.
+    """
+
     unfinished_gpu_hours: float | None
-    """Of the jobs that failed in any way, timed out or were cancelled."""
     held_idle: HeldIdle | None
     cluster: PoolUse | None
     pools: list[PoolUse]
-    """Those for which the log shows which jobs ran there."""
-    time_limits: LimitUse | None
+    time_limits: TimeLimitUse | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Remedy:
-    """One change, replayed by itself."""
+    """One change to the cluster, and what a replay with only that change showed.
+
+    Attributes:
+        kind: `limit`, `overflow`, `time_limits`, `gpus` or `elastic`.
+        subject: The account, pool or partitions that it is about, or `all`.
+        action: The change, in words.
+        avg_wait_s: The average wait with the change. `avg_jct_s` and `gpu_hours` are with it too.
+        gain: The share of the baseline's average wait that it takes away.
+        is_clear: Whether the gain is large enough to notice, and more than chance.
+        gpus: The GPUs that it adds.
+        monthly_cost: What those cost a month.
+        hours_saved_per_1000: How much sooner jobs finish in all, for each 1,000 units of money.
+        setting: The lines that tell Slurm, if there are any.
+        caveat: What to know before making the change.
+        limit: The limit that it changes, as that is today.
+        winners: The groups whose jobs finish noticeably sooner, with the largest gain first.
+        losers: The groups whose jobs finish noticeably later, with the largest loss first.
+    """
 
     kind: str
-    """`limit`, `overflow`, `time_limits`, `gpus` or `elastic`."""
     subject: str
     action: str
     avg_wait_s: float = 0.0
     gain: float | None = None
-    """The share of the baseline's average wait that it takes away."""
     is_clear: bool = False
-    """Whether the gain is large enough to notice, and more than chance."""
     avg_jct_s: float = 0.0
     gpu_hours: float = 0.0
     gpus: int = 0
-    """That it adds."""
     monthly_cost: float = 0.0
     hours_saved_per_1000: float | None = None
-    """How much sooner jobs finish in all, for each 1,000 units of money spent."""
     setting: str | None = None
     caveat: str | None = None
     limit: Limit | None = None
-    """As it is today."""
     winners: tuple[GroupEffect, ...] = ()
     losers: tuple[GroupEffect, ...] = ()
 
 
 @dataclass(frozen=True)
 class Retirement:
-    """Nodes whose loss nobody would notice, if they alone were retired."""
+    """Nodes of one pool whose loss nobody would notice, if they alone were retired.
+
+    Attributes:
+        nodes: How many nodes could go, which have `gpus` in all.
+        avg_wait_s: The average wait without them.
+        monthly_saving: What they cost a month.
+    """
 
     pool: str
     nodes: int
@@ -140,74 +169,81 @@ class Retirement:
 
 @dataclass(frozen=True)
 class FailedReplay:
+    """A replay that crashed: the change that it was to try, or today's cluster, and its error."""
+
     what: str
-    """The change that was to be tried, or today's cluster."""
     error: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Audit(Diagnosed):
-    """Every counted figure is over the jobs that ran on GPUs."""
+    """What `audit` found. Every counted figure is over the jobs that ran on GPUs."""
 
     source: str
+    """Where the log came from."""
     jobs: int
+    """All of the log's jobs, including those that were `skipped`."""
     skipped: int
     skipped_by_reason: dict[str, int]
     epoch_s: float | None
+    """The zero of the log's clock, in seconds since 1970, if the log has dates."""
     gpu_hours: float | None
     logged_wait_s: dict[str, float] | None
+    """The mean and percentiles of the waits."""
     wait_shares: dict[str, float] | None
-    """By cause. They add up to 1."""
+    """Each cause's share of all the waiting. They add up to 1."""
     limits: list[LimitWait]
+    """The limits that jobs waited at, by falling share of the wait."""
     groups: list[JobGroup]
     over_time: list[LogPeriod]
     gpu_hours_by_state: dict[str, float] | None
     waste: Waste
     cluster: dict[str, Any] | None
-    """With the keys of a cluster file. Its `basis` is `file`, `inferred` or `uniform`."""
+    """Today's cluster, with a cluster file's keys and a `basis`: file, inferred or uniform."""
     is_size_assumed: bool
+    """Whether the cluster's size comes from the log's busiest moments."""
     is_split_guessed: bool
     """Whether GPUs that the log never shows in use were shared between its pools by a guess."""
     holds: Holds
     baseline_check: BaselineCheck
-    baseline: JobTimes | None
-    """What `changes` are set against. None if nothing was replayed."""
-    scatter_s: float | None
+    baseline: JobTimes | None = None
+    """The replay of today's cluster, which `changes` are set against. None if none was made."""
+    scatter_s: float | None = None
     """How far the baseline's average wait moves by chance."""
-    changes: list[Remedy]
-    """By falling gain."""
-    retirements: list[Retirement]
+    changes: list[Remedy] = field(default_factory=list)
+    """Every change that was replayed, by falling gain."""
+    retirements: list[Retirement] = field(default_factory=list)
     missing_fields: dict[str, str]
     """The fields of sacct that the log lacks, and what each would tell."""
-    failed_replays: list[FailedReplay]
-    """What they would have shown is missing from `changes` and `retirements`."""
+    failed_replays: list[FailedReplay] = field(default_factory=list)
+    """The replays that crashed. What they would show is not in `changes` or `retirements`."""
     aliases: Aliases = field(compare=False, repr=False)
     """What a page shows in place of users' names."""
 
     @property
     def assumptions(self) -> list[str]:
         """What the audit takes for granted. Its doubts are about the log, so they are not here."""
-        return sentences(self.select(ASSUMPTION, KEY_ASSUMPTION))
+        return sentences(self.select(Severity.ASSUMPTION, Severity.KEY_ASSUMPTION))
 
     @property
     def doubts(self) -> list[str]:
         """What could undo the answer, including a replay that misses the log."""
-        return sentences(self.select(CRITICAL, DOUBT))
+        return sentences(self.select(Severity.CRITICAL, Severity.DOUBT))
 
     def recommended(self) -> list[Remedy]:
         """The changes with a clear gain, unless the replay misses the log."""
-        is_off = self.baseline_check.matches is False
-        return [one for one in self.changes if one.is_clear and not is_off]
+        is_trusted = self.baseline_check.matches is not False
+        return [one for one in self.changes if one.is_clear and is_trusted]
 
-    def bar_to_retiring(self) -> str | None:
+    def why_not_retire(self) -> str | None:
         """Why the replay cannot show which nodes are spare, if it cannot."""
-        bars = {
+        reasons = {
             "the replay could not be checked against the log": self.baseline_check.matches is None,
             "the replay does not match the log": not self.baseline_check.matches,
             "inferred holds fix waits that fewer GPUs might lengthen": self.holds == "inferred",
             "the pools' sizes are a guess": self.is_split_guessed,
         }
-        return next((why for why, holds in bars.items() if holds), None)
+        return next((why for why, applies in reasons.items() if applies), None)
 
     def summary(self) -> dict[str, Any]:
         """What `elastic audit --json` prints."""

@@ -1,159 +1,187 @@
-"""Choosing the changes that are worth a replay, and ranking what those show."""
+"""Choosing the changes that are worth a replay, ranking them, and finding nodes to retire."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from elastic.audit import proposals, purchases
-from elastic.audit.causes import Waits
-from elastic.audit.counting import Counted
+from elastic.audit import proposals
+from elastic.audit.counting import AuditedJobs
 from elastic.audit.findings import Remedy, Retirement
-from elastic.audit.proposals import Proposal
-from elastic.clusters.seating import Seating
-from elastic.clusters.spec import ClusterSpec, LimitIndex
+from elastic.audit.proposals import NewType, Proposal, monthly_cost
+from elastic.clusters.spec import LimitIndex
 from elastic.common.defaults import MONTH_H
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.tables import Floats
-from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed
+from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed, what_if, winners_and_losers
+from elastic.sched.sim.config import ReplayConfig
 
-_LEAST_BINDING = 0.01  # of the logged wait
-_MOST_NAMED = 5  # winners, and losers, of each kind of group
+_MIN_LIMIT_SHARE = 0.01  # of the logged wait, for a change to a limit to be worth a replay
+_MAX_NAMED = 5  # winners, and losers, of each kind of group
+_BEARABLE_S, _BEARABLE_SHARE = 600.0, 0.1  # the wait that a retirement may add for any one group
 
 
-@dataclass(frozen=True)
-class Effort:
-    """How many of each are tried, which bounds the replays."""
+class _Budget(NamedTuple):
+    """How many changes of each kind are tried, which bounds the count of replays."""
 
     limits: int
     pools: int
     overflows: int
-    retiring_rounds: int
+    bisections: int
 
 
-THOROUGH, BRISK = Effort(8, 8, 4, 5), Effort(3, 4, 2, 2)
+_USUAL_BUDGET = _Budget(limits=8, pools=8, overflows=4, bisections=5)
+_LARGE_LOG_BUDGET = _Budget(limits=3, pools=4, overflows=2, bisections=2)
 
 
-@dataclass(frozen=True)
-class Candidates:
-    jobs: Counted
-    spec: ClusterSpec
-    seating: Seating
-    waits: Waits | None
-    effort: Effort
+class Ranker:
+    """Chooses the changes to try, and judges their replays.
 
-    @property
-    def span_h(self) -> float:
-        """In which the jobs came, or if that is shorter, the longest one's run."""
-        trace, rows = self.jobs.trace, self.jobs.rows
-        longest_s = np.fmax.reduce(trace.duration[rows], initial=1)
-        return float(max(np.ptp(trace.submit_time[rows]), longest_s)) / 3600
+    Args:
+        jobs: The jobs that are replayed.
+        is_large: Whether the log is so large that fewer changes are tried.
+    """
 
-    def proposals(
-        self, orders: Sequence[int], new_types: Sequence[purchases.NewType]
-    ) -> list[Proposal]:
-        spec, effort, pools = self.spec, self.effort, self._crowded_pools()
-        usual = Counter(filter(None, self.jobs.trace.qos or ())).most_common(1) or [("normal", 0)]
-        spare_gpus = np.subtract([pool.gpus for pool in spec.pools], self._mean_demand())
-        return [
-            proposals.elastic_scheduling(spec),  # first, since it takes the longest
-            *proposals.raised_limits(spec, self.binding_limits()[: effort.limits], usual[0][0]),
-            *proposals.overflows(spec, pools[: effort.overflows], spare_gpus.tolist()),
-            *proposals.tighter_time_limits(self.jobs, spec),
-            *purchases.purchases(spec, sorted(pools[: effort.pools]), orders, new_types),
-        ]
+    def __init__(self, jobs: AuditedJobs, is_large: bool) -> None:
+        self.jobs, self._spec = jobs, jobs.spec
+        self._budget = _LARGE_LOG_BUDGET if is_large else _USUAL_BUDGET
+        # The log lasts from the first submission to the last, or for its longest run.
+        longest_s = np.fmax.reduce(jobs.trace.duration[jobs.rows], initial=1)
+        self._span_h = float(max(np.ptp(jobs.trace.submit_time[jobs.rows]), longest_s)) / 3600
+        self._pool_gpus = np.array([pool.gpus for pool in jobs.spec.pools])
+        self._mean_demand = self._by_pool(np.nan_to_num(jobs.gpu_hours)) / self._span_h
 
-    def retirements(self, replays: WhatIfs) -> list[Retirement]:
-        floors = self.seating.floors(self.jobs.trace, self.spec)
-        needed = np.maximum(floors, self._mean_demand())
-        roomiest = self._crowded_pools()[::-1][: self.effort.pools]
-        return purchases.retirements(
-            replays, {at: needed[at] for at in roomiest}, self.effort.retiring_rounds
-        )
+    def proposals(self, buy_gpus: Sequence[int], new_types: Sequence[NewType]) -> list[Proposal]:
+        """The changes to replay, for the limits and pools that cause the most waiting."""
+        spec, budget, crowded = self._spec, self._budget, self._pools_by_crowding()
+        qos_counts = Counter(filter(None, self.jobs.trace.qos or ()))
+        usual_qos = qos_counts.most_common(1)[0][0] if qos_counts else "normal"
+        chosen = [proposals.elastic_scheduling(spec)]  # first, since it takes the longest
+        for at in self._binding_limits()[: budget.limits]:
+            chosen += proposals.raised_limit(spec, at, usual_qos)
+        for at in crowded[: budget.overflows]:
+            chosen += proposals.overflow(spec, at, (self._pool_gpus - self._mean_demand).tolist())
+        chosen += proposals.tighter_time_limits(self.jobs)
+        chosen += proposals.purchases(spec, sorted(crowded[: budget.pools]), buy_gpus, new_types)
+        return chosen
 
-    def untried(self) -> Iterator[Diagnostic]:
-        """How many limits and pools were too many for a change to each to be replayed."""
-        over = {
-            "limits that bind": (len(self.binding_limits()), self.effort.limits),
-            "pools": (len(self.spec.pools), self.effort.pools),
-        }
-        for what, (count, most) in over.items():
+    def about_untried(self) -> Iterator[Diagnostic]:
+        """A note if there were too many limits or pools to replay a change to each."""
+        for what, count, most in (
+            ("limits that bind", len(self._binding_limits()), self._budget.limits),
+            ("pools", len(self._spec.pools), self._budget.pools),
+        ):
             if count > most:
                 yield Diagnostic("audit.untried", ASSUMPTION, count=count, what=what, most=most)
 
-    def binding_limits(self) -> list[int]:
-        """With no starts to tell which do, those that cover the most work."""
-        if self.waits is None:
-            hours = self._by_seat(np.nan_to_num(self.jobs.gpu_hours, nan=1))
-            weights, least = np.zeros(len(self.spec.limits)), 0.0
-            index = LimitIndex(self.spec.limits)
-            for seat, seat_hours in zip(self.seating.seats, hours, strict=True):
-                weights[[at for at, _ in index.shares_of(seat.labels)]] += seat_hours
+    def rank(self, what_ifs: WhatIfs, replayed: Sequence[Proposal]) -> list[Remedy]:
+        """The changes with their figures, by falling gain. Of two alike, the cheaper is first."""
+        remedies = [self._with_figures(what_ifs, proposal) for proposal in replayed]
+        return sorted(remedies, key=lambda one: (one.avg_wait_s, one.monthly_cost))
+
+    def _with_figures(self, what_ifs: WhatIfs, proposal: Proposal) -> Remedy:
+        today, times = what_ifs.times(what_ifs.today), what_ifs.times(proposal.config)
+        winners, losers = winners_and_losers(what_ifs.effects(proposal.config))
+        gain_s = today.avg_wait_s - times.avg_wait_s
+        saved_h = (today.avg_jct_s - times.avg_jct_s) * len(self.jobs.rows) / 3600
+        spent = proposal.remedy.monthly_cost * self._span_h / MONTH_H
+        return replace(
+            proposal.remedy,
+            avg_wait_s=times.avg_wait_s,
+            gain=gain_s / today.avg_wait_s if today.avg_wait_s else None,
+            is_clear=is_noticed(max(gain_s, 0), today.avg_wait_s, what_ifs.scatter_s()),
+            avg_jct_s=times.avg_jct_s,
+            gpu_hours=times.gpu_hours,
+            hours_saved_per_1000=1000 * saved_h / spent if spent else None,
+            winners=tuple(_first_of_each_kind(winners)),
+            losers=tuple(_first_of_each_kind(losers)),
+        )
+
+    def retirements(self, what_ifs: WhatIfs) -> list[Retirement]:
+        """The nodes that each of the least crowded pools could lose by itself, by bisection."""
+        pools, floors = self._spec.pools, self.jobs.eligibility.floors(self.jobs.trace, self._spec)
+        needed_gpus = np.maximum(floors, self._mean_demand)
+        roomiest = self._pools_by_crowding()[::-1][: self._budget.pools]
+        # For each pool, a count of nodes that is known to be enough, and one known to be too few.
+        enough = {at: pools[at].nodes for at in roomiest}
+        too_few = {at: math.ceil(needed_gpus[at] / pools[at].gpus_per_node) - 1 for at in enough}
+        for _ in range(self._budget.bisections):
+            tries = {at: (n + too_few[at]) // 2 for at, n in enough.items() if n - too_few[at] > 1}
+            what_ifs.measure(self._cut_to(at, nodes) for at, nodes in tries.items())
+            for at, nodes in tries.items():
+                if _is_harmless(what_ifs, self._cut_to(at, nodes)):
+                    enough[at] = nodes
+                else:
+                    too_few[at] = nodes
+        found = []
+        for at, nodes in enough.items():
+            if nodes < (pool := pools[at]).nodes:
+                gpus = pool.gpus - nodes * pool.gpus_per_node
+                wait_s = what_ifs.times(self._cut_to(at, nodes)).avg_wait_s
+                saving = monthly_cost(pool, gpus)
+                found.append(Retirement(pool.name, pool.nodes - nodes, gpus, wait_s, saving))
+        return sorted(found, key=lambda one: -one.monthly_saving)
+
+    def _cut_to(self, pool: int, nodes: int) -> ReplayConfig:
+        """The replay in which one pool has only so many nodes."""
+        sizes = self._pool_gpus.tolist()
+        sizes[pool] = nodes * self._spec.pools[pool].gpus_per_node
+        return what_if(self._spec.with_sizes(sizes))
+
+    def _binding_limits(self) -> list[int]:
+        """The indices of the limits worth raising, by falling wait or, with no starts, by work."""
+        waits, limits = self.jobs.waits, self._spec.limits
+        if waits:
+            weights, least = waits.by_limit_s, _MIN_LIMIT_SHARE * waits.by_cause_s.sum()
         else:
-            weights, least = self.waits.by_limit_s, _LEAST_BINDING * self.waits.by_cause_s.sum()
-        limits = self.spec.limits
-        return [
-            at
-            for at in np.argsort(-weights, kind="stable").tolist()
-            if weights[at] > least and (limits[at].max_gpus or limits[at].max_jobs)
-        ]
+            weights, least, index = np.zeros(len(limits)), 0.0, LimitIndex(limits)
+            by_class = self._by_class(np.nan_to_num(self.jobs.gpu_hours, nan=1))
+            for job, hours in zip(self.jobs.eligibility.seats, by_class, strict=True):
+                weights[[at for at, _ in index.shares_of(job.labels)]] += hours
+        binding = [at for at in np.argsort(-weights, kind="stable").tolist() if weights[at] > least]
+        return [at for at in binding if limits[at].max_gpus or limits[at].max_jobs]
 
-    def _crowded_pools(self) -> list[int]:
-        """Those whose jobs waited the longest for GPUs first."""
-        crowding = self._mean_demand() / [pool.gpus for pool in self.spec.pools]
-        if self.waits:
-            crowding = self._by_pool(self.waits.for_gpus_s()[self.jobs.rows])
-        order: list[int] = np.argsort(-crowding, kind="stable").tolist()
-        return order
+    def _pools_by_crowding(self) -> list[int]:
+        """The indices of the pools, by their jobs' falling wait for GPUs or, with none, by load."""
+        crowding = self._mean_demand / self._pool_gpus
+        if self.jobs.waits:
+            crowding = self._by_pool(self.jobs.waits.for_gpus_s()[self.jobs.rows])
+        return sorted(range(len(crowding)), key=lambda at: -crowding[at])
 
-    def _mean_demand(self) -> Floats:
-        return self._by_pool(np.nan_to_num(self.jobs.gpu_hours)) / self.span_h
-
-    def _by_seat(self, values: Floats) -> Floats:
-        seats = self.seating.of_row[self.jobs.rows]
-        return np.bincount(seats, values, len(self.seating.seats)).astype(float)
+    def _by_class(self, values: Floats) -> Floats:
+        """The total of the jobs' values for each `JobClass`."""
+        class_of_job = self.jobs.eligibility.of_row[self.jobs.rows]
+        return np.bincount(class_of_job, values, len(self.jobs.eligibility.seats)).astype(float)
 
     def _by_pool(self, values: Floats) -> Floats:
-        """A job that may use several pools is shared between them by their sizes."""
-        sums, sizes = np.zeros(len(self.spec.pools)), np.array([p.gpus for p in self.spec.pools])
-        by_reach = Counter[tuple[int, ...]]()
-        for seat, value in zip(self.seating.seats, self._by_seat(values).tolist(), strict=True):
-            by_reach[seat.pools] += value
-        for pools, value in by_reach.items():
-            own = list(pools)
-            sums[own] += value * sizes[own] / (sizes[own].sum() or 1)
+        """The total of the jobs' values for each pool. A job's pools share it by their sizes."""
+        by_pools, sums = Counter[tuple[int, ...]](), np.zeros(len(self._pool_gpus))
+        for job, value in zip(self.jobs.eligibility.seats, self._by_class(values), strict=True):
+            by_pools[job.pools] += value
+        for pools, value in by_pools.items():
+            sizes = self._pool_gpus[list(pools)]
+            sums[list(pools)] += value * sizes / (sizes.sum() or 1)
         return sums
 
 
-def ranked(replays: WhatIfs, tried: Sequence[Proposal], jobs: int, span_h: float) -> list[Remedy]:
-    """By falling gain, and the cheaper first of two that gain alike."""
-    today, found = replays.times(replays.today), []
-    for variant, remedy in tried:
-        times = replays.times(variant)
-        noticed = [one for one in replays.effects(variant) if one.is_noticed]
-        gain_s = today.avg_wait_s - times.avg_wait_s
-        saved_h = (today.avg_jct_s - times.avg_jct_s) * jobs / 3600
-        spent = remedy.monthly_cost * span_h / MONTH_H
-        found.append(
-            replace(
-                remedy,
-                avg_wait_s=times.avg_wait_s,
-                gain=gain_s / today.avg_wait_s if today.avg_wait_s else None,
-                is_clear=is_noticed(max(gain_s, 0), today.avg_wait_s, replays.scatter_s()),
-                avg_jct_s=times.avg_jct_s,
-                gpu_hours=times.gpu_hours,
-                hours_saved_per_1000=1000 * saved_h / spent if spent else None,
-                winners=_first_few(one for one in noticed if one.jct_change_s < 0),
-                losers=_first_few(one for one in reversed(noticed) if one.jct_change_s > 0),
-            )
-        )
-    return sorted(found, key=lambda one: (one.avg_wait_s, one.monthly_cost))
+def _first_of_each_kind(effects: Iterable[GroupEffect]) -> Iterator[GroupEffect]:
+    counts = Counter[str]()
+    for effect in effects:
+        counts[effect.by] += 1
+        if counts[effect.by] <= _MAX_NAMED:
+            yield effect
 
 
-def _first_few(effects: Iterable[GroupEffect]) -> tuple[GroupEffect, ...]:
-    seen, kept = Counter[str](), []
-    for one in effects:
-        seen[one.by] += 1
-        kept += [one] * (seen[one.by] <= _MOST_NAMED)
-    return tuple(kept)
+def _is_harmless(what_ifs: WhatIfs, config: ReplayConfig) -> bool:
+    """Whether a replay delays jobs too little to notice, and no group but a user's by much."""
+    if config in what_ifs.failures():
+        return False
+    today, then = what_ifs.times(what_ifs.today), what_ifs.times(config)
+    return not is_noticed(max(then.avg_jct_s - today.avg_jct_s, 0), today.avg_wait_s) and all(
+        one.jct_change_s <= max(_BEARABLE_S, _BEARABLE_SHARE * one.today_wait_s)
+        for one in what_ifs.effects(config)
+        if one.by != "user"
+    )

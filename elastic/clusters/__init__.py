@@ -1,9 +1,8 @@
 """Describing a real cluster: from a file, from Slurm's own output, or from what its log shows."""
 
 from elastic.clusters.describing import describe_cluster
-from elastic.clusters.file import read_cluster
+from elastic.clusters.file import read_cluster, write_cluster
 from elastic.clusters.spec import ClusterSpec, Limit, Outage, Pool
-from elastic.clusters.writer import write_cluster
 
 __all__ = [
     "ClusterSpec",

@@ -1,10 +1,13 @@
-"""Reading a cluster file."""
+"""Reading and writing a cluster file."""
 
+import textwrap
 import tomllib
+from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
+import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from elastic.clusters.spec import ClusterSpec, Labels, Limit, Outage, Pool
@@ -13,16 +16,25 @@ from elastic.common.files import StrPath, open_text, shown
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sites.slurm.settings import SlurmSettings
 
-_MOST_POOLS = 256
+_MAX_POOLS = 256
+_HEADER = (
+    "A cluster, for the --cluster of elastic audit, replay and compare. Correct what you know."
+)
+_HOW_INFERRED = {
+    "pools": "Inferred from the most GPUs that the log shows in use. The real pool may be larger.",
+    "limits": "Inferred: these jobs never held more, and waited at that level beside idle GPUs.",
+    "outages": "Inferred: nothing ran, although jobs waited.",
+}
 
 
 def _as_names(value: Any) -> Any:
+    """Take one name for a list of one, and a whole number for a name."""
     names = value if isinstance(value, list) else [value]
     return [str(name) if type(name) is int else name for name in names]
 
 
 def _as_moment(value: Any) -> Any:
-    """A date with no zone is in UTC, as a log's is."""
+    """Take seconds, or a date. One with no zone is in UTC, as a log's is."""
     if isinstance(value, str):
         value = datetime.fromisoformat(value)
     if type(value) is date:
@@ -35,6 +47,7 @@ def _as_moment(value: Any) -> Any:
 
 
 def _as_count(value: Any) -> Any:
+    """Take 8.0 for 8."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
@@ -46,12 +59,16 @@ _Moment = Annotated[datetime | float, BeforeValidator(_as_moment)]
 
 
 class _Table(BaseModel):
+    """What every `[[table]]` of the file has."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
     inferred: bool = False
 
 
 class _PoolTable(_Table):
+    """The keys under `[[pools]]`."""
+
     name: _Name
     gpu_type: str = ""
     nodes: _Size
@@ -64,6 +81,8 @@ class _PoolTable(_Table):
 
 
 class _LimitTable(_Table):
+    """The keys under `[[limits]]`."""
+
     user: _Names | None = None
     account: _Names | None = None
     qos: _Names | None = None
@@ -75,6 +94,8 @@ class _LimitTable(_Table):
 
 
 class _OutageTable(_Table):
+    """The keys under `[[outages]]`."""
+
     start: _Moment
     end: _Moment
     pool: str | None = None
@@ -82,9 +103,11 @@ class _OutageTable(_Table):
 
 
 class _ClusterFile(BaseModel):
+    """The whole file."""
+
     model_config = ConfigDict(extra="forbid")
 
-    pools: Annotated[list[_PoolTable], Field(min_length=1, max_length=_MOST_POOLS)]
+    pools: Annotated[list[_PoolTable], Field(min_length=1, max_length=_MAX_POOLS)]
     limits: list[_LimitTable] = []
     outages: list[_OutageTable] = []
     slurm: SlurmSettings = SlurmSettings()
@@ -98,11 +121,18 @@ _TABLES: dict[str, type[BaseModel]] = {
 }
 
 
-class _KeyError(Exception):
-    """Takes the key, and what is wrong with it."""
-
-
 def read_cluster(path: StrPath) -> ClusterSpec:
+    """Read a cluster file.
+
+    Args:
+        path: A TOML file, as `elastic cluster` writes it.
+
+    Returns:
+        The cluster that it describes.
+
+    Raises:
+        InputError: The file is wrong. The message names the table and the key.
+    """
     source = shown(Path(path))
     with open_text(Path(path)) as stream:
         text = stream.read()
@@ -111,90 +141,176 @@ def read_cluster(path: StrPath) -> ClusterSpec:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{source}: not a cluster file in TOML ({error}). Correct it.") from None
     except ValidationError as error:
-        raise InputError("{}, {}: {}".format(source, *_fault_in(error))) from None
-    except _KeyError as error:
-        raise InputError("{}, {}: {}".format(source, *error.args)) from None
+        raise InputError(f"{source}, {_explain(error)}") from None
+    except InputError as error:
+        raise InputError(f"{source}, {error}") from None
 
 
-def _fault_in(error: ValidationError) -> tuple[str, str]:
-    """A misspelt key comes first, since it is why the right one is missing."""
+def _explain(error: ValidationError) -> str:
+    """The table and key of the first fault that pydantic found, and how to mend it."""
+    # A misspelt key comes first, since it is why the right one is missing.
     fault = min(error.errors(), key=lambda one: one["type"] != "extra_forbidden")
     table, *rest = fault["loc"]
-    keys = [str(part) for part in rest if isinstance(part, str)][:1]
-    number = [f"[[{table}]] {rest[0] + 1}"] if rest and isinstance(rest[0], int) else [str(table)]
-    where = ", key ".join([*number, *keys])
+    where = f"[[{table}]] {rest[0] + 1}" if rest and isinstance(rest[0], int) else str(table)
+    name, known = str(table), list(_TABLES)
+    if keys := [part for part in rest if isinstance(part, str)]:
+        where += f", key {keys[0]}"
+        name, known = keys[0], list(_TABLES[name].model_fields)
     if fault["type"] == "extra_forbidden":
-        known = _TABLES[str(table)].model_fields if keys else _TABLES
-        return where, f"no such key is known. {suggest([str(table), *keys][-1], known)}"
+        return f"{where}: no such key is known. {suggest(name, known)}"
     if fault["type"] == "missing":
-        return where, "it is missing. Add it."
+        return f"{where}: it is missing. Add it."
     if not rest and fault["type"] == "list_type":
-        return where, f"write each one under [[{table}]], with two brackets."
-    return where, f"{fault['msg'].removeprefix('Value error, ')}. Correct it."
+        return f"{where}: write each one under [[{table}]], with two brackets."
+    return f"{where}: {fault['msg'].removeprefix('Value error, ')}. Correct it."
 
 
 def _spec_of(file: _ClusterFile) -> ClusterSpec:
-    pools = [_pool(f"[[pools]] {number}", one) for number, one in enumerate(file.pools, 1)]
+    """The cluster that well-formed tables describe, once they are checked against each other."""
+    pools = tuple(_read_pool(f"[[pools]] {n}", table) for n, table in enumerate(file.pools, 1))
     names = [pool.name.casefold() for pool in pools]
-    for number, name in enumerate(names, 1):
-        if names.index(name) + 1 < number:
-            raise _KeyError(f"[[pools]] {number}, key name", f"another pool is {name}. Rename one.")
-        for other in pools[number - 1].overflow:
+    for at, name in enumerate(names):
+        where = f"[[pools]] {at + 1}"
+        if name in names[:at]:
+            raise InputError(f"{where}, key name: another pool is {name}. Rename one.")
+        for other in pools[at].overflow:
             if other.casefold() not in names:
-                problem = f"no pool is named {other}. {suggest(other, names)}"
-                raise _KeyError(f"[[pools]] {number}, key overflow", problem)
-    if (spec := ClusterSpec(tuple(pools))).gpus > MAX_GPUS:
-        raise _KeyError("pools", f"the nodes have over {MAX_GPUS:,} GPUs in all. Correct them.")
-    return ClusterSpec(
-        spec.pools,
-        tuple(_outage(f"[[outages]] {n}", one, spec) for n, one in enumerate(file.outages, 1)),
-        tuple(_limit(f"[[limits]] {n}", one) for n, one in enumerate(file.limits, 1)),
-        file.slurm.model_dump(exclude_unset=True),
-    )
+                hint = suggest(other, names)
+                raise InputError(f"{where}, key overflow: no pool is named {other}. {hint}")
+    spec = ClusterSpec(pools)
+    if spec.gpus > MAX_GPUS:
+        raise InputError(f"pools: the nodes have over {MAX_GPUS:,} GPUs in all. Correct them.")
+    outages = [_read_outage(f"[[outages]] {n}", one, spec) for n, one in enumerate(file.outages, 1)]
+    limits = [_read_limit(f"[[limits]] {n}", table) for n, table in enumerate(file.limits, 1)]
+    slurm = file.slurm.model_dump(exclude_unset=True)
+    return ClusterSpec(pools, tuple(outages), tuple(limits), slurm)
 
 
-def _pool(where: str, table: _PoolTable) -> Pool:
-    whole = table.nodes * table.gpus_per_node
-    if not whole - table.gpus_per_node < (gpus := table.gpus or whole) <= whole:
-        raise _KeyError(f"{where}, key gpus", "only the last node may have fewer. Correct nodes.")
-    partitions = tuple(table.partitions or [table.name])
-    facts = table.gpus_per_node, table.gpu_type, partitions, table.speed, table.price
-    return Pool(table.name, gpus, *facts, table.inferred, tuple(table.overflow or ()))
+def _read_pool(where: str, table: _PoolTable) -> Pool:
+    full_gpus = table.nodes * table.gpus_per_node
+    gpus = table.gpus or full_gpus
+    if not full_gpus - table.gpus_per_node < gpus <= full_gpus:
+        raise InputError(f"{where}, key gpus: only the last node may have fewer. Correct nodes.")
+    partitions, overflow = tuple(table.partitions or [table.name]), tuple(table.overflow or ())
+    pool = Pool(table.name, gpus, table.gpus_per_node, table.gpu_type, partitions, table.speed)
+    return replace(pool, price=table.price, is_inferred=table.inferred, overflow=overflow)
 
 
-def _limit(where: str, table: _LimitTable) -> Limit:
+def _read_limit(where: str, table: _LimitTable) -> Limit:
     on = {label: tuple(names) for label in Labels._fields if (names := getattr(table, label))}
     if not on:
-        raise _KeyError(where, "it limits nobody. Add account, user, qos or partition.")
+        raise InputError(f"{where}: it limits nobody. Add account, user, qos or partition.")
     bounds = table.max_gpus, table.max_jobs, table.max_gpus_per_job
     if bounds == (None, None, None):
-        raise _KeyError(where, "it sets no bound. Add max_gpus or max_jobs.")
+        raise InputError(f"{where}: it sets no bound. Add max_gpus or max_jobs.")
     return Limit(on, *bounds, table.inferred)
 
 
-def _outage(where: str, table: _OutageTable, spec: ClusterSpec) -> Outage:
+def _read_outage(where: str, table: _OutageTable, spec: ClusterSpec) -> Outage:
     is_dated = isinstance(table.start, datetime)
     if is_dated != isinstance(table.end, datetime):
-        raise _KeyError(f"{where}, key end", "start and end must both be dates, or both seconds.")
-    start_s, end_s = (
-        t.timestamp() if isinstance(t, datetime) else t for t in (table.start, table.end)
-    )
+        raise InputError(f"{where}, key end: start and end must both be dates, or both seconds.")
+    start_s, end_s = _seconds(table.start), _seconds(table.end)
     if end_s <= start_s:
-        raise _KeyError(f"{where}, key end", "it is not after the start. Correct it.")
-    ranges = {p.name.casefold(): own for p, own in zip(spec.pools, spec.node_ranges(), strict=True)}
-    own = range(spec.node_ranges()[-1].stop)
+        raise InputError(f"{where}, key end: it is not after the start. Correct it.")
+    allowed = range(len(spec.node_sizes()))
     if table.pool is not None:
-        if table.pool.casefold() not in ranges:
-            raise _KeyError(
-                f"{where}, key pool", f"no pool has that name. {suggest(table.pool, ranges)}"
-            )
-        own = ranges[table.pool.casefold()]
-    nodes = own if table.nodes is None else table.nodes
+        names = [pool.name.casefold() for pool in spec.pools]
+        if table.pool.casefold() not in names:
+            hint = suggest(table.pool, names)
+            raise InputError(f"{where}, key pool: no pool has that name. {hint}")
+        allowed = spec.node_ranges()[names.index(table.pool.casefold())]
+    nodes = allowed if table.nodes is None else table.nodes
     if isinstance(nodes, int):
-        nodes = range(own.start, own.start + nodes)
-    if not (nodes and all(node in own for node in nodes)):
-        raise _KeyError(
-            f"{where}, key nodes",
-            f"give a count up to {len(own):,}, or a list of nodes from {own.start} to {own[-1]}.",
+        nodes = range(allowed.start, allowed.start + nodes)
+    if not nodes or any(node not in allowed for node in nodes):
+        raise InputError(
+            f"{where}, key nodes: give a count up to {len(allowed):,}, or a list of nodes from "
+            f"{allowed.start} to {allowed[-1]}."
         )
     return Outage(start_s, end_s, tuple(sorted(set(nodes))), is_dated, table.inferred)
+
+
+def _seconds(moment: datetime | float) -> float:
+    return moment.timestamp() if isinstance(moment, datetime) else moment
+
+
+def write_cluster(spec: ClusterSpec, stream: TextIO) -> None:
+    """Write a cluster file, with comments that say how far to trust each part.
+
+    Args:
+        spec: The cluster.
+        stream: An open text stream to write to.
+    """
+    blocks = [_comment(text) for text in (_HEADER, *spec.notes)]
+    for kind, tables in _tables_of(spec).items():
+        for table in tables:
+            comment = _comment(_HOW_INFERRED[kind]) if table.get("inferred") else ""
+            lines = "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
+            blocks.append(f"{comment}[[{kind}]]\n{lines}")
+    if spec.slurm:
+        settings = tomli_w.dumps({"slurm": dict(spec.slurm)})
+        blocks.append(_comment("For the policy slurm.") + settings)
+    stream.write("\n".join(blocks))
+
+
+def cluster_summary(spec: ClusterSpec) -> dict[str, Any]:
+    """The content of a cluster's file, as JSON can hold it."""
+    tables = _tables_of(spec)
+    for outage in tables["outages"]:
+        if isinstance(outage["start"], datetime):
+            outage.update(start=outage["start"].isoformat(), end=outage["end"].isoformat())
+    return tables | {"slurm": dict(spec.slurm)}
+
+
+def _tables_of(spec: ClusterSpec) -> dict[str, list[dict[str, Any]]]:
+    """The file's pools, limits and outages, without the keys that have their defaults."""
+    node_count = len(spec.node_sizes())
+    return {
+        "pools": [_table(pool, _pool_keys(pool)) for pool in spec.pools],
+        "limits": [_table(limit, _limit_keys(limit)) for limit in spec.limits],
+        "outages": [_table(outage, _outage_keys(outage, node_count)) for outage in spec.outages],
+    }
+
+
+def _table(part: Pool | Limit | Outage, keys: dict[str, Any]) -> dict[str, Any]:
+    keys = keys | {"inferred": part.is_inferred or None}
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def _pool_keys(pool: Pool) -> dict[str, Any]:
+    return {
+        "name": pool.name,
+        "gpu_type": pool.gpu_type or None,
+        "nodes": pool.nodes,
+        "gpus_per_node": pool.gpus_per_node,
+        "gpus": pool.gpus if pool.gpus % pool.gpus_per_node else None,
+        "partitions": None if pool.partitions == (pool.name,) else list(pool.partitions),
+        "speed": None if pool.speed == 1 else pool.speed,
+        "price": pool.price,
+        "overflow": list(pool.overflow) or None,
+    }
+
+
+def _limit_keys(limit: Limit) -> dict[str, Any]:
+    on = {label: list(names) if len(names) > 1 else names[0] for label, names in limit.on.items()}
+    return on | {key: getattr(limit, key) for key in ("max_gpus", "max_jobs", "max_gpus_per_job")}
+
+
+def _outage_keys(outage: Outage, node_count: int) -> dict[str, Any]:
+    keys: dict[str, Any] = {"start": outage.start_s, "end": outage.end_s}
+    if outage.is_dated:
+        keys = {key: datetime.fromtimestamp(time_s, UTC) for key, time_s in keys.items()}
+    return keys | {"nodes": None if len(outage.nodes) == node_count else list(outage.nodes)}
+
+
+def _toml(value: Any) -> str:
+    """A value in TOML. A list stays on one line, where `tomli_w` would give each item its own."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_toml, value))}]"
+    return tomli_w.dumps({"x": value}).removeprefix("x = ").strip()
+
+
+def _comment(text: str) -> str:
+    printable = "".join(char if char.isprintable() else " " for char in text)
+    return "".join(f"# {line}\n" for line in textwrap.wrap(printable, 96))

@@ -1,10 +1,9 @@
-"""Pools, limits and the scheduler's settings, from Slurm's own output."""
+"""Pools, limits and the scheduler's settings, from the output of sinfo, sacctmgr and scontrol."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -17,9 +16,19 @@ from elastic.sites.slurm import site, tres
 from elastic.sites.slurm.settings import SlurmSettings
 
 _Row = dict[str, str]
-_On = dict[str, tuple[str, ...]]
-_USUAL_PASS_DELAY_S = 3
-_WEIGHTS = {"age": "age", "fairshare": "fairshare", "jobsize": "job_size", "qos": "qos"}
+_Scope = dict[str, tuple[str, ...]]
+"""Whom a limit covers, as `Limit.on` has it."""
+
+_USUAL_BATCH_SCHED_DELAY_S = 3
+# From the keys of `scontrol show config`, in lower case, to the fields of `SlurmSettings`.
+_COUNTS = {
+    "bf_interval": "bf_interval_s",
+    "bf_max_job_test": "bf_max_job_test",
+    "priorityweightage": "priority_weight_age",
+    "priorityweightfairshare": "priority_weight_fairshare",
+    "priorityweightjobsize": "priority_weight_job_size",
+    "priorityweightqos": "priority_weight_qos",
+}
 _TIMES = {
     "bf_window": "bf_window_s",
     "prioritymaxage": "priority_max_age_s",
@@ -28,133 +37,137 @@ _TIMES = {
 }
 
 
-class Site(NamedTuple):
-    limits: tuple[Limit, ...]
-    settings: dict[str, Any]
-    notes: list[Diagnostic]
-
-
-def pools_in(sinfo: Path) -> tuple[Pool, ...]:
-    """Nodes are in one pool if they have the same GPUs and serve the same partitions."""
-    partitions = defaultdict(set)
+def read_pools(sinfo: Path) -> tuple[Pool, ...]:
+    """The pools in sinfo's output. A pool's nodes have the same GPUs and the same partitions."""
+    partitions_by_node = defaultdict(set)
     for node in site.gpu_nodes(*_read(sinfo)):
-        partitions[node.name, node.gpu_type, node.gpus].add(node.partition)
-    counts = Counter(
-        (kind, gpus, tuple(sorted(own))) for (_, kind, gpus), own in partitions.items()
-    )
-    if not counts:
+        partitions_by_node[node.name, node.gpu_type, node.gpus].add(node.partition)
+    node_counts = Counter[tuple[str, int, tuple[str, ...]]]()
+    for (_, gpu_type, gpus), own in partitions_by_node.items():
+        node_counts[gpu_type, gpus, tuple(sorted(own))] += 1
+    if not node_counts:
         raise InputError(f"{shown(sinfo)}: no node has a GPU. Save `{site.SINFO}`.")
-    pools, names = [], Counter[str]()
-    for (kind, gpus, own), nodes in counts.items():
-        is_sole = sum(other == own for *_, other in counts) == 1
-        names[name := own[0] if len(own) == 1 and is_sole else kind or "+".join(own)] += 1
-        name += f"-{names[name]}" * (names[name] > 1)
-        pools.append(Pool(name, nodes * gpus, gpus, kind, own))
+    pools, uses = [], Counter[str]()
+    for (gpu_type, gpus, partitions), nodes in node_counts.items():
+        name = gpu_type or "+".join(partitions)
+        if len(partitions) == 1 and sum(other == partitions for *_, other in node_counts) == 1:
+            name = partitions[0]
+        uses[name] += 1
+        if uses[name] > 1:
+            name += f"-{uses[name]}"
+        pools.append(Pool(name, nodes * gpus, gpus, gpu_type, partitions))
     return tuple(pools)
 
 
-def read_site(sacctmgr: Sequence[Path], config: Path | None) -> Site:
+def read_site(
+    sacctmgr: Sequence[Path], config: Path | None
+) -> tuple[tuple[Limit, ...], dict[str, Any], list[Diagnostic]]:
+    """A site's limits, its parameters for the `slurm` policy, and warnings of what is left out."""
     rows = [row for path in sacctmgr for row in site.manager_rows(*_read(path))]
-    qos, associations = (
-        [row for row in rows if ("name" in row) == is_qos] for is_qos in (True, False)
-    )
-    by_qos = [one for row in qos for one in _of_qos(row)]
-    if any(one.max_gpus_per_job for one in by_qos):  # which Slurm takes in place of these
+    qos_rows = [row for row in rows if "name" in row]
+    associations = [row for row in rows if "name" not in row]
+    qos_limits = [limit for row in qos_rows for limit in _qos_limits(row)]
+    if any(limit.max_gpus_per_job for limit in qos_limits):  # Slurm puts a QOS's MaxTRES first
         associations = [row | {"maxtres": ""} for row in associations]
-    limits = [*_of_associations(associations), *by_qos]
+    limits = [*_association_limits(associations), *qos_limits]
+
     keys, notes = site.config_in(*_read(config)) if config else {}, []
     enforced = keys.get("accountingstorageenforce", "limits").lower()
     if limits and not any(word in enforced for word in ("limits", "safe", "all")):
         limits = []
         notes.append(Diagnostic("clusters.limits_not_enforced", WARNING))
-    settings = dict(_settings(keys))
-    accounts = [row for row in associations if not row.get("user")]
-    for weight, key, table, name, field in (
-        ("priority_weight_fairshare", "shares", accounts, "account", "share"),
-        ("priority_weight_qos", "qos_priorities", qos, "name", "priority"),
-    ):
-        if settings.get(weight):
-            settings[key] = {r[name]: n for r in table if (n := _count(r, field)) is not None}
-    if unused := [k for k in ("partition", "assoc") if _count(keys, f"priorityweight{k}")]:
+    if unused := [kind for kind in ("partition", "assoc") if _count(keys, f"priorityweight{kind}")]:
         notes.append(Diagnostic("clusters.priority_not_modelled", WARNING, kinds=unused))
     if "preempt/" in keys.get("preempttype", "").replace("preempt/none", ""):
         notes.append(Diagnostic("clusters.preemption_not_modelled", WARNING))
+
+    settings = _settings(keys) if keys else {}
+    if settings.get("priority_weight_fairshare"):
+        accounts = [row for row in associations if not row.get("user")]
+        settings["shares"] = _counts_by(accounts, "account", "share")
+    if settings.get("priority_weight_qos"):
+        settings["qos_priorities"] = _counts_by(qos_rows, "name", "priority")
     try:
         SlurmSettings(**settings)
     except ValidationError as error:
         raise InputError("{}: {} is wrong. {}.".format(config, *first_error(error))) from None
-    return Site(tuple({repr(one): one for one in limits}.values()), settings, notes)
+    distinct = {repr(limit): limit for limit in limits}
+    return tuple(distinct.values()), settings, notes
 
 
 def _read(path: Path) -> tuple[str, str]:
+    """A file's name as messages show it, and its text."""
     with open_text(path) as stream:
         return shown(path), stream.read()
 
 
 def _count(row: _Row, field: str) -> int | None:
+    """A field as a whole number, or None if it is absent or is anything else."""
     text = row.get(field, "")
     return int(text) if text.isascii() and text.isdecimal() and len(text) < 12 else None
 
 
-def _limits(row: _Row, on: _On, **fields: str) -> Iterator[Limit]:
-    """`fields` has sacctmgr's field for each of a limit's bounds."""
-    by_type: dict[str, Limit] = {}
+def _counts_by(rows: Sequence[_Row], name: str, field: str) -> dict[str, int]:
+    return {row[name]: count for row in rows if (count := _count(row, field)) is not None}
+
+
+def _limits(row: _Row, scope: _Scope, **fields: str) -> Iterator[Limit]:
+    """A row's limits, one for each type of GPU. `fields` gives sacctmgr's field for each bound."""
+    bounds_by_type: dict[str, dict[str, Any]] = defaultdict(dict)
     for bound, field in fields.items():
-        counts = tres.gpus_by_type(row.get(field, ""), with_total=True)
-        if bound == "max_jobs":
-            counts = {} if (jobs := _count(row, field)) is None else {"": jobs}
-        for kind, most in counts.items():
-            limit = by_type.get(kind) or Limit(on | ({"gpu_type": (kind,)} if kind else {}))
-            bounds: dict[str, Any] = {bound: most}
-            by_type[kind] = replace(limit, **bounds)
-    yield from by_type.values()
+        if bound != "max_jobs":
+            for gpu_type, gpus in tres.gpus_by_type(row.get(field, ""), with_total=True).items():
+                bounds_by_type[gpu_type][bound] = gpus
+        elif (jobs := _count(row, field)) is not None:
+            bounds_by_type[""][bound] = jobs
+    for gpu_type, bounds in bounds_by_type.items():
+        yield Limit(scope | {"gpu_type": (gpu_type,)} if gpu_type else scope, **bounds)
 
 
-def _of_associations(rows: Sequence[_Row]) -> Iterator[Limit]:
+def _association_limits(rows: Sequence[_Row]) -> Iterator[Limit]:
+    """The limits in `sacctmgr show assoc`. An account shares its Grp limits with those below it."""
     children = defaultdict(list)
     for row in rows:
-        if not row.get("user") and (name := row.get("account", "")) != "root":
-            children[row.get("parentname") or "root"].append(name)
-    with_users = {row.get("account") for row in rows if row.get("user")}
+        if not row.get("user") and row.get("account") != "root":
+            children[row.get("parentname") or "root"].append(row.get("account", ""))
+    accounts_with_users = {row.get("account") for row in rows if row.get("user")}
     for row in rows:
-        on: _On = {key: (row[key],) for key in ("account", "user", "partition") if row.get(key)}
-        if not on:
+        scope: _Scope = {by: (row[by],) for by in ("account", "user", "partition") if row.get(by)}
+        if not scope:
             continue
-        family = list(on.get("account", ()))
-        for account in family if "user" not in on else ():
-            family += [child for child in children[account] if child not in family]
-        whole = on | ({"account": tuple(family)} if family else {})
-        yield from _limits(row, whole, max_gpus="grptres", max_jobs="grpjobs")
+        group_scope = scope
+        if "account" in scope and "user" not in scope:
+            family = [row["account"]]
+            for account in family:  # which grows, until it has all the descendants
+                family += [child for child in children[account] if child not in family]
+            group_scope = scope | {"account": tuple(family)}
+        yield from _limits(row, group_scope, max_gpus="grptres", max_jobs="grpjobs")
         # An account's MaxJobs is each user's, and sacctmgr repeats it in their rows.
-        if "user" in on or row.get("account") not in with_users:
-            each = {"user": (ANY,), **on}
-            yield from _limits(row, each, max_jobs="maxjobs", max_gpus_per_job="maxtres")
+        if "user" in scope or row.get("account") not in accounts_with_users:
+            each_user = {"user": (ANY,), **scope}
+            yield from _limits(row, each_user, max_jobs="maxjobs", max_gpus_per_job="maxtres")
 
 
-def _of_qos(row: _Row) -> Iterator[Limit]:
-    on: _On = {"qos": (row["name"],)}
-    yield from _limits(row, on, max_gpus="grptres", max_jobs="grpjobs", max_gpus_per_job="maxtres")
+def _qos_limits(row: _Row) -> Iterator[Limit]:
+    """The limits in a row of `sacctmgr show qos`: on all its jobs, each user and each account."""
+    qos: _Scope = {"qos": (row["name"],)}
+    yield from _limits(row, qos, max_gpus="grptres", max_jobs="grpjobs", max_gpus_per_job="maxtres")
     for who in ("user", "account"):
         fields = {"max_gpus": f"maxtresper{who}", "max_jobs": f"maxjobsper{who}"}
-        yield from _limits(row, on | {who: (ANY,)}, **fields)
+        yield from _limits(row, qos | {who: (ANY,)}, **fields)
 
 
-def _settings(keys: dict[str, str]) -> Iterator[tuple[str, Any]]:
+def _settings(keys: dict[str, str]) -> dict[str, Any]:
+    """The fields of `SlurmSettings` that the keys of `scontrol show config` give."""
+    if "basic" in keys.get("prioritytype", ""):  # first come, first served
+        keys = {key: value for key, value in keys.items() if not key.startswith("priority")}
+    settings: dict[str, Any] = {}
     if "builtin" in keys.get("schedulertype", "") or keys.get("bf_interval") == "-1":
-        yield "backfill", False
-    counts = {"bf_interval": "bf_interval_s", "bf_max_job_test": "bf_max_job_test"}
-    if keys:
-        delay_s = _count(keys, "batch_sched_delay")
-        yield "batch_sched_delay_s", _USUAL_PASS_DELAY_S if delay_s is None else delay_s
-    times = {"bf_window": "bf_window_s"}
-    if "basic" not in keys.get("prioritytype", ""):
-        counts |= {
-            f"priorityweight{own}": f"priority_weight_{ours}" for own, ours in _WEIGHTS.items()
-        }
-        times = _TIMES
-        if keys.get("priorityfavorsmall", "").lower() in ("yes", "true", "1"):
-            yield "priority_favor_small", True
-    yield from ((ours, n) for own, ours in counts.items() if (n := _count(keys, own)) is not None)
-    for own, ours in times.items():
-        if (time_s := site.seconds_in(keys.get(own, ""))) is not None:
-            yield ours, time_s
+        settings["backfill"] = False
+    delay_s = _count(keys, "batch_sched_delay")
+    settings["batch_sched_delay_s"] = _USUAL_BATCH_SCHED_DELAY_S if delay_s is None else delay_s
+    if keys.get("priorityfavorsmall", "").lower() in ("yes", "true", "1"):
+        settings["priority_favor_small"] = True
+    settings |= {field: _count(keys, key) for key, field in _COUNTS.items()}
+    settings |= {field: site.seconds_in(keys.get(key, "")) for key, field in _TIMES.items()}
+    return {field: value for field, value in settings.items() if value is not None}

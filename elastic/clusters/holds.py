@@ -1,51 +1,147 @@
-"""Holds: the part of a wait in which a job was not allowed to run, whatever was free."""
+"""What a log's own starts show: who held GPUs, what stood idle, and when jobs were held back.
 
-from dataclasses import replace
+A hold is the part of a wait in which a job was not allowed to run, whatever was free.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from elastic.clusters.idle import idle_by_reach
-from elastic.clusters.record import LoggedRuns
+from elastic.clusters.seating import Seating
 from elastic.clusters.spec import ClusterSpec
-from elastic.common.tables import Floats, Ints
+from elastic.common.tables import Bools, Floats, Ints
+from elastic.traces.formats.log import STILL_RUNNING
 from elastic.traces.steps import Steps
-from elastic.traces.trace import Trace
+from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
 Holds: TypeAlias = Literal["logged", "inferred", "none"]
+OVERLAP_S = 1.0  # a log's whole seconds can make one job start before the last has ended
+
+
+@dataclass(frozen=True)
+class LoggedRuns:
+    """The jobs of a log that are known to have held GPUs, and when they did.
+
+    Each array has a value for each such job. Where a method takes or gives `jobs`, those index
+    these arrays, and `rows[jobs]` are their rows of the trace.
+    """
+
+    trace: Trace
+    rows: Ints
+    ready_s: Floats
+    start_s: Floats
+    end_s: Floats
+    gpus: Floats
+
+    @classmethod
+    def of(cls, trace: Trace) -> "LoggedRuns":
+        """The runs of a trace. A job that was still running lasts until the log ends."""
+        start_s = trace.submit_time + trace.amounts("logged_wait_s")
+        end_s = np.where(trace.runs_on(ANY_CLUSTER_GPUS), start_s + trace.duration, np.nan)
+        last_s = np.fmax.reduce(np.r_[end_s, start_s], initial=-np.inf)
+        end_s[trace.left_out.get(STILL_RUNNING, np.zeros(len(trace), bool))] = last_s
+        rows = np.flatnonzero((trace.gpus > 0) & (end_s >= start_s))
+        ready_s = np.minimum(trace.ready_s(), start_s)[rows]
+        return cls(trace, rows, ready_s, start_s[rows], end_s[rows], trace.gpus[rows].astype(float))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def covers_most_jobs(self) -> bool:
+        """Whether over half of the log's jobs have a start, so that it shows the cluster's use."""
+        return 2 * len(self) > int(self.trace.runs_on(ANY_CLUSTER_GPUS).sum())
+
+    def jobs_by(self, label: str) -> dict[str, Ints]:
+        """The jobs of each name under a label such as `account`. Letter case is ignored."""
+        names, jobs = self.trace.texts(label), dict[str, list[int]]()
+        for job, row in enumerate(self.rows.tolist()):
+            jobs.setdefault(names[row].casefold(), []).append(job)
+        return {names[self.rows[own[0]]]: np.array(own) for _, own in sorted(jobs.items())}
+
+    def held(self, jobs: Ints | Bools | slice = slice(None), *, counts_jobs: bool = False) -> Steps:
+        """The GPUs that these jobs held over time, or with `counts_jobs` how many of them ran."""
+        heights = np.ones(len(self)) if counts_jobs else self.gpus
+        return Steps.summing(self.start_s[jobs], self.end_s[jobs], heights[jobs])
+
+    def peak(self, jobs: Ints | Bools, *, counts_jobs: bool = False) -> int:
+        """The most that these jobs `held` for more than a moment, and at least what any one did."""
+        one_job = 1 if counts_jobs else self.gpus[jobs].max(initial=0)
+        return int(max(self.held(jobs, counts_jobs=counts_jobs).peak(OVERLAP_S), one_job))
+
+    def peak_nodes(self, jobs: Ints | Bools, gpus_per_node: int) -> int:
+        """The nodes that hold these jobs' peak, and at least as many as any one of them had."""
+        widest = np.nan_to_num(self.trace.amounts("nodes")[self.rows[jobs]]).max(initial=0)
+        return max(math.ceil(self.peak(jobs) / gpus_per_node), int(widest))
+
+    def peak_pool_sizes(self, spec: ClusterSpec) -> list[int]:
+        """The GPUs of each pool that the log shows in use, in whole nodes."""
+        eligibility, sizes = Seating.of(self.trace, spec), []
+        for at, pool in enumerate(spec.pools):
+            may_use = np.array([at in one.pools + one.overflow for one in eligibility.seats])
+            nodes = self.peak_nodes(may_use[eligibility.of_row[self.rows]], pool.gpus_per_node)
+            sizes.append(min(pool.gpus, nodes * pool.gpus_per_node))
+        return sizes
+
+    def in_service(self, spec: ClusterSpec, pools: Iterable[int]) -> Steps:
+        """The GPUs of these pools that no outage took, over the whole log."""
+        sizes, ranges = spec.node_sizes(), spec.node_ranges()
+        nodes = {node for pool in pools for node in ranges[pool]}
+        spans = [(self.ready_s.min(), self.end_s.max(), sum(sizes[node] for node in nodes))]
+        for outage in spec.outages:
+            lost_gpus = sum(sizes[node] for node in nodes.intersection(outage.nodes))
+            spans.append((outage.start_s, outage.end_s, -lost_gpus))
+        return Steps.summing(*np.array(spans, float).T)
+
+    def idle_by_pools(
+        self, spec: ClusterSpec, eligibility: Seating | None = None
+    ) -> Iterator[tuple[Ints, Steps]]:
+        """For each set of pools that some jobs may use: those jobs, and its idle GPUs over time."""
+        eligibility = eligibility or Seating.of(self.trace, spec)
+        pool_sets = list(dict.fromkeys(one.pools for one in eligibility.seats))
+        set_of_class = np.array([pool_sets.index(one.pools) for one in eligibility.seats])
+        set_of_job = set_of_class[eligibility.of_row[self.rows]]
+        for at, pools in enumerate(pool_sets):
+            jobs = np.flatnonzero(set_of_job == at)
+            if pools and jobs.size:
+                is_inside = np.array([bool(one) and set(one) <= set(pools) for one in pool_sets])
+                yield jobs, self.in_service(spec, pools).less(self.held(is_inside[set_of_job]))
 
 
 def with_holds(trace: Trace, holds: Holds, spec: ClusterSpec) -> Trace:
-    """The trace whose `eligible_time` is when each job's hold ends."""
+    """A copy of the trace whose `eligible_time` is when each job's hold ends."""
     if holds == "none":
         return replace(trace, eligible_time=None)
     if holds == "logged":
         return trace
-    record, eligible_s = LoggedRuns.of(trace), trace.ready_s().copy()
-    run_s = np.fmax(trace.amounts("time_limit")[record.rows], record.end_s - record.start_s)
-    for jobs, idle in idle_by_reach(record, spec):
+    runs, eligible_s = LoggedRuns.of(trace), trace.ready_s().copy()
+    limit_s = np.fmax(trace.amounts("time_limit")[runs.rows], runs.end_s - runs.start_s)
+    for jobs, idle in runs.idle_by_pools(spec):
+        # Drop the levels that last no time, and leave room without end after the log.
         lasts = np.r_[np.diff(idle.times_s) > 0, True]
         idle = Steps(idle.times_s[lasts], np.r_[idle.levels, np.inf][lasts])
-        for at in jobs[record.start_s[jobs] > record.ready_s[jobs]].tolist():
-            eligible_s[record.rows[at]] = _last_chance_s(record, at, run_s[at], idle)
+        for job in jobs[runs.start_s[jobs] > runs.ready_s[jobs]].tolist():
+            eligible_s[runs.rows[job]] = _last_missed_start_s(runs, job, limit_s[job], idle)
     return replace(trace, eligible_time=eligible_s)
 
 
-def _last_chance_s(record: LoggedRuns, at: int, run_s: float, idle: Steps) -> float:
+def _last_missed_start_s(runs: LoggedRuns, job: int, limit_s: float, idle: Steps) -> float:
     """The last moment at which a job could have run for its whole time limit, and did not."""
-    ready_s, start_s = record.ready_s[at], record.start_s[at]
-    first, stop = np.searchsorted(idle.times_s, [ready_s, start_s + run_s], "right")
+    ready_s, start_s = runs.ready_s[job], runs.start_s[job]
+    first, stop = np.searchsorted(idle.times_s, [ready_s, start_s + limit_s], "right")
     times_s = idle.times_s[first - 1 : stop]
-    is_own_run = (start_s <= times_s) & (times_s < record.end_s[at])
-    short = np.flatnonzero((idle.levels[first - 1 : stop] < record.gpus[at]) & ~is_own_run)
-    # The stretches between those in which too few were idle.
-    from_s: Floats = np.concatenate([[ready_s], np.append(times_s, np.inf)[short + 1]])
-    latest_s = np.minimum(np.append(times_s[short], np.inf) - run_s, start_s)
+    is_own_run = (start_s <= times_s) & (times_s < runs.end_s[job])
+    too_few = np.flatnonzero((idle.levels[first - 1 : stop] < runs.gpus[job]) & ~is_own_run)
+    # The job could have run in the stretches between those with too few idle GPUs.
+    from_s: Floats = np.concatenate([[ready_s], np.append(times_s, np.inf)[too_few + 1]])
+    latest_s = np.minimum(np.append(times_s[too_few], np.inf) - limit_s, start_s)
     return float(latest_s[latest_s > from_s].max(initial=ready_s))
 
 
 def held_share(trace: Trace, rows: Ints) -> float | None:
-    """Of these jobs' logged waits. None if the log has none."""
+    """The share of these rows' logged waits that passed in holds. None if the log has no waits."""
     wait_s = trace.amounts("logged_wait_s")[rows]
     if np.isnan(wait_s).all():
         return None

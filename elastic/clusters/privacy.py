@@ -1,4 +1,4 @@
-"""Labels that stand for a log's users, on a page that may be sent on."""
+"""Aliases for a log's users and for what is named after them, for a page that may be sent on."""
 
 import re
 from collections import Counter
@@ -15,23 +15,25 @@ from elastic.traces.trace import Trace
 _WORD = re.compile(r"[^\W\d_]+")
 # Sites name a group's account after its principal investigator, who may never submit a job.
 _INVESTIGATORS_ACCOUNT = re.compile(r"(?:pi|def|rrg|rpp|ctb)[-_.]([^\W_]+)", re.I)
-_OF_A_GROUP = re.compile("^(?:ag|grp|group|lab|pi|team)|(?:gpus?|grp|group|labs?|team)$")
-_SHORTEST_PART = 4  # letters. A shorter name, such as `li`, counts only as a word, or as in `lilab`
+_GROUP_AFFIX = re.compile("^(?:ag|grp|group|lab|pi|team)|(?:gpus?|grp|group|labs?|team)$")
+_MIN_LETTERS = 4  # a shorter name, such as `li`, counts only as a word, or as in `lilab`
 _NOT_NAMES = {"admin", "cpu", "default", "gpu", "guest", "lab", "normal", "test", "user"}
 
 
 class Aliases:
-    """Users are A, B and so on, in the order of their first rows in the log.
+    """What a page shows in place of the names in one log and its clusters.
 
-    An account, partition, QOS or pool that holds a user's name is #1, #2 and so on. Both depend
-    only on the log, so all of its pages agree. Nothing is worked out until a page needs it.
+    Users are A, B and so on, in the order of their first rows in the log. An account, partition,
+    QOS or pool that holds a user's name is #1, #2 and so on. Both depend only on the log, so all of
+    its pages agree. Nothing is worked out until a page needs it.
     """
 
     def __init__(self, trace: Trace, clusters: Iterable[ClusterSpec]) -> None:
         self._trace, self._clusters = trace, list(clusters)
+        self.limits = [limit for cluster in self._clusters for limit in cluster.limits]
 
     def __deepcopy__(self, memo: object) -> "Aliases":
-        """It never changes, and `dataclasses.asdict` would otherwise copy the whole log."""
+        """Copy nothing, or `dataclasses.asdict` of a result would copy the whole log."""
         return self
 
     def of(self, by: str, name: str) -> str:
@@ -40,10 +42,8 @@ class Aliases:
             return self._letters.get(name) or self._letters.get(name.casefold(), "unnamed")
         return self.in_text(name)
 
-    def limits(self) -> list[Limit]:
-        return [limit for cluster in self._clusters for limit in cluster.limits]
-
     def of_limit(self, limit: Limit) -> Limit:
+        """A copy of a limit, with an alias for each name that needs one."""
         on = {by: tuple(self.of(by, name) for name in names) for by, names in limit.on.items()}
         return replace(limit, on=on)
 
@@ -54,11 +54,11 @@ class Aliases:
         return self._masked_names.sub(lambda found: self._masks[found[0].casefold()], text)
 
     def in_diagnostics(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-        """The diagnostics, with the same names masked in their figures."""
+        """Copies of the diagnostics, with `in_text` applied to their figures."""
         return [one.with_text(self.in_text) for one in diagnostics]
 
     def in_paths(self, text: str) -> str:
-        """A file's path or a command line, with users' own names masked too."""
+        """A file's path or a command line, masked as by `in_text`, and users' own names too."""
 
         def masked(word: re.Match[str]) -> str:
             name = word[0].casefold()
@@ -72,76 +72,78 @@ class Aliases:
 
     @cached_property
     def _letters(self) -> dict[str, str]:
-        """By each user's name, as the log spells it and in lower case."""
+        """Each user's letter, under their name as the log spells it and in lower case."""
         users = filter(None, dict.fromkeys(self._trace.user))
         letters = dict(zip(users, _column_letters(), strict=False))
         return {user.casefold(): letter for user, letter in reversed(letters.items())} | letters
 
     @cached_property
     def _name_words(self) -> set[str]:
-        """`Jane.Doe2` gives `jane` and `doe`."""
-        limited = (name for one in self.limits() for name in one.on.get("user", ()))
+        """The words of all known people's names: `Jane.Doe2` gives `jane` and `doe`."""
+        limited = (name for one in self.limits for name in one.on.get("user", ()))
         accounts = filter(None, map(_INVESTIGATORS_ACCOUNT.match, self._labels()))
         investigators = (account[1] for account in accounts)
         users = {name.casefold() for name in (*self._letters, *limited, *investigators)}
-        return {word for user in users for word in _WORD.findall(user) if word[1:]} - _NOT_NAMES
+        return {word for one in users for word in _WORD.findall(one) if len(word) > 1} - _NOT_NAMES
 
     @cached_property
     def _name_parts(self) -> set[str]:
-        """Those that are long enough to look for inside a word: `jsmith` also gives `smith`."""
-        parts = {word for word in self._name_words if len(word) >= _SHORTEST_PART}
+        """Parts of names that are long enough to look for in a word: `jsmith` gives `smith`."""
+        parts = {word for word in self._name_words if len(word) >= _MIN_LETTERS}
         for word in self._name_words:
-            # Less initials, or a first name. More would leave endings that many words share.
-            parts.update(word[at:] for at in range(1, len(word) - _SHORTEST_PART))
-            if len(word) > _SHORTEST_PART + 1:
+            # Cut off initials or a first name. Any more would leave endings that many words share.
+            parts.update(word[at:] for at in range(1, len(word) - _MIN_LETTERS))
+            if len(word) > _MIN_LETTERS + 1:
                 parts.add(word[:-1])
         return parts - _NOT_NAMES
 
     def _holds_a_name(self, label: str) -> bool:
+        """Whether any word of a label is a person's name, or has a part of one in it."""
         for word in _WORD.findall(label):
-            spans = product(range(len(word)), range(_SHORTEST_PART, len(word) + 1))
+            spans = product(range(len(word)), range(_MIN_LETTERS, len(word) + 1))
             pieces = (word[start : start + length] for start, length in spans)
-            is_a_name = not self._name_words.isdisjoint([word, _OF_A_GROUP.sub("", word)])
+            is_a_name = not self._name_words.isdisjoint([word, _GROUP_AFFIX.sub("", word)])
             if is_a_name or not self._name_parts.isdisjoint(pieces):
                 return True
         return False
 
     @cached_property
     def _masks(self) -> dict[str, str]:
+        """The alias of each label that is named after a person, under that label in lower case."""
         masks, numbers = {}, count(1)
         for label in dict.fromkeys(label.strip().casefold() for label in self._labels()):
             if not label or label.isdecimal():  # logs that number users number accounts too
                 continue
+            logins = re.findall(r"[^\W\d_]+\d+", label)  # such as u4711
             if label in self._letters:
                 masks[label] = self._letters[label]
-            elif self._holds_a_name(label) or not self._letters.keys().isdisjoint(
-                re.findall(r"[^\W\d_]+\d+", label)
-            ):
+            elif self._holds_a_name(label) or any(login in self._letters for login in logins):
                 masks[label] = f"#{next(numbers)}"
         return masks
 
     @cached_property
     def _masked_names(self) -> re.Pattern[str]:
+        """A pattern that finds the labels of `_masks`, as whole words."""
         longest_first = sorted(self._masks, key=len, reverse=True)
         names = "|".join(map(re.escape, longest_first))
         return re.compile(rf"(?<![^\W_])(?:{names})(?![^\W_])", re.I)
 
     def _labels(self) -> Iterator[str]:
-        """The log's come first, so that another cluster file does not renumber them."""
+        """Every name but the users'. The log's come first, so no cluster file renumbers them."""
         for by in ("account", "partition", "qos"):
             for names in dict.fromkeys(getattr(self._trace, by) or ()):
                 yield from names.split(",")
         for cluster in self._clusters:
             for pool in cluster.pools:
                 yield from (*pool.partitions, pool.name)
-        for limit in self.limits():
+        for limit in self.limits:
             for by, names in limit.on.items():
                 if by != "user":
                     yield from names
 
 
-def without_users(limits: Iterable[Limit]) -> list[str]:
-    """Limits in words that name no user. Those that then read alike are counted."""
+def limits_without_users(limits: Iterable[Limit]) -> list[str]:
+    """Each limit in words that name no user. Limits that then read alike are counted as one."""
     alike = Counter[str]()
     for limit in limits:
         text, users = str(limit), limit.on.get("user", ())

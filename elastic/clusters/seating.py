@@ -1,5 +1,6 @@
-"""Where in a cluster each of a log's jobs may run, and which jobs never could."""
+"""Which of a cluster's pools each job of a log may use, and which jobs could never run there."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -7,122 +8,133 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.clusters.privacy import without_users
+from elastic.clusters.privacy import limits_without_users
 from elastic.clusters.spec import ClusterSpec, Labels, LimitIndex, Resources
 from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.common.tables import Bools, Ints
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
-TOO_LARGE = "larger than the cluster"
-NO_POOL = "no pool serves its partition and GPU type"
-OVER_POOL = "larger than any pool that it may use"
-OVER_LIMIT = "over a limit by itself"
+_NO_POOL = "no pool serves its partition and GPU type"
 
 
-class Seat(NamedTuple):
+class JobClass(NamedTuple):
+    """Where jobs may run that have the same labels, and ask for the same GPUs and nodes."""
+
     labels: Labels
     needs: Resources
     pools: tuple[int, ...]
-    """Those that can hold it."""
+    """The indices of the pools that serve these labels and can hold such a job."""
     nodes: int
-    """0 if it is not known, or no pool has such nodes."""
+    """The nodes that it asks for, or 0 if that is not known or no pool has such nodes."""
     most_gpus: int
-    """That the limits allow it."""
+    """The most GPUs that the limits allow one such job."""
     is_named: bool
     """Whether it names its one pool, so that its logged run time is from there."""
-    refusal: str = ""
-    overflow: tuple[int, ...] = ()
-    """The pools that it may use when its own have no room."""
+    refusal: str
+    """Why it could never run on this cluster. Empty if it can."""
+    overflow: tuple[int, ...]
+    """The indices of the pools that it may use when its own have no room."""
 
 
 @dataclass(frozen=True)
 class Seating:
-    seats: list[Seat]
+    """The pools that each job of a trace may use, worked out once for each `JobClass`."""
+
+    seats: list[JobClass]
     of_row: Ints
+    """The index of each row's class."""
     left_out: dict[str, Bools]
-    """By reason, the rows that would run on some cluster, but not on this one."""
+    """The rows that would run on some cluster but not on this one, by the reason."""
 
     @classmethod
     def of(cls, trace: Trace, spec: ClusterSpec) -> "Seating":
-        serving = cache(lambda labels: [at for at, p in enumerate(spec.pools) if p.serves(labels)])
-        limits = LimitIndex(spec.limits)
-        most_gpus = cache(lambda labels: limits.most_gpus_for(labels, spec.gpus))
-
-        def seat(labels: Labels, gpus: int, nodes: int) -> Seat:
-            served, is_placed = serving(labels), bool(labels.partition or labels.gpu_type)
-            if len(types := {spec.pools[at].gpu_type for at in served}) == 1:
-                labels = labels._replace(gpu_type=labels.gpu_type or types.pop())
-            most = most_gpus(labels)
-            needs = Resources(gpus)
-            pools = [at for at in served if spec.pools[at].holds(needs)]
-            shaped = [at for at in pools if nodes and spec.pools[at].holds(needs, nodes)]
-            refusals = {
-                NO_POOL: not served,
-                TOO_LARGE: gpus > spec.gpus,
-                OVER_POOL: not pools,
-                OVER_LIMIT: gpus > most,
-            }
-            is_named = len(served) == 1 and is_placed
-            refusal = next((why for why, holds in refusals.items() if holds), "")
-            own, nodes = tuple(shaped or pools), nodes * bool(shaped)
-            return Seat(
-                labels, needs, own, nodes, most, is_named, refusal, overflow(own, needs, nodes)
-            )
-
-        def overflow(own: tuple[int, ...], needs: Resources, nodes: int) -> tuple[int, ...]:
-            names = {name.casefold() for at in own for name in spec.pools[at].overflow}
-            return tuple(
-                at
-                for at, pool in enumerate(spec.pools if names else ())
-                if pool.name.casefold() in names and at not in own and pool.holds(needs, nodes)
-            )
-
+        """Sort a trace's jobs into classes, and find where on this cluster each class may run."""
+        columns = [name for name in Labels._fields if getattr(trace, name)]
+        if "user" in columns and not spec.limits:
+            columns.remove("user")  # it would only multiply the classes
         nodes = np.minimum(np.nan_to_num(trace.amounts("nodes")), trace.gpus).astype(np.int64)
-        # Most logs have no labels, and a user matters only to a limit.
-        named = [name for name in Labels._fields[not spec.limits :] if getattr(trace, name)]
-        places: dict[tuple[int | str, ...], int] = {}
-        keys = zip(trace.gpus.tolist(), nodes.tolist(), *map(trace.texts, named), strict=True)
-        of_row = np.array([places.setdefault(key, len(places)) for key in keys], np.int64)
-        seats = [
-            seat(Labels(**dict(zip(named, map(str, texts), strict=True))), int(gpus), int(count))
-            for gpus, count, *texts in places
-        ]
-        refusals, runs = np.array([one.refusal for one in seats]), trace.runs_on(ANY_CLUSTER_GPUS)
+        keys = zip(trace.gpus.tolist(), nodes.tolist(), *map(trace.texts, columns), strict=True)
+        indices: dict[tuple[int | str, ...], int] = {}
+        of_row = np.array([indices.setdefault(key, len(indices)) for key in keys], np.int64)
+
+        serving = cache(lambda labels: [at for at, p in enumerate(spec.pools) if p.serves(labels)])
+        limits, classes = LimitIndex(spec.limits), []
+        for gpus, node_count, *names in indices:
+            labels = Labels(**dict(zip(columns, map(str, names), strict=True)))
+            needs = Resources(int(gpus))
+            classes.append(_classify(labels, needs, int(node_count), serving(labels), spec, limits))
+
+        refusals, runs = np.array([one.refusal for one in classes]), trace.runs_on(ANY_CLUSTER_GPUS)
         left_out = {why: runs & (refusals == why)[of_row] for why in sorted(set(refusals) - {""})}
-        return cls(seats, of_row, {str(why): rows for why, rows in left_out.items() if rows.any()})
+        return cls(classes, of_row, {str(why): own for why, own in left_out.items() if own.any()})
 
     def runs(self, trace: Trace) -> Bools:
-        """The rows that are replayed."""
-        refused = np.array([bool(one.refusal) for one in self.seats], bool)
-        return np.where(refused[self.of_row], False, trace.runs_on(ANY_CLUSTER_GPUS))
+        """Which rows of the trace are replayed on this cluster."""
+        is_refused = np.array([bool(one.refusal) for one in self.seats], bool)
+        return np.where(is_refused[self.of_row], False, trace.runs_on(ANY_CLUSTER_GPUS))
+
+    def refused_by_reason(self) -> dict[str, int]:
+        """How many jobs would run on some cluster but not on this one, by the reason."""
+        return {why: int(rows.sum()) for why, rows in self.left_out.items()}
 
     def skipped_by_reason(self, trace: Trace) -> dict[str, int]:
-        own = {why: int(rows.sum()) for why, rows in self.left_out.items()}
-        return trace.skipped_by_reason() | own
+        """How many jobs are not replayed, by the reason, whether it is the log's or this one's."""
+        return trace.skipped_by_reason() | self.refused_by_reason()
 
     def floors(self, trace: Trace, spec: ClusterSpec) -> list[int]:
-        """The fewest GPUs that each pool needs, for every job to keep one that holds it."""
-        floors, runs = [1] * len(spec.pools), self.runs(trace)
-        for at, gpus in set(
-            zip(self.of_row[runs].tolist(), trace.gpus[runs].tolist(), strict=True)
-        ):
-            seat = self.seats[at]
-            pool = max(seat.pools, key=lambda place: spec.pools[place].gpus)
-            on_nodes = (seat.nodes - 1) * spec.pools[pool].gpus_per_node + -(
-                -gpus // (seat.nodes or 1)
-            )
-            floors[pool] = max(floors[pool], gpus, on_nodes * bool(seat.nodes))
+        """The fewest GPUs that each pool needs, for every job to keep a pool that holds it."""
+        floors = [1] * len(spec.pools)
+        for index in np.unique(self.of_row[self.runs(trace)]):
+            job = self.seats[index]
+            largest = max(job.pools, key=lambda at: spec.pools[at].gpus)
+            floors[largest] = max(floors[largest], job.needs.gpus)
+            if job.nodes:
+                whole_nodes = (job.nodes - 1) * spec.pools[largest].gpus_per_node
+                last_node = math.ceil(job.needs.gpus / job.nodes)
+                floors[largest] = max(floors[largest], whole_nodes + last_node)
         return floors
 
     def warnings(self, spec: ClusterSpec) -> Iterator[Diagnostic]:
         """Signs that the cluster's description does not go with the log."""
-        unserved = {
-            " on ".join(filter(None, (seat.labels.gpu_type, seat.labels.partition)))
-            for at in np.unique(self.of_row[self.left_out.get(NO_POOL, [])])
-            for seat in [self.seats[at]]
-        }
-        if unserved:
-            yield Diagnostic("clusters.unserved", WARNING, labels=sorted(unserved))
-        labels = {seat.labels for seat in self.seats}
+        if _NO_POOL in self.left_out:
+            asked = {self.seats[at].labels for at in self.of_row[self.left_out[_NO_POOL]]}
+            names = {" on ".join(filter(None, (one.gpu_type, one.partition))) for one in asked}
+            yield Diagnostic("clusters.unserved", WARNING, labels=sorted(names))
+        labels = {one.labels for one in self.seats}
         if spec.limits and not any(map(LimitIndex(spec.limits).shares_of, labels)):
-            yield Diagnostic("clusters.unused_limits", WARNING, limits=without_users(spec.limits))
+            limits = limits_without_users(spec.limits)
+            yield Diagnostic("clusters.unused_limits", WARNING, limits=limits)
+
+
+def _classify(
+    labels: Labels,
+    needs: Resources,
+    nodes: int,
+    served: list[int],
+    spec: ClusterSpec,
+    limits: LimitIndex,
+) -> JobClass:
+    """Where one class of job may run, given the indices of the pools that serve its labels."""
+    is_named = len(served) == 1 and bool(labels.partition or labels.gpu_type)
+    gpu_types = {spec.pools[at].gpu_type for at in served}
+    if len(gpu_types) == 1 and not labels.gpu_type:
+        labels = labels._replace(gpu_type=gpu_types.pop())  # so that limits on the type cover it
+    most_gpus = limits.most_gpus_for(labels, spec.gpus)
+
+    if not any(spec.pools[at].holds(needs, nodes) for at in served):
+        nodes = 0
+    pools = tuple(at for at in served if spec.pools[at].holds(needs, nodes))
+    names = {name.casefold() for at in pools for name in spec.pools[at].overflow}
+    overflow = tuple(
+        at
+        for at, pool in enumerate(spec.pools)
+        if pool.name.casefold() in names and at not in pools and pool.holds(needs, nodes)
+    )
+    refusals = {
+        _NO_POOL: not served,
+        "larger than the cluster": needs.gpus > spec.gpus,
+        "larger than any pool that it may use": not pools,
+        "over a limit by itself": needs.gpus > most_gpus,
+    }
+    refusal = next((why for why, applies in refusals.items() if applies), "")
+    return JobClass(labels, needs, pools, nodes, most_gpus, is_named, refusal, overflow)

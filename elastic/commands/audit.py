@@ -1,15 +1,18 @@
+"""`elastic audit`: why a cluster's jobs wait, what is wasted, and what to change."""
+
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.errors import InputError
 
 if TYPE_CHECKING:
     from elastic.audit import NewType
 
-_NEW_TYPE = "b200:speed=2.5,price=6"
+_EXAMPLE = "b200:speed=2.5,price=6"
 
 
 @reads_a_log()
@@ -53,7 +56,7 @@ def audit(
     as_json: options.AsJson = False,
 ) -> None:
     """Say why a cluster's jobs wait, what is wasted, and what to change."""
-    from elastic.audit import audit as run
+    from elastic.audit import audit as run_audit
     from elastic.commands.sweeps import execution
     from elastic.common.diagnostics import NOTICE, sentences
     from elastic.report import terminal
@@ -63,7 +66,7 @@ def audit(
     prices = options.prices(price, "a100=1.8")
     buy_gpus, new_types = options.counts("--buy", buy) or (), list(map(_new_type, new_type or ()))
     with execution(workers, dask, journal) as where:
-        found = run(
+        found = run_audit(
             source.read(profiles),
             cluster=cluster,
             gpus=gpus,
@@ -76,7 +79,7 @@ def audit(
             profiles=profiles,
             execution=where,
         )
-    # An answer in words holds all but the notices itself.
+    # In the terminal, the answer itself has every warning but the notices.
     warnings = [*found.doubts, *found.warnings] if as_json else sentences(found.select(NOTICE))
     for warning in dict.fromkeys(warnings):
         terminal.warn(warning)
@@ -93,15 +96,14 @@ def audit(
 
 
 def _new_type(text: str) -> "NewType":
+    """Parse one --new-type."""
     from elastic.audit import NewType
-    from elastic.common.defaults import GPUS_PER_NODE
 
     name, _, rest = text.rpartition(":")
-    given = options.pairs("--new-type", [rest] if name else [], _NEW_TYPE)
+    given = options.pairs("--new-type", [rest] if name else [], _EXAMPLE)
     per_node = given.pop("gpus_per_node", str(GPUS_PER_NODE))
     if given.keys() != {"speed", "price"} or not per_node.isdecimal():
-        raise InputError(f"--new-type {text} needs a speed and a price. Write it as {_NEW_TYPE}.")
-    speed, price = (
-        options.number(f"--new-type {name}:{key}=", given[key]) for key in ("speed", "price")
-    )
+        raise InputError(f"--new-type {text} needs a speed and a price. Write it as {_EXAMPLE}.")
+    speed = options.number(f"--new-type {name}:speed=", given["speed"])
+    price = options.number(f"--new-type {name}:price=", given["price"])
     return NewType(name.strip(), speed, price, int(per_node))

@@ -1,3 +1,5 @@
+"""`elastic cluster`: write a cluster file."""
+
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -32,8 +34,8 @@ def cluster(
     """Write a cluster file, from Slurm's own output or else from what the log shows."""
     from elastic.clusters import describe_cluster, write_cluster
     from elastic.clusters.describing import cluster_assumptions
+    from elastic.clusters.file import cluster_summary
     from elastic.clusters.seating import Seating
-    from elastic.clusters.writer import summary_of
     from elastic.common.diagnostics import sentences
     from elastic.common.files import atomic_writer
     from elastic.report import terminal
@@ -49,15 +51,15 @@ def cluster(
         sacctmgr=sacctmgr or (),
         config=config,
     )
-    seating = Seating.of(trace, spec)
-    warnings = [*trace.warnings, *spec.notes, *sentences(seating.warnings(spec))]
-    warn_about_log(warnings, seating.skipped_by_reason(trace), len(trace))
+    eligibility = Seating.of(trace, spec)
+    warnings = [*trace.warnings, *spec.notes, *sentences(eligibility.warnings(spec))]
+    warn_about_log(warnings, eligibility.skipped_by_reason(trace), len(trace))
     if out:
         with atomic_writer(out) as stream:
             write_cluster(spec, stream)
         terminal.tell(f"Saved {out}")
     if as_json:
-        terminal.print_json(summary_of(spec) | {"warnings": warnings})
+        terminal.print_json(cluster_summary(spec) | {"warnings": warnings})
     elif out:
         for sentence in sentences(cluster_assumptions(spec, names_users=True)):
             terminal.say(sentence)

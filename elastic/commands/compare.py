@@ -1,3 +1,5 @@
+"""`elastic compare`: policies side by side, or today's cluster against proposed ones."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -8,8 +10,9 @@ from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.common.errors import InputError
 
 if TYPE_CHECKING:
-    from elastic.compare import ClusterComparison
+    from elastic.compare import ClusterComparison, Comparison
 
+# The options that mean nothing in a comparison of clusters.
 _ONE_CLUSTER_ONLY = {
     *("policies", "gpus", "gpus_per_node", "target", "elastic_share", "elastic_jobs"),
     *("pausable", "mix", "restart_delay", "seeds", "interval", "admission"),
@@ -93,20 +96,17 @@ def compare(
 ) -> None:
     """Say what elastic scheduling or another change would buy a cluster, from its job log."""
     from elastic.commands.sweeps import execution
-    from elastic.common.diagnostics import NOTICE, WARNING
-    from elastic.compare import compare as run
+    from elastic.compare import compare as compare_policies
     from elastic.compare import compare_clusters
-    from elastic.report import terminal
-    from elastic.report.comparison import print_comparison
-    from elastic.report.replay import warn_about_log
     from elastic.sched.policies import BUILT_IN
 
     options.load_policies(baseline, *options.names(policies))
     options.check_outputs(report=report)
-    if cluster and len(cluster) > 1:
-        _refuse_elastic_options(context)
-        with execution(workers, dask, journal) as where:
-            changed = compare_clusters(
+    found: Comparison | ClusterComparison
+    with execution(workers, dask, journal) as where:
+        if cluster and len(cluster) > 1:
+            _refuse_one_cluster_options(context)
+            found = compare_clusters(
                 source.read(profiles),
                 *cluster,
                 policy=baseline,
@@ -115,52 +115,38 @@ def compare(
                 profiles=profiles,
                 execution=where,
             )
-        _show_clusters(changed, context, report, user_names=user_names, as_json=as_json)
-        return
-    metric, _, limit = target.partition("=")
-    with execution(workers, dask, journal) as where:
-        found = run(
-            source.read(profiles),
-            list(BUILT_IN) if policies == "all" else options.names(policies),
-            baseline=baseline,
-            gpus=options.counts("--gpus", gpus),
-            gpus_per_node=gpus_per_node,
-            seeds=seeds,
-            elastic_shares=options.numbers("--elastic-share", elastic_share),
-            mixes=options.names(mix),
-            restart_delays_s=[
-                None if one == "measured" else options.seconds("--restart-delay", one)
-                for one in options.names(restart_delay)
-            ],
-            interval_s=interval,
-            admission=admission,
-            target=metric.strip().removesuffix("_s") + "_s",
-            target_s=options.seconds("--target", limit) if limit else None,
-            search=search,
-            price_per_gpu_hour=price,
-            profiles=profiles,
-            execution=where,
-            cluster=cluster[0] if cluster else None,
-            holds=holds,
-            pausable=pausable,
-            elastic_jobs=elastic_jobs,
-        )
-    # In the terminal, the answer itself opens with a baseline that misses the log.
-    warnings = [*found.warnings, *found.doubts] if as_json else found.select(NOTICE, WARNING)
-    warn_about_log(warnings, found.skipped_by_reason, found.jobs)
-    if report:
-        from elastic.report.html import write_comparison_report
-
-        command = options.command_line(context)
-        write_comparison_report(found, report, user_names=user_names, command=command)
-        terminal.tell(f"Saved {report}")
-    if as_json:
-        terminal.print_json(found.summary())
-    else:
-        print_comparison(found)
+        else:
+            metric, _, limit = target.partition("=")
+            found = compare_policies(
+                source.read(profiles),
+                list(BUILT_IN) if policies == "all" else options.names(policies),
+                baseline=baseline,
+                gpus=options.counts("--gpus", gpus),
+                gpus_per_node=gpus_per_node,
+                seeds=seeds,
+                elastic_shares=options.numbers("--elastic-share", elastic_share),
+                mixes=options.names(mix),
+                restart_delays_s=[
+                    None if one == "measured" else options.seconds("--restart-delay", one)
+                    for one in options.names(restart_delay)
+                ],
+                interval_s=interval,
+                admission=admission,
+                target=metric.strip().removesuffix("_s") + "_s",
+                target_s=options.seconds("--target", limit) if limit else None,
+                search=search,
+                price_per_gpu_hour=price,
+                profiles=profiles,
+                execution=where,
+                cluster=cluster[0] if cluster else None,
+                holds=holds,
+                pausable=pausable,
+                elastic_jobs=elastic_jobs,
+            )
+    _show(found, options.command_line(context), report, user_names=user_names, as_json=as_json)
 
 
-def _refuse_elastic_options(context: Context) -> None:
+def _refuse_one_cluster_options(context: Context) -> None:
     for option in context.command.params:
         source = context.get_parameter_source(option.name or "")
         if option.name in _ONE_CLUSTER_ONLY and source and source.name == "COMMANDLINE":
@@ -170,28 +156,34 @@ def _refuse_elastic_options(context: Context) -> None:
             )
 
 
-def _show_clusters(
-    found: "ClusterComparison",
-    context: Context,
+def _show(
+    found: "Comparison | ClusterComparison",
+    command: str,
     report: Path | None,
     *,
     user_names: bool,
     as_json: bool,
 ) -> None:
+    """Print a comparison's warnings, write its page if one was asked for, and print it."""
     from elastic.common.diagnostics import NOTICE, WARNING
-    from elastic.report import terminal
-    from elastic.report.cluster_comparison import print_cluster_comparison
+    from elastic.compare import Comparison
+    from elastic.report import comparison, terminal, what_if
     from elastic.report.replay import warn_about_log
 
-    warnings = found.warnings if as_json else found.select(NOTICE, WARNING)
+    # In the terminal, the answer itself has the doubts, and opens with a baseline that misses.
+    warnings = [*found.warnings, *found.doubts] if as_json else found.select(NOTICE, WARNING)
     warn_about_log(warnings, found.skipped_by_reason, found.jobs)
     if report:
-        from elastic.report.html import write_cluster_comparison_report
+        from elastic.report.html import write_cluster_comparison_report, write_comparison_report
 
-        command = options.command_line(context)
-        write_cluster_comparison_report(found, report, user_names=user_names, command=command)
+        if isinstance(found, Comparison):
+            write_comparison_report(found, report, user_names=user_names, command=command)
+        else:
+            write_cluster_comparison_report(found, report, user_names=user_names, command=command)
         terminal.tell(f"Saved {report}")
     if as_json:
         terminal.print_json(found.summary())
+    elif isinstance(found, Comparison):
+        comparison.print_comparison(found)
     else:
-        print_cluster_comparison(found)
+        what_if.print_cluster_comparison(found)

@@ -12,6 +12,10 @@ from elastic.report import terminal
 
 @contextmanager
 def execution(workers: int | None, dask: str | None, journal: Path | None) -> Iterator[Execution]:
+    """The `Execution` that a command's options describe, with a progress bar while it is open.
+
+    Without a `journal`, finished runs are kept in the user's cache only until the sweep ends.
+    """
     with terminal.progress_bar("Runs") as on_progress:
         yield Execution(
             workers=workers,

@@ -1,11 +1,10 @@
-"""Policies side by side, over cluster sizes, seeds and what a log leaves unsaid."""
+"""Policies or clusters side by side on one log, over sizes, seeds and what it leaves unsaid."""
 
 from elastic.common.sweep import Execution
 from elastic.compare.baseline import BaselineCheck
-from elastic.compare.clusters import ClusterComparison, compare_clusters
 from elastic.compare.comparing import compare
-from elastic.compare.comparison import Change, Comparison, Result, Smallest
-from elastic.compare.scenarios import Scenario
+from elastic.compare.comparison import Change, Comparison, Result, Scenario, Smallest
+from elastic.compare.what_if import ClusterComparison, compare_clusters
 
 __all__ = [
     "BaselineCheck",

@@ -1,25 +1,31 @@
-"""Whether the simulated baseline waits as the log's jobs really did, and if not, why."""
+"""The baseline of a comparison: today's cluster, and whether a replay on it matches the log."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from elastic.clusters.holds import held_share
-from elastic.clusters.idle import idle_by_reach
-from elastic.clusters.record import LoggedRuns
-from elastic.clusters.seen import seen_sizes
+from elastic.clusters.describing import describe_cluster, on_clock, with_dates
+from elastic.clusters.file import cluster_summary
+from elastic.clusters.holds import OVERLAP_S, LoggedRuns, held_share
 from elastic.clusters.spec import ClusterSpec
-from elastic.common.diagnostics import CRITICAL, DOUBT, Diagnostic
+from elastic.common.defaults import GPUS_PER_NODE
+from elastic.common.diagnostics import ASSUMPTION, CRITICAL, DOUBT, WARNING, Diagnostic
+from elastic.common.files import StrPath
 from elastic.common.tables import Ints
+from elastic.profiles.store import ProfileStore
+from elastic.sched.sim.demand import size_for_demand
+from elastic.sched.sim.replaying import cluster_for
+from elastic.traces.assignment import assign_profiles
 from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 
 UNCHECKED = Diagnostic("compare.unchecked", DOUBT)
-_TOLERANCE = 1 / 3
-_SEEN_SHARE = 0.8
-_LEAST_GAP_S, _LEAST_GAP_SHARE = 60.0, 0.02  # the share is of the mean completion time
-_FIELDS = {
+# The replay misses the log if their mean waits differ by more than all three of these.
+_TOLERATED_WAIT_SHARE, _TOLERATED_S, _TOLERATED_JCT_SHARE = 1 / 3, 60.0, 0.02
+_MIN_SEEN_SHARE = 0.8  # of the cluster's GPUs. If the log shows fewer in use, its size is in doubt
+_SACCT_FIELDS = {
     "eligible_time": "Eligible",
     "time_limit": "Timelimit",
     "account": "Account",
@@ -28,30 +34,86 @@ _FIELDS = {
 }
 
 
+class TodaysCluster(NamedTuple):
+    """The cluster that a log came from, and how that is known."""
+
+    spec: ClusterSpec
+    basis: str
+    """`file`, `inferred` or `uniform`."""
+    is_size_assumed: bool
+    diagnostics: list[Diagnostic]
+    seen_sizes: list[int] | None = None
+    """The GPUs of each pool that the log shows in use, if the rest were shared out by a guess."""
+
+    def summary(self, trace: Trace) -> dict[str, Any]:
+        """The `cluster` of a result's JSON: the basis, and the keys of a cluster file."""
+        return {"basis": self.basis} | cluster_summary(with_dates(self.spec, trace))
+
+
+def todays_cluster(
+    trace: Trace,
+    cluster: StrPath | ClusterSpec | None,
+    gpus: int | None,
+    gpus_per_node: int | None,
+    store: ProfileStore,
+    mix: str,
+) -> TodaysCluster:
+    """The cluster as a file describes it, or else as the log shows it, or else sized by demand."""
+    if cluster is not None:
+        return TodaysCluster(cluster_for(trace, cluster, gpus), "file", False, [])
+    is_assumed, node_gpus = not (gpus or trace.stated_gpus()), gpus_per_node or GPUS_PER_NODE
+    runs, notes = LoggedRuns.of(trace), []
+    if not runs.covers_most_jobs():
+        if not gpus:
+            gpus, note = size_for_demand(trace, assign_profiles(trace, store, 0, mix), node_gpus)
+            notes.append(note)
+        return TodaysCluster(ClusterSpec.uniform(gpus, node_gpus), "uniform", is_assumed, notes)
+
+    if trace.nodes is None:  # so the log cannot show the size of a node
+        gpus_per_node = node_gpus
+    spec = on_clock(describe_cluster(trace, gpus=gpus, gpus_per_node=gpus_per_node), trace)
+    if not gpus:
+        size = {"gpus": spec.gpus, "is_assumed": is_assumed}
+        notes.append(Diagnostic("compare.inferred_size", ASSUMPTION, **size))
+    notes.append(Diagnostic("compare.inferred_cluster", ASSUMPTION))
+    if is_assumed or len(spec.pools) == 1 or sum(seen := runs.peak_pool_sizes(spec)) == spec.gpus:
+        return TodaysCluster(spec, "inferred", is_assumed, notes)
+    sizes = {"peak": int(runs.held().peak()), "gpus": spec.gpus}
+    notes.append(Diagnostic("compare.guessed_pools", WARNING, is_given=bool(gpus), **sizes))
+    return TodaysCluster(spec, "inferred", is_assumed, notes, seen)
+
+
 @dataclass(frozen=True)
 class BaselineCheck:
-    """The waits are means, from submission to start."""
+    """Whether jobs wait in a replay of today's cluster as they really did.
+
+    Attributes:
+        logged_wait_s: The mean time from submission to start, in the log.
+        simulated_wait_s: The same in the replay.
+        held_share: The share of the logged wait that the replay is given, and does not predict.
+        matches: Whether the two waits agree. None if the log has no waits.
+        cause: If they do not, the likely reason and what to supply.
+    """
 
     logged_wait_s: float | None
-    simulated_wait_s: float | None
-    held_share: float | None
-    """Of the logged wait, the part that the baseline is given and does not predict."""
-    matches: bool | None
-    """None if the log has no waits."""
+    simulated_wait_s: float | None = None
+    held_share: float | None = None
+    matches: bool | None = None
     cause: str | None = None
-    """Where it does not match: the likely reason, and what to supply."""
 
 
 def check_baseline(
     trace: Trace, rows: Ints, spec: ClusterSpec, simulated_s: float | None
 ) -> BaselineCheck:
+    """Set a replay's mean wait against the logged one of the same rows, and explain any miss."""
     wait_s = trace.amounts("logged_wait_s")[rows]
     if simulated_s is None or np.isnan(wait_s).all():
-        return BaselineCheck(None, simulated_s, None, None)
-    logged_s, run_s = float(np.nanmean(wait_s)), np.nan_to_num(trace.duration[rows]).mean()
-    allowed_s = max(_TOLERANCE * logged_s, _LEAST_GAP_S, _LEAST_GAP_SHARE * (logged_s + run_s))
-    matches = bool(abs(simulated_s - logged_s) <= allowed_s)
-    explain = _too_short if simulated_s < logged_s else _too_long
+        return BaselineCheck(None, simulated_s)
+    logged_s = float(np.nanmean(wait_s))
+    jct_s = logged_s + np.nan_to_num(trace.duration[rows]).mean()
+    tolerated_s = max(_TOLERATED_WAIT_SHARE * logged_s, _TOLERATED_S, _TOLERATED_JCT_SHARE * jct_s)
+    matches = bool(abs(simulated_s - logged_s) <= tolerated_s)
+    explain = _why_too_short if simulated_s < logged_s else _why_too_long
     cause = None if matches else str(explain(LoggedRuns.of(trace), spec))
     return BaselineCheck(logged_s, simulated_s, held_share(trace, rows), matches, cause)
 
@@ -63,32 +125,34 @@ def about_mismatch(check: BaselineCheck, policy: str) -> Iterator[Diagnostic]:
         yield Diagnostic("compare.mismatch", CRITICAL, policy=policy, cause=check.cause, **waits_s)
 
 
-def _too_short(record: LoggedRuns, spec: ClusterSpec) -> Diagnostic:
-    idle_share = _share_beside_idle(record, spec)
+def _why_too_short(runs: LoggedRuns, spec: ClusterSpec) -> Diagnostic:
+    """The likely reason that jobs wait less in the replay than they really did."""
     # Pools are busiest at different times, so the cluster's own peak says little of its size.
-    if sum(seen_sizes(record, spec)) < _SEEN_SHARE * spec.gpus:
+    if sum(runs.peak_pool_sizes(spec)) < _MIN_SEEN_SHARE * spec.gpus:
         is_guess = len(spec.pools) > 1 and any(pool.is_inferred for pool in spec.pools)
-        sizes = {"peak": int(record.held().peak()), "gpus": spec.gpus}
+        sizes = {"peak": int(runs.held().peak()), "gpus": spec.gpus}
         cause = Diagnostic("compare.gpus_unseen", CRITICAL, is_guess=is_guess, **sizes)
-    elif idle_share > _TOLERANCE:
-        cause = Diagnostic("compare.gpus_idle", CRITICAL, share=idle_share)
+    elif (share := _share_beside_idle(runs, spec)) > _TOLERATED_WAIT_SHARE:
+        cause = Diagnostic("compare.gpus_idle", CRITICAL, share=share)
     else:
         cause = Diagnostic("compare.cluster_full", CRITICAL)
-    absent = [field for name, field in _FIELDS.items() if getattr(record.trace, name) is None]
-    fields = " and ".join(filter(None, [", ".join(absent[:-1]), *absent[-1:]]))
+    absent = [field for name, field in _SACCT_FIELDS.items() if getattr(runs.trace, name) is None]
+    fields = f"{', '.join(absent[:-1])} and {absent[-1]}" if len(absent) > 1 else "".join(absent)
     return Diagnostic("compare.waits_too_short", CRITICAL, cause=cause, fields=fields)
 
 
-def _too_long(record: LoggedRuns, spec: ClusterSpec) -> Diagnostic:
-    if (peak := int(record.held().peak(least_s=1))) > spec.gpus:
+def _why_too_long(runs: LoggedRuns, spec: ClusterSpec) -> Diagnostic:
+    """The likely reason that jobs wait longer in the replay than they really did."""
+    if (peak := int(runs.held().peak(OVERLAP_S))) > spec.gpus:
         return Diagnostic("compare.cluster_larger", CRITICAL, peak=peak, gpus=spec.gpus)
     return Diagnostic("compare.rules_too_tight", CRITICAL)
 
 
-def _share_beside_idle(record: LoggedRuns, spec: ClusterSpec) -> float:
+def _share_beside_idle(runs: LoggedRuns, spec: ClusterSpec) -> float:
+    """The share of the logged waiting in which enough GPUs stood idle in the job's own pools."""
     idle_s = 0.0
-    for jobs, idle in idle_by_reach(record, spec):
-        for gpus in np.unique(record.gpus[jobs]):
-            own, fits = jobs[record.gpus[jobs] == gpus], Steps(idle.times_s, idle.levels - gpus + 1)
-            idle_s += fits.time_within_s(record.ready_s[own], record.start_s[own]).sum()
-    return float(idle_s / ((record.start_s - record.ready_s).sum() or 1))
+    for jobs, idle in runs.idle_by_pools(spec):
+        for gpus in np.unique(runs.gpus[jobs]):
+            own, fits = jobs[runs.gpus[jobs] == gpus], Steps(idle.times_s, idle.levels - gpus + 1)
+            idle_s += fits.time_within_s(runs.ready_s[own], runs.start_s[own]).sum()
+    return float(idle_s / ((runs.start_s - runs.ready_s).sum() or 1))

@@ -1,19 +1,18 @@
 """Comparing policies on one log."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from elastic.clusters.describing import check_size, dated
+from elastic.clusters.describing import check_size
 from elastic.clusters.holds import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.seating import Seating
 from elastic.clusters.spec import ClusterSpec
-from elastic.clusters.writer import summary_of
 from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
     ANY_WARNING,
@@ -22,20 +21,23 @@ from elastic.common.diagnostics import (
     NOTICE,
     Diagnostic,
     merged,
-    sentences,
 )
 from elastic.common.errors import InputError, require_positive, suggest
 from elastic.common.files import StrPath
 from elastic.common.plugins import with_distinct_names
 from elastic.common.sweep import Execution
-from elastic.compare.baseline import about_mismatch, check_baseline
-from elastic.compare.comparison import Comparison
-from elastic.compare.runner import ReplayInputs, replay_runner
-from elastic.compare.scenarios import scenarios_from
-from elastic.compare.search import Search
-from elastic.compare.study import Cell, Study, blind_policies
-from elastic.compare.today import todays_cluster
-from elastic.compare.what_if import LARGE_LOG_JOBS
+from elastic.common.tables import Ints
+from elastic.compare.baseline import (
+    BaselineCheck,
+    TodaysCluster,
+    about_mismatch,
+    check_baseline,
+    todays_cluster,
+)
+from elastic.compare.comparison import Comparison, Scenario, scenarios_from
+from elastic.compare.grid import ReplayGrid
+from elastic.compare.runner import LARGE_LOG_JOBS, ReplayInputs, only_rows, replay_runner
+from elastic.compare.search import CapacitySearch
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import doubts_of
 from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
@@ -46,13 +48,13 @@ from elastic.sched.sim.inspection import logged_wait_s
 from elastic.sched.sim.kinds import USUAL_RESTART_S
 from elastic.sched.state import Admission
 from elastic.traces import Trace
-from elastic.traces.assignment import assign_profiles
+from elastic.traces.assignment import Assignment, assign_profiles
 from elastic.traces.elasticity import ElasticJobs
 from elastic.traces.reader import nothing_to_replay
 
-TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
-_OTHER_SIZES = (0.75, 1.25)
-_MOST_RUNS = 100_000
+_TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
+_OTHER_SIZES = (0.75, 1.25)  # times today's
+_MAX_REPLAYS = 100_000
 
 
 def compare(
@@ -81,175 +83,244 @@ def compare(
 ) -> Comparison:
     """Replay a log under each policy, and find the smallest cluster on which each meets a target.
 
-    The first of `gpus` is today's cluster. The first elastic share, mix and restart delay make the
-    central scenario; a delay of None is what each profile measured, or else 30 s.
-    With no `target_s`, the target is what the baseline reaches today. With no `cluster`, one is
-    inferred from the log. If the baseline does not wait as the log did, no search is made.
+    The first elastic share, mix and restart delay make the central scenario. If the baseline does
+    not wait as the log's jobs did, no search is made.
+
+    Args:
+        trace: The log.
+        policies: Each a name such as `greedy:headroom=0`, a `Policy` class or a `PolicyChoice`.
+        baseline: The policy that stands for today.
+        gpus: The size of today's cluster, and then any other sizes to try.
+        gpus_per_node: The GPUs of each node, where there is no `cluster`.
+        seeds: How many random draws to average. By default 3, or 1 from 20,000 jobs.
+        elastic_shares: The shares of the suitable jobs that can be resized.
+        mixes: Which profiles are drawn for jobs that name none.
+        restart_delays_s: What a new placement costs. None is what a profile measured, or else 30 s.
+        interval_s: The time between a policy's rounds. With 0, each event brings one.
+        admission: `queue`, or `drop` to turn away each job that gets no GPU at once.
+        target: The metric that a smaller cluster must keep: `avg_jct_s`, `p50_jct_s`, `p99_jct_s`,
+            `avg_wait_s` or `p99_wait_s`.
+        target_s: That metric's limit. By default it is what the baseline reaches today.
+        search: Whether to look for each policy's smallest cluster.
+        price_per_gpu_hour: The price behind every cost. By default 2 is assumed.
+        profiles: The folder of profiles.
+        execution: Where the replays are made, and whether they are kept.
+        cluster: Today's cluster file or `ClusterSpec`. By default it is inferred from the log.
+        holds: Until when each job may not run: `logged`, `inferred` or `none`.
+        pausable: Whether jobs that are not elastic may still be paused and moved.
+        elastic_jobs: Which jobs are suitable for resizing: the `likely` ones, or `all`.
+
+    Returns:
+        Every result, each policy's changes against the baseline, and its smallest cluster.
+
+    Raises:
+        InputError: An argument or a file is wrong, or no job of the log can be replayed.
+        PolicyError: A policy asked for something impossible.
     """
-    sizes = [gpus] if isinstance(gpus, int) else list(gpus or ())
-    if not (elastic_shares and mixes and restart_delays_s):
-        raise InputError("--elastic-share, --mix and --restart-delay each need a value.")
+    asked_sizes = [gpus] if isinstance(gpus, int) else list(gpus or ())
+    base = ReplayConfig(interval_s=interval_s, admission=admission, elastic_jobs=elastic_jobs)
+    _check_settings(base, asked_sizes, elastic_shares, mixes, restart_delays_s, holds)
+    _check_options(seeds, target, target_s, price_per_gpu_hour)
     check_size(None, gpus_per_node)
-    base = ReplayConfig(
-        interval_s=interval_s,
-        admission=admission,
-        holds=holds,
-        pausable=pausable,
-        elastic_jobs=elastic_jobs,
-    )
-    for size, share, delay_s in product(sizes or [1], elastic_shares, restart_delays_s):
-        replace(base, gpus=size, elastic_share=share, restart_delay_s=delay_s)  # which checks them
-    _check(seeds, target, target_s, price_per_gpu_hour)
-    policies = [policies] if isinstance(policies, str) else policies
-    chosen = with_distinct_names(
-        (one.name, one) for one in map(PolicyChoice.of, [baseline, *policies])
-    )
-    names = list(chosen)
-    if len(names) < 2:
-        raise InputError(f"--policies has nothing to compare with {names[0]}. Name another.")
+    chosen = _policies_by_name(baseline, policies)
+    names, price = list(chosen), price_per_gpu_hour or PRICE_PER_GPU_HOUR
 
     trace, store = trace.in_window(), RememberingStore(profiles)
-    spec, basis, is_size_assumed, notes, _ = todays_cluster(
-        trace, cluster, sizes[0] if sizes else None, gpus_per_node, store, mixes[0]
-    )
-    today, gpus_per_node = spec.gpus, spec.gpus_per_node
-    assignment = assign_profiles(trace, store, 0, mixes[0], spec.gpu_types)
-    trace, seating = with_holds(trace, holds, spec), Seating.of(trace, spec)
-    # The replays give the assumptions about the trace and its profiles.
-    notes += [
-        *trace.select(*ANY_WARNING),
-        *assignment.select(*ANY_WARNING),
-        *seating.warnings(spec),
-    ]
-    skipped = seating.skipped_by_reason(trace)
-    if not (replayed := seating.runs(trace)).any():
-        fix = " ".join(sentences(seating.warnings(spec)))
-        raise nothing_to_replay(trace, skipped=skipped, fix=fix)
-    floors = seating.floors(trace, spec)
-    least_gpus = min(today, spec.resized(max(floors), floors).gpus)
-    notes += about_lost_work(trace, replayed)
-    asked, sizes = sizes, _sizes(sizes or [today], least_gpus, gpus_per_node, search, notes)
-    seeds = seeds or (3 if replayed.sum() < LARGE_LOG_JOBS else 1)
-    if not assignment.is_drawn:
-        mixes = mixes[:1]
-        notes.append(Diagnostic("compare.one_mix", ASSUMPTION))
-    if not any(profile.restart for profile in assignment.profiles):
-        restart_delays_s = [USUAL_RESTART_S if one is None else one for one in restart_delays_s]
-    scenarios, cautious = scenarios_from(elastic_shares, mixes, restart_delays_s)
-    cells = [Cell(name, today, one) for name in reversed(names) for one in scenarios]
-    cells += [Cell(name, size, scenarios[0]) for name in reversed(names) for size in sizes]
-    if len(cells) * seeds > _MOST_RUNS:
-        raise InputError(f"That is over the limit of {_MOST_RUNS:,} replays. Lower --seeds.")
-    # This also leaves the store holding all that workers need.
-    doubts = doubts_of(
-        profile
-        for mix, seed in product(mixes, range(seeds))
-        for profile in assign_profiles(trace, store, seed, mix, spec.gpu_types).in_use()
-    )
+    today_gpus = asked_sizes[0] if asked_sizes else None
+    today = todays_cluster(trace, cluster, today_gpus, gpus_per_node, store, mixes[0])
+    log, spec = _prepare_log(trace, today, store, mixes[0], holds), today.spec
+
+    sizes = _sizes_to_try(asked_sizes or [spec.gpus], log.min_gpus, spec.gpus_per_node, search)
+    scenarios, cautious = _scenarios(log.assignment, elastic_shares, mixes, restart_delays_s)
+    seeds = seeds or (3 if len(log.rows) < LARGE_LOG_JOBS else 1)
+    if len(names) * (len(scenarios) + len(sizes)) * seeds > _MAX_REPLAYS:
+        raise InputError(f"That is over the limit of {_MAX_REPLAYS:,} replays. Lower --seeds.")
+    doubts = _load_profiles(log.trace, store, spec, scenarios, seeds)
 
     # Every size replays the same jobs, or a cluster would gain by not fitting the largest.
-    same_jobs = replace(trace, gpus=np.where(replayed, trace.gpus, 0))
-    described = None if basis == "uniform" else spec
-    base = replace(base, cluster=described, gpus_per_node=gpus_per_node, holds="logged")
-    inputs = ReplayInputs(same_jobs, store, chosen)
-    price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
+    inputs = ReplayInputs(only_rows(log.trace, log.rows), store, chosen)
+    base = replace(base, gpus_per_node=spec.gpus_per_node, holds="logged", pausable=pausable)
+    base = replace(base, cluster=None if today.basis == "uniform" else spec)
     with replay_runner(inputs, execution) as sweep:
-        study = Study(
-            sweep,
-            base,
-            baseline=names[0],
-            today_gpus=today,
-            central=scenarios[0],
-            seeds=seeds,
-            draws_profiles=assignment.is_drawn,
-            blind_policies=blind_policies(inputs, base, bool(assignment.by_type)),
-            price_per_gpu_hour=price,
-        )
-        study.plan(cell for cell in cells if cell.gpus == today)
-        study.measure(
-            c for c in cells if c.gpus == today and c.scenario in (scenarios[0], *cautious)
-        )
-        simulated_s = study.today(names[0], scenarios[0]).metrics["avg_queue_s"]
-        check = check_baseline(trace, np.flatnonzero(replayed), spec, simulated_s)
+        grid = ReplayGrid(sweep, inputs, base, spec.gpus, scenarios, seeds, log.assignment, price)
+        check = check_baseline(log.trace, log.rows, spec, _measure_today(grid, cautious))
         if check.matches is False:
-            search, sizes = False, [size for size in sizes if size in (today, *asked)]
-            cells = [cell for cell in cells if cell.gpus in sizes]
-        study.plan(cells)
-        study.measure(cell for cell in cells if cell.scenario == scenarios[0])
-        seeker = Search(study, target, target_s, least_gpus, gpus_per_node)
-        smallest = seeker.run(names, scenarios[0], cautious) if search else []
-        study.measure(cells)
+            search, sizes = False, [size for size in sizes if size in (spec.gpus, *asked_sizes)]
+        grid.plan(grid.cells(scenarios, sizes))
+        grid.measure(grid.cells(scenarios=[], sizes=sizes))
+        capacity = CapacitySearch(grid, target, target_s, log.min_gpus)
+        smallest = capacity.run(cautious) if search else []
+        grid.measure(grid.cells(scenarios))
 
-    shown = {name: study.shown(name) for name in names}
-    notes = [*about_mismatch(check, names[0]), *notes, *about_holds(holds, check.held_share)]
-    notes += merged({name: _assumptions_in(run) for name, run in shown.items()})
-    notes.append(Diagnostic("compare.same_jobs", ASSUMPTION, is_uniform=basis == "uniform"))
+    notes = list(_diagnostics(log, grid, check, asked_sizes, holds))
     if price_per_gpu_hour is None:
         notes.append(ASSUMED_PRICE)
+    main_runs = {name: grid.main_run(name) for name in names}
     return Comparison(
         source=trace.source,
         jobs=len(trace),
-        skipped=int((~replayed).sum()),
-        skipped_by_reason=skipped,
+        skipped=len(trace) - len(log.rows),
+        skipped_by_reason=log.skipped_by_reason,
         baseline=names[0],
         policies=names,
-        gpus=today,
-        is_size_assumed=is_size_assumed,
-        told_lengths=[name for name, one in chosen.items() if one.kind.knows_lengths],
+        gpus=spec.gpus,
+        is_size_assumed=today.is_size_assumed,
+        told_lengths=[name for name, policy in chosen.items() if policy.kind.knows_lengths],
         sizes=sizes,
-        gpus_per_node=gpus_per_node,
+        gpus_per_node=spec.gpus_per_node,
         seeds=seeds,
         price_per_gpu_hour=price,
         target=target,
         scenarios=scenarios,
         cautious=cautious,
-        changes={name: study.changes(name, scenarios) for name in names[1:]},
+        changes={name: grid.changes(name) for name in names[1:]},
         smallest=smallest,
         results=sorted(
-            study.results.values(),
-            key=lambda r: (names.index(r.policy), scenarios.index(r.scenario), r.gpus),
+            grid.results.values(),
+            key=lambda one: (names.index(one.policy), scenarios.index(one.scenario), one.gpus),
         ),
-        logged_wait_s=logged_wait_s(trace, np.flatnonzero(replayed)),
+        logged_wait_s=logged_wait_s(trace, log.rows),
         diagnostics=list(dict.fromkeys(notes + doubts)),
         # A journal may have its runs from the same jobs on other dates.
         timelines={
             name: Timeline(**run["timeline"] | {"epoch_s": trace.epoch_s})
-            for name, run in shown.items()
+            for name, run in main_runs.items()
         },
-        jct_quantiles_s={name: run["jct_quantiles_s"] for name, run in shown.items()},
+        jct_quantiles_s={name: run["jct_quantiles_s"] for name, run in main_runs.items()},
         baseline_check=check,
-        cluster={"basis": basis} | summary_of(dated(spec, trace.epoch_s)),
+        cluster=today.summary(trace),
         holds=holds,
         pausable=pausable,
-        elastic_gpu_hours_share=shown[names[1]]["elastic_gpu_hours_share"],
+        elastic_gpu_hours_share=main_runs[names[1]]["elastic_gpu_hours_share"],
         aliases=Aliases(trace, [spec]),
     )
 
 
-def _check(seeds: int | None, target: str, target_s: float | None, price: float | None) -> None:
+def _check_settings(
+    base: ReplayConfig,
+    sizes: Sequence[int],
+    shares: Sequence[float],
+    mixes: Sequence[str],
+    delays_s: Sequence[float | None],
+    holds: Holds,
+) -> None:
+    """Refuse, before any work, a value that some replay would. A config checks itself."""
+    if not (shares and mixes and delays_s):
+        raise InputError("--elastic-share, --mix and --restart-delay each need a value.")
+    for size, share, delay_s in product(sizes or [1], shares, delays_s):
+        replace(base, gpus=size, elastic_share=share, restart_delay_s=delay_s, holds=holds)
+
+
+def _check_options(
+    seeds: int | None, target: str, target_s: float | None, price: float | None
+) -> None:
     if seeds is not None and seeds < 1:
         raise InputError(f"--seeds is how many to run, and must be at least 1, not {seeds}.")
-    if target not in TARGETS:
-        known = suggest(target, (name.removesuffix("_s") for name in TARGETS))
+    if target not in _TARGETS:
+        known = suggest(target, (name.removesuffix("_s") for name in _TARGETS))
         raise InputError(f"--target {target.removesuffix('_s')} is unknown. {known}")
     if target_s is not None and not 0 <= target_s < math.inf:
         raise InputError(f"--target needs a time of 0 or more, not {target_s:g}.")
     require_positive("--price", price)
 
 
-def _sizes(
-    asked: list[int], largest_job: int, gpus_per_node: int, search: bool, notes: list[Diagnostic]
-) -> list[int]:
-    if too_small := [f"{size:,}" for size in asked if size < largest_job]:
-        notes.append(
-            Diagnostic("compare.size_not_tried", NOTICE, sizes=too_small, largest=largest_job)
-        )
+def _policies_by_name(
+    baseline: str | type[Policy] | PolicyChoice, others: Sequence[str | type[Policy] | PolicyChoice]
+) -> dict[str, PolicyChoice]:
+    """The distinct policies under distinct names, with the baseline first."""
+    choices = map(PolicyChoice.of, [baseline, *([others] if isinstance(others, str) else others)])
+    chosen = with_distinct_names((choice.name, choice) for choice in choices)
+    if len(chosen) < 2:
+        name = next(iter(chosen))
+        raise InputError(f"--policies has nothing to compare with {name}. Name another.")
+    return chosen
+
+
+class _Log(NamedTuple):
+    """A log, as it is to be replayed on today's cluster."""
+
+    trace: Trace
+    """The jobs, with their holds."""
+    rows: Ints
+    """The rows that the cluster can run."""
+    skipped_by_reason: dict[str, int]
+    min_gpus: int
+    """The smallest cluster that holds every one of those jobs."""
+    assignment: Assignment
+    diagnostics: list[Diagnostic]
+
+
+def _prepare_log(
+    trace: Trace, today: TodaysCluster, store: RememberingStore, mix: str, holds: Holds
+) -> _Log:
+    """Give the jobs their profiles and their holds, and find which of them can run today."""
+    spec = today.spec
+    assignment = assign_profiles(trace, store, 0, mix, spec.gpu_types)
+    trace, eligibility = with_holds(trace, holds, spec), Seating.of(trace, spec)
+    is_replayed, skipped = eligibility.runs(trace), eligibility.skipped_by_reason(trace)
+    warnings = list(eligibility.warnings(spec))
+    if not is_replayed.any():
+        raise nothing_to_replay(trace, skipped=skipped, fix=" ".join(map(str, warnings)))
+    floors = eligibility.floors(trace, spec)
+    min_gpus = min(spec.gpus, spec.resized(max(floors), floors).gpus)
+    # The replays give the assumptions about the trace and its profiles.
+    notes = today.diagnostics + trace.select(*ANY_WARNING) + assignment.select(*ANY_WARNING)
+    notes += [*warnings, *about_lost_work(trace, is_replayed)]
+    return _Log(trace, np.flatnonzero(is_replayed), skipped, min_gpus, assignment, notes)
+
+
+def _sizes_to_try(asked: list[int], min_gpus: int, gpus_per_node: int, search: bool) -> list[int]:
+    """The sizes on which to replay every policy. A search starts with one each side of today's."""
     if len(asked) == 1 and search:
         nodes = asked[0] / gpus_per_node
         asked = asked + [round(share * nodes) * gpus_per_node for share in _OTHER_SIZES]
-    return sorted({size for size in asked if largest_job <= size <= MAX_GPUS})
+    return sorted({size for size in asked if min_gpus <= size <= MAX_GPUS})
 
 
-def _assumptions_in(run: dict[str, Any]) -> list[Diagnostic]:
-    """The assumptions of one replay, but for its holds, which a worker takes for logged ones."""
-    return [one for one in map(Diagnostic.from_dict, run["assumptions"]) if one.code != "sim.holds"]
+def _scenarios(
+    assignment: Assignment,
+    shares: Sequence[float],
+    mixes: Sequence[str],
+    delays_s: Sequence[float | None],
+) -> tuple[list[Scenario], list[Scenario]]:
+    """All scenarios and the cautious ones, less any that could not differ for these profiles."""
+    if not any(profile.restart for profile in assignment.profiles):
+        delays_s = [USUAL_RESTART_S if delay_s is None else delay_s for delay_s in delays_s]
+    return scenarios_from(shares, mixes if assignment.is_drawn else mixes[:1], delays_s)
+
+
+def _load_profiles(
+    trace: Trace, store: RememberingStore, spec: ClusterSpec, scenarios: list[Scenario], seeds: int
+) -> list[Diagnostic]:
+    """Load every profile that a worker will need into the store, and give the doubts about them."""
+    draws = product(dict.fromkeys(one.mix for one in scenarios), range(seeds))
+    assignments = (assign_profiles(trace, store, seed, mix, spec.gpu_types) for mix, seed in draws)
+    return doubts_of(profile for one in assignments for profile in one.in_use())
+
+
+def _measure_today(grid: ReplayGrid, cautious: list[Scenario]) -> float | None:
+    """Replay today's cluster in the scenarios that set targets, and give the baseline's wait."""
+    central = grid.scenarios[0]
+    grid.plan(grid.cells(grid.scenarios))
+    grid.measure(grid.cells([one for one in grid.scenarios if one in (central, *cautious)]))
+    return grid.today(grid.baseline, central).metrics["avg_queue_s"]
+
+
+def _diagnostics(
+    log: _Log, grid: ReplayGrid, check: BaselineCheck, asked_sizes: list[int], holds: Holds
+) -> Iterator[Diagnostic]:
+    """The comparison's warnings, and then what it and its replays take for granted."""
+    yield from about_mismatch(check, grid.baseline)
+    yield from log.diagnostics
+    if small := [f"{size:,}" for size in asked_sizes if size < log.min_gpus]:
+        yield Diagnostic("compare.size_not_tried", NOTICE, sizes=small, largest=log.min_gpus)
+    if not log.assignment.is_drawn:
+        yield Diagnostic("compare.one_mix", ASSUMPTION)
+    yield from about_holds(holds, check.held_share)
+    by_policy = {}
+    for name in grid.inputs.policies:
+        own = map(Diagnostic.from_dict, grid.main_run(name)["assumptions"])
+        # A replay takes inferred holds for logged ones, so its own note on them is left out.
+        by_policy[name] = [one for one in own if one.code != "sim.holds"]
+    yield from merged(by_policy)
+    yield Diagnostic("compare.same_jobs", ASSUMPTION, is_uniform=grid.base.cluster is None)

@@ -1,12 +1,12 @@
-"""What a comparison found."""
+"""The results of a comparison of policies, and the scenarios that they are for."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from elastic.clusters.privacy import Aliases
 from elastic.common.diagnostics import Diagnosed
 from elastic.compare.baseline import BaselineCheck
-from elastic.compare.scenarios import Scenario
 from elastic.sched import Timeline
 
 Figures: TypeAlias = dict[str, float | None]
@@ -14,81 +14,144 @@ Figures: TypeAlias = dict[str, float | None]
 
 
 @dataclass(frozen=True)
+class Scenario:
+    """One value for each of the things that a log does not say.
+
+    Attributes:
+        elastic_share: The share of the suitable jobs that can be resized.
+        mix: Which profiles are drawn for jobs that name none, such as `even`, `best` or `worst`.
+        restart_delay_s: What each new placement costs a job. None is what its profile measured.
+    """
+
+    elastic_share: float
+    mix: str
+    restart_delay_s: float | None
+
+
+def scenarios_from(
+    shares: Sequence[float], mixes: Sequence[str], delays_s: Sequence[float | None]
+) -> tuple[list[Scenario], list[Scenario]]:
+    """All the scenarios to try, and the cautious ones among them.
+
+    The central scenario comes first, and has the first value of each list. Then each other value
+    is tried by itself. The cautious scenarios have the least share and the longest delay. There is
+    one for each mix that could be the least favourable, since jobs that scale badly gain little
+    from growing, but also lose little from shrinking.
+    """
+    delays_s = [None if delay_s is None else float(delay_s) for delay_s in delays_s]
+    longest_s = max((delay_s for delay_s in delays_s if delay_s is not None), default=None)
+    central = Scenario(float(shares[0]), mixes[0], delays_s[0])
+    extremes = sorted(set(mixes) - {"even"}, reverse=True) or mixes
+    cautious = [Scenario(float(min(shares)), mix, longest_s) for mix in extremes]
+    tried = [replace(central, elastic_share=float(share)) for share in shares]
+    tried += [replace(central, mix=mix) for mix in mixes]
+    tried += [replace(central, restart_delay_s=delay_s) for delay_s in delays_s]
+    return list(dict.fromkeys(tried + cautious)), [one for one in cautious if one != central]
+
+
+@dataclass(frozen=True)
 class Result:
+    """The metrics of one policy, on a cluster of one size, in one scenario.
+
+    Attributes:
+        metrics: The mean of each metric over the seeds.
+        by_seed: Each seed's own metrics.
+    """
+
     policy: str
     gpus: int
     scenario: Scenario
     metrics: Figures
-    """The mean over the seeds."""
     by_seed: list[Figures]
 
 
 @dataclass(frozen=True)
 class Change:
-    """Against the baseline, as a share of it: -0.4 is 40% less."""
+    """How a policy changes a metric, as a share of the baseline's value: -0.4 is 40% less.
+
+    Attributes:
+        central: The change in the central scenario.
+        low: The lowest change in any scenario and seed, each against the baseline's same run.
+        high: The highest such change.
+    """
 
     central: float
     low: float
     high: float
-    """The range is over every scenario and seed, each against the baseline's same run."""
 
 
 @dataclass(frozen=True)
 class Smallest:
+    """The smallest cluster on which a policy meets the target, in one scenario.
+
+    Attributes:
+        target_s: The time that the target's metric must not pass.
+        gpus: The cluster's size. None if no cluster up to eight times today's meets the target.
+        is_floor: Whether a smaller cluster might do, but would not hold the largest job.
+    """
+
     policy: str
     scenario: Scenario
     target_s: float
     gpus: int | None
-    """None if no cluster up to eight times today's meets the target."""
     is_floor: bool
-    """A smaller cluster might do, but would not hold the largest job."""
 
 
 @dataclass(frozen=True)
 class Comparison(Diagnosed):
+    """What `compare` found. Fields with no note repeat its arguments, with defaults filled in."""
+
     source: str
+    """Where the log came from."""
     jobs: int
+    """All of the log's jobs, including those that were `skipped` and so not replayed."""
     skipped: int
     skipped_by_reason: dict[str, int]
     baseline: str
     policies: list[str]
-    """The baseline first."""
+    """The names of all the policies, with the baseline first."""
     gpus: int
-    """Today's cluster."""
+    """The size of today's cluster."""
     is_size_assumed: bool
+    """Whether that size comes from the log's demand or its busiest moments."""
     told_lengths: list[str]
     """The policies that are told how much work each job has left."""
     sizes: list[int]
+    """The cluster sizes on which every policy was replayed, in the central scenario."""
     gpus_per_node: int
     seeds: int
     price_per_gpu_hour: float
     target: str
     scenarios: list[Scenario]
-    """The central one first."""
+    """All the scenarios, with the central one first."""
     cautious: list[Scenario]
+    """The scenarios that are the least favourable to elastic scheduling."""
     changes: dict[str, dict[str, Change]]
     """By policy and metric, on today's cluster. A metric that is 0 in the baseline has none."""
     smallest: list[Smallest]
-    """In the central scenario, and then in whichever cautious one needs the most GPUs."""
+    """Each policy's in the central scenario, and then in the cautious one that needs the most."""
     results: list[Result]
+    """One for each policy, size and scenario that was replayed."""
     logged_wait_s: dict[str, float] | None
+    """The mean and percentiles of the replayed jobs' waits in the log, if it has any."""
     timelines: dict[str, Timeline]
-    """By policy, of the central scenario's first seed on today's cluster; as is the next."""
+    """Each policy's replay over time, on today's cluster with the central scenario's first seed."""
     jct_quantiles_s: dict[str, list[float]]
-    baseline_check: BaselineCheck = field(default=BaselineCheck(None, None, None, None))
-    cluster: dict[str, Any] = field(default_factory=dict)
-    """Today's, with the keys of a cluster file. Its `basis` is `file`, `inferred` or `uniform`."""
-    holds: str = "logged"
-    pausable: bool = False
-    elastic_gpu_hours_share: float = 1.0
-    """In the central scenario."""
-    aliases: Aliases | None = field(default=None, compare=False, repr=False)
+    """The quantiles of the completion times in those same replays."""
+    baseline_check: BaselineCheck
+    cluster: dict[str, Any]
+    """Today's cluster, with a cluster file's keys and a `basis`: file, inferred or uniform."""
+    holds: str
+    pausable: bool
+    elastic_gpu_hours_share: float
+    """The elastic jobs' share of the GPU-hours, in the central scenario."""
+    aliases: Aliases = field(compare=False, repr=False)
     """What a page shows in place of users' names."""
 
     def result(
         self, policy: str, gpus: int | None = None, scenario: Scenario | None = None
     ) -> Result:
-        """By default, on today's cluster in the central scenario."""
+        """A policy's result: by default on today's cluster, and in the central scenario."""
         wanted = policy, gpus or self.gpus, scenario or self.scenarios[0]
         return {(r.policy, r.gpus, r.scenario): r for r in self.results}[wanted]
 
@@ -99,4 +162,5 @@ class Comparison(Diagnosed):
 
 
 def change_of(value: float | None, baseline: float | None) -> float | None:
+    """A value's difference from a baseline, as a share of it. None if that cannot be said."""
     return value / baseline - 1 if baseline and value is not None else None

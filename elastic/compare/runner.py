@@ -20,6 +20,8 @@ from elastic.sched.sim.replaying import simulate, workload_of
 from elastic.traces import Trace
 from elastic.traces.groups import Grouping
 
+LARGE_LOG_JOBS = 20_000  # in so many jobs, random draws even out within one seed
+
 
 class WorkOnly(NamedTuple):
     """A task that replays nothing, and only finds how long the jobs would take on one GPU."""
@@ -37,13 +39,13 @@ class ReplayInputs:
     trace: Trace
     store: RememberingStore
     policies: dict[str, PolicyChoice]
-    """By the names that the configs give as their `policy`."""
+    """The policies, under the names that the configs give as their `policy`."""
     rows: Ints | None = None
     """If given, each result also has the times of these jobs, in all and by each grouping."""
     groupings: Sequence[Grouping] = ()
 
     def digest_of(self, task: Task) -> str | None:
-        """A digest of what a task uses of these, so that a new policy leaves the others' runs."""
+        """A digest of only the inputs that a task uses, so a new policy keeps the others' runs."""
         config = task.config if isinstance(task, WorkOnly) else task
         return self._digests[str(config.policy)]
 
@@ -59,6 +61,13 @@ class ReplayInputs:
             name: digest_of([policy.kind], policy.parameters, digest.hexdigest())
             for name, policy in self.policies.items()
         }
+
+
+def only_rows(trace: Trace, rows: Ints) -> Trace:
+    """A copy of a trace in which the other rows have no GPUs, so that every replay skips them."""
+    gpus = np.zeros_like(trace.gpus)
+    gpus[rows] = trace.gpus[rows]
+    return replace(trace, gpus=gpus)
 
 
 def replay_runner(
@@ -88,6 +97,7 @@ def _run_or_error(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
 
 
 def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
+    """Do one task in a worker, and give its result as JSON can hold it."""
     if isinstance(task, WorkOnly):
         arrivals = workload_of(inputs.trace, task.config, inputs.store).arrivals
         return {"one_gpu_hours": float(arrivals.one_gpu_length_s().sum()) / 3600}
@@ -111,7 +121,7 @@ def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
 
 
 def _times_of(jobs: JobResults, rows: Ints, groupings: Sequence[Grouping]) -> dict[str, Any]:
-    """`times` has the fields of `JobTimes`. Each grouping has its sums of waits and of JCTs."""
+    """The fields of `JobTimes` under `times`, and each group's total wait and completion time."""
     wait_s, jct_s = jobs.waited_s[rows], (jobs.finish_time - jobs.submit_time)[rows]
     gpu_hours = jobs.gpu_seconds[rows].sum() / 3600
     times = np.array([wait_s.mean(), np.percentile(wait_s, 99), jct_s.mean(), gpu_hours])

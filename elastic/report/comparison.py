@@ -1,25 +1,20 @@
-"""The tables of a comparison."""
+"""The tables of a comparison of policies, and printing it in the terminal."""
 
 from collections.abc import Callable
+from dataclasses import astuple
+from itertools import compress
 
 from elastic.common.diagnostics import ASSUMPTION
+from elastic.common.phrases import long_time
 from elastic.compare import Comparison, Scenario
-from elastic.report import terminal
+from elastic.report import terminal, verdict
 from elastic.report.grid import Grid
 from elastic.report.money import money
-from elastic.report.units import change, figure, long_time, percent
-from elastic.report.verdict import (
-    TARGET_NAMES,
-    change_between,
-    mix_name,
-    reality_check,
-    restart_name,
-    setting_of,
-    title_of,
-    verdict,
-)
+from elastic.report.units import change, figure, percent
+from elastic.report.verdict import TARGET_NAMES, change_between, scenario_phrases, title_of
 
-_ROWS: list[tuple[str, str, Callable[[float | None], str]]] = [
+_Format = Callable[[float | None], str]
+_METRIC_ROWS: list[tuple[str, str, _Format]] = [
     ("Completion time, average", "avg_jct_s", long_time),
     ("  median", "p50_jct_s", long_time),
     ("  99th percentile", "p99_jct_s", long_time),
@@ -33,106 +28,92 @@ _ROWS: list[tuple[str, str, Callable[[float | None], str]]] = [
     ("Fairness: slowdown, 99th percentile", "p99_slowdown", figure),
     ("  worst", "max_slowdown", figure),
 ]
-_WITH_A_RANGE = ("p99_jct_s", "cost", "cluster_cost")
+_METRICS_WITH_RANGE = ("p99_jct_s", "cost", "cluster_cost")
 
 
 def print_comparison(found: Comparison) -> None:
-    for sentence in verdict(found):
+    """Print the answer of a comparison, and then its tables."""
+    for sentence in verdict.verdict(found):
         terminal.say(sentence, "bold")
     terminal.say("")
-    terminal.say(setting_of(found))
+    terminal.say(verdict.setting_of(found))
     terminal.print_table(*metrics_grid(found))
+    baseline, target = title_of(found, found.baseline), TARGET_NAMES[found.target]
     if len(found.scenarios) > 1:
-        terminal.say(
-            f"Average completion time against {title_of(found, found.baseline)}, as the "
-            "assumptions change:"
-        )
-        terminal.print_table(*scenario_grid(found))
+        terminal.say(f"Average completion time against {baseline}, as the assumptions change:")
+        terminal.print_table(*_scenario_grid(found))
     if len(found.sizes) > 1:
-        terminal.say(f"The {TARGET_NAMES[found.target]}, by cluster size:")
-        terminal.print_table(*size_grid(found))
+        terminal.say(f"The {target}, by cluster size:")
+        terminal.print_table(*_size_grid(found))
     if found.smallest:
-        terminal.say(
-            f"The smallest cluster that meets the target for {TARGET_NAMES[found.target]}:"
-        )
+        terminal.say(f"The smallest cluster that meets the target for {target}:")
         terminal.print_table(*smallest_grid(found))
-    for sentence in reality_check(found):
+    for sentence in verdict.about_match(found):
         terminal.say(sentence)
     terminal.print_notes("Assumed:", found.select(ASSUMPTION))
 
 
 def metrics_grid(found: Comparison) -> Grid:
-    metrics = {name: found.result(name).metrics for name in found.policies}
-
-    def cell(policy: str, metric: str, spell: Callable[[float | None], str]) -> str:
-        moved = found.changes.get(policy, {}).get(metric)
-        return spell(metrics[policy][metric]) + (f" ({change(moved.central)})" if moved else "")
-
-    def spread(policy: str, metric: str, spell: Callable[[float | None], str]) -> str:
-        results = (found.result(policy, scenario=one) for one in found.scenarios)
-        each = [v for one in results for run in one.by_seed if (v := run[metric]) is not None]
-        low, high = spell(min(each, default=None)), spell(max(each, default=None))
-        return f"{low} to {high}" * (low != high)
-
+    """Each policy's metrics on today's cluster, in the central scenario."""
     rows = []
-    for label, metric, spell in _ROWS:
-        rows.append([label, *(cell(policy, metric, spell) for policy in metrics)])
-        if metric in _WITH_A_RANGE and any(ends := [spread(p, metric, spell) for p in metrics]):
-            rows.append([f"{'  ' * label.startswith(' ')}  over the assumptions tried", *ends])
-    if deadlines := metrics[found.baseline]["deadlines"]:
-        met = (f"{of['deadlines_met']:,.0f} of {deadlines:,.0f}" for of in metrics.values())
-        rows.append(["Deadlines met", *met])
-    else:
-        rows.append(["Deadlines met", *["none set"] * len(metrics)])
-    rows.append(["Restarts", *(f"{of['restarts']:,.0f}" for of in metrics.values())])
+    for label, metric, show in _METRIC_ROWS:
+        rows.append([label, *(_value(found, policy, metric, show) for policy in found.policies)])
+        if metric in _METRICS_WITH_RANGE:
+            ranges = [_range(found, policy, metric, show) for policy in found.policies]
+            indent = "    " if label.startswith(" ") else "  "
+            if any(ranges):
+                rows.append([f"{indent}over the assumptions tried", *ranges])
+    each = [found.result(policy).metrics for policy in found.policies]
+    total = each[0]["deadlines"]
+    met = [f"{one['deadlines_met']:,.0f} of {total:,.0f}" if total else "none set" for one in each]
+    rows += [["Deadlines met", *met], ["Restarts", *(f"{one['restarts']:,.0f}" for one in each)]]
     return Grid(["", *_titles(found)], rows, left=1)
 
 
-def scenario_grid(found: Comparison) -> Grid:
-    def cell(policy: str, scenario: Scenario) -> str:
-        ours, base = (found.result(name, scenario=scenario) for name in (policy, found.baseline))
-        return change_between(ours, base, "avg_jct_s")
+def _value(found: Comparison, policy: str, metric: str, show: _Format) -> str:
+    """A policy's metric, with its change against the baseline."""
+    value = show(found.result(policy).metrics[metric])
+    moved = found.changes.get(policy, {}).get(metric)
+    return f"{value} ({change(moved.central)})" if moved else value
 
-    return Grid(
-        ["assumptions", *(title + ", by seed" * (found.seeds > 1) for title in _titles(found)[1:])],
-        [
-            [scenario_name(found, one), *(cell(policy, one) for policy in found.policies[1:])]
-            for one in found.scenarios
-        ],
-        left=1,
-    )
+
+def _range(found: Comparison, policy: str, metric: str, show: _Format) -> str:
+    """A policy's lowest and highest metric over all scenarios and seeds, if those differ."""
+    runs = [run for one in found.scenarios for run in found.result(policy, scenario=one).by_seed]
+    values = [value for run in runs if (value := run[metric]) is not None]
+    low, high = show(min(values, default=None)), show(max(values, default=None))
+    return "" if low == high else f"{low} to {high}"
+
+
+def _scenario_grid(found: Comparison) -> Grid:
+    """Each policy's change to the average completion time, in each scenario."""
+    rows = []
+    for scenario in found.scenarios:
+        today, *others = (found.result(policy, scenario=scenario) for policy in found.policies)
+        changes = [change_between(ours, today, "avg_jct_s") for ours in others]
+        rows.append([scenario_name(found, scenario), *changes])
+    suffix = ", by seed" if found.seeds > 1 else ""
+    return Grid(["assumptions", *(title + suffix for title in _titles(found)[1:])], rows, left=1)
 
 
 def scenario_name(found: Comparison, scenario: Scenario) -> str:
-    """By how it differs from the central one."""
-    central = found.scenarios[0]
-    differences = {
-        f"{percent(scenario.elastic_share, 0)} of suitable jobs elastic": (
-            scenario.elastic_share != central.elastic_share
-        ),
-        mix_name(scenario.mix): scenario.mix != central.mix,
-        restart_name(scenario.restart_delay_s): (
-            scenario.restart_delay_s != central.restart_delay_s
-        ),
-    }
-    named = [phrase for phrase, differs in differences.items() if differs]
-    return ", ".join(named) or "central"
+    """A name for a scenario, which says how it differs from the central one."""
+    values = zip(astuple(scenario), astuple(found.scenarios[0]), strict=True)
+    differs = [own != central for own, central in values]
+    return ", ".join(compress(scenario_phrases(scenario), differs)) or "central"
 
 
-def size_grid(found: Comparison) -> Grid:
-    return Grid(
-        ["GPUs", *_titles(found)],
-        [
-            [
-                f"{gpus:,}",
-                *(long_time(found.result(p, gpus).metrics[found.target]) for p in found.policies),
-            ]
-            for gpus in found.sizes
-        ],
-    )
+def _size_grid(found: Comparison) -> Grid:
+    """Each policy's time for the target's metric, on each size of cluster."""
+    rows = []
+    for gpus in found.sizes:
+        times_s = (found.result(policy, gpus).metrics[found.target] for policy in found.policies)
+        rows.append([f"{gpus:,}", *map(long_time, times_s)])
+    return Grid(["GPUs", *_titles(found)], rows)
 
 
 def smallest_grid(found: Comparison) -> Grid:
+    """Each policy's smallest cluster, and what it costs against today's."""
     rows = []
     for one in sorted(found.smallest, key=lambda one: found.policies.index(one.policy)):
         name = "central" if one.scenario == found.scenarios[0] else "cautious"
@@ -145,7 +126,7 @@ def smallest_grid(found: Comparison) -> Grid:
                 change(one.gpus / found.gpus - 1),
                 money(ours.metrics["cluster_cost"]),
                 *(change_between(ours, today, metric) for metric in ("cluster_cost", "p99_jct_s")),
-                "the largest job" * one.is_floor,
+                "the largest job" if one.is_floor else "",
             ]
         rows.append([title_of(found, one.policy), name, long_time(one.target_s), *cells])
     headers = ["policy", "assumptions", "target", "GPUs", "against\ntoday", "cluster\ncost"]

@@ -1,4 +1,4 @@
-"""Policies, for a reader who does not know their names."""
+"""What each built-in policy does, for a reader who does not know their names."""
 
 import re
 from collections.abc import Iterable
@@ -23,15 +23,16 @@ _ELASTIC = {
 
 
 def glossary(policies: Iterable[str]) -> str:
-    """For a reader who has only the page."""
-    rules, kinds = _RIGID | _ELASTIC, dict.fromkeys(map(_kind, policies))
-    return " ".join(f"The policy {name} {rules[name]}." for name in kinds if name in rules)
+    """A sentence on what each of these policies does. A user's own policy gets none."""
+    rules, names = _RIGID | _ELASTIC, dict.fromkeys(map(_base_name, policies))
+    return " ".join(f"The policy {name} {rules[name]}." for name in names if name in rules)
 
 
 def is_elastic(policy: str) -> bool:
-    """Whether it is known to resize jobs, which a user's own is not."""
-    return _kind(policy) in _ELASTIC
+    """Whether a policy is known to resize jobs, which a user's own never is."""
+    return _base_name(policy) in _ELASTIC
 
 
-def _kind(policy: str) -> str:
+def _base_name(policy: str) -> str:
+    """A policy's name without its parameters: `greedy` for `greedy:headroom=0`."""
     return re.sub(r":\w+=.*", "", policy)

@@ -11,7 +11,8 @@ from elastic.audit import audit
 from elastic.clusters import ClusterSpec, Limit, Pool
 from elastic.common.errors import InputError
 from elastic.compare import Execution
-from elastic.report.audit import print_audit, tables, wording
+from elastic.report import audit_wording as wording
+from elastic.report.audit import causes_grid, print_audit
 from elastic.report.html import write_audit_report
 from elastic.traces import read_trace, trace_from_columns
 
@@ -106,7 +107,7 @@ def test_an_inferred_limit_is_marked_wherever_it_is_named(write):
     found = audited(site_without(write))
     marked = "8 GPUs for account genomics (inferred)"
     assert box(found).count(marked) == 2
-    assert any(marked in row[0] for row in tables.causes(found).rows)
+    assert any(marked in row[0] for row in causes_grid(found).rows)
     assert "check that it exists" in found.changes[0].caveat
     given = audited(site_without(write), cluster=write("c.toml", made_up_site.cluster_file()))
     assert "inferred" not in box(given)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic.compare import Execution, Scenario, compare
-from elastic.compare.capacity import next_size, smallest_meeting
+from elastic.compare.search import next_size, smallest_meeting
 from elastic.sched import replay
 from elastic.sched.policies.fifo import Fifo
 from elastic.traces import generate, trace_from_columns

@@ -7,26 +7,27 @@ from pathlib import Path
 import numpy as np
 
 from elastic.audit import Audit
-from elastic.audit.findings import LimitUse
-from elastic.audit.privacy import without_user_names
+from elastic.audit.findings import TimeLimitUse
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.common.files import StrPath
 from elastic.common.phrases import long_time
-from elastic.report.audit import tables, wording
+from elastic.report import audit_wording as wording
+from elastic.report.audit import causes_grid, changes_grid, group_grids, purchases_grid
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, from_zero
 from elastic.report.html.page import Page, Section, write_page
+from elastic.report.html.privacy import masked
 from elastic.report.units import figure
 
-_ROWS = 15
+_MAX_GROUPS = 15
 _CAUSE_COLOURS = dict(
     zip(wording.CAUSE_NAMES, [*(COLOURS[at] for at in (4, 1, 7, 2, 3, 0)), GREY], strict=True)
 )
-_ALIASES = (
+_ABOUT_ALIASES = (
     " Letters stand for users, and numbers such as #1 for what is named after one, unless the "
     "page is made with --user-names."
 )
-_CAUSES = (
+_ABOUT_CAUSES = (
     "Each moment of each wait is given to the first of these that held. Not yet eligible: a "
     "dependency, a begin time or a hold. At a limit: starting would have passed one. GPUs idle in "
     "the pool: there were enough, but in pieces, kept for a job ahead, or barred by an unknown "
@@ -38,74 +39,68 @@ _CAUSES = (
 def write_audit_report(
     found: Audit, path: StrPath, *, user_names: bool = False, command: str | None = None
 ) -> None:
-    """Without `user_names`, users are A, B and so on."""
+    """Write the page of an audit, as one HTML file that works offline.
+
+    Args:
+        found: What `audit` gave.
+        path: The file to write.
+        user_names: Whether to name users. Otherwise they are A, B and so on, and whatever is named
+            after one is #1, #2 and so on.
+        command: The command line to show at the foot.
+    """
     if not user_names:
-        found, command = without_user_names(found), command and found.aliases.in_paths(command)
-    has_users = not user_names and any(one.by == "user" for one in found.groups)
-    sections = [
-        *(
-            [Section("Why jobs waited", _CAUSES, grids=[tables.causes(found)])]
-            if found.wait_shares
-            else []
-        ),
-        *_changes(found),
-        _over_time(found),
-        Section(
-            "Who waits, and who holds the GPUs",
-            "Those that waited the longest in all come first." + (_ALIASES if has_users else ""),
-            grids=list(tables.groups(found, _ROWS)),
-        ),
-    ]
+        found, command = masked(found, command)
+    sections = []
+    if found.wait_shares:
+        sections.append(Section("Why jobs waited", _ABOUT_CAUSES, grids=[causes_grid(found)]))
+    if found.changes:
+        sections += _change_sections(found)
+    sections.append(_over_time_section(found))
+    caption = "Those that waited the longest in all come first."
+    if not user_names and any(one.by == "user" for one in found.groups):
+        caption += _ABOUT_ALIASES
+    grids = list(group_grids(found, _MAX_GROUPS))
+    sections.append(Section("Who waits, and who holds the GPUs", caption, grids=grids))
     if notes := list(wording.about_waste(found)):
-        limits = found.waste.time_limits
-        sections.append(Section("Waste", charts=[_limits(limits)] if limits else [], notes=notes))
-    if notes := wording.to_export(found):
+        use = found.waste.time_limits
+        drawn = [_time_limit_chart(use)] if use else []
+        sections.append(Section("Waste", charts=drawn, notes=notes))
+    if notes := wording.about_missing_fields(found):
         sections.append(Section("For more", "Add these fields to sacct's --format.", notes=notes))
-    page = Page(
-        f"Audit of {Path(found.source).name}",
-        wording.answer(found),
-        wording.basis_of(found),
-        sections,
-        found.select(ASSUMPTION),
-        found.select(NOTICE),
-    )
+    title, answer = f"Audit of {Path(found.source).name}", wording.answer(found)
+    assumptions, notices = found.select(ASSUMPTION), found.select(NOTICE)
+    page = Page(title, answer, wording.basis_of(found), sections, assumptions, notices)
     write_page(page, path, command)
 
 
-def _changes(found: Audit) -> Iterator[Section]:
-    if not found.changes:
-        return
+def _change_sections(found: Audit) -> Iterator[Section]:
+    """The ranking of the changes, the lines that tell Slurm, and the purchases."""
     numbers_by_note = defaultdict(list)
-    for number, remedy in enumerate(wording.helpful(found), 1):
+    for number, remedy in enumerate(wording.clear_gains(found), 1):
         for note in wording.notes_on(found, remedy):
             numbers_by_note[note].append(str(number))
-    yield Section(
-        "What would help",
-        " ".join(wording.about_ranking(found))
-        + " In brackets is how much sooner or later a group's average job finishes.",
-        grids=[tables.changes(found, with_groups=True)],
-        notes=[f"{note} ({', '.join(numbers)})" for note, numbers in numbers_by_note.items()]
-        + wording.about_the_rest(found),
-    )
-    lines = [
-        line
-        for number, one in enumerate(found.recommended(), 1)
-        if one.setting
-        for line in (f"# {number}. {one.action}", *one.setting.splitlines())
-    ]
+    notes = [f"{note} ({', '.join(numbers)})" for note, numbers in numbers_by_note.items()]
+    notes += wording.about_small_gains(found)
+    caption = " ".join(wording.about_ranking(found))
+    caption += " In brackets is how much sooner or later a group's average job finishes."
+    ranking = changes_grid(found, with_groups=True)
+    yield Section("What would help", caption, grids=[ranking], notes=notes)
+
+    lines = []
+    for number, remedy in enumerate(found.recommended(), 1):
+        if remedy.setting:
+            lines += [f"# {number}. {remedy.action}", *remedy.setting.splitlines()]
     if lines:
         caption = "These are alternatives, so choose among them. None has been run. "
         caption += "First read the note on each, above."
         yield Section("How to tell Slurm", caption, code=lines)
-    yield Section(
-        "What to buy",
-        " ".join(wording.about_buying(found)),
-        grids=[tables.purchases(found)],
-        notes=wording.about_retiring(found),
-    )
+
+    caption, notes = wording.about_buying(found), wording.about_retiring(found)
+    yield Section("What to buy", caption, grids=[purchases_grid(found)], notes=notes)
 
 
-def _over_time(found: Audit) -> Section:
+def _over_time_section(found: Audit) -> Section:
+    """Charts of the average wait by its causes, and of the GPUs held, in each period."""
     periods = wording.covered_periods(found)
     first_s, step_s = periods[0].start_s, periods[0].end_s - periods[0].start_s
     epoch_s = None if found.epoch_s is None else found.epoch_s + first_s
@@ -137,11 +132,13 @@ def _over_time(found: Audit) -> Section:
             series.append(charts.rule(f"the cluster: {whole.gpus:,} GPUs", x[[0, -1]], whole.gpus))
         drawn.append(clock.chart(series, from_zero("GPUs"), height=300))
     caption = f"Each step is the average over {long_time(step_s)}."
-    waits = " A wait is shown where its job was submitted." * bool(found.wait_shares)
-    return Section("Over time", caption + waits, drawn)
+    if found.wait_shares:
+        caption += " A wait is shown where its job was submitted."
+    return Section("Over time", caption, drawn)
 
 
-def _limits(use: LimitUse) -> Chart:
+def _time_limit_chart(use: TimeLimitUse) -> Chart:
+    """A histogram of how much of their time limits jobs used."""
     bars = {
         "type": "bar",
         "x": [f"{tenth}-{tenth + 10}%" for tenth in range(0, 100, 10)],

@@ -1,0 +1,152 @@
+"""The grid of a comparison's replays: by policy, cluster size and scenario, over seeds."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from elastic.common.sweep import Sweep
+from elastic.compare.comparison import Change, Figures, Result, Scenario, change_of
+from elastic.compare.runner import ReplayInputs, Task, WorkOnly
+from elastic.profiles.measurements import MAX_GPUS
+from elastic.sched.policies import policy_class
+from elastic.sched.sim.config import ReplayConfig
+from elastic.traces.assignment import Assignment
+
+
+class Cell(NamedTuple):
+    """One point of the grid, which is replayed once for each seed."""
+
+    policy: str
+    gpus: int
+    scenario: Scenario
+
+
+@dataclass
+class ReplayGrid:
+    """Makes the replays that cells need, as few as it can, and keeps each cell's `Result`."""
+
+    sweep: Sweep[Task]
+    inputs: ReplayInputs
+    """Its first policy is the baseline."""
+    base: ReplayConfig
+    """The settings that all cells share."""
+    today_gpus: int
+    scenarios: list[Scenario]
+    """The first is the central one."""
+    seeds: int
+    assignment: Assignment
+    """The jobs' profiles in the central scenario's first seed."""
+    price_per_gpu_hour: float
+    results: dict[Cell, Result] = field(default_factory=dict)
+
+    @property
+    def baseline(self) -> str:
+        """The name of the policy that stands for today."""
+        return next(iter(self.inputs.policies))
+
+    def cells(self, scenarios: Sequence[Scenario], sizes: Sequence[int] = ()) -> list[Cell]:
+        """Each policy in these scenarios on today's cluster, and on these sizes in the central."""
+        names = list(reversed(self.inputs.policies))  # the baseline is the quickest, so goes last
+        cells = [Cell(name, self.today_gpus, scenario) for name in names for scenario in scenarios]
+        return cells + [Cell(name, gpus, self.scenarios[0]) for name in names for gpus in sizes]
+
+    def plan(self, cells: Iterable[Cell]) -> None:
+        """Announce cells that will be measured later, so that idle workers can start on them."""
+        self.sweep.plan(self._tasks(cells))
+
+    def measure(self, cells: Sequence[Cell]) -> None:
+        """Replay these cells, and add them to `results`."""
+        self.sweep.run(self._tasks(cells))
+        for cell in cells:
+            by_seed = [self._figures(config, cell.gpus) for config in self._configs(cell)]
+            means = {name: _mean([one[name] for one in by_seed]) for name in by_seed[0]}
+            self.results[cell] = Result(*cell, means, by_seed)
+
+    def today(self, policy: str, scenario: Scenario) -> Result:
+        """A policy's result on today's cluster."""
+        return self.results[Cell(policy, self.today_gpus, scenario)]
+
+    def main_run(self, policy: str) -> Any:
+        """All that the runner gave for a policy's one replay that has a timeline."""
+        cell = Cell(policy, self.today_gpus, self.scenarios[0])
+        return self.sweep.results[self._configs(cell)[0]]
+
+    def changes(self, policy: str) -> dict[str, Change]:
+        """How a policy changes each metric on today's cluster, over all scenarios and seeds."""
+        pairs = [(self.today(policy, s), self.today(self.baseline, s)) for s in self.scenarios]
+        runs = [run for ours, base in pairs for run in zip(ours.by_seed, base.by_seed, strict=True)]
+        (central_ours, central_base), changes = pairs[0], {}
+        for name, value in central_ours.metrics.items():
+            if (central := change_of(value, central_base.metrics[name])) is not None:
+                each = (change_of(ours[name], base[name]) for ours, base in runs)
+                known = [central, *(change for change in each if change is not None)]
+                changes[name] = Change(central, min(known), max(known))
+        return changes
+
+    def _configs(self, cell: Cell) -> list[ReplayConfig]:
+        """A cell's replay for each seed. If nothing is drawn at random, all have the seed 0."""
+        is_main = (cell.gpus, cell.scenario) == (self.today_gpus, self.scenarios[0])
+        is_random = self.assignment.is_drawn or 0 < cell.scenario.elastic_share < 1
+        seeds = range(self.seeds) if is_random else [0] * self.seeds
+        config = replace(self.base, policy=cell.policy, gpus=cell.gpus, **asdict(cell.scenario))
+        return [replace(config, seed=seed, timeline=is_main and seed == 0) for seed in seeds]
+
+    def _tasks(self, cells: Iterable[Cell]) -> list[Task]:
+        """What the runner must do for these cells. Replays come first, as they take the longest."""
+        pairs = [self._shortcut(config) for cell in cells for config in self._configs(cell)]
+        return [*(replay for replay, _ in pairs), *(work for _, work in pairs if work)]
+
+    def _shortcut(self, config: ReplayConfig) -> tuple[ReplayConfig, WorkOnly | None]:
+        """The replay that stands in for this one, and any task that gives the rest of its figures.
+
+        A policy that ignores profiles is replayed only once for each size and restart delay. Of its
+        metrics, only the efficiency depends on what is drawn, through the jobs' work.
+        """
+        if config.policy not in self._ignore_profiles or config.restart_delay_s is None:
+            return config, None
+        scenario = replace(self.scenarios[0], restart_delay_s=config.restart_delay_s)
+        stand_in = self._configs(Cell(str(config.policy), config.gpus or 0, scenario))[0]
+        if stand_in == config:
+            return config, None
+        # The work is the same under any policy, size and delay, so all of those share one task.
+        work = replace(config, policy=self.baseline, restart_delay_s=None, timeline=False)
+        return stand_in, WorkOnly(replace(work, gpus=None if config.cluster else MAX_GPUS))
+
+    @cached_property
+    def _ignore_profiles(self) -> set[str]:
+        """The names of the policies whose schedule is the same whatever is drawn for the jobs."""
+        trace, base = self.inputs.trace, self.base
+        lacks_durations = np.isnan(trace.duration[trace.runs_on(MAX_GPUS)]).any()
+        if self.assignment.by_type or base.admission != "queue" or lacks_durations:
+            return set()
+        # It matters to some which jobs can be paused, and to more where that frees their nodes.
+        names = ["slurm"]
+        if base.pausable or not base.cluster:
+            names += ["fifo", "backfill"]
+        if base.pausable:
+            names.append("tiresias")
+        kinds = set(map(policy_class, names))
+        return {name for name, policy in self.inputs.policies.items() if policy.kind in kinds}
+
+    def _figures(self, config: ReplayConfig, gpus: int) -> Figures:
+        """The metrics and costs of one replay that has been made."""
+        replay, work = self._shortcut(config)
+        metrics = dict(self.sweep.results[replay]["metrics"])
+        if work and metrics["gpu_hours"]:
+            one_gpu_hours = self.sweep.results[work]["one_gpu_hours"]
+            metrics["sjs_efficiency"] = one_gpu_hours / metrics["gpu_hours"]
+        del metrics["worst_job"]
+        metrics["cost"] = metrics["gpu_hours"] * self.price_per_gpu_hour
+        metrics["cluster_cost"] = gpus * metrics["makespan_s"] / 3600 * self.price_per_gpu_hour
+        return metrics
+
+
+def _mean(values: list[float | None]) -> float | None:
+    """The mean of the values that are known. Values that all agree come back as they are."""
+    if len(set(values)) == 1:
+        return values[0]
+    return fmean(value for value in values if value is not None)

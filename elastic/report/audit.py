@@ -1,0 +1,136 @@
+"""The tables of an audit, and printing it in the terminal."""
+
+from collections.abc import Iterator
+
+from elastic.audit import Audit, JobGroup, Remedy
+from elastic.audit.proposals import limit_name
+from elastic.common.diagnostics import ASSUMPTION
+from elastic.common.phrases import long_time
+from elastic.report import audit_wording as wording
+from elastic.report import terminal
+from elastic.report.grid import Grid
+from elastic.report.units import change, figure, percent
+from elastic.report.what_if import GROUP_KINDS, first_groups, sooner_or_later
+
+_MAX_GROUPS = 8
+_MAX_LIMITS = 5
+_MIN_SHARE = 0.0005  # of the wait, for a cause to have a row
+
+
+def print_audit(found: Audit) -> None:
+    """Print an audit's answer, and then the tables and notes behind it."""
+    for sentence in wording.answer(found):
+        terminal.say(sentence, "bold")
+    terminal.say("")
+    terminal.say(wording.basis_of(found))
+    if found.wait_shares:
+        _print_title("Why jobs waited")
+        terminal.print_table(*causes_grid(found))
+    if found.changes:
+        _print_changes(found)
+    _print_title("Who waits, and who holds the GPUs")
+    for grid in group_grids(found, _MAX_GROUPS):
+        terminal.print_table(*grid)
+    terminal.print_notes("Waste", wording.about_waste(found))
+    fields = wording.about_missing_fields(found)
+    terminal.print_notes("For more, add these fields to sacct's --format:", fields)
+    terminal.print_notes("Assumed:", found.select(ASSUMPTION))
+
+
+def _print_changes(found: Audit) -> None:
+    _print_title("What would help")
+    for sentence in wording.about_ranking(found):
+        terminal.say(sentence)
+    terminal.print_table(*changes_grid(found, with_groups=False))
+    for number, remedy in enumerate(wording.clear_gains(found), 1):
+        notes = wording.who_loses(remedy), *wording.notes_on(found, remedy)
+        terminal.say(f"{number}. {' '.join(notes)}")
+        if remedy.setting and remedy in found.recommended():
+            for line in remedy.setting.splitlines():
+                terminal.say(f"     {line}")
+    for sentence in wording.about_small_gains(found):
+        terminal.say(sentence)
+    _print_title("What to buy")
+    terminal.say(wording.about_buying(found))
+    terminal.print_table(*purchases_grid(found))
+    for sentence in wording.about_retiring(found):
+        terminal.say(sentence)
+
+
+def _print_title(text: str) -> None:
+    terminal.say("")
+    terminal.say(text, "bold")
+
+
+def causes_grid(found: Audit) -> Grid:
+    """Each cause's share of the wait, largest first, with the main limits under `limit`."""
+    shares = []
+    for cause, share in wording.causes_by_share(found):
+        shares.append((wording.CAUSE_NAMES[cause].removeprefix("the "), share))
+        if cause == "limit":
+            shares += [(f"  {limit_name(on.limit)}", on.share) for on in found.limits[:_MAX_LIMITS]]
+    mean_s = (found.logged_wait_s or {}).get("mean", 0)
+    rows = [[name, percent(of), long_time(of * mean_s)] for name, of in shares if of > _MIN_SHARE]
+    return Grid(["cause", "of the wait", "for the\naverage job"], rows, left=1)
+
+
+def changes_grid(found: Audit, *, with_groups: bool) -> Grid:
+    """The ranking of the changes. A purchase that gains little is left to `purchases_grid`."""
+    listed = [one for one in found.changes if one.is_clear or one.kind != "gpus"]
+    rows = [
+        [
+            f"{number}. {one.action}",
+            first_groups(one.winners, 1) if with_groups else "",
+            (first_groups(one.losers, 1) or "no group") if with_groups else "",
+            *_wait_cells(one),
+            sooner_or_later(one.avg_jct_s - found.baseline.avg_jct_s) if found.baseline else "",
+            figure(one.monthly_cost) if one.monthly_cost else "none",
+        ]
+        for number, one in enumerate(listed, 1)
+    ]
+    headers = ["change", "who gains", "who loses", "average\nwait", "against\ntoday"]
+    return Grid([*headers, "jobs finish", "new GPUs,\na month"], rows, left=3)
+
+
+def purchases_grid(found: Audit) -> Grid:
+    """The purchases that were tried, by falling gain for the money."""
+    purchases, rows = [one for one in found.changes if one.kind == "gpus"], []
+    for one in sorted(purchases, key=lambda one: -(one.hours_saved_per_1000 or 0)):
+        saved = "" if one.hours_saved_per_1000 is None else f"{one.hours_saved_per_1000:z,.1f}"
+        is_clear = "yes" if one.is_clear else "no"
+        rows.append([one.action, figure(one.monthly_cost), *_wait_cells(one), saved, is_clear])
+    headers = ["purchase", "cost a\nmonth", "average\nwait", "against\ntoday"]
+    headers += ["job-hours saved\nfor each 1,000\nunits of money", "a clear\ngain"]
+    return Grid(headers, rows, left=1)
+
+
+def _wait_cells(remedy: Remedy) -> list[str]:
+    """The average wait with a change, and how that compares with today's."""
+    return [long_time(remedy.avg_wait_s), "" if remedy.gain is None else change(-remedy.gain)]
+
+
+def group_grids(found: Audit, max_rows: int) -> Iterator[Grid]:
+    """A table for each kind of group of which there are several, unless it repeats another."""
+    headers = ["mostly waited", "jobs", "average\nwait", "of all\nwaiting", "GPU-hours"]
+    headers += ["failed, timed\nout, cancelled", "held but idle,\nat least"]
+    shown = []
+    for by, title in GROUP_KINDS.items():
+        groups = [one for one in found.groups if one.by == by]
+        rows = list(map(_group_row, groups if by == "size" else groups[:max_rows]))
+        if len(rows) < len(groups):
+            title += f" ({len(rows)} of {len(groups):,})"
+        if len(groups) > 1 and rows not in shown:
+            shown.append(rows)
+            yield Grid([title, *headers], rows, left=2)
+
+
+def _group_row(group: JobGroup) -> list[str]:
+    hours = group.gpu_hours, group.unfinished_gpu_hours, group.held_idle_gpu_hours
+    return [
+        group.name or "(none)",
+        wording.CAUSE_NAMES.get(group.main_cause or "", ""),
+        f"{group.jobs:,}",
+        long_time(group.avg_wait_s),
+        percent(group.wait_share, 0),
+        *("0" if one == 0 else figure(one) for one in hours),
+    ]

@@ -1,0 +1,152 @@
+"""Who gains and who loses by a change to the cluster, and the report of `compare_clusters`."""
+
+from collections.abc import Iterator, Sequence
+
+from elastic.common.diagnostics import CRITICAL, WARNING, Diagnostic, sentences
+from elastic.common.phrases import counted, long_time
+from elastic.compare.baseline import UNCHECKED
+from elastic.compare.comparison import change_of
+from elastic.compare.what_if import (
+    JITTER,
+    ClusterComparison,
+    ClusterResult,
+    GroupEffect,
+    is_noticed,
+    winners_and_losers,
+)
+from elastic.report import terminal
+from elastic.report.cautions import cautions, major_warnings
+from elastic.report.grid import Grid
+from elastic.report.units import change, figure
+from elastic.report.verdict import jobs_of_log
+
+GROUP_KINDS = {
+    "account": "account",
+    "user": "user",
+    "partition": "partition",
+    "gpu_type": "GPU type",
+    "qos": "QOS",
+    "size": "GPUs a job",
+}
+_MAX_GROUPS = 10
+
+
+def group_name(by: str, name: str) -> str:
+    """A group of jobs as a sentence names it, such as "account bio" or "jobs of 2 GPUs"."""
+    if by == "size":
+        return "jobs of 1 GPU" if name == "1" else f"jobs of {name} GPUs"
+    return f"{GROUP_KINDS[by]} {name}" if name else f"jobs with no {GROUP_KINDS[by]}"
+
+
+def first_groups(effects: Sequence[GroupEffect], most: int) -> str:
+    """The first few groups and their effects. Kinds overlap, so one is shown: accounts, if any."""
+    preferred = ["account", "partition", "user", *GROUP_KINDS]
+    by = min((one.by for one in effects), key=preferred.index, default="")
+    return ", ".join(
+        f"{group_name(by, one.name)} ({counted(one.jobs, 'job')}, "
+        f"{sooner_or_later(one.jct_change_s)})"
+        for one in [one for one in effects if one.by == by][:most]
+    )
+
+
+def sooner_or_later(change_s: float) -> str:
+    """A change in when jobs finish, such as "5.0 min sooner"."""
+    if abs(change_s) < 0.5:
+        return "no change"
+    return f"{long_time(abs(change_s))} {'later' if change_s > 0 else 'sooner'}"
+
+
+def about_scatter(scatter_s: float) -> str:
+    """A sentence on how far chance alone moves the average wait."""
+    return (
+        f"Chance alone moves the average wait by up to about {long_time(scatter_s)}, as found by "
+        f"changing each run time by up to {JITTER:.0%}."
+    )
+
+
+def print_cluster_comparison(found: ClusterComparison) -> None:
+    """Print the answer of a comparison of clusters, and then its tables."""
+    for sentence in answer(found):
+        terminal.say(sentence, "bold")
+    terminal.say("")
+    terminal.say(basis_of(found))
+    terminal.print_table(*clusters_grid(found))
+    for proposal in found.proposals:
+        terminal.say(f"Winners and losers, with {proposal.name}:", "bold")
+        for grid in effect_grids(proposal.groups, _MAX_GROUPS):
+            terminal.print_table(*grid)
+    terminal.print_notes("Assumed:", found.assumptions)
+
+
+def answer(found: ClusterComparison) -> list[str]:
+    """The sentences that open a comparison of clusters: what each proposal does, and any doubt."""
+    said = sentences(found.select(CRITICAL))
+    for proposal in found.proposals:
+        said += _about_proposal(proposal, found.today, found.scatter_s)
+    said += cautions(major_warnings(found, found.skipped_by_reason, found.jobs))
+    if found.baseline_check.matches is None:
+        said += cautions([UNCHECKED])
+    return said
+
+
+def _about_proposal(new: ClusterResult, today: ClusterResult, scatter_s: float) -> Iterator[str]:
+    before_s, after_s = today.times.avg_wait_s, new.times.avg_wait_s
+    before, after = long_time(before_s), long_time(after_s)
+    said = f"With {new.name}, the average wait goes from {before} to {after}"
+    said += f" ({change(change_of(after_s, before_s))})." if before_s else "."
+    later_s = new.times.avg_jct_s - today.times.avg_jct_s
+    if is_noticed(later_s - after_s + before_s, before_s):  # the run times change too
+        said += f" Jobs finish {sooner_or_later(later_s)}."
+    if extra := new.monthly_cost - today.monthly_cost:
+        said += f" It costs {figure(abs(extra))} a month {'more' if extra > 0 else 'less'}."
+    yield said
+    if 0 < abs(after_s - before_s) <= scatter_s:
+        scatter = about_scatter(scatter_s)
+        yield from cautions([Diagnostic("report.maybe_chance", WARNING, scatter=scatter)])
+    winners, losers = (first_groups(own, 3) or "no group" for own in winners_and_losers(new.groups))
+    yield f"Who gains: {winners}. Who loses: {losers}."
+    yield from cautions(
+        Diagnostic("report.refused_jobs", WARNING, cluster=new.name, jobs=count, reason=why)
+        for why, count in new.refused_by_reason.items()
+    )
+
+
+def basis_of(found: ClusterComparison) -> str:
+    """What was replayed, and whether today's cluster then matches the log."""
+    said = f"Simulated: {jobs_of_log(found)}, as they asked, under {found.policy}."
+    if found.baseline_check.matches:
+        logged = long_time(found.baseline_check.logged_wait_s)
+        said += f" On today's cluster that matches the log, where they waited {logged}."
+    return said
+
+
+def clusters_grid(found: ClusterComparison) -> Grid:
+    """Each cluster's size, cost and times."""
+    rows = []
+    for one in (found.today, *found.proposals):
+        name = f"{one.name} (today)" if one is found.today else one.name
+        times_s = one.times.avg_wait_s, one.times.p99_wait_s, one.times.avg_jct_s
+        rows.append([name, f"{one.gpus:,}", figure(one.monthly_cost), *map(long_time, times_s)])
+    times = ["average\nwait", "99th-percentile\nwait", "average\ncompletion"]
+    return Grid(["cluster", "GPUs", "cost a\nmonth", *times], rows, left=1)
+
+
+def effect_grids(effects: Sequence[GroupEffect], max_rows: int) -> Iterator[Grid]:
+    """A table for each kind of group. Of many, it has those that gain and lose the most."""
+    shown = []
+    for by, title in GROUP_KINDS.items():
+        groups = [one for one in effects if one.by == by]
+        rows = list(map(_effect_row, groups))
+        if len(rows) > max_rows:
+            rows = rows[: max_rows // 2] + rows[-(max_rows // 2) :]
+            title += f" ({len(rows)} of {len(groups):,})"
+        if len(groups) > 1 and rows not in shown:
+            shown.append(rows)
+            yield Grid([title, "jobs", "wait today", "wait then", "they finish", ""], rows, left=1)
+
+
+def _effect_row(effect: GroupEffect) -> list[str]:
+    waits = long_time(effect.today_wait_s), long_time(effect.avg_wait_s)
+    outcome = "loses" if effect.jct_change_s > 0 else "gains"
+    finish = sooner_or_later(effect.jct_change_s), outcome if effect.is_noticed else ""
+    return [effect.name or "(none)", f"{effect.jobs:,}", *waits, *finish]
