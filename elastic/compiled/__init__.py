@@ -14,23 +14,21 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent
 LIBRARY = "elastic.compiled.core"
+"""The shared library that holds the code of all the compiled modules."""
 # A compiled class cannot be subclassed or patched, so `Cluster` and the policies are not here.
 # Those that a policy can reach are marked `serializable`, so that it may deep-copy them.
 MODULES = (
     "elastic.sched.job",
     "elastic.sched.placement",
-    "elastic.sched.policies.deadline.claim",
-    "elastic.sched.policies.deadline.spare",
-    "elastic.sched.policies.deadline.timetable",
+    "elastic.sched.policies.deadline.planning",
     "elastic.sched.policies.greedy.allocation",
     "elastic.sched.policies.greedy.heap",
     "elastic.sched.policies.greedy.life_table",
     "elastic.sched.policies.greedy.placement",
     "elastic.sched.policies.greedy.valuation",
-    "elastic.sched.policies.slurm.count_plan",
-    "elastic.sched.policies.slurm.node_plan",
-    "elastic.sched.policies.slurm.pacing",
-    "elastic.sched.policies.slurm.passes",
+    "elastic.sched.policies.slurm.pending",
+    "elastic.sched.policies.slurm.reservations",
+    "elastic.sched.policies.slurm.scheduler",
     "elastic.sched.pool",
     "elastic.sched.queue",
     "elastic.sched.quotas",
@@ -43,7 +41,7 @@ MODULES = (
 
 @cache
 def folder() -> Path:
-    """Where the build of this source, for this Python, is or would be."""
+    """The folder that holds, or would hold, the build of this source for this Python."""
     digest = hashlib.sha256(ascii((EXTENSION_SUFFIXES[0], MODULES)).encode())
     # More than the modules themselves: a build also fixes the order of the tuples that they use.
     for path in sorted([*PACKAGE.glob("sched/**/*.py"), PACKAGE / "clusters" / "spec.py"]):
@@ -53,10 +51,13 @@ def folder() -> Path:
 
 @cache
 def is_in_use() -> bool:
+    """Whether there is a build of this source, and `ELASTIC_COMPILED=0` does not turn it off."""
     return os.environ.get("ELASTIC_COMPILED") != "0" and folder().is_dir()
 
 
 class _Finder:
+    """An import hook that finds the compiled modules in the build's folder."""
+
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if (name in MODULES or name == f"{LIBRARY}__mypyc") and is_in_use():
             file = name.replace(".", "/") + EXTENSION_SUFFIXES[0]
@@ -65,4 +66,5 @@ class _Finder:
 
 
 def prefer() -> None:
+    """Make later imports load the compiled modules in place of their source, if they are in use."""
     sys.meta_path.insert(0, _Finder())

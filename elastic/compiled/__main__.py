@@ -11,6 +11,7 @@ from elastic.compiled import LIBRARY, MODULES, PACKAGE, folder
 
 
 def build() -> None:
+    """Compile `MODULES` in a scratch folder, and move the result to `folder()`."""
     sources = [name.replace(".", "/") + ".py" for name in MODULES]
     # Only our own types matter, and an install builds with no dependencies at hand.
     options = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]

@@ -10,7 +10,7 @@ from elastic.sched.policy import Policy
 
 
 class Backfill(Policy):
-    """First come, first served; a later job may start early if it cannot delay the first."""
+    """Starts jobs in order of arrival, and a later one early if that cannot delay the first."""
 
     knows_lengths = True
     event_driven = True
@@ -18,10 +18,12 @@ class Backfill(Policy):
 
     def __init__(self) -> None:
         self._waiting: dict[int, Job] = {}
-        # GPUs and run time by job index, so that a long queue is searched at NumPy's speed.
-        self._needs = np.full((2, 1024), np.inf)
+        """By the jobs' indexes, which all lie from `_head` up to `_tail`."""
         self._head = self._tail = 0
+        self._needs = np.full((2, 1024), np.inf)
+        """GPUs and run time by job index, so that a long queue is searched at NumPy's speed."""
         self._ends: list[tuple[float, int, int]] = []
+        """Each running job's end, index and GPUs, in order."""
         self._end_of: dict[Job, tuple[float, int, int]] = {}
 
     def schedule(self, cluster: Cluster) -> None:
@@ -34,18 +36,16 @@ class Backfill(Policy):
             self._enqueue(job, cluster)
 
         new = set(cluster.arrived) if cluster.admission == "drop" else ()
-        for at in range(self._head, self._tail):
-            if first := self._waiting.get(at):
-                fits = first.request.gpus <= cluster.free_gpus
-                if fits and self._start(first, cluster, "first in the queue"):
-                    pass
-                elif cluster.admission == "drop":
-                    if first in new:
-                        self._dequeue(first)
-                elif first.request.gpus <= cluster.gpus:  # else it must wait for nodes to return
+        for index in range(self._head, self._tail):
+            first = self._waiting.get(index)
+            if first and not self._try_start(first, cluster, "first in the queue"):
+                if first in new:
+                    self._dequeue(first)
+                # One that is too large for the nodes in service blocks nothing.
+                elif cluster.admission == "queue" and first.request.gpus <= cluster.gpus:
                     self._backfill(first, cluster)
                     return
-            if at == self._head and at not in self._waiting:
+            if index == self._head and index not in self._waiting:
                 self._head += 1
 
     def _enqueue(self, job: Job, cluster: Cluster) -> None:
@@ -61,31 +61,35 @@ class Backfill(Policy):
         del self._waiting[job.index]
 
     def _backfill(self, first: Job, cluster: Cluster) -> None:
+        """Start the jobs that will end before the first can start, or use GPUs that it leaves."""
         if not cluster.free_gpus:
             return
         # The first job's reservation: when enough will be free, and how many more than enough.
-        spare, shadow_s = cluster.free_gpus - first.request.gpus, cluster.now_s
-        for end_s, _, released in self._ends:
-            if spare >= 0 and end_s > shadow_s:
+        shadow_s, extra_gpus = cluster.now_s, cluster.free_gpus - first.request.gpus
+        for end_s, _, gpus in self._ends:
+            if extra_gpus >= 0 and end_s > shadow_s:
                 break
-            spare, shadow_s = spare + released, max(shadow_s, end_s)
+            shadow_s = max(shadow_s, end_s)
+            extra_gpus += gpus
 
-        at = first.index + 1
-        while cluster.free_gpus and at < self._tail:
-            gpus, run_s = self._needs[:, at : self._tail]
-            in_time = run_s <= shadow_s - cluster.now_s
-            fits = (gpus <= cluster.free_gpus) & (in_time | (gpus <= spare))
-            if not fits[found := int(fits.argmax())]:
+        index, reason = first.index + 1, f"backfilled, since it cannot delay job {first.job_id}"
+        while cluster.free_gpus and index < self._tail:
+            needed, run_s = self._needs[:, index : self._tail]
+            ends_in_time = run_s <= shadow_s - cluster.now_s
+            fits = (needed <= cluster.free_gpus) & (ends_in_time | (needed <= extra_gpus))
+            offset = int(fits.argmax())
+            if not fits[offset]:
                 return
-            job = self._waiting[at + found]
-            if self._start(job, cluster, f"backfilled, since it cannot delay job {first.job_id}"):
-                spare -= 0 if in_time[found] else job.request.gpus
-            at += found + 1
+            job = self._waiting[index + offset]
+            if self._try_start(job, cluster, reason) and not ends_in_time[offset]:
+                extra_gpus -= job.request.gpus
+            index += offset + 1
 
-    def _start(self, job: Job, cluster: Cluster, reason: str) -> bool:
-        if not cluster.run(job, job.request.gpus, reason=reason):
+    def _try_start(self, job: Job, cluster: Cluster, reason: str) -> bool:
+        gpus = job.request.gpus
+        if gpus > cluster.free_gpus or not cluster.run(job, gpus, reason=reason):
             return False
-        end = cluster.now_s + float(self._needs[1, job.index]), job.index, job.gpus
-        insort(self._ends, self._end_of.setdefault(job, end))
+        self._end_of[job] = cluster.now_s + float(self._needs[1, job.index]), job.index, gpus
+        insort(self._ends, self._end_of[job])
         self._dequeue(job)
         return True

@@ -1,4 +1,4 @@
-"""Naming a policy, with its parameters."""
+"""The names of the built-in policies, and choosing a policy with its parameters."""
 
 import inspect
 import json
@@ -29,11 +29,20 @@ BUILT_IN = {
     "deadline": "deadline:Deadline",
     "makespan": "makespan:Makespan",
 }
+"""Each built-in policy's module in this package, and its class. It is imported when chosen."""
 
 
 @dataclass(frozen=True)
 class PolicyChoice:
-    """A policy and the arguments of its class, from which each replay makes its own."""
+    """A policy with its parameters, from which each replay and each pool makes its own instance.
+
+    Make one with `PolicyChoice.of`.
+
+    Attributes:
+        name: What results call it, such as `greedy:headroom=0`.
+        kind: The policy's class.
+        parameters: The keyword arguments of that class.
+    """
 
     name: str
     kind: type[Policy]
@@ -41,21 +50,35 @@ class PolicyChoice:
 
     @classmethod
     def of(cls, policy: "str | type[Policy] | Self", /, **parameters: Any) -> Self:
-        """From a class, or from text such as `greedy:headroom=0` or `file.py:Class:limit_s=5m`."""
+        """Choose a policy, and check that it has these parameters.
+
+        Args:
+            policy: A `Policy` subclass, another choice, or text as `--policy` takes it, such as
+                `greedy:headroom=0` or `file.py:Class:limit_s=5m`.
+            **parameters: Keyword arguments of the policy's class. They overrule those in `policy`.
+
+        Returns:
+            A choice that `replay` and `compare` accept.
+
+        Raises:
+            InputError: There is no such policy, or a parameter is unknown, missing or wrong.
+        """
         if isinstance(policy, PolicyChoice):
             name, kind, given = policy.name, policy.kind, policy.parameters
         elif isinstance(policy, str):
-            which, *pairs = re.split(r":(?=\w+=[^/\\]*$)", policy)
-            name, kind = policy, policy_class(which)
+            # A colon starts a parameter if `name=` follows, and no part of a path comes after.
+            class_name, *pairs = re.split(r":(?=\w+=[^/\\]*$)", policy)
+            name, kind = policy, policy_class(class_name)
             texts = dict(pair.split("=", 1) for pair in pairs)
-            given = {key: _value(name, kind, key, text) for key, text in texts.items()}
+            given = {key: _parse_value(name, kind, key, text) for key, text in texts.items()}
         else:
             name, kind, given = policy.__name__, policy, {}
         name += "".join(f":{key}={value}" for key, value in parameters.items())
-        _check(name, kind, given | parameters)
+        _check_parameters(name, kind, given | parameters)
         return cls(name, kind, given | parameters)
 
     def make(self) -> Policy:
+        """Make a new instance of the policy."""
         return self.kind(**self.parameters)
 
 
@@ -72,23 +95,21 @@ def policy_class(name: str) -> type[Policy]:
     return kind
 
 
-def _check(name: str, kind: type[Policy], parameters: dict[str, Any]) -> None:
+def _check_parameters(name: str, kind: type[Policy], parameters: dict[str, Any]) -> None:
     signature = inspect.signature(kind)
     try:
         signature.bind(**parameters)
     except TypeError as error:
-        known, unknown = (
-            signature.parameters,
-            [k for k in parameters if k not in signature.parameters],
-        )
+        known = signature.parameters
+        unknown = [key for key in parameters if key not in known]
         fix = "Give it as :NAME=VALUE."
         if unknown:
             fix = suggest(unknown[0], known) if known else "It takes no parameters."
         raise InputError(f"--policy {name}: {error}. {fix}") from None
 
 
-def _value(name: str, kind: type[Policy], key: str, text: str) -> Any:
-    """Of the type of the parameter's annotation, or else as JSON would read it."""
+def _parse_value(name: str, kind: type[Policy], key: str, text: str) -> Any:
+    """Read a parameter as a time with a unit, as the type of its annotation, or else as JSON."""
     if key.endswith("_s") and text[-1:].isalpha() and (time_s := spelled_s(text)) is not None:
         return time_s
     parameter = inspect.signature(kind, eval_str=True).parameters.get(key)

@@ -1,4 +1,4 @@
-"""Requested GPUs, strictly in order of arrival."""
+"""First in, first out: each job gets the GPUs that it asked for, in order of arrival."""
 
 from bisect import insort
 from collections import deque
@@ -12,7 +12,10 @@ _REASON = "first in the queue"
 
 
 class Fifo(Policy):
-    """An evicted job keeps its place. One that the cluster is now too small for is passed."""
+    """Starts jobs in order of arrival, until one does not fit.
+
+    An evicted job keeps its place. One that is too large for the nodes in service is passed over.
+    """
 
     event_driven = True
     resizes_jobs = False
@@ -28,15 +31,15 @@ class Fifo(Policy):
         queue += cluster.arrived
         for job in cluster.evicted:
             insort(queue, job, key=attrgetter("index"))
-        at = 0
-        while at < len(queue):
-            job = queue[at]
+        place = 0
+        while place < len(queue):
+            job = queue[place]
             gpus = job.request.gpus
             if job.ending or (gpus <= cluster.free_gpus and cluster.run(job, gpus, reason=_REASON)):
-                del queue[at]
+                del queue[place]
             elif cluster.admission == "queue" and gpus <= cluster.gpus:
                 return
             elif cluster.admission == "drop" and job in cluster.arrived:
-                del queue[at]
+                del queue[place]
             else:
-                at += 1
+                place += 1

@@ -1,27 +1,30 @@
 """Finishing the whole queue soonest, and not the average job."""
 
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.allocation import apply
+from elastic.sched.policies.allocation import apply, pinned_jobs
 from elastic.sched.policy import Policy
 from elastic.sched.throughput.scaling import Option, Scaling
 
-_WORTH_A_MOVE = 1.02
-_HALVINGS = 20
+_MOVE_PENALTY = 1.02  # on a running job's time with any other count, so that small gains move none
+_BISECTIONS = 20
 
 
-class _Way(NamedTuple):
-    option: Option
+class _Candidate(NamedTuple):
+    """One of a job's options, with the time that the job would need on it, restart included."""
+
+    gpus: int
     left_s: float
-    """With its restart, unless it is what the job holds."""
+    option: Option
 
 
 class Makespan(Policy):
-    """It finds the earliest end by which all the work fits, with each job on its most thrifty GPUs.
+    """Finds the earliest end by which all the work fits, with each job on its most efficient GPUs.
 
     Then it starts the longest jobs first, and gives what is left to those that would end last.
     """
@@ -29,68 +32,51 @@ class Makespan(Policy):
     knows_lengths = event_driven = True
 
     def schedule(self, cluster: Cluster) -> None:
-        pinned = {job for job in cluster.jobs if job.gpus and not job.is_pausable}
-        room = cluster.gpus - sum(job.gpus for job in pinned)
-        ways = {
-            job: own for job in cluster.jobs if job not in pinned and (own := _ways(job, cluster))
-        }
-        end_s = _earliest_end_s(
-            list(ways.values()),
-            sum(job.gpus * cluster.remaining_s(job) for job in pinned),
-            cluster.gpus,
-        )
-        wanted = {job: _thriftiest(own, end_s) for job, own in ways.items()}
+        pinned = dict.fromkeys(pinned_jobs(cluster))
+        candidates = {job: _candidates(job, cluster) for job in cluster.jobs if job not in pinned}
+        candidates = {job: own for job, own in candidates.items() if own}
+        pinned_gpu_seconds = sum(job.gpus * cluster.remaining_s(job) for job in pinned)
+        end_s = _least_makespan_s(list(candidates.values()), pinned_gpu_seconds, cluster.gpus)
+        wanted = {job: _most_efficient(own, end_s) for job, own in candidates.items()}
 
-        # A job that could wait for the others leaves those that are running alone.
-        shortest_s = min((way.left_s for job, way in wanted.items() if job.gpus), default=0.0)
-        chosen: dict[Job, _Way] = {}
-        for job in sorted(
-            wanted,
-            key=lambda job: (
-                not job.gpus and wanted[job].left_s + shortest_s < end_s,
-                -wanted[job].left_s,
-            ),
-        ):
-            fitting = [
-                way for way in ways[job] if way.option.gpus <= min(room, wanted[job].option.gpus)
-            ]
-            if fitting:
-                chosen[job] = way = min(fitting, key=lambda way: way.left_s)
-                room -= way.option.gpus
-        growing = list(chosen)
-        while room and growing:
-            now = chosen[last := max(growing, key=lambda job: chosen[job].left_s)]
-            more = [way for way in ways[last] if 0 < way.option.gpus - now.option.gpus <= room]
-            if faster := next((way for way in more if way.left_s < now.left_s), None):
-                chosen[last], room = faster, room - faster.option.gpus + now.option.gpus
-            else:
-                growing.remove(last)
+        # A waiting job that could start after a running one has ended does not displace any.
+        soonest_s = min((one.left_s for job, one in wanted.items() if job.gpus), default=0.0)
+        can_wait = {
+            job for job in wanted if not job.gpus and wanted[job].left_s + soonest_s < end_s
+        }
+        spare_gpus = cluster.gpus - sum(job.gpus for job in pinned)
+        chosen: dict[Job, _Candidate] = {}
+        for job in sorted(wanted, key=lambda job: (job in can_wait, -wanted[job].left_s)):
+            most_gpus = min(spare_gpus, wanted[job].gpus)
+            if fitting := [one for one in candidates[job] if one.gpus <= most_gpus]:
+                chosen[job] = min(fitting, key=attrgetter("left_s"))
+                spare_gpus -= chosen[job].gpus
+        _grow_the_last(chosen, candidates, spare_gpus)
 
         for job in cluster.jobs:
             if job.gpus and job.is_pausable and job not in chosen:
                 cluster.preempt(job, reason="longer jobs must start first")
-        apply(
-            cluster,
-            {job: way.option for job, way in chosen.items()},
-            "so that the last job ends soonest",
-        )
+        options = {job: candidate.option for job, candidate in chosen.items()}
+        apply(cluster, options, "so that the last job ends soonest")
 
 
-def _ways(job: Job, cluster: Cluster) -> list[_Way]:
-    samples, ways = cluster.remaining_samples(job), []
-    for option in _options(job.scaling, cluster.gpus_per_node):
+def _candidates(job: Job, cluster: Cluster) -> list[_Candidate]:
+    samples, candidates = cluster.remaining_samples(job), []
+    most_gpus = min(cluster.gpus, max(job.request.gpus, cluster.most_for(job)))
+    penalty = _MOVE_PENALTY if job.gpus else 1.0
+    for option in _sparse_options(job.scaling, cluster.gpus_per_node):
         if option.gpus == job.gpus:
-            starting_s = max(0.0, job.placed_s + job.restart_delay_s - cluster.now_s)
-            ways.append(_Way(option, starting_s + samples / option.goodput))
-        elif option.gpus <= min(cluster.gpus, max(job.request.gpus, cluster.most_for(job))):
-            bar = _WORTH_A_MOVE if job.gpus else 1.0
-            ways.append(_Way(option, job.restart_delay_s + bar * samples / option.goodput))
-    return ways
+            delay_s = max(0.0, job.placed_s + job.restart_delay_s - cluster.now_s)
+            candidates.append(_Candidate(option.gpus, delay_s + samples / option.goodput, option))
+        elif option.gpus <= most_gpus:
+            left_s = job.restart_delay_s + penalty * samples / option.goodput
+            candidates.append(_Candidate(option.gpus, left_s, option))
+    return candidates
 
 
 @lru_cache(maxsize=4096)
-def _options(scaling: Scaling, gpus_per_node: int) -> tuple[Option, ...]:
-    """The counts thin out as they grow."""
+def _sparse_options(scaling: Scaling, gpus_per_node: int) -> tuple[Option, ...]:
+    """A job's options on every count up to 8 GPUs, and on four counts in each doubling after."""
     request = scaling.limits.request
     counts, gpus = {request.gpus, request.max_gpus}, request.min_gpus
     while gpus < request.max_gpus:
@@ -99,20 +85,43 @@ def _options(scaling: Scaling, gpus_per_node: int) -> tuple[Option, ...]:
     return scaling.options_on(tuple((n, fewest_nodes(n, gpus_per_node)) for n in sorted(counts)))
 
 
-def _thriftiest(ways: list[_Way], end_s: float) -> _Way:
-    return min(ways, key=lambda way: (max(way.left_s, end_s), way.left_s * way.option.gpus))
+def _most_efficient(candidates: list[_Candidate], end_s: float) -> _Candidate:
+    """The candidate with the fewest GPU-seconds that ends by `end_s`, or else the fastest."""
+    return min(candidates, key=lambda one: (max(one.left_s, end_s), one.left_s * one.gpus))
 
 
-def _earliest_end_s(all_ways: list[list[_Way]], pinned_gpu_s: float, gpus: int) -> float:
+def _least_makespan_s(jobs: list[list[_Candidate]], pinned_gpu_seconds: float, gpus: int) -> float:
+    """Bisect for the least time within which the cluster has the GPU-seconds for every job."""
+
     def needed_s(end_s: float) -> float:
-        chosen = (_thriftiest(ways, end_s) for ways in all_ways)
-        return (pinned_gpu_s + sum(way.left_s * way.option.gpus for way in chosen)) / max(gpus, 1)
+        chosen = (_most_efficient(candidates, end_s) for candidates in jobs)
+        return (pinned_gpu_seconds + sum(one.left_s * one.gpus for one in chosen)) / max(gpus, 1)
 
-    early_s = max((min(way.left_s for way in ways) for ways in all_ways), default=0.0)
-    late_s = max(early_s, needed_s(early_s))
-    for _ in range(_HALVINGS if late_s > early_s else 0):
-        middle_s = (early_s + late_s) / 2
-        early_s, late_s = (
-            (middle_s, late_s) if needed_s(middle_s) > middle_s else (early_s, middle_s)
-        )
-    return late_s
+    low_s = max((min(one.left_s for one in candidates) for candidates in jobs), default=0.0)
+    high_s = needed_s(low_s)
+    if high_s <= low_s:
+        return low_s
+    for _ in range(_BISECTIONS):
+        middle_s = (low_s + high_s) / 2
+        if needed_s(middle_s) > middle_s:
+            low_s = middle_s
+        else:
+            high_s = middle_s
+    return high_s
+
+
+def _grow_the_last(
+    chosen: dict[Job, _Candidate], candidates: dict[Job, list[_Candidate]], spare_gpus: int
+) -> None:
+    """Give the spare GPUs, a step at a time, to whichever job would end last and can gain."""
+    growing = list(chosen)
+    while spare_gpus and growing:
+        job = max(growing, key=lambda job: chosen[job].left_s)
+        present = chosen[job]
+        for larger in candidates[job]:
+            if 0 < larger.gpus - present.gpus <= spare_gpus and larger.left_s < present.left_s:
+                chosen[job] = larger
+                spare_gpus -= larger.gpus - present.gpus
+                break
+        else:
+            growing.remove(job)

@@ -9,32 +9,31 @@ from elastic.sched.policy import Policy
 
 
 class Optimus(Policy):
-    """The fewest GPUs each, then one at a time to the job whose remaining time falls most."""
+    """Gives each job its fewest GPUs, and each next GPU to the job whose time left falls most."""
 
     knows_lengths = True
 
     def schedule(self, cluster: Cluster) -> None:
-        menus, room = admit(cluster, lambda job: job.scaling.at_fixed_batch.options)
-        rung = dict.fromkeys(menus, 0)
-        samples = {job: cluster.remaining_samples(job) for job in menus}
-        gains: list[tuple[float, int, int, Job]] = []
+        options, spare_gpus = admit(cluster, lambda job: job.scaling.at_fixed_batch.options)
+        samples_left = {job: cluster.remaining_samples(job) for job in options}
+        chosen = dict.fromkeys(options, 0)  # the index of each job's option
+        gains: list[tuple[float, int, int, Job]] = []  # a heap, the largest marginal gain first
 
-        def offer(job: Job) -> None:
-            if rung[job] + 1 < len(menus[job]):
-                now, then = menus[job][rung[job] : rung[job] + 2]
-                step, saved_s = (
-                    then.gpus - now.gpus,
-                    samples[job] * (1 / now.goodput - 1 / then.goodput),
-                )
+        def push_gain(job: Job) -> None:
+            if chosen[job] + 1 < len(options[job]):
+                present, larger = options[job][chosen[job] : chosen[job] + 2]
+                extra_gpus = larger.gpus - present.gpus
+                saved_s = samples_left[job] * (1 / present.goodput - 1 / larger.goodput)
                 if saved_s > 0:
-                    heappush(gains, (-saved_s / step, job.index, step, job))
+                    heappush(gains, (-saved_s / extra_gpus, job.index, extra_gpus, job))
 
-        for job in menus:
-            offer(job)
-        while gains and room:
-            _, _, step, job = heappop(gains)
-            if step <= room:
-                room, rung[job] = room - step, rung[job] + 1
-                offer(job)
-        chosen = {job: menu[rung[job]] for job, menu in menus.items()}
-        apply(cluster, chosen, "GPUs go one at a time to where remaining time falls most")
+        for job in options:
+            push_gain(job)
+        while gains and spare_gpus:
+            _, _, extra_gpus, job = heappop(gains)
+            if extra_gpus <= spare_gpus:
+                spare_gpus -= extra_gpus
+                chosen[job] += 1
+                push_gain(job)
+        reason = "GPUs go one at a time to where remaining time falls most"
+        apply(cluster, {job: options[job][index] for job, index in chosen.items()}, reason)

@@ -1,0 +1,321 @@
+"""Slurm's two passes over its queue: one in strict order of priority, and one that backfills."""
+
+import math
+from bisect import bisect_left, insort
+from typing import Final
+
+from mypy_extensions import mypyc_attr
+
+from elastic.sched.cluster import Cluster
+from elastic.sched.job import Job
+from elastic.sched.policies.slurm.pending import PendingJob, PendingQueue
+from elastic.sched.policies.slurm.reservations import Downtime, GpuPlan, NodePlan, Release
+from elastic.sites.slurm.settings import SlurmSettings
+
+_TICK_S: Final = 1.0  # Slurm looks for work once a second, and a job ends just after a look
+# A job that one pass starts runs a little over its logged seconds, so it misses a pass that is
+# due just as it ends. Running each pass early by this much keeps that order.
+_EARLY_S: Final = 1e-3
+
+
+@mypyc_attr(serializable=True)
+class Scheduler:
+    """Starts pending jobs as Slurm would, and knows when the running ones are due to end."""
+
+    def __init__(self, cluster: Cluster, settings: SlurmSettings) -> None:
+        self._cluster, self._settings, self._now_s = cluster, settings, 0.0
+        self._queue, self._timer = PendingQueue(settings, cluster), Timer(settings)
+        self._max_job_test: int = settings.bf_max_job_test
+        self._window_s: float = settings.bf_window_s
+        self._pending: dict[Job, PendingJob] = {}
+        self._running: dict[Job, tuple[int, Release]] = {}
+        """Each running job's pool, and its entry in that pool's `_releases`."""
+        self._pool_count = len(cluster.spec.pools)
+        # These have an entry for each pool.
+        self._releases: list[list[Release]] = []
+        self._downtimes: list[list[Downtime]] = []
+        self._plans_by_node = [False] * self._pool_count
+        for pool in range(self._pool_count):
+            spec = cluster.spec.of_pool(pool)
+            self._releases.append([])
+            self._downtimes.append([Downtime(outage, spec.node_sizes()) for outage in spec.outages])
+        self._needs_backfill = False
+        self._cycle = 0
+        self._plans: dict[int, GpuPlan | NodePlan] = {}
+        """The present backfill cycle's plan of each pool that it has looked at."""
+
+    def schedule(self, cluster: Cluster) -> None:
+        """Follow the round's events, and run whichever of the two passes are due."""
+        self._cluster, self._now_s = cluster, cluster.now_s
+        for job in [*cluster.departed, *cluster.evicted]:
+            self._forget(job)
+            self._queue.note_limits_freed(job, cluster)
+        if cluster.arrived or cluster.evicted:
+            self._enqueue([*cluster.evicted, *cluster.arrived])
+        self._queue.recalculate(self._now_s)
+
+        is_pass_due = self._timer.is_pass_due(cluster)
+        while is_pass_due:
+            has_more_parked = self._queue.unpark(cluster)
+            is_pass_due = self._main_pass() and has_more_parked
+
+        may_fit = any(not j.gpus and j.request.gpus <= cluster.free_gpus for j in cluster.arrived)
+        if may_fit or cluster.departed or cluster.evicted or cluster.nodes_joined:
+            self._needs_backfill = self._settings.backfill
+        if cluster.admission == "drop":
+            if self._needs_backfill:
+                self._backfill()
+            for job in cluster.arrived:
+                if not job.gpus:
+                    self._forget(job)
+        elif self._timer.is_backfill_due(cluster, self._needs_backfill and bool(self._queue.jobs)):
+            self._backfill()
+
+    def _enqueue(self, jobs: list[Job]) -> None:
+        first_parts: dict[str, PendingJob] = {}
+        for job in jobs:
+            time_limit_s = job.constraints.time_limit_s or self._cluster.remaining_s(job)
+            self._pending[job] = pending = PendingJob(job, time_limit_s, self._now_s)
+            self._queue.prioritise(pending, self._now_s)
+            self._queue.record_usage(job, 0, self._now_s)  # so that its owner gets a rank
+            if pending.nodes:
+                for pool in pending.pools:
+                    self._plans_by_node[pool] = True
+            gang = job.constraints.gang
+            if gang and first_parts.setdefault(gang, pending) is not pending:
+                first_parts[gang].other_parts.append(pending)
+            else:
+                self._queue.insert(pending)
+
+    def _forget(self, job: Job) -> None:
+        if job in self._running:
+            pool, (due_s, key, gpus, _) = self._running.pop(job)
+            del self._releases[pool][bisect_left(self._releases[pool], (due_s, key))]
+            self._queue.record_usage(job, -gpus, self._now_s)
+        elif pending := self._pending.pop(job, None):
+            pending.is_gone = True
+            self._queue.jobs = [other for other in self._queue.jobs if other is not pending]
+            for part in pending.other_parts:
+                if not part.is_gone:
+                    self._queue.insert(part)
+
+    # The main pass.
+
+    def _main_pass(self) -> bool:
+        """Start jobs until one does not fit, and then none in its pools. True if any started."""
+        jobs, place, any_started = self._queue.jobs, 0, False
+        closed_pools: set[int] = set()
+        while place < min(len(jobs), self._max_job_test) and len(closed_pools) < self._pool_count:
+            pending = jobs[place]
+            if self._queue.is_blocked(pending, self._cluster):
+                self._queue.park(place)
+            elif closed_pools.issuperset(pending.pools):
+                place += 1
+            elif self._start(pending, closed_pools, is_backfill=False):
+                del jobs[place]
+                any_started = True
+            else:
+                parts = [pending, *pending.other_parts]
+                self._split_if_stuck(pending)
+                # A job that is too large for the nodes in service holds no other back.
+                if sum([part.gpus for part in parts]) <= self._cluster.gpus:
+                    for part in (pending, *pending.other_parts):
+                        closed_pools.update(part.pools)
+                place += 1
+        return any_started
+
+    def _split_if_stuck(self, pending: PendingJob) -> None:
+        """Queue a heterogeneous job's parts one by one, if the empty cluster cannot hold it."""
+        cluster = self._cluster
+        if pending.other_parts and not self._running and cluster.gpus == cluster.most_gpus:
+            for part in pending.other_parts:
+                self._queue.insert(part)
+            pending.other_parts = []
+            cluster.wake_at(self._now_s + 1e-3)
+
+    # Starting a job, in either pass.
+
+    def _start(self, first: PendingJob, closed_pools: set[int], *, is_backfill: bool) -> bool:
+        """Start all the parts of a job, or none. Returns whether they started."""
+        parts = [first, *[part for part in first.other_parts if not part.is_gone]]
+        for place, part in enumerate(parts):
+            if not self._start_part(part, closed_pools, is_backfill):
+                for started in parts[:place]:
+                    self._cluster.preempt(started.job, reason="its other parts cannot start")
+                return False
+        for part in parts:
+            job, pool = part.job, part.job.pool
+            release: Release = self._now_s + part.run_s_in(pool), job.key, part.gpus, job.placement
+            insort(self._releases[pool], release)
+            self._running[job] = pool, release
+            del self._pending[job]
+            part.is_gone = True
+            if is_backfill:
+                self._plans[pool].note_started(release)
+            self._queue.record_usage(job, part.gpus, self._now_s)
+        return True
+
+    def _start_part(self, pending: PendingJob, closed_pools: set[int], is_backfill: bool) -> bool:
+        """Start a job in its first pool with room, off the nodes that it would hold too long."""
+        for pool in pending.pools:
+            if pool in closed_pools or pending.gpus > self._cluster.free_gpus_in(pool):
+                continue
+            run_s, reason = pending.run_s_in(pool), "highest in priority"
+            avoid: list[int] = []
+            if is_backfill:
+                if not self._plan(pool).fits_now(pending.gpus, pending.nodes, run_s):
+                    continue
+                avoid = self._plan(pool).nodes_to_avoid(run_s)
+                reason = "backfilled, since it delays no job of higher priority"
+            for downtime in self._downtimes[pool]:
+                if self._now_s < downtime.start_s < self._now_s + run_s:
+                    if downtime.is_whole_pool:
+                        break
+                    avoid += downtime.nodes
+            else:
+                if self._cluster.start(pending.job, pool, reason=reason, avoid=avoid):
+                    return True
+        return False
+
+    # The backfill cycle.
+
+    def _backfill(self) -> None:
+        """Start each job that delays none above it.
+
+        Slurm reserves the earliest start for every job in turn. The plans are thrown away
+        afterwards, so here a job gets its reservation only if that could stop a later one.
+        """
+        self._needs_backfill, self._plans = False, {}
+        self._cycle += 1
+        tested, free_gpus = self._jobs_to_test(), self._free_gpus()
+        reserved, any_started = 0, False  # the jobs before `reserved` have their reservations
+        for place, pending in enumerate(tested):
+            pools = pending.pools
+            if pending.gpus > (free_gpus[pools[0]] if len(pools) == 1 else max(free_gpus)):
+                continue
+            self._timer.note_backfill(self._now_s)
+            end_s = math.inf if pending.other_parts else self._now_s + pending.longest_run_s
+            while self._fits_now(pending):
+                rival = reserved  # the first job above this one that may start before it ends
+                while rival < place and not self._may_start_before(tested[rival], end_s):
+                    rival += 1
+                if rival == place:
+                    if self._start(pending, set(), is_backfill=True):
+                        free_gpus, any_started = self._free_gpus(), True
+                    break
+                while reserved <= rival:
+                    if not tested[reserved].is_gone:
+                        self._reserve(tested[reserved])
+                    reserved += 1
+        if any_started:
+            self._queue.jobs[: len(tested)] = [pending for pending in tested if not pending.is_gone]
+
+    def _jobs_to_test(self) -> list[PendingJob]:
+        """The first `bf_max_job_test` jobs that no limit blocks."""
+        queue, place = self._queue, 0
+        if self._cluster.has_limits:
+            while place < min(len(queue.jobs), self._max_job_test):
+                if queue.is_blocked(queue.jobs[place], self._cluster):
+                    queue.park(place)
+                else:
+                    place += 1
+        return queue.jobs[: self._max_job_test]
+
+    def _free_gpus(self) -> list[int]:
+        return [self._cluster.free_gpus_in(pool) for pool in range(self._pool_count)]
+
+    def _fits_now(self, pending: PendingJob) -> bool:
+        for pool in pending.pools:
+            if self._plan(pool).fits_now(pending.gpus, pending.nodes, pending.run_s_in(pool)):
+                return True
+        return False
+
+    def _may_start_before(self, pending: PendingJob, time_s: float) -> bool:
+        """Whether the plans let a job start before this time. If not, no reservation can help."""
+        if pending.is_gone or (pending.cycle == self._cycle and time_s <= pending.not_before_s):
+            return False
+        for pool in pending.pools:
+            if self._earliest_s(pending, pool, time_s) < time_s:
+                return True
+        pending.cycle, pending.not_before_s = self._cycle, time_s
+        return len(pending.other_parts) > 0
+
+    def _reserve(self, pending: PendingJob) -> None:
+        """Reserve the earliest start of each part of a job, if that is within `bf_window_s`."""
+        if self._queue.is_blocked(pending, self._cluster):
+            return
+        best_s, best_pool = self._now_s + self._window_s, -1
+        for pool in pending.pools:
+            start_s = self._earliest_s(pending, pool, best_s)
+            if start_s < best_s or (start_s == best_s and best_pool < 0):
+                best_s, best_pool = start_s, pool
+        if best_pool >= 0:
+            run_s = pending.run_s_in(best_pool)
+            self._plan(best_pool).reserve(pending.gpus, pending.nodes, best_s, run_s)
+        for part in pending.other_parts:
+            self._reserve(part)
+
+    def _earliest_s(self, pending: PendingJob, pool: int, latest_s: float) -> float:
+        run_s = pending.run_s_in(pool)
+        return self._plan(pool).earliest_s(pending.gpus, pending.nodes, run_s, latest_s)
+
+    def _plan(self, pool: int) -> GpuPlan | NodePlan:
+        """This cycle's plan of a pool, which is made when it is first needed."""
+        if pool not in self._plans:
+            cluster, now_s, releases = self._cluster, self._now_s, self._releases[pool]
+            for downtime in self._downtimes[pool]:
+                if downtime.start_s <= now_s < downtime.end_s:
+                    releases = sorted([*releases, downtime.release])
+            if self._plans_by_node[pool]:
+                size = cluster.spec.pools[pool].gpus_per_node
+                self._plans[pool] = NodePlan(now_s, cluster.free_by_node_in(pool), releases, size)
+            else:
+                self._plans[pool] = GpuPlan(now_s, cluster.free_gpus_in(pool), releases)
+            for downtime in self._downtimes[pool]:
+                if now_s < downtime.start_s:
+                    self._plans[pool].reserve_downtime(downtime)
+        return self._plans[pool]
+
+
+@mypyc_attr(serializable=True)
+class Timer:
+    """Says when the main pass and the backfill cycle are due, and wakes the policy for them.
+
+    With no `batch_sched_delay_s`, this is an ideal Slurm, which acts as soon as it can.
+    """
+
+    def __init__(self, settings: SlurmSettings) -> None:
+        self._delay_s: float = settings.batch_sched_delay_s
+        self._interval_s: float = settings.bf_interval_s
+        self._pass_s = self._backfill_s = -math.inf
+        self._awaits_pass = self._awaits_backfill = False
+
+    def is_pass_due(self, cluster: Cluster) -> bool:
+        """Whether the main pass runs in this round."""
+        if not self._delay_s or cluster.admission == "drop":
+            return True
+        now_s = cluster.now_s
+        if not self._awaits_pass:
+            noticed_s = now_s + _TICK_S if cluster.departed else now_s
+            self._pass_s = max(self._pass_s + self._delay_s, noticed_s) - _EARLY_S
+        self._awaits_pass = now_s < self._pass_s
+        if self._awaits_pass:
+            cluster.wake_at(self._pass_s)
+        else:
+            self._pass_s = now_s
+        return not self._awaits_pass
+
+    def is_backfill_due(self, cluster: Cluster, is_needed: bool) -> bool:
+        """Whether a backfill cycle runs in this round."""
+        now_s = cluster.now_s
+        if is_needed and self._delay_s and self._interval_s and not self._awaits_backfill:
+            # The real cycle runs at fixed times, whether or not it has anything to do.
+            self._backfill_s = (now_s // self._interval_s + 1) * self._interval_s
+        self._awaits_backfill = is_needed and now_s < self._backfill_s
+        if self._awaits_backfill:
+            cluster.wake_at(self._backfill_s)
+        return is_needed and not self._awaits_backfill
+
+    def note_backfill(self, now_s: float) -> None:
+        """Record that a cycle had a job to try. One that has none does not delay the next."""
+        self._backfill_s = now_s + self._interval_s
