@@ -1,3 +1,5 @@
+"""`elastic inspect`: summarise a job log."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -26,13 +28,13 @@ def inspect(
 
     options.check_outputs(out=out)
     trace = source.read(profiles)
-    found = inspect_trace(trace, profiles=profiles)
-    warn_about_log(found.warnings, found.skipped_by_reason, found.jobs)
+    inspection = inspect_trace(trace, profiles=profiles)
+    warn_about_log(inspection.warnings, inspection.skipped_by_reason, inspection.jobs)
     if out:
         with atomic_writer(out) as stream:
             write_trace(trace, stream)
         terminal.tell(f"Saved {out}")
     if as_json:
-        terminal.print_json(found.summary())
+        terminal.print_json(inspection.summary())
     else:
-        print_inspection(found)
+        print_inspection(inspection)

@@ -1,3 +1,5 @@
+"""`elastic replay`: run a job log on a simulated cluster."""
+
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
@@ -80,14 +82,14 @@ def replay(
 
     options.load_policies(policy)
     options.check_outputs(jobs_out=jobs_out, decisions_out=decisions_out, report=report)
-    jobs = source.read(profiles)
+    trace = source.read(profiles)
     with (
         sched.decision_log(decisions_out) if decisions_out else nullcontext() as on_decision,
         redirect_stdout(sys.stderr),  # a user's policy must not print into --json
         terminal.progress_bar("Replaying") as on_progress,
     ):
         outcome = sched.replay(
-            jobs,
+            trace,
             policy,
             gpus=gpus,
             gpus_per_node=gpus_per_node,
@@ -110,15 +112,14 @@ def replay(
             bound=bound,
         )
     warnings = outcome.warnings + outcome.doubts if as_json else outcome.warnings
-    warn_about_log(warnings, outcome.skipped_by_reason, len(jobs))
+    warn_about_log(warnings, outcome.skipped_by_reason, len(trace))
     if jobs_out:
         sched.write_jobs(outcome.jobs, jobs_out)
     if report:
         from elastic.report.html import write_replay_report
 
-        write_replay_report(
-            outcome, report, source=jobs.source, command=options.command_line(context)
-        )
+        command = options.command_line(context)
+        write_replay_report(outcome, report, source=trace.source, command=command)
         terminal.tell(f"Saved {report}")
     if as_json:
         terminal.print_json(outcome.summary())

@@ -1,4 +1,4 @@
-"""The outcome of a replay."""
+"""The outcome of a replay or of a live run, for the terminal."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -11,7 +11,8 @@ from elastic.report.grid import Grid
 from elastic.report.units import figure, long_time, percent
 from elastic.sched import Outcome
 
-_NOTABLE_GAP = 2  # times the logged wait, or its inverse
+# The simulated wait gets a warning if it differs from the logged one by this factor and this time.
+_NOTABLE_GAP = 2
 _LEAST_GAP_S = 60
 
 
@@ -24,6 +25,7 @@ def warn_about_log(
 
 
 def print_outcome(outcome: Outcome) -> None:
+    """Print the setting, the cautions, the table of metrics and the assumptions."""
     terminal.say(setting_of(outcome), "bold")
     for caution in cautions(major_diagnostics(outcome)):
         terminal.say(caution, "bold")
@@ -34,7 +36,7 @@ def print_outcome(outcome: Outcome) -> None:
 
 
 def major_diagnostics(outcome: Outcome) -> Iterator[Diagnostic]:
-    """All that could undo a replay's figures, and so stands beside them."""
+    """The assumptions and warnings that could undo a replay's figures, and so stand beside them."""
     m = outcome.metrics
     yield from major_assumptions(outcome)
     yield from major_warnings(outcome, outcome.skipped_by_reason, m.jobs)
@@ -44,7 +46,7 @@ def major_diagnostics(outcome: Outcome) -> Iterator[Diagnostic]:
     late = m.deadlines - m.deadlines_met - m.dropped
     if outcome.policy.partition(":")[0] == "deadline" and late > 0:
         yield Diagnostic("report.late_jobs", WARNING, jobs=late)
-    if counts := [f"{n:,} {how}" for how, n in _unfinished(outcome).items() if n]:
+    if counts := [f"{n:,} {how}" for how, n in _unfinished(outcome).items()]:
         yield Diagnostic("report.unfinished_jobs", WARNING, counts=counts)
     if outcome.is_size_assumed:
         yield Diagnostic("report.assumed_size", KEY_ASSUMPTION, gpus=outcome.gpus, source="demand")
@@ -56,17 +58,17 @@ def major_diagnostics(outcome: Outcome) -> Iterator[Diagnostic]:
 
 
 def setting_of(outcome: Outcome) -> str:
+    """One line that says which policy ran on which cluster, and with what restart delays."""
     if isinstance(outcome, RunOutcome):
         return f"Ran: {outcome.policy} on {device_count(outcome.gpus, outcome.device)}"
     delay = f"a restart delay of {outcome.restart_delay_s:g} s"
     if measured := outcome.restart_delay_s_by_profile:
-        others = f", or else {outcome.restart_delay_s:g} s" * (
-            len(measured) < len(outcome.jobs_by_profile)
-        )
-        delay = f"the restart delays that the profiles measured{others}"
-    if own := outcome.own_restart_delays:
-        is_all = own == outcome.metrics.jobs - outcome.metrics.skipped
-        delay = "each job's own restart delay" + f", or else {delay}" * (not is_all)
+        delay = "the restart delays that the profiles measured"
+        if len(measured) < len(outcome.jobs_by_profile):
+            delay += f", or else {outcome.restart_delay_s:g} s"
+    if outcome.own_restart_delays:
+        is_every_job = outcome.own_restart_delays == outcome.metrics.jobs - outcome.metrics.skipped
+        delay = "each job's own restart delay" + ("" if is_every_job else f", or else {delay}")
     return (
         f"Simulated: {outcome.policy} on {outcome.gpus:,} GPUs, {outcome.gpus_per_node} a node, "
         f"with {delay}"
@@ -74,37 +76,30 @@ def setting_of(outcome: Outcome) -> str:
 
 
 def metrics_grid(outcome: Outcome) -> Grid:
-    m = outcome.metrics
+    """The table of an outcome's metrics, without the rows that do not apply to it."""
+    m, is_simple = outcome.metrics, outcome.is_bound_simple
+    bound = "no schedule is below, by the simple bound" if is_simple else "no schedule is below"
+    is_cpu = isinstance(outcome, RunOutcome) and outcome.device == "cpu"
+    hours = f"{m.gpu_hours:,.1f}" if m.gpu_hours >= 10 else f"{m.gpu_hours:.3f}"
     rows = [
         ("Jobs", f"{m.jobs:,}", ""),
         ("  completed", f"{m.completed:,}", ""),
-        *((f"  {how}", f"{n:,}", "") for how, n in _unfinished(outcome).items() if n),
+        *((f"  {how}", f"{n:,}", "") for how, n in _unfinished(outcome).items()),
         ("  dropped", f"{m.dropped:,}", ""),
         ("    of those, declined", f"{m.declined:,}" if m.declined else "", ""),
         *((f"  skipped: {why}", f"{n:,}", "") for why, n in outcome.skipped_by_reason.items()),
         _time_row("Completion time, average", m.avg_jct_s),
-        _time_row(
-            "  no schedule is below" + ", by the simple bound" * bool(outcome.is_bound_simple),
-            outcome.lower_bound_jct_s,
-        ),
-        _time_row("  each job alone", None if outcome.is_bound_simple else outcome.alone_jct_s),
+        _time_row(f"  {bound}", outcome.lower_bound_jct_s),
+        _time_row("  each job alone", None if is_simple else outcome.alone_jct_s),
         _time_row("  median", m.p50_jct_s),
         _time_row("  99th percentile", m.p99_jct_s),
         _time_row("Queueing time, average", m.avg_queue_s),
         _time_row("  99th percentile", m.p99_queue_s),
         _time_row("  average in the log", outcome.logged_wait_s),
-        (
-            "  of that, given by holds",
-            percent(outcome.held_share) if outcome.held_share else "",
-            "",
-        ),
+        ("  of that, given by holds", percent(outcome.held_share or None), ""),
         _time_row("Waiting, with pauses, average", m.avg_wait_s),
         _time_row("Makespan", m.makespan_s),
-        (
-            "Worker-hours" if getattr(outcome, "device", "") == "cpu" else "GPU-hours",
-            f"{m.gpu_hours:,.{1 if m.gpu_hours >= 10 else 3}f}",
-            "",
-        ),
+        ("Worker-hours" if is_cpu else "GPU-hours", hours, ""),
         ("Utilisation", percent(m.utilisation), ""),
         ("SJS efficiency", "" if m.sjs_efficiency is None else f"{m.sjs_efficiency:.3f}", ""),
         ("Drop ratio", percent(m.drop_ratio), ""),
@@ -119,15 +114,16 @@ def metrics_grid(outcome: Outcome) -> Grid:
 
 
 def _unfinished(outcome: Outcome) -> dict[str, int]:
+    """How many of a live run's jobs did not finish, for each reason that any had."""
     if not isinstance(outcome, RunOutcome):
         return {}
-    others = {"not run": len(outcome.not_run), "still waiting": len(outcome.waiting)}
-    return {"failed": outcome.failed, "cancelled": outcome.cancelled} | {
-        what: count for what, count in others.items() if count
-    }
+    counts = {"failed": outcome.failed, "cancelled": outcome.cancelled}
+    counts |= {"not run": len(outcome.not_run), "still waiting": len(outcome.waiting)}
+    return {how: count for how, count in counts.items() if count}
 
 
 def _time_row(label: str, time_s: float | None) -> tuple[str, str, str]:
+    """A time in seconds, and in larger units too if it is long. None leaves the row empty."""
     if time_s is None:
         return label, "", ""
     return label, f"{time_s:,.1f} s", long_time(time_s) if time_s >= 120 else ""

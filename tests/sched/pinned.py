@@ -146,7 +146,9 @@ def _portable_times(profile, gpus, nodes, local_batch, fitted=Profile.step_and_s
         times_s = np.array(fitted(profile, gpus, nodes, local_batch))
         return tuple(times_s.round(7))
     gpus, nodes, local_batch = np.broadcast_arrays(gpus, nodes, local_batch)
-    sync_s = np.select([gpus == 1, nodes == 1], [0, 0.25], 0.5 * nodes) * ("chatty" in profile.name)
+    sync_s = np.zeros(gpus.shape)
+    if "chatty" in profile.name:
+        sync_s = np.select([gpus == 1, nodes == 1], [0, 0.25], 0.5 * nodes)
     return local_batch / 100 + sync_s, sync_s
 
 

@@ -20,7 +20,7 @@ def world(write):
         rows = [(1, 1, batch, batch / 100) for batch in (25, 50, 100)]
         ProfileStore("profiles").save(fit(measurements(rows, "net"), **fitting))
         lines = [
-            f"{gpus},{nodes},{batch},{slowdown * batch / 100 + across_s * (nodes > 1)}"
+            f"{gpus},{nodes},{batch},{slowdown * batch / 100 + (across_s if nodes > 1 else 0)}"
             for gpus in range(1, 17)
             for nodes in range(-(-gpus // 4), min(gpus, 4) + 1)
             for batch in (25, 50, 100)

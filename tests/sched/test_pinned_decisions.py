@@ -11,7 +11,7 @@ from pinned import PINNED, pin_of
     [
         pytest.param(case, policy, pin, id=f"{case}-{policy}", marks=marks)
         for case, pins in json.loads(PINNED.read_text()).items()
-        for marks in [[pytest.mark.slow] * (case == "large")]
+        for marks in [[pytest.mark.slow] if case == "large" else []]
         for policy, pin in pins.items()
     ],
 )

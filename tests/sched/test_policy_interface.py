@@ -86,7 +86,7 @@ def test_a_job_is_read_only(play):
 def test_a_policy_may_try_its_moves_on_a_copy(play):
     def schedule(cluster):
         one_at_a_time(twin := copy.deepcopy(cluster))
-        assert twin.free_gpus == cluster.free_gpus - 4 * bool(cluster.jobs)
+        assert twin.free_gpus == cluster.free_gpus - (4 if cluster.jobs else 0)
         for job, copied in zip(cluster.jobs, twin.jobs, strict=True):
             assert twin.remaining_s(copied) == cluster.remaining_s(job)
         one_at_a_time(cluster)

@@ -190,7 +190,9 @@ class Driver(RuleBasedStateMachine):
 
     @invariant()
     def no_gpu_is_given_twice(self):
-        sizes = [size * (node not in self.lost) for node, size in enumerate(self.spec.node_sizes())]
+        sizes = [
+            0 if node in self.lost else size for node, size in enumerate(self.spec.node_sizes())
+        ]
         used = sum((Counter(self.nodes_of(job)) for job in self.running()), Counter())
         free = [gpus for pool in self.state.pools for gpus in pool.free.by_node]
         assert [size - used[node] for node, size in enumerate(sizes)] == free

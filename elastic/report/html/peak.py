@@ -5,56 +5,51 @@ from elastic.report.grid import Grid
 from elastic.report.html.charts import TimeAxis
 from elastic.report.html.page import Section
 from elastic.report.units import percent
-from elastic.sched import Timeline
-from elastic.sched.sim.peak import Peak
+from elastic.sched.sim.timeline import Peak, Timeline
 
 
 def peaks_in_words(timeline: Timeline, gpus: int, time: TimeAxis) -> list[str]:
+    """Some sentences for each of a timeline's peaks, on a cluster of so many GPUs."""
     openings = "The queue peaked at", "In the period with the longest queue on average, it reached"
     return [
-        _in_words(opening, peak, gpus, time)
+        _peak_in_words(opening, peak, gpus, time)
         for opening, peak in zip(openings, timeline.peaks, strict=False)
     ]
 
 
 def peak_sections(timeline: Timeline, gpus: int, time: TimeAxis, how: str) -> list[Section]:
+    """A table of the largest running jobs at each peak. `how` opens each caption."""
     titles = "at the queue's peak", "in the busiest period"
     sentences = peaks_in_words(timeline, gpus, time)
     return [
         Section(
             f"Who held the GPUs {title}",
             f"{how}. {sentence} The table is of that moment, and not averaged.",
-            grids=[_holders(peak, gpus, time)],
+            grids=[_holders_grid(peak, gpus, time)],
         )
         for title, sentence, peak in zip(titles, sentences, timeline.peaks, strict=False)
     ]
 
 
-def _in_words(opening: str, peak: Peak, gpus: int, time: TimeAxis) -> str:
+def _peak_in_words(opening: str, peak: Peak, gpus: int, time: TimeAxis) -> str:
     when = time.words(peak["time_s"])
     when = f"{when} after {time.since}" if time.epoch_s is None else f"at {when}"
-    said = f"{opening} {counted(peak['waiting'], 'job')}, {when}."
+    sentence = f"{opening} {counted(peak['waiting'], 'job')}, {when}."
     if not peak["holders"]:
-        return f"{said} No job was running then."
+        return f"{sentence} No job was running then."
     largest = peak["holders"][0]
     return (
-        f"{said} At that moment {counted(peak['running'], 'job')} held {peak['held_gpus']:,} "
+        f"{sentence} At that moment {counted(peak['running'], 'job')} held {peak['held_gpus']:,} "
         f"of the {gpus:,} GPUs. The largest, {largest['job_id']}, held {largest['gpus']:,}."
     )
 
 
-def _holders(peak: Peak, gpus: int, time: TimeAxis) -> Grid:
-    rows = [
-        [
-            one["job_id"],
-            f"{one['gpus']:,}",
-            percent(one["gpus"] / gpus, 0),
-            time.words(one["start_s"]),
-            time.words(one["finish_s"]),
-        ]
-        for one in peak["holders"]
-    ]
+def _holders_grid(peak: Peak, gpus: int, time: TimeAxis) -> Grid:
+    rows = []
+    for job in peak["holders"]:
+        times = time.words(job["start_s"]), time.words(job["finish_s"])
+        rows.append([job["job_id"], f"{job['gpus']:,}", percent(job["gpus"] / gpus, 0), *times])
     if others := peak["running"] - len(rows):
-        rest = peak["held_gpus"] - sum(one["gpus"] for one in peak["holders"])
+        rest = peak["held_gpus"] - sum(job["gpus"] for job in peak["holders"])
         rows.append([counted(others, "other job"), f"{rest:,}", percent(rest / gpus, 0), "", ""])
     return Grid(["job", "GPUs", "of the cluster", "started", "finished"], rows, left=1)

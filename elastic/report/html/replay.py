@@ -1,4 +1,4 @@
-"""The page of one replay."""
+"""The HTML page of one replay or live run."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -21,23 +21,30 @@ from elastic.sched.sim.metrics import completion_quantiles_s, quantiles_of
 def write_replay_report(
     outcome: Outcome, path: StrPath, *, source: str = "a job log", command: str | None = None
 ) -> None:
-    """The charts over time need an outcome of `replay(..., timeline=True)`."""
+    """Write a replay's result as one HTML page, as `elastic replay --report` does.
+
+    Args:
+        outcome: What `replay` or `run` returned. The charts over time need `timeline=True`.
+        path: The file to write.
+        source: The log's name or path, for the title.
+        command: The command line that made the result, which the page then shows.
+    """
     if aliases := outcome.aliases:
         source, command = aliases.in_paths(source), command and aliases.in_paths(command)
         outcome = replace(outcome, diagnostics=aliases.in_diagnostics(outcome.diagnostics))
     m, policy, jobs = outcome.metrics, outcome.policy, outcome.jobs
     colours = {policy: charts.colour_of(0)}
-    worst = [f"Job with the worst slowdown: {m.worst_job}"] * (m.worst_job is not None)
-    sections, busiest = [], []
+    is_live = isinstance(outcome, RunOutcome)
+    sections, peaks = [], []
     if timeline := outcome.timeline:
         time = timelines.time_axis(timeline)
         sections += [
             timelines.holdings_section({policy: timeline}, outcome.gpus, time),
             timelines.queue_section({policy: timeline}, colours, time),
         ]
-        how = "Run" if isinstance(outcome, RunOutcome) else "Simulated"
+        how = "Run" if is_live else "Simulated"
         sections += peak_sections(timeline, outcome.gpus, time, f"{how} under {policy}")
-        busiest = peaks_in_words(timeline, outcome.gpus, time)
+        peaks = peaks_in_words(timeline, outcome.gpus, time)
     answer = ["No job completed."]
     if m.completed:
         as_asked_s = quantiles_of(jobs.length_s[jobs.status == "completed"])
@@ -48,10 +55,11 @@ def write_replay_report(
             f"on average, of which {long_time(m.avg_wait_s)} was waiting.",
             f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.",
         ]
+    worst = [] if m.worst_job is None else [f"Job with the worst slowdown: {m.worst_job}"]
     sections.append(Section("Figures", grids=[metrics_grid(outcome)], notes=worst))
-    answer += [*cautions(major_diagnostics(outcome)), *busiest]
+    answer += [*cautions(major_diagnostics(outcome)), *peaks]
     page = Page(
-        f"{'Run' if isinstance(outcome, RunOutcome) else 'Replay'} of {Path(source).name}",
+        f"{'Run' if is_live else 'Replay'} of {Path(source).name}",
         answer,
         f"{setting_of(outcome)}. {glossary([policy])}",
         sections,

@@ -11,20 +11,23 @@ from elastic.report.html import charts
 from elastic.report.html.charts import GREY, INK, Chart, Series, TimeAxis, chart, from_zero, line
 from elastic.report.html.page import Section
 from elastic.report.units import long_time
-from elastic.sched import Timeline
+from elastic.sched.sim.timeline import Holder, Peak, Timeline
 
-_SHORTEST_S = 0.001
-_OTHERS = "#c9ced6"
-_MOST_IN_A_LEGEND, _HOLDERS_LISTED = 12, 3
+_SHORTEST_S = 0.001  # a logarithmic axis cannot show 0
+_OTHER_JOBS_COLOUR = "#c9ced6"
+_MOST_IN_A_LEGEND = 12  # with more jobs, the legend has only the largest at each peak
+_LISTED_AT_A_PEAK = 3
 _LEGEND_LETTERS = 30
 
 
 def time_axis(*timelines: Timeline) -> TimeAxis:
-    """One for all the charts of a page, so that they zoom together."""
-    return TimeAxis(max(one.edges_s[-1] for one in timelines), timelines[0].start_epoch_s)
+    """A time axis that spans these timelines. The charts that share it zoom together."""
+    span_s = max(timeline.edges_s[-1] for timeline in timelines)
+    return TimeAxis(span_s, timelines[0].start_epoch_s)
 
 
 def holdings_section(timelines: Mapping[str, Timeline], gpus: int, time: TimeAxis) -> Section:
+    """For each policy's timeline, a chart of the GPUs that each job held."""
     first = next(iter(timelines.values()))
     caption = "Each coloured band is a job, as tall as the GPUs that it holds."
     if first.other_jobs:
@@ -32,41 +35,47 @@ def holdings_section(timelines: Mapping[str, Timeline], gpus: int, time: TimeAxi
             f" {len(first.job_ids)} jobs have a band each: the largest at the queue's peaks, and "
             f"those with the most work. The other {first.other_jobs:,} are grey."
         )
-    ids = dict.fromkeys(job_id for one in timelines.values() for job_id in one.job_ids)
-    hues = {job_id: _hue(place) for place, job_id in enumerate(ids)}
-    each = [_holdings(name, one, gpus, time, hues) for name, one in timelines.items()]
-    return Section("GPUs held over time, by job", caption + _averaging(first), each)
+    if _is_averaged(first):
+        caption += f" Levels are averages over periods of {long_time(first.edges_s[1])}."
+    job_ids = dict.fromkeys(job for timeline in timelines.values() for job in timeline.job_ids)
+    colours = {job_id: _job_colour(place) for place, job_id in enumerate(job_ids)}
+    drawn = [_holdings_chart(name, one, gpus, time, colours) for name, one in timelines.items()]
+    return Section("GPUs held over time, by job", caption, drawn)
 
 
 def queue_section(
     timelines: Mapping[str, Timeline], colours: Mapping[str, str], time: TimeAxis
 ) -> Section:
-    series, most, first = [], 1.0, next(iter(timelines.values()))
-    for name, one in timelines.items():
-        levels = one.most_waiting or one.waiting
-        hover = "%{y:,} waiting" + " at most, and %{customdata} on average" * _is_averaged(one)
-        means = {"customdata": [*one.waiting, one.waiting[-1]]}
-        series.append(_steps(name, one, levels, colours[name], time, hover) | means)
-        for peak in one.peaks:
-            ring = {"symbol": "circle-open", "size": 12, "line": {"width": 2}}
+    """One chart of the queue's length over time, with a line for each policy's timeline."""
+    series, longest, first = [], 1.0, next(iter(timelines.values()))
+    ring = {"symbol": "circle-open", "size": 12, "line": {"width": 2}}
+    for name, timeline in timelines.items():
+        hover = "%{y:,} waiting"
+        if _is_averaged(timeline):
+            hover += " at most, and %{customdata} on average"
+        steps = _step_line(name, timeline, timeline.most_waiting, colours[name], time, hover)
+        series.append(steps | {"customdata": [*timeline.waiting, timeline.waiting[-1]]})
+        for peak in timeline.peaks:
             series.append(
                 line(name, time.x([peak["time_s"]]), [peak["waiting"]], colours[name], marker=ring)
                 | {"mode": "markers", "showlegend": False, "legendgroup": charts.label(name)}
                 | charts.hover("a peak: %{y:,} waiting", time.hover)
             )
-        most = max(most, *levels)
+        longest = max(longest, *timeline.most_waiting)
     caption = "Jobs that have been submitted and hold no GPU."
-    caption += " Rings mark its peaks." * any(one.peak for one in timelines.values())
+    if any(timeline.peak for timeline in timelines.values()):
+        caption += " Rings mark its peaks."
     if _is_averaged(first):
         caption += f" Each level is the most in a period of {long_time(first.edges_s[1])}."
-    y = from_zero("jobs waiting", range=[-0.02 * most, 1.08 * most])
     caption += " The charts over time zoom together."
+    y = from_zero("jobs waiting", range=[-0.02 * longest, 1.08 * longest])
     return Section("Queue length", caption, [time.chart(series, y, height=320)])
 
 
 def completion_section(
     quantiles_s: Mapping[str, Sequence[float]], colours: Mapping[str, str]
 ) -> Section:
+    """One chart of the distribution of completion times, with a curve for each policy."""
     series = []
     for name, times_s in quantiles_s.items():
         shares = np.arange(len(times_s) + 1) / max(len(times_s), 1)
@@ -85,38 +94,30 @@ def completion_section(
     )
 
 
-def _holdings(
-    policy: str, timeline: Timeline, gpus: int, time: TimeAxis, hues: Mapping[str, str]
+def _holdings_chart(
+    policy: str, timeline: Timeline, gpus: int, time: TimeAxis, colours: Mapping[str, str]
 ) -> Chart:
+    """A stack of each job's GPUs over time, with the cluster's size and the queue's peaks."""
     edges_s, peaks = np.array(timeline.edges_s), timeline.peaks
-    at_peak = {
-        one["job_id"]: (one["gpus"], peak) for peak in peaks[::-1] for one in peak["holders"]
-    }
-    listed = {one["job_id"] for peak in peaks for one in peak["holders"][:_HOLDERS_LISTED]}
+    on_average = ", on average" if _is_averaged(timeline) else ""
+    listed = set(timeline.job_ids)
+    if len(timeline.job_ids) > _MOST_IN_A_LEGEND:
+        listed = {job["job_id"] for peak in peaks for job in peak["holders"][:_LISTED_AT_A_PEAK]}
     floor, series = np.zeros(len(edges_s) - 1), []
-    for place, job_id in enumerate(timeline.job_ids):
-        facts = [charts.label(f"job {job_id}")]
-        if timeline.runs:
-            run = timeline.runs[place]
-            facts += [f"GPUs: up to {run['gpus']:,}"]
-            facts += [f"from {time.words(run['start_s'])}", f"to {time.words(run['finish_s'])}"]
-        if job_id in at_peak:
-            count, peak = at_peak[job_id]
-            facts.append(f"held {count:,} as {peak['waiting']:,} waited")
-        name = charts.label(f"job {job_id}", _LEGEND_LETTERS)
-        is_listed = len(timeline.job_ids) <= _MOST_IN_A_LEGEND or job_id in listed
-        held = np.array(timeline.gpus_by_job[place])
-        more = {"name": name, "text": "<br>".join(facts), "showlegend": is_listed}
-        series += _band(time, edges_s, floor, held, hues[job_id], more)
+    for run, levels in zip(timeline.runs, timeline.gpus_by_job, strict=True):
+        job_id, held = run["job_id"], np.array(levels)
+        name, text = charts.label(f"job {job_id}", _LEGEND_LETTERS), _job_hover(run, peaks, time)
+        labels = {"name": name, "text": text, "showlegend": job_id in listed}
+        series += _band(time, edges_s, floor, held, colours[job_id], labels)
         floor = floor + held
     if timeline.other_jobs:
         name, held = f"{timeline.other_jobs:,} other jobs", np.array(timeline.other_gpus)
-        facts = [name, f"GPUs: up to {held.max():,.0f}{', on average' * _is_averaged(timeline)}"]
-        more = {"name": name, "text": "<br>".join(facts), "showlegend": True}
-        series += _band(time, edges_s, floor, held, _OTHERS, more)
+        text = f"{name}<br>GPUs: up to {held.max():,.0f}{on_average}"
+        labels = {"name": name, "text": text, "showlegend": True}
+        series += _band(time, edges_s, floor, held, _OTHER_JOBS_COLOUR, labels)
         floor = floor + held
-    hover = f"%{{y:,.1~f}} GPUs{', on average' * _is_averaged(timeline)}"
-    total = _steps("all jobs", timeline, floor.tolist(), GREY, time, hover)
+    hover = "%{y:,.1~f} GPUs" + on_average
+    total = _step_line("all jobs", timeline, floor.tolist(), GREY, time, hover)
     series.append(total | {"showlegend": False, "line": total["line"] | {"width": 0.5}})
     series.append(charts.rule(f"the cluster: {gpus:,} GPUs", time.x([0, time.span_s]), gpus))
     for peak in peaks:
@@ -131,10 +132,21 @@ def _holdings(
     return time.chart(series, y, height=460, legend=legend)
 
 
+def _job_hover(run: Holder, peaks: Sequence[Peak], time: TimeAxis) -> str:
+    """A job's size and times, and what it held at the first peak where it was among the largest."""
+    lines = [charts.label(f"job {run['job_id']}"), f"GPUs: up to {run['gpus']:,}"]
+    lines += [f"from {time.words(run['start_s'])}", f"to {time.words(run['finish_s'])}"]
+    for peak in peaks:
+        if held := [job["gpus"] for job in peak["holders"] if job["job_id"] == run["job_id"]]:
+            lines.append(f"held {held[-1]:,} as {peak['waiting']:,} waited")
+            break
+    return "<br>".join(lines)
+
+
 def _band(
     time: TimeAxis, edges_s: Floats, floor: Floats, held: Floats, colour: str, more: dict[str, Any]
 ) -> list[Series]:
-    """A polygon over the job's own stretch alone: far fewer points than a stack of all."""
+    """A polygon of the GPUs `held` above a `floor`. It spans only the time when any are held."""
     if not (busy := np.flatnonzero(held)).size:
         return []
     during = np.arange(busy[0], busy[-1] + 1)
@@ -146,13 +158,13 @@ def _band(
     return [charts.band(x, low, high, colour, fillcolor=colour, **hover) | more]
 
 
-def _hue(place: int) -> str:
-    """Steps of the golden angle, so that no two of the jobs share a colour."""
+def _job_colour(place: int) -> str:
+    """The nth colour of a series whose hues step by the golden angle, so that none repeats."""
     rgb = hls_to_rgb((0.57 + 0.382 * place) % 1, (0.42, 0.62, 0.52)[place % 3], 0.55)
     return "#" + bytes(round(255 * part) for part in rgb).hex()
 
 
-def _steps(
+def _step_line(
     name: str, timeline: Timeline, levels: Sequence[float], colour: str, time: TimeAxis, hover: str
 ) -> Series:
     style = {"line": {"shape": "hv", "width": 1.5}, "legendgroup": charts.label(name)}
@@ -161,10 +173,6 @@ def _steps(
 
 
 def _is_averaged(timeline: Timeline) -> bool:
+    """Whether a timeline has even periods, and not an edge at every change."""
     periods_s = np.diff(timeline.edges_s)
     return len(periods_s) > 100 and np.allclose(periods_s, periods_s[0], rtol=1e-3)
-
-
-def _averaging(timeline: Timeline) -> str:
-    period = long_time(timeline.edges_s[1])
-    return f" Levels are averages over periods of {period}." * _is_averaged(timeline)

@@ -11,11 +11,11 @@ from elastic.traces.assignment import Assignment
 from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 
-_USUAL_PERCENTILE = 90
+_PERCENTILE = 90  # of the time, for which a cluster of an assumed size meets the demand
 
 
 def demand_of(arrivals: Arrivals) -> Steps:
-    """Within the log's window, since only a few jobs are known from before it."""
+    """The demand over the log's window. Too few jobs are known from before that."""
     trace, rows = arrivals.trace.in_window(), arrivals.rows
     starts_s, run_s = trace.ready_s()[rows], trace.duration[rows]
     ends_s = starts_s + np.where(np.isnan(run_s), arrivals.length_s, run_s)
@@ -30,8 +30,6 @@ def size_for_demand(
         return stated, Diagnostic("sim.stated_size", ASSUMPTION, gpus=stated)
     arrivals = prepare(trace, assignment, ClusterSpec.uniform(MAX_GPUS, gpus_per_node))
     largest = int(trace.gpus[arrivals.rows].max(initial=1))
-    size = max(largest, demand_of(arrivals).percentile(_USUAL_PERCENTILE))
+    size = max(largest, demand_of(arrivals).percentile(_PERCENTILE))
     gpus = min(MAX_GPUS, fewest_nodes(size, gpus_per_node) * gpus_per_node)
-    return gpus, Diagnostic(
-        "sim.size_for_demand", ASSUMPTION, gpus=gpus, percentile=_USUAL_PERCENTILE
-    )
+    return gpus, Diagnostic("sim.size_for_demand", ASSUMPTION, gpus=gpus, percentile=_PERCENTILE)

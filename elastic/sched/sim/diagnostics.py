@@ -12,7 +12,7 @@ from elastic.common.tables import Bools, Ints
 from elastic.profiles.profile import Profile
 from elastic.sched.policy import Policy
 from elastic.sched.sim.config import ReplayConfig
-from elastic.sched.sim.reports import NOISE
+from elastic.sched.sim.progress import REPORT_NOISE
 from elastic.sched.sim.workload import Arrivals
 from elastic.traces.elasticity import SHORTEST_S
 from elastic.traces.trace import Trace
@@ -26,15 +26,15 @@ def about_jobs(
 ) -> Iterator[Diagnostic]:
     """What is assumed where the jobs or their profiles are silent, and what the policy is told."""
     trace, rows = arrivals.trace, arrivals.rows
-    no_noise = [
-        not pace.has_phases and limits.request.min_batch < limits.request.max_batch
-        for limits, _, pace, *_ in arrivals.kinds
+    lacks_noise_table = [
+        not kind.pace.has_phases and kind.limits.request.min_batch < kind.limits.request.max_batch
+        for kind in arrivals.kinds
     ]
-    is_elastic = True if arrivals.is_rigid is None else ~arrivals.is_rigid[rows]
+    lacks_gpu_range = (trace.min_gpus[rows] == 0) & (trace.max_gpus[rows] == 0)
     jobs_by_code = {
         "sim.no_batch": trace.batch[rows] == 0,
-        "sim.no_gpu_range": (trace.min_gpus[rows] == 0) & (trace.max_gpus[rows] == 0) & is_elastic,
-        "sim.no_noise_table": np.array(no_noise, bool)[arrivals.kind_of_job],
+        "sim.no_gpu_range": lacks_gpu_range & arrivals.is_elastic(),
+        "sim.no_noise_table": arrivals.per_job(lacks_noise_table) > 0,
     }
     for code, jobs in jobs_by_code.items():
         if jobs.any():
@@ -88,7 +88,7 @@ def about_learning(config: ReplayConfig) -> Iterator[Diagnostic]:
     """Which jobs learn their speeds together, and from how noisy reports."""
     if config.learn:
         figures = {"is_alone": config.learn == "job", "has_truth": bool(config.truth)}
-        yield Diagnostic("sim.learning", ASSUMPTION, noise=NOISE, **figures)
+        yield Diagnostic("sim.learning", ASSUMPTION, noise=REPORT_NOISE, **figures)
 
 
 def about_holds(holds: Holds, held_share: float | None) -> Iterator[Diagnostic]:

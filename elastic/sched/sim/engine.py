@@ -5,7 +5,6 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
-from heapq import heappop, heappush
 from typing import Final
 
 from elastic.clusters.spec import ClusterSpec
@@ -13,10 +12,8 @@ from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy, connect
 from elastic.sched.sim.config import ReplayConfig
-from elastic.sched.sim.prerequisites import Prerequisites
-from elastic.sched.sim.progress import SAME_TIME_S, Progress
-from elastic.sched.sim.reports import Reports
-from elastic.sched.sim.submissions import submissions
+from elastic.sched.sim.progress import SAME_TIME_S, Progress, StepReports
+from elastic.sched.sim.submissions import Submissions
 from elastic.sched.sim.workload import Arrivals
 from elastic.sched.state import Change, ClusterState
 
@@ -24,7 +21,11 @@ _MOST_IDLE_ROUNDS: Final = 100_000
 
 
 class Engine:
-    """Replays some arrivals on a cluster. The lists hold the results by job, in that order."""
+    """A discrete-event simulation of some jobs on a cluster, under one policy.
+
+    Each list of results has an entry for each job, in order of arrival. With `wakes_on_phases`, the
+    policy also gets a round whenever a job enters a new phase of its work.
+    """
 
     def __init__(
         self,
@@ -47,186 +48,184 @@ class Engine:
         self.declined = 0
         """The count of jobs that the policy turned away."""
         self.holdings = array("d") if config.timeline else None
-        """Fours of a job's key, a start, an end, and the GPUs that it held between them."""
+        """Four numbers for each placement that has ended: the job's key, start, end and GPUs."""
 
-        self._policy = policy
-        self._interval_s = float(config.interval_s)
-        self._on_decision = on_decision
-        self._wakes_on_phases = wakes_on_phases
-        self._state = ClusterState(spec, admission=config.admission, learn=config.learn)
-        self._reports = Reports(self._state, config.seed) if config.learn else None
-        self._progress = Progress(arrivals, self._state)
+        self.state = ClusterState(spec, admission=config.admission, learn=config.learn)
+        self._progress = Progress(arrivals, self.state)
+        self._submissions = Submissions(arrivals, self.state, config, on_progress)
+        self._reports = StepReports(self.state, config.seed) if config.learn else None
         self._schedule = connect(
             policy,
-            self._state,
-            partial(Progress.work_left, self._progress),
+            self.state,
+            partial(Progress.work_left, self._progress),  # a policy may deep-copy this
             restart_delay_s=config.usual_restart_delay_s,
             interval_s=config.interval_s,
             make_policy=make_policy,
         )
-        self._round_s = -math.inf
-        self._finished_gpu_s = 0.0
-        self._to_come = submissions(
-            arrivals, on_progress, pausable=config.pausable, keeps_nodes=config.cluster is not None
-        )
-        self._next_arrival = next(self._to_come)
-        self._holds: list[tuple[float, int, Job]] = []
-        self._prerequisites = Prerequisites(arrivals) if arrivals.trace.prerequisites else None
-        # The latest first: a time, and +1 or -1 for the outages that each of some nodes is in.
-        edges = [(one.start_s, 1, one.nodes) for one in spec.outages]
-        edges += [(one.end_s, -1, one.nodes) for one in spec.outages]
-        self._outage_edges = sorted(edges, key=lambda edge: (-edge[0], edge[1]))
-        self._outages_of = Counter[int]()
-
-    @property
-    def jobs(self) -> Collection[Job]:
-        """Those that are waiting or running."""
-        return self._state.queue.jobs.keys()
-
-    @property
-    def is_finished(self) -> bool:
-        return (
-            not (self._state.queue.jobs or self._state.queue.held) and self._next_arrival[2] is None
-        )
-
-    @property
-    def declined_calls(self) -> int:
-        return self._state.declined_calls
-
-    @property
-    def online_gpus(self) -> int:
-        """More than the cluster's size while a policy has yet to give some up."""
-        return self._state.pools[0].gpus + self._state.pools[0].surplus
-
-    def gpu_seconds_by(self, now_s: float) -> float:
-        """That all jobs have held, up to a pause."""
-        return self._finished_gpu_s + sum(self._state.gpu_seconds(job, now_s) for job in self.jobs)
-
-    def share_done(self, job: Job, now_s: float) -> float:
-        return self._progress.share_done(job, now_s)
-
-    def resize(self, now_s: float, gpus: int) -> None:
-        """Up to the size that the engine began with. The policy gets a round at once."""
-        self._state.resize(gpus, now_s)
+        self._on_decision, self._wakes_on_phases = on_decision, wakes_on_phases
+        self._interval_s = float(config.interval_s)
+        self._runs_every_tick = config.interval_s > 0 and not policy.event_driven
+        self._last_round_s = -math.inf
+        self._idle_rounds = 0
+        self._finished_gpu_seconds = 0.0
+        events = [(outage.start_s, 1, outage.nodes) for outage in spec.outages]
+        events += [(outage.end_s, -1, outage.nodes) for outage in spec.outages]
+        self._outage_events = sorted(events, key=lambda event: (-event[0], event[1]))
+        """The latest first: a time, +1 if an outage starts or -1 if it ends, and its nodes."""
+        self._outages_by_node = Counter[int]()
 
     def run(self, pause_s: float = math.inf) -> None:
-        """To the end, or through every event up to `pause_s`, from where it can go on."""
-        state, progress, edges, never = self._state, self._progress, self._outage_edges, math.inf
-        queue, schedule, next_finish_s = state.queue, self._schedule, progress.next_finish_s
-        to_come, holds, reports = self._to_come, self._holds, self._reports
-        prerequisites = self._prerequisites
-        arrival_s, ready_s, arrival = self._next_arrival
-        finish_s, idle_rounds = next_finish_s(), 0
-        while queue.jobs or queue.held or arrival is not None:
-            now_s = finish_s if finish_s < queue.wake_s else queue.wake_s
-            if edges and edges[-1][0] < now_s:
-                now_s = edges[-1][0]
-            if holds and holds[0][0] < now_s:
-                now_s = holds[0][0]
-            if self._wakes_on_phases:
-                now_s = min(now_s, progress.next_phase_end_s())
-            if reports is not None:
-                now_s = min(now_s, reports.next_s())
-            if arrival_s <= now_s + SAME_TIME_S:
-                now_s = arrival_s
+        """Simulate to the end, or through every event up to `pause_s`. A later call goes on."""
+        while not self.is_finished:
+            now_s = self._next_event_s()
             if now_s > pause_s:
-                break
-            if finish_s == arrival_s == never == pause_s and not holds:
-                if prerequisites is not None and not queue.jobs:
-                    break  # those that are held wait for a job that was turned away
-                idle_rounds += 1
-                is_ticking = self._interval_s and not self._policy.event_driven
-                if (now_s == never and not is_ticking) or idle_rounds > _MOST_IDLE_ROUNDS:
-                    raise PolicyError(
-                        f"The policy left {len(queue.jobs)} jobs waiting on an idle cluster, with "
-                        "no arrival to come. It must run them, and those in cluster.evicted too."
-                    )
+                return
+            if pause_s == math.inf and self._is_idle():
+                if not self.state.queue.jobs:
+                    return  # the held jobs depend on one that was turned away
+                self._check_not_stuck(now_s)
             if self._interval_s:
                 now_s = self._next_tick_s(now_s)
 
             until_s = now_s + SAME_TIME_S
-            while edges and edges[-1][0] <= until_s:
-                finish_s = self._pass_outage_edge(*edges.pop())
-            while finish_s <= until_s:
-                finish_s = self._finish(finish_s if finish_s < now_s else now_s)
-            while holds and holds[0][0] <= until_s:
-                state.make_eligible(heappop(holds)[2])
-            while arrival_s <= until_s and arrival:
-                if arrival_s > now_s:
-                    now_s = arrival_s
-                is_held = prerequisites is not None and prerequisites.holds(arrival, ready_s)
-                state.submit(arrival, is_eligible=ready_s <= until_s and not is_held)
-                if ready_s > until_s and not is_held:
-                    heappush(holds, (ready_s, arrival.key, arrival))
-                arrival_s, ready_s, arrival = next(to_come)
-            if progress.phase_ends:
-                progress.enter_phases(now_s)
-            if reports is not None:
-                reports.deliver(until_s)
+            self._apply_outages(until_s)
+            self._finish_jobs(now_s)
+            now_s = self._submissions.submit_due(now_s, until_s)
+            self._progress.enter_phases(now_s)
+            if self._reports is not None:
+                self._reports.deliver(until_s)
 
-            self._round_s = now_s
-            if changes := state.run_round(now_s, schedule):
-                self._charge(changes, now_s)
-                if (finish_s := next_finish_s()) != never:
-                    idle_rounds = 0
-        self._next_arrival = arrival_s, ready_s, arrival
+            self._last_round_s = now_s
+            if changes := self.state.run_round(now_s, self._schedule):
+                self._apply_changes(changes, now_s)
+                if self._progress.next_finish_s() != math.inf:
+                    self._idle_rounds = 0
+
+    # For a caller that pauses the simulation, as the autoscaling benchmark does.
+
+    @property
+    def jobs(self) -> Collection[Job]:
+        """The jobs that are waiting or running."""
+        return self.state.queue.jobs.keys()
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every job has been submitted, and has ended."""
+        queue = self.state.queue
+        return not (queue.jobs or queue.held) and self._submissions.next_submit_s == math.inf
+
+    @property
+    def online_gpus(self) -> int:
+        """The GPUs in service, with those that the policy has yet to give up after a resize."""
+        return self.state.pools[0].gpus + self.state.pools[0].surplus
+
+    def gpu_seconds_by(self, now_s: float) -> float:
+        """The GPU-seconds that all jobs have held, up to the time of the pause."""
+        unfinished = sum(self.state.gpu_seconds(job, now_s) for job in self.jobs)
+        return self._finished_gpu_seconds + unfinished
+
+    def share_done(self, job: Job, now_s: float) -> float:
+        """The share of its work that a waiting or running job has really done."""
+        return self._progress.share_done(job, now_s)
+
+    def resize(self, now_s: float, gpus: int) -> None:
+        """Resize the cluster, up to its first size. The policy gets a round at once."""
+        self.state.resize(gpus, now_s)
+
+    # The steps of `run`.
+
+    def _next_event_s(self) -> float:
+        event_s = min(self._progress.next_finish_s(), self.state.queue.wake_s)
+        event_s = min(event_s, self._submissions.next_eligible_s())
+        if self._outage_events:
+            event_s = min(event_s, self._outage_events[-1][0])
+        if self._wakes_on_phases:
+            event_s = min(event_s, self._progress.next_phase_end_s())
+        if self._reports is not None:
+            event_s = min(event_s, self._reports.next_s())
+        # A submission at about the same time sets the clock, so no job starts before its own.
+        submit_s = self._submissions.next_submit_s
+        return submit_s if submit_s <= event_s + SAME_TIME_S else event_s
+
+    def _is_idle(self) -> bool:
+        """Whether no job is running, and none is due to be submitted or to become eligible."""
+        return (
+            self._submissions.next_submit_s == math.inf
+            and self._submissions.next_eligible_s() == math.inf
+            and self._progress.next_finish_s() == math.inf
+        )
+
+    def _check_not_stuck(self, next_event_s: float) -> None:
+        """Raise if the policy will get no further round, or has had many and started nothing."""
+        self._idle_rounds += 1
+        has_next_round = next_event_s != math.inf or self._runs_every_tick
+        if not has_next_round or self._idle_rounds > _MOST_IDLE_ROUNDS:
+            raise PolicyError(
+                f"The policy left {len(self.jobs)} jobs waiting on an idle cluster, with "
+                "no arrival to come. It must run them, and those in cluster.evicted too."
+            )
 
     def _next_tick_s(self, event_s: float) -> float:
         """The first multiple of the interval, after the last round, that needs a round."""
-        if self._state.queue.jobs and not self._policy.event_driven:
-            event_s = self._round_s
+        if self._runs_every_tick and self.state.queue.jobs:
+            event_s = self._last_round_s
         if phase_ends := self._progress.phase_ends:
             event_s = min(event_s, phase_ends[0][0])
         tick = math.ceil((event_s - SAME_TIME_S) / self._interval_s)
-        while tick * self._interval_s <= self._round_s + SAME_TIME_S:
+        while tick * self._interval_s <= self._last_round_s + SAME_TIME_S:
             tick += 1
         return tick * self._interval_s
 
-    def _finish(self, finish_s: float) -> float:
-        """The job that is due first. Gives when the next one is."""
-        job = self._progress.finish_next()
-        if self.holdings is not None:
-            self.holdings.extend((job.key, job.placed_s, finish_s, job.gpus))
-        self.finish_s[job.key] = finish_s
-        self.gpu_seconds[job.key] = gpu_seconds = self._state.end(job, finish_s)
-        self._finished_gpu_s += gpu_seconds
-        if self._prerequisites is not None:
-            for ready_s, released in self._prerequisites.released_by(job):
-                heappush(self._holds, (max(ready_s, finish_s), released.key, released))
-        return self._progress.next_finish_s()
+    def _apply_outages(self, until_s: float) -> None:
+        """Start and end the outages that are due. A node is back once all of its own have ended."""
+        while self._outage_events and self._outage_events[-1][0] <= until_s:
+            time_s, change, nodes = self._outage_events.pop()
+            self._finish_jobs(time_s)
+            for node in nodes:
+                self._outages_by_node[node] += change
+                if self._outages_by_node[node]:
+                    self._apply_changes(self.state.lose_node(node, time_s), time_s)
+                else:
+                    self.state.restore_node(node)
 
-    def _pass_outage_edge(self, time_s: float, change: int, nodes: tuple[int, ...]) -> float:
-        """Gives when the next job now finishes."""
-        state, finish_s = self._state, self._progress.next_finish_s()
-        while finish_s <= time_s + SAME_TIME_S:
-            finish_s = self._finish(min(finish_s, time_s))
-        for node in nodes:
-            self._outages_of[node] += change
-            if not self._outages_of[node]:
-                state.restore_node(node)
-            else:
-                self._charge(state.lose_node(node, time_s), time_s)
-        return self._progress.next_finish_s()
+    def _finish_jobs(self, now_s: float) -> None:
+        """End each job whose work is done by now, at the time when it was done."""
+        while (due_s := self._progress.next_finish_s()) <= now_s + SAME_TIME_S:
+            job, finish_s = self._progress.pop_finished(), min(due_s, now_s)
+            if self.holdings is not None:
+                self.holdings.extend((job.key, job.placed_s, finish_s, job.gpus))
+            self.finish_s[job.key] = finish_s
+            self.gpu_seconds[job.key] = gpu_seconds = self.state.end(job, finish_s)
+            self._finished_gpu_seconds += gpu_seconds
+            self._submissions.release_dependents(job, finish_s)
 
-    def _charge(self, changes: list[Change], now_s: float) -> None:
+    def _apply_changes(self, changes: list[Change], now_s: float) -> None:
+        """Work out the changed jobs' new finishes, and record and log the changes."""
         for change in changes:
-            job, gpus, since_s = change.job, change.gpus, change.placed_s
-            key = job.key
-            if moved := change.has_moved():
-                if not gpus:
-                    self.waited_s[key] += now_s - since_s
-                elif self.holdings is not None:
-                    self.holdings.extend((key, since_s, now_s, gpus))
-                if job.gpus and math.isnan(self.start_s[key]):
-                    self.start_s[key] = now_s
-                elif job.gpus:
-                    self.restarts[key] += 1
+            job, has_moved = change.job, change.has_moved()
+            if has_moved:
+                self._record_move(change, now_s)
             elif job.ending == "declined":
                 self.declined += 1
-            self._progress.change(job, now_s, moved)
+            self._progress.update(job, now_s, has_moved)
             if self._reports is not None and job.gpus:
-                self._reports.expect(job, now_s, self._progress.step_s(job))
+                self._reports.schedule(job, now_s, self._progress.step_s(job))
         if self._on_decision:
             # Releases first, so that whoever follows the log sees GPUs freed before they are taken.
-            for change in sorted(changes, key=lambda change: change.job.gpus > change.gpus):
-                self._on_decision(self._state.decision(change, now_s))
+            for change in sorted(changes, key=_has_grown):
+                self._on_decision(self.state.decision(change, now_s))
+
+    def _record_move(self, before: Change, now_s: float) -> None:
+        job = before.job
+        if not before.gpus:
+            self.waited_s[job.key] += now_s - before.placed_s
+        elif self.holdings is not None:
+            self.holdings.extend((job.key, before.placed_s, now_s, before.gpus))
+        if job.gpus and math.isnan(self.start_s[job.key]):
+            self.start_s[job.key] = now_s
+        elif job.gpus:
+            self.restarts[job.key] += 1
+
+
+def _has_grown(change: Change) -> bool:
+    return change.job.gpus > change.gpus

@@ -28,13 +28,15 @@ from elastic.traces.reader import nothing_to_replay
 from elastic.traces.trace import Trace
 
 Spread: TypeAlias = dict[str, float]
-"""`mean`, `p50`, `p90`, `p99` and `max`."""
+"""A distribution, under the keys `mean`, `p50`, `p90`, `p99` and `max`."""
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 @dataclass(frozen=True)
 class SizeClass:
+    """The jobs of similar size in a log, from the smallest of them to the largest."""
+
     min_gpus: int
     max_gpus: int
     jobs: int
@@ -44,7 +46,29 @@ class SizeClass:
 
 @dataclass(frozen=True)
 class Inspection(Diagnosed):
-    """Every figure but `jobs` and `skipped` is over the jobs that can be replayed."""
+    """A summary of a job log, with its `assumptions` and `warnings`.
+
+    Every figure but `jobs` and `skipped` is over the jobs that can be replayed. Each distribution
+    is a dictionary with the keys `mean`, `p50`, `p90`, `p99` and `max`.
+
+    Attributes:
+        source: Where the log came from.
+        jobs: The rows of the log.
+        usable: The jobs that can be replayed.
+        skipped: The jobs that cannot, such as those that asked for no GPU.
+        skipped_by_reason: How many were skipped for each reason.
+        users: The count of distinct users.
+        first_submit: The first submission in ISO 8601, if the log has dates.
+        span_s: The time from the first submission to the last.
+        gpu_hours: The jobs' GPUs times their durations.
+        demand_gpus: The GPUs that would be in use if no job waited. Its percentiles are over the
+            time that any would be.
+        duration_s: The jobs' run times.
+        logged_wait_s: The jobs' waits, if the log has them.
+        sizes: The jobs in classes of 1 GPU, 2, 3 to 4, 5 to 8, and so on.
+        burstiness: How evenly the jobs arrived.
+        jobs_by_model: The count of jobs that name each profile or model, the commonest first.
+    """
 
     source: str
     jobs: int
@@ -53,12 +77,9 @@ class Inspection(Diagnosed):
     skipped_by_reason: dict[str, int]
     users: int
     first_submit: str | None
-    """In ISO 8601, if the log has dates."""
     span_s: float
-    """From the first submission to the last."""
     gpu_hours: float
     demand_gpus: Spread
-    """The GPUs in use if no job waited. Percentiles are over the time that any are."""
     duration_s: Spread
     logged_wait_s: Spread | None
     sizes: list[SizeClass]
@@ -71,24 +92,33 @@ class Inspection(Diagnosed):
 
 
 def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Inspection:
-    """Profiles are needed only to time the jobs whose work is given in samples."""
+    """Summarise a job log: its demand for GPUs, and its jobs' sizes, durations and arrivals.
+
+    Args:
+        trace: The jobs, from `read_trace`, `trace_from_columns` or `generate`.
+        profiles: The folder of profiles. They time the jobs whose work is given in samples.
+
+    Returns:
+        The figures that `elastic inspect` prints.
+
+    Raises:
+        InputError: No job can be replayed, or a job names a profile that is not there.
+    """
     assignment = assign_profiles(trace, ProfileStore(profiles), seed=0)
     arrivals = prepare(trace, assignment, ClusterSpec.uniform(MAX_GPUS, GPUS_PER_NODE))
     rows, length_s = arrivals.rows, arrivals.length_s
     if not len(rows):
         raise nothing_to_replay(trace, skipped=trace.skipped_by_reason(MAX_GPUS))
     gpus, submit_s, demand = trace.gpus[rows], trace.submit_time[rows], demand_of(arrivals)
-    gpu_seconds = float(gpus @ length_s)
-    busy_s = np.ptp(demand.times_s)
+    mean_demand = float(demand.levels @ np.diff(demand.times_s) / (np.ptp(demand.times_s) or 1))
+    demand_percentiles = {key: demand.percentile(percent) for key, percent in _PERCENTILES.items()}
     notes = [*trace.diagnostics, *assignment.select(*ANY_WARNING)]
     if jobs := np.isnan(trace.duration[rows]).sum():
-        notes.append(
-            Diagnostic("sim.predicted_durations", ASSUMPTION, jobs=jobs, gpus=GPUS_PER_NODE)
-        )
-        notes += assignment.select(*ANY_ASSUMPTION)
-    first = None
+        note = Diagnostic("sim.predicted_durations", ASSUMPTION, jobs=jobs, gpus=GPUS_PER_NODE)
+        notes += [note, *assignment.select(*ANY_ASSUMPTION)]
+    first_submit = None
     if trace.epoch_s is not None:
-        first = datetime.fromtimestamp(trace.epoch_s + submit_s[0], UTC).isoformat()
+        first_submit = datetime.fromtimestamp(trace.epoch_s + submit_s[0], UTC).isoformat()
     # Jobs left over from before an export are no sample of arrivals, unless there are no others.
     in_window_s = submit_s[submit_s >= (trace.window_start_s or -np.inf)]
     models = Counter(trace.profile[row] or trace.model[row] for row in rows.tolist())
@@ -99,14 +129,13 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
         skipped=len(trace) - len(rows),
         skipped_by_reason=trace.skipped_by_reason(MAX_GPUS),
         users=len({trace.user[row] for row in rows.tolist()} - {""}),
-        first_submit=first,
+        first_submit=first_submit,
         span_s=float(submit_s[-1] - submit_s[0]),
-        gpu_hours=gpu_seconds / 3600,
-        demand_gpus={"mean": float(demand.levels @ np.diff(demand.times_s) / (busy_s or 1))}
-        | {name: demand.percentile(percent) for name, percent in _PERCENTILES.items()},
+        gpu_hours=float(gpus @ length_s) / 3600,
+        demand_gpus={"mean": mean_demand, **demand_percentiles},
         duration_s=_spread(length_s),
         logged_wait_s=logged_wait_s(trace, rows),
-        sizes=_sizes(gpus, length_s),
+        sizes=_size_classes(gpus, length_s),
         burstiness=burstiness_of(in_window_s if in_window_s.size else submit_s),
         jobs_by_model={model: count for model, count in models.most_common() if model},
         diagnostics=notes,
@@ -126,16 +155,12 @@ def _spread(values: Floats) -> Spread:
     return {"mean": float(values.mean()), **dict(zip(_PERCENTILES, percentiles, strict=True))}
 
 
-def _sizes(gpus: Ints, length_s: Floats) -> list[SizeClass]:
-    """1, 2, 3 to 4, 5 to 8, and so on."""
-    powers = np.ceil(np.log2(gpus))
-    return [
-        SizeClass(
-            min_gpus=int(gpus[mine].min()),
-            max_gpus=int(gpus[mine].max()),
-            jobs=int(mine.sum()),
-            gpu_hours=float(gpus[mine] @ length_s[mine]) / 3600,
-            median_duration_s=float(np.median(length_s[mine])),
-        )
-        for mine in (powers == power for power in np.unique(powers))
-    ]
+def _size_classes(gpus: Ints, length_s: Floats) -> list[SizeClass]:
+    """Class the jobs by the power of two that their GPUs round up to."""
+    powers, classes = np.ceil(np.log2(gpus)), []
+    for power in np.unique(powers):
+        counts, lengths_s = gpus[powers == power], length_s[powers == power]
+        gpu_hours, median_s = float(counts @ lengths_s) / 3600, float(np.median(lengths_s))
+        least, most = int(counts.min()), int(counts.max())
+        classes.append(SizeClass(least, most, len(counts), gpu_hours, median_s))
+    return classes

@@ -1,29 +1,54 @@
 """Kinds of job: a request and a profile, with what is believed and what is true in each pool."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from elastic.clusters.spec import ClusterSpec, Pool
+from elastic.common.files import StrPath
 from elastic.common.tables import Floats
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.profile import Profile
 from elastic.sched.limits import Limits, Request
-from elastic.sched.sim.pace import Pace, Paced
-from elastic.sched.sim.truth import Truth, TruthTable
+from elastic.sched.sim.pace import GroundTruth, Pace
+from elastic.sched.sim.truth import TruthTable
 from elastic.sched.throughput.kalman import Assumed
 from elastic.sched.throughput.model import Speeds, ThroughputModel
 from elastic.sched.throughput.scaling import Scaling
+from elastic.traces.assignment import Assignment
 
 USUAL_RESTART_S = 30.0
+"""The restart delay of a job whose profile measured none."""
 STAND_IN = "a stand-in"
 """The `source` of a profile that nothing was measured for."""
 
 
-class Asked(NamedTuple):
-    """A job's columns of the trace, where 0 is what it does not say."""
+class JobKind(NamedTuple):
+    """What all the jobs with one request and one profile share, in the first pool that they use."""
+
+    limits: Limits
+    beliefs: Sequence[Scaling]
+    """How fast policies are told that the jobs run, in each phase of training."""
+    pace: GroundTruth
+    restart_delay_s: float
+    time_ratio: float = 1.0
+    """Their run time in this pool as they asked, over the duration that the log gives."""
+    by_pool: Mapping[int, "JobKind"] | None = None
+    """The same kind in each pool that it may use, by index. None in a cluster of one pool."""
+    is_overflow: bool = False
+    """Whether the jobs should use this pool only when their own pools have no room."""
+
+    def in_each_pool(self) -> Mapping[int, "JobKind"]:
+        """The same kind in each pool that it may use, even if the cluster has only one."""
+        return self.by_pool or {0: self}
+
+
+class LoggedRequest(NamedTuple):
+    """A job's request as its row of the trace has it, with 0 for what the row does not say."""
 
     gpus: int
     batch: int
@@ -34,50 +59,122 @@ class Asked(NamedTuple):
     is_rigid: int
 
 
-class Reach(NamedTuple):
-    """Where some jobs may run. See `Seat`."""
+class AllowedPools(NamedTuple):
+    """Where some jobs may run. The fields are those of the same names in a `Seat`."""
 
     pools: tuple[int, ...]
     overflow: tuple[int, ...]
     most_gpus: int
     is_named: bool
-    has_duration: bool = True
 
 
-class JobKind(NamedTuple):
-    """All the jobs with one request and one profile, in the first pool that they may use."""
+class KindFactory:
+    """Makes the kinds of job for one cluster.
 
-    limits: Limits
-    beliefs: Sequence[Scaling]
-    """What policies are told, in each phase of training."""
-    pace: Paced
-    restart_delay_s: float
-    time_ratio: float = 1.0
-    """Their run time here as they asked, over the duration that the log gives."""
-    by_pool: Mapping[int, "JobKind"] | None = None
-    """In a cluster of several pools: the same in each that they may use."""
-    is_overflow: bool = False
+    Args:
+        assignment: The jobs' profiles, and the same models' profiles on other types of GPU.
+        spec: The cluster.
+        truth: A folder of tables with the true speeds. Without one, the profiles are right.
+        restart_delay_s: Overrules the restart delays that the profiles measured.
+    """
 
+    def __init__(
+        self,
+        assignment: Assignment,
+        spec: ClusterSpec,
+        truth: StrPath | None,
+        restart_delay_s: float | None,
+    ) -> None:
+        self._by_type, self._spec, self._restart_delay_s = assignment.by_type, spec, restart_delay_s
+        self._table_named: Callable[[str], TruthTable] | None = None
+        if truth:
+            self._table_named = cache(partial(TruthTable.named, Path(truth)))
 
-class ProfileByType(NamedTuple):
-    """A profile, and the same workload's on each type of GPU."""
+    def make(
+        self, logged: list[LoggedRequest], base: Profile, allowed: AllowedPools, has_duration: bool
+    ) -> Iterator[JobKind]:
+        """A kind for each request. They are made together, since each call of a profile is slow."""
+        logged = [request._replace(batch=_complete_batch(request, base)) for request in logged]
+        indexes = allowed.pools + allowed.overflow
+        pools = [self._spec.pools[index] for index in indexes]
+        # These tables have a row for each pool, and a column for each request.
+        kinds = [list(self._kinds_in(pool, logged, base, allowed.most_gpus)) for pool in pools]
+        if not has_duration:
+            ratios = np.array([[kind.pace.requested_sample_s for kind in row] for row in kinds])
+        elif allowed.is_named and len(pools) == 1:
+            ratios = np.ones((1, len(logged)))
+        else:
+            ratios = np.array([self._slowdowns_in(pool, logged, base) for pool in pools])
+        if allowed.is_named or not has_duration:  # their lengths are those in their first pool
+            ratios = ratios / ratios[0]
 
-    profile: Profile
-    by_type: Mapping[str, Profile]
-    own_type: str
-    """Which of those the profile is, if it is one."""
+        for column in range(len(logged)):
+            by_pool = {
+                index: kinds[row][column]._replace(
+                    time_ratio=float(ratios[row, column]), is_overflow=index in allowed.overflow
+                )
+                for row, index in enumerate(indexes)
+            }
+            first = by_pool[indexes[0]]
+            yield first._replace(by_pool=by_pool) if len(self._spec.pools) > 1 else first
 
-    def on(self, pool: Pool, spec: ClusterSpec) -> tuple[Profile, float]:
-        """The profile that stands for it there, and how much faster than that it runs."""
-        if typed := self.by_type.get(pool.gpu_type.casefold()):
+    def _profile_in(self, pool: Pool, base: Profile) -> tuple[Profile, float]:
+        """The profile that stands for a model in a pool, and how much faster it runs than that."""
+        by_type, own_type = self._by_type.get(base.name, ({}, ""))
+        if typed := by_type.get(pool.gpu_type.casefold()):
             return typed, 1.0
-        if not self.own_type:
-            return self.profile, pool.speed
-        home = next(one for one in spec.pools if one.gpu_type.casefold() == self.own_type)
-        return self.by_type[self.own_type], pool.speed / home.speed
+        if not own_type:
+            return base, pool.speed
+        own_pool = next(one for one in self._spec.pools if one.gpu_type.casefold() == own_type)
+        return by_type[own_type], pool.speed / own_pool.speed
+
+    def _kinds_in(
+        self, pool: Pool, logged: list[LoggedRequest], base: Profile, most_gpus: int
+    ) -> Iterator[JobKind]:
+        profile, speed = self._profile_in(pool, base)
+        table = self._table_named(profile.name) if self._table_named else None
+        noise, per_node, most_gpus = profile.noise, pool.gpus_per_node, min(pool.gpus, most_gpus)
+        requests = [_complete_request(one, base.name, profile, most_gpus) for one in logged]
+        limits = [Limits(one, profile.local_range, profile.batch_limits) for one in requests]
+        assumed = Assumed(
+            profile.inside_node is not None,
+            profile.across_nodes is not None,
+            profile.source == STAND_IN,
+        )
+        # Policies must not reach the noise table: with it, a noise scale tells a job's progress.
+        speeds: Speeds = profile.model_copy(update={"noise": None}) if noise else profile
+        if speed != 1:
+            speeds = _ScaledSpeeds(speeds, speed)
+        delay_s = restart_delay_of(base, self._restart_delay_s)
+        for model in ThroughputModel.for_requests(limits, speeds, per_node, pool.name, assumed):
+            scalings = [Scaling(model)]
+            if noise:
+                scalings = [Scaling(model, phase, noise.base_batch) for phase in noise.phases]
+            truth = Pace(model, profile, table, per_node, speed)
+            yield JobKind(model.limits, scalings, truth, delay_s)
+
+    def _slowdowns_in(self, pool: Pool, logged: list[LoggedRequest], base: Profile) -> Floats:
+        """Each request's true run time in a pool, over that on the GPUs of its own profile."""
+        profile, speed = self._profile_in(pool, base)
+        slowdowns: Floats = np.full(len(logged), 1 / speed)
+        if profile is base:
+            return slowdowns
+        gpus, batch = np.array([(request.gpus, request.batch) for request in logged]).T
+        layouts = gpus, fewest_nodes(gpus, pool.gpus_per_node), batch
+        by_type, own_type = self._by_type[base.name]
+        rates: list[Floats] = []
+        for one in (by_type.get(own_type, base), profile):
+            if self._table_named and own_type in by_type:
+                table = self._table_named(one.name)
+                rates.append(one.throughput_by(table.step_and_sync_time, *layouts))
+            else:
+                rates.append(one.throughput(*layouts))
+        return slowdowns * (rates[0] / rates[1])
 
 
-class _Faster(NamedTuple):
+class _ScaledSpeeds(NamedTuple):
+    """A profile's speeds, on GPUs that are faster than its own by some factor."""
+
     speeds: Speeds
     factor: float
 
@@ -88,113 +185,27 @@ class _Faster(NamedTuple):
         return self.speeds.sync_s(gpus, nodes, batch) / self.factor
 
 
-def kinds_of(
-    jobs: Sequence[Asked],
-    workload: ProfileByType,
-    reach: Reach,
-    spec: ClusterSpec,
-    truth: Truth | None,
-    restart_delay_s: float | None,
-) -> list[JobKind]:
-    base = workload.profile
-    jobs = [job._replace(batch=_batch(base, job)) for job in jobs]
-    delay_s = restart_delay_of(base, restart_delay_s)
-    places, by_pool = reach.pools + reach.overflow, {}
-    is_as_logged = reach.is_named and len(places) == 1
-    logged_ratios = np.ones(len(jobs))
-    for place in places:
-        pool = spec.pools[place]
-        profile, speed = workload.on(pool, spec)
-        most = min(pool.gpus, reach.most_gpus)
-        requests = [_request(base.name, profile, most, job) for job in jobs]
-        table = truth(profile.name) if truth else None
-        ratios = np.full(len(jobs), 1.0 if is_as_logged else 1 / speed)
-        if profile is not base and not is_as_logged:
-            gpus, batch = np.array([job[:2] for job in jobs]).T
-            asked = gpus, fewest_nodes(gpus, pool.gpus_per_node), batch
-            home = workload.by_type.get(workload.own_type)
-            rates = _true_rates(home or base, truth if home else None, asked)
-            ratios *= rates / _true_rates(profile, truth if home else None, asked)
-        if reach.is_named and place == places[0]:
-            logged_ratios = ratios
-        made = _in_pool(requests, profile, speed, table, pool)
-        by_pool[place] = [
-            JobKind(
-                *parts, delay_s, ratio if reach.has_duration else 1.0, None, place in reach.overflow
-            )
-            for parts, ratio in zip(made, (ratios / logged_ratios).tolist(), strict=True)
-        ]
-    if len(spec.pools) == 1:
-        return by_pool[0]
-    return [
-        _in_each(dict(zip(by_pool, kinds, strict=True)), reach.has_duration)
-        for kinds in zip(*by_pool.values(), strict=True)
-    ]
-
-
-def _true_rates(
-    profile: Profile, truth: Truth | None, layout: tuple[ArrayLike, ArrayLike, ArrayLike]
-) -> Floats:
-    if truth is None:
-        return profile.throughput(*layout)
-    return profile.throughput_by(truth(profile.name).step_and_sync_time, *layout)
-
-
-def _in_each(by_pool: dict[int, JobKind], has_duration: bool) -> JobKind:
-    first = next(iter(by_pool.values()))
-    if not has_duration:
-        sample_s = first.pace.requested_sample_s
-        by_pool = {
-            place: kind._replace(time_ratio=kind.pace.requested_sample_s / sample_s)
-            for place, kind in by_pool.items()
-        }
-    return first._replace(by_pool=by_pool)
-
-
-def _in_pool(
-    requests: list[Request], profile: Profile, speed: float, truth: TruthTable | None, pool: Pool
-) -> Iterator[tuple[Limits, list[Scaling], Pace]]:
-    noise, per_node = profile.noise, pool.gpus_per_node
-    assumed = Assumed(
-        profile.inside_node is not None,
-        profile.across_nodes is not None,
-        profile.source == STAND_IN,
-    )
-    # With the noise table, a job's noise scale would tell how far along the job is.
-    speeds: Speeds = profile.model_copy(update={"noise": None}) if noise else profile
-    speeds = speeds if speed == 1 else _Faster(speeds, speed)
-    limits = [Limits(request, profile.local_range, profile.batch_limits) for request in requests]
-    for predicted in ThroughputModel.for_requests(limits, speeds, per_node, pool.name, assumed):
-        beliefs = [Scaling(predicted)]
-        if noise:
-            beliefs = [Scaling(predicted, phase, noise.base_batch) for phase in noise.phases]
-        yield predicted.limits, beliefs, Pace(predicted, profile, truth, per_node, speed)
-
-
 def restart_delay_of(profile: Profile, given_s: float | None) -> float:
+    """The restart delay that was given, or else the profile's measured one, or else the usual."""
     if given_s is not None:
         return given_s
     return profile.restart.total_s if profile.restart else USUAL_RESTART_S
 
 
-def _batch(profile: Profile, job: Asked) -> int:
-    full = job.gpus * int(profile.local_range_on(job.gpus)[1])
-    return job.batch or max(job.min_batch, min(full, job.max_batch or full))
+def _complete_batch(logged: LoggedRequest, profile: Profile) -> int:
+    """The logged batch, or else the one within its range that comes nearest to filling its GPUs."""
+    full = logged.gpus * int(profile.local_range_on(logged.gpus)[1])
+    return logged.batch or max(logged.min_batch, min(full, logged.max_batch or full))
 
 
-def _request(name: str, profile: Profile, most_gpus: int, job: Asked) -> Request:
-    gpus, batch, min_gpus, max_gpus, min_batch, max_batch, is_rigid = job
+def _complete_request(logged: LoggedRequest, name: str, profile: Profile, most: int) -> Request:
+    """Fill in the ranges that the log leaves out, for a job that may hold up to `most` GPUs."""
+    gpus, batch, min_gpus, max_gpus, min_batch, max_batch, is_rigid = logged
     if is_rigid:
-        min_gpus, max_gpus, min_batch, max_batch = gpus, gpus, batch, batch
+        return Request(name, gpus, batch, gpus, gpus, batch, batch)
     max_batch, least_local = max_batch or batch, int(profile.local_range_on(gpus)[0])
     # On more GPUs than this, even the largest batch splits below the profile's range.
     usable_gpus = max_batch if least_local == 1 else (max_batch - 1) // (least_local - 1)
-    return Request(
-        profile=name,
-        gpus=gpus,
-        batch=batch,
-        min_gpus=min(gpus, max(min_gpus, profile.min_gpus)),
-        max_gpus=max(gpus, min(max_gpus or most_gpus, most_gpus, usable_gpus)),
-        min_batch=min_batch or batch,
-        max_batch=max_batch,
-    )
+    min_gpus = min(gpus, max(min_gpus, profile.min_gpus))
+    max_gpus = max(gpus, min(max_gpus or most, most, usable_gpus))
+    return Request(name, gpus, batch, min_gpus, max_gpus, min_batch or batch, max_batch)

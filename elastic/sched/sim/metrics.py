@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,26 +18,41 @@ _MOST_QUANTILES = 1000
 
 @dataclass(frozen=True, eq=False)
 class JobResults:
-    """A column for each field, in the trace's row order. A time that never came is NaN."""
+    """What happened to each job: a column for each field, in the order of the trace's rows.
+
+    Times are in seconds on the trace's clock. A time that never came is NaN.
+
+    Attributes:
+        job_id: The job's ID in the trace.
+        status: `completed`; `dropped` if it was turned away; or `skipped` if it was not replayed.
+        submit_time: When it was submitted.
+        start_time: When it first got GPUs.
+        finish_time: When its work was done.
+        gpu_seconds: The GPUs that it held, times the time that it held them, restarts included.
+        restarts: Its placements after the first.
+        length_s: Its run time on the GPUs and batch that it asked for.
+        one_gpu_length_s: Its run time on one GPU, at its best allowed batch.
+        deadline: When it was due, or NaN if it had no deadline.
+        waited_s: All the time that it held no GPU: before its start, and while preempted.
+        user: Who submitted it, or "" where the trace does not say.
+        account: Its account. The whole column is None if the trace has no accounts.
+        partition: Its partition. The whole column is None if the trace has no partitions.
+    """
 
     job_id: list[str]
     status: NDArray[np.str_]
-    """`completed`, `dropped` or `skipped`."""
     submit_time: Floats
     start_time: Floats
     finish_time: Floats
     gpu_seconds: Floats
     restarts: Ints
     length_s: Floats
-    """Run time on the requested GPUs and batch."""
     one_gpu_length_s: Floats
     deadline: Floats
-    waited_s: Floats = field(default_factory=lambda: np.zeros(0))
-    """All the time that a job held no GPU: before its start, and while preempted."""
-    user: list[str] | None = None
-    """This and the next two are as the trace has them: "" or None for what it does not say."""
-    account: list[str] | None = None
-    partition: list[str] | None = None
+    waited_s: Floats
+    user: list[str] | None
+    account: list[str] | None
+    partition: list[str] | None
 
     @classmethod
     def of(cls, arrivals: Arrivals, engine: Engine) -> "JobResults":
@@ -50,11 +65,10 @@ class JobResults:
             return column
 
         finish_s, length_s = by_row(engine.finish_s), by_row(arrivals.length_s)
+        is_skipped, is_unfinished = np.isnan(length_s), np.isnan(finish_s)
         return cls(
             job_id=trace.job_id,
-            status=np.select(
-                [np.isnan(length_s), np.isnan(finish_s)], ["skipped", "dropped"], "completed"
-            ),
+            status=np.select([is_skipped, is_unfinished], ["skipped", "dropped"], "completed"),
             submit_time=trace.submit_time,
             start_time=by_row(engine.start_s),
             finish_time=finish_s,
@@ -72,7 +86,32 @@ class JobResults:
 
 @dataclass(frozen=True)
 class Metrics:
-    """Times are over the completed jobs, and are None if there are none."""
+    """The figures that sum up a replay or a live run.
+
+    Times are in seconds. Averages and percentiles are over the completed jobs, and are None if
+    there are none.
+
+    Attributes:
+        jobs: The rows of the trace, which are `completed` + `dropped` + `skipped`.
+        completed: The jobs that finished their work.
+        dropped: The jobs that were turned away, by the policy or under `admission="drop"`.
+        skipped: The jobs that were not replayed, such as those larger than the cluster.
+        avg_jct_s, p50_jct_s, p99_jct_s: Job completion time, from submission to finish.
+        avg_queue_s, p99_queue_s: The time from submission to the first start.
+        makespan_s: The time from the first submission to the last finish.
+        gpu_hours: The GPUs held, times the time that they were held, restarts included.
+        utilisation: That, over the cluster's GPUs times the makespan.
+        sjs_efficiency: The completed jobs' run times on one GPU, over the GPU time that was held.
+        drop_ratio: `dropped` over `completed` + `dropped`.
+        restarts: The placements after each job's first.
+        p50_slowdown, p95_slowdown, p99_slowdown, max_slowdown: A job's completion time over its
+            run time as it asked, which counts as at least 10 s.
+        worst_job: The ID of the job with the largest slowdown.
+        deadlines: The jobs that arrived with a deadline.
+        deadlines_met: The jobs that finished by their deadlines.
+        avg_wait_s, p99_wait_s: All the time that a job held no GPU, with its pauses.
+        declined: Of the dropped jobs, those that the policy turned away, as `deadline` does.
+    """
 
     jobs: int
     completed: int
@@ -96,13 +135,13 @@ class Metrics:
     worst_job: str | None
     deadlines: int
     deadlines_met: int
-    avg_wait_s: float | None = None
-    p99_wait_s: float | None = None
-    declined: int = 0
-    """Of the dropped jobs, those that the policy turned away, as `deadline` does."""
+    avg_wait_s: float | None
+    p99_wait_s: float | None
+    declined: int
 
 
-def measure(jobs: JobResults, gpus: int, declined: int = 0) -> Metrics:
+def measure(jobs: JobResults, gpus: int, declined: int) -> Metrics:
+    """Sum up the jobs of a cluster of so many GPUs, of which the policy `declined` so many."""
     done, arrived = jobs.status == "completed", jobs.status != "skipped"
     completed, dropped = int(done.sum()), int((arrived & ~done).sum())
     jct_s = (jobs.finish_time - jobs.submit_time)[done]
@@ -141,8 +180,8 @@ def measure(jobs: JobResults, gpus: int, declined: int = 0) -> Metrics:
     )
 
 
-def _ratio(top: float, bottom: float) -> float | None:
-    return float(top / bottom) if bottom else None
+def _ratio(numerator: float, denominator: float) -> float | None:
+    return float(numerator / denominator) if denominator else None
 
 
 def _percentile(values: Floats, percent: float) -> float | None:
@@ -150,11 +189,12 @@ def _percentile(values: Floats, percent: float) -> float | None:
 
 
 def completion_quantiles_s(jobs: JobResults) -> list[float]:
-    """Completion times at even steps of rank: every job's, in a short log."""
+    """The completed jobs' completion times, thinned by `quantiles_of`."""
     return quantiles_of((jobs.finish_time - jobs.submit_time)[jobs.status == "completed"])
 
 
 def quantiles_of(values: Floats) -> list[float]:
+    """Up to 1,000 of the values in rising order, at even steps of rank."""
     count = min(len(values), _MOST_QUANTILES)
     ranks = -(-np.arange(1, count + 1) * len(values) // max(count, 1))
     quantiles: list[float] = np.sort(values)[ranks - 1].tolist()

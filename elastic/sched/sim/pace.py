@@ -1,4 +1,4 @@
-"""How fast jobs really run. Only the engine holds these."""
+"""How fast jobs really run. Only the engine knows this, and no policy can reach it."""
 
 from bisect import bisect_right
 from functools import cached_property
@@ -14,100 +14,109 @@ from elastic.sched.throughput.model import ThroughputModel
 
 
 class Course:
-    """Shares of a job's work against shares of its run time, in one way of running it.
+    """The share of a job's work that is done, against the share of its run time that has passed.
 
-    They differ when statistical efficiency changes as training goes on, or a job has stages.
+    The two differ when statistical efficiency changes as training goes on, or a job has stages.
+
+    Args:
+        work_ends: The share of the work that is done at the end of each phase.
+        phase_costs: What each phase takes, in any unit that is proportional to time.
     """
 
     def __init__(self, work_ends: tuple[float, ...], phase_costs: list[float]) -> None:
-        self.samples_per_sample = sum(phase_costs)
+        self.samples_per_sample = total = sum(phase_costs)
+        """The sum of the phases' costs."""
         self.work = [0.0, *work_ends]
-        self.time = [
-            0.0,
-            *(cost / self.samples_per_sample for cost in accumulate(phase_costs[:-1])),
-            1.0,
-        ]
+        self.time = [0.0, *(cost / total for cost in accumulate(phase_costs[:-1])), 1.0]
 
     def time_share(self, work_share: float) -> float:
+        """The share of the run time that it takes to do this share of the work."""
         return _interpolate(work_share, self.work, self.time)
 
     def work_share(self, time_share: float) -> float:
+        """The share of the work that is done in this share of the run time."""
         return _interpolate(time_share, self.time, self.work)
 
 
-class Paced(Protocol):
-    """The truth about a kind of job."""
+class GroundTruth(Protocol):
+    """The real speeds of a kind of job, as the engine needs them. The benchmark brings its own."""
 
     has_phases: bool
     requested_sample_s: float
+    """`sample_s` on the requested GPUs and batch, on the fewest nodes."""
 
     @property
-    def one_gpu_sample_s(self) -> float: ...
+    def one_gpu_sample_s(self) -> float:
+        """`sample_s` on one GPU, at the best allowed batch for each phase."""
 
-    def sample_s(self, gpus: int, nodes: int, batch: int) -> float: ...
+    def sample_s(self, gpus: int, nodes: int, batch: int) -> float:
+        """Seconds for each sample of the job's work, if the whole job ran on this layout."""
 
-    def course(self, gpus: int, nodes: int, batch: int) -> Course: ...
+    def course(self, gpus: int, nodes: int, batch: int) -> Course:
+        """How the job's work gets done over time on this layout. Only if it `has_phases`."""
 
 
 class Pace:
-    """The real speeds of all the jobs with one request: a table's, or else as first predicted."""
+    """The `GroundTruth` of the jobs with one request in one pool.
+
+    Their speeds are a table's if there is one, and otherwise what the profile first predicted.
+    `speed` says how much faster the pool is than the GPUs that the profile or table describes.
+    """
 
     def __init__(
         self,
         predicted: ThroughputModel,
         profile: Profile,
-        truth: TruthTable | None,
+        table: TruthTable | None,
         gpus_per_node: int,
-        speed: float = 1.0,
+        speed: float,
     ) -> None:
-        self.request = request = predicted.request
-        self.noise = profile.noise
-        self.has_phases = profile.noise is not None
-        self._predicted = predicted
-        self.profile, self.speed, self.has_table = profile, speed, truth is not None
-        self.times = (truth or profile).step_and_sync_time
-        """Before `speed`."""
-        self._courses: dict[int, Course] = {}
+        self._predicted, self.profile, self.speed = predicted, profile, speed
+        self.noise, self.has_phases = profile.noise, profile.noise is not None
+        self.has_table = table is not None
+        self.step_and_sync_time = (table or profile).step_and_sync_time
+        """The true times, before `speed` is applied."""
+        self._curves: dict[int, Course] = {}
         self._sample_s: dict[tuple[int, int, int], float] = {}
-        packed_nodes = fewest_nodes(request.gpus, gpus_per_node)
-        self.requested_sample_s = self.sample_s(request.gpus, packed_nodes, request.batch)
-
-    def sample_s(self, gpus: int, nodes: int, batch: int) -> float:
-        """Seconds for each sample of the job's work, if the whole job ran this way."""
-        key = gpus, nodes, batch
-        if key not in self._sample_s:
-            samples = self.course(gpus, nodes, batch).samples_per_sample if self.noise else 1.0
-            self._sample_s[key] = samples / self._throughput(gpus, nodes, batch)
-        return self._sample_s[key]
-
-    def course(self, gpus: int, nodes: int, batch: int) -> Course:
-        """Only for a profile with a noise table: without one, work and time go in step."""
-        if batch not in self._courses:
-            assert self.noise
-            self._courses[batch] = Course(self.noise.ends, self.noise.phase_costs(batch).tolist())
-        return self._courses[batch]
+        gpus, batch = predicted.request.gpus, predicted.request.batch
+        self.requested_sample_s = self.sample_s(gpus, fewest_nodes(gpus, gpus_per_node), batch)
 
     @cached_property
     def one_gpu_sample_s(self) -> float:
-        """`sample_s` on one GPU, at the best allowed batch for each phase."""
-        request = self.request
+        request = self._predicted.request
         if request.min_batch == request.max_batch:
             return self.sample_s(1, 1, request.batch)
-        batches, rates = (row[0] for row in self._predicted.candidate_batches(((1, 1),)))
+        (batches,), (rates,) = self._predicted.candidate_batches(((1, 1),))
         batches = np.unique(batches[rates > 0] if rates.any() else request.batch)
         costs = self.noise.phase_costs(batches) if self.noise else np.ones((1, len(batches)))
         throughputs = [self._throughput(1, 1, batch) for batch in batches.tolist()]
         return float((costs / throughputs).min(axis=1).sum())
 
+    def sample_s(self, gpus: int, nodes: int, batch: int) -> float:
+        key = gpus, nodes, batch
+        if key not in self._sample_s:
+            self._sample_s[key] = self._inefficiency(*key) / self._throughput(*key)
+        return self._sample_s[key]
+
+    def course(self, gpus: int, nodes: int, batch: int) -> Course:
+        if batch not in self._curves:
+            assert self.noise
+            self._curves[batch] = Course(self.noise.ends, self.noise.phase_costs(batch).tolist())
+        return self._curves[batch]
+
     def step_s(self, gpus: int, nodes: int, batch: int) -> float:
-        """Of the optimizer."""
-        samples = self.course(gpus, nodes, batch).samples_per_sample if self.noise else 1.0
-        return batch * self.sample_s(gpus, nodes, batch) / samples
+        """The time of one optimizer step on this layout."""
+        return batch * self.sample_s(gpus, nodes, batch) / self._inefficiency(gpus, nodes, batch)
+
+    def _inefficiency(self, gpus: int, nodes: int, batch: int) -> float:
+        """The samples that it takes at this batch to do the work of one at the base batch."""
+        return self.course(gpus, nodes, batch).samples_per_sample if self.noise else 1.0
 
     def _throughput(self, gpus: int, nodes: int, batch: int) -> float:
         if not self.has_table:
             return self._predicted.throughput(gpus, nodes, batch)
-        return self.speed * float(self.profile.throughput_by(self.times, gpus, nodes, batch))
+        rate = self.profile.throughput_by(self.step_and_sync_time, gpus, nodes, batch)
+        return self.speed * float(rate)
 
 
 def _interpolate(x: float, xs: list[float], ys: list[float]) -> float:

@@ -263,7 +263,7 @@ def simulate(
         held_share=held_share(trace, rows),
         pausable=config.pausable,
         elastic_gpu_hours_share=arrivals.elastic_work_share(),
-        declined_calls=engine.declined_calls,
+        declined_calls=engine.state.declined_calls,
         is_size_assumed=size_note is not None and not trace.stated_gpus(),
         learn=config.learn,
         lower_bound_jct_s=bound.jct_s if bound else None,

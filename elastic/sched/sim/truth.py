@@ -1,9 +1,8 @@
-"""Speeds taken straight from a measurement table, which policies never see."""
+"""Step times taken straight from a measurement table, which policies never see."""
 
-from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,23 +15,25 @@ from elastic.profiles.store import name_of
 
 
 class TruthTable:
+    """One model's measured step times, interpolated. Repeated measurements are averaged."""
+
     def __init__(self, path: Path) -> None:
         points = read_measurements(path).points
         if not points:
             raise InputError(f"{path}: there are no points. Give --truth a table with some.")
-        self._where, repeat_of = np.unique(
-            [(p.gpus, p.nodes, p.local_batch) for p in points], axis=0, return_inverse=True
-        )
+        layouts = [(point.gpus, point.nodes, point.local_batch) for point in points]
+        self._layouts, row_of_point = np.unique(layouts, axis=0, return_inverse=True)
         columns = [p.step_time for p in points], [p.sync_time or 0.0 for p in points]
-        sums = np.column_stack([np.bincount(repeat_of, column) for column in columns])
-        self._times_s = sums / np.bincount(repeat_of)[:, None]
-        self._runs: dict[tuple[float, float], list[int]] = {}
-        """The rows of each count of GPUs and nodes."""
-        for row, (gpus, nodes, _) in enumerate(self._where.tolist()):
-            self._runs.setdefault((gpus, nodes), []).append(row)
+        sums = np.column_stack([np.bincount(row_of_point, column) for column in columns])
+        self._times_s = sums / np.bincount(row_of_point)[:, None]
+        """A row for each layout, with its step time and its communication time."""
+        self._rows_by_placement: dict[tuple[float, float], list[int]] = {}
+        for row, (gpus, nodes, _) in enumerate(self._layouts.tolist()):
+            self._rows_by_placement.setdefault((gpus, nodes), []).append(row)
 
     @classmethod
     def named(cls, folder: Path, name: str) -> "TruthTable":
+        """Read the table in this folder that has a profile's name."""
         for path in sorted(folder.glob("*")):
             is_table = path.suffix.lower() == ".csv" or path.name.endswith(".measurements.json")
             if is_table and name_of(path) == name:
@@ -42,37 +43,35 @@ class TruthTable:
     def step_and_sync_time(
         self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike
     ) -> tuple[Floats, Floats]:
-        """Linear in the batch if that suffices, else linear in all three, else the nearest row."""
-        at, shape = layout_of(gpus, nodes, local_batch)
-        rows = np.column_stack(at)
-        times_s = np.full((len(rows), 2), np.nan)
-        for layout in (
-            set(zip(at.gpus.tolist(), at.nodes.tolist(), strict=True)) & self._runs.keys()
-        ):
-            run, own = self._runs[layout], (at.gpus == layout[0]) & (at.nodes == layout[1])
+        """The step time and the communication time on each layout, as a `Profile` gives them.
+
+        They are linear in the batch where the GPUs and nodes were measured, else linear in all
+        three, and else those of the nearest row.
+        """
+        wanted, shape = layout_of(gpus, nodes, local_batch)
+        layouts = np.column_stack(wanted)
+        times_s = np.full((len(layouts), 2), np.nan)
+        placements = set(zip(wanted.gpus.tolist(), wanted.nodes.tolist(), strict=True))
+        for placement in placements & self._rows_by_placement.keys():
+            rows = self._rows_by_placement[placement]
+            here = (wanted.gpus == placement[0]) & (wanted.nodes == placement[1])
             for column in (0, 1):
-                known = self._where[run, 2], self._times_s[run, column]
-                times_s[own, column] = np.interp(at.local_batch[own], *known, np.nan, np.nan)
-        if (left := np.isnan(times_s[:, 0])).any() and self._linear:
-            times_s[left] = self._linear(rows[left])
+                known = self._layouts[rows, 2], self._times_s[rows, column]
+                times_s[here, column] = np.interp(wanted.local_batch[here], *known, np.nan, np.nan)
+        is_missing = np.isnan(times_s[:, 0])
+        if is_missing.any() and self._interpolator:
+            times_s[is_missing] = self._interpolator(layouts[is_missing])
         for row in np.flatnonzero(np.isnan(times_s[:, 0])):
-            times_s[row] = self._times_s[np.square(self._where - rows[row]).sum(axis=1).argmin()]
+            nearest = np.square(self._layouts - layouts[row]).sum(axis=1).argmin()
+            times_s[row] = self._times_s[nearest]
         return times_s[:, 0].reshape(shape), times_s[:, 1].reshape(shape)
 
     @cached_property
-    def _linear(self) -> Any:
+    def _interpolator(self) -> Any:
         from scipy.interpolate import LinearNDInterpolator
         from scipy.spatial import QhullError
 
         try:
-            return LinearNDInterpolator(self._where, self._times_s)
+            return LinearNDInterpolator(self._layouts, self._times_s)
         except QhullError:  # the rows lie in a plane, so they enclose nothing
             return None
-
-
-Truth: TypeAlias = Callable[[str], TruthTable]
-
-
-def truth_in(folder: Path) -> Truth:
-    """Each profile's table is read once."""
-    return cache(partial(TruthTable.named, folder))

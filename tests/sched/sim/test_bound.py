@@ -55,7 +55,7 @@ def test_no_policy_beats_it(toy_profiles, seed):
     )
     pools = (Pool("a", 4, 4, speed=2.5), Pool("b", 6, 2))[: 1 + seed % 2]
     setting = {"cluster": ClusterSpec(pools), "profiles": toy_profiles}
-    setting |= {"interval_s": 60 * (seed % 3 == 0), "restart_delay_s": 20 * (seed > 2)}
+    setting |= {"interval_s": 0 if seed % 3 else 60, "restart_delay_s": 20 if seed > 2 else 0}
     found = replay(trace, bound=True, **setting)
     assert found.lower_bound_jct_s > 1.05 * found.alone_jct_s
     for policy in BUILT_IN:
