@@ -81,6 +81,11 @@ def test_a_job_that_runs_slower_than_believed_gets_more_gpus(run, write):
     assert found.metrics.deadlines_met == 1
 
 
+def test_a_job_with_no_work_starts_at_the_next_tick(run):
+    found, _ = run([(50, 0, None, 4)], interval_s=60)
+    assert found.jobs.finish_time.tolist() == [60]
+
+
 def test_a_job_that_is_always_about_to_finish_brings_few_rounds(run, write):
     class Counting(Deadline):
         def schedule(self, cluster):

@@ -20,6 +20,7 @@ Reservation: TypeAlias = tuple[float, float, int]
 """A start, an end, and the GPUs held between them."""
 
 _LEAST_SPEEDUP: Final = 1.02  # for which a larger option is worth considering
+_MOMENT: Final = 1e-6  # of the interval: enough that `next_round_s` does not round it away
 _HORIZON_S: Final = 600.0  # within which a move must repay its restart
 _MOVE_PENALTY: Final = 1.1  # what a move must gain beyond that
 _PRIORITY_EXPONENT: Final = 0.3  # how strongly short jobs are favoured
@@ -35,13 +36,13 @@ class Timetable:
 
     def __init__(self, now_s: float, gpus: int, interval_s: float) -> None:
         self.times_s, self.free = [now_s, math.inf], [gpus]
-        self._interval_s = interval_s
+        self.interval_s = interval_s
 
     def next_round_s(self, time_s: float) -> float:
         """The first round at or after this time. GPUs change hands only in a round."""
-        if not self._interval_s:
+        if not self.interval_s:
             return time_s
-        return math.ceil(time_s / self._interval_s - 1e-9) * self._interval_s
+        return math.ceil(time_s / self.interval_s - 1e-9) * self.interval_s
 
     def reserve(self, reservations: Sequence[Reservation]) -> None:
         """Take these GPUs at these times. What is past is ignored."""
@@ -217,7 +218,9 @@ class JobState:
                 until_s = finish_s + slack_s if job.constraints.is_pausable else finish_s
                 if until_s > due_s:
                     break
-                until_s = table.next_round_s(max(until_s, math.nextafter(since_s, math.inf)))
+                # Even a job with no work holds its GPUs for a moment, or it would never start.
+                earliest_s = math.nextafter(since_s + _MOMENT * table.interval_s, math.inf)
+                until_s = table.next_round_s(max(until_s, earliest_s))
                 until_s = min(until_s, max(end_s, table.free_until_s(start_s, gpus, until_s)))
                 return AllocationPlan([*reservations, (since_s, until_s, gpus)], finish_s)
             samples -= rate * (end_s - from_s)
