@@ -12,7 +12,7 @@ import tomli_w
 
 from elastic import live
 from elastic.fit import fit
-from elastic.live.ledger import Ledger
+from elastic.live.store import StateStore
 from elastic.profiles import Measurements, Point, ProfileStore, read_measurements
 from elastic.profiles.batching import split_batch
 
@@ -20,14 +20,14 @@ from elastic.profiles.batching import split_batch
 SLEEPER = """
 import json, os, sys, time
 from pathlib import Path
-from elastic.live.mailbox import Mailbox, Status
+from elastic.live.mailbox import Status, current_mailbox
 
-mailbox = Mailbox.of_this_process()
-orders, steps = mailbox.orders(), int(sys.argv[2])
+mailbox = current_mailbox()
+spec, steps = mailbox.launch_spec(), int(sys.argv[2])
 if int(os.environ["RANK"]):
     sys.exit()
-step_s, batch = json.loads(sys.argv[1])[orders.gpus - 1], orders.batch or 1
-saved = Path(orders.checkpoints)
+step_s, batch = json.loads(sys.argv[1])[spec.gpus - 1], spec.batch or 1
+saved = Path(spec.checkpoints)
 done = first = int(saved.read_text()) if saved.exists() else 0
 began_s, state = time.time(), "training"
 while state == "training":
@@ -35,13 +35,13 @@ while state == "training":
     time.sleep(max(0, began_s + (done - first) * step_s - time.time()))
     if done == steps or os.path.exists("go"):
         state = "done"
-    elif mailbox.is_asked_to_save():
+    elif mailbox.is_save_requested():
         state = "paused"
         saved.with_suffix(".draft").write_text(str(done))
         saved.with_suffix(".draft").replace(saved)
     timed_s = (time.time() - began_s) / (done - first) if done - first > 2 else None
-    work = batch, -(-batch // orders.gpus), 1, done * batch, done / steps
-    mailbox.tell(Status(state, time.time(), began_s, *work, timed_s))
+    work = batch, -(-batch // spec.gpus), 1, done * batch, done / steps
+    mailbox.put(Status(state, time.time(), began_s, *work, timed_s))
 """
 
 DDP = """
@@ -80,12 +80,12 @@ def restart_cost_s(folder, jobs, settings, policy):
     file = write_jobs(folder / "calibration.toml", jobs)
     found = live.run(file, replace(settings, policy=policy))
     assert not found.failed, found.failures
-    with Ledger(Path(found.state)) as ledger:
-        records = ledger.records()
+    with StateStore(Path(found.state)) as store:
+        records = store.records()
     costs_s = []
     for record in records:
         free_s = 0.0
-        for run in record.started:
+        for run in record.started_attempts:
             steps_s = run.status.written_s - run.status.first_step_s
             costs_s.append(run.ended_s - max(run.decided_s, free_s) - steps_s)
             free_s = run.ended_s

@@ -1,3 +1,5 @@
+"""`elastic jobs`: listing and changing the jobs of a run, from another terminal."""
+
 import tomllib
 from dataclasses import asdict
 from pathlib import Path
@@ -29,15 +31,12 @@ def list_jobs(run: _Run, as_json: options.AsJson = False) -> None:
     queue = _queue(run)
     rows = queue.rows()
     if as_json:
-        terminal.print_json(
-            {"has_controller": queue.has_controller, "jobs": list(map(asdict, rows))}
-        )
+        jobs = [asdict(row) for row in rows]
+        terminal.print_json({"has_controller": queue.has_controller, "jobs": jobs})
         return
     terminal.print_table(*jobs_grid(rows, queue.device))
-    if (
-        any(row.state in ("running", "saving", "queued") for row in rows)
-        and not queue.has_controller
-    ):
+    has_active_jobs = any(row.state in ("running", "saving", "queued") for row in rows)
+    if has_active_jobs and not queue.has_controller:
         terminal.warn("No `elastic run` is watching these jobs, so this is as it last saw them.")
 
 
@@ -56,38 +55,40 @@ def add(
     ] = None,
 ) -> None:
     """Add a job, which runs in the current folder."""
-    given = {key: _value(text) for key, _, text in (pair.partition("=") for pair in keys or ())}
-    queue = _queue(run)
-    queue.add(name, command, **{"gpus": gpus, "elastic": elastic} | given)
-    _confirm(queue, f"Added {name}.")
+    entry: dict[str, Any] = {"gpus": gpus, "elastic": elastic}
+    for pair in keys or ():
+        key, _, text = pair.partition("=")
+        entry[key] = _parse_value(text)
+    _queue(run).add(name, command, **entry)
+    _confirm(run, f"Added {name}.")
 
 
 @app.command()
 def cancel(run: _Run, name: _Name) -> None:
     """Stop a job. An elastic one saves first."""
-    (queue := _queue(run)).cancel(name)
-    _confirm(queue, f"{name} will be cancelled.")
+    _queue(run).cancel(name)
+    _confirm(run, f"{name} will be cancelled.")
 
 
 @app.command()
 def retry(run: _Run, name: _Name) -> None:
     """Queue a failed or cancelled job again. An elastic one resumes."""
-    (queue := _queue(run)).retry(name)
-    _confirm(queue, f"{name} will be queued again.")
+    _queue(run).retry(name)
+    _confirm(run, f"{name} will be queued again.")
 
 
 @app.command()
 def resume(run: _Run, name: _Name) -> None:
     """Let a paused job that was edited go on from its checkpoint."""
-    (queue := _queue(run)).resume(name)
-    _confirm(queue, f"{name} will resume, with its optimizer's settings as they were saved.")
+    _queue(run).resume(name)
+    _confirm(run, f"{name} will resume, with its optimizer's settings as they were saved.")
 
 
 @app.command()
 def restart(run: _Run, name: _Name) -> None:
     """Start a paused job that was edited afresh. Its old checkpoint is kept."""
-    (queue := _queue(run)).restart(name)
-    _confirm(queue, f"{name} will start afresh.")
+    _queue(run).restart(name)
+    _confirm(run, f"{name} will start afresh.")
 
 
 @app.command()
@@ -102,15 +103,17 @@ def _queue(run: Path) -> "JobQueue":
     return JobQueue(run)
 
 
-def _value(text: str) -> Any:
-    """As TOML, where a word needs no quotes."""
+def _parse_value(text: str) -> Any:
+    """Read the value of a `--set` as TOML, except that a word needs no quotes."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         return text
 
 
-def _confirm(queue: "JobQueue", said: str) -> None:
+def _confirm(run: Path, message: str) -> None:
     from elastic.report import terminal
 
-    terminal.say(said + " That waits for the next `elastic run`." * (not queue.has_controller))
+    if not _queue(run).has_controller:
+        message += " That waits for the next `elastic run`."
+    terminal.say(message)

@@ -1,3 +1,5 @@
+"""`elastic run`: running a file of jobs, or replaying it."""
+
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -51,15 +53,15 @@ def run(
     options.load_policies(policy)
     options.check_outputs(jobs_file, report=report)
     settings = live.RunSettings(
-        gpus,
-        device,
-        policy,
-        None if learn == "none" else learn,
-        state,
-        slurm,
-        gpus_per_node,
-        poll,
-        profiles,
+        gpus=gpus,
+        device=device,
+        policy=policy,
+        learn=None if learn == "none" else learn,
+        state=state,
+        slurm=slurm,
+        gpus_per_node=gpus_per_node,
+        poll_s=poll,
+        profiles=profiles,
     )
     pages = [report] if report else []
     if dry_run:

@@ -1,289 +1,370 @@
-"""Making the jobs' processes follow the policy.
+"""The control loop, which makes the jobs' processes follow the policy's decisions.
 
-Whatever it is about to do is in the ledger first, so it can be killed between any two lines.
+Whatever it is about to do is in the store first, so it can be killed between any two lines. The
+next controller then adopts the attempts that are still running.
 """
 
 import math
-from collections import deque
+import sys
+import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from elastic.live import edits, endings, estimates, wishes
-from elastic.live.backends import Backend, Gone
-from elastic.live.desk import Desk
-from elastic.live.intake import Admissions
-from elastic.live.launching import launch
-from elastic.live.ledger import Ledger
-from elastic.live.records import JobRecord, Run, Setting, now_s
-from elastic.live.roster import Roster
-from elastic.live.stopping import Stopper
-from elastic.live.watcher import FileChange
+from elastic.common.phrases import exact_time
+from elastic.live import edits, endings
+from elastic.live.backends import Backend, LaunchError, Termination
+from elastic.live.backends.slurm import clusters_of
+from elastic.live.job_table import JobTable
+from elastic.live.mailbox import RESULTS_VARIABLE, GpuLimits, LaunchSpec, Status
+from elastic.live.queue import JobRow, RowCache
+from elastic.live.records import Attempt, JobRecord, RunInfo
+from elastic.live.scheduler import LiveScheduler
+from elastic.live.store import StateStore
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.job import Ending, Job
-from elastic.sched.policy import Policy
+from elastic.sched.policies import PolicyChoice
 from elastic.sched.throughput.learning import LearningScope
 
+OnTick: TypeAlias = Callable[[Callable[[], list[JobRow]]], None]
+
+_MIN_TICK_S, _MAX_TICK_S = 0.05, 0.25
+_TICK_SHARE = 0.03  # of the time since anything happened, by which the next event may be seen late
 _SAVE_PROGRESS_S = 2.0
-_WORTH_A_NEW_BATCH = 1.1
-_SETTLED_RESTARTS = 20  # a run is stopped for its batch alone only once it is this old
+_KILL_GRACE_S = 10.0  # between SIGTERM and SIGKILL
+_PINNED_TIMEOUTS = 10  # of its `save_timeout`, before a pinned job may be asked to save again
 
 
+@dataclass
 class Controller:
-    """With `is_closing`, it starts nothing, and has every elastic job save and stop."""
+    """Launches, follows and stops the attempts of one run. Call either `run` or `drain`, once."""
 
-    def __init__(
-        self,
-        ledger: Ledger,
-        setting: Setting,
-        backend: Backend,
-        policy: Policy,
-        learn: LearningScope | None,
-        on_change: Callable[[JobRecord], None],
-        warn: Callable[[str], None],
-        *,
-        is_closing: bool = False,
-    ) -> None:
-        self._ledger, self._setting, self._backend = ledger, setting, backend
-        self._on_change, self._warn, self._is_closing = on_change, warn, is_closing
-        self._roster = Roster()
-        self.records = self._roster.records
-        self._desk = Desk(setting, policy, learn, self._share_done)
-        self._stopper = Stopper(ledger, setting, backend, on_change)
-        self._intake = Admissions(setting).take_in
-        self._reasons: dict[int, str] = {}
-        self._decided_s: dict[int, float] = {}
-        self._reported: dict[int, tuple[int, float]] = {}
-        """Of each job: the run that last reported, and its step time."""
+    store: StateStore
+    info: RunInfo
+    backend: Backend
+    policy: PolicyChoice
+    learn: LearningScope | None
+    on_change: Callable[[JobRow], None]
+    warn: edits.Warn
+
+    def __post_init__(self) -> None:
+        self._table = JobTable()
+        self._records = self._table.records
         self._adopted: set[int] = set()
-        self._now_s, self._saved_s, self._busy_s = -math.inf, -math.inf, -math.inf
-        self._read_new_jobs()
-        waits = sorted(
-            (run.launched_s, (run.started_s or 0) - run.launched_s)
-            for record in self.records.values()
-            for run in record.started
-        )
-        self._waits_s = deque((wait_s for _, wait_s in waits), maxlen=estimates.LATEST_WAITS)
+        """The keys of the jobs whose active attempts an earlier controller launched."""
+        self._load_new_jobs()
+        self._scheduler = LiveScheduler(self.info, self.policy.make(), self.learn, self._records)
+        self._rows = RowCache(self.store, self.info)
+        self._decided_s: dict[int, float] = {}
+        """When the policy last changed each job."""
+        self._now_s = self._progress_saved_s = self._last_event_s = -math.inf
 
-    @property
-    def is_over(self) -> bool:
-        """Jobs may be left that only their user can move on."""
-        roster, ledger = self._roster, self._ledger
-        if self._is_closing:
-            return not any(map(self._will_stop, roster.running))
-        if roster.running or self._desk.jobs or roster.has_more_to_come:
-            return False
-        return not (ledger.wishes() or ledger.records(roster.last_key))
+    def run(self, watcher: edits.JobsFileWatcher, on_tick: OnTick) -> None:
+        """Tick until every job has ended, or can go on only with its user's help."""
+        while True:
+            self._tick(on_tick, is_draining=False)
+            if change := watcher.poll(self.info, self.warn):
+                self._apply_file_change(change)
+            if not self._has_work() and not watcher.has_pending_change():
+                return
+            self._sleep()
 
-    @property
-    def quiet_s(self) -> float:
-        """Since a job last started, stopped or changed."""
-        return self._now_s - self._busy_s
+    def drain(self, on_tick: OnTick) -> None:
+        """Start nothing, and tick until every elastic job has saved and stopped, or is pinned."""
+        while True:
+            self._tick(on_tick, is_draining=True)
+            if not any(self._is_stopping(record.attempts[-1]) for record in self._table.running):
+                return
+            self._sleep()
 
-    def tick(self) -> None:
-        self._now_s = self._stopper.now_s = max(self._now_s, now_s(self._setting))
-        self._ledger.check_in_place()
-        self._grant_wishes()
-        active = self._roster.running
-        self._backend.look([(one.runs[-1], self._ledger.mailbox_of(one)) for one in active])
-        for record in active:
-            self._follow(record, record.runs[-1])
-        self._review_order()
-        if not self._is_closing:
+    def _tick(self, on_tick: OnTick, *, is_draining: bool) -> None:
+        self._now_s = self._scheduler.now_s = max(self._now_s, self.info.now_s())
+        self.store.check_not_moved()
+        self._handle_requests()
+        running = self._table.running
+        self.backend.refresh([record.attempts[-1] for record in running])
+        for record in running:
+            self._follow(record)
+        self._review_dependencies()
+        if not is_draining:
             self._consult_policy()
-        for record in self._roster.running:
-            self._steer(record, record.runs[-1])
-        for job in self._desk.placed():
-            if not self.records[job.key].run:
-                self._launch(self.records[job.key], job)
-        if self._now_s > self._saved_s + _SAVE_PROGRESS_S:
-            self._saved_s = self._now_s
-            self._ledger.save(*(record for record in active if record.run and record.run.status))
+        for record in self._table.running:
+            self._stop_if_due(record, is_draining)
+        for job in self._scheduler.jobs_to_launch():
+            self._launch(self._records[job.key], job)
+        if self._now_s > self._progress_saved_s + _SAVE_PROGRESS_S:
+            self._progress_saved_s = self._now_s
+            still_running = [record for record in running if record.active_attempt]
+            self.store.save(*(record for record in still_running if record.attempts[-1].status))
+        on_tick(lambda: [self._rows.row_of(record) for record in self._records.values()])
 
-    def take_file(self, change: FileChange) -> None:
-        self._read_new_jobs()
-        records = self.records.values()
-        removed = [record for record in records if record.spec.name in change.removed]
-        changed = edits.take_file(records, change.specs, now_s(self._setting), self._warn)
-        changed += edits.take_removals(removed, change.listed, self._warn)
-        self._ledger.save(*changed)
-        for record in changed:
-            if record.key and not record.run:
-                self._withdraw(record)
+    def _sleep(self) -> None:
+        quiet_s = self._now_s - self._last_event_s
+        time.sleep(min(max(_TICK_SHARE * quiet_s, _MIN_TICK_S), _MAX_TICK_S))
 
-    def _read_new_jobs(self) -> None:
-        for record in self._ledger.records(self._roster.last_key):
-            self._roster.update(record)
-            if record.run:
-                self._adopted.add(record.key)
+    def _has_work(self) -> bool:
+        if self._table.running or self._scheduler.jobs or self._table.has_upcoming:
+            return True
+        return bool(self.store.requests() or self.store.records(self._table.last_key))
 
-    def _grant_wishes(self) -> None:
-        listed = self._ledger.wishes()  # first, so that each one's job is among those read
-        self._read_new_jobs()
-        for wish_key, key, wish in listed:
-            record = self.records[key]
-            is_granted = wishes.grant(wish, record, self._warn)
-            self._ledger.grant(wish_key, record)
-            if is_granted:
-                if not record.run:
-                    self._withdraw(record)
-                self._on_change(record)
-
-    def _review_order(self) -> None:
-        changed = self._roster.review_order()
-        self._ledger.save(*(record for record, _ in changed))
-        for record, is_news in changed:
-            self._withdraw(record)
-            if is_news:
-                self._on_change(record)
+    def _notify(self, record: JobRecord) -> None:
+        self.on_change(self._rows.row_of(record))
 
     def _withdraw(self, record: JobRecord, ending: Ending = "cancelled") -> None:
-        """From the policy, which hears of the job anew if it is to run again."""
-        self._desk.remove(record.key, self._now_s, ending)
-        self._roster.update(record)
-        self._busy_s = self._now_s
+        """Take a job from the policy. If it is to run again, it will be submitted anew."""
+        self._scheduler.remove(record.key, ending)
+        self._table.update(record)
+        self._last_event_s = self._now_s
 
-    def _follow(self, record: JobRecord, run: Run) -> None:
-        mailbox = self._ledger.mailbox_of(record)
-        gone = self._backend.gone(run, mailbox)  # first, so that its last word is read below
-        if run.started_s is None and (claim := mailbox.read("claim")) and claim["pid"]:
-            run.started_s = max(run.launched_s, claim["time_s"] - self._setting.began_s)
-            self._waits_s.append(run.started_s - run.launched_s)
-            self._ledger.save(record)
-        if record.spec.elastic:
-            run.status = mailbox.status() or run.status
-            if (needs := mailbox.needs()) and endings.narrow(record, needs, self._setting.gpus):
+    # Taking in users' changes.
+
+    def _load_new_jobs(self) -> None:
+        for record in self.store.records(self._table.last_key):
+            self._table.update(record)
+            if record.active_attempt:
+                self._adopted.add(record.key)
+
+    def _handle_requests(self) -> None:
+        requests = self.store.requests()  # first, so that each one's job is among those loaded
+        self._load_new_jobs()
+        for request in requests:
+            record = self._records[request.job_key]
+            has_changed = edits.apply_action(request.action, record, self.warn)
+            self.store.complete_request(request, record)
+            if has_changed:
+                if not record.active_attempt:
+                    self._withdraw(record)
+                self._notify(record)
+
+    def _apply_file_change(self, change: edits.FileChange) -> None:
+        self._load_new_jobs()
+        records = self._records.values()
+        changed = edits.apply_file_change(records, change, self.info.now_s(), self.warn)
+        self.store.save(*changed)
+        for record in changed:
+            if record.key and not record.active_attempt:
                 self._withdraw(record)
-        record.expected_s = estimates.finish_s(record, self._intake(record).length_s, self._setting)
-        if gone:
-            noted = gone.exit if record.key in self._adopted or self._setting.is_slurm else None
-            ended_s = noted.time_s - self._setting.began_s if noted else self._now_s
-            run.ended_s = max(min(ended_s, self._now_s), run.started_s or run.launched_s)
-            self._settle(record, gone)
 
-    def _settle(self, record: JobRecord, gone: Gone) -> None:
-        self._ledger.check_in_place()  # or the run may only seem to be gone
-        endings.settle(record, gone, self._ledger.mailbox_of(record), self._ledger.log_of(record))
-        record.expected_s, end = None, record.runs[-1].end
+    def _review_dependencies(self) -> None:
+        changed = self._table.review_dependencies()
+        self.store.save(*(record for record, _ in changed))
+        for record, has_new_ending in changed:
+            self._withdraw(record)
+            if has_new_ending:
+                self._notify(record)
+
+    # Following attempts.
+
+    def _follow(self, record: JobRecord) -> None:
+        """Read what a job's active attempt has written, and close the attempt if it is over."""
+        attempt, mailbox = record.attempts[-1], self.store.mailbox_of(record)
+        termination = self.backend.poll(mailbox)  # first, so that its last messages are read below
+        if attempt.started_s is None and (start_s := mailbox.start_time_s()):
+            attempt.started_s = max(attempt.launched_s, start_s - self.info.began_s)
+            self._scheduler.note_start(attempt)
+            self.store.save(record)
+        if record.spec.elastic:
+            attempt.status = mailbox.get(Status) or attempt.status
+            limits = mailbox.get(GpuLimits)
+            if limits and endings.apply_gpu_limits(record, limits, self.info.gpus):
+                self._withdraw(record)
+        record.expected_s = self._scheduler.predict_finish_s(record)
+        if termination:
+            self._close_attempt(record, termination)
+
+    def _close_attempt(self, record: JobRecord, termination: Termination) -> None:
+        self.store.check_not_moved()  # or the attempt may only seem to be gone
+        attempt, ended_s = record.attempts[-1], self._now_s
+        if termination.exit and (record.key in self._adopted or self.info.is_slurm):
+            ended_s = min(ended_s, termination.exit.time_s - self.info.began_s)  # it was seen late
+        attempt.ended_s = max(ended_s, attempt.started_s or attempt.launched_s)
+        endings.close_attempt(record, termination, self.store)
+        record.expected_s = None
         self._adopted.discard(record.key)
-        self._ledger.save(record)
-        if record.ending or end != "void":
-            self._on_change(record)
-        if end == "failed" and record.edit:
-            edits.take_waiting_edit(record, self._warn)
-            self._ledger.save(record)
-        if record.ending or end in ("failed", "out of memory"):
-            self._withdraw(record, "finished" if end == "finished" else "failed")
+        self.store.save(record)
+        if record.ending or attempt.end != "void":
+            self._notify(record)
+        if attempt.end == "failed" and record.pending_edit:
+            edits.apply_edit(record, record.pending_edit, self.warn)
+            self.store.save(record)
+        if record.ending or attempt.end in ("failed", "out of memory"):
+            self._withdraw(record, "finished" if attempt.end == "finished" else "failed")
         else:
-            self._roster.update(record)
+            self._table.update(record)
+
+    # Consulting the policy.
 
     def _consult_policy(self) -> None:
-        desk, held_gpus, unheard = self._desk, 0, []
-        for record in self._roster.running:
-            if self._must_stay(record, record.runs[-1]):
-                desk.remove(record.key, self._now_s, "cancelled")
-                held_gpus += record.runs[-1].gpus
-            elif record.key in desk.jobs:
-                self._pass_on_progress(record)
+        scheduler = self._scheduler
+        reserved_gpus = self.backend.unusable_gpus()
+        unsubmitted = []
+        for record in self._table.running:
+            if self._is_immovable(record):
+                scheduler.remove(record.key)
+                reserved_gpus += record.attempts[-1].gpus
+            elif record.key in scheduler.jobs:
+                scheduler.note_progress(record)
             else:
-                unheard.append(record)
-        if unheard:  # jobs that are running already come first in any queue
-            for key in [key for key in desk.jobs if not self.records[key].run]:
-                self._withdraw(self.records[key])
-        desk.leave_out(
-            held_gpus + self._backend.unusable_gpus(),
-            self._now_s,
-            lambda key: bool(self.records[key].run),
-        )
-        unheard.sort(key=lambda record: record.spec.submit_time)
-        for record in (*unheard, *self._roster.pop_due(self._now_s)):
-            if record.key not in desk.jobs:
-                desk.submit(record, self._intake(record), self._restart_s(record))
-        for key, reason in desk.round(self._now_s).items():
-            self._busy_s = self._now_s
-            if key in desk.jobs:
-                self._reasons[key], self._decided_s[key] = reason, self._now_s
-                if desk.jobs[key].ending == "declined":
-                    self._decline(self.records[key], reason)
+                unsubmitted.append(record)
+        if unsubmitted:  # jobs that are running already must come first in the policy's queue
+            for key in list(scheduler.jobs):
+                if not self._records[key].active_attempt:
+                    self._withdraw(self._records[key])
+        scheduler.reserve(reserved_gpus)
+        unsubmitted.sort(key=lambda record: record.spec.submit_time)
+        for record in (*unsubmitted, *self._table.pop_due(self._now_s)):
+            if record.key not in scheduler.jobs:
+                scheduler.submit(record)
+        for job in scheduler.run_rounds():
+            self._last_event_s = self._decided_s[job.key] = self._now_s
+            if job.ending == "declined":
+                self._decline(self._records[job.key])
 
-    def _must_stay(self, record: JobRecord, run: Run) -> bool:
-        if not record.spec.elastic:
-            return record.key in self._adopted
-        return run.pinned_s is not None
+    def _is_immovable(self, record: JobRecord) -> bool:
+        """Whether a running job keeps its GPUs without the policy having given them."""
+        if record.spec.elastic:
+            return record.attempts[-1].pinned_s is not None
+        return record.key in self._adopted
 
-    def _pass_on_progress(self, record: JobRecord) -> None:
-        run, job = record.run, self._desk.jobs[record.key]
-        if not (run and run.status and (step_s := run.status.step_s)):
-            return
-        self._desk.follow_phase(record.key)
-        number, last_s = self._reported.get(record.key, (0, step_s))
-        is_news = (
-            number != len(record.runs) or abs(math.log(step_s / last_s)) > estimates.NOTABLE_CHANGE
-        )
-        if is_news and (run.gpus, run.batch) == (job.gpus, job.batch):
-            self._reported[record.key] = len(record.runs), step_s
-            self._desk.retime(record.key, self._restart_s(record))
-            self._desk.report(record.key, step_s)
-
-    def _decline(self, record: JobRecord, reason: str) -> None:
-        if record.run:  # it was adopted, and is too far along to turn away
-            record.run.pinned_s = self._now_s
+    def _decline(self, record: JobRecord) -> None:
+        if record.active_attempt:  # it was adopted, and is too far along to turn away
+            record.active_attempt.pinned_s = self._now_s
         else:
-            record.ending, record.reason = "declined", reason
-        self._ledger.save(record)
+            record.ending, record.reason = "declined", self._scheduler.reasons[record.key]
+        self.store.save(record)
         self._withdraw(record)
-        self._on_change(record)
+        self._notify(record)
 
-    def _steer(self, record: JobRecord, run: Run) -> None:
-        if self._stopper.sees_to(record, run):
-            return
-        if self._is_closing:
-            self._stopper.stop(record, run, "saves, since the run was interrupted")
-        elif self._backend.is_crowded and run.started_s is not None:
-            return  # it might not get any GPUs back
-        elif (job := self._desk.jobs.get(record.key)) and self._is_misplaced(run, job):
-            self._stopper.stop(record, run, self._reasons.get(record.key, ""))
-
-    def _is_misplaced(self, run: Run, job: Job) -> bool:
-        if job.gpus != run.gpus or job.batch == run.batch:
-            return job.gpus != run.gpus
-        now, wanted = (
-            job.scaling.goodput(run.gpus, run.nodes, batch) for batch in (run.batch, job.batch)
-        )
-        age_s = self._now_s - run.launched_s
-        return wanted > _WORTH_A_NEW_BATCH * now and age_s > _SETTLED_RESTARTS * job.restart_delay_s
-
-    def _will_stop(self, record: JobRecord) -> bool:
-        run = record.run
-        return bool(
-            run
-            and (run.asked_s is not None or (run.started_s is None and not self._setting.is_slurm))
-        )
+    # Launching attempts.
 
     def _launch(self, record: JobRecord, job: Job) -> None:
-        devices = self._backend.choose(job.gpus, [one.runs[-1] for one in self._roster.running])
+        """Start an attempt as the policy has placed it, once the GPUs are free."""
+        active = [other.attempts[-1] for other in self._table.running]
+        devices = self.backend.allocate(job.gpus, active)
         if devices is None:
             return
-        spec, nodes = record.spec, fewest_nodes(job.gpus, self._setting.gpus_per_node)
-        run = Run(
+        spec, mailbox, log = record.spec, self.store.new_mailbox(record), self.store.log_of(record)
+        asked_nodes = None if spec.elastic else spec.nodes
+        record.reason = self._scheduler.reasons[record.key]
+        attempt = Attempt(
             gpus=job.gpus,
-            nodes=spec.nodes if spec.nodes and not spec.elastic else nodes,
+            nodes=asked_nodes or fewest_nodes(job.gpus, self.info.gpus_per_node),
             batch=job.batch,
-            reason=self._reasons.get(record.key, ""),
+            reason=record.reason,
             decided_s=self._decided_s.pop(record.key, self._now_s),
             launched_s=self._now_s,
+            mailbox_id=mailbox.id,
             devices=devices,
+            slurm_cluster=clusters_of(spec) if self.info.is_slurm else "",  # sbatch may not answer
+            log_offset=log.stat().st_size if log.exists() else 0,
         )
-        launch(record, run, job, self._ledger, self._setting, self._backend)
-        self._busy_s = self._now_s
-        if record.ending:
-            self._withdraw(record, "failed")
+        record.attempts.append(attempt)
+        mailbox.put(self._launch_spec(record, job))
+        self.store.save(record)
+        try:
+            self.backend.launch(spec, attempt, mailbox)
+        except LaunchError as error:
+            attempt.end, attempt.ended_s = "failed", attempt.launched_s
+            record.ending, record.reason = "failed", f"was refused: {error}"
+            self._scheduler.remove(record.key, "failed")
+        self.store.save(record)
+        self._table.update(record)
+        self._last_event_s = self._now_s
+        self._notify(record)
+
+    def _launch_spec(self, record: JobRecord, job: Job) -> LaunchSpec:
+        spec, attempt = record.spec, record.attempts[-1]
+        max_local_batch = record.max_local_batch
+        if spec.profile or spec.batch:
+            fitting = int(job.limits.local_range_on(attempt.gpus)[1])
+            max_local_batch = min(fitting, max_local_batch or fitting)
+        environment = {"PYTHONUNBUFFERED": "1"} | spec.env | self.backend.environment(attempt)
+        environment["ELASTIC_JOB"] = spec.name
+        environment["ELASTIC_GPUS"] = str(attempt.gpus)
+        environment[RESULTS_VARIABLE] = str(self.store.results_of(record))
+        is_python_file = spec.command[0].endswith(".py")
+        return LaunchSpec(
+            command=[sys.executable, *spec.command] if is_python_file else spec.command,
+            directory=spec.directory,
+            environment=environment,
+            log=str(self.store.log_of(record)),
+            checkpoints=str(self.store.checkpoints_of(record)),
+            gpus=attempt.gpus,
+            nodes=attempt.nodes,
+            is_elastic=spec.elastic,
+            asked_gpus=spec.gpus,
+            batch=attempt.batch if spec.batch else None,
+            max_local_batch=max_local_batch,
+            has_batch_range=spec.has_batch_range,
+            first_gpus=record.first_gpus,
+        )
+
+    # Stopping attempts.
+
+    def _stop_if_due(self, record: JobRecord, is_draining: bool) -> None:
+        """Begin to stop a job's active attempt if there is a reason to, or go on with a stop."""
+        spec, attempt, status = record.spec, record.attempts[-1], record.attempts[-1].status
+        limit_s = None if spec.elastic or self.info.is_slurm else spec.time_limit
+        can_save = status and attempt.pinned_s is None and attempt.killed_s is None
+        # While others wait in Slurm's queue, a job that gave up its GPUs might get none back.
+        keeps_gpus = self.backend.is_contended and attempt.started_s is not None
+        if record.is_cancelled and not can_save:
+            self._kill(record, "was cancelled")
+        elif record.is_cancelled and attempt.save_requested_s is None:
+            self._stop(record, "saves before it is cancelled")
+        elif attempt.killed_s is not None:
+            self._kill(record, attempt.stop_reason)
+        elif limit_s and self._now_s > (attempt.started_s or math.inf) + limit_s:
+            self._kill(record, f"reached its time limit of {exact_time(limit_s)}")
+        elif attempt.pinned_s is not None:
+            unpin_s = attempt.pinned_s + _PINNED_TIMEOUTS * spec.save_timeout
+            if status and status.written_s - self.info.began_s > unpin_s:
+                attempt.pinned_s = None
+        elif attempt.save_requested_s is not None:
+            self._await_save(record, attempt.save_requested_s)
+        elif is_draining:
+            self._stop(record, "saves, since the run was interrupted")
+        elif not keeps_gpus and self._scheduler.wants_stopped(record):
+            self._stop(record, self._scheduler.reasons.get(record.key, ""))
+
+    def _stop(self, record: JobRecord, reason: str) -> None:
+        """Call off an attempt that has not started, or ask an elastic one to save and exit."""
+        attempt, mailbox = record.attempts[-1], self.store.mailbox_of(record)
+        if attempt.started_s is None and mailbox.call_off():
+            self._kill(record, reason)
+        elif record.spec.elastic and attempt.started_s is not None:
+            attempt.save_requested_s, attempt.stop_reason = self._now_s, reason
+            self.store.save(record)
+            self.backend.request_save(attempt, mailbox)
+
+    def _await_save(self, record: JobRecord, requested_s: float) -> None:
+        """Pin an attempt that was asked to save, if it has failed to or has not begun in time."""
+        attempt, mailbox = record.attempts[-1], self.store.mailbox_of(record)
+        status, timeout_s = attempt.status, record.spec.save_timeout
+        if status and status.save_error and status.written_s - self.info.began_s > requested_s:
+            problem = f"could not save ({status.save_error})"
+        elif self._now_s > requested_s + timeout_s and (not status or status.state == "training"):
+            problem = f"did not save within {exact_time(timeout_s)}"
         else:
-            self._roster.update(record)
-        self._on_change(record)
+            if not mailbox.is_save_requested():  # a controller was killed just before it asked
+                self.backend.request_save(attempt, mailbox)
+            return
+        mailbox.cancel_save_request()
+        attempt.save_requested_s, attempt.pinned_s = None, self._now_s
+        record.reason = f"{problem}, so it is left running"
+        self.store.save(record)
+        self._notify(record)
 
-    def _restart_s(self, record: JobRecord) -> float:
-        stated_s = self._intake(record).restart_delay_s
-        return estimates.restart_s(record, self._waits_s, stated_s, self._setting)
+    def _kill(self, record: JobRecord, reason: str) -> None:
+        """Terminate a job's active attempt, and do so by force after each period of grace."""
+        attempt = record.attempts[-1]
+        if attempt.killed_s is None or self._now_s > attempt.killed_s + _KILL_GRACE_S:
+            force = attempt.killed_s is not None
+            attempt.killed_s, attempt.stop_reason = self._now_s, reason
+            self.store.save(record)
+            self.backend.kill(attempt, self.store.mailbox_of(record), force=force)
 
-    def _share_done(self, key: int) -> float:
-        record = self.records[key]
-        return estimates.share_done(record, self._intake(record).length_s, self._now_s) or 0.0
+    def _is_stopping(self, attempt: Attempt) -> bool:
+        """Whether a draining controller should wait for this attempt."""
+        is_starting_here = attempt.started_s is None and not self.info.is_slurm
+        return attempt.save_requested_s is not None or is_starting_here

@@ -1,33 +1,31 @@
-"""What the end of a run means for its job."""
+"""Judging how an attempt ended, and what that means for its job."""
 
+import math
 import re
 import signal
-from contextlib import suppress
-from pathlib import Path
 
-from elastic.live.backends import Gone
-from elastic.live.mailbox import Mailbox, Needs
-from elastic.live.records import JobRecord, Run, RunEnd
+from elastic.live.backends import Termination
+from elastic.live.mailbox import GpuLimits, read_tail
+from elastic.live.records import Attempt, AttemptEnd, JobRecord
+from elastic.live.store import StateStore
 from elastic.sites.slurm import states
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|MemoryError|can't allocate memory|ALLOC_FAILED|unable to find an engine", re.I
 )
-_NOT_ITS_FAULT = ("PREEMPTED", "NODE_FAIL", "BOOT_FAIL", states.TIMEOUT)
-_TAIL_BYTES = 2**16
-_MOST_FRUITLESS = 5  # runs in a row that save nothing
+_ENDED_BY_SLURM = "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", states.TIMEOUT, states.CANCELLED
+_MAX_STALLED_ATTEMPTS = 5  # in a row, with no new checkpoint
 
 
-def settle(record: JobRecord, gone: Gone, mailbox: Mailbox, log: Path) -> None:
-    """Close the record's run, and end the job unless it is to run again."""
-    run = record.run
-    assert run
-    run.end, record.reason = _end_of(record, run, gone, mailbox, log)
-    if record.is_cancelled and run.end != "finished":
-        record.ending, record.reason = "cancelled", ""
-    elif run.end == "finished":
+def close_attempt(record: JobRecord, termination: Termination, store: StateStore) -> None:
+    """Record how a job's active attempt ended, and end the job unless it is to run again."""
+    attempt = record.attempts[-1]
+    attempt.end, record.reason = _judge(record, termination, store)
+    if attempt.end == "finished":
         record.ending = "finished"
-    elif run.end == "failed":
+    elif record.is_cancelled:
+        record.ending, record.reason = "cancelled", ""
+    elif attempt.end == "failed":
         record.failures += 1
         if record.failures > record.spec.retries:
             record.ending = "failed"
@@ -35,96 +33,98 @@ def settle(record: JobRecord, gone: Gone, mailbox: Mailbox, log: Path) -> None:
             record.reason += f", and is tried again ({record.failures} of {record.spec.retries})"
 
 
-def narrow(record: JobRecord, needs: Needs, most_gpus: int) -> bool:
-    """Keep an elastic job to the counts that its script can take. True if that is news.
+def apply_gpu_limits(record: JobRecord, limits: GpuLimits, total_gpus: int) -> bool:
+    """Keep an elastic job to the GPU counts that its script can take. True if its limits changed.
 
-    If its own range leaves none of them, it stays as it is, and fails with the script's words.
+    If its own range has none of those counts, it is left as it is, and fails in the script's words.
     """
     spec, before = record.spec, (record.min_gpus, record.max_gpus)
-    least = max(needs.min_gpus or 1, record.min_gpus or 1, spec.min_gpus or 1)
-    most = min(filter(None, (needs.max_gpus, record.max_gpus, spec.max_gpus, most_gpus)))
-    if not spec.elastic or least > most:
-        return False
-    if needs.min_gpus:
+    least = max(limits.min_gpus or 1, record.min_gpus or 1, spec.min_gpus or 1)
+    most = min(filter(None, (limits.max_gpus, record.max_gpus, spec.max_gpus, total_gpus)))
+    if least <= most and limits.min_gpus:
         record.min_gpus = least
-    if needs.max_gpus:
+    if least <= most and limits.max_gpus:
         record.max_gpus = most
     return before != (record.min_gpus, record.max_gpus)
 
 
-def tail_of(log: Path, offset: int) -> str:
-    with suppress(OSError), log.open("rb") as stream:
-        stream.seek(max(offset, log.stat().st_size - _TAIL_BYTES))
-        return stream.read().decode(errors="replace")
-    return ""
-
-
-def _end_of(
-    record: JobRecord, run: Run, gone: Gone, mailbox: Mailbox, log: Path
-) -> tuple[RunEnd, str]:
-    state, said = gone.slurm_state, run.status.state if run.status else None
-    if run.started_s is None:
-        if state and run.killed_s is None:
+def _judge(record: JobRecord, ended: Termination, store: StateStore) -> tuple[AttemptEnd, str]:
+    """How a job's last attempt ended, and the reason to show. The first rule that applies wins."""
+    attempt, mailbox, state = record.attempts[-1], store.mailbox_of(record), ended.slurm_state
+    if attempt.started_s is None:
+        if state and attempt.killed_s is None:
             return "failed", f"never started: Slurm says {state}"
         return "void", record.reason
-    if said == "paused":
-        return "paused", run.stop_reason or "saved before Slurm's time limit"
-    if _has_finished(run, gone) and not mailbox.was_cut_short():
+    if attempt.status and attempt.status.state == "paused":
+        return "paused", attempt.stop_reason or "saved before Slurm's time limit"
+    if _has_finished(attempt, ended) and not mailbox.was_cut_short():
         return "finished", "finished"
-    if run.killed_s is not None:
-        return ("cancelled" if record.is_cancelled else "failed"), run.stop_reason
-    is_in_range = (record.min_gpus or 1) <= run.gpus <= (record.max_gpus or run.gpus)
-    if not is_in_range and (needs := mailbox.needs()):
-        return "unsuited", f"cannot run on {run.gpus}, and is queued again. {needs.reason}"
-    is_oom = state == states.OUT_OF_MEMORY or _OUT_OF_MEMORY.search(tail_of(log, run.log_offset))
-    if is_oom and (went_back := _go_back(record, run)):
-        return "out of memory", f"ran out of memory, and goes back to {went_back}"
-    if state in (*_NOT_ITS_FAULT, states.CANCELLED):
-        how = f"was ended by Slurm ({state})"
-    elif gone.exit is None:
-        how = "was lost, with no word of how it ended"
+    if attempt.killed_s is not None:
+        return ("cancelled" if record.is_cancelled else "failed"), attempt.stop_reason
+    is_in_range = (record.min_gpus or 1) <= attempt.gpus <= (record.max_gpus or attempt.gpus)
+    if not is_in_range and (limits := mailbox.get(GpuLimits)):
+        return "unsuited", f"cannot run on {attempt.gpus}, and is queued again. {limits.reason}"
+    log = read_tail(store.log_of(record), attempt.log_offset)
+    is_out_of_memory = state == states.OUT_OF_MEMORY or _OUT_OF_MEMORY.search(log)
+    if is_out_of_memory and (gpus := _fall_back(record)):
+        return "out of memory", f"ran out of memory, and goes back to what fitted on {gpus}"
+    if state in _ENDED_BY_SLURM:
+        reason = f"was ended by Slurm ({state})"
+    elif ended.exit is None:
+        reason = "was lost, with no word of how it ended"
     else:
-        return "failed", "ran out of memory" if is_oom else _in_words(gone.exit.status)
-    latest = record.current_runs[-_MOST_FRUITLESS:]
-    saved = [one.status.saved_samples if one.status else 0 for one in latest]
-    is_fruitless = len(saved) == _MOST_FRUITLESS and len(set(saved)) == 1
+        return "failed", "ran out of memory" if is_out_of_memory else _describe(ended.exit.status)
     # Whoever cancelled it would not want it straight back.
-    if record.spec.elastic and record.status and state != states.CANCELLED and not is_fruitless:
-        return "interrupted", f"{how}, and resumes from its last checkpoint"
-    return "failed", how
+    may_resume = record.spec.elastic and record.status and state != states.CANCELLED
+    if may_resume and not _is_stalled(record):
+        return "interrupted", f"{reason}, and resumes from its last checkpoint"
+    return "failed", reason
 
 
-def _has_finished(run: Run, gone: Gone) -> bool:
-    """A command that is told to end may exit with 0 too. One that got there first has finished."""
-    if gone.exit is None or gone.exit.status:
+def _has_finished(attempt: Attempt, ended: Termination) -> bool:
+    """Whether the command exited with 0 by itself. One that is told to end may exit with 0 too."""
+    if ended.exit is None or ended.exit.status:
         return False
-    if run.killed_s is not None:
-        return gone.exit.was_signalled is False and gone.slurm_state in ("", states.COMPLETED)
-    if gone.slurm_state:
-        return gone.slurm_state == states.COMPLETED
-    is_forgotten_by_slurm = not run.devices
-    return not (is_forgotten_by_slurm and gone.exit.was_signalled)
+    if attempt.killed_s is not None:
+        return ended.exit.was_signalled is False and ended.slurm_state in ("", states.COMPLETED)
+    if ended.slurm_state:
+        return ended.slurm_state == states.COMPLETED
+    is_forgotten_by_slurm = not attempt.devices
+    return not (is_forgotten_by_slurm and ended.exit.was_signalled)
 
 
-def _go_back(record: JobRecord, run: Run) -> str:
-    """Narrow the job's limits to the last layout that trained. Gives that, if it is another."""
-    earlier = reversed(record.current_runs[:-1])
-    trained = (one for one in earlier if one.status and one.end != "out of memory")
-    good, spec = next(trained, None), record.spec
-    gpus, batch = (good.gpus, good.batch) if good else (spec.gpus, spec.batch or run.batch)
+def _is_stalled(record: JobRecord) -> bool:
+    """Whether a job's last few attempts have all ended with the same checkpoint."""
+    latest = record.current_attempts[-_MAX_STALLED_ATTEMPTS:]
+    saved_samples = {attempt.status.saved_samples if attempt.status else 0 for attempt in latest}
+    return len(latest) == _MAX_STALLED_ATTEMPTS and len(saved_samples) == 1
+
+
+def _fall_back(record: JobRecord) -> int | None:
+    """After running out of memory, narrow a job's limits to the last layout that trained.
+
+    Returns that layout's GPUs, or None if the job has no other layout to go back to.
+    """
+    spec, (*earlier, failed) = record.spec, record.current_attempts
+    gpus, batch = spec.gpus, spec.batch or failed.batch
+    local_batch = math.ceil(batch / gpus) if spec.batch else None
+    for attempt in earlier:
+        if attempt.status and attempt.end != "out of memory":
+            gpus, batch, local_batch = attempt.gpus, attempt.batch, attempt.status.local_batch
     before = record.min_gpus, record.max_gpus, record.max_local_batch
-    if run.gpus < gpus:
+    if failed.gpus < gpus:
         record.min_gpus = gpus
-    if run.batch / run.gpus > batch / gpus and (good or spec.batch):
-        fitted = good.status.local_batch if good and good.status else -(-batch // gpus)
-        record.max_local_batch = min(fitted, record.max_local_batch or fitted)
-    elif run.gpus > gpus:
+    if local_batch and failed.batch / failed.gpus > batch / gpus:
+        record.max_local_batch = min(local_batch, record.max_local_batch or local_batch)
+    elif failed.gpus > gpus:
         record.max_gpus = gpus
     is_narrower = before != (record.min_gpus, record.max_gpus, record.max_local_batch)
-    return f"what fitted on {gpus}" if is_narrower and spec.elastic else ""
+    return gpus if is_narrower and spec.elastic else None
 
 
-def _in_words(status: int) -> str:
-    if status < 0:
-        return f"was ended by a signal ({signal.strsignal(-status)})"
-    return f"exited with status {status}" if status else "was told to end before it had finished"
+def _describe(exit_status: int) -> str:
+    if exit_status < 0:
+        return f"was ended by a signal ({signal.strsignal(-exit_status)})"
+    if exit_status > 0:
+        return f"exited with status {exit_status}"
+    return "was told to end before it had finished"

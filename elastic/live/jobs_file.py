@@ -1,14 +1,13 @@
 """Reading and checking a jobs file, so that nothing starts from a bad one."""
 
-import os
+import math
 import re
-import shutil
-import sys
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -19,39 +18,40 @@ from elastic.common.files import StrPath, open_text
 from elastic.common.phrases import first_few
 from elastic.common.records import first_error
 from elastic.common.tables.times import spelled_s
-from elastic.live.matrix import expanded
 from elastic.profiles.measurements import MAX_GPUS
 
 MAX_JOBS = 10_000
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")  # ${name} belongs to a shell
 
 
-def _seconds(value: object) -> object:
-    if isinstance(value, str) and re.fullmatch(r"\s*\d+(\.\d*)?\s*", value):
-        return float(value)
-    if isinstance(value, str) and (value := spelled_s(value)) is None:
+def _parse_time(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    time_s = float(value) if re.fullmatch(r"\s*\d+(\.\d*)?\s*", value) else spelled_s(value)
+    if time_s is None:
         raise ValueError('write a time as seconds, or as "90m", "12h" or "2d"')
-    return value
+    return time_s
 
 
-def _whole(value: object) -> object:
+def _parse_count(value: object) -> object:
     if isinstance(value, str) and value.strip().isdecimal():
         return int(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _listed(value: object) -> object:
+def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
 _Line = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]+$", max_length=200)]
-_Time = Annotated[float, BeforeValidator(_seconds), Field(ge=0, le=1e9)]
-_Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=10**15)]
-_Gpus = Annotated[int, BeforeValidator(_whole), Field(ge=1, le=MAX_GPUS)]
+_Time = Annotated[float, BeforeValidator(_parse_time), Field(ge=0, le=1e9)]
+_Count = Annotated[int, BeforeValidator(_parse_count), Field(ge=1, le=10**15)]
+_Gpus = Annotated[int, BeforeValidator(_parse_count), Field(ge=1, le=MAX_GPUS)]
 
 
 class JobSpec(BaseModel):
-    """Times count from the start of the run."""
+    """One job of a jobs file, with the keys in docs/run.md. Times count from the run's start."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
@@ -62,7 +62,7 @@ class JobSpec(BaseModel):
     retries: int = Field(0, ge=0, le=1000)
     save_timeout: _Time = 120.0
     sbatch: list[Annotated[str, Field(pattern=r"^--[a-z][^\x00]*$")]] = []
-    after: Annotated[list[_Line], BeforeValidator(_listed)] = []
+    after: Annotated[list[_Line], BeforeValidator(_as_list)] = []
     sweep: str | None = None
     """The name, as it is written, of the entry whose `matrix` made this job. It is not a key."""
     # The columns of a trace.
@@ -89,117 +89,88 @@ class JobSpec(BaseModel):
     gpu_type: _Line | None = None
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        ranges = {"gpus": (self.min_gpus, self.max_gpus), "batch": (self.min_batch, self.max_batch)}
-        for what, (least, most) in ranges.items():
-            if not (least or most):
-                continue
-            if (asked := getattr(self, what)) is None:
-                raise ValueError("a range of batches needs the batch that the job asks for")
-            if not (least or asked) <= asked <= (most or asked):
-                raise ValueError(f"{what} must lie between min_{what} and max_{what}")
-            if not self.elastic and {least or asked, most or asked} != {asked}:
-                raise ValueError(f"min_{what} and max_{what} need elastic = true")
+    def _check_consistent(self) -> Self:
+        self._check_range("gpus", self.gpus, self.min_gpus, self.max_gpus)
+        if self.batch:
+            self._check_range("batch", self.batch, self.min_batch, self.max_batch)
+        elif self.min_batch or self.max_batch:
+            raise ValueError("a range of batches needs the batch that the job asks for")
         if self.batch and self.batch < self.gpus:
             raise ValueError("batch is of all the GPUs together, so it cannot be less than gpus")
         if (self.nodes or 1) > self.gpus:
             raise ValueError("there are more nodes than gpus")
         return self
 
+    def _check_range(self, key: str, asked: int, least: int | None, most: int | None) -> None:
+        least, most = least or asked, most or asked
+        if not least <= asked <= most:
+            raise ValueError(f"{key} must lie between min_{key} and max_{key}")
+        if least < most and not self.elastic:
+            raise ValueError(f"min_{key} and max_{key} need elastic = true")
+
     @property
     def names(self) -> tuple[str, ...]:
-        """By which others' `after` can mean it."""
+        """The names by which another job's `after` can mean this one: its own, and its sweep's."""
         return (self.name, self.sweep) if self.sweep else (self.name,)
 
     @property
     def ready_s(self) -> float:
+        """The earliest time at which the job may run."""
         return max(self.submit_time, self.eligible_time or 0)
 
     @property
     def has_length(self) -> bool:
-        """Samples tell a time only with a profile."""
+        """Whether the job's run time is known, from its duration or its samples and profile."""
         return self.duration is not None or bool(self.samples and self.profile)
 
     @property
     def has_batch_range(self) -> bool:
+        """Whether the policy may choose among several batches."""
         return (self.min_batch or self.batch) != (self.max_batch or self.batch)
-
-    @property
-    def words(self) -> list[str]:
-        """A Python file is run by the Python that runs elastic."""
-        return [sys.executable] * self.command[0].endswith(".py") + self.command
 
 
 _KEYS = JobSpec.model_fields.keys() - {"sweep"}
 
 
 def read_jobs(path: StrPath) -> list[JobSpec]:
-    """Each `directory` is from the file's own. Keys outside `[[jobs]]` hold for every job."""
+    """Read a jobs file, with each `matrix` expanded and each `directory` made absolute."""
     path = Path(path)
     with open_text(path) as stream:
         try:
-            content = tomllib.loads(stream.read())
+            shared = tomllib.loads(stream.read())
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise InputError(f"{path} is not TOML: {error}. Correct it.") from None
-    entries = content.pop("jobs", None)
-    if not (
-        entries and isinstance(entries, list) and all(isinstance(one, dict) for one in entries)
-    ):
+    entries = shared.pop("jobs", None)
+    are_tables = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
+    if not (entries and are_tables):
         raise InputError(f"{path} has no jobs. Begin each with the line [[jobs]].")
     if len(entries) > MAX_JOBS:
         raise InputError(f"{path} has over {MAX_JOBS:,} jobs. Split it.")
     specs: list[JobSpec] = []
-    find_directory = cache(partial(directory_in, path.parent))
+    resolve = cache(partial(resolve_directory, path.parent))
     for number, own in enumerate(entries, 1):
-        entry, where = _merged(content, own), f"{path}, job {own.get('name') or number}"
-        for job in expanded(entry, where, MAX_JOBS - len(specs)):
-            spec = checked_job(job, where, find_directory)
+        entry, where = shared | own, f"{path}, job {own.get('name') or number}"
+        if isinstance(shared.get("env"), dict) and isinstance(own.get("env"), dict):
+            entry["env"] = shared["env"] | own["env"]
+        for job in _expand_matrix(entry, where, MAX_JOBS - len(specs)):
+            spec = parse_job(job, where, resolve)
             if spec.name != entry["name"]:
                 spec = spec.model_copy(update={"sweep": entry["name"]})
             specs.append(spec)
-    for name, count in Counter(spec.name for spec in specs).most_common(1):
-        if count > 1:
-            raise InputError(f"{path}: {count} jobs have the name {name}. Give each its own.")
-    check_order(specs, {name for spec in specs for name in spec.names}, f"{path}, job")
+    [(name, count)] = Counter(spec.name for spec in specs).most_common(1)
+    if count > 1:
+        raise InputError(f"{path}: {count} jobs have the name {name}. Give each its own.")
+    check_dependencies(specs, {name for spec in specs for name in spec.names}, f"{path}, job")
     return specs
 
 
-def check_order(specs: Iterable[JobSpec], names: Collection[str], where: str) -> None:
-    """Each `after` must be among the names, and must not lead back to its own job."""
-    order = TopologicalSorter[str]()
-    for spec in specs:
-        for name in spec.after:
-            if name not in names:
-                raise InputError(
-                    f"{where} {spec.name}: it comes after {name}, but no job has that name. "
-                    + suggest(name, names)
-                )
-        order.add(spec.name, *spec.after)
-        if spec.sweep:
-            order.add(spec.sweep, spec.name)
-    try:
-        order.prepare()
-    except CycleError as error:
-        first, *rest = reversed(error.args[1])
-        raise InputError(
-            f"{where} {first}: it is in a cycle, since it comes after {first_few(rest, 8)} in "
-            "turn. Drop one after."
-        ) from None
+def resolve_directory(base: Path, directory: str) -> str:
+    """The absolute path of a job's `directory`, which may be relative to `base` or start with ~."""
+    return str((base / Path(directory).expanduser()).resolve())
 
 
-def _merged(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(shared.get("env"), dict) and isinstance(own.get("env"), dict):
-        own = own | {"env": shared["env"] | own["env"]}
-    return shared | own
-
-
-def directory_in(folder: Path, directory: str) -> str:
-    return str((folder / Path(directory).expanduser()).resolve())
-
-
-def checked_job(
-    entry: Mapping[str, Any], where: str, find_directory: Callable[[str], str]
-) -> JobSpec:
+def parse_job(entry: Mapping[str, Any], where: str, resolve: Callable[[str], str]) -> JobSpec:
+    """Check one job's keys. `where` begins any error, and `resolve` finds its directory."""
     if "matrix" in entry:
         raise InputError(f"{where}: a matrix needs a jobs file. Add it there.")
     for key in entry.keys() - _KEYS:
@@ -213,36 +184,82 @@ def checked_job(
         spec = JobSpec.model_validate(entry)
     except ValidationError as error:
         field, problem = first_error(error)
-        if error.errors()[0]["type"] == "string_pattern_mismatch":
-            problem = (
-                "write each as --name=value"
-                if "sbatch" in field
-                else "it is empty, or has a control character"
-            )
-        key = f", key {field}" * bool(error.errors()[0]["loc"])
+        details = error.errors()[0]
+        if details["type"] == "string_pattern_mismatch" and "sbatch" in field:
+            problem = "write each as --name=value"
+        elif details["type"] == "string_pattern_mismatch":
+            problem = "it is empty, or has a control character"
+        key = f", key {field}" if details["loc"] else ""
         raise InputError(f"{where}{key}: {problem}. Correct it.") from None
-    return spec.model_copy(update={"directory": find_directory(spec.directory)})
+    return spec.model_copy(update={"directory": resolve(spec.directory)})
 
 
-def check_startable(spec: JobSpec, *, is_local: bool) -> None:
-    """A program may be made by an earlier job, or under Slurm exist on the compute nodes alone."""
-    folder, program = Path(spec.directory), spec.command[0]
-    if spec.elastic and Path(program).name in ("torchrun", "srun", "deepspeed", "accelerate"):
+def check_dependencies(specs: Iterable[JobSpec], names: Collection[str], where: str) -> None:
+    """Refuse an `after` that is not among `names`, or that leads back to its own job."""
+    graph = TopologicalSorter[str]()
+    for spec in specs:
+        for name in spec.after:
+            if name not in names:
+                raise InputError(
+                    f"{where} {spec.name}: it comes after {name}, but no job has that name. "
+                    + suggest(name, names)
+                )
+        graph.add(spec.name, *spec.after)
+        if spec.sweep:
+            graph.add(spec.sweep, spec.name)
+    try:
+        graph.prepare()
+    except CycleError as error:
+        first, *rest = reversed(error.args[1])
         raise InputError(
-            f"Job {spec.name}: leave out {program}, since elastic starts torchrun itself."
-        )
-    if spec.after:
-        return
-    if not folder.is_dir():
-        raise InputError(f"Job {spec.name}: there is no directory {folder}. Correct it.")
-    if program.endswith(".py"):
-        is_there = (folder / program).is_file()
-    else:
-        search = spec.env.get("PATH", os.environ.get("PATH"))
-        is_there = not is_local or bool(
-            shutil.which(folder / program if "/" in program else program, path=search)
-        )
-    if not is_there:
-        raise InputError(
-            f"Job {spec.name}: there is no program {program} that can be run. Correct its command."
-        )
+            f"{where} {first}: it is in a cycle, since it comes after {first_few(rest, 8)} in "
+            "turn. Drop one after."
+        ) from None
+
+
+def _expand_matrix(entry: Mapping[str, Any], where: str, max_jobs: int) -> list[dict[str, Any]]:
+    """Make an entry for each combination of a matrix's values, with `{key}` filled in its text.
+
+    The last key varies fastest. A name that leaves out a key with several values gets `-key=value`
+    at its end.
+    """
+    template = dict(entry)
+    matrix = _parse_matrix(template.pop("matrix", {}), where)
+    if math.prod(map(len, matrix.values())) > max_jobs:
+        raise InputError(f"{where}: with it, the file has too many jobs. Split the file.")
+    if not matrix or not isinstance(template.get("name"), str):
+        return [template]
+    for key in (key for key, values in matrix.items() if len(values) > 1):
+        if _fill_in(template, {key: ""}) == template:
+            raise InputError(
+                f"{where}: its matrix varies {key}, but {{{key}}} is nowhere in the job, so all "
+                "would do the same. Put it in the command."
+            )
+        if f"{{{key}}}" not in template["name"]:
+            template["name"] += f"-{key}={{{key}}}"
+    combinations = (dict(zip(matrix, values, strict=True)) for values in product(*matrix.values()))
+    return [_fill_in(template, combination) for combination in combinations]
+
+
+def _parse_matrix(matrix: object, where: str) -> dict[str, list[str]]:
+    """Check a matrix, and turn each value into the text that takes its key's place."""
+    advice = "Write it as matrix = { lr = [0.1, 0.01] }."
+    if not isinstance(matrix, dict):
+        raise InputError(f"{where}: its matrix is not a table. {advice}")
+    texts = {}
+    for key, values in matrix.items():
+        is_list = isinstance(values, list) and values
+        if not is_list or not all(isinstance(value, str | int | float) for value in values):
+            raise InputError(f"{where}: matrix key {key} needs a list of values. {advice}")
+        texts[key] = [str(one).lower() if isinstance(one, bool) else str(one) for one in values]
+    return texts
+
+
+def _fill_in(value: Any, combination: Mapping[str, str]) -> Any:
+    if isinstance(value, str):
+        return _PLACEHOLDER.sub(lambda match: combination.get(match[1], match[0]), value)
+    if isinstance(value, list):
+        return [_fill_in(item, combination) for item in value]
+    if isinstance(value, dict):
+        return {key: _fill_in(item, combination) for key, item in value.items()}
+    return value

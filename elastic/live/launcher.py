@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 from elastic.common import torchrun
 from elastic.common.torchrun import LOOPBACK, address_towards, interface_towards
-from elastic.live.mailbox import Mailbox
+from elastic.live.mailbox import MAILBOX_VARIABLE, Mailbox, open_mailbox
 from elastic.sites.slurm import commands
 
 _RENDEZVOUS_TIMEOUT_S = 600.0
@@ -18,16 +18,15 @@ def main() -> None:
     """Run this node's ranks of the job's command, and exit as the first one to fail did."""
     import torch.distributed  # noqa: F401  (now, so that no node does it after waiting for the first)
 
-    mailbox = Mailbox.of_this_process()
-    assert mailbox
-    orders = mailbox.orders()
-    node, ranks = 0, orders.gpus
-    if orders.nodes > 1:
+    mailbox = open_mailbox(os.environ[MAILBOX_VARIABLE])
+    spec = mailbox.launch_spec()
+    node, ranks = 0, spec.gpus
+    if spec.nodes > 1:
         node, ranks = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_GPUS_ON_NODE"])
     if node == 0:
-        host = first_nodes_address() if orders.nodes > 1 else LOOPBACK
+        host = first_nodes_address() if spec.nodes > 1 else LOOPBACK
         store = torchrun.serve_store(host)
-        mailbox.write("rendezvous", [host, store.port])
+        mailbox.write_json("rendezvous", [host, store.port])
     host, port = _wait_for_rendezvous(mailbox)
     # Gloo's own guess goes by the host's name, and so may be the loopback.
     interface, address = interface_towards(host), address_towards(host)
@@ -36,7 +35,7 @@ def main() -> None:
     if interface and address and (host == LOOPBACK or not ip_address(address).is_loopback):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     failed = torchrun.run(
-        orders.command, nodes=orders.nodes, node=node, local_ranks=ranks, host=host, port=port
+        spec.command, nodes=spec.nodes, node=node, local_ranks=ranks, host=host, port=port
     )
     if failed:
         print(f"elastic: rank {failed.rank} ended with status {failed.status}", file=sys.stderr)
@@ -48,14 +47,14 @@ def first_nodes_address() -> str:
 
     Slurm's own is the loopback where a host's name maps to 127.0.1.1, as on Debian.
     """
-    if not ip_address(launched_from := os.environ["SLURM_LAUNCH_NODE_IPADDR"]).is_loopback:
+    launched_from = os.environ["SLURM_LAUNCH_NODE_IPADDR"]
+    if not ip_address(launched_from).is_loopback:
         return launched_from
     try:
-        routes = list(
-            map(address_towards, commands.node_addresses(os.environ["SLURM_JOB_NODELIST"]))
-        )
+        nodes = commands.node_addresses(os.environ["SLURM_JOB_NODELIST"])
     except (commands.SlurmError, KeyError):
-        routes = []
+        nodes = []
+    routes = [address_towards(node) for node in nodes]
     for address in routes:
         if address and not ip_address(address).is_loopback:
             return address
@@ -66,7 +65,7 @@ def first_nodes_address() -> str:
 def _wait_for_rendezvous(mailbox: Mailbox) -> tuple[str, int]:
     """The host and port of the first node's store, once it has written them."""
     until_s = time.monotonic() + _RENDEZVOUS_TIMEOUT_S
-    while not (found := mailbox.read("rendezvous")):
+    while not (found := mailbox.read_json("rendezvous")):
         if time.monotonic() > until_s:
             sys.exit(f"elastic: this node never saw the first one's note in {mailbox.folder}")
         time.sleep(0.2)

@@ -10,10 +10,9 @@ from rich.live import Live
 from rich.table import Table
 
 from elastic.common.phrases import counted, first_few
-from elastic.live.edits import HOW_TO_GO_ON
-from elastic.live.endings import tail_of
+from elastic.live.edits import HELD_JOB_ADVICE
+from elastic.live.mailbox import Results, read_tail
 from elastic.live.queue import JobRow
-from elastic.live.reporting import Results
 from elastic.live.results import RunOutcome
 from elastic.report import terminal
 from elastic.report.grid import Grid
@@ -21,13 +20,15 @@ from elastic.report.replay import print_outcome
 from elastic.report.units import long_time, percent
 
 _REDRAW_S = 0.5
-_DRAWING_SHARE, _DRAWING_SHARE_AFTER_NEWS = 0.005, 0.1  # of a core
-_LAST_LINES, _LINE_CHARACTERS = 10, 300
-_MOST_RESULTS, _RESULT_CHARACTERS = 12, 40
-_ORDER = ("saving", "running", "queued", "edited", "paused", "waiting", "failed", "not run")
+# The share of a core that drawing the table may take: usually, and after a job has changed.
+_IDLE_CPU_SHARE, _CHANGED_CPU_SHARE = 0.005, 0.1
+_LOG_LINES, _LINE_CHARACTERS = 10, 300
+_MAX_RESULTS, _RESULT_CHARACTERS = 12, 40
+_STATE_ORDER = "saving", "running", "queued", "edited", "paused", "waiting", "failed", "not run"
 
 
 def jobs_grid(rows: Sequence[JobRow], device: str = "cuda") -> Grid:
+    """The table of a run's jobs, with a column for each result that any has reported."""
     reported = _result_names(row.results for row in rows)
     headers = [
         "job",
@@ -41,76 +42,73 @@ def jobs_grid(rows: Sequence[JobRow], device: str = "cuda") -> Grid:
     ]
     cells = [
         (
-            r.name,
-            r.state,
-            f"{r.gpus or ''}",
-            percent(r.share_done, 0),
-            long_time(r.finishes_in_s),
-            r.slurm_id or "",
-            *(_result(r.results.get(name)) for name in reported),
-            r.reason * (r.state != "finished"),
+            row.name,
+            row.state,
+            f"{row.gpus or ''}",
+            percent(row.share_done, 0),
+            long_time(row.finishes_in_s),
+            row.slurm_id or "",
+            *(_result_cell(row.results.get(name)) for name in reported),
+            "" if row.state == "finished" else row.reason,
         )
-        for r in rows
+        for row in rows
     ]
     return Grid(headers, cells, left=len(headers))
 
 
 def _result_names(results: Iterable[Results]) -> list[str]:
-    """The first few, since a table has room for no more. JSON has them all."""
-    return list(dict.fromkeys(name for own in results for name in own))[:_MOST_RESULTS]
+    """The names of the first few results, since a table has room for no more."""
+    return list(dict.fromkeys(name for own in results for name in own))[:_MAX_RESULTS]
 
 
-def _result(value: float | str | None) -> str:
+def _result_cell(value: float | str | None) -> str:
     if value is None:
         return ""
     return f"{value:.6g}" if isinstance(value, float) else _clipped(str(value))
 
 
 def _clipped(text: str, most: int = _RESULT_CHARACTERS) -> str:
-    """Its end is kept, which in a log is the latest."""
+    """Shorten text to its last characters, which in a log are the latest."""
     return text if len(text) <= most else f"...{text[-most:]}"
 
 
 class Display:
-    """On a terminal, a table that is redrawn. Elsewhere, a line for each change."""
+    """Shows a run as it goes: a table that is redrawn on a terminal, or else a line a change."""
 
     def __init__(self, live: Live | None, device: str) -> None:
         self._live, self._device, self._drawn_s = live, device, 0.0
         self._screen = live.console if live else None
-        self._drawing_s, self._has_news = 0.0, False
+        self._drawing_s, self._has_changed = 0.0, False
 
     def warn(self, text: str) -> None:
+        """Print a notice, above the table if there is one."""
         terminal.tell(text, screen=self._screen)
 
     def change(self, row: JobRow) -> None:
-        self._has_news = True
+        """Note that a job has changed. A failure is always printed, with the end of its log."""
+        self._has_changed = True
         if row.state == "failed" or not self._live:
             noun = "worker" if self._device == "cpu" else "GPU"
-            where = f" on {counted(row.gpus, noun)}" * bool(row.gpus)
-            why = f": {row.reason}" * (row.reason not in ("", row.state))
-            terminal.tell(
-                f"{time.strftime('%H:%M:%S')} {row.name} {row.state}{where}{why}",
-                screen=self._screen,
-            )
+            where = f" on {counted(row.gpus, noun)}" if row.gpus else ""
+            why = "" if row.reason in ("", row.state) else f": {row.reason}"
+            self.warn(f"{time.strftime('%H:%M:%S')} {row.name} {row.state}{where}{why}")
         if row.state == "failed":
-            for line in tail_of(Path(row.log), 0).splitlines()[-_LAST_LINES:]:
-                terminal.tell(f"    {_clipped(line, _LINE_CHARACTERS)}", screen=self._screen)
+            for line in read_tail(Path(row.log)).splitlines()[-_LOG_LINES:]:
+                self.warn(f"    {_clipped(line, _LINE_CHARACTERS)}")
 
     def tick(self, rows: Callable[[], list[JobRow]]) -> None:
-        share = _DRAWING_SHARE_AFTER_NEWS if self._has_news else _DRAWING_SHARE
+        """Redraw the table, unless it is too soon. The longer that takes, the rarer it is."""
+        share = _CHANGED_CPU_SHARE if self._has_changed else _IDLE_CPU_SHARE
         pause_s = max(_REDRAW_S, self._drawing_s / share)
         if not self._live or time.monotonic() < self._drawn_s + pause_s:
             return
-        began_s, self._has_news = time.process_time(), False
+        began_s, self._has_changed = time.process_time(), False
         self._drawn_s, room = time.monotonic(), max(1, self._live.console.height - 7)
-        listed = sorted(rows(), key=lambda row: (*_ORDER, row.state).index(row.state))
+        listed = sorted(rows(), key=lambda row: (*_STATE_ORDER, row.state).index(row.state))
         grid = jobs_grid(listed[:room], self._device)
         shown = grid.filled_columns()
-        table = Table(
-            box=box.SIMPLE_HEAD,
-            pad_edge=False,
-            caption=f"and {len(listed) - room:,} more" * (len(listed) > room),
-        )
+        caption = f"and {len(listed) - room:,} more" if len(listed) > room else ""
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption=caption)
         for at in shown:
             table.add_column(grid.headers[at], no_wrap=at < shown[-1])
         for cells in grid.rows:
@@ -121,7 +119,9 @@ class Display:
 
 @contextmanager
 def display(device: str) -> Iterator[Display]:
-    if not (screen := terminal.console(stderr=True)).is_terminal:
+    """Yield a `Display` on standard error, whose table is gone when the block ends."""
+    screen = terminal.console(stderr=True)
+    if not screen.is_terminal:
         yield Display(None, device)
         return
     with Live(
@@ -135,10 +135,11 @@ def display(device: str) -> Iterator[Display]:
 
 
 def print_run(outcome: RunOutcome) -> None:
+    """Print a finished run's metrics and results, and what to do about jobs that did not finish."""
     print_outcome(outcome)
     if names := _result_names(outcome.results.values()):
         cells = [
-            (job, *(_result(own.get(name)) for name in names))
+            (job, *(_result_cell(own.get(name)) for name in names))
             for job, own in outcome.results.items()
         ]
         terminal.print_table(["job", *map(_clipped, names)], cells, left=1)
@@ -146,16 +147,16 @@ def print_run(outcome: RunOutcome) -> None:
         terminal.say(f"{failure['name']} {failure['reason']}. Its log is {failure['log']}")
     if outcome.failures:
         terminal.say("To run one again, edit it in the file, or use `elastic jobs retry`.")
-    for reason, jobs in _by_reason(outcome.not_run).items():
+    for reason, jobs in _names_by_reason(outcome.not_run).items():
         terminal.say(f"Not run: {first_few(jobs)} ({reason}).")
-    for reason, jobs in _by_reason(outcome.waiting).items():
+    for reason, jobs in _names_by_reason(outcome.waiting).items():
         terminal.say(f"Still waiting: {first_few(jobs)} ({reason}).")
     if outcome.waiting:
-        terminal.say(f"For an edited job, {HOW_TO_GO_ON}. Then run this command again.")
+        terminal.say(f"For an edited job, {HELD_JOB_ADVICE}. Then run this command again.")
     terminal.say(f"The report, trace, decisions, measurements and logs are in {outcome.state}")
 
 
-def _by_reason(jobs: Iterable[dict[str, str]]) -> dict[str, list[str]]:
+def _names_by_reason(jobs: Iterable[dict[str, str]]) -> dict[str, list[str]]:
     names: dict[str, list[str]] = {}
     for job in jobs:
         names.setdefault(job["reason"], []).append(job["name"])

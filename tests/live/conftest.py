@@ -13,8 +13,8 @@ import tomli_w
 
 from elastic.common.errors import InputError
 from elastic.live import JobQueue
-from elastic.live.ledger import Ledger
-from elastic.live.mailbox import MARK
+from elastic.live.mailbox import MAILBOX_VARIABLE
+from elastic.live.store import StateStore
 
 
 class Site:
@@ -56,8 +56,8 @@ class Site:
         )
 
     def record(self, name):
-        with suppress(InputError), Ledger(Path("jobs.run")) as ledger:
-            return next((one for one in ledger.records() if one.spec.name == name), None)
+        with suppress(InputError), StateStore(Path("jobs.run")) as store:
+            return next((one for one in store.records() if one.spec.name == name), None)
         return None
 
     def wait_for(self, is_so, limit_s=120):
@@ -68,14 +68,18 @@ class Site:
             time.sleep(0.05)
 
     def wait_until_started(self, name):
-        self.wait_for(lambda: (one := self.record(name)) and one.run and one.run.started_s)
+        self.wait_for(
+            lambda: (
+                (one := self.record(name)) and one.active_attempt and one.active_attempt.started_s
+            )
+        )
 
     def wait_until_said(self, phrase):
         self.wait_for(lambda: phrase in self.said())
 
     def wait_until_training(self, name, gpus):
         def is_training():
-            run = (record := self.record(name)) and record.run
+            run = (record := self.record(name)) and record.active_attempt
             return run and run.gpus == gpus and run.status
 
         self.wait_for(is_training)
@@ -89,5 +93,5 @@ def site(tmp_path):
         controller.wait()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process.environ().get(MARK, "").startswith(str(tmp_path)):
+            if process.environ().get(MAILBOX_VARIABLE, "").startswith(str(tmp_path)):
                 process.kill()

@@ -9,7 +9,7 @@ from live_jobs import CPU, WAIT, sh
 from elastic.live import edits
 from elastic.live.jobs_file import JobSpec
 from elastic.live.mailbox import Status
-from elastic.live.records import JobRecord, Run
+from elastic.live.records import Attempt, JobRecord
 
 SPEC = JobSpec(name="t", command=["train.py", "0.5"], elastic=True, gpus=2)
 
@@ -17,13 +17,14 @@ SPEC = JobSpec(name="t", command=["train.py", "0.5"], elastic=True, gpus=2)
 def job(end, ending=None):
     status = Status("training", 0, 0, batch=8, local_batch=4, passes=1, samples=80)
     times = {"decided_s": 0, "launched_s": 0, "started_s": 0}
-    run = Run(gpus=2, nodes=1, batch=8, reason="", **times, end=end, status=status)
-    return JobRecord(key=1, spec=SPEC, runs=[run], ending=ending)
+    attempt = Attempt(gpus=2, nodes=1, batch=8, reason="", **times, end=end, status=status)
+    return JobRecord(key=1, spec=SPEC, attempts=[attempt], ending=ending)
 
 
 def edited(record, **changes):
     said = []
-    edits.take_file([record], [SPEC.model_copy(update=changes)], 10, said.append)
+    specs = [SPEC.model_copy(update=changes)]
+    edits.apply_file_change([record], edits.FileChange(specs, set(), specs), 10, said.append)
     return " ".join(said)
 
 
@@ -32,20 +33,20 @@ def test_a_paused_job_waits_and_resumes_if_the_edit_is_undone(change):
     assert "elastic jobs resume" in edited(record := job("paused"), **change)
     assert (record.is_held, record.spec) == (True, SPEC)
     assert not edited(record)
-    assert (record.is_held, record.edit, record.edition) == (False, None, 1)
+    assert (record.is_held, record.pending_edit, record.generation) == (False, None, 1)
 
 
 @pytest.mark.parametrize(("end", "ending"), [("paused", None), ("failed", "failed")])
 def test_other_gpus_still_resume(end, ending):
     edited(record := job(end, ending), gpus=4)
     assert (record.spec.gpus, record.first_gpus, record.ending) == (4, 2, None)
-    assert (record.is_held, record.edition, record.status.samples) == (False, 1, 80)
+    assert (record.is_held, record.generation, record.status.samples) == (False, 1, 80)
 
 
 @pytest.mark.parametrize("ending", ["failed", None])
 def test_a_failed_job_starts_afresh_even_with_retries_left(ending):
     assert "starts afresh" in edited(record := job("failed", ending), command=["x.py"])
-    assert (record.spec.command, record.edition, record.status) == (["x.py"], 2, None)
+    assert (record.spec.command, record.generation, record.status) == (["x.py"], 2, None)
     assert record.ending is None
 
 
@@ -83,7 +84,8 @@ def test_a_job_leaves_its_sweep_only_if_the_sweep_is_still_in_the_file(listed, s
     """A file that is cut short must not set free the jobs that come after the sweep."""
     record = job("failed", "failed")
     record.spec = SPEC.model_copy(update={"sweep": "t-{x}"})
-    edits.take_removals([record], [SPEC.model_copy(update={"sweep": one}) for one in listed], print)
+    specs = [SPEC.model_copy(update={"sweep": one}) for one in listed]
+    edits.apply_file_change([record], edits.FileChange([], {"t"}, specs), 10, print)
     assert record.spec.sweep == sweep
     assert not edited(record, sweep="t-{x}")
     assert (record.spec.sweep, record.ending) == ("t-{x}", "failed")
@@ -115,9 +117,9 @@ def at_rate(rate):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("wish", "rate"), [("resume", 0.5), ("restart", 0.25)])
+@pytest.mark.parametrize(("action", "rate"), [("resume", 0.5), ("restart", 0.25)])
 def test_a_checkpoint_is_resumed_under_another_command_only_if_asked(
-    site, elastic, write, wish, rate
+    site, elastic, write, action, rate
 ):
     write("train.py", RATE)
     site.write(at_rate(2))
@@ -132,7 +134,7 @@ def test_a_checkpoint_is_resumed_under_another_command_only_if_asked(
     assert (found.status, len(json.loads(found.out)["waiting"])) == (1, 1)
     assert "elastic jobs restart" in found.err
     assert site.queue.rows()[0].state == "edited"
-    assert elastic("jobs", wish, "jobs.toml", "t").status == 0
-    assert site.run()["results"]["t"] == {"rate": rate, "is_resumed": wish == "resume"}
+    assert elastic("jobs", action, "jobs.toml", "t").status == 0
+    assert site.run()["results"]["t"] == {"rate": rate, "is_resumed": action == "resume"}
     kept = {path.parent.name for path in Path("jobs.run/jobs/1-t").glob("*/step-*")}
     assert kept >= {"checkpoints", "checkpoints-2"}

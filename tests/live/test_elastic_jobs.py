@@ -10,7 +10,7 @@ import psutil
 import pytest
 from live_proof import SLEEPER
 
-from elastic.live.mailbox import MARK
+from elastic.live.mailbox import MAILBOX_VARIABLE
 from elastic.profiles import read_measurements
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ HOLD = ["sh", "-c", "touch held; while [ ! -e free ]; do sleep 0.1; done"]
 
 
 def layouts(site):
-    return [(run.gpus, run.end) for run in site.record("t").started]
+    return [(run.gpus, run.end) for run in site.record("t").started_attempts]
 
 
 def check_same_as_alone(*, is_once_each=True):
@@ -64,16 +64,18 @@ def test_ctrl_c_saves_elastic_jobs_and_a_kill_costs_only_what_was_not_saved(site
     saved = site.record("t").status.samples
 
     site.start("--gpus", 2)
-    site.wait_for(lambda: (run := site.record("t").run) and run.status and run.status.step_s)
+    site.wait_for(
+        lambda: (run := site.record("t").active_attempt) and run.status and run.status.step_s
+    )
     # It saves at every step, so this may well land in a checkpoint.
     for process in psutil.process_iter(["environ"]):
-        if "1-t/runs/2" in (process.info["environ"] or {}).get(MARK, ""):
+        if "1-t/runs/2" in (process.info["environ"] or {}).get(MAILBOX_VARIABLE, ""):
             process.kill()
     write("go", "")
     write("free", "")
     assert site.finish()["completed"] == 2
     assert layouts(site) == [(1, "paused"), (1, "interrupted"), (1, "finished")]
-    assert site.record("t").runs[1].status.saved_samples > saved > 0
+    assert site.record("t").attempts[1].status.saved_samples > saved > 0
     check_same_as_alone(is_once_each=False)
     (table,) = Path("jobs.run/measurements").iterdir()
     assert read_measurements(table).points[0].step_time == pytest.approx(0.39, rel=0.3)
@@ -112,7 +114,7 @@ def test_a_checkpoint_that_fails_leaves_the_last_one_and_the_job_running(site, w
     site.wait_for(lambda: "could not save" in site.record("t").reason)
     (last,) = Path("jobs.run/jobs/1-t/checkpoints").glob("step-*")
     assert (last / ".metadata").is_file()
-    assert not site.record("quick").runs
+    assert not site.record("quick").attempts
     write("go", "")
     assert site.finish()["completed"] == 2
     assert layouts(site) == [(2, "finished")]
@@ -134,7 +136,7 @@ def test_a_job_that_ignores_the_request_to_save_is_left_running(site, write):
     site.wait_for(Path("held").exists)
     site.queue.add("quick", ["true"])
     site.wait_for(lambda: "left running" in site.record("t").reason)
-    assert not site.record("quick").runs
+    assert not site.record("quick").attempts
     write("free", "")
     assert site.finish()["completed"] == 2
     assert layouts(site) == [(2, "finished")]
@@ -155,7 +157,9 @@ def test_a_job_that_optimizes_manually_waits_for_all_of_its_gpus(site, write):
     write("go", "")
     site.write({"name": "hold", "command": HOLD}, JOB)
     site.start("--gpus", 2)
-    site.wait_for(lambda: (one := site.record("t")) and one.min_gpus == 2 and not one.run)
+    site.wait_for(
+        lambda: (one := site.record("t")) and one.min_gpus == 2 and not one.active_attempt
+    )
     write("free", "")
     assert site.finish()["completed"] == 2
     assert layouts(site) == [(1, "unsuited"), (2, "finished")]

@@ -50,7 +50,7 @@ def test_a_paused_job_resumes_on_its_gpu_and_ends_with_the_same_weights(site, wr
     site.interrupt()
     write("go", "")
     assert site.run("--gpus", 1, "--policy", "fifo")["completed"] == 2
-    assert [run.end for run in site.record("t").started] == ["paused", "finished"]
+    assert [run.end for run in site.record("t").started_attempts] == ["paused", "finished"]
     assert Path("seen").read_text().startswith("GPU-")
 
     subprocess.run([sys.executable, "train.py"], check=True)

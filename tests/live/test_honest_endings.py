@@ -14,8 +14,8 @@ import pytest
 from live_jobs import CPU, WAIT, sh
 
 from elastic.live import JobQueue
-from elastic.live.backends import locks
-from elastic.live.ledger import Ledger
+from elastic.live.backends import local
+from elastic.live.store import StateStore
 
 STORED = Path(__file__).parents[1] / "stored"
 NOTED = f'echo "$ELASTIC_DEVICES" >> ran; {WAIT}'
@@ -106,7 +106,7 @@ def test_two_controllers_never_give_out_one_slot(site, elastic, write):
 
 @pytest.mark.slow
 def test_a_job_waits_for_devices_that_are_all_taken(site):
-    held = [locks.take(str(slot)) for slot in range(os.cpu_count())]
+    held = [local.lock_device(str(slot)) for slot in range(os.cpu_count())]
     site.write(sh("a", "touch ran"))
     site.start()
     site.wait_until_said("Others are using")
@@ -122,6 +122,7 @@ def test_a_job_waits_for_devices_that_are_all_taken(site):
     [("shepherd", "KILL", 0), ("keeper", "KILL", 0), ("keeper", "KILL", 3), ("keeper", "TERM", 0)],
 )
 def test_a_job_ends_as_it_did_though_its_supervisor_is_killed(site, victim, how, status):
+    """`shepherd` and `keeper` are the stored keys of the supervisor and its monitor."""
     if victim == "keeper" and sys.platform != "linux":
         pytest.skip("only Linux hands an orphan to its grandparent")
     site.write(sh("a", f"{NOTED}; exit {status}"))
@@ -130,7 +131,8 @@ def test_a_job_ends_as_it_did_though_its_supervisor_is_killed(site, victim, how,
     os.kill(pids()[victim], getattr(signal, f"SIG{how}"))
     Path("free").touch()
     found = site.finish(1 if status else 0)
-    assert [one["reason"] for one in found["failures"]] == ["exited with status 3"] * bool(status)
+    expected = ["exited with status 3"] if status else []
+    assert [one["reason"] for one in found["failures"]] == expected
     assert len(ran()) == 1
 
 
@@ -150,9 +152,9 @@ def test_a_job_that_finishes_as_it_is_cancelled_ends_once(site, elastic):
     site.wait_for(Path("jobs.run/jobs/1-a/runs/1/exit").exists)
     controller.kill()
     controller.wait()
-    with Ledger(Path("jobs.run")) as ledger:
-        for wish in ("cancel", "retry") * 3:
-            ledger.wish(1, wish)
+    with StateStore(Path("jobs.run")) as store:
+        for action in ("cancel", "retry") * 3:
+            store.add_request(1, action)
     found = elastic("run", "jobs.toml", *CPU, "--json")
     assert (found.json["completed"], found.err.count("a finished"), len(ran())) == (1, 1, 1)
 

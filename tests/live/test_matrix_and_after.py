@@ -11,7 +11,7 @@ from live_jobs import CPU, WAIT, sh
 from elastic import live
 from elastic.common.errors import InputError
 from elastic.live.jobs_file import read_jobs
-from elastic.live.reporting import read_results
+from elastic.live.mailbox import read_results
 
 
 def test_a_matrix_makes_a_job_for_each_combination(site):

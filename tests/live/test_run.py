@@ -14,7 +14,7 @@ import pytest
 from live_jobs import CPU, WAIT, sh
 
 from elastic import live
-from elastic.live.backends import devices
+from elastic.live.backends import local
 from elastic.traces import read_trace
 
 
@@ -95,10 +95,8 @@ def test_a_time_limit_ends_a_job(site, elastic):
 
 
 def test_a_gpu_that_someone_else_uses_is_left_alone(site, monkeypatch):
-    monkeypatch.setattr(devices, "devices_of", lambda *_: ["GPU-a", "GPU-b", "GPU-c"])
-    monkeypatch.setattr(
-        devices, "is_in_use", lambda one: one == "GPU-a" and not Path("ran").exists()
-    )
+    monkeypatch.setattr(local, "find_devices", lambda *_: ["GPU-a", "GPU-b", "GPU-c"])
+    monkeypatch.setattr(local, "is_in_use", lambda one: one == "GPU-a" and not Path("ran").exists())
     note = "echo $CUDA_VISIBLE_DEVICES >> ran"
     site.write(sh("all", note, gpus=3), sh("two", note, gpus=2))
     assert live.run("jobs.toml").metrics.completed == 2
@@ -108,7 +106,7 @@ def test_a_gpu_that_someone_else_uses_is_left_alone(site, monkeypatch):
 def test_another_terminal_lists_adds_and_cancels(site, elastic):
     site.write(sh("long", "sleep 100 & sleep 100"), sh("later", "touch later", submit_time="1h"))
     site.start("--gpus", 1)
-    site.wait_for(lambda: (one := site.record("long")) and one.started)
+    site.wait_for(lambda: (one := site.record("long")) and one.started_attempts)
     assert elastic("run", "jobs.toml", *CPU).refused("Another `elastic run` is using")
     assert (
         elastic(
@@ -162,11 +160,11 @@ def test_killing_the_controller_starts_no_job_twice_and_gives_no_gpu_twice(site,
 def test_a_stranger_with_a_lost_jobs_process_id_is_not_signalled(site, elastic):
     site.write(sh("a", WAIT))
     site.start()
-    site.wait_for(lambda: (one := site.record("a")) and one.started)
+    site.wait_for(lambda: (one := site.record("a")) and one.started_attempts)
     site.controllers[0].kill()
     claim = Path("jobs.run/jobs/1-a/runs/1/claim")
-    shepherd = psutil.Process(json.loads(claim.read_text())["pid"])
-    for process in [shepherd, *shepherd.children(recursive=True)]:
+    supervisor = psutil.Process(json.loads(claim.read_text())["pid"])
+    for process in [supervisor, *supervisor.children(recursive=True)]:
         process.kill()
     with subprocess.Popen(["sh", "-c", WAIT]) as stranger:
         claim.write_text(json.dumps({"pid": stranger.pid, "time_s": time.time()}))

@@ -59,7 +59,7 @@ def test_stops_and_resizes_change_nothing(tmp_path, train, seed):
 @pytest.mark.parametrize("train", [plain, lightning, trainer])
 def test_at_one_layout_it_is_exact_with_dropout_and_augmentation(tmp_path, train, seed):
     draw = random.Random(f"exact {train.__name__} {seed}")
-    recipe = Recipe.drawn(draw, is_random=True, workers=2 * (seed == 2))
+    recipe = Recipe.drawn(draw, is_random=True, workers=2 if seed == 2 else 0)
     layout = Stretch(1 + seed % 2, draw.choice([2, 100]))
     unbroken = run_job(tmp_path / "unbroken", train, recipe, [layout])
     found = run_job(tmp_path, train, recipe, [*stops(draw, lambda: layout), layout])

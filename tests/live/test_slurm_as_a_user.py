@@ -46,7 +46,7 @@ def python(as_user):
             shutil.copy(path, copy / path.relative_to(base))
         packages = Path(__file__).parents[2], sysconfig.get_path("purelib")
         env = {"PYTHONPATH": ":".join(map(str, packages)), "LD_LIBRARY_PATH": f"{copy}/lib"}
-        command = copy / program.relative_to(base), "-c", "import elastic.live.running"
+        command = copy / program.relative_to(base), "-c", "import elastic.live.runner"
         if subprocess.run(command, env=env, cwd="/", capture_output=True, **as_user).returncode:
             pytest.skip("other users cannot read this checkout")
         yield command[0], env
@@ -90,7 +90,7 @@ def check_followed_and_cancelled(site, slurm):
     Path("polls").write_text("")
     Path("polls").chmod(0o666)
     site.wait_for(lambda: len(Path("polls").read_text()) > 9)
-    assert [run.end for run in site.record("a").runs] == [None]
+    assert [run.end for run in site.record("a").attempts] == [None]
     site.queue.cancel("a")
     assert site.finish()["cancelled"] == 1
     listed = slurm.run("squeue", "--states=all", "-ho%T", f"--job={started(site)}")

@@ -36,7 +36,7 @@ def sleeper(**keys):
 
 
 def ends(site, name="t"):
-    return [(run.gpus, run.end) for run in site.record(name).started]
+    return [(run.gpus, run.end) for run in site.record(name).started_attempts]
 
 
 def test_training_is_resized_across_nodes(site, write):
@@ -51,7 +51,7 @@ def test_training_is_resized_across_nodes(site, write):
     site.wait_until_training("t", 3)  # on two, an epoch's last step would have a filler
     write("go", "")
     assert site.finish()["completed"] == 2
-    assert [run.nodes for run in site.record("t").started][:2] == [2, 1]
+    assert [run.nodes for run in site.record("t").started_attempts][:2] == [2, 1]
     assert sorted(map(int, Path("t.seen").read_text().split())) == sorted([*range(1303)] * 2)
     assert (Path("odd").read_text(), Path("pwned").exists()) == (odd, False)
 
@@ -60,8 +60,8 @@ def test_a_preempted_job_resumes_and_a_cancelled_one_does_not(site, slurm, write
     site.write(sleeper(gpus=2, max_gpus=2), {"name": "rigid", "command": ["sh", "-c", WAIT]})
     site.start()
     site.wait_until_training("t", 2)
-    site.wait_for(lambda: site.record("rigid").started)
-    slurm.run("scancel", site.record("rigid").run.slurm_id)
+    site.wait_for(lambda: site.record("rigid").started_attempts)
+    slurm.run("scancel", site.record("rigid").active_attempt.slurm_id)
     site.wait_for(lambda: site.record("rigid").ending)
     slurm.run(
         "sbatch",
@@ -71,7 +71,7 @@ def test_a_preempted_job_resumes_and_a_cancelled_one_does_not(site, slurm, write
         "--output=/dev/null",
         "--wrap=true",
     )
-    site.wait_for(lambda: len(site.record("t").runs) > 1)
+    site.wait_for(lambda: len(site.record("t").attempts) > 1)
     write("go", "")
     found = site.finish(1)
     assert ends(site) == [(2, "interrupted"), (2, "finished")]

@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 
 from elastic.common.errors import InputError
 from elastic.live import Training
-from elastic.live.mailbox import MARK, Mailbox, Orders
-from elastic.live.training.shares import Position, Shares, Split
+from elastic.live.mailbox import MAILBOX_VARIABLE, LaunchSpec, Mailbox
+from elastic.live.training.sampler import ElasticSampler, Position, StepLayout
 
 small = st.integers(1, 5)
 
@@ -23,24 +23,22 @@ def test_no_sample_is_skipped_or_repeated_however_the_job_changes(size, changes)
     for batch, passes, ranks in chain.from_iterable([changes] * size):
         if position.offset == size:
             break
-        splits = [Split(batch, passes, rank, ranks) for rank in range(ranks)]
-        shares = [Shares(position, split, size, size, 7) for split in splits]
-        for own in shares:
-            for turn, rows in zip(range(passes), own, strict=False):
-                counted = own.split.samples_in(turn, own.step_size)
+        layouts = [StepLayout(batch, passes, rank, ranks) for rank in range(ranks)]
+        samplers = [ElasticSampler(position, layout, size, size, 7) for layout in layouts]
+        for own in samplers:
+            for index, rows in zip(range(passes), own, strict=False):
+                counted = own.layout.samples_in(index, own.step_size)
                 assert counted == len(rows) or (counted, len(rows)) == (0, 1)
                 seen += rows[:counted]
-        position.offset += shares[0].step_size
+        position.offset += samplers[0].step_size
     assert sorted(seen) == list(range(size))
 
 
 def step_of(tmp_path, monkeypatch, lr_rule):
     """The scheduler has given a batch of 16 to a script that asks for 4. Every gradient is 1."""
     facts = {"batch": 16, "max_local_batch": 5, "has_batch_range": True}
-    Mailbox(tmp_path).write(
-        "orders", Orders([], "", {}, "", str(tmp_path / "saved"), 1, **facts)._asdict()
-    )
-    monkeypatch.setenv(MARK, str(tmp_path))
+    Mailbox(tmp_path).put(LaunchSpec([], "", {}, "", str(tmp_path / "saved"), 1, **facts))
+    monkeypatch.setenv(MAILBOX_VARIABLE, str(tmp_path))
     model = torch.nn.Linear(1, 1, bias=False)
     before, optimizer = model.weight.item(), torch.optim.SGD(model.parameters(), lr=0.5)
     training = Training(model, optimizer, batch=4, lr_rule=lr_rule)
@@ -60,11 +58,10 @@ def test_the_learning_rate_follows_the_rule(tmp_path, monkeypatch, lr_rule, move
 
 
 def test_a_job_never_pauses_into_an_empty_epoch(tmp_path, monkeypatch):
-    (mailbox := Mailbox(tmp_path)).write(
-        "orders", Orders([], "", {}, "", str(tmp_path), 1)._asdict()
-    )
-    monkeypatch.setenv(MARK, str(tmp_path))
-    mailbox.ask_to_save()
+    mailbox = Mailbox(tmp_path)
+    mailbox.put(LaunchSpec([], "", {}, "", str(tmp_path), 1))
+    monkeypatch.setenv(MAILBOX_VARIABLE, str(tmp_path))
+    mailbox.request_save()
     model, steps = torch.nn.Linear(1, 1), []
     for _ in range(3):
         with suppress(SystemExit):

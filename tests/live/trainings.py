@@ -17,8 +17,8 @@ from torch.nn import functional
 
 from elastic.common.torchrun import LOOPBACK, serve_store
 from elastic.live import Training
-from elastic.live.mailbox import MARK, Mailbox, Orders
-from elastic.live.training import participant
+from elastic.live.mailbox import MAILBOX_VARIABLE, LaunchSpec, Mailbox
+from elastic.live.training import session
 
 CONTEXT = multiprocessing.get_context("forkserver")
 SAMPLES, LENGTH, WORDS, EPOCHS = 22, 6, 9, 3
@@ -257,8 +257,7 @@ def run_job(folder, train, recipe, stretches):
     for number, stretch in enumerate(stretches):
         (mailbox := Mailbox(folder / "runs" / str(number))).folder.mkdir(parents=True)
         facts = {"gpus": stretch.ranks, "max_local_batch": stretch.local_batch}
-        orders = Orders([], "", {}, "", str(folder / "checkpoints"), **facts)
-        mailbox.write("orders", orders._asdict())
+        mailbox.put(LaunchSpec([], "", {}, "", str(folder / "checkpoints"), **facts))
         store = serve_store(LOOPBACK)
         ranks = [
             CONTEXT.Process(
@@ -284,10 +283,10 @@ def _be_rank(rank, port, mailbox, train, recipe, stretch):
     log = os.open(mailbox / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for descriptor in (1, 2):
         os.dup2(log, descriptor)
-    os.environ |= _as_torchrun_sets_it(rank, stretch, port) | {MARK: str(mailbox)}
+    os.environ |= _as_torchrun_sets_it(rank, stretch, port) | {MAILBOX_VARIABLE: str(mailbox)}
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # for its loader's workers
-    participant._CONFER_S = 0  # these steps are too short to be worth asking after each
+    session._POLL_S = 0  # these steps are too short to be worth asking after each
     torch.manual_seed(0)
     random.seed(rank)
     np.random.seed(rank)
@@ -297,7 +296,7 @@ def _be_rank(rank, port, mailbox, train, recipe, stretch):
         if next(passes) == stretch.passes:
             if stretch.crashes:
                 os._exit(CRASHED)
-            Mailbox(mailbox).ask_to_save()
+            Mailbox(mailbox).request_save()
 
     status = 0
     try:

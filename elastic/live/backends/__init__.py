@@ -1,4 +1,4 @@
-"""Where jobs run: on this machine, or through Slurm."""
+"""Where attempts run: the interface that the `local` and `slurm` backends give the controller."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -6,46 +6,57 @@ from typing import NamedTuple, Protocol
 
 from elastic.live.jobs_file import JobSpec
 from elastic.live.mailbox import Exit, Mailbox
-from elastic.live.records import Run
+from elastic.live.records import Attempt
 
 
-class Gone(NamedTuple):
-    """All of a run's processes are."""
+class Termination(NamedTuple):
+    """What is known of the end of an attempt whose processes are all gone."""
 
     exit: Exit | None = None
-    """Its command's, if that was noted."""
+    """How its command ended, if that was recorded."""
     slurm_state: str = ""
 
 
-class RefusedError(Exception):
-    """A run cannot be launched, and trying again will not help."""
+class LaunchError(Exception):
+    """An attempt cannot be launched, and trying again will not help."""
 
 
 class Backend(Protocol):
-    is_crowded: bool
-    """Whether GPUs that a job gave up would go to someone else's."""
+    """Starts, signals and watches attempts. They go on when the backend is closed or killed."""
 
-    def close(self) -> None:
-        """Let go of what it holds. Runs go on."""
+    is_contended: bool = False
+    """Whether GPUs that a job gave up would go to someone else's job."""
 
-    def strays(self, folder: Path, known_marks: Collection[str]) -> list[str]:
-        """Names what is still running from this state folder, besides the runs with these marks."""
+    def find_orphans(self, jobs_folder: Path, known_ids: Collection[str]) -> list[str]:
+        """Describe whatever is running from a mailbox in this folder whose id is not known."""
 
-    def look(self, runs: Sequence[tuple[Run, Mailbox]]) -> None:
-        """Once a tick, before any other call, with all the runs that are not over."""
+    def refresh(self, active: Sequence[Attempt]) -> None:
+        """Look at the machine or cluster. Each tick calls this first, with all active attempts."""
+
+    def allocate(self, gpus: int, active: Sequence[Attempt]) -> list[str] | None:
+        """The devices for a new attempt beside the active ones, or None if it must wait."""
+
+    def launch(self, spec: JobSpec, attempt: Attempt, mailbox: Mailbox) -> None:
+        """Start a supervisor for the `LaunchSpec` in the mailbox, or raise `LaunchError`."""
+
+    def poll(self, mailbox: Mailbox) -> Termination | None:
+        """How the attempt with this mailbox ended, or None while any of it may be running."""
+
+    def kill(self, attempt: Attempt, mailbox: Mailbox, *, force: bool) -> None:
+        """Tell an attempt's processes to end. With `force`, give them no choice."""
+
+    def request_save(self, attempt: Attempt, mailbox: Mailbox) -> None:
+        """Ask an elastic attempt to save a checkpoint and exit."""
+        mailbox.request_save()
 
     def unusable_gpus(self) -> int:
-        """Of ours, those that someone else is using."""
+        """How many of the run's GPUs someone else is using."""
+        return 0
 
-    def choose(self, gpus: int, runs: Sequence[Run]) -> list[str] | None:
-        """The devices for a new run beside these, or None if it must wait."""
+    def environment(self, attempt: Attempt) -> dict[str, str]:
+        """The variables that keep an attempt to its own devices."""
+        return {}
 
-    def environment(self, run: Run) -> dict[str, str]: ...
-
-    def launch(self, spec: JobSpec, run: Run, mailbox: Mailbox) -> None: ...
-
-    def ask_to_save(self, run: Run, mailbox: Mailbox) -> None: ...
-
-    def kill(self, run: Run, mailbox: Mailbox, *, is_forced: bool) -> None: ...
-
-    def gone(self, run: Run, mailbox: Mailbox) -> Gone | None: ...
+    def close(self) -> None:
+        """Release whatever the backend itself holds."""
+        return

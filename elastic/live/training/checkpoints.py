@@ -1,4 +1,9 @@
-"""A job's checkpoints. One gets its name only when it is whole, and the last one goes only then."""
+"""The folders of a job's checkpoints, whichever framework fills them.
+
+A checkpoint is written into `draft`, and is renamed `step-N` only when it is whole. The one before
+it is deleted only then. It holds `position.json`, a `rank-N.pt` from each rank, and the framework's
+own files. A script's first training keeps it in the job's folder, and any others in subfolders.
+"""
 
 import json
 import os
@@ -7,87 +12,92 @@ from collections.abc import Collection
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from elastic.common.errors import InputError
-from elastic.live.training.shares import Position
+from elastic.live.training.ranks import Ranks
+from elastic.live.training.sampler import Position
 
 FORMAT_VERSION = 2
-_POSITION = "position.json"
-_FIRST = "."
-"""The first training's checkpoints lie in the job's own folder, and others' in subfolders."""
+DRAFT = "draft"
+_POSITION_FILE = "position.json"
+_FIRST_SUBFOLDER = "."
 
 
 class Checkpoint(NamedTuple):
+    """A checkpoint's folder, and what its `position.json` says."""
+
     folder: Path
     position: Position
     format_version: int
     ranks: int = 0
-    """That saved it. Version 1 does not say."""
+    """The count of ranks that saved it. Version 1 does not say."""
     is_finished: bool = False
     fingerprint: str | None = None
-    """What told its training from the script's others, before either had taken a step."""
+    """A digest of the seed and settings that tell its training from the script's others."""
+
+    def rank_for(self, ranks: Ranks) -> int:
+        """The rank whose saved state this process takes: its own, or after a resize the first's."""
+        return ranks.rank if ranks.count == self.ranks else 0
 
 
-def latest_in(folder: Path) -> Checkpoint | None:
-    if not (whole := sorted(folder.glob("step-*"))):
+def find_latest(folder: Path) -> Checkpoint | None:
+    """The latest whole checkpoint in one training's folder, if there is one."""
+    latest = max(folder.glob("step-*"), default=None)
+    if latest is None:
         return None
-    said = json.loads((whole[-1] / _POSITION).read_text())
-    if said["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{whole[-1]} was saved by a newer elastic. Upgrade.")
-    position = Position(**{name: said.pop(name) for name in asdict(Position())})
-    return Checkpoint(whole[-1], position, **said)
+    fields = json.loads((latest / _POSITION_FILE).read_text())
+    if fields["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{latest} was saved by a newer elastic. Upgrade.")
+    position = Position(**{name: fields.pop(name) for name in asdict(Position())})
+    return Checkpoint(latest, position, **fields)
 
 
-def subfolder_for(root: Path, name: str | None, fingerprint: str, taken: Collection[str]) -> str:
+def choose_subfolder(root: Path, name: str | None, fingerprint: str, taken: Collection[str]) -> str:
     """Where one of a script's trainings keeps its checkpoints. `taken` are the earlier ones'.
 
-    Those that look alike take their folders in order. So a script that passes over its finished
-    folds still finds the right one, if the folds differ in their seeds or their settings.
+    Those that look alike take their folders in order. So a script that skips its finished folds
+    still finds the right one, if the folds differ in their seeds or their settings.
     """
     if name is not None:
-        if (subfolder := f"named-{quote(name, safe='')}") in taken:
+        subfolder = f"named-{quote(name, safe='')}"
+        if subfolder in taken:
             raise InputError(f"Two trainings have the name {name}. Give each its own.")
         return subfolder
     numbered = sorted(root.glob("training-*"), key=lambda path: (len(path.name), path.name))
-    saved = {
-        subfolder: checkpoint
-        for subfolder in (_FIRST, *(path.name for path in numbered))
-        if (checkpoint := latest_in(root / subfolder))
-    }
+    saved = {}
+    for subfolder in (_FIRST_SUBFOLDER, *(path.name for path in numbered)):
+        if checkpoint := find_latest(root / subfolder):
+            saved[subfolder] = checkpoint
     for subfolder, checkpoint in saved.items():
         if subfolder not in taken and checkpoint.fingerprint == fingerprint:
             return subfolder
     # A script's only training is the same one, even if it draws its seed anew at each start.
-    if not taken and list(saved) == [_FIRST] and not saved[_FIRST].is_finished:
-        return _FIRST
-    candidates = (f"training-{number}" if number > 1 else _FIRST for number in count(1))
+    if not taken and list(saved) == [_FIRST_SUBFOLDER] and not saved[_FIRST_SUBFOLDER].is_finished:
+        return _FIRST_SUBFOLDER
+    candidates = (f"training-{number}" if number > 1 else _FIRST_SUBFOLDER for number in count(1))
     return next(one for one in candidates if one not in taken and one not in saved)
 
 
-def draft_in(folder: Path) -> Path:
-    return folder / "draft"
-
-
-def discard_draft(folder: Path) -> None:
-    shutil.rmtree(draft_in(folder), ignore_errors=True)
-
-
-def commit(folder: Path, position: Position, **facts: Any) -> None:
-    """Make the draft the latest checkpoint. `facts` are the last fields of a `Checkpoint`."""
-    draft, said = draft_in(folder), {"format_version": FORMAT_VERSION, **asdict(position), **facts}
-    (draft / _POSITION).write_text(json.dumps(said))
+def commit(draft: Path, position: Position, ranks: Ranks, finished: bool, fingerprint: str) -> None:
+    """On the first rank: flush a whole draft, make it the latest, and delete those before it."""
+    if not ranks.is_first:
+        return
+    fields = {"format_version": FORMAT_VERSION, **asdict(position)}
+    fields |= {"ranks": ranks.count, "is_finished": finished, "fingerprint": fingerprint}
+    (draft / _POSITION_FILE).write_text(json.dumps(fields))
     for path in (*draft.rglob("*"), draft):
-        _flush(path)
-    older, suffix = list(folder.glob("step-*")), "-finished" if facts["is_finished"] else ""
-    draft.rename(folder / f"step-{position.steps:012}{suffix}")
-    _flush(folder)
+        _fsync(path)
+    parent, suffix = draft.parent, "-finished" if finished else ""
+    older = list(parent.glob("step-*"))
+    draft.rename(parent / f"step-{position.steps:012}{suffix}")
+    _fsync(parent)
     for path in older:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,75 +1,78 @@
-"""Timing a run's steps, and telling the controller how far the job has got."""
+"""Timing an attempt's steps, and telling the controller how far the job has got."""
 
 import time
 from collections import deque
+from contextlib import suppress
 from statistics import fmean
-from typing import Literal
 
-from elastic.live.mailbox import Mailbox, Status
-from elastic.live.training.shares import Split
+from elastic.live.mailbox import Mailbox, Status, TrainingPhase
+from elastic.live.training.sampler import StepLayout
 
-_REPORT_S = 1.0
-_WARM_UP_STEPS, _LEAST_TIMED, _MOST_TIMED = 2, 3, 200
+_REPORT_INTERVAL_S = 1.0
+_WARM_UP_STEPS, _MIN_TIMED_STEPS, _MAX_TIMED_STEPS = 2, 3, 200
 
 
-class RunProgress:
-    """Of one process, over all of its trainings."""
+class Progress:
+    """The progress of one process over all of its script's trainings, such as folds."""
 
     def __init__(self, mailbox: Mailbox | None) -> None:
         self._mailbox = mailbox
-        self.taken: list[str] = []
-        """The subfolders of checkpoints that its trainings have taken."""
+        self.subfolders: list[str] = []
+        """The subfolder of checkpoints that each training so far has claimed."""
         self.samples = self.saved_samples = 0
-        """In all of the job's runs."""
+        """The samples trained on in all of the job's attempts; and those up to its checkpoint."""
         self.save_error = ""
-        self._steps_s: deque[float] = deque(maxlen=_MOST_TIMED)
         self._steps = 0
-        self._edge_s, self._reported_s = time.monotonic(), 0.0
-        self._first_ended_s = self._first_s = 0.0
+        self._step_times_s = deque[float](maxlen=_MAX_TIMED_STEPS)
+        self._step_began_s, self._reported_s = time.monotonic(), 0.0
+        self._first_step_ended_s = self._first_step_time_s = 0.0
 
     @property
     def step_s(self) -> float | None:
-        return fmean(self._steps_s) if len(self._steps_s) >= _LEAST_TIMED else None
+        """The mean time of the latest steps, or None until a few have followed the warm-up."""
+        return fmean(self._step_times_s) if len(self._step_times_s) >= _MIN_TIMED_STEPS else None
 
     @property
     def is_report_due(self) -> bool:
-        is_starting = len(self._steps_s) <= _LEAST_TIMED
-        return is_starting or time.monotonic() > self._reported_s + _REPORT_S
+        """Whether to report now: after each step until there is a step time, then each second."""
+        is_starting = len(self._step_times_s) <= _MIN_TIMED_STEPS
+        return is_starting or time.monotonic() > self._reported_s + _REPORT_INTERVAL_S
 
     def restart_clock(self) -> None:
-        """What has passed since the last step belongs to none."""
-        self._edge_s = time.monotonic()
+        """Leave the time since the last step out of the next step's time."""
+        self._step_began_s = time.monotonic()
 
-    def count_step(self, samples: int, *, is_whole: bool) -> None:
+    def count_step(self, samples: int, *, is_full_batch: bool) -> None:
+        """Count a step that has just ended. Only those with a full batch are timed."""
         now_s = time.monotonic()
-        self._steps, self.samples = self._steps + 1, self.samples + samples
+        step_s, self._step_began_s = now_s - self._step_began_s, now_s
+        self._steps += 1
+        self.samples += samples
         if self._steps == 1:
-            self._first_ended_s, self._first_s = time.time(), now_s - self._edge_s
-        elif self._steps > _WARM_UP_STEPS and is_whole:
-            self._steps_s.append(now_s - self._edge_s)
-        self._edge_s = now_s
+            self._first_step_ended_s, self._first_step_time_s = time.time(), step_s
+        elif self._steps > _WARM_UP_STEPS and is_full_batch:
+            self._step_times_s.append(step_s)
 
-    def report(
-        self,
-        state: Literal["training", "saving", "paused", "done"],
-        split: Split,
-        share_done: float | None,
-    ) -> None:
+    def report(self, phase: TrainingPhase, layout: StepLayout, share_done: float | None) -> None:
+        """Write a `Status` to the mailbox, from the first rank, once there has been a step."""
         self._reported_s = time.monotonic()
-        if split.rank or not (self._mailbox and self._steps):
+        if layout.rank or not (self._mailbox and self._steps):
             return
+        # Whatever the first step took beyond the usual time is a cost of starting.
+        usual_s = min(self._first_step_time_s, self.step_s or self._first_step_time_s)
         status = Status(
-            state=state,
+            state=phase,
             written_s=time.time(),
-            first_step_s=self._first_ended_s - min(self._first_s, self.step_s or self._first_s),
-            batch=split.batch,
-            local_batch=-(-split.batch // (split.ranks * split.passes)),
-            passes=split.passes,
+            first_step_s=self._first_step_ended_s - usual_s,
+            batch=layout.batch,
+            local_batch=layout.local_batch,
+            passes=layout.passes,
             samples=self.samples,
             # A script with several trainings does not say how many are to come.
-            share_done=share_done if len(self.taken) == 1 else None,
+            share_done=share_done if len(self.subfolders) == 1 else None,
             step_s=self.step_s,
             save_error=self.save_error,
             saved_samples=self.saved_samples,
         )
-        self._mailbox.tell(status)
+        with suppress(OSError):  # a lost report, as on a full disk, must not stop the training
+            self._mailbox.put(status)

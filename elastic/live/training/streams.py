@@ -27,11 +27,15 @@ _WORKER_OPTIONS = ("num_workers", "prefetch_factor", "worker_init_fn", "multipro
 
 
 def is_stream(dataset: Any) -> bool:
+    """Whether a dataset can only be iterated over, and not indexed."""
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
 
 
+# Checkpoints hold the module, names and fields of the next two classes, so none may change.
+
+
 class _Start(NamedTuple):
-    """What it takes to read a chunk of samples again."""
+    """The state just before a chunk of samples, from which the chunk can be read again."""
 
     state: Any
     """The dataset's own position, or None if it cannot save one."""
@@ -39,18 +43,20 @@ class _Start(NamedTuple):
 
 
 class StreamPosition(NamedTuple):
-    """Just before a step's samples."""
+    """The place in a stream at which a step's samples begin."""
 
     start: _Start
     skipped: int
-    """The samples of that chunk which earlier steps had."""
+    """How many samples of the chunk at `start` earlier steps had."""
     digests: list[str]
+    """A digest of each of the next few samples."""
 
 
 class Stream:
-    """One epoch of a dataset. It draws from random generators of its own, alike on all ranks.
+    """Reads one epoch of a dataset. It has random generators of its own, alike on all ranks.
 
-    It is read in chunks of `chunk_samples`, which like the count of workers sets the order.
+    It is read in chunks of `chunk_samples`. The order of the samples depends on that size, and on
+    the `num_workers` in the `DataLoader` options.
     """
 
     def __init__(
@@ -62,39 +68,41 @@ class Stream:
         self._seed = randomness.seed_from(seed, epoch)
         self._options = {name: options[name] for name in _WORKER_OPTIONS if name in options}
         self._is_stateful = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-        self._read: deque[tuple[_Start, int, Any]] = deque()
-        """Samples that no step has had yet, each with its chunk and its place in that."""
+        self._buffer: deque[tuple[_Start, int, Any]] = deque()
+        """The samples that no step has had yet, each with its chunk's start and its index there."""
         self._open(None)
 
     def peek(self, count: int) -> list[Any]:
-        """The next samples. There are fewer only at the end."""
-        while len(self._read) < count and self._read_chunk():
+        """The next `count` samples, without moving past them. There are fewer only at the end."""
+        while len(self._buffer) < count and self._read_chunk():
             pass
-        return [sample for *_, sample in islice(self._read, count)]
+        return [sample for *_, sample in islice(self._buffer, count)]
 
     def skip(self, count: int) -> None:
+        """Move past so many samples, or to the end."""
         while count and self.peek(1):
-            self._read.popleft()
+            self._buffer.popleft()
             count -= 1
 
     def digests(self) -> list[str]:
-        """Of the next few samples that have been read."""
-        return [_digest(sample) for *_, sample in islice(self._read, _SAMPLES_CHECKED)]
+        """A digest of each of the next few samples that have been read."""
+        return [_digest(sample) for *_, sample in islice(self._buffer, _SAMPLES_CHECKED)]
 
     def position(self) -> StreamPosition:
-        start, skipped, _ = self._read[0]
+        """The place of the next sample, which `peek` must have read, for `resume`."""
+        start, skipped, _ = self._buffer[0]
         return StreamPosition(start, skipped, self.digests())
 
     def resume(self, position: StreamPosition, offset: int) -> None:
         """Go to where a checkpoint was saved, `offset` samples into the epoch."""
         if position.start.state is not None:
-            attributes = {name: _copy_of(one) for name, one in vars(self._dataset).items()}
+            attributes = {name: _snapshot(one) for name, one in vars(self._dataset).items()}
             with suppress(Exception):  # a fault that is not the state's comes again below
                 self._open(position.start)
                 self.skip(position.skipped)
-                if self._goes_on_with(position.digests):
+                if self._continues_with(position.digests):
                     return
-            # Its state is not the whole story: a shuffle buffer, for one, is left out of it.
+            # Its state leaves something out, such as a shuffle buffer.
             logging.getLogger("elastic").warning(
                 "The stream's saved position does not lead to the right samples, so it is read "
                 "again from its start, up to where training stopped."
@@ -103,19 +111,19 @@ class Stream:
             vars(self._dataset).update(attributes)
             self._open(None)
         self.skip(offset)
-        if not self._goes_on_with(position.digests):
+        if not self._continues_with(position.digests):
             raise InputError(
                 "The stream does not give the samples that it gave before the checkpoint, so some "
                 "would be skipped and others repeated. Seed its shuffling, and keep its files as "
                 "they were."
             )
 
-    def _goes_on_with(self, digests: list[str]) -> bool:
+    def _continues_with(self, digests: list[str]) -> bool:
         self.peek(len(digests))
         return self.digests()[: len(digests)] == digests
 
     def _open(self, start: _Start | None) -> None:
-        self._read.clear()
+        self._buffer.clear()
         self._random = start.random if start else randomness.seeded(self._seed)
         self._source = self._loader() if self._options.get("num_workers") else self._dataset
         if start:
@@ -123,20 +131,14 @@ class Stream:
         self._chunks = self._all_chunks()
 
     def _loader(self) -> Any:
-        """A dataset's position is in the workers, from where only torchdata's loader can get it."""
-        kind: Any = DataLoader
+        """A loader of chunks. Only torchdata's can get a dataset's position from the workers."""
+        loader: Any = DataLoader
         if self._is_stateful:
             needed_by = "A stream that saves its position, with num_workers,"
-            kind = import_extra("streams", "torchdata.stateful_dataloader", needed_by)
-            kind = kind.StatefulDataLoader
-        generator = torch.Generator().manual_seed(self._seed)
-        return kind(
-            self._dataset,
-            self._chunk_samples,
-            collate_fn=list,
-            generator=generator,
-            **self._options,
-        )
+            torchdata = import_extra("streams", "torchdata.stateful_dataloader", needed_by)
+            loader = torchdata.StatefulDataLoader
+        options = self._options | {"generator": torch.Generator().manual_seed(self._seed)}
+        return loader(self._dataset, self._chunk_samples, collate_fn=list, **options)
 
     def _all_chunks(self) -> Iterator[list[Any]]:
         if self._source is not self._dataset:
@@ -147,19 +149,20 @@ class Stream:
             yield chunk
 
     def _read_chunk(self) -> bool:
-        scripts = randomness.capture()
+        """Add a chunk to the buffer, under the stream's own generators. False at the end."""
+        script_random = randomness.capture()
         randomness.restore(self._random)
         try:
             state = copy.deepcopy(self._source.state_dict()) if self._is_stateful else None
             start, chunk = _Start(state, self._random), next(self._chunks, [])
             self._random = randomness.capture()
         finally:
-            randomness.restore(scripts)
-        self._read.extend((start, at, sample) for at, sample in enumerate(chunk))
+            randomness.restore(script_random)
+        self._buffer.extend((start, index, sample) for index, sample in enumerate(chunk))
         return bool(chunk)
 
 
-def _copy_of(attribute: Any) -> Any:
+def _snapshot(attribute: Any) -> Any:
     return copy.copy(attribute) if isinstance(attribute, dict | list) else attribute
 
 

@@ -1,4 +1,4 @@
-"""Nested dicts, lists and tuples with tensors in them, as batches and state dicts are."""
+"""Walking nested dicts, lists and tuples, as batches and state dicts are, and a model's layers."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -9,15 +9,16 @@ TreePath: TypeAlias = tuple[Any, ...]
 
 
 def leaves_of(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
-    """Each leaf with its path. Unlike PyTorch's pytree, this looks inside any kind of mapping."""
+    """Yield each leaf with its path. Unlike PyTorch's pytree, this enters any kind of mapping."""
     if isinstance(tree, Mapping | list | tuple):
-        for key, branch in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        branches = tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+        for key, branch in branches:
             yield from leaves_of(branch, (*path, key))
     else:
         yield path, tree
 
 
-def with_leaves(
+def map_leaves(
     tree: Any, kind: type, change: Callable[[TreePath, Any], Any], path: TreePath = ()
 ) -> Any:
     """A copy of the tree, with each leaf of type `kind` replaced by `change(path, leaf)`."""
@@ -26,10 +27,10 @@ def with_leaves(
     if isinstance(tree, dict):
         changed = copy.copy(tree)
         for key, branch in tree.items():
-            changed[key] = with_leaves(branch, kind, change, (*path, key))
+            changed[key] = map_leaves(branch, kind, change, (*path, key))
         return changed
-    if type(tree) in (list, tuple) or hasattr(tree, "_make"):
-        branches = [with_leaves(one, kind, change, (*path, at)) for at, one in enumerate(tree)]
+    if type(tree) in (list, tuple) or hasattr(tree, "_make"):  # which a named tuple has
+        branches = [map_leaves(one, kind, change, (*path, at)) for at, one in enumerate(tree)]
         return getattr(tree, "_make", type(tree))(branches)
     return tree
 
