@@ -11,7 +11,7 @@ from scipy import stats
 from elastic.profiles import ProfileStore
 from elastic.sched import replay
 from elastic.traces import generate
-from elastic.traces.mixes import describe, job_classes
+from elastic.traces.generator import describe, job_classes
 
 POLICIES = ("dp-fixed-batch", "dp", "greedy")
 DIGITS = {"sjs_efficiency": 2, "drop_ratio": 3, "completed": 0, "avg_jct_s": 0}

@@ -139,7 +139,7 @@ def sleeping_jobs(folder, settings, count, mean_s, times_of=None, seed=0):
         t4 = store.load(name)
         times = times_of(name) if times_of else t4.step_and_sync_time
         steps_s[name] = [
-            batch / float(t4.throughput_by(times, n, -(-n // 4), batch)) for n in counts
+            batch / float(t4.throughput_from(times, n, -(-n // 4), batch)) for n in counts
         ]
         points = [
             Point(

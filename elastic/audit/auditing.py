@@ -12,9 +12,9 @@ from elastic.audit.counting import AuditedJobs
 from elastic.audit.findings import Audit, FailedReplay, Waste
 from elastic.audit.proposals import NewType, Proposal, with_prices
 from elastic.clusters.describing import check_size
-from elastic.clusters.holds import Holds, LoggedRuns, with_holds
+from elastic.clusters.eligibility import PoolEligibility
+from elastic.clusters.history import Holds, LoggedRuns, with_holds
 from elastic.clusters.privacy import Aliases
-from elastic.clusters.seating import Seating
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, WARNING, Diagnostic
 from elastic.common.errors import InputError, require_known
@@ -26,7 +26,7 @@ from elastic.compare.baseline import BaselineCheck, TodaysCluster
 from elastic.compare.runner import LARGE_LOG_JOBS
 from elastic.compare.what_if import WhatIfs, about_what_ifs
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
+from elastic.profiles.store import DEFAULT_DIRECTORY, CachingStore
 from elastic.sched import PolicyChoice
 from elastic.sched.sim.inspection import logged_wait_s
 from elastic.traces.reader import nothing_to_replay
@@ -77,9 +77,9 @@ def audit(
         raise InputError(f"--buy takes counts of GPUs from 1 to {MAX_GPUS:,}.")
     if not trace.runs_on(ANY_CLUSTER_GPUS).any():
         raise nothing_to_replay(trace)
-    store = RememberingStore(profiles)
+    store = CachingStore(profiles)
     today = baseline.todays_cluster(trace.in_window(), cluster, gpus, gpus_per_node, store, "even")
-    eligibility = Seating.of(trace, today.spec)
+    eligibility = PoolEligibility.of(trace, today.spec)
     today = today._replace(spec=with_prices(today.spec, prices or {}, eligibility))
 
     jobs = _jobs_and_waits(trace, today, eligibility)
@@ -100,7 +100,9 @@ def audit(
         return _with_failures(found, [FailedReplay("Any change", str(error).removesuffix("."))])
 
 
-def _jobs_and_waits(trace: Trace, today: TodaysCluster, eligibility: Seating) -> AuditedJobs:
+def _jobs_and_waits(
+    trace: Trace, today: TodaysCluster, eligibility: PoolEligibility
+) -> AuditedJobs:
     """The jobs that ran on GPUs, with the causes of their waits if the log has their starts."""
     rows, runs, waits = np.flatnonzero(trace.runs_on(ANY_CLUSTER_GPUS)), LoggedRuns.of(trace), None
     if runs.covers_most_jobs():

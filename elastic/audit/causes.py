@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from elastic.audit.findings import LimitWait
-from elastic.clusters.holds import LoggedRuns
-from elastic.clusters.seating import Seating
+from elastic.clusters.eligibility import PoolEligibility
+from elastic.clusters.history import LoggedRuns
 from elastic.clusters.spec import ClusterSpec, LimitIndex
 from elastic.common.tables import Floats, Ints
 from elastic.traces.steps import Steps
@@ -52,7 +52,7 @@ class Waits(NamedTuple):
 def explain_waits(
     runs: LoggedRuns,
     spec: ClusterSpec,
-    eligibility: Seating,
+    eligibility: PoolEligibility,
     rows: Ints,
     seen_sizes: Sequence[int] | None,
 ) -> Waits:
@@ -69,7 +69,7 @@ def explain_waits(
     idle_anywhere = runs.in_service(spec, range(len(spec.pools))).less(runs.held())
 
     for jobs, idle in runs.idle_by_pools(seen_spec, eligibility):
-        pools = eligibility.seats[eligibility.of_row[runs.rows[jobs[0]]]].pools
+        pools = eligibility.job_classes[eligibility.of_row[runs.rows[jobs[0]]]].pools
         in_service = runs.in_service(spec, pools)
         for same_size in _split_by(jobs[has_wait[jobs]], runs.gpus):
             gpus = runs.gpus[same_size[0]]
@@ -128,7 +128,7 @@ def _split_waits_s(
 class _LimitUsage:
     """How much of each limit was used over time, and so when the limits let a job start."""
 
-    def __init__(self, runs: LoggedRuns, spec: ClusterSpec, eligibility: Seating) -> None:
+    def __init__(self, runs: LoggedRuns, spec: ClusterSpec, eligibility: PoolEligibility) -> None:
         self._runs = runs
         self.waited_s = np.zeros(len(spec.limits))
         """The waiting at each limit, which `when_allowed` adds to."""
@@ -136,7 +136,7 @@ class _LimitUsage:
         # Jobs are of one kind if they draw on the same allowances.
         allowances_of = cache(LimitIndex(spec.limits).shares_of)
         kinds: dict[tuple[_Allowance, ...], int] = {}
-        of_class = [tuple(allowances_of(one.labels)) for one in eligibility.seats]
+        of_class = [tuple(allowances_of(one.labels)) for one in eligibility.job_classes]
         kind_of_class = np.array([kinds.setdefault(own, len(kinds)) for own in of_class])
         self._kinds, self.kind_of_job = list(kinds), kind_of_class[eligibility.of_row[runs.rows]]
 

@@ -8,14 +8,13 @@ import numpy as np
 
 from elastic.audit.causes import CAUSES, Waits
 from elastic.audit.findings import HeldIdle, JobGroup, LogPeriod, PoolUse, TimeLimitUse, Waste
-from elastic.clusters.holds import OVERLAP_S, LoggedRuns
-from elastic.clusters.seating import Seating
+from elastic.clusters.eligibility import PoolEligibility
+from elastic.clusters.history import OVERLAP_S, LoggedRuns
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.tables import Bools, Floats, Ints, nan_as_none
 from elastic.sites.slurm import states
-from elastic.traces.groups import Grouping, grouping_by, groupings_of
-from elastic.traces.trace import Trace
+from elastic.traces.trace import Grouping, Trace, grouping_by, groupings_of
 
 _DAY_S = 86_400
 _FIRST_MONDAY_S = 4 * _DAY_S  # since 1970
@@ -47,7 +46,7 @@ class AuditedJobs:
     rows: Ints
     runs: LoggedRuns
     spec: ClusterSpec
-    eligibility: Seating
+    eligibility: PoolEligibility
     waits: Waits | None
     """The causes of the waits. None if too few of the log's jobs have a start."""
 
@@ -68,7 +67,9 @@ class AuditedJobs:
         spelled = grouping_by(self.trace, "state")
         if not any(spelled.names[at] for at in np.unique(spelled.of_row[self.rows])):
             return None
-        names, index = np.unique(list(map(states.usual_name, spelled.names)), return_inverse=True)
+        names, index = np.unique(
+            list(map(states.canonical_name, spelled.names)), return_inverse=True
+        )
         return Grouping("state", names.tolist(), index[spelled.of_row])
 
     @cached_property
@@ -189,7 +190,10 @@ def waste(jobs: AuditedJobs) -> Waste:
     cluster, pools = None, []
     if jobs.runs.covers_most_jobs():
         cluster = _pool_use(jobs, "all", range(len(jobs.spec.pools)), np.ones(len(jobs.runs), bool))
-        classes, class_of_job = jobs.eligibility.seats, jobs.eligibility.of_row[jobs.runs.rows]
+        classes, class_of_job = (
+            jobs.eligibility.job_classes,
+            jobs.eligibility.of_row[jobs.runs.rows],
+        )
         has_one_pool = np.array([len(one.pools) == 1 for one in classes])[class_of_job]
         for at, pool in enumerate(jobs.spec.pools):
             may_use = np.array([at in one.pools for one in classes])[class_of_job]

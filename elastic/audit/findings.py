@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from elastic.clusters.holds import Holds
+from elastic.clusters.history import Holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.spec import Limit
 from elastic.common.diagnostics import Diagnosed, Severity, sentences

@@ -9,18 +9,17 @@ import numpy as np
 
 from elastic.audit.counting import AuditedJobs
 from elastic.audit.findings import Remedy
-from elastic.clusters.seating import Seating
+from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.spec import ANY, ClusterSpec, Limit, Pool
 from elastic.common.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.common.errors import InputError, require_positive, suggest
-from elastic.common.phrases import counted, long_time
+from elastic.common.formatting import counted, format_duration
 from elastic.compare.what_if import what_if
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sites.slurm import changes
-from elastic.traces.groups import grouping_by
-from elastic.traces.trace import Trace
+from elastic.traces.trace import Trace, grouping_by
 
 CHECK_INFERRED = (
     "The limit is inferred from the log. First check that it exists, and whether it is set on an "
@@ -152,7 +151,7 @@ def tighter_time_limits(jobs: AuditedJobs) -> Iterator[Proposal]:
         action = "Have users ask for at most twice the time that they use"
         caveat = (
             "Slurm has no setting for this. It assumes that users know their run times, and no "
-            f"limit is cut below {long_time(_MIN_TIME_LIMIT_S)}."
+            f"limit is cut below {format_duration(_MIN_TIME_LIMIT_S)}."
         )
         remedy = Remedy("time_limits", "all", action, caveat=caveat)
         yield Proposal(what_if(jobs.spec, accurate), remedy)
@@ -273,13 +272,13 @@ def monthly_cost(pool: Pool, gpus: int) -> float:
 
 
 def with_prices(
-    spec: ClusterSpec, prices: Mapping[str, float], eligibility: Seating
+    spec: ClusterSpec, prices: Mapping[str, float], eligibility: PoolEligibility
 ) -> ClusterSpec:
     """A copy whose pools have `prices`, by pool, type or partition. `*` is for those with none."""
     given = {name.casefold(): price for name, price in prices.items()}
     partitions = [set(map(str.casefold, pool.partitions)) for pool in spec.pools]
     # A pool that serves any partition lists none, so the log's own are added.
-    for job in eligibility.seats:
+    for job in eligibility.job_classes:
         if len(asked := job.labels.names("partition")) == 1:
             for at in job.pools:
                 partitions[at].update(asked)

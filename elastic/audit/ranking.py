@@ -139,7 +139,7 @@ class Ranker:
         else:
             weights, least, index = np.zeros(len(limits)), 0.0, LimitIndex(limits)
             by_class = self._by_class(np.nan_to_num(self.jobs.gpu_hours, nan=1))
-            for job, hours in zip(self.jobs.eligibility.seats, by_class, strict=True):
+            for job, hours in zip(self.jobs.eligibility.job_classes, by_class, strict=True):
                 weights[[at for at, _ in index.shares_of(job.labels)]] += hours
         binding = [at for at in np.argsort(-weights, kind="stable").tolist() if weights[at] > least]
         return [at for at in binding if limits[at].max_gpus or limits[at].max_jobs]
@@ -154,12 +154,16 @@ class Ranker:
     def _by_class(self, values: Floats) -> Floats:
         """The total of the jobs' values for each `JobClass`."""
         class_of_job = self.jobs.eligibility.of_row[self.jobs.rows]
-        return np.bincount(class_of_job, values, len(self.jobs.eligibility.seats)).astype(float)
+        return np.bincount(class_of_job, values, len(self.jobs.eligibility.job_classes)).astype(
+            float
+        )
 
     def _by_pool(self, values: Floats) -> Floats:
         """The total of the jobs' values for each pool. A job's pools share it by their sizes."""
         by_pools, sums = Counter[tuple[int, ...]](), np.zeros(len(self._pool_gpus))
-        for job, value in zip(self.jobs.eligibility.seats, self._by_class(values), strict=True):
+        for job, value in zip(
+            self.jobs.eligibility.job_classes, self._by_class(values), strict=True
+        ):
             by_pools[job.pools] += value
         for pools, value in by_pools.items():
             sizes = self._pool_gpus[list(pools)]

@@ -25,7 +25,7 @@ from elastic.common.errors import InputError
 from elastic.common.files import StrPath
 from elastic.common.plugins import with_distinct_names
 from elastic.common.sweep import Execution
-from elastic.profiles.profile import doubts_of
+from elastic.profiles.profile import profile_doubts
 from elastic.sched import PolicyChoice
 
 
@@ -94,7 +94,7 @@ def bench(
         diagnostics.append(Diagnostic("bench.changed_classes", KEY_ASSUMPTION))
     if seeds < 10:
         diagnostics.append(Diagnostic("bench.few_seeds", KEY_ASSUMPTION))
-    diagnostics += doubts_of(
+    diagnostics += profile_doubts(
         profile for one in chosen.values() for profile in one.profiles.values()
     )
 

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from elastic.common.tables import Floats
 from elastic.sched.limits import Limits, Request
-from elastic.sched.sim.kinds import JobKind
-from elastic.sched.sim.pace import Course
+from elastic.sched.sim.truth import ProgressCurve
+from elastic.sched.sim.workload import JobKind
 from elastic.sched.throughput.model import ThroughputModel
 from elastic.sched.throughput.scaling import Scaling
 
@@ -102,7 +102,7 @@ class SimulatedJob:
         self.requested_sample_s = spec.time_s(width)
         self._max_workers = max_workers
         self._stage_ends = tuple(end_s / self.work_s for end_s in work_ends_s)
-        self._progress_by_workers: dict[int, Course] = {}
+        self._progress_by_workers: dict[int, ProgressCurve] = {}
         # Estimates are made for the powers of two below the width, and for the width itself.
         self._counts = [2**power for power in range((width - 1).bit_length())] + [width]
         # For each stage and count: its estimated time, and that of all the stages after it.
@@ -124,13 +124,13 @@ class SimulatedJob:
 
     def sample_s(self, gpus: int, nodes: int, batch: int) -> float:
         """The job's true run time on `gpus` workers."""
-        return self.course(gpus, nodes, batch).samples_per_sample
+        return self.progress_curve(gpus, nodes, batch).total_cost
 
-    def course(self, gpus: int, nodes: int, batch: int) -> Course:
+    def progress_curve(self, gpus: int, nodes: int, batch: int) -> ProgressCurve:
         """How the job's work advances with its run time on `gpus` workers."""
         if gpus not in self._progress_by_workers:
             times_s = [stage.time_s(gpus) for stage in self.spec.stages]
-            self._progress_by_workers[gpus] = Course(self._stage_ends, times_s)
+            self._progress_by_workers[gpus] = ProgressCurve(self._stage_ends, times_s)
         return self._progress_by_workers[gpus]
 
     def stage_at(self, done: float) -> tuple[int, float]:

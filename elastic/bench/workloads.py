@@ -15,7 +15,7 @@ from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.errors import InputError, require_known
 from elastic.profiles import Profile, ProfileStore
 from elastic.profiles.batching import fewest_nodes
-from elastic.sched.sim.kinds import restart_delay_of
+from elastic.sched.sim.workload import restart_delay_of
 from elastic.traces import Spec, Trace
 from elastic.traces.spec import NO_JOBS, DrawnJobs, Shape
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from elastic.clusters.from_slurm import read_pools, read_site
-from elastic.clusters.holds import LoggedRuns
+from elastic.clusters.history import LoggedRuns
 from elastic.clusters.inference import infer_limits, infer_outages, infer_pools
 from elastic.clusters.privacy import limits_without_users
 from elastic.clusters.spec import ClusterSpec, Outage, Pool
@@ -104,7 +104,7 @@ def with_dates(spec: ClusterSpec, trace: Trace) -> ClusterSpec:
     return replace(spec, outages=tuple(_moved(one, trace.epoch_s, True) for one in spec.outages))
 
 
-def on_clock(spec: ClusterSpec, trace: Trace) -> ClusterSpec:
+def on_trace_clock(spec: ClusterSpec, trace: Trace) -> ClusterSpec:
     """A copy whose dated outages are moved to the trace's own clock."""
     if not any(one.is_dated for one in spec.outages):
         return spec

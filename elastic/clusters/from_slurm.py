@@ -63,7 +63,7 @@ def read_site(
     sacctmgr: Sequence[Path], config: Path | None
 ) -> tuple[tuple[Limit, ...], dict[str, Any], list[Diagnostic]]:
     """A site's limits, its parameters for the `slurm` policy, and warnings of what is left out."""
-    rows = [row for path in sacctmgr for row in site.manager_rows(*_read(path))]
+    rows = [row for path in sacctmgr for row in site.sacctmgr_rows(*_read(path))]
     qos_rows = [row for row in rows if "name" in row]
     associations = [row for row in rows if "name" not in row]
     qos_limits = [limit for row in qos_rows for limit in _qos_limits(row)]
@@ -71,7 +71,7 @@ def read_site(
         associations = [row | {"maxtres": ""} for row in associations]
     limits = [*_association_limits(associations), *qos_limits]
 
-    keys, notes = site.config_in(*_read(config)) if config else {}, []
+    keys, notes = site.parse_config(*_read(config)) if config else {}, []
     enforced = keys.get("accountingstorageenforce", "limits").lower()
     if limits and not any(word in enforced for word in ("limits", "safe", "all")):
         limits = []
@@ -169,5 +169,5 @@ def _settings(keys: dict[str, str]) -> dict[str, Any]:
     if keys.get("priorityfavorsmall", "").lower() in ("yes", "true", "1"):
         settings["priority_favor_small"] = True
     settings |= {field: _count(keys, key) for key, field in _COUNTS.items()}
-    settings |= {field: site.seconds_in(keys.get(key, "")) for key, field in _TIMES.items()}
+    settings |= {field: site.parse_time_s(keys.get(key, "")) for key, field in _TIMES.items()}
     return {field: value for field, value in settings.items() if value is not None}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.clusters.holds import OVERLAP_S, LoggedRuns
+from elastic.clusters.history import OVERLAP_S, LoggedRuns
 from elastic.clusters.spec import ANY, ClusterSpec, Limit, Outage, Pool
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.tables import Floats, Ints

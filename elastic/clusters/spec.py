@@ -8,7 +8,7 @@ from heapq import heapify, heapreplace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self
 
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 
 ANY = "*"
 

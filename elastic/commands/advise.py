@@ -56,7 +56,7 @@ def advise(
     if batch is not None and (min_batch, max_batch) != (None, None):
         raise InputError("--batch fixes the batch, so it cannot go with a range. Drop one.")
     options.check_outputs(report=report)
-    store, prices = ProfileStore(profiles), options.prices(price, "h100-bert=3.2")
+    store, prices = ProfileStore(profiles), options.parse_prices(price, "h100-bert=3.2")
     names = [name, *(others or ())]
     loaded = [store.load(one) for one in names]
     # A profile may be asked for by another name than its own, such as its path.
@@ -65,24 +65,20 @@ def advise(
     asked: dict[str, Any] = {
         "samples": samples,
         "epochs": epochs,
-        "tokens": None if tokens is None else options.amount("--tokens", tokens),
-        "gpus": options.counts("--gpus", gpus),
+        "tokens": None if tokens is None else options.parse_amount("--tokens", tokens),
+        "gpus": options.parse_counts("--gpus", gpus),
         "gpus_per_node": gpus_per_node,
         "min_batch": min_batch if batch is None else batch,
         "max_batch": max_batch if batch is None else batch,
         "gpu_watts": gpu_watts,
-        "deadline_s": None if deadline is None else options.seconds("--deadline", deadline),
+        "deadline_s": None if deadline is None else options.parse_seconds("--deadline", deadline),
         "budget": budget,
         "min_efficiency": min_efficiency,
     }
 
     if others:
         found = fit.advise_between(loaded, prices=prices, **asked)
-        if report:
-            from elastic.report.html import write_advice_between_report
-
-            write_advice_between_report(found, report, command=options.command_line(context))
-            terminal.tell(f"Saved {report}")
+        options.save_report(context, report, "write_advice_between_report", found)
         if as_json:
             for warning in (*found.warnings, *found.doubts):
                 terminal.warn(warning)
@@ -101,11 +97,7 @@ def advise(
     money = prices.get(profile.name, prices.get("*"))
     advice = fit.advise(profile, price_per_gpu_hour=money, others=siblings, **asked)
     warn_about(profile, as_json=as_json)
-    if report:
-        from elastic.report.html import write_advice_report
-
-        write_advice_report(advice, profile, report, command=options.command_line(context))
-        terminal.tell(f"Saved {report}")
+    options.save_report(context, report, "write_advice_report", advice, profile)
     if as_json:
         terminal.print_json(advice.summary())
     else:

@@ -27,7 +27,9 @@ def audit(
     changes: Annotated[
         bool, Option(help="Replay the log with each change that might help.")
     ] = True,
-    holds: Annotated[Literal["logged", "inferred", "none"], Option(help=options.HOLDS)] = "logged",
+    holds: Annotated[
+        Literal["logged", "inferred", "none"], Option(help=options.HOLDS_HELP)
+    ] = "logged",
     price: Annotated[
         list[str] | None,
         Option(
@@ -63,8 +65,11 @@ def audit(
     from elastic.report.audit import print_audit
 
     options.check_outputs(report=report)
-    prices = options.prices(price, "a100=1.8")
-    buy_gpus, new_types = options.counts("--buy", buy) or (), list(map(_new_type, new_type or ()))
+    prices = options.parse_prices(price, "a100=1.8")
+    buy_gpus, new_types = (
+        options.parse_counts("--buy", buy) or (),
+        list(map(_new_type, new_type or ())),
+    )
     with execution(workers, dask, journal) as where:
         found = run_audit(
             source.read(profiles),
@@ -83,12 +88,7 @@ def audit(
     warnings = [*found.doubts, *found.warnings] if as_json else sentences(found.select(NOTICE))
     for warning in dict.fromkeys(warnings):
         terminal.warn(warning)
-    if report:
-        from elastic.report.html import write_audit_report
-
-        command = options.command_line(context)
-        write_audit_report(found, report, user_names=user_names, command=command)
-        terminal.tell(f"Saved {report}")
+    options.save_report(context, report, "write_audit_report", found, user_names=user_names)
     if as_json:
         terminal.print_json(found.summary())
     else:
@@ -100,10 +100,10 @@ def _new_type(text: str) -> "NewType":
     from elastic.audit import NewType
 
     name, _, rest = text.rpartition(":")
-    given = options.pairs("--new-type", [rest] if name else [], _EXAMPLE)
+    given = options.parse_pairs("--new-type", [rest] if name else [], _EXAMPLE)
     per_node = given.pop("gpus_per_node", str(GPUS_PER_NODE))
     if given.keys() != {"speed", "price"} or not per_node.isdecimal():
         raise InputError(f"--new-type {text} needs a speed and a price. Write it as {_EXAMPLE}.")
-    speed = options.number(f"--new-type {name}:speed=", given["speed"])
-    price = options.number(f"--new-type {name}:price=", given["price"])
+    speed = options.parse_number(f"--new-type {name}:speed=", given["speed"])
+    price = options.parse_number(f"--new-type {name}:price=", given["price"])
     return NewType(name.strip(), speed, price, int(per_node))

@@ -127,9 +127,9 @@ def bench(
         return
 
     options.check_outputs(report=report, llm_record=llm_record)
-    names, llm = options.names(agents), None
+    names, llm = options.parse_names(agents), None
     if llm_url or llm_model or llm_replay:
-        prices: Any = tuple(options.numbers("--llm-price", llm_price))
+        prices: Any = tuple(options.parse_numbers("--llm-price", llm_price))
         replies = library.read_replies(llm_replay) if llm_replay else None
         llm = library.LlmSettings(
             llm_url, llm_model, llm_every, llm_timeout, llm_budget, prices, replies
@@ -153,11 +153,7 @@ def bench(
         terminal.warn(warning)
     if llm_record:
         library.write_replies(board.replies, llm_record)
-    if report:
-        from elastic.report.html import write_bench_report
-
-        write_bench_report(board, report, command=options.command_line(context))
-        terminal.tell(f"Saved {report}")
+    options.save_report(context, report, "write_bench_report", board)
     if as_json:
         terminal.print_json(board.summary())
     else:
@@ -214,7 +210,7 @@ def tune(
     with execution(workers, dask, journal) as where:
         tuning = library.tune(
             shared.load_workloads(),
-            options.names(agents),
+            options.parse_names(agents),
             trials=trials,
             seeds=seeds,
             sla=sla,
@@ -241,7 +237,7 @@ def _load_workloads(
     from elastic.traces import Spec
 
     default_classes = () if spec or source else CLASSES
-    names = options.names(classes) if classes else default_classes
+    names = options.parse_names(classes) if classes else default_classes
     if shifted and not names:
         raise InputError("Only the --classes have --shifted variants. Name some, or drop it.")
     workloads = [workload_named(name + SHIFTED if shifted else name, changes) for name in names]

@@ -34,8 +34,8 @@ def cluster(
     """Write a cluster file, from Slurm's own output or else from what the log shows."""
     from elastic.clusters import describe_cluster, write_cluster
     from elastic.clusters.describing import cluster_assumptions
+    from elastic.clusters.eligibility import PoolEligibility
     from elastic.clusters.file import cluster_summary
-    from elastic.clusters.seating import Seating
     from elastic.common.diagnostics import sentences
     from elastic.common.files import atomic_writer
     from elastic.report import terminal
@@ -51,7 +51,7 @@ def cluster(
         sacctmgr=sacctmgr or (),
         config=config,
     )
-    eligibility = Seating.of(trace, spec)
+    eligibility = PoolEligibility.of(trace, spec)
     warnings = [*trace.warnings, *spec.notes, *sentences(eligibility.warnings(spec))]
     warn_about_log(warnings, eligibility.skipped_by_reason(trace), len(trace))
     if out:

@@ -46,7 +46,9 @@ def compare(
             help="Today's, as `elastic cluster` writes it. Give a second, to compare the two.",
         ),
     ] = None,
-    holds: Annotated[Literal["logged", "inferred", "none"], Option(help=options.HOLDS)] = "logged",
+    holds: Annotated[
+        Literal["logged", "inferred", "none"], Option(help=options.HOLDS_HELP)
+    ] = "logged",
     target: Annotated[
         str,
         Option(
@@ -100,7 +102,7 @@ def compare(
     from elastic.compare import compare_clusters
     from elastic.sched.policies import BUILT_IN
 
-    options.load_policies(baseline, *options.names(policies))
+    options.load_policies(baseline, *options.parse_names(policies))
     options.check_outputs(report=report)
     found: Comparison | ClusterComparison
     with execution(workers, dask, journal) as where:
@@ -119,21 +121,21 @@ def compare(
             metric, _, limit = target.partition("=")
             found = compare_policies(
                 source.read(profiles),
-                list(BUILT_IN) if policies == "all" else options.names(policies),
+                list(BUILT_IN) if policies == "all" else options.parse_names(policies),
                 baseline=baseline,
-                gpus=options.counts("--gpus", gpus),
+                gpus=options.parse_counts("--gpus", gpus),
                 gpus_per_node=gpus_per_node,
                 seeds=seeds,
-                elastic_shares=options.numbers("--elastic-share", elastic_share),
-                mixes=options.names(mix),
+                elastic_shares=options.parse_numbers("--elastic-share", elastic_share),
+                mixes=options.parse_names(mix),
                 restart_delays_s=[
-                    None if one == "measured" else options.seconds("--restart-delay", one)
-                    for one in options.names(restart_delay)
+                    None if one == "measured" else options.parse_seconds("--restart-delay", one)
+                    for one in options.parse_names(restart_delay)
                 ],
                 interval_s=interval,
                 admission=admission,
                 target=metric.strip().removesuffix("_s") + "_s",
-                target_s=options.seconds("--target", limit) if limit else None,
+                target_s=options.parse_seconds("--target", limit) if limit else None,
                 search=search,
                 price_per_gpu_hour=price,
                 profiles=profiles,
@@ -143,7 +145,7 @@ def compare(
                 pausable=pausable,
                 elastic_jobs=elastic_jobs,
             )
-    _show(found, options.command_line(context), report, user_names=user_names, as_json=as_json)
+    _show(found, context, report, user_names=user_names, as_json=as_json)
 
 
 def _refuse_one_cluster_options(context: Context) -> None:
@@ -158,7 +160,7 @@ def _refuse_one_cluster_options(context: Context) -> None:
 
 def _show(
     found: "Comparison | ClusterComparison",
-    command: str,
+    context: Context,
     report: Path | None,
     *,
     user_names: bool,
@@ -173,14 +175,9 @@ def _show(
     # In the terminal, the answer itself has the doubts, and opens with a baseline that misses.
     warnings = [*found.warnings, *found.doubts] if as_json else found.select(NOTICE, WARNING)
     warn_about_log(warnings, found.skipped_by_reason, found.jobs)
-    if report:
-        from elastic.report.html import write_cluster_comparison_report, write_comparison_report
-
-        if isinstance(found, Comparison):
-            write_comparison_report(found, report, user_names=user_names, command=command)
-        else:
-            write_cluster_comparison_report(found, report, user_names=user_names, command=command)
-        terminal.tell(f"Saved {report}")
+    is_of_policies = isinstance(found, Comparison)
+    writer = "write_comparison_report" if is_of_policies else "write_cluster_comparison_report"
+    options.save_report(context, report, writer, found, user_names=user_names)
     if as_json:
         terminal.print_json(found.summary())
     elif isinstance(found, Comparison):

@@ -17,11 +17,11 @@ def doctor(
 ) -> None:
     """Check the GPUs, driver, NCCL, NVML and topology, and try an all-reduce."""
     from elastic import profiler
-    from elastic.commands.slurm import spread_over_slurm
+    from elastic.commands.slurm import relaunch_with_srun
     from elastic.report import terminal
-    from elastic.report.checks import print_checks
+    from elastic.report.measurements import print_checks
 
-    spread_over_slurm(context)
+    relaunch_with_srun(context)
     checks = profiler.doctor(timeout_s=timeout, node_timeout_s=node_timeout)
     is_healthy = all(check.status != "problem" for check in checks)
     if checks and as_json:

@@ -86,18 +86,14 @@ def fit(
         networks=network or (),
         like=like,
         like_networks=like_network or (),
-        parameters=None if parameters is None else options.amount("--parameters", parameters),
+        parameters=None if parameters is None else options.parse_amount("--parameters", parameters),
         gpus_per_node=gpus_per_node,
         values=values,
         strategy=strategy,
         min_gpus=min_gpus,
         on_warning=terminal.warn,
     )
-    if report:
-        from elastic.report.html import write_fit_report
-
-        write_fit_report(fitted, report, command=options.command_line(context))
-        terminal.tell(f"Saved {report}")
+    options.save_report(context, report, "write_fit_report", fitted)
     if as_json:
         terminal.print_json([summary(profile) for profile in fitted])
     for profile in fitted:

@@ -11,7 +11,7 @@ from typer import Option
 from elastic.commands import options, spec_options
 from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.common.errors import InputError
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 
 if TYPE_CHECKING:
     from elastic.traces import Spec, Trace
@@ -92,7 +92,7 @@ def _fit_to_log(
 ) -> tuple["Spec", dict[str, Any]]:
     """The parameters that fit a log, and the keys that `--json` gives about the fit."""
     from elastic.report import terminal
-    from elastic.report.calibration import EXPLANATION, calibration_grid
+    from elastic.report.inspection import EXPLANATION, calibration_grid
     from elastic.report.replay import warn_about_log
     from elastic.traces import calibrate
 
@@ -110,16 +110,16 @@ def _generate_from_classes(given: dict[str, Any], seed: int, profiles: Path) -> 
     """Generate the four classes of training job with the options `given`, and describe them."""
     from elastic import traces
     from elastic.profiles import ProfileStore
-    from elastic.profiles.profile import doubts_of
+    from elastic.profiles.profile import profile_doubts
     from elastic.report import terminal
-    from elastic.traces.mixes import communication_ratio, describe, job_classes
+    from elastic.traces.generator import communication_ratio, describe, job_classes
 
     trace = traces.generate(**given, seed=seed, profiles=profiles)
     terminal.tell("The jobs are of these classes:")
     classes = job_classes(given.get("mix", "t4"), ProfileStore(profiles))
     for job_class in classes:
         terminal.tell(f"- {describe(job_class)}")
-    for doubt in doubts_of(job_class.profile for job_class in classes):
+    for doubt in profile_doubts(job_class.profile for job_class in classes):
         terminal.warn(doubt)
     ratios = [communication_ratio(one.profile) for one in classes if one.is_elastic]
     if ratios != sorted(ratios):

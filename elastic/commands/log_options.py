@@ -75,20 +75,25 @@ class LogSource:
         from elastic.profiles import ProfileStore
         from elastic.traces import LogOptions, read_trace
 
-        store, models = ProfileStore(profiles), options.pairs("--model", self.model, "NAME=PROFILE")
+        store, models = (
+            ProfileStore(profiles),
+            options.parse_pairs("--model", self.model, "NAME=PROFILE"),
+        )
         for name, profile in models.items():
             if not store.find([profile]):
                 problem = store.explain_missing(profile)
                 raise InputError(f"--model {name}={profile}: {profile} {problem}")
-        samples = options.pairs("--samples", self.samples, "MODEL=COUNT", bare="*")
+        samples = options.parse_pairs("--samples", self.samples, "MODEL=COUNT", bare="*")
         log_options = LogOptions(
-            column=options.pairs("--column", self.column, "OURS=THEIRS"),
+            column=options.parse_pairs("--column", self.column, "OURS=THEIRS"),
             columns=options.field_names(self.columns),
-            time_unit=options.pairs("--time-unit", self.time_unit, "COLUMN=UNIT", bare="*"),
+            time_unit=options.parse_pairs("--time-unit", self.time_unit, "COLUMN=UNIT", bare="*"),
             date_format=self.date_format,
             timezone=self.timezone,
             model=models,
-            samples={name: options.amount("--samples", count) for name, count in samples.items()},
+            samples={
+                name: options.parse_amount("--samples", count) for name, count in samples.items()
+            },
             include_running=self.include_running,
             gaps=self.gaps,
             gpu_tres=dict(map(_parse_gpu_tres, self.gpu_tres or ())),

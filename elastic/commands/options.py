@@ -18,14 +18,14 @@ PROFILES = Path("profiles")
 _EXPONENT_BY_SUFFIX = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
 
 
-def seconds(option: str, text: str) -> float:
+def parse_seconds(option: str, text: str) -> float:
     """Parse a time such as `3600`, `90m` or `1h30`. A last number with no unit is seconds."""
     with suppress(ValueError):
         return float(text)
-    from elastic.common.tables.times import spelled_s
+    from elastic.common.tables.cells import parse_duration_s
 
     has_unit = text.strip()[-1:].isalpha()
-    if (time_s := spelled_s(text if has_unit else f"{text}s")) is None:
+    if (time_s := parse_duration_s(text if has_unit else f"{text}s")) is None:
         raise InputError(f"{option} {text} is not a time. Write it as 3600, 90m, 12h or 2d.")
     return time_s
 
@@ -34,7 +34,7 @@ def time_option(help: str, **more: Any) -> Any:
     """Declare an option that is a `float` of seconds, which the user may also write with a unit."""
 
     def read(parameter: CallbackParam, text: str | None) -> float | None:
-        return None if text is None else seconds(parameter.opts[0], text)
+        return None if text is None else parse_seconds(parameter.opts[0], text)
 
     return Option(metavar="TIME", parser=str, callback=read, help=help, **more)
 
@@ -56,7 +56,9 @@ ClusterFile = Annotated[
     Path | None,
     Option(metavar="FILE", help="Pools, limits and outages, as `elastic cluster` writes them."),
 ]
-HOLDS = "Hold each job until its Eligible time, until the log shows it could run, or not at all."
+HOLDS_HELP = (
+    "Hold each job until its Eligible time, until the log shows it could run, or not at all."
+)
 ElasticJobs = Annotated[
     Literal["likely", "all"],
     Option(help="Which could be elastic: by the log's states, names and lengths, or all."),
@@ -87,19 +89,33 @@ def command_line(context: Context) -> str:
     return shlex.join(["elastic", *context.obj])
 
 
-def names(text: str) -> list[str]:
+def save_report(
+    context: Context, path: Path | None, writer: str, *results: Any, **options: Any
+) -> None:
+    """Write the page that `--report` asks for, if it does, with a function of `report.html`.
+
+    The function is given by name, since that package is slow to import and seldom needed.
+    """
+    if path:
+        from elastic.report import html, terminal
+
+        getattr(html, writer)(*results, path, command=command_line(context), **options)
+        terminal.tell(f"Saved {path}")
+
+
+def parse_names(text: str) -> list[str]:
     """Split a comma-separated list, and drop the empty items."""
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
-def counts(option: str, text: str | None) -> list[int] | None:
+def parse_counts(option: str, text: str | None) -> list[int] | None:
     """Parse a comma-separated list of whole numbers, if the option was given."""
     return (
         None if text is None else _parse_list(option, text, int, "whole numbers. Write it as 1,2,4")
     )
 
 
-def numbers(option: str, text: str) -> list[float]:
+def parse_numbers(option: str, text: str) -> list[float]:
     """Parse a comma-separated list of numbers."""
     return _parse_list(option, text, float, "numbers. Write it as 1,0.5")
 
@@ -116,7 +132,7 @@ def field_names(text: str | None) -> list[str] | None:
     return [re.sub(r"%-?\d+$", "", name) for name in text.split(",")] if text else None
 
 
-def amount(option: str, text: str) -> float:
+def parse_amount(option: str, text: str) -> float:
     """Parse a count that may end in K, M, B or T, such as `25.6M`."""
     exponent = _EXPONENT_BY_SUFFIX.get(text[-1:].lower())
     try:
@@ -125,7 +141,7 @@ def amount(option: str, text: str) -> float:
         raise InputError(f"{option} {text} is not a count. Write 25600000 or 25.6M.") from None
 
 
-def pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> dict[str, str]:
+def parse_pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> dict[str, str]:
     """Parse the repeats of `--option KEY=VALUE`, each of which may be a comma-separated list.
 
     `like` is the example that an error shows. A value with no key gets the key `bare`, if given.
@@ -140,7 +156,7 @@ def pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> d
     return found
 
 
-def number(option: str, text: str) -> float:
+def parse_number(option: str, text: str) -> float:
     """Parse one number. `option` is all that the user typed before it, such as `--price a100=`."""
     try:
         return float(text)
@@ -148,10 +164,10 @@ def number(option: str, text: str) -> float:
         raise InputError(f"{option}{text} is not a number. Write it as 1.8.") from None
 
 
-def prices(values: list[str] | None, like: str) -> dict[str, float]:
+def parse_prices(values: list[str] | None, like: str) -> dict[str, float]:
     """Parse the repeats of `--price NAME=PRICE`. A price with no name gets the key `*`."""
-    given = pairs("--price", values, like, bare="*").items()
-    return {name: number(f"--price {name}=".removesuffix("*="), text) for name, text in given}
+    given = parse_pairs("--price", values, like, bare="*").items()
+    return {name: parse_number(f"--price {name}=".removesuffix("*="), text) for name, text in given}
 
 
 def check_outputs(*sources: Path, **outputs: Path | None) -> None:

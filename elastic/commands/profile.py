@@ -127,7 +127,7 @@ def profile(
 ) -> None:
     """Time real data-parallel training over GPU counts and batch sizes."""
     from elastic import profiler
-    from elastic.commands.slurm import spread_over_slurm
+    from elastic.commands.slurm import relaunch_with_srun
     from elastic.report import terminal
     from elastic.report.measurements import ProgressDisplay, print_measurements
 
@@ -136,8 +136,8 @@ def profile(
         script=script,
         dataset=dataset,
         name=name,
-        gpus=options.counts("--gpus", gpus),
-        batch_sizes=options.counts("--batch-sizes", batch_sizes),
+        gpus=options.parse_counts("--gpus", gpus),
+        batch_sizes=options.parse_counts("--batch-sizes", batch_sizes),
         full_grid=full_grid,
         device=device,
         budget_s=budget,
@@ -155,7 +155,7 @@ def profile(
         overwrite=overwrite,
         strategy=strategy,
         seq_len=seq_len,
-        nodes=options.counts("--nodes", nodes),
+        nodes=options.parse_counts("--nodes", nodes),
         gpus_per_node=gpus_per_node,
         node_timeout_s=node_timeout,
         restart_cost=restart_cost,
@@ -164,7 +164,7 @@ def profile(
         allow_subprocesses=allow_subprocesses,
     )
     if settings.nodes != [1]:
-        spread_over_slurm(context)
+        relaunch_with_srun(context)
     display = ProgressDisplay()
     try:
         with display.live:

@@ -32,7 +32,7 @@ def replay(
     cluster: options.ClusterFile = None,
     holds: Annotated[
         Literal["logged", "inferred", "none"] | None,
-        Option(show_default="logged for slurm, or else none", help=options.HOLDS),
+        Option(show_default="logged for slurm, or else none", help=options.HOLDS_HELP),
     ] = None,
     interval: options.Interval = 0.0,
     restart_delay: Annotated[
@@ -115,12 +115,7 @@ def replay(
     warn_about_log(warnings, outcome.skipped_by_reason, len(trace))
     if jobs_out:
         sched.write_jobs(outcome.jobs, jobs_out)
-    if report:
-        from elastic.report.html import write_replay_report
-
-        command = options.command_line(context)
-        write_replay_report(outcome, report, source=trace.source, command=command)
-        terminal.tell(f"Saved {report}")
+    options.save_report(context, report, "write_replay_report", outcome, source=trace.source)
     if as_json:
         terminal.print_json(outcome.summary())
     else:

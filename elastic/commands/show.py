@@ -43,11 +43,7 @@ def show(
             print_listing(listing)
     elif others:
         found = side_by_side([store.load(one) for one in (name, *others)])
-        if report:
-            from elastic.report.html import write_side_by_side_report
-
-            write_side_by_side_report(found, report, command=options.command_line(context))
-            terminal.tell(f"Saved {report}")
+        options.save_report(context, report, "write_side_by_side_report", found)
         if as_json:
             for warning in (*found.warnings, *found.doubts):
                 terminal.warn(warning)
@@ -56,11 +52,7 @@ def show(
             print_side_by_side(found)
     else:
         profile = store.load(name)
-        if report:
-            from elastic.report.html import write_fit_report
-
-            write_fit_report([profile], report, command=options.command_line(context))
-            terminal.tell(f"Saved {report}")
+        options.save_report(context, report, "write_fit_report", [profile])
         if as_json:
             terminal.print_json(profile.model_dump(mode="json"))
         else:

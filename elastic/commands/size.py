@@ -118,15 +118,15 @@ def size(
     retry_rate = None if max_retry_rate is None else _share("--max-retry-rate", max_retry_rate)
     usage = sizing.read_usage(
         *logs,
-        column=options.pairs("--column", column, "OURS=THEIRS"),
+        column=options.parse_pairs("--column", column, "OURS=THEIRS"),
         columns=options.field_names(columns),
         category_pattern=category_pattern,
-        kill_codes=options.counts("--kill-codes", kill_codes) or (),
+        kill_codes=options.parse_counts("--kill-codes", kill_codes) or (),
     )
     with terminal.progress_bar("Sizing") as on_progress:
         result = sizing.size(
             usage,
-            options.names(",".join(resource)) if resource else None,
+            options.parse_names(",".join(resource)) if resource else None,
             mode=mode,
             resolution=resolutions,
             time_resolution_s=time_resolution,
@@ -147,11 +147,7 @@ def size(
     if as_json or (emit and not out):
         for assumption in result.assumptions:
             terminal.tell(assumption, "assumed")
-    if report:
-        from elastic.report.html import write_sizing_report
-
-        write_sizing_report(result, report, command=options.command_line(context))
-        terminal.tell(f"Saved {report}")
+    options.save_report(context, report, "write_sizing_report", result)
     if settings and out:
         with atomic_writer(out) as stream:
             stream.write(settings.text)
@@ -166,7 +162,7 @@ def size(
 
 def _parsed(option: str, values: list[str] | None, parse: Callable[[str, str], T]) -> dict[str, T]:
     """Parse the repeats of `--option [RESOURCE=]VALUE`. A value alone gets the key `*`."""
-    given = options.pairs(option, values, "VALUE or RESOURCE=VALUE", bare="*")
+    given = options.parse_pairs(option, values, "VALUE or RESOURCE=VALUE", bare="*")
     for resource, text in given.items():
         if resource.lower() == "cores" and re.search("[a-z]", text, re.I):
             raise InputError(f"{option} {resource}={text}: cores have no unit. Write cores=16.")
@@ -176,7 +172,9 @@ def _parsed(option: str, values: list[str] | None, parse: Callable[[str, str], T
 def _allowed_sizes(values: list[str] | None) -> tuple[dict[str, list[float]], dict[float, str]]:
     """Parse `--sizes` into each resource's sizes, and the GPU type of each size that has one."""
     pairs = []
-    for resource, text in options.pairs("--sizes", values, "A,B,C or RESOURCE=A,B,C", "*").items():
+    for resource, text in options.parse_pairs(
+        "--sizes", values, "A,B,C or RESOURCE=A,B,C", "*"
+    ).items():
         has_types = ":" in text
         if has_types and resource != "*" and not resource.lower().startswith("gpu"):
             raise InputError(f"--sizes {resource}={text}: only gpu_memory has types. Drop them.")
@@ -189,7 +187,7 @@ def _allowed_sizes(values: list[str] | None) -> tuple[dict[str, list[float]], di
 def _typed_sizes(option: str, text: str) -> list[tuple[float, str]]:
     """Parse a list such as `a100:40G,80G` into sizes, each with its GPU type or an empty string."""
     sizes = []
-    for part in options.names(text):
+    for part in options.parse_names(text):
         kind, _, amount = part.rpartition(":")
         if re.fullmatch(r"\d+g\.\d+gb.*", amount, re.I):
             raise InputError(
@@ -204,7 +202,7 @@ def _typed_sizes(option: str, text: str) -> list[tuple[float, str]]:
 
 def _size(option: str, text: str) -> float:
     """Parse a size such as `512` or `4G`, into MB if it has a unit."""
-    from elastic.common.tables.sizes import split_unit
+    from elastic.common.tables.cells import split_unit
 
     number, unit_mb = split_unit(text)
     try:

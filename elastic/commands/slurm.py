@@ -11,7 +11,7 @@ from elastic.report import terminal
 from elastic.sites.slurm.allocation import srun_prefix
 
 
-def spread_over_slurm(context: Context) -> None:
+def relaunch_with_srun(context: Context) -> None:
     """In an allocation of several nodes, replace this process with the same command under srun."""
     if not (srun := srun_prefix()):
         return

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from elastic.common.defaults import PRICE_PER_GPU_HOUR
-from elastic.common.phrases import counted, first_few, long_time
+from elastic.common.formatting import counted, first_few, format_duration
 
 MESSAGES = Path(__file__).parents[1] / "report" / "messages"
 
@@ -172,5 +172,5 @@ class _Formatter(string.Formatter):
             case ["unless", text]:
                 return "" if value else text
             case ["time"]:
-                return long_time(value)
+                return format_duration(value)
         return format(value, format_spec)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 
-from elastic.common.phrases import first_few
+from elastic.common.formatting import first_few
 
 
 class ElasticError(Exception):

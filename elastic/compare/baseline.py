@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elastic.clusters.describing import describe_cluster, on_clock, with_dates
+from elastic.clusters.describing import describe_cluster, on_trace_clock, with_dates
 from elastic.clusters.file import cluster_summary
-from elastic.clusters.holds import OVERLAP_S, LoggedRuns, held_share
+from elastic.clusters.history import OVERLAP_S, LoggedRuns, held_share
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, CRITICAL, DOUBT, WARNING, Diagnostic
 from elastic.common.files import StrPath
 from elastic.common.tables import Ints
 from elastic.profiles.store import ProfileStore
-from elastic.sched.sim.demand import size_for_demand
+from elastic.sched.sim.inspection import size_for_demand
 from elastic.sched.sim.replaying import cluster_for
 from elastic.traces.assignment import assign_profiles
 from elastic.traces.steps import Steps
@@ -71,7 +71,7 @@ def todays_cluster(
 
     if trace.nodes is None:  # so the log cannot show the size of a node
         gpus_per_node = node_gpus
-    spec = on_clock(describe_cluster(trace, gpus=gpus, gpus_per_node=gpus_per_node), trace)
+    spec = on_trace_clock(describe_cluster(trace, gpus=gpus, gpus_per_node=gpus_per_node), trace)
     if not gpus:
         size = {"gpus": spec.gpus, "is_assumed": is_assumed}
         notes.append(Diagnostic("compare.inferred_size", ASSUMPTION, **size))

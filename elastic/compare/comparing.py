@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.clusters.describing import check_size
-from elastic.clusters.holds import Holds, with_holds
+from elastic.clusters.eligibility import PoolEligibility
+from elastic.clusters.history import Holds, with_holds
 from elastic.clusters.privacy import Aliases
-from elastic.clusters.seating import Seating
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
@@ -39,17 +39,16 @@ from elastic.compare.grid import ReplayGrid
 from elastic.compare.runner import LARGE_LOG_JOBS, ReplayInputs, only_rows, replay_runner
 from elastic.compare.search import CapacitySearch
 from elastic.profiles.measurements import MAX_GPUS
-from elastic.profiles.profile import doubts_of
-from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
+from elastic.profiles.profile import profile_doubts
+from elastic.profiles.store import DEFAULT_DIRECTORY, CachingStore
 from elastic.sched import Policy, PolicyChoice, Timeline
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sched.sim.diagnostics import about_holds, about_lost_work
 from elastic.sched.sim.inspection import logged_wait_s
-from elastic.sched.sim.kinds import USUAL_RESTART_S
+from elastic.sched.sim.workload import USUAL_RESTART_S
 from elastic.sched.state import Admission
 from elastic.traces import Trace
-from elastic.traces.assignment import Assignment, assign_profiles
-from elastic.traces.elasticity import ElasticJobs
+from elastic.traces.assignment import Assignment, ElasticJobs, assign_profiles
 from elastic.traces.reader import nothing_to_replay
 
 _TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
@@ -125,7 +124,7 @@ def compare(
     chosen = _policies_by_name(baseline, policies)
     names, price = list(chosen), price_per_gpu_hour or PRICE_PER_GPU_HOUR
 
-    trace, store = trace.in_window(), RememberingStore(profiles)
+    trace, store = trace.in_window(), CachingStore(profiles)
     today_gpus = asked_sizes[0] if asked_sizes else None
     today = todays_cluster(trace, cluster, today_gpus, gpus_per_node, store, mixes[0])
     log, spec = _prepare_log(trace, today, store, mixes[0], holds), today.spec
@@ -251,12 +250,12 @@ class _Log(NamedTuple):
 
 
 def _prepare_log(
-    trace: Trace, today: TodaysCluster, store: RememberingStore, mix: str, holds: Holds
+    trace: Trace, today: TodaysCluster, store: CachingStore, mix: str, holds: Holds
 ) -> _Log:
     """Give the jobs their profiles and their holds, and find which of them can run today."""
     spec = today.spec
     assignment = assign_profiles(trace, store, 0, mix, spec.gpu_types)
-    trace, eligibility = with_holds(trace, holds, spec), Seating.of(trace, spec)
+    trace, eligibility = with_holds(trace, holds, spec), PoolEligibility.of(trace, spec)
     is_replayed, skipped = eligibility.runs(trace), eligibility.skipped_by_reason(trace)
     warnings = list(eligibility.warnings(spec))
     if not is_replayed.any():
@@ -290,12 +289,12 @@ def _scenarios(
 
 
 def _load_profiles(
-    trace: Trace, store: RememberingStore, spec: ClusterSpec, scenarios: list[Scenario], seeds: int
+    trace: Trace, store: CachingStore, spec: ClusterSpec, scenarios: list[Scenario], seeds: int
 ) -> list[Diagnostic]:
     """Load every profile that a worker will need into the store, and give the doubts about them."""
     draws = product(dict.fromkeys(one.mix for one in scenarios), range(seeds))
     assignments = (assign_profiles(trace, store, seed, mix, spec.gpu_types) for mix, seed in draws)
-    return doubts_of(profile for one in assignments for profile in one.in_use())
+    return profile_doubts(profile for one in assignments for profile in one.in_use())
 
 
 def _measure_today(grid: ReplayGrid, cautious: list[Scenario]) -> float | None:

@@ -12,13 +12,13 @@ from elastic.common.diagnostics import ANY_ASSUMPTION
 from elastic.common.errors import InputError
 from elastic.common.sweep import Execution, Sweep, digest_of
 from elastic.common.tables import Ints
-from elastic.profiles.store import RememberingStore
+from elastic.profiles.store import CachingStore
 from elastic.sched import PolicyChoice, PolicyError
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sched.sim.metrics import JobResults, completion_quantiles_s
 from elastic.sched.sim.replaying import simulate, workload_of
 from elastic.traces import Trace
-from elastic.traces.groups import Grouping
+from elastic.traces.trace import Grouping
 
 LARGE_LOG_JOBS = 20_000  # in so many jobs, random draws even out within one seed
 
@@ -37,7 +37,7 @@ class ReplayInputs:
     """What all the replays of a sweep share, which each worker is sent once."""
 
     trace: Trace
-    store: RememberingStore
+    store: CachingStore
     policies: dict[str, PolicyChoice]
     """The policies, under the names that the configs give as their `policy`."""
     rows: Ints | None = None

@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from elastic.clusters.holds import Holds, with_holds
+from elastic.clusters.eligibility import PoolEligibility
+from elastic.clusters.history import Holds, with_holds
 from elastic.clusters.privacy import Aliases
-from elastic.clusters.seating import Seating
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, Diagnosed, Diagnostic
@@ -19,16 +19,15 @@ from elastic.common.sweep import Execution
 from elastic.common.tables import Floats, Ints
 from elastic.compare.baseline import BaselineCheck, about_mismatch, check_baseline
 from elastic.compare.runner import LARGE_LOG_JOBS, ReplayInputs, only_rows, replay_runner
-from elastic.profiles.store import DEFAULT_DIRECTORY, RememberingStore
+from elastic.profiles.store import DEFAULT_DIRECTORY, CachingStore
 from elastic.sched import Policy, PolicyChoice
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sched.sim.diagnostics import about_holds, about_time_limits
 from elastic.sched.sim.replaying import cluster_for
 from elastic.traces import Trace
-from elastic.traces.assignment import assign_profiles
-from elastic.traces.draws import draws_for
-from elastic.traces.groups import groupings_of
+from elastic.traces.assignment import assign_profiles, uniform_per_job
 from elastic.traces.reader import nothing_to_replay
+from elastic.traces.trace import groupings_of
 
 NOTICED_S, NOTICED_SHARE = 60.0, 0.05  # the least change in a wait that anyone would notice
 JITTER = 0.02  # the most by which a run time is changed, to measure the scatter
@@ -101,7 +100,7 @@ class _JitterRunTimes:
     seed: int
 
     def __call__(self, trace: Trace, _: ClusterSpec) -> Trace:
-        ratios = 1 + JITTER * (2 * draws_for(trace, self.seed, "jitter") - 1)
+        ratios = 1 + JITTER * (2 * uniform_per_job(trace, self.seed, "jitter") - 1)
         return replace(trace, duration=trace.duration * ratios, samples=trace.samples * ratios)
 
 
@@ -128,7 +127,7 @@ class WhatIfs:
         profiles: StrPath,
         execution: Execution | None,
     ) -> None:
-        store = RememberingStore(profiles)
+        store = CachingStore(profiles)
         assign_profiles(trace, store, 0, "even", cluster.gpu_types)  # so that workers find them all
         self._rows, self._groupings = rows, groupings_of(trace)
         policies = {"today": policy, "greedy": PolicyChoice.of("greedy")}
@@ -285,11 +284,11 @@ def compare_clusters(
         raise InputError("There is no cluster to compare with today's. Give a second --cluster.")
     trace, choice = trace.in_window(), PolicyChoice.of(policy)
     specs = [cluster_for(trace, one, None) for one in (today, *proposed)]
-    trace, on_today = with_holds(trace, holds, specs[0]), Seating.of(trace, specs[0])
+    trace, on_today = with_holds(trace, holds, specs[0]), PoolEligibility.of(trace, specs[0])
     todays_rows, skipped = np.flatnonzero(on_today.runs(trace)), on_today.skipped_by_reason(trace)
 
     same_jobs = only_rows(trace, todays_rows)
-    on_each = [Seating.of(same_jobs, spec) for spec in specs]
+    on_each = [PoolEligibility.of(same_jobs, spec) for spec in specs]
     warnings = [w for one, spec in zip(on_each, specs, strict=True) for w in one.warnings(spec)]
     rows = np.flatnonzero(np.all([one.runs(same_jobs) for one in on_each], axis=0))
     if not rows.size:
@@ -355,9 +354,9 @@ class _RescaleRunTimes:
 
 def _logged_speeds(trace: Trace, spec: ClusterSpec) -> Floats:
     """The speed at which a replay on this cluster takes each job's run time to have been logged."""
-    eligibility = Seating.of(trace, spec)
+    eligibility = PoolEligibility.of(trace, spec)
     speeds = [
         spec.pools[one.pools[0]].speed if one.is_named and one.pools else 1.0
-        for one in eligibility.seats
+        for one in eligibility.job_classes
     ]
     return np.take(speeds, eligibility.of_row)

@@ -44,7 +44,7 @@ def folder() -> Path:
     """The folder that holds, or would hold, the build of this source for this Python."""
     digest = hashlib.sha256(ascii((EXTENSION_SUFFIXES[0], MODULES)).encode())
     # More than the modules themselves: a build also fixes the order of the tuples that they use.
-    for path in sorted([*PACKAGE.glob("sched/**/*.py"), PACKAGE / "clusters" / "spec.py"]):
+    for path in sorted([*PACKAGE.glob("sched/**/*.py"), *PACKAGE.glob("clusters/*.py")]):
         digest.update(path.read_bytes())
     return PACKAGE / "compiled" / f"built-{digest.hexdigest()[:16]}"
 

@@ -13,7 +13,7 @@ from elastic.common.diagnostics import (
     Diagnostic,
 )
 from elastic.common.errors import InputError, require_positive
-from elastic.common.phrases import exact_time
+from elastic.common.formatting import format_exact_duration
 from elastic.fit.choices import Choice, Estimate, TrainingRun, best_run, to_choice
 from elastic.fit.planning import Configuration
 from elastic.fit.tips import Tip, TipFinder
@@ -70,7 +70,7 @@ class Goal(NamedTuple):
     def in_words(self) -> str:
         """The goal as what a run does, such as "meets the deadline of 12 h"."""
         clauses = (
-            self.deadline_s and f"meets the deadline of {exact_time(self.deadline_s)}",
+            self.deadline_s and f"meets the deadline of {format_exact_duration(self.deadline_s)}",
             self.budget and f"stays within the budget of {self.budget:g}",
             self.min_efficiency and f"is at least {self.min_efficiency:.0%} efficient",
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from elastic.common.defaults import GPUS_PER_NODE
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.fit.choices import Choice, TrainingRun, best_run, cap_slowdown
 from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.batching import fewest_nodes

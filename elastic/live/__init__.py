@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from elastic.live.mailbox import report
+    from elastic.live.outcome import RunOutcome
     from elastic.live.queue import JobQueue, JobRow
-    from elastic.live.results import RunOutcome
     from elastic.live.runner import RunSettings, dry_run, run
     from elastic.live.training.loop import Training
 
@@ -30,7 +30,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "elastic.live.mailbox": ["report"],
     "elastic.live.queue": ["JobQueue", "JobRow"],
-    "elastic.live.results": ["RunOutcome"],
+    "elastic.live.outcome": ["RunOutcome"],
     "elastic.live.runner": ["RunSettings", "dry_run", "run"],
     "elastic.live.training.loop": ["Training"],
 }

@@ -16,8 +16,7 @@ from elastic.live.backends.slurm import check_gres
 from elastic.live.jobs_file import JobSpec
 from elastic.live.records import JobRecord, RunInfo
 from elastic.profiles import Measurements, Point, Profile, ProfileStore
-from elastic.sched.sim.kinds import STAND_IN, JobKind
-from elastic.sched.sim.workload import prepare, rigid_rows
+from elastic.sched.sim.workload import STAND_IN, JobKind, prepare, rigid_rows
 from elastic.traces import Trace, trace_from_columns
 from elastic.traces.assignment import assign_profiles
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from elastic.common.phrases import exact_time
+from elastic.common.formatting import format_exact_duration
 from elastic.live import edits, endings
 from elastic.live.backends import Backend, LaunchError, Termination
 from elastic.live.backends.slurm import clusters_of
@@ -315,7 +315,7 @@ class Controller:
         elif attempt.killed_s is not None:
             self._kill(record, attempt.stop_reason)
         elif limit_s and self._now_s > (attempt.started_s or math.inf) + limit_s:
-            self._kill(record, f"reached its time limit of {exact_time(limit_s)}")
+            self._kill(record, f"reached its time limit of {format_exact_duration(limit_s)}")
         elif attempt.pinned_s is not None:
             unpin_s = attempt.pinned_s + _PINNED_TIMEOUTS * spec.save_timeout
             if status and status.written_s - self.info.began_s > unpin_s:
@@ -344,7 +344,7 @@ class Controller:
         if status and status.save_error and status.written_s - self.info.began_s > requested_s:
             problem = f"could not save ({status.save_error})"
         elif self._now_s > requested_s + timeout_s and (not status or status.state == "training"):
-            problem = f"did not save within {exact_time(timeout_s)}"
+            problem = f"did not save within {format_exact_duration(timeout_s)}"
         else:
             if not mailbox.is_save_requested():  # a controller was killed just before it asked
                 self.backend.request_save(attempt, mailbox)

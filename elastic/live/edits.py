@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from elastic.common.errors import InputError
-from elastic.common.phrases import first_few
+from elastic.common.formatting import first_few
 from elastic.live.admission import JobAdmission
 from elastic.live.jobs_file import JobSpec, read_jobs
 from elastic.live.records import JobRecord, RunInfo

@@ -15,9 +15,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from elastic.common.errors import InputError, suggest
 from elastic.common.files import StrPath, open_text
-from elastic.common.phrases import first_few
+from elastic.common.formatting import first_few
 from elastic.common.records import first_error
-from elastic.common.tables.times import spelled_s
+from elastic.common.tables.cells import parse_duration_s
 from elastic.profiles.measurements import MAX_GPUS
 
 MAX_JOBS = 10_000
@@ -27,7 +27,7 @@ _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")  # ${name} belongs to a shell
 def _parse_time(value: object) -> object:
     if not isinstance(value, str):
         return value
-    time_s = float(value) if re.fullmatch(r"\s*\d+(\.\d*)?\s*", value) else spelled_s(value)
+    time_s = float(value) if re.fullmatch(r"\s*\d+(\.\d*)?\s*", value) else parse_duration_s(value)
     if time_s is None:
         raise ValueError('write a time as seconds, or as "90m", "12h" or "2d"')
     return time_s

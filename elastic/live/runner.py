@@ -15,16 +15,16 @@ from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.common.errors import ElasticError, InputError, require_known, require_positive
 from elastic.common.files import StrPath
-from elastic.common.phrases import counted, first_few
+from elastic.common.formatting import counted, first_few
 from elastic.live import startup
 from elastic.live.admission import JobAdmission, is_about_stand_in
 from elastic.live.backends import Backend, local, slurm
 from elastic.live.controller import Controller, OnTick
 from elastic.live.edits import JobsFileWatcher
 from elastic.live.jobs_file import JobSpec, read_jobs
+from elastic.live.outcome import RunOutcome, finish_run
 from elastic.live.queue import JobRow
 from elastic.live.records import RunInfo
-from elastic.live.results import RunOutcome, finish_run
 from elastic.live.store import StateStore, state_folder
 from elastic.profiles.store import DEFAULT_DIRECTORY
 from elastic.sched import Outcome, replay

@@ -12,8 +12,8 @@ from elastic.live.records import Attempt, JobRecord, RunInfo
 from elastic.sched.constraints import JobConstraints
 from elastic.sched.job import Ending, Job
 from elastic.sched.policy import Policy, connect
-from elastic.sched.sim.kinds import JobKind
-from elastic.sched.sim.pace import Pace
+from elastic.sched.sim.truth import TrueThroughput
+from elastic.sched.sim.workload import JobKind
 from elastic.sched.state import ClusterState
 from elastic.sched.throughput.learning import LearningScope
 
@@ -70,9 +70,10 @@ class LiveScheduler:
             labels, time_limit_s=spec.time_limit, is_elastic=spec.elastic, is_pausable=spec.elastic
         )
         submission = key, spec.name, labels.user, spec.submit_time, spec.deadline
-        job = Job(*submission, kind.beliefs[0], self._restart_s(record), constraints)
+        request = kind.limits.request
         if not spec.profile:  # it shares a stand-in with unrelated jobs, but must learn alone
-            vars(Job)["request"].__set__(job, job.request._replace(profile=""))
+            request = request._replace(profile="")
+        job = Job(*submission, kind.scalings[0], self._restart_s(record), constraints, request)
         self.jobs[key] = job
         self._state.submit(job)
         self._update_phase(record)
@@ -157,12 +158,12 @@ class LiveScheduler:
         return attempt.started_s + length_s if length_s else None
 
     def _update_phase(self, record: JobRecord) -> None:
-        """Give a job the beliefs of the phase of training that it has reached."""
+        """Give a job the scalings of the phase of training that it has reached."""
         job, kind = self.jobs[record.key], self._kinds[record.key]
-        if isinstance(kind.pace, Pace) and kind.pace.noise:
-            phase = bisect_right(kind.pace.noise.ends[:-1], self._share_done(record))
-            if job.scaling.prior is not kind.beliefs[phase]:
-                self._state.rescale(job, kind.beliefs[phase])
+        if isinstance(kind.truth, TrueThroughput) and kind.truth.noise:
+            phase = bisect_right(kind.truth.noise.ends[:-1], self._share_done(record))
+            if job.scaling.prior is not kind.scalings[phase]:
+                self._state.rescale(job, kind.scalings[phase])
                 self._is_round_due = True
 
     def _length_s(self, record: JobRecord) -> float | None:
@@ -171,7 +172,7 @@ class LiveScheduler:
         if spec.duration is not None or not (spec.samples and spec.profile):
             return spec.duration
         kind = self._kinds.get(record.key) or self._admission.kind_of(record)
-        return spec.samples * kind.pace.requested_sample_s
+        return spec.samples * kind.truth.requested_sample_s
 
     def _share_done(self, record: JobRecord) -> float:
         """The share of a job's work that is done: as it reports, or else by the clock."""
@@ -187,7 +188,7 @@ class LiveScheduler:
         """The samples that a job has left, and their seconds on the GPUs that it asked for."""
         record = self._records[job.key]
         left_s = (self._length_s(record) or 0) * max(_MIN_SHARE_LEFT, 1 - self._share_done(record))
-        return left_s / self._kinds[job.key].pace.requested_sample_s, left_s
+        return left_s / self._kinds[job.key].truth.requested_sample_s, left_s
 
     def _restart_s(self, record: JobRecord) -> float:
         """What a restart costs a job: as measured or else as stated, with Slurm's recent waits."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from elastic.common.errors import InputError
-from elastic.common.phrases import first_few
+from elastic.common.formatting import first_few
 from elastic.live import edits
 from elastic.live.admission import JobAdmission
 from elastic.live.backends import Backend

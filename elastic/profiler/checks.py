@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from elastic.common.defaults import NODE_TIMEOUT_S
 from elastic.common.errors import require_positive
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.launch.all_workers import AllWorkers, follow
 from elastic.profiler.launch.failures import WorkerError

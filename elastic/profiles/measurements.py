@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from elastic.common.defaults import GPUS_PER_NODE
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.profiles.documents import Document, Record
 from elastic.profiles.parallel import Numbers, ParallelConfig
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -250,9 +250,9 @@ class Profile(Document):
             nodes: The nodes that they are spread over.
             batch: The global batch, which is the samples of one step over all the GPUs.
         """
-        return self.throughput_by(self.step_and_sync_time, gpus, nodes, batch)
+        return self.throughput_from(self.step_and_sync_time, gpus, nodes, batch)
 
-    def throughput_by(
+    def throughput_from(
         self, times: StepTimes, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike
     ) -> Floats:
         """The samples a second at a global batch, with `times` in place of the profile's own."""
@@ -276,22 +276,7 @@ class Profile(Document):
         return "fsdp" if self.sharding else "none"
 
 
-class _Columns(NamedTuple):
-    gpus: Floats
-    nodes: Floats
-    local_batch: Floats
-
-
-def layout_of(
-    gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike
-) -> tuple[_Columns, tuple[int, ...]]:
-    """The checked inputs as three flat arrays, and the shape that they broadcast to."""
-    rows = ParallelConfig(gpus, nodes, local_batch).flattened()
-    shape = np.broadcast(gpus, nodes, local_batch).shape
-    return _Columns(rows.gpus, rows.nodes, rows.local_batch), shape
-
-
-def doubts_of(profiles: Iterable[Profile]) -> list[Diagnostic]:
+def profile_doubts(profiles: Iterable[Profile]) -> list[Diagnostic]:
     """The doubts about each of these profiles once, in the order of their names."""
     by_name = {profile.name: profile for profile in profiles}
     return [doubt for name in sorted(by_name) for doubt in by_name[name].diagnostics]

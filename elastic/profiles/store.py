@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class ProfileStore:
         """The names of the profiles that come with elastic, sorted."""
         return _profile_names(_BUNDLED)
 
-    def stand_in_names(self) -> list[str]:
+    def assignable_names(self) -> list[str]:
         """The user's profiles that may be given to a job which names none."""
         return self.own_names()
 
@@ -112,7 +112,7 @@ class ProfileStore:
         return sorted(path for path in paths if path.name.endswith(endings))
 
 
-class RememberingStore(ProfileStore):
+class CachingStore(ProfileStore):
     """A store that keeps every profile it has read, for `compare` and `audit`.
 
     A copy of it thus gives the same profiles on a machine that lacks the folder.
@@ -126,7 +126,7 @@ class RememberingStore(ProfileStore):
     def own_names(self) -> list[str]:
         return self._own_names
 
-    def stand_in_names(self) -> list[str]:
+    def assignable_names(self) -> list[str]:
         """No names, since an answer about a cluster must not depend on what is in the folder."""
         return []
 
@@ -173,3 +173,47 @@ def _checked(name: str) -> str:
             f"start and no {_MEASUREMENTS} at its end."
         )
     return name
+
+
+class GpuTypeStore(ProfileStore):
+    """A store in which a workload's name also finds its profiles for the cluster's GPU types."""
+
+    def __init__(self, store: ProfileStore, gpu_types: Sequence[str]) -> None:
+        super().__init__(store.directory)
+        self._store, self._stored_names = store, store.own_names()
+        self._typed_names: dict[str, dict[str, str]] = {}
+        """For each workload, the name of its profile on each GPU type."""
+        for gpu_type in filter(None, map(str.casefold, gpu_types)):
+            for name in self._stored_names:
+                if name.casefold().endswith(f".{gpu_type}"):
+                    workload = name[: -len(gpu_type) - 1]
+                    self._typed_names.setdefault(workload, {})[gpu_type] = name
+
+    def own_names(self) -> list[str]:
+        """The user's profiles, with those of one workload's GPU types listed as that workload."""
+        typed = {name for by_type in self._typed_names.values() for name in by_type.values()}
+        return sorted({*self._stored_names, *self._typed_names} - typed)
+
+    def assignable_names(self) -> list[str]:
+        return self.own_names() if self._store.assignable_names() else []
+
+    def find(self, names: Iterable[str]) -> dict[str, str]:
+        names = list(names)
+        return super().find(names) | self._store.find(names)
+
+    def load(self, name: str) -> Profile:
+        """The profile of this name, or else the workload's profile on its first GPU type."""
+        if gpu_type := self.type_of(name):
+            return self.by_type(name)[gpu_type].model_copy(update={"name": name})
+        return self._store.load(name)
+
+    def by_type(self, name: str) -> dict[str, Profile]:
+        """A workload's profile on each GPU type that has one."""
+        typed_names = self._typed_names.get(name, {})
+        return {gpu_type: self._store.load(typed) for gpu_type, typed in typed_names.items()}
+
+    def type_of(self, name: str) -> str:
+        """The GPU type whose profile `load` gives for this name, or "" if it needs none."""
+        if name not in self._typed_names or self._store.find([name]):
+            return ""
+        return next(iter(self._typed_names[name]))

@@ -13,6 +13,7 @@ from elastic.common.diagnostics import (
     Diagnostic,
     merged,
 )
+from elastic.common.formatting import figure, format_duration, percent
 from elastic.fit import Advice, AdviceBetween, Choice, Estimate, SideBySide
 from elastic.fit.advice import HELPFUL_SPEEDUP
 from elastic.fit.choices import SUPPORTED_BASES
@@ -23,7 +24,6 @@ from elastic.report.cautions import cautions, major_assumptions
 from elastic.report.grid import Grid
 from elastic.report.measurements import devices_heading, grid_of
 from elastic.report.profiles import fact_text
-from elastic.report.units import figure, long_time, percent
 
 ADVICE_CAPTION = "All figures are predicted. In brackets are their 90% intervals."
 SPEEDS_CAPTION = "Predicted, each at its own best batch. In brackets are 90% intervals."
@@ -77,8 +77,8 @@ def advice_answer(advice: Advice) -> list[str]:
     sentences = [
         f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
         *cautions(_doubts_about(advice)),
-        f"That is predicted to take {long_time(chosen.time_s.value)} for {advice.samples:,.0f} "
-        f"samples (basis: {chosen.basis}). {_bottleneck_in_words(chosen)}",
+        f"That is predicted to take {format_duration(chosen.time_s.value)} for "
+        f"{advice.samples:,.0f} samples (basis: {chosen.basis}). {_bottleneck_in_words(chosen)}",
         *_what_to_measure(advice),
     ]
     supported = [choice for choice in advice.choices if choice.is_supported]
@@ -116,7 +116,7 @@ def _what_to_measure(advice: Advice) -> list[str]:
     would = "do better" if advice.recommendation.meets_goal else "meet the goal"
     return [
         f"{device_count(rival.gpus, advice.device)} might {would}, in "
-        f"{with_interval(rival.time_s, long_time)}, but that is {rival.basis}. To settle it, "
+        f"{with_interval(rival.time_s, format_duration)}, but that is {rival.basis}. To settle it, "
         f"measure {device_count(point.gpus, advice.device, point.nodes)} at local batch "
         f"{point.local_batch:,}."
     ]
@@ -127,7 +127,7 @@ def tips_in_words(advice: Advice) -> list[str]:
     sentences = []
     for tip in advice.tips:
         saving = percent(1 - tip.cost / advice.chosen.cost.value, 0)
-        gain = f"{long_time(tip.time_s)}, at {saving} less cost"
+        gain = f"{format_duration(tip.time_s)}, at {saving} less cost"
         if tip.speedup > 1:
             gain = f"{tip.speedup:.2f} times as fast, {gain}"
         text = f"{tip.action}. Predicted: {gain} (basis: {tip.basis}). {tip.caveat}"
@@ -166,7 +166,7 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
             "basis": choice.basis,
         }
         cost = {
-            "time": with_interval(choice.time_s, long_time),
+            "time": with_interval(choice.time_s, format_duration),
             "cost": with_interval(choice.cost, figure),
             "energy, kWh": with_interval(choice.energy_kwh, figure),
             "tokens/s": figure(choice.tokens_per_s),
@@ -301,8 +301,8 @@ def advice_between_answer(found: AdviceBetween) -> list[str]:
         chosen, price = advice.chosen, advice.price_per_gpu_hour
         text = (
             f"{advice.profile} on {device_count(chosen.gpus, advice.device)} is predicted to take "
-            f"{with_interval(chosen.time_s, long_time)} for {advice.samples:,.0f} samples, and to "
-            f"cost {with_interval(chosen.cost, figure)} at {price:g} a GPU-hour."
+            f"{with_interval(chosen.time_s, format_duration)} for {advice.samples:,.0f} samples, "
+            f"and to cost {with_interval(chosen.cost, figure)} at {price:g} a GPU-hour."
         )
         if not advice.recommendation.meets_goal:
             text += " It misses the goal."
@@ -318,7 +318,7 @@ def choices_grid(found: AdviceBetween) -> Grid:
             "profile": advice.profile,
             heading: f"use {choice.gpus:,}" if choice is best else f"{choice.gpus:,}",
             "batch": f"{choice.batch:,}",
-            "time": with_interval(choice.time_s, long_time),
+            "time": with_interval(choice.time_s, format_duration),
             "cost": with_interval(choice.cost, figure),
             "basis": choice.basis,
         }

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from elastic.audit import Audit, JobGroup, Remedy
 from elastic.audit.proposals import limit_name
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.common.phrases import long_time
+from elastic.common.formatting import change, figure, format_duration, percent
 from elastic.report import audit_wording as wording
 from elastic.report import terminal
 from elastic.report.grid import Grid
-from elastic.report.units import change, figure, percent
 from elastic.report.what_if import GROUP_KINDS, first_groups, sooner_or_later
 
 _MAX_GROUPS = 8
@@ -70,7 +69,9 @@ def causes_grid(found: Audit) -> Grid:
         if cause == "limit":
             shares += [(f"  {limit_name(on.limit)}", on.share) for on in found.limits[:_MAX_LIMITS]]
     mean_s = (found.logged_wait_s or {}).get("mean", 0)
-    rows = [[name, percent(of), long_time(of * mean_s)] for name, of in shares if of > _MIN_SHARE]
+    rows = [
+        [name, percent(of), format_duration(of * mean_s)] for name, of in shares if of > _MIN_SHARE
+    ]
     return Grid(["cause", "of the wait", "for the\naverage job"], rows, left=1)
 
 
@@ -106,7 +107,7 @@ def purchases_grid(found: Audit) -> Grid:
 
 def _wait_cells(remedy: Remedy) -> list[str]:
     """The average wait with a change, and how that compares with today's."""
-    return [long_time(remedy.avg_wait_s), "" if remedy.gain is None else change(-remedy.gain)]
+    return [format_duration(remedy.avg_wait_s), "" if remedy.gain is None else change(-remedy.gain)]
 
 
 def group_grids(found: Audit, max_rows: int) -> Iterator[Grid]:
@@ -130,7 +131,7 @@ def _group_row(group: JobGroup) -> list[str]:
         group.name or "(none)",
         wording.CAUSE_NAMES.get(group.main_cause or "", ""),
         f"{group.jobs:,}",
-        long_time(group.avg_wait_s),
+        format_duration(group.avg_wait_s),
         percent(group.wait_share, 0),
         *("0" if one == 0 else figure(one) for one in hours),
     ]

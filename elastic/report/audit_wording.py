@@ -7,11 +7,10 @@ from elastic.audit import Audit, Remedy
 from elastic.audit.findings import LogPeriod
 from elastic.audit.proposals import limit_name
 from elastic.common.diagnostics import ASSUMED_PRICE, CRITICAL, sentences
-from elastic.common.phrases import counted, first_few, long_time
+from elastic.common.formatting import change, counted, figure, first_few, format_duration, percent
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import NOTICED_S
 from elastic.report.cautions import cautions, major_assumptions, major_warnings
-from elastic.report.units import change, figure, percent
 from elastic.report.verdict import jobs_of_log, left_out_of_log
 from elastic.report.what_if import about_scatter, first_groups, group_name
 from elastic.sites.slurm import states
@@ -84,8 +83,8 @@ def _why_jobs_waited(found: Audit) -> Iterator[str]:
         yield "The log has no starts, so it does not say how long jobs waited, or why."
         return
     waited = (
-        f"Jobs waited {long_time(waits_s['mean'])} on average, and one in a hundred "
-        f"{long_time(waits_s['p99'])} or more."
+        f"Jobs waited {format_duration(waits_s['mean'])} on average, and one in a hundred "
+        f"{format_duration(waits_s['p99'])} or more."
     )
     if not found.wait_shares:
         yield waited if waits_s["max"] else "No job waited."
@@ -120,8 +119,8 @@ def _who_waited_most(found: Audit) -> Iterator[str]:
     if (top.wait_share or 0) > 1.5 * job_share:
         yield (
             f"{percent(top.wait_share, 0)} of the waiting fell on {group_name(top.by, top.name)}, "
-            f"with {percent(job_share, 0)} of the jobs. They waited {long_time(top.avg_wait_s)} "
-            "on average."
+            f"with {percent(job_share, 0)} of the jobs. They waited "
+            f"{format_duration(top.avg_wait_s)} on average."
         )
 
 
@@ -182,7 +181,7 @@ def _prediction(found: Audit, remedy: Remedy) -> str:
     action = remedy.action[0].lower() + remedy.action[1:]
     if remedy.monthly_cost:
         action += f", for {_a_month(found, remedy.subject, remedy.monthly_cost)}"
-    before, after = long_time(found.baseline.avg_wait_s), long_time(remedy.avg_wait_s)
+    before, after = format_duration(found.baseline.avg_wait_s), format_duration(remedy.avg_wait_s)
     effect = f"the average wait falls from {before} to {after} ({change(-(remedy.gain or 0))})"
     return f"{action}. In a replay, {effect}. {who_loses(remedy)}"
 
@@ -227,7 +226,7 @@ def basis_of(found: Audit) -> str:
     """Which jobs were counted, over what time, and which were left out."""
     periods = covered_periods(found)
     first_s, last_s = periods[0].start_s, periods[-1].end_s - 1
-    when = f"over {long_time(last_s - first_s)}"
+    when = f"over {format_duration(last_s - first_s)}"
     if found.epoch_s is not None:
         days = [datetime.fromtimestamp(found.epoch_s + s, UTC).date() for s in (first_s, last_s)]
         when = f"on {days[0]}" if days[0] == days[1] else f"from {days[0]} to {days[1]}"
@@ -240,11 +239,11 @@ def about_ranking(found: Audit) -> list[str]:
     check = found.baseline_check
     method = (
         "Predicted, by replaying the log with each change. With none, the replay has an average "
-        f"wait of {long_time(check.simulated_wait_s)}"
+        f"wait of {format_duration(check.simulated_wait_s)}"
     )
     if not check.matches:
         return [found.doubts[0], f"{method}."]
-    logged = f"the log's {long_time(check.logged_wait_s)}"
+    logged = f"the log's {format_duration(check.logged_wait_s)}"
     if held := _held_share(found):
         why = f"holds give it {percent(held, 0)} of the log's wait"
         return [f"{method}, against {logged}. That proves little, since {why}."]
@@ -294,7 +293,7 @@ def about_retiring(found: Audit) -> list[str]:
     said = [
         f"{counted(one.nodes, 'node')} ({counted(one.gpus, 'GPU')}){_of_pool(found, one.pool)} "
         f"could be retired, to save {_a_month(found, one.pool, one.monthly_saving)}. "
-        f"The average wait would be {long_time(one.avg_wait_s)}."
+        f"The average wait would be {format_duration(one.avg_wait_s)}."
         for one in found.retirements
     ]
     return [*said, "Each holds only by itself, and not together with any change above."]

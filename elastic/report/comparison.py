@@ -5,21 +5,19 @@ from dataclasses import astuple
 from itertools import compress
 
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.common.phrases import long_time
+from elastic.common.formatting import change, figure, format_duration, percent
 from elastic.compare import Comparison, Scenario
 from elastic.report import terminal, verdict
 from elastic.report.grid import Grid
-from elastic.report.money import money
-from elastic.report.units import change, figure, percent
-from elastic.report.verdict import TARGET_NAMES, change_between, scenario_phrases, title_of
+from elastic.report.verdict import TARGET_NAMES, change_between, money, scenario_phrases, title_of
 
 _Format = Callable[[float | None], str]
 _METRIC_ROWS: list[tuple[str, str, _Format]] = [
-    ("Completion time, average", "avg_jct_s", long_time),
-    ("  median", "p50_jct_s", long_time),
-    ("  99th percentile", "p99_jct_s", long_time),
-    ("Waiting, with pauses, average", "avg_wait_s", long_time),
-    ("  99th percentile", "p99_wait_s", long_time),
+    ("Completion time, average", "avg_jct_s", format_duration),
+    ("  median", "p50_jct_s", format_duration),
+    ("  99th percentile", "p99_jct_s", format_duration),
+    ("Waiting, with pauses, average", "avg_wait_s", format_duration),
+    ("  99th percentile", "p99_wait_s", format_duration),
     ("GPU-hours held", "gpu_hours", figure),
     ("Cost of those hours", "cost", money),
     ("Cost of the cluster, to the last job", "cluster_cost", money),
@@ -108,7 +106,7 @@ def _size_grid(found: Comparison) -> Grid:
     rows = []
     for gpus in found.sizes:
         times_s = (found.result(policy, gpus).metrics[found.target] for policy in found.policies)
-        rows.append([f"{gpus:,}", *map(long_time, times_s)])
+        rows.append([f"{gpus:,}", *map(format_duration, times_s)])
     return Grid(["GPUs", *_titles(found)], rows)
 
 
@@ -128,7 +126,7 @@ def smallest_grid(found: Comparison) -> Grid:
                 *(change_between(ours, today, metric) for metric in ("cluster_cost", "p99_jct_s")),
                 "the largest job" if one.is_floor else "",
             ]
-        rows.append([title_of(found, one.policy), name, long_time(one.target_s), *cells])
+        rows.append([title_of(found, one.policy), name, format_duration(one.target_s), *cells])
     headers = ["policy", "assumptions", "target", "GPUs", "against\ntoday", "cluster\ncost"]
     changes = ["change\nin cost", "change for the\nslowest 1%"]
     return Grid([*headers, *changes, "limited by"], rows, left=2)

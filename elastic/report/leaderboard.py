@@ -7,11 +7,10 @@ from elastic.bench import Entry, Estimate, Leaderboard, Verdict
 from elastic.bench.leaderboard import MIN_WORK_DONE, SIGNIFICANCE_LEVEL
 from elastic.bench.metrics import SLA_TARGET, meets_sla
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
-from elastic.common.phrases import counted
+from elastic.common.formatting import change, counted, figure, format_duration, percent
 from elastic.report import terminal
 from elastic.report.cautions import Caution, cautions, major_assumptions
 from elastic.report.grid import Grid
-from elastic.report.units import change, figure, long_time, percent
 
 COST_CAPTION = (
     f"The cheapest is first, but each point of SLA attainment under {SLA_TARGET:.0%} weighs as 10% "
@@ -44,9 +43,9 @@ _USE_HEADERS = {
 }
 _BEHAVIOUR_COLUMNS: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "changes\nanswered": ("responsiveness", "answered", _whole_percent),
-    "up:\naction": ("responsiveness", "up_action_s", long_time),
-    "up:\nworkers": ("responsiveness", "up_capacity_s", long_time),
-    "down:\naction": ("responsiveness", "down_action_s", long_time),
+    "up:\naction": ("responsiveness", "up_action_s", format_duration),
+    "up:\nworkers": ("responsiveness", "up_capacity_s", format_duration),
+    "down:\naction": ("responsiveness", "down_action_s", format_duration),
     "actions\nan hour": ("responsiveness", "decisions_per_hour", figure),
     "reversals\nan hour": ("oscillation", "reversals_per_hour", figure),
     "capacity\nCV": ("oscillation", "capacity_cv", figure),
@@ -167,7 +166,7 @@ def cost_grid(board: Leaderboard) -> Grid:
             _with_interval(entry.axes["cost"]["total"], figure),
             figure(entry.mean("cost", "worker_hours")),
             _with_interval(entry.axes["sla"]["attainment"], percent),
-            _mean(entry.axes["sla"]["p95_jct_s"], long_time),
+            _mean(entry.axes["sla"]["p95_jct_s"], format_duration),
         ]
         rows.append([entry.workload, entry.agent, *own, *against_rule])
     headers = ["workload", "agent", "cost", "worker-\nhours", "SLA", "completion,\n95%"]

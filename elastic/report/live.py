@@ -9,15 +9,14 @@ from rich import box
 from rich.live import Live
 from rich.table import Table
 
-from elastic.common.phrases import counted, first_few
+from elastic.common.formatting import counted, first_few, format_duration, percent
 from elastic.live.edits import HELD_JOB_ADVICE
 from elastic.live.mailbox import Results, read_tail
+from elastic.live.outcome import RunOutcome
 from elastic.live.queue import JobRow
-from elastic.live.results import RunOutcome
 from elastic.report import terminal
 from elastic.report.grid import Grid
 from elastic.report.replay import print_outcome
-from elastic.report.units import long_time, percent
 
 _REDRAW_S = 0.5
 # The share of a core that drawing the table may take: usually, and after a job has changed.
@@ -46,7 +45,7 @@ def jobs_grid(rows: Sequence[JobRow], device: str = "cuda") -> Grid:
             row.state,
             f"{row.gpus or ''}",
             percent(row.share_done, 0),
-            long_time(row.finishes_in_s),
+            format_duration(row.finishes_in_s),
             row.slurm_id or "",
             *(_result_cell(row.results.get(name)) for name in reported),
             "" if row.state == "finished" else row.reason,

@@ -1,15 +1,16 @@
-"""A profiling run: its progress, and the tables at its end."""
+"""What the profiler measured and what `elastic doctor` found, for the terminal."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from elastic.common.phrases import counted
-from elastic.profiler import Observer
+from elastic.common.formatting import counted, figure, format_short_duration, percent, size
+from elastic.profiler import Check, Observer
 from elastic.profiles.measurements import Failure, Measurements, Point, Restart, Setup, device_count
 from elastic.report import terminal
 from elastic.report.grid import Grid
-from elastic.report.units import figure, percent, short_time, size
 
 
 class ProgressDisplay(Observer):
@@ -46,7 +47,8 @@ class ProgressDisplay(Observer):
         self._saved += 1
         unit = "tokens/s" if point.tokens_per_s else "samples/s"
         speed = f"{figure(point.tokens_per_s or point.samples_per_s)} {unit}"
-        self._tell(f"{_where(point, self._device)}: {short_time(point.step_time)} a step, {speed}")
+        step = format_short_duration(point.step_time)
+        self._tell(f"{_where(point, self._device)}: {step} a step, {speed}")
         for warning in point.warnings:
             self.warning(f"{_where(point, self._device)}: {warning}")
 
@@ -93,9 +95,9 @@ def restart_in_words(restart: Restart, device: str | None) -> str:
         "load": restart.load_s,
         "warm up": restart.first_step_s,
     }
-    each = ", ".join(f"{short_time(time_s)} to {part}" for part, time_s in parts.items())
+    each = ", ".join(f"{format_short_duration(time_s)} to {part}" for part, time_s in parts.items())
     devices = device_count(restart.gpus, device, restart.nodes)
-    return f"A restart on {devices} took {short_time(restart.total_s)}: {each}."
+    return f"A restart on {devices} took {format_short_duration(restart.total_s)}: {each}."
 
 
 def print_measurements(measurements: Measurements) -> None:
@@ -128,7 +130,10 @@ def print_measurements(measurements: Measurements) -> None:
     rows = []
     for one in sorted(measurements.all_reduce, key=lambda t: (t.gpus, t.nodes, t.size_bytes)):
         what = "gradients, " if one.size_bytes == measurements.gradient_bytes else ""
-        cells = {"all-reduce of": what + size(one.size_bytes), "time": short_time(one.time_s)}
+        cells = {
+            "all-reduce of": what + size(one.size_bytes),
+            "time": format_short_duration(one.time_s),
+        }
         cells["algbw, GB/s"] = figure(one.algbw_gb_per_s)
         cells["busbw, GB/s"] = figure(one.busbw_gb_per_s)
         rows.append(place(one.gpus, one.nodes) | cells)
@@ -148,7 +153,7 @@ def _timing_cells(point: Point) -> dict[str, str]:
 
     return {
         "local\nbatch": str(point.local_batch),
-        "step": short_time(point.step_time) + ("*" if point.steady is False else ""),
+        "step": format_short_duration(point.step_time) + ("*" if point.steady is False else ""),
         "IQR": "" if point.step_time_iqr is None else share(point.step_time_iqr),
         "samples/s": figure(point.samples_per_s),
         "tokens/s": figure(point.tokens_per_s),
@@ -176,3 +181,23 @@ def _failure_in_words(failure: Failure, device: str | None) -> str:
     if failure.kind == "out_of_memory":
         return f"{_where(failure, device)}: out of memory, so larger batches are left out"
     return f"{_where(failure, device)}: {failure.kind}: {failure.message}"
+
+
+_STYLES = {"ok": "", "warning": "yellow", "problem": "bold red"}
+
+
+def print_checks(checks: Sequence[Check]) -> None:
+    """Print each check with its fix. One that holds on several nodes is printed once."""
+    nodes_of = defaultdict(list)
+    for check in checks:
+        nodes_of[replace(check, node=0)].append(str(check.node))
+    all_nodes = len({check.node for check in checks})
+    for check, nodes in nodes_of.items():
+        line = f"{check.status:8}{check.subject}: {check.finding}"
+        if len(nodes) < all_nodes and check.subject != "all-reduce":
+            line += f" (node {', '.join(nodes)})"
+        terminal.say(line, _STYLES[check.status])
+        if check.fix:
+            terminal.say(f"{'':8}Fix: {check.fix}")
+    problems = sum(check.status == "problem" for check in nodes_of)
+    terminal.say(f"Problems: {problems}." if problems else "No problem was found.", "bold")

@@ -6,7 +6,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from elastic.common.phrases import counted, first_few
+from elastic.common.formatting import (
+    counted,
+    figure,
+    first_few,
+    format_short_duration,
+    percent,
+    size,
+)
 from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.measurements import device_count
 from elastic.profiles.parallel import ParallelConfig
@@ -14,7 +21,6 @@ from elastic.profiles.profile import LEAST_VALIDATED_POINTS, Profile
 from elastic.report import terminal
 from elastic.report.cautions import cautions
 from elastic.report.measurements import describe, devices_heading, grid_of, restart_in_words
-from elastic.report.units import figure, percent, short_time, size
 
 T = TypeVar("T")
 
@@ -138,19 +144,19 @@ def _print_points(profile: Profile) -> None:
     rows = []
     for point, step_s, busy_s in zip(shown, *fitted_s, strict=True):
         # The fit has one time for compute and waiting, from which the measured wait is taken.
-        compute = short_time(max(0, busy_s - (point.data_time or 0)))
-        wait = short_time(point.data_time)
+        compute = format_short_duration(max(0, busy_s - (point.data_time or 0)))
+        wait = format_short_duration(point.data_time)
         if has_waits and point.data_time is None:
             compute = wait = "unknown"
         row = {
             devices_heading(profile.device): str(point.gpus),
             "nodes": str(point.nodes),
             "local\nbatch": str(point.local_batch),
-            "measured\nstep": short_time(point.step_time),
-            "fitted\nstep": short_time(step_s),
+            "measured\nstep": format_short_duration(point.step_time),
+            "fitted\nstep": format_short_duration(step_s),
             "fitted\ncompute": compute,
             "waiting\nfor data": wait,
-            "fitted\ncomm.": short_time(max(0, step_s - busy_s)),
+            "fitted\ncomm.": format_short_duration(max(0, step_s - busy_s)),
             "error": f"{step_s / point.step_time - 1:+.1%}",
         }
         rows.append(row)
@@ -223,8 +229,8 @@ def print_predictions(profile: Profile, predictions: list[dict[str, Any]]) -> No
             devices_heading(profile.device): str(one["gpus"]),
             "nodes": str(one["nodes"]),
             "local batch": str(one["local_batch"]),
-            "step": short_time(one["step_time"]),
-            "90% interval": f"{short_time(one['low'])} to {short_time(one['high'])}",
+            "step": format_short_duration(one["step_time"]),
+            "90% interval": " to ".join(map(format_short_duration, (one["low"], one["high"]))),
             "tokens/s": figure(one.get("tokens_per_s")),
             "basis": one["basis"],
         }

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, WARNING, Diagnostic
-from elastic.live.results import RunOutcome
+from elastic.common.formatting import figure, format_duration, percent
+from elastic.live.outcome import RunOutcome
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.cautions import cautions, major_assumptions, major_warnings, skip_notices
 from elastic.report.grid import Grid
-from elastic.report.units import figure, long_time, percent
 from elastic.sched import Outcome
 
 # The simulated wait gets a warning if it differs from the logged one by this factor and this time.
@@ -126,4 +126,4 @@ def _time_row(label: str, time_s: float | None) -> tuple[str, str, str]:
     """A time in seconds, and in larger units too if it is long. None leaves the row empty."""
     if time_s is None:
         return label, "", ""
-    return label, f"{time_s:,.1f} s", long_time(time_s) if time_s >= 120 else ""
+    return label, f"{time_s:,.1f} s", format_duration(time_s) if time_s >= 120 else ""

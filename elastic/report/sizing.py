@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from elastic.common.diagnostics import WARNING
-from elastic.common.phrases import counted, first_few
+from elastic.common.formatting import counted, figure, first_few, percent
 from elastic.report import terminal
 from elastic.report.cautions import cautions
 from elastic.report.grid import Grid
-from elastic.report.units import figure, percent
 from elastic.sizing import Allocation, Score, Scores, Sizing
 from elastic.sizing.diagnostics import without_pool
 from elastic.sizing.scoring import FOLDS, total_scores

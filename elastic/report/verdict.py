@@ -4,14 +4,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elastic.audit import Audit
-from elastic.common.diagnostics import CRITICAL, KEY_ASSUMPTION, WARNING, Diagnostic, sentences
-from elastic.common.phrases import counted, long_time
+from elastic.common.diagnostics import (
+    ASSUMED_PRICE,
+    CRITICAL,
+    KEY_ASSUMPTION,
+    WARNING,
+    Diagnostic,
+    sentences,
+)
+from elastic.common.formatting import change, counted, figure, format_duration, percent
 from elastic.compare import ClusterComparison, Comparison, Result, Scenario, Smallest
 from elastic.compare.comparison import change_of
 from elastic.report.cautions import cautions, major_assumptions, major_warnings
-from elastic.report.money import cluster_cost_in_words, cost_in_words
 from elastic.report.policies import is_elastic
-from elastic.report.units import change, percent
 
 TARGET_NAMES = {
     "avg_jct_s": "average completion time",
@@ -122,7 +127,9 @@ def _on_todays_cluster(found: Comparison, policy: str) -> Iterator[str]:
 def _effect(found: Comparison, policy: str, metric: str, name: str = "") -> str:
     """What a policy does to one of the times, as the predicate of a sentence."""
     name, moved = name or TARGET_NAMES[metric], found.changes[policy].get(metric)
-    before, after = (long_time(found.result(p).metrics[metric]) for p in (found.baseline, policy))
+    before, after = (
+        format_duration(found.result(p).metrics[metric]) for p in (found.baseline, policy)
+    )
     if moved is None and before != after:
         return f"raises the {name} from 0 to {after}"
     if moved is None:
@@ -146,7 +153,7 @@ def _on_smallest_cluster(
     found: Comparison, central: Smallest, cautious: Smallest | None = None
 ) -> Iterator[str]:
     """On how few GPUs a policy meets the target, at what cost, and how much of that is its own."""
-    goal = f"the target {TARGET_NAMES[found.target]} of {long_time(central.target_s)}"
+    goal = f"the target {TARGET_NAMES[found.target]} of {format_duration(central.target_s)}"
     if central.target_s == found.result(found.baseline).metrics[found.target]:
         goal = f"today's {TARGET_NAMES[found.target]}"
     if central.gpus is None:
@@ -219,9 +226,10 @@ def about_match(found: Comparison) -> Iterator[str]:
     """A sentence that says that the baseline matches the log, if it does."""
     if (check := found.baseline_check).matches:
         yield (
-            f"The baseline matches the log. Jobs really waited {long_time(check.logged_wait_s)} on "
-            f"average, and in a replay under the {found.baseline} policy they wait "
-            f"{long_time(check.simulated_wait_s)}."
+            f"The baseline matches the log. Jobs really waited "
+            f"{format_duration(check.logged_wait_s)} on average, and in a replay under the "
+            f"{found.baseline} policy they wait "
+            f"{format_duration(check.simulated_wait_s)}."
         )
 
 
@@ -236,3 +244,74 @@ def changes_by_seed(ours: Result, today: Result, metric: str) -> list[float]:
     """The change of a metric's mean against today, and then its change in each seed."""
     pairs = zip([ours.metrics, *ours.by_seed], [today.metrics, *today.by_seed], strict=True)
     return [change_of(one[metric], other[metric]) or 0.0 for one, other in pairs]
+
+
+_NEGLIGIBLE = 0.005  # a share or a sum of money that rounds to zero
+
+
+def money(amount: float | None) -> str:
+    """A sum of money with no currency sign. A small one has two decimals."""
+    return f"{amount:.2f}" if amount is not None and 0.1 <= amount < 99.95 else figure(amount)
+
+
+def price_of(comparison: Comparison) -> str:
+    """The comparison's price as a phrase, such as `an assumed 2 a GPU-hour`."""
+    assumed = "an assumed " if ASSUMED_PRICE in comparison.diagnostics else ""
+    return f"{assumed}{comparison.price_per_gpu_hour:g} a GPU-hour"
+
+
+def cost_in_words(comparison: Comparison, policy: str) -> list[str]:
+    """What a policy's GPU-hours on today's cluster cost against the baseline's, if it is known."""
+    change = comparison.changes[policy].get("cost")
+    if not change:
+        return []
+    costs, extras = [], []  # for each scenario; and for each of its seeds
+    for scenario in comparison.scenarios:
+        ours = comparison.result(policy, scenario=scenario)
+        baseline = comparison.result(comparison.baseline, scenario=scenario)
+        costs.append((ours.metrics["cost"] or 0, baseline.metrics["cost"] or 0))
+        for our_run, baseline_run in zip(ours.by_seed, baseline.by_seed, strict=True):
+            extras.append((our_run["cost"] or 0) - (baseline_run["cost"] or 0))
+    cost, baseline_cost = costs[0]
+    hours = "as many"
+    if abs(change.central) >= _NEGLIGIBLE:
+        hours = f"{percent(abs(change.central), 0)} {'more' if change.central > 0 else 'fewer'}"
+    text = (
+        f"On {comparison.gpus:,} GPUs it holds {hours} GPU-hours. At {price_of(comparison)}, they "
+        f"cost {money(cost)} in place of {money(baseline_cost)}."
+    )
+    if change.high - change.low >= _NEGLIGIBLE:
+        low, high = _more_or_less(min(extras)), _more_or_less(max(extras))
+        text += f" Over the assumptions tried, that is from {low} to {high}."
+    return [text]
+
+
+def cluster_cost_in_words(
+    comparison: Comparison, central: Smallest, cautious: Smallest | None
+) -> list[str]:
+    """What the smallest cluster that meets the target costs, if its size differs from today's."""
+    if central.gpus in (None, comparison.gpus):
+        return []
+    cost, difference = _cluster_cost(comparison, central)
+    text = (
+        f"At {price_of(comparison)}, a cluster of {central.gpus:,} costs {cost} until the last job "
+        f"ends. That is {difference} than today's."
+    )
+    if cautious and cautious.gpus:
+        _, difference = _cluster_cost(comparison, cautious)
+        text += f" Under cautious assumptions, one of {cautious.gpus:,} costs {difference}."
+    return [text]
+
+
+def _cluster_cost(comparison: Comparison, smallest: Smallest) -> tuple[str, str]:
+    """The cost of a smallest cluster, and its difference from today's, both in words."""
+    ours = comparison.result(smallest.policy, smallest.gpus, smallest.scenario)
+    today = comparison.result(comparison.baseline, scenario=smallest.scenario)
+    cost = ours.metrics["cluster_cost"] or 0
+    return money(cost), _more_or_less(cost - (today.metrics["cluster_cost"] or 0))
+
+
+def _more_or_less(extra: float) -> str:
+    if abs(extra) < _NEGLIGIBLE:
+        return "no more"
+    return f"{money(abs(extra))} {'more' if extra > 0 else 'less'}"

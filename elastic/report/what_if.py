@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from elastic.common.diagnostics import CRITICAL, WARNING, Diagnostic, sentences
-from elastic.common.phrases import counted, long_time
+from elastic.common.formatting import change, counted, figure, format_duration
 from elastic.compare.baseline import UNCHECKED
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import (
@@ -17,7 +17,6 @@ from elastic.compare.what_if import (
 from elastic.report import terminal
 from elastic.report.cautions import cautions, major_warnings
 from elastic.report.grid import Grid
-from elastic.report.units import change, figure
 from elastic.report.verdict import jobs_of_log
 
 GROUP_KINDS = {
@@ -53,14 +52,14 @@ def sooner_or_later(change_s: float) -> str:
     """A change in when jobs finish, such as "5.0 min sooner"."""
     if abs(change_s) < 0.5:
         return "no change"
-    return f"{long_time(abs(change_s))} {'later' if change_s > 0 else 'sooner'}"
+    return f"{format_duration(abs(change_s))} {'later' if change_s > 0 else 'sooner'}"
 
 
 def about_scatter(scatter_s: float) -> str:
     """A sentence on how far chance alone moves the average wait."""
     return (
-        f"Chance alone moves the average wait by up to about {long_time(scatter_s)}, as found by "
-        f"changing each run time by up to {JITTER:.0%}."
+        f"Chance alone moves the average wait by up to about {format_duration(scatter_s)}, as "
+        f"found by changing each run time by up to {JITTER:.0%}."
     )
 
 
@@ -91,7 +90,7 @@ def answer(found: ClusterComparison) -> list[str]:
 
 def _about_proposal(new: ClusterResult, today: ClusterResult, scatter_s: float) -> Iterator[str]:
     before_s, after_s = today.times.avg_wait_s, new.times.avg_wait_s
-    before, after = long_time(before_s), long_time(after_s)
+    before, after = format_duration(before_s), format_duration(after_s)
     said = f"With {new.name}, the average wait goes from {before} to {after}"
     said += f" ({change(change_of(after_s, before_s))})." if before_s else "."
     later_s = new.times.avg_jct_s - today.times.avg_jct_s
@@ -115,7 +114,7 @@ def basis_of(found: ClusterComparison) -> str:
     """What was replayed, and whether today's cluster then matches the log."""
     said = f"Simulated: {jobs_of_log(found)}, as they asked, under {found.policy}."
     if found.baseline_check.matches:
-        logged = long_time(found.baseline_check.logged_wait_s)
+        logged = format_duration(found.baseline_check.logged_wait_s)
         said += f" On today's cluster that matches the log, where they waited {logged}."
     return said
 
@@ -126,7 +125,9 @@ def clusters_grid(found: ClusterComparison) -> Grid:
     for one in (found.today, *found.proposals):
         name = f"{one.name} (today)" if one is found.today else one.name
         times_s = one.times.avg_wait_s, one.times.p99_wait_s, one.times.avg_jct_s
-        rows.append([name, f"{one.gpus:,}", figure(one.monthly_cost), *map(long_time, times_s)])
+        rows.append(
+            [name, f"{one.gpus:,}", figure(one.monthly_cost), *map(format_duration, times_s)]
+        )
     times = ["average\nwait", "99th-percentile\nwait", "average\ncompletion"]
     return Grid(["cluster", "GPUs", "cost a\nmonth", *times], rows, left=1)
 
@@ -146,7 +147,7 @@ def effect_grids(effects: Sequence[GroupEffect], max_rows: int) -> Iterator[Grid
 
 
 def _effect_row(effect: GroupEffect) -> list[str]:
-    waits = long_time(effect.today_wait_s), long_time(effect.avg_wait_s)
+    waits = format_duration(effect.today_wait_s), format_duration(effect.avg_wait_s)
     outcome = "loses" if effect.jct_change_s > 0 else "gains"
     finish = sooner_or_later(effect.jct_change_s), outcome if effect.is_noticed else ""
     return [effect.name or "(none)", f"{effect.jobs:,}", *waits, *finish]

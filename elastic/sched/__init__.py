@@ -12,8 +12,7 @@ from elastic.sched.limits import Limits, Request
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
 from elastic.sched.sim.inspection import Inspection, inspect_trace
-from elastic.sched.sim.metrics import JobResults, Metrics
-from elastic.sched.sim.outputs import decision_log, write_jobs
+from elastic.sched.sim.metrics import JobResults, Metrics, decision_log, write_jobs
 from elastic.sched.sim.replaying import Outcome, replay
 from elastic.sched.sim.timeline import Timeline
 from elastic.sched.throughput.scaling import Option, Scaling

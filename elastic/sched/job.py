@@ -71,9 +71,10 @@ class Job:
         scaling: Scaling,
         restart_delay_s: float = 0.0,
         constraints: JobConstraints = UNCONSTRAINED,
+        request: Request | None = None,
     ) -> None:
         limits, speeds = scaling.limits, constraints.speeds
-        request = limits.request
+        request = request or limits.request
         object.__setattr__(self, "key", key)
         object.__setattr__(self, "index", key)
         object.__setattr__(self, "job_id", job_id)
@@ -114,6 +115,6 @@ class Job:
 
 
 _CHANGING_FIELDS = (
-    *("index", "constraints", "restart_delay_s", "pool"),
+    *("index", "constraints", "restart_delay_s", "pool", "request"),
     *("gpus", "batch", "placement", "placed_s", "ending"),
 )

@@ -8,7 +8,7 @@ from typing import TextIO
 from elastic.common.errors import InputError
 from elastic.common.tables import Table
 from elastic.common.tables.headings import Headings, plain
-from elastic.common.tables.layout import table_of
+from elastic.common.tables.layout import table_from_rows
 from elastic.sites.slurm import states
 
 _RECORD = re.compile(r'^"?\d[\d/.-]+ [\d:]+;([A-Za-z]);([^;\n]*);(.*)', re.M)
@@ -44,7 +44,7 @@ def read_rows(source: str, stream: TextIO, headings: Headings) -> Table:
     others = sorted({name for name in headings.chosen.values() if plain(name) not in usual})
     header = [*_USUAL_ATTRIBUTES, *others]
     rows = ((line, [run.get(key, "") for key in header]) for line, run in _runs(source, stream))
-    table = table_of(source, header, rows, headings)
+    table = table_from_rows(source, header, rows, headings)
     for ours, theirs in headings.chosen.items():
         if len(table) and not any(table.columns[ours]):
             raise InputError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from elastic.common.errors import InputError
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.common.tables import Bools, Floats, Ints
 from elastic.sizing.usage import KILLED_FOR, Ending, Readings, Usage
 

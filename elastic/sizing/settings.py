@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from elastic.common.diagnostics import WARNING, Diagnosed, Diagnostic
 from elastic.common.errors import require_known
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.sites.slurm import sbatch
 from elastic.sizing.advice import Sizing
 from elastic.sizing.allocation import Allocation

@@ -2,7 +2,7 @@
 
 from elastic.traces.calibration import Calibration, calibrate
 from elastic.traces.formats.native import write_trace
-from elastic.traces.mixes import generate
+from elastic.traces.generator import generate
 from elastic.traces.options import LogOptions
 from elastic.traces.reader import read_trace, trace_from_columns
 from elastic.traces.spec import Spec

@@ -1,4 +1,4 @@
-"""Giving every job a profile: the one that it names, or else an assumed one."""
+"""What is assumed of each job: its profile if it names none, and whether it is elastic."""
 
 import re
 import zlib
@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
 from elastic.common.errors import InputError
-from elastic.common.tables import Ints
-from elastic.profiles.by_type import TypedStore
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.profile import Profile
-from elastic.profiles.store import BUNDLED_PREFIX, ProfileStore
-from elastic.traces.draws import draws_for
+from elastic.profiles.store import BUNDLED_PREFIX, GpuTypeStore, ProfileStore
 from elastic.traces.trace import Trace
 
 _REDRAW_SHIFT = 2**20  # a second choice uses a draw's later digits, which did not make the first
@@ -26,7 +26,7 @@ class Assignment(Diagnosed):
     """The profile of each job of a trace."""
 
     profiles: list[Profile]
-    of_job: Ints
+    profile_index: Ints
     """The index in `profiles` of each job's. It is 0 for a job that is not replayed."""
     is_drawn: bool
     """Whether the mix decides any job's profile."""
@@ -54,9 +54,9 @@ def assign_profiles(
         mix: The profiles to draw from: `even`, `best`, `worst`, `own`, or names joined by `+`.
         gpu_types: The cluster's types of GPU, for each of which a profile may have a variant.
     """
-    store = TypedStore(store, gpu_types)
+    store = GpuTypeStore(store, gpu_types)
     load = cache(store.load)
-    own, bundled = store.stand_in_names(), _bundled_gpu_profiles(store)
+    own, bundled = store.assignable_names(), _bundled_gpu_profiles(store)
     choices, choices_label = _mix_profiles(mix, store, own, bundled)
     by_name = _named_profiles(trace, store)
     rows = np.flatnonzero(trace.has_work() & (trace.gpus > 0)).tolist()
@@ -68,9 +68,9 @@ def assign_profiles(
     stand_ins = {model: _pick(model, similar[model] or choices, seed) for model in unknown}
     by_model |= stand_ins
 
-    draws, gpus = draws_for(trace, seed, "profile").tolist(), trace.gpus.tolist()
+    draws, gpus = uniform_per_job(trace, seed, "profile").tolist(), trace.gpus.tolist()
     index_by_name: dict[str, int] = {}
-    of_job, jobs_too_small = [0] * len(trace), 0
+    profile_index, jobs_too_small = [0] * len(trace), 0
     for row in rows:
         name, model = trace.profile[row], trace.model[row]
         if name:
@@ -89,7 +89,7 @@ def assign_profiles(
             fitting = [one for one in choices if load(one).min_gpus <= gpus[row]] or bundled
             chosen = fitting[int(draws[row] * _REDRAW_SHIFT % 1 * len(fitting))]
             jobs_too_small += 1
-        of_job[row] = index_by_name.setdefault(chosen, len(index_by_name))
+        profile_index[row] = index_by_name.setdefault(chosen, len(index_by_name))
 
     notes = []
     if jobs_drawn:
@@ -108,14 +108,14 @@ def assign_profiles(
         name: (typed, store.type_of(name)) for name in names if (typed := store.by_type(name))
     }
     return Assignment(
-        list(map(load, names)), np.array(of_job), is_drawn, by_type, diagnostics=notes
+        list(map(load, names)), np.array(profile_index), is_drawn, by_type, diagnostics=notes
     )
 
 
 def _bundled_gpu_profiles(store: ProfileStore) -> list[str]:
     """The names of the bundled profiles that were measured on GPUs."""
     # A user's own profile that may not stand in must not do so by having a bundled one's name.
-    shadowing = set(store.own_names()) - set(store.stand_in_names())
+    shadowing = set(store.own_names()) - set(store.assignable_names())
     names = (name for name in store.bundled_names() if not name.startswith("cpu-"))
     return [BUNDLED_PREFIX + name if name in shadowing else name for name in names]
 
@@ -183,3 +183,83 @@ def _pick(model: str, choices: list[str], seed: int) -> str:
 
 def _words(name: str) -> list[str]:
     return re.split(r"[\W_]", name.casefold())
+
+
+# Which jobs could be elastic.
+
+ElasticJobs: TypeAlias = Literal["likely", "all"]
+MIN_ELASTIC_S = 600
+"""The shortest job that is likely to be worth resizing."""
+_UNFINISHED_STATE = re.compile(
+    r"fail|cancel|kill|abort|error|time.?out|timed|oom|out.of|preempt|requeue|deadline|stop|evict"
+    r"|^(ca|f|to|nf|pr)$",
+    re.I,
+)
+_INTERACTIVE_NAME = re.compile(
+    r"jupyter|notebook|interact|vs.?code|code.?server|rstudio|tensorboard|desktop|sys/dashboard"
+    r"|ondemand|spawner|(?<![a-z])(ood|vnc|tunnel|ipython|salloc|sinteract)(?![a-z])"
+    r"|^(.*/)?((ba|z|c|tc|k|fi)?sh|shell|stdin|tmux|screen|sshd?)$",
+    re.I,
+)
+
+
+def could_be_elastic(trace: Trace, *, guesses: bool = True) -> Bools:
+    """Whether each job could be resized.
+
+    The `elastic` column decides where it is filled in. Other jobs could be, with one exception. If
+    `guesses` and the log has states or names, a job that is short, is interactive or did not finish
+    could not, unless it names a profile or gives a range of GPUs or batches.
+    """
+    is_likely = np.ones(len(trace), bool)
+    if guesses and (trace.state or trace.job_name):
+        is_likely &= ~(trace.duration < MIN_ELASTIC_S)
+        is_likely &= ~_matching(_UNFINISHED_STATE, trace.texts("state"))
+        is_likely &= ~_matching(_INTERACTIVE_NAME, trace.texts("job_name"))
+        is_likely |= np.array(list(map(bool, trace.profile)), bool)
+        is_likely |= _has_range(trace.min_gpus, trace.gpus, trace.max_gpus)
+        is_likely |= _has_range(trace.min_batch, trace.batch, trace.max_batch)
+    flags = trace.amounts("elastic")
+    return np.where(np.isnan(flags), is_likely, flags == 1)
+
+
+def _matching(pattern: re.Pattern[str], texts: list[str]) -> Bools:
+    matches = set(filter(pattern.search, set(texts)))
+    return np.array([text in matches for text in texts], bool)
+
+
+def _has_range(least: Ints, asked: Ints, most: Ints) -> Bools:
+    """Whether each job gives bounds, other than two that pin it to what it asks for."""
+    is_pinned: Bools = (least == asked) & (most == asked)
+    return (least + most > 0) & ~is_pinned
+
+
+# Random draws that follow the job.
+
+
+def uniform_per_job(trace: Trace, seed: int, purpose: str) -> Floats:
+    """A uniform draw from 0 up to 1 for each row, which other rows and their order do not change.
+
+    It is a hash of the job's work and request, and of its rank among identical jobs. The id is not
+    used, since it may be only a row's number; nor the submit time, which may count from another's.
+    Draws for different `purpose`s are unrelated.
+    """
+    # Adding zero turns -0.0 into 0.0, whose bits differ.
+    work = [np.nan_to_num(one, nan=-1).round(3) + 0.0 for one in (trace.duration, trace.samples)]
+    bounds = trace.min_gpus, trace.max_gpus, trace.min_batch, trace.max_batch
+    hashes = np.zeros(len(trace), np.uint64)
+    for column in (trace.has_work(), *work, trace.gpus, trace.batch, *bounds):
+        hashes = _splitmix64(hashes ^ np.asarray(column, float).view(np.uint64))
+    order = np.lexsort((trace.submit_time, hashes))
+    ranks = np.empty(len(trace), np.uint64)
+    ranks[order] = np.arange(len(trace)) - np.searchsorted(hashes[order], hashes[order])
+    salt = np.uint64(zlib.crc32(f"{purpose} {seed}".encode()))
+    draws: Floats = (_splitmix64(_splitmix64(hashes ^ ranks) ^ salt) >> np.uint64(11)) / 2.0**53
+    return draws
+
+
+def _splitmix64(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One step of the SplitMix64 generator, after which every bit depends on all those before."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from elastic.common.errors import InputError, require_seed
 from elastic.common.tables import Floats, Ints
-from elastic.traces.burstiness import ArrivalPattern, burstiness_of
+from elastic.traces.arrivals import ArrivalPattern, burstiness_of
 from elastic.traces.distributions import empirical_distribution
 from elastic.traces.spec import Spec
 from elastic.traces.trace import Trace

@@ -10,8 +10,8 @@ from typing import TypeVar
 from zoneinfo import ZoneInfo
 
 from elastic.common.errors import InputError, suggest
+from elastic.common.tables.cells import UNIT_S
 from elastic.common.tables.headings import Headings
-from elastic.common.tables.times import UNIT_S
 
 
 def _timestamp_names(*events: str) -> list[str]:

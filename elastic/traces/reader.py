@@ -18,10 +18,10 @@ from elastic.common.errors import InputError
 from elastic.common.files import StrPath, open_text, shown
 from elastic.common.tables import Bools, Floats, Ints, Table
 from elastic.common.tables.headings import listed
-from elastic.traces.clock import GAP_HEADING, MAX_TIME_S, TimeReader, Times, column_unit_s
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log, LogFile
 from elastic.traces.options import SPELLINGS, LogOptions, match_models
+from elastic.traces.times import GAP_HEADING, MAX_TIME_S, TimeReader, Times, column_unit_s
 from elastic.traces.trace import OPTIONAL_TEXTS, Trace
 from elastic.traces.work import read_work
 

@@ -13,7 +13,7 @@ from elastic.common.errors import InputError, require_seed
 from elastic.common.files import StrPath, atomic_writer, open_text
 from elastic.common.records import first_error
 from elastic.common.tables import Floats, Ints
-from elastic.traces.burstiness import ArrivalPattern
+from elastic.traces.arrivals import ArrivalPattern
 from elastic.traces.distributions import (
     Constant,
     Distribution,

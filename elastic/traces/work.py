@@ -14,7 +14,6 @@ from elastic.common.diagnostics import ASSUMPTION, WARNING
 from elastic.common.errors import InputError
 from elastic.common.tables import Bools, Floats, Table
 from elastic.sites.slurm import states
-from elastic.traces.clock import Times
 from elastic.traces.formats.log import (
     INCOMPLETE,
     NEVER_STARTED,
@@ -22,9 +21,10 @@ from elastic.traces.formats.log import (
     STILL_RUNNING,
     WAITING_STATES,
     Log,
-    one_reason_each,
+    split_by_first_reason,
 )
 from elastic.traces.options import LogOptions, match_models
+from elastic.traces.times import Times
 
 _ROUNDING_S, _HOUR_S, _DAY_S = 1.0, 3600, 86_400
 _MIN_SUSPENSION_S = 5
@@ -95,7 +95,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
     ]
     if "end_time" in table:
         reasons.append((INCOMPLETE, no_work & started))
-    left_out, usable = one_reason_each(reasons, len(table))
+    left_out, usable = split_by_first_reason(reasons, len(table))
     _reject_no_work(table, no_work & usable, options)
     duration_s, samples = np.where(usable, duration_s, np.nan), np.where(usable, samples, np.nan)
     return Work(duration_s, samples, left_out, usable)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from elastic.common.diagnostics import Diagnosed
-from elastic.common.phrases import exact_time
+from elastic.common.formatting import format_exact_duration
 from elastic.report.cautions import major_warnings
 from elastic.sched import replay
 from elastic.traces import trace_from_columns
@@ -125,7 +125,7 @@ def test_advice_that_rests_on_an_assumed_network_says_so(elastic):
 
 
 def test_a_deadline_is_never_rounded():
-    times = map(exact_time, [45, 5400, 6000, 5001, 129_600, 172_800])
+    times = map(format_exact_duration, [45, 5400, 6000, 5001, 129_600, 172_800])
     assert list(times) == ["45 s", "1.5 h", "100 min", "5,001 s", "36 h", "2 days"]
 
 

@@ -9,8 +9,7 @@ import pytest
 from elastic.profiles.noise import NoiseTable
 from elastic.sched import Policy, PolicyError, replay
 from elastic.sched.sim.engine import Engine
-from elastic.sched.sim.pace import Pace
-from elastic.sched.sim.truth import TruthTable
+from elastic.sched.sim.truth import TrueThroughput, TruthTable
 from elastic.traces import Trace, trace_from_columns
 
 
@@ -122,7 +121,7 @@ def test_no_reference_leads_from_the_cluster_to_a_length_or_the_truth(play, writ
                 todo += gc.get_referents(thing)
 
     play(schedule, profile="noisy", truth="truth")
-    hidden = Engine | Pace | Trace | TruthTable | NoiseTable
+    hidden = Engine | TrueThroughput | Trace | TruthTable | NoiseTable
     assert len(reached) > 100
     assert not [thing for thing in reached.values() if isinstance(thing, hidden)]
     assert 4321.5 not in [thing for thing in reached.values() if isinstance(thing, float)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from elastic.traces import trace_from_columns
-from elastic.traces.draws import draws_for
+from elastic.traces.assignment import uniform_per_job
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,9 @@ def test_a_replay_is_the_same(elastic, write, change):
 
 def test_twins_and_seeds_get_even_and_unrelated_draws():
     twins = trace_from_columns(submit_time=[0] * 4000, duration=[60] * 4000, gpus=[1] * 4000)
-    draws = [draws_for(twins, *key) for key in ((0, "profile"), (1, "profile"), (0, "elastic"))]
+    draws = [
+        uniform_per_job(twins, *key) for key in ((0, "profile"), (1, "profile"), (0, "elastic"))
+    ]
     for each in draws:
         assert np.histogram(each, 4, (0, 1))[0] == pytest.approx([1000] * 4, rel=0.1)
     assert np.corrcoef(draws) == pytest.approx(np.eye(3), abs=0.05)

@@ -3,7 +3,7 @@ import pytest
 
 from elastic.profiles import ProfileStore
 from elastic.traces import generate, read_trace
-from elastic.traces.mixes import communication_ratio, job_classes
+from elastic.traces.generator import communication_ratio, job_classes
 
 
 @pytest.mark.parametrize(("arrivals", "load"), [("low", 0.5), ("high", 1.5), ("bursty", 1.0)])

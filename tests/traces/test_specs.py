@@ -7,7 +7,7 @@ import pytest
 
 from elastic import InputError
 from elastic.traces import Spec, calibrate, read_trace, trace_from_columns, write_trace
-from elastic.traces.burstiness import burstiness_of
+from elastic.traces.arrivals import burstiness_of
 
 
 def drawn(**changes):

@@ -8,7 +8,7 @@ from difflib import get_close_matches
 
 from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.common.errors import InputError, suggest
-from elastic.common.tables.times import UNIT_S
+from elastic.common.tables.cells import UNIT_S
 
 _GPU_COUNT = re.compile(r"(?:gpus?\W*_?)?(\d+(?:\.\d*)?(?:e\+?\d+)?)[\sx_]*(?:gpus?)?", re.I)
 
@@ -21,7 +21,7 @@ def plain(heading: str) -> str:
     return "".join(words)
 
 
-def unit_in(heading: str, units: Mapping[str, float] = UNIT_S) -> float | None:
+def heading_unit(heading: str, units: Mapping[str, float] = UNIT_S) -> float | None:
     """The size of the unit that ends a heading such as `duration (ms)`, or None if none does."""
     words = _words(heading)
     return units.get(words[-1]) if len(words) > 1 else None
@@ -126,7 +126,7 @@ def _find(names: Sequence[str], spellings: Sequence[str]) -> list[int]:
 
 def _stem(heading: str, units: Mapping[str, float]) -> str:
     """A normalised heading without the unit that ends it, or "" if it has no unit."""
-    return "".join(_words(heading)[:-1]) if unit_in(heading, units) else ""
+    return "".join(_words(heading)[:-1]) if heading_unit(heading, units) else ""
 
 
 def _gpu_count(heading: str) -> str | None:

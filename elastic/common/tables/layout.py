@@ -117,7 +117,7 @@ def _layout_for_header(source: str, header: list[str], splits: list[TableLayout]
     return TableLayout(header, first.separator, header_line)
 
 
-def refuse_headless(source: str, stream: TextIO) -> None:
+def refuse_missing_header(source: str, stream: TextIO) -> None:
     """Refuse a file in which no header was recognised, if its first line looks like data."""
     first = find_layout(source, stream, known=())
     if sum(cell.strip()[:1].isdigit() for cell in first.header) >= 2:
@@ -161,14 +161,14 @@ def read_rows(
     hash_rows: dict[str, int] = {}
     rows = _data_rows(source, stream, layout, comment, hash_rows)
     try:
-        table = table_of(source, layout.header, rows, headings, max_rows, layout.separator)
+        table = table_from_rows(source, layout.header, rows, headings, max_rows, layout.separator)
     except csv.Error as error:
         raise InputError(f"{source}: not a readable table ({error}). Save it as CSV.") from None
     table.warnings += tuple(Diagnostic(code, WARNING, line=at) for code, at in hash_rows.items())
     return table
 
 
-def table_of(
+def table_from_rows(
     source: str,
     header: Sequence[str],
     rows: Iterable[tuple[int, Sequence[str]]],

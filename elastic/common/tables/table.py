@@ -13,10 +13,18 @@ import numpy as np
 from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.common.errors import InputError, suggest
 from elastic.common.tables import cells as parsing
-from elastic.common.tables.cells import AMBIGUOUS_NUMBER, FORMULA, Bools, CellError, Floats, Ints
-from elastic.common.tables.headings import listed, unit_in
-from elastic.common.tables.sizes import UNIT_MB, parse_sizes_mb
-from elastic.common.tables.times import parse_durations_s
+from elastic.common.tables.cells import (
+    AMBIGUOUS_NUMBER,
+    FORMULA,
+    UNIT_MB,
+    Bools,
+    CellError,
+    Floats,
+    Ints,
+    parse_durations_s,
+    parse_sizes_mb,
+)
+from elastic.common.tables.headings import heading_unit, listed
 
 _MAX_COUNT, _MAX_MAGNITUDE = 10**9, 1e18
 _ZERO_PADDED, _SHORT_INTEGER = re.compile(r"\d+\.\d\d0\s*"), re.compile(r"[1-9]\d{0,2}\s*")
@@ -167,7 +175,7 @@ class Table:
 
     def sizes_mb(self, column: str, unit_mb: float = 1.0) -> Floats:
         """A column of sizes, NaN where blank. A bare one is in its heading's unit, or `unit_mb`."""
-        unit_mb = unit_in(self.labels.get(column, ""), UNIT_MB) or unit_mb
+        unit_mb = heading_unit(self.labels.get(column, ""), UNIT_MB) or unit_mb
         parse = partial(parse_sizes_mb, unit_mb, partial(self._parse_numbers, column))
         return self._reject_negative(column, self._parse(parse, column))
 

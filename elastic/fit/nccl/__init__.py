@@ -10,7 +10,7 @@ from pathlib import Path
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
 from elastic.common.errors import InputError
-from elastic.common.phrases import counted, first_few
+from elastic.common.formatting import counted, first_few
 from elastic.fit.nccl.json_report import is_json_report, run_in_json
 from elastic.fit.nccl.runs import NcclRun
 from elastic.fit.nccl.table import runs_in_text

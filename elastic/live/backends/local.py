@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from elastic.common.errors import ElasticError, InputError
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.live import supervisor
 from elastic.live.backends import Backend, Termination
 from elastic.live.jobs_file import JobSpec

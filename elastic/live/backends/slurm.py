@@ -16,8 +16,8 @@ from elastic.live.jobs_file import JobSpec
 from elastic.live.mailbox import Exit, Mailbox, Status
 from elastic.live.records import Attempt, RunInfo
 from elastic.sites.slurm import commands, sbatch
-from elastic.sites.slurm.submission_rules import SubmissionRules
-from elastic.sites.slurm.tres import gpus_in
+from elastic.sites.slurm.commands import SubmissionRules
+from elastic.sites.slurm.tres import parse_gpus
 
 _TAG = re.compile(r"elastic-[0-9a-f]{20}")
 _POLLS_PER_QUEUE_SCAN = 3  # listing the whole queue costs Slurm more than listing our own jobs
@@ -95,7 +95,7 @@ class SlurmBackend(Backend):
             attempt.slurm_id, cluster = commands.submit(options, command, script)
             attempt.slurm_cluster = cluster or attempt.slurm_cluster
         except commands.SlurmError as error:
-            if not error.may_pass:
+            if not error.is_transient:
                 raise LaunchError(str(error)) from None
             self._back_off(error)  # it may have got through, and the next poll will tell
 
@@ -213,7 +213,7 @@ def clusters_of(spec: JobSpec) -> str:
 def check_gres(spec: JobSpec) -> None:
     """Refuse a job whose own `--gres` asks for more GPUs than its `gpus` does."""
     values = [option.removeprefix("--gres=") for option in spec.sbatch if _is_gres(option)]
-    gpus = gpus_in(",".join(values))[0] * (spec.nodes or 1)
+    gpus = parse_gpus(",".join(values))[0] * (spec.nodes or 1)
     if gpus > spec.gpus:
         raise InputError(
             f"Job {spec.name}: its --gres asks for {gpus} GPUs, and its gpus for {spec.gpus}. "
@@ -228,7 +228,7 @@ def _options_for(
     # A second --gres would replace the user's, so the two are joined.
     user_gres = _user_option(spec, "gres") or ""
     other_gres = [gres for gres in user_gres.split(",") if gres and not _is_gpu(gres)]
-    gpu_type = spec.gpu_type or next(iter(gpus_in(user_gres)[1]), None)
+    gpu_type = spec.gpu_type or next(iter(parse_gpus(user_gres)[1]), None)
     options = [option for option in spec.sbatch if not _is_gres(option)]
     options += sbatch.placement_flags(attempt.gpus, attempt.nodes, gpu_type, other_gres)
     partitions = spec.partition or _user_option(spec, "partition")

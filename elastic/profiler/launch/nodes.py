@@ -189,7 +189,7 @@ def join_nodes(env: LaunchEnvironment, timeout_s: float) -> Iterator[NodeChannel
         import torch.distributed  # noqa: F401  (here, so that its seconds do not count as silence)
 
         if "MASTER_ADDR" not in os.environ:
-            env = env._replace(host=allocation.address_of(env.host))
+            env = env._replace(host=allocation.node_address(env.host))
     channel = NodeChannel(env, timeout_s)
     try:
         yield channel

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from elastic.common.files import StrPath
+from elastic.common.formatting import figure, format_duration
 from elastic.fit import AdviceBetween, Choice, Estimate, SideBySide
 from elastic.fit.alternatives import Speed
 from elastic.fit.choices import SUPPORTED_BASES
@@ -12,9 +13,8 @@ from elastic.profiles.measurements import device_count
 from elastic.report import advice as wording
 from elastic.report.advice import with_interval
 from elastic.report.html import charts
-from elastic.report.html.charts import Series, chart, from_zero, line, log_axis
+from elastic.report.html.charts import Series, axis_from_zero, chart, line, log_axis
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.units import figure, long_time
 
 _KEY = "A hollow point lies beyond what was measured. Whiskers are 90% intervals."
 
@@ -67,8 +67,8 @@ def write_advice_between_report(
         choices = advice.choices
         hovers = [
             f"{device_count(c.gpus, advice.device)}, batch {c.batch:,}<br>time: "
-            f"{with_interval(c.time_s, long_time)}<br>cost: {with_interval(c.cost, figure)}<br>"
-            f"basis: {c.basis}"
+            f"{with_interval(c.time_s, format_duration)}<br>"
+            f"cost: {with_interval(c.cost, figure)}<br>basis: {c.basis}"
             for c in choices
         ]
         times, costs = [c.time_s.value / unit_s for c in choices], [c.cost for c in choices]
@@ -81,7 +81,7 @@ def write_advice_between_report(
     ring.update(mode="markers", hoverinfo="skip")
     ring["marker"].update(symbol="circle-open", size=20)
     x_axis = log_axis(f"time, {unit} (logarithmic)", all_times)
-    plot = chart([*series, ring], x_axis, from_zero("cost"))
+    plot = chart([*series, ring], x_axis, axis_from_zero("cost"))
 
     caption = f"Each label is a count. Left is sooner, and lower is cheaper. {_KEY}"
     sections = [

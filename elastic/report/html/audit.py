@@ -10,14 +10,13 @@ from elastic.audit import Audit
 from elastic.audit.findings import TimeLimitUse
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.common.files import StrPath
-from elastic.common.phrases import long_time
+from elastic.common.formatting import figure, format_duration
 from elastic.report import audit_wording as wording
 from elastic.report.audit import causes_grid, changes_grid, group_grids, purchases_grid
 from elastic.report.html import charts
-from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, from_zero
+from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, axis_from_zero
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.html.privacy import masked
-from elastic.report.units import figure
 
 _MAX_GROUPS = 15
 _CAUSE_COLOURS = dict(
@@ -108,7 +107,7 @@ def _over_time_section(found: Audit) -> Section:
     x = clock.x(step_s * np.arange(len(periods) + 1))
 
     def steps(name: str, levels: list[float], texts: list[str], colour: str) -> Series:
-        hover = f"%{{text}}<br>in the {long_time(step_s)} that began {clock.hover}"
+        hover = f"%{{text}}<br>in the {format_duration(step_s)} that began {clock.hover}"
         series = charts.line(name, x, [*levels, levels[-1]], colour, line={"shape": "hv"})
         return series | {"text": [*texts, texts[-1]], "hovertemplate": hover}
 
@@ -118,11 +117,11 @@ def _over_time_section(found: Audit) -> Section:
         series = []
         for cause in (name for name, share in found.wait_shares.items() if share):
             each_s = [(one.wait_s_by_cause or {})[cause] / (one.jobs or 1) for one in periods]
-            colour, texts = _CAUSE_COLOURS[cause], [f"{long_time(s)} a job" for s in each_s]
+            colour, texts = _CAUSE_COLOURS[cause], [f"{format_duration(s)} a job" for s in each_s]
             area = steps(wording.CAUSE_NAMES[cause], [s / unit_s for s in each_s], texts, colour)
             area["line"]["width"] = 0
             series.append(area | {"stackgroup": "waits", "fillcolor": colour})
-        drawn.append(clock.chart(series, from_zero(f"average wait, {unit}")))
+        drawn.append(clock.chart(series, axis_from_zero(f"average wait, {unit}")))
     if found.gpu_hours is not None:
         gpus = [(one.gpu_hours or 0) * 3600 / step_s for one in periods]
         name = "held" if found.waste.cluster else "asked for by the jobs submitted"
@@ -130,8 +129,8 @@ def _over_time_section(found: Audit) -> Section:
         series = [steps(name, gpus, texts, COLOURS[0]) | {"fill": "tozeroy"}]
         if whole := found.waste.cluster:
             series.append(charts.rule(f"the cluster: {whole.gpus:,} GPUs", x[[0, -1]], whole.gpus))
-        drawn.append(clock.chart(series, from_zero("GPUs"), height=300))
-    caption = f"Each step is the average over {long_time(step_s)}."
+        drawn.append(clock.chart(series, axis_from_zero("GPUs"), height=300))
+    caption = f"Each step is the average over {format_duration(step_s)}."
     if found.wait_shares:
         caption += " A wait is shown where its job was submitted."
     return Section("Over time", caption, drawn)
@@ -147,4 +146,4 @@ def _time_limit_chart(use: TimeLimitUse) -> Chart:
         "hovertemplate": "%{y:,} jobs used %{x} of their time limit<extra></extra>",
     }
     x = axis("share of its time limit that a job used", type="category")
-    return charts.chart([bars], x, from_zero("jobs"), height=300, showlegend=False)
+    return charts.chart([bars], x, axis_from_zero("jobs"), height=300, showlegend=False)

@@ -70,7 +70,7 @@ def axis(title: str, **more: Any) -> Axis:
     return {"title": heading, "exponentformat": "none", **style, **more}
 
 
-def from_zero(title: str, **more: Any) -> Axis:
+def axis_from_zero(title: str, **more: Any) -> Axis:
     """A linear axis whose range includes zero."""
     return axis(title, rangemode="tozero", **more)
 

@@ -1,4 +1,4 @@
-"""The page of a comparison of policies."""
+"""The pages of a comparison: of policies, or of today's cluster against proposed ones."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -9,19 +9,19 @@ import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE, Diagnostic
 from elastic.common.files import StrPath
-from elastic.compare import Comparison, Scenario
+from elastic.common.formatting import change
+from elastic.compare import ClusterComparison, Comparison, Scenario
 from elastic.report import verdict
 from elastic.report.cautions import skip_notices
 from elastic.report.comparison import metrics_grid, scenario_name, smallest_grid
 from elastic.report.html import charts, timelines
-from elastic.report.html.charts import INK, Chart, Series, axis, chart, from_zero, label, line
+from elastic.report.html.charts import INK, Chart, Series, axis, axis_from_zero, chart, label, line
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.html.peak import peak_sections
 from elastic.report.html.privacy import masked
-from elastic.report.money import price_of
+from elastic.report.html.timelines import peak_sections
 from elastic.report.policies import glossary
-from elastic.report.units import change
-from elastic.report.verdict import TARGET_NAMES, best_policy, scenario_phrases, title_of
+from elastic.report.verdict import TARGET_NAMES, best_policy, price_of, scenario_phrases, title_of
+from elastic.report.what_if import answer, basis_of, clusters_grid, effect_grids
 
 _LABEL_WIDTH = 24  # letters
 
@@ -167,7 +167,7 @@ def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
             | {"text": list(map(change, means)), "insidetextanchor": "start", "textangle": 0}
             | charts.hover("%{y}", "average completion time: %{text}")
         )
-    x = from_zero("change", tickformat=".0%")
+    x = axis_from_zero("change", tickformat=".0%")
     y = axis("", type="category", autorange="reversed", ticklabelstandoff=8)
     height = 110 + len(names) * max(20 * max(map(len, wrapped)), 26 + 18 * len(series))
     caption = (
@@ -180,3 +180,31 @@ def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
         caption += " Whiskers span the seeds."
     title = "How much does the answer rest on assumptions?"
     return Section(title, caption, [chart(series, x, y, height=height)])
+
+
+_MAX_GROUPS = 30
+
+
+def write_cluster_comparison_report(
+    found: ClusterComparison, path: StrPath, *, user_names: bool = False, command: str | None = None
+) -> None:
+    """Write the page of a comparison of clusters, as one HTML file that works offline.
+
+    Args:
+        found: What `compare_clusters` gave.
+        path: The file to write.
+        user_names: Whether to name users. Otherwise they are A, B and so on, and whatever is named
+            after one is #1, #2 and so on.
+        command: The command line to show at the foot.
+    """
+    if not user_names:
+        found, command = masked(found, command)
+    caption = "Those that gain the most time in all come first, and those that lose the most last."
+    sections = [Section("All jobs", grids=[clusters_grid(found)])]
+    for proposal in found.proposals:
+        grids = list(effect_grids(proposal.groups, _MAX_GROUPS))
+        sections.append(Section(f"With {proposal.name}", caption, grids=grids))
+    title = f"A change to the cluster: {Path(found.source).name}"
+    notices = [*skip_notices(found.skipped_by_reason, found.jobs), *found.select(NOTICE)]
+    page = Page(title, answer(found), basis_of(found), sections, found.assumptions, notices)
+    write_page(page, path, command)

@@ -6,10 +6,10 @@ from elastic.bench import Entry, Leaderboard
 from elastic.bench.metrics import SLA_TARGET
 from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.files import StrPath
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.report import leaderboard as text
 from elastic.report.html import charts
-from elastic.report.html.charts import Chart, axis, chart, from_zero, line
+from elastic.report.html.charts import Chart, axis, axis_from_zero, chart, line
 from elastic.report.html.page import Page, Section, write_page
 
 _AGENTS_SHOWN = 2  # in a chart of capacity, until the reader clicks on others
@@ -75,7 +75,7 @@ def _cost_and_sla_chart(entries: list[Entry], colours: Mapping[str, str]) -> Cha
         series.append(point | hover)
     series.append(charts.rule(f"{SLA_TARGET:.0%}", [0, 1.05 * highest_cost], SLA_TARGET))
     sla_axis = axis("SLA attainment", tickformat=".0%")
-    return chart(series, from_zero("cost of a run"), sla_axis, height=360)
+    return chart(series, axis_from_zero("cost of a run"), sla_axis, height=360)
 
 
 def _capacity_chart(board: Leaderboard, entries: list[Entry], colours: Mapping[str, str]) -> Chart:
@@ -90,4 +90,4 @@ def _capacity_chart(board: Leaderboard, entries: list[Entry], colours: Mapping[s
         visible = True if rank < _AGENTS_SHOWN else "legendonly"
         times, workers = time.x(timeline["time_s"]), timeline["capacity"]
         series.append(line(agent, times, workers, colours[agent], visible=visible) | hover)
-    return chart(series, time.axis, from_zero("workers"), height=360)
+    return chart(series, time.axis, axis_from_zero("workers"), height=360)

@@ -5,15 +5,14 @@ from pathlib import Path
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.common.files import StrPath
-from elastic.common.phrases import counted
-from elastic.live.results import RunOutcome
+from elastic.common.formatting import counted, format_duration, percent
+from elastic.live.outcome import RunOutcome
 from elastic.report.cautions import cautions, skip_notices
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.html.peak import peak_sections, peaks_in_words
+from elastic.report.html.timelines import peak_sections, peaks_in_words
 from elastic.report.policies import glossary
 from elastic.report.replay import major_diagnostics, metrics_grid, setting_of
-from elastic.report.units import long_time, percent
 from elastic.sched import Outcome
 from elastic.sched.sim.metrics import completion_quantiles_s, quantiles_of
 
@@ -51,8 +50,9 @@ def write_replay_report(
         curves = {policy: completion_quantiles_s(jobs), "run time as requested": as_asked_s}
         sections.append(timelines.completion_section(curves, colours))
         answer = [
-            f"Under {policy}, {counted(m.completed, 'job')} completed, in {long_time(m.avg_jct_s)} "
-            f"on average, of which {long_time(m.avg_wait_s)} was waiting.",
+            f"Under {policy}, {counted(m.completed, 'job')} completed, in "
+            f"{format_duration(m.avg_jct_s)} on average, of which "
+            f"{format_duration(m.avg_wait_s)} was waiting.",
             f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.",
         ]
     worst = [] if m.worst_job is None else [f"Job with the worst slowdown: {m.worst_job}"]

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.common.files import StrPath
+from elastic.common.formatting import figure, format_duration, format_short_duration
 from elastic.common.tables import Floats
 from elastic.fit import Advice, Choice, Estimate, advise
 from elastic.fit.advice import powers_of_two
@@ -24,7 +25,6 @@ from elastic.report.html.charts import COLOURS, Series, axis, chart, faded, line
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.measurements import devices_heading, grid_of
 from elastic.report.profiles import accuracy_of, evenly_spaced, origin_of
-from elastic.report.units import figure, long_time, short_time
 
 # A profile's page goes up to this many GPUs, or this many times the most that were measured.
 _LEAST_MAX_GPUS, _TIMES_MEASURED = 64, 4
@@ -127,7 +127,7 @@ def _speed_table(profile: Profile, advice: Advice) -> Section:
             devices_heading(profile.device): f"{choice.gpus:,}",
             "basis": choice.basis,
             **wording.speedup_cells(choice),
-            "step time": with_interval(step_s, short_time),
+            "step time": with_interval(step_s, format_short_duration),
             "samples/s": with_interval(rate, figure),
             "nodes": f"{choice.nodes:,}",
             "local batch": wording.local_batch_text(choice),
@@ -182,7 +182,11 @@ def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
     hovers = [
         f"{_run_hover(c, advice.device)}<br>speed-up: {with_interval(c.speedup, figure)}<br>"
         f"cost: {with_interval(c.cost.times(1 / unit), figure)}"
-        + (f"<br>time: {with_interval(c.time_s, long_time)}" if is_priced else f" times {one}'s")
+        + (
+            f"<br>time: {with_interval(c.time_s, format_duration)}"
+            if is_priced
+            else f" times {one}'s"
+        )
         for c in choices
     ]
     marker = {"symbol": ["circle" if c.is_supported else "circle-open" for c in choices]}
@@ -207,7 +211,7 @@ def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
         "line. Whiskers are 90% intervals."
     )
     x_axis = log_axis(f"speed-up over {one} (logarithmic)", speedup, base=2)
-    plot = chart(series, x_axis, charts.from_zero(cost_title))
+    plot = chart(series, x_axis, charts.axis_from_zero(cost_title))
     return Section("Speed-up against cost", caption, [plot])
 
 
@@ -296,7 +300,7 @@ def _residuals_section(fitted: Profile, points: Sequence[MergedPoint]) -> Sectio
     dots = line("", 1e3 * step_s, error, COLOURS[0], mode="markers", text=hover)
     dots["hovertemplate"] = "%{text}<br>measured: %{x:,.4~r} ms<br>fit: %{y:+.1%}<extra></extra>"
     x = log_axis("measured step time, ms (logarithmic)", 1e3 * step_s)
-    y = charts.from_zero("fitted against measured", tickformat="+.2~%")
+    y = charts.axis_from_zero("fitted against measured", tickformat="+.2~%")
     return Section(
         "The fit at every measured point",
         "Above zero, the fit is slower than what was measured. It has seen these points, so the "

@@ -6,7 +6,7 @@ import numpy as np
 
 from elastic.common.diagnostics import NOTICE, WARNING
 from elastic.common.files import StrPath
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.common.tables import Floats
 from elastic.report import sizing as wording
 from elastic.report.cautions import cautions
@@ -93,7 +93,7 @@ def _chart(allocation: Allocation) -> Chart:
         point = charts.line(name, [first], [waste_pct], COLOURS[5], mode="markers", marker=ring)
         series.append(point | on_right | {"cliponaxis": False})
     x = charts.axis(f"peak, and first allocation ({unit})", range=[low, high], tickformat=",")
-    y = charts.from_zero("tasks", showgrid=False)
+    y = charts.axis_from_zero("tasks", showgrid=False)
     y2 = charts.axis("waste", ticksuffix="%", range=[0, 100], tickmode="linear", dtick=20)
     y2 |= {"overlaying": "y", "side": "right"}
     return charts.chart(series, x, y, yaxis2=y2, barmode="stack", bargap=0.05, height=360)

@@ -1,4 +1,4 @@
-"""Charts of replays: who held the GPUs, who waited, and how long jobs took."""
+"""Charts and tables of replays: who held the GPUs, who waited, and how long jobs took."""
 
 from collections.abc import Mapping, Sequence
 from colorsys import hls_to_rgb
@@ -6,11 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from elastic.common.formatting import counted, format_duration, percent
 from elastic.common.tables import Floats
+from elastic.report.grid import Grid
 from elastic.report.html import charts
-from elastic.report.html.charts import GREY, INK, Chart, Series, TimeAxis, chart, from_zero, line
+from elastic.report.html.charts import (
+    GREY,
+    INK,
+    Chart,
+    Series,
+    TimeAxis,
+    axis_from_zero,
+    chart,
+    line,
+)
 from elastic.report.html.page import Section
-from elastic.report.units import long_time
 from elastic.sched.sim.timeline import Holder, Peak, Timeline
 
 _SHORTEST_S = 0.001  # a logarithmic axis cannot show 0
@@ -36,7 +46,7 @@ def holdings_section(timelines: Mapping[str, Timeline], gpus: int, time: TimeAxi
             f"those with the most work. The other {first.other_jobs:,} are grey."
         )
     if _is_averaged(first):
-        caption += f" Levels are averages over periods of {long_time(first.edges_s[1])}."
+        caption += f" Levels are averages over periods of {format_duration(first.edges_s[1])}."
     job_ids = dict.fromkeys(job for timeline in timelines.values() for job in timeline.job_ids)
     colours = {job_id: _job_colour(place) for place, job_id in enumerate(job_ids)}
     drawn = [_holdings_chart(name, one, gpus, time, colours) for name, one in timelines.items()]
@@ -66,9 +76,9 @@ def queue_section(
     if any(timeline.peak for timeline in timelines.values()):
         caption += " Rings mark its peaks."
     if _is_averaged(first):
-        caption += f" Each level is the most in a period of {long_time(first.edges_s[1])}."
+        caption += f" Each level is the most in a period of {format_duration(first.edges_s[1])}."
     caption += " The charts over time zoom together."
-    y = from_zero("jobs waiting", range=[-0.02 * longest, 1.08 * longest])
+    y = axis_from_zero("jobs waiting", range=[-0.02 * longest, 1.08 * longest])
     return Section("Queue length", caption, [time.chart(series, y, height=320)])
 
 
@@ -80,12 +90,12 @@ def completion_section(
     for name, times_s in quantiles_s.items():
         shares = np.arange(len(times_s) + 1) / max(len(times_s), 1)
         x = np.maximum([*times_s[:1], *times_s], _SHORTEST_S)
-        more = {"text": list(map(long_time, x)), "line": {"shape": "hv"}}
+        more = {"text": list(map(format_duration, x)), "line": {"shape": "hv"}}
         series.append(
             line(name, x, shares[: len(x)], colours.get(name, GREY), **more)
             | charts.hover("%{y:.1%} of jobs finish within %{text}")
         )
-    y = from_zero("jobs finished within it", tickformat=".0%")
+    y = axis_from_zero("jobs finished within it", tickformat=".0%")
     return Section(
         "Completion times",
         "The share of jobs that finish within a given time of being submitted. "
@@ -127,7 +137,7 @@ def _holdings_chart(
             | {"showlegend": peak is peaks[0], "legendgroup": "peaks"}
             | charts.hover(f"{peak['waiting']:,} waiting", time.hover)
         )
-    y = from_zero("GPUs held", range=[0, 1.06 * gpus])
+    y = axis_from_zero("GPUs held", range=[0, 1.06 * gpus])
     legend = charts.LEGEND | {"title": {"text": charts.label(policy, 40), "side": "top"}}
     return time.chart(series, y, height=460, legend=legend)
 
@@ -176,3 +186,50 @@ def _is_averaged(timeline: Timeline) -> bool:
     """Whether a timeline has even periods, and not an edge at every change."""
     periods_s = np.diff(timeline.edges_s)
     return len(periods_s) > 100 and np.allclose(periods_s, periods_s[0], rtol=1e-3)
+
+
+def peaks_in_words(timeline: Timeline, gpus: int, time: TimeAxis) -> list[str]:
+    """Some sentences for each of a timeline's peaks, on a cluster of so many GPUs."""
+    openings = "The queue peaked at", "In the period with the longest queue on average, it reached"
+    return [
+        _peak_in_words(opening, peak, gpus, time)
+        for opening, peak in zip(openings, timeline.peaks, strict=False)
+    ]
+
+
+def peak_sections(timeline: Timeline, gpus: int, time: TimeAxis, how: str) -> list[Section]:
+    """A table of the largest running jobs at each peak. `how` opens each caption."""
+    titles = "at the queue's peak", "in the busiest period"
+    sentences = peaks_in_words(timeline, gpus, time)
+    return [
+        Section(
+            f"Who held the GPUs {title}",
+            f"{how}. {sentence} The table is of that moment, and not averaged.",
+            grids=[_holders_grid(peak, gpus, time)],
+        )
+        for title, sentence, peak in zip(titles, sentences, timeline.peaks, strict=False)
+    ]
+
+
+def _peak_in_words(opening: str, peak: Peak, gpus: int, time: TimeAxis) -> str:
+    when = time.words(peak["time_s"])
+    when = f"{when} after {time.since}" if time.epoch_s is None else f"at {when}"
+    sentence = f"{opening} {counted(peak['waiting'], 'job')}, {when}."
+    if not peak["holders"]:
+        return f"{sentence} No job was running then."
+    largest = peak["holders"][0]
+    return (
+        f"{sentence} At that moment {counted(peak['running'], 'job')} held {peak['held_gpus']:,} "
+        f"of the {gpus:,} GPUs. The largest, {largest['job_id']}, held {largest['gpus']:,}."
+    )
+
+
+def _holders_grid(peak: Peak, gpus: int, time: TimeAxis) -> Grid:
+    rows = []
+    for job in peak["holders"]:
+        times = time.words(job["start_s"]), time.words(job["finish_s"])
+        rows.append([job["job_id"], f"{job['gpus']:,}", percent(job["gpus"] / gpus, 0), *times])
+    if others := peak["running"] - len(rows):
+        rest = peak["held_gpus"] - sum(job["gpus"] for job in peak["holders"])
+        rows.append([counted(others, "other job"), f"{rest:,}", percent(rest / gpus, 0), "", ""])
+    return Grid(["job", "GPUs", "of the cluster", "started", "finished"], rows, left=1)

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from elastic.common.errors import InputError, require_known, suggest
 from elastic.common.plugins import load_class
-from elastic.common.tables.times import spelled_s
+from elastic.common.tables.cells import parse_duration_s
 from elastic.sched.policy import Policy
 
 BUILT_IN = {
@@ -110,7 +110,11 @@ def _check_parameters(name: str, kind: type[Policy], parameters: dict[str, Any])
 
 def _parse_value(name: str, kind: type[Policy], key: str, text: str) -> Any:
     """Read a parameter as a time with a unit, as the type of its annotation, or else as JSON."""
-    if key.endswith("_s") and text[-1:].isalpha() and (time_s := spelled_s(text)) is not None:
+    if (
+        key.endswith("_s")
+        and text[-1:].isalpha()
+        and (time_s := parse_duration_s(text)) is not None
+    ):
         return time_s
     parameter = inspect.signature(kind, eval_str=True).parameters.get(key)
     if parameter is None or parameter.annotation is parameter.empty:

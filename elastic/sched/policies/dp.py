@@ -47,7 +47,9 @@ class Dp(Policy):
         for job in admitted:
             options, extra_gpus, factors = self._table_of(job)
             is_present_count = extra_gpus == job.gpus - options[0].gpus
-            costs_and_values.append((extra_gpus, factors + _TIE_BREAK * is_present_count))
+            costs_and_values.append(
+                (extra_gpus, factors + np.where(is_present_count, _TIE_BREAK, 0))
+            )
         picks = zip(admitted, knapsack(costs_and_values, spare_gpus), strict=True)
         chosen = {job: admitted[job][pick] for job, pick in picks}
         apply(cluster, chosen, "maximises the sum of scaling factors")

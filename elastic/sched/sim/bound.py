@@ -29,9 +29,8 @@ from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.batching import fewest_nodes, is_runnable
 from elastic.sched.limits import Limits
-from elastic.sched.sim.kinds import JobKind
-from elastic.sched.sim.pace import Pace
-from elastic.sched.sim.workload import Arrivals
+from elastic.sched.sim.truth import TrueThroughput
+from elastic.sched.sim.workload import Arrivals, JobKind
 
 MOST_PRICED_JOBS = 1000
 MOST_PRICED_KINDS = 100
@@ -66,7 +65,7 @@ def lower_bound(arrivals: Arrivals, spec: ClusterSpec, counted: Bools, interval_
     if interval_s:
         start_s = np.ceil(start_s / interval_s - 1e-6) * interval_s
     start_s = start_s + arrivals.restart_delay_s()[counted]
-    sample_s = arrivals.per_job([kind.pace.requested_sample_s for kind in arrivals.kinds])
+    sample_s = arrivals.per_job([kind.truth.requested_sample_s for kind in arrivals.kinds])
     samples, kind_of_job = (arrivals.length_s / sample_s)[counted], arrivals.kind_of_job[counted]
 
     # Kinds with equal options form one group.
@@ -125,11 +124,11 @@ class _BestSpeeds:
         """Every count of GPUs that a kind may use in each of its pools, at its best speed."""
         kinds = first.in_each_pool()
         ends = np.unique([end for kind in kinds.values() for end in _phase_ends(kind)])
-        first_samples = first.time_ratio / first.pace.requested_sample_s
+        first_samples = first.time_ratio / first.truth.requested_sample_s
         found = []
         for pool, kind in kinds.items():
-            truth, limits = kind.pace, kind.limits
-            assert isinstance(truth, Pace)
+            truth, limits = kind.truth, kind.limits
+            assert isinstance(truth, TrueThroughput)
             # A job that is given by its duration has another count of samples in each pool.
             samples_ratio = kind.time_ratio / truth.requested_sample_s / first_samples
             work_shares = np.diff(ends, prepend=0) * round(samples_ratio, 12)
@@ -141,7 +140,9 @@ class _BestSpeeds:
         pools, counts, phase_s = map(np.array, zip(*found, strict=True))
         return _Options(pools, counts, phase_s.T)
 
-    def _least_sample_s(self, truth: Pace, limits: Limits, pool: Pool, gpus: int) -> Floats:
+    def _least_sample_s(
+        self, truth: TrueThroughput, limits: Limits, pool: Pool, gpus: int
+    ) -> Floats:
         """The time of a sample at the best batch, in each phase. Infinite if none is allowed."""
         request = limits.request
         own_batch = request.batch if gpus == request.gpus else 0
@@ -152,7 +153,7 @@ class _BestSpeeds:
             if own_batch:
                 batches = np.append(batches, own_batch)
             times = partial(self._least_times_s, truth, pool)
-            sample_s = 1 / (truth.speed * truth.profile.throughput_by(times, gpus, 1, batches))
+            sample_s = 1 / (truth.speed * truth.profile.throughput_from(times, gpus, 1, batches))
             by_phase = [sample_s]
             if noise := truth.noise:
                 efficiencies = [one.efficiency(batches, noise.base_batch) for one in noise.phases]
@@ -161,7 +162,7 @@ class _BestSpeeds:
         return self._sample_s[key]
 
     def _least_times_s(
-        self, truth: Pace, pool: Pool, gpus: Any, _nodes: object, local_batches: Any
+        self, truth: TrueThroughput, pool: Pool, gpus: Any, _nodes: object, local_batches: Any
     ) -> tuple[Floats, Floats]:
         """Step and communication times such that no count of nodes has less step or compute."""
         known = self._times_s.setdefault((truth.profile.name, pool, gpus), {})
@@ -176,8 +177,8 @@ class _BestSpeeds:
 
 
 def _phase_ends(kind: JobKind) -> tuple[float, ...]:
-    assert isinstance(kind.pace, Pace)
-    return kind.pace.noise.ends if kind.pace.noise else (1.0,)
+    assert isinstance(kind.truth, TrueThroughput)
+    return kind.truth.noise.ends if kind.truth.noise else (1.0,)
 
 
 class _Subproblem:

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from typing import get_args
 
 from elastic.clusters.describing import check_size
-from elastic.clusters.holds import Holds
+from elastic.clusters.history import Holds
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.errors import InputError, require_known, require_seed
 from elastic.common.files import StrPath
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
-from elastic.sched.sim.kinds import USUAL_RESTART_S
+from elastic.sched.sim.workload import USUAL_RESTART_S
 from elastic.sched.state import Admission
 from elastic.sched.throughput.learning import LearningScope
-from elastic.traces.elasticity import ElasticJobs
+from elastic.traces.assignment import ElasticJobs
 from elastic.traces.trace import Trace
 
 _LEAST_INTERVAL_S = 1e-3

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from elastic.clusters.describing import cluster_assumptions
-from elastic.clusters.holds import Holds
+from elastic.clusters.history import Holds
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, NOTICE, WARNING, Diagnostic
 from elastic.common.tables import Bools, Ints
@@ -14,7 +14,7 @@ from elastic.sched.policy import Policy
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sched.sim.progress import REPORT_NOISE
 from elastic.sched.sim.workload import Arrivals
-from elastic.traces.elasticity import SHORTEST_S
+from elastic.traces.assignment import MIN_ELASTIC_S
 from elastic.traces.trace import Trace
 
 _FEW_PROFILES = 3
@@ -27,7 +27,7 @@ def about_jobs(
     """What is assumed where the jobs or their profiles are silent, and what the policy is told."""
     trace, rows = arrivals.trace, arrivals.rows
     lacks_noise_table = [
-        not kind.pace.has_phases and kind.limits.request.min_batch < kind.limits.request.max_batch
+        not kind.truth.has_phases and kind.limits.request.min_batch < kind.limits.request.max_batch
         for kind in arrivals.kinds
     ]
     lacks_gpu_range = (trace.min_gpus[rows] == 0) & (trace.max_gpus[rows] == 0)
@@ -77,7 +77,7 @@ def about_elasticity(arrivals: Arrivals, config: ReplayConfig) -> Iterator[Diagn
             work_share=arrivals.elastic_work_share(),
             has_column=trace.elastic is not None,
             is_guessed=config.elastic_jobs == "likely" and bool(trace.state or trace.job_name),
-            minutes=SHORTEST_S // 60,
+            minutes=MIN_ELASTIC_S // 60,
             is_drawn=config.elastic_share < 1,
             share=config.elastic_share,
             pausable=config.pausable,

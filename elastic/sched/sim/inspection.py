@@ -1,4 +1,7 @@
-"""What a job log asks of a cluster, before any policy."""
+"""What a job log asks of a cluster, before any policy.
+
+Its **demand** is the GPUs that would be in use if no job that may run ever waited.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -18,19 +21,21 @@ from elastic.common.diagnostics import (
 )
 from elastic.common.files import StrPath
 from elastic.common.tables import Floats, Ints
+from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
-from elastic.sched.sim.demand import demand_of
-from elastic.sched.sim.workload import prepare
-from elastic.traces.assignment import assign_profiles
-from elastic.traces.burstiness import Burstiness, burstiness_of
+from elastic.sched.sim.workload import Arrivals, prepare
+from elastic.traces.arrivals import Burstiness, burstiness_of
+from elastic.traces.assignment import Assignment, assign_profiles
 from elastic.traces.reader import nothing_to_replay
+from elastic.traces.steps import Steps
 from elastic.traces.trace import Trace
 
 Spread: TypeAlias = dict[str, float]
 """A distribution, under the keys `mean`, `p50`, `p90`, `p99` and `max`."""
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+_PERCENTILE = 90  # of the time, for which a cluster of an assumed size meets the demand
 
 
 @dataclass(frozen=True)
@@ -164,3 +169,24 @@ def _size_classes(gpus: Ints, length_s: Floats) -> list[SizeClass]:
         least, most = int(counts.min()), int(counts.max())
         classes.append(SizeClass(least, most, len(counts), gpu_hours, median_s))
     return classes
+
+
+def demand_of(arrivals: Arrivals) -> Steps:
+    """The demand over the log's window. Too few jobs are known from before that."""
+    trace, rows = arrivals.trace.in_window(), arrivals.rows
+    starts_s, run_s = trace.ready_s()[rows], trace.duration[rows]
+    ends_s = starts_s + np.where(np.isnan(run_s), arrivals.length_s, run_s)
+    return Steps.summing(starts_s, ends_s, trace.gpus[rows].astype(float))
+
+
+def size_for_demand(
+    trace: Trace, assignment: Assignment, gpus_per_node: int
+) -> tuple[int, Diagnostic]:
+    """A cluster's size, for a user who gives none, and the assumption that says so."""
+    if stated := trace.stated_gpus():
+        return stated, Diagnostic("sim.stated_size", ASSUMPTION, gpus=stated)
+    arrivals = prepare(trace, assignment, ClusterSpec.uniform(MAX_GPUS, gpus_per_node))
+    largest = int(trace.gpus[arrivals.rows].max(initial=1))
+    size = max(largest, demand_of(arrivals).percentile(_PERCENTILE))
+    gpus = min(MAX_GPUS, fewest_nodes(size, gpus_per_node) * gpus_per_node)
+    return gpus, Diagnostic("sim.size_for_demand", ASSUMPTION, gpus=gpus, percentile=_PERCENTILE)

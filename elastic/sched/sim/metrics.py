@@ -1,19 +1,26 @@
-"""What happened to each job, and the figures that sum it up."""
+"""What happened to each job, the figures that sum it up, and the files that hold the results."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from elastic.common.tables import Floats, Ints
+from elastic.common.files import StrPath, atomic_writer
+from elastic.common.tables import Floats, Ints, write_table
+from elastic.sched.decision import Decision
 from elastic.sched.sim.engine import Engine
 from elastic.sched.sim.progress import SAME_TIME_S
 from elastic.sched.sim.workload import Arrivals
 
 _SHORTEST_JOB_S = 10.0  # or jobs that die at once would set every percentile of slowdown
 _MOST_QUANTILES = 1000
+_COLUMNS = ("submit_time", "start_time", "finish_time", "status", "gpu_seconds", "restarts")
+_LABELS = ("user", "account", "partition")
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,3 +206,41 @@ def quantiles_of(values: Floats) -> list[float]:
     ranks = -(-np.arange(1, count + 1) * len(values) // max(count, 1))
     quantiles: list[float] = np.sort(values)[ranks - 1].tolist()
     return quantiles
+
+
+def write_jobs(jobs: JobResults, path: StrPath) -> None:
+    """Write each job's results as a row of a CSV file, as `--jobs-out` does.
+
+    The columns are `job_id`, `submit_time`, `start_time`, `finish_time`, `status`, `gpu_seconds`,
+    `restarts`, `user`, `account` and `partition`.
+
+    Args:
+        jobs: The `jobs` of an `Outcome`.
+        path: The file, which appears only once it is whole.
+    """
+    columns = {name: getattr(jobs, name).tolist() for name in _COLUMNS}
+    columns |= {name: getattr(jobs, name) or [""] * len(jobs.job_id) for name in _LABELS}
+    with atomic_writer(Path(path)) as stream:
+        write_table(stream, {"job_id": jobs.job_id, **columns})
+
+
+@contextmanager
+def decision_log(path: StrPath) -> Iterator[Callable[[Decision], None]]:
+    """Write a replay's decisions to a file as JSON Lines, as `--decisions-out` does.
+
+        with decision_log("decisions.jsonl") as write:
+            replay(trace, on_decision=write)
+
+    Args:
+        path: The file, which appears once the block ends without an error.
+
+    Yields:
+        A function that writes one `Decision` as one line.
+    """
+    with atomic_writer(Path(path)) as stream:
+
+        def write(decision: Decision) -> None:
+            line = decision._asdict() | {"placement": dict(decision.placement)}
+            stream.write(json.dumps(line) + "\n")
+
+        yield write

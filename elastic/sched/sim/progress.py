@@ -9,9 +9,8 @@ from typing import Final
 from mypy_extensions import mypyc_attr
 
 from elastic.sched.job import Job
-from elastic.sched.sim.kinds import JobKind
-from elastic.sched.sim.pace import Course, Pace
-from elastic.sched.sim.workload import Arrivals
+from elastic.sched.sim.truth import ProgressCurve, TrueThroughput
+from elastic.sched.sim.workload import Arrivals, JobKind
 from elastic.sched.state import ClusterState
 
 SAME_TIME_S: Final = 1e-6
@@ -28,7 +27,12 @@ class RunSegment:
     """A part of one job's run, on one placement and batch."""
 
     def __init__(
-        self, job: Job, curve: Course | None, resume_s: float, finish_s: float, whole_s: float
+        self,
+        job: Job,
+        curve: ProgressCurve | None,
+        resume_s: float,
+        finish_s: float,
+        whole_s: float,
     ) -> None:
         self.job, self.curve = job, curve
         self.resume_s, self.finish_s = resume_s, finish_s
@@ -114,16 +118,18 @@ class Progress:
 
     def work_left(self, job: Job) -> tuple[float, float]:
         """A job's work left now: in samples, and in seconds at its request in its first pool."""
-        truth, length_s = self._kinds[job.key].pace, self._length_s[job.key]
+        truth, length_s = self._kinds[job.key].truth, self._length_s[job.key]
         done = time_share = self.share_done(job, self._state.now_s)
         if truth.has_phases:
-            time_share = truth.course(job.request.gpus, 1, job.request.batch).time_share(done)
+            time_share = truth.progress_curve(job.request.gpus, 1, job.request.batch).time_share(
+                done
+            )
         return length_s / truth.requested_sample_s * (1 - done), length_s * (1 - time_share)
 
     def step_s(self, job: Job) -> float:
         """The true time of one step of a running job."""
-        truth = self._kind_in_pool(job).pace
-        assert isinstance(truth, Pace)
+        truth = self._kind_in_pool(job).truth
+        assert isinstance(truth, TrueThroughput)
         return truth.step_s(job.gpus, len(job.placement), job.batch)
 
     def _kind_in_pool(self, job: Job) -> JobKind:
@@ -135,11 +141,11 @@ class Progress:
         kind, whole_s = self._kind_in_pool(job), self._length_s[job.key]
         if len(self._state.pools) > 1:
             whole_s = whole_s * kind.time_ratio / self._kinds[job.key].time_ratio
-        truth, request = kind.pace, job.request
+        truth, request = kind.truth, job.request
         # A job that runs as it asked takes its logged duration, on whichever nodes.
         if not (gpus == request.gpus and batch == request.batch and self._has_duration[job.key]):
             whole_s *= truth.sample_s(gpus, nodes, batch) / truth.requested_sample_s
-        curve = truth.course(gpus, nodes, batch) if truth.has_phases else None
+        curve = truth.progress_curve(gpus, nodes, batch) if truth.has_phases else None
         left_s = whole_s
         if job in self._done:
             done = self._done[job]
@@ -155,7 +161,7 @@ class Progress:
     ) -> None:
         job, curve = segment.job, segment.curve
         assert curve
-        scalings = self._kind_in_pool(job).beliefs
+        scalings = self._kind_in_pool(job).scalings
         done = self.share_done(job, now_s + SAME_TIME_S)
         phase = bisect_right(curve.work, done, 1, len(scalings)) - 1
         self._state.rescale(job, scalings[phase], tells_policy=tells_policy)

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elastic.clusters.describing import on_clock
+from elastic.clusters.describing import on_trace_clock
+from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.file import read_cluster
-from elastic.clusters.holds import Holds, held_share, with_holds
+from elastic.clusters.history import Holds, held_share, with_holds
 from elastic.clusters.privacy import Aliases
-from elastic.clusters.seating import Seating
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, Diagnosed, Diagnostic
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath
-from elastic.profiles.profile import doubts_of
+from elastic.profiles.profile import profile_doubts
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 from elastic.sched.decision import Decision
 from elastic.sched.policies import PolicyChoice
@@ -24,16 +24,14 @@ from elastic.sched.policy import Policy
 from elastic.sched.sim import diagnostics
 from elastic.sched.sim.bound import TOO_LARGE, lower_bound
 from elastic.sched.sim.config import ReplayConfig
-from elastic.sched.sim.demand import size_for_demand
 from elastic.sched.sim.engine import Engine
-from elastic.sched.sim.inspection import logged_wait_s
+from elastic.sched.sim.inspection import logged_wait_s, size_for_demand
 from elastic.sched.sim.metrics import JobResults, Metrics, measure
 from elastic.sched.sim.timeline import Timeline, timeline_of
 from elastic.sched.sim.workload import Arrivals, prepare, rigid_rows
 from elastic.sched.state import Admission
 from elastic.sched.throughput.learning import LearningScope
-from elastic.traces.assignment import Assignment, assign_profiles
-from elastic.traces.elasticity import ElasticJobs
+from elastic.traces.assignment import Assignment, ElasticJobs, assign_profiles
 from elastic.traces.trace import Trace
 
 
@@ -227,7 +225,7 @@ def simulate(
     engine.run()
 
     trace, rows, jobs = arrivals.trace, arrivals.rows, JobResults.of(arrivals, engine)
-    assert arrivals.seating
+    assert arrivals.eligibility
     notes = list(_diagnostics(workload, config, policy, store))
     bound, is_completed = None, ~np.isnan(engine.finish_s)
     if config.bound and is_completed.any():
@@ -237,7 +235,9 @@ def simulate(
     timeline = None
     if engine.holdings is not None:
         timeline = timeline_of(jobs, rows, engine.holdings, trace.epoch_s)
-    counts = np.bincount(assignment.of_job[rows], minlength=len(assignment.profiles)).tolist()
+    counts = np.bincount(
+        assignment.profile_index[rows], minlength=len(assignment.profiles)
+    ).tolist()
     names = [profile.name for profile in assignment.profiles]
     waits = logged_wait_s(trace, rows)
     return Outcome(
@@ -250,7 +250,7 @@ def simulate(
         seed=config.seed,
         metrics=measure(jobs, spec.gpus, engine.declined),
         jobs=jobs,
-        skipped_by_reason=arrivals.seating.skipped_by_reason(trace),
+        skipped_by_reason=arrivals.eligibility.skipped_by_reason(trace),
         jobs_by_profile=dict(sorted(zip(names, counts, strict=True))),
         diagnostics=notes,
         elastic_share=config.elastic_share,
@@ -280,10 +280,10 @@ def load_cluster(cluster: StrPath | ClusterSpec) -> ClusterSpec:
 
 def cluster_for(trace: Trace, cluster: StrPath | ClusterSpec, gpus: int | None) -> ClusterSpec:
     """A cluster with its outages on the trace's clock, and resized to `gpus` if that is given."""
-    spec = on_clock(load_cluster(cluster), trace)
+    spec = on_trace_clock(load_cluster(cluster), trace)
     if gpus is None or gpus == spec.gpus:
         return spec
-    resized = spec.resized(gpus, Seating.of(trace, spec).floors(trace, spec))
+    resized = spec.resized(gpus, PoolEligibility.of(trace, spec).floors(trace, spec))
     if resized.gpus != gpus:
         raise InputError(
             f"--gpus {gpus:,} is too few for the cluster's pools to hold their largest jobs. Give "
@@ -303,7 +303,7 @@ def _diagnostics(
 ) -> Iterator[Diagnostic]:
     arrivals, assignment, spec, size_note = workload
     trace = arrivals.trace
-    assert arrivals.seating
+    assert arrivals.eligibility
     if size_note:
         yield size_note
     yield from trace.diagnostics
@@ -316,8 +316,8 @@ def _diagnostics(
         each = [f"{name} {delay_s:.3g} s" for name, delay_s in measured_s.items()]
         yield Diagnostic("sim.measured_restarts", ASSUMPTION, profiles=each)
     yield from diagnostics.about_jobs(arrivals, assignment.in_use(), policy)
-    yield from doubts_of(assignment.in_use())
-    yield from arrivals.seating.warnings(spec)
-    yield from diagnostics.about_lost_work(trace, arrivals.seating.runs(trace))
+    yield from profile_doubts(assignment.in_use())
+    yield from arrivals.eligibility.warnings(spec)
+    yield from diagnostics.about_lost_work(trace, arrivals.eligibility.runs(trace))
     if assignment.is_drawn and config.mix == "even" and policy.resizes_jobs:
-        yield from diagnostics.about_even_mix(store.stand_in_names())
+        yield from diagnostics.about_even_mix(store.assignable_names())

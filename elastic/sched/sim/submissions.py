@@ -12,11 +12,10 @@ from elastic.common.tables import nan_as_none
 from elastic.sched.constraints import UNCONSTRAINED, JobConstraints, PoolSpeed
 from elastic.sched.job import Job
 from elastic.sched.sim.config import ReplayConfig
-from elastic.sched.sim.kinds import JobKind
-from elastic.sched.sim.pace import Pace
-from elastic.sched.sim.workload import Arrivals
+from elastic.sched.sim.truth import TrueThroughput
+from elastic.sched.sim.workload import Arrivals, JobKind
 from elastic.sched.state import ClusterState
-from elastic.sites.slurm.sacct import gang_of
+from elastic.sites.slurm.sacct import het_job_id
 
 _PROGRESS_EVERY_JOBS: Final = 2000
 
@@ -111,7 +110,7 @@ def _make_jobs(
     A job is made only as it arrives, so that memory follows the active ones.
     """
     trace, rows = arrivals.trace, arrivals.rows
-    scalings = [kind.beliefs[0] for kind in arrivals.kinds]
+    scalings = [kind.scalings[0] for kind in arrivals.kinds]
     job_ids, users = trace.job_id, trace.user
     # An array's `data` gives plain numbers one at a time, where a list would hold them all.
     columns = zip(
@@ -135,32 +134,40 @@ def _make_jobs(
 
 def _constraints_of_jobs(arrivals: Arrivals, config: ReplayConfig) -> list[JobConstraints]:
     """Each job's constraints, in order of arrival. Like jobs share one instance."""
-    trace, rows, seating = arrivals.trace, arrivals.rows, arrivals.seating
-    if seating is None:
+    trace, rows, eligibility = arrivals.trace, arrivals.rows, arrivals.eligibility
+    if eligibility is None:
         return [UNCONSTRAINED] * len(rows)
     speeds = [_pool_speeds(kind) for kind in arrivals.kinds]
     ratios = arrivals.per_job([kind.time_ratio for kind in arrivals.kinds])
     longest_s = arrivals.length_s * arrivals.per_job([_overrun(kind) for kind in arrivals.kinds])
     # A logged job may outlast its limit by the time that it takes to kill. A replayed one may not.
     limits_s = nan_as_none(np.maximum(trace.amounts("time_limit")[rows] * ratios, longest_s))
-    seats, kinds = seating.of_row[rows].tolist(), arrivals.kind_of_job.tolist()
+    job_classes, kinds = eligibility.of_row[rows].tolist(), arrivals.kind_of_job.tolist()
     are_elastic = arrivals.is_elastic().tolist()
 
     shared: dict[tuple[int, int, float | None, bool], JobConstraints] = {}
     constraints = []
-    for index, kind, limit_s, is_elastic in zip(seats, kinds, limits_s, are_elastic, strict=True):
+    for index, kind, limit_s, is_elastic in zip(
+        job_classes, kinds, limits_s, are_elastic, strict=True
+    ):
         key = index, kind if speeds[kind] else 0, limit_s, is_elastic
         if (found := shared.get(key)) is None:
-            seat, is_pausable = seating.seats[index], config.pausable or is_elastic
-            keeps_nodes = config.cluster is not None and seat.nodes > 0 and not is_pausable
-            share = seat.needs.per_node(seat.nodes) if keeps_nodes else None
+            job_class, is_pausable = eligibility.job_classes[index], config.pausable or is_elastic
+            keeps_nodes = config.cluster is not None and job_class.nodes > 0 and not is_pausable
+            share = job_class.needs.per_node(job_class.nodes) if keeps_nodes else None
             found = shared[key] = JobConstraints(
-                seat.labels, speeds[kind], seat.nodes, limit_s, is_elastic, is_pausable, share
+                job_class.labels,
+                speeds[kind],
+                job_class.nodes,
+                limit_s,
+                is_elastic,
+                is_pausable,
+                share,
             )
         constraints.append(found)
     if "+" in "".join(trace.job_id):  # a quick test for Slurm's heterogeneous jobs
         for place, row in enumerate(rows.tolist()):
-            if gang := gang_of(trace.job_id[row]):
+            if gang := het_job_id(trace.job_id[row]):
                 constraints[place] = constraints[place]._replace(gang=gang)
     return constraints
 
@@ -170,15 +177,15 @@ def _pool_speeds(first: JobKind) -> dict[int, PoolSpeed] | None:
     if first.by_pool is None:
         return None
     return {
-        pool: PoolSpeed(kind.beliefs[0], _believed_ratio(kind, first), kind.is_overflow)
+        pool: PoolSpeed(kind.scalings[0], _believed_ratio(kind, first), kind.is_overflow)
         for pool, kind in first.by_pool.items()
     }
 
 
 def _believed_ratio(kind: JobKind, first: JobKind) -> float:
     """A kind's run time in one pool over that in its first, as far as policies may know it."""
-    if kind is not first and isinstance(kind.pace, Pace) and kind.pace.has_table:
-        first_model, model = first.beliefs[0].model, kind.beliefs[0].model
+    if kind is not first and isinstance(kind.truth, TrueThroughput) and kind.truth.has_table:
+        first_model, model = first.scalings[0].model, kind.scalings[0].model
         return first_model.requested_throughput / model.requested_throughput
     return kind.time_ratio / first.time_ratio
 

@@ -69,7 +69,7 @@ def first_host(hostlist: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hostlist).partition(",")[0]
 
 
-def address_of(node: str) -> str:
+def node_address(node: str) -> str:
     """The address at which Slurm reaches a node, or the node's own name if Slurm does not say."""
     try:
         return next(iter(node_addresses(node)), node)

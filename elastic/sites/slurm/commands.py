@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from elastic.common.errors import ElasticError
+from elastic.sites.slurm.tres import parse_gpus
 
 PROGRAMS = ("sbatch", "squeue", "scancel")
 """The programs that must be on the path to run jobs through Slurm."""
@@ -33,7 +34,7 @@ class SlurmError(ElasticError):
     """One of Slurm's commands failed. The message is what it printed."""
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same command may succeed later, as after a lost connection."""
         return bool(_TRANSIENT_ERROR.search(str(self)))
 
@@ -131,3 +132,82 @@ def call(program: str, *arguments: str, cluster: str = "") -> str:
     if done.returncode:
         raise SlurmError(" ".join(done.stderr.split()) or f"{program} failed")
     return done.stdout
+
+
+# What a cluster's own settings mean for the jobs that we submit to it.
+
+
+class SubmissionRules:
+    """The settings of one cluster that bear on the jobs that we submit, each asked of Slurm once.
+
+    `cluster` is empty for the one that we are on.
+    """
+
+    def __init__(self, cluster: str) -> None:
+        self._cluster = cluster
+        self._outputs: dict[tuple[str, ...], str] = {}
+
+    def hides_jobs(self) -> bool:
+        """Whether `squeue` leaves out other users' jobs."""
+        config = self._output("scontrol", "show", "config")
+        return bool(re.search(r"^PrivateData\s*=.*\bjobs\b", config, re.M)) and os.getuid() != 0
+
+    def cpus_to_ask_per_gpu(self, partitions: str | None) -> int | None:
+        """The CPUs for each GPU on the poorest node of these partitions, or of the default one.
+
+        None if the site has a default of its own. With neither, Slurm gives a job one CPU however
+        many GPUs it has.
+        """
+        nodes = self._output("sinfo", "--all", "--noheader", "--exact", "--format=%P|%c|%G")
+        cpus_per_gpu, names = [], set()
+        for marked_name, cpus, gres in re.findall(r"^(.*?)\|(\d+).*?\|(.*)$", nodes, re.M):
+            name = marked_name.removesuffix("*")  # the star marks the default partition
+            is_wanted = name in partitions.split(",") if partitions else name != marked_name
+            if is_wanted:
+                names.add(f"PartitionName={name}")
+                if gpus := parse_gpus(re.sub(r"\(.*?\)", "", gres))[0]:
+                    cpus_per_gpu.append(int(cpus) // gpus)
+        lines = self._output("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
+        settings = [line for line in lines if line.partition(" ")[0] in names]
+        settings.append(self._output("scontrol", "show", "config"))
+        if any("defcpupergpu" in text.lower() for text in settings):
+            return None
+        return min(cpus_per_gpu, default=1) or None
+
+    def _output(self, *command: str) -> str:
+        """What a command prints, or "" if it fails in a way that will not pass."""
+        if command not in self._outputs:
+            try:
+                self._outputs[command] = call(*command, cluster=self._cluster)
+            except SlurmError as error:
+                if error.is_transient:
+                    raise
+                self._outputs[command] = ""
+        return self._outputs[command]
+
+
+SIZE_FLAGS = {"memory": "--mem={}M", "disk": "--tmp={}M"}
+"""By resource, the flag that asks for some MB of it on each node."""
+
+
+def cores_flag(cores: int) -> str:
+    """The flag that asks for this many cores for each task."""
+    return f"--cpus-per-task={cores}"
+
+
+def gpu_flag(gpu_type: str, gpus_per_node: int) -> str:
+    """The flag that asks for this many GPUs of one type on each node."""
+    return f"--gres=gpu:{gpu_type}:{gpus_per_node}"
+
+
+def placement_flags(
+    gpus: int, nodes: int, gpu_type: str | None, other_gres: Sequence[str] = ()
+) -> list[str]:
+    """The flags that ask for `gpus` in all on `nodes` nodes, with one task on each node."""
+    type_prefix = f"{gpu_type}:" if gpu_type else ""
+    flags, gres = [f"--nodes={nodes}", "--ntasks-per-node=1"], list(other_gres)
+    if gpus % nodes:  # only --gpus can share them unevenly, and not every cluster takes it
+        flags.append(f"--gpus={type_prefix}{gpus}")
+    else:
+        gres.insert(0, f"gpu:{type_prefix}{gpus // nodes}")
+    return [*flags, f"--gres={','.join(gres)}"] if gres else flags

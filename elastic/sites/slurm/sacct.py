@@ -65,7 +65,7 @@ def read_rows(source: str, stream: TextIO, found: layout.TableLayout, headings: 
             source, found.header, headings.locate(source, found.header).values()
         )
         rows = splitter.split(islice(enumerate(stream, 1), found.header_line, None))
-        table = layout.table_of(source, found.header, rows, headings, separator="|")
+        table = layout.table_from_rows(source, found.header, rows, headings, separator="|")
     return replace(table, warnings=())  # no user misspelt these headings
 
 
@@ -87,7 +87,7 @@ def is_extern_step(job_id: str) -> bool:
     return job_id.endswith(".extern")
 
 
-def gang_of(job_id: str) -> str:
+def het_job_id(job_id: str) -> str:
     """The heterogeneous job that a JobID is a part of, as `123` for `123+1`; or else ""."""
     whole, _, part = job_id.partition("+")
     return whole if whole.isdecimal() and part.isdecimal() else ""

@@ -13,7 +13,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from elastic.common.records import JsonEntry, checked
 from elastic.common.tables import Table
 from elastic.common.tables.headings import Headings
-from elastic.common.tables.layout import table_of
+from elastic.common.tables.layout import table_from_rows
 
 _NO_VALUE, _UNLIMITED = 0xFFFFFFFE, 0xFFFFFFFF
 _START_FIXED_IN = (22, 5, 8)
@@ -247,7 +247,7 @@ def read_rows(source: str, content: Any, headings: Headings, *, steps: bool = Fa
         for number, job in enumerate(jobs, 1)
         for row in job.rows()
     )
-    table = table_of(source, _HEADER, rows, headings, place="job")
+    table = table_from_rows(source, _HEADER, rows, headings, place="job")
     return replace(table, warnings=())  # no user misspelt these headings
 
 

@@ -74,7 +74,7 @@ def _expand_ranges(ranges: str) -> Iterator[str]:
             yield str(number).zfill(len(first))
 
 
-def manager_rows(source: str, text: str) -> Iterator[dict[str, str]]:
+def sacctmgr_rows(source: str, text: str) -> Iterator[dict[str, str]]:
     """Parse one or more of sacctmgr's tables into rows, keyed by their normalised headings."""
     lines = [line for line in text.splitlines() if line.strip()]
     header, spans = list[str](), list[slice]()
@@ -101,7 +101,7 @@ def manager_rows(source: str, text: str) -> Iterator[dict[str, str]]:
         )
 
 
-def config_in(source: str, text: str) -> dict[str, str]:
+def parse_config(source: str, text: str) -> dict[str, str]:
     """Parse Slurm's configuration, by its keys in lower case. Each SchedulerParameter is a key."""
     pairs = re.findall(r"^[ \t]*(\w+)[ \t]*=[ \t]*([^#\r\n]*)", text, re.M)
     config = {key.lower(): value.strip() for key, value in pairs}
@@ -113,7 +113,7 @@ def config_in(source: str, text: str) -> dict[str, str]:
     return config | dict(re.findall(r"(\w+)=(-?\w+)", parameters))
 
 
-def seconds_in(time: str) -> float | None:
+def parse_time_s(time: str) -> float | None:
     """The seconds in a time of Slurm's: `m`, `m:s`, `h:m:s`, `d-h`, `d-h:m` or `d-h:m:s`."""
     if not (found := re.fullmatch(r"(?:(\d{1,6})-)?(\d{1,9}(?::\d\d?){0,2})(?: min)?", time)):
         return None

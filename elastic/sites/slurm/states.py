@@ -34,7 +34,7 @@ _BY_SYNONYM = {
 }
 
 
-def usual_name(state: str) -> str:
+def canonical_name(state: str) -> str:
     """Slurm's full name for a state that is abbreviated, or is in another scheduler's words."""
     words = state.upper().partition(" BY ")[0].rstrip("+").replace("-", " ").split()
     name = "_".join(words)

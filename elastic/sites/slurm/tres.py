@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.common.tables import Floats, Table
-from elastic.common.tables.sizes import BYTE_MB
+from elastic.common.tables.cells import BYTE_MB
 
 GPU_FIELDS = ("AllocTRES", "AllocGRES", "ReqTRES", "ReqGRES")
 """The fields of sacct that may give a job's GPUs, the most reliable first."""
@@ -44,7 +44,7 @@ def node_count(resources: str) -> str:
     return expand_count(found[1]) if found else ""
 
 
-def gpus_in(resources: str, gres: str = "gpu") -> tuple[int, tuple[str, ...]]:
+def parse_gpus(resources: str, gres: str = "gpu") -> tuple[int, tuple[str, ...]]:
     """The count of GPUs in a list of TRES, and their types. `gres/gpu:a100=1,gres/gpu=1` is one."""
     by_type = _counts_by_type(resources, gres)
     total = by_type.pop("", sum(by_type.values()))
@@ -66,7 +66,7 @@ def gpus_by_type(resources: str, *, with_total: bool = False) -> dict[str, int]:
 def job_gpus(field: str, resources: str, nodes: str) -> JobGpus:
     """A job's GPUs, from its cell in one of the `GPU_FIELDS` and its cell of nodes."""
     nodes_held = int(nodes) if re.fullmatch("[1-9][0-9]{0,8}", nodes) else 1
-    count, types = gpus_in(resources)
+    count, types = parse_gpus(resources)
     if count:
         by_type = _counts_by_type(resources, "gpu")
         cards_short = sum(n * (1 - _card_share(gpu_type)) for gpu_type, n in by_type.items())
@@ -74,7 +74,7 @@ def job_gpus(field: str, resources: str, nodes: str) -> JobGpus:
         total = count * nodes_held if field == "ReqGRES" else count
         return JobGpus(total, types, 1 - cards_short / count)
     for gres in ("shard", "mps"):  # either is a part of one GPU on each node
-        count, types = gpus_in(resources, gres)
+        count, types = parse_gpus(resources, gres)
         if count:
             return JobGpus(nodes_held, types, np.nan)
     return JobGpus()

@@ -13,18 +13,17 @@ import numpy as np
 from elastic.common.diagnostics import NOTICE, WARNING, Diagnostic, sentences
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath, is_json, open_text, parse_json, peek, shown
-from elastic.common.phrases import first_few
+from elastic.common.formatting import first_few
 from elastic.common.tables import Table
 from elastic.common.tables.headings import plain
-from elastic.common.tables.layout import find_layout, read_rows, refuse_headless
+from elastic.common.tables.layout import find_layout, read_rows, refuse_missing_header
 from elastic.sites import pbs as pbs_records
 from elastic.sites.slurm import sacct, sacct_json
 from elastic.sizing.diagnostics import about_some_tasks
 from elastic.sizing.logs import csv_log, nextflow, pbs, slurm, snakemake
 from elastic.sizing.logs.common import check_readings
 from elastic.sizing.usage import KILLED_FOR, POOLED, Ending, Usage, concatenate
-from elastic.traces.formats.log import one_reason_each
-from elastic.traces.formats.unsupported import refuse_other_schedulers
+from elastic.traces.formats.log import refuse_other_schedulers, split_by_first_reason
 
 MAX_FILES = 200_000
 _BENCHMARK_FIELD = re.compile(rb"max.?rss", re.I)
@@ -142,7 +141,7 @@ class _Reader:
                 return slurm.to_usage(table, self.kill_codes)
             headings = csv_log.headings(self.column)
             if len(headings.locate(source, layout.header)) < 2 and not self.columns:
-                refuse_headless(source, stream)
+                refuse_missing_header(source, stream)
             table = read_rows(source, stream, layout, headings)
             return csv_log.to_usage(table, self.column, self.kill_codes)
 
@@ -185,7 +184,7 @@ def _keep_usable(usage: Usage) -> Usage:
         "no duration": np.isnan(usage.time_s) & ~np.isin(usage.ending, list(KILLED_FOR.values())),
         "listed twice": np.array(is_repeated, bool),
     }
-    skipped, is_kept = one_reason_each(reasons.items(), len(usage))
+    skipped, is_kept = split_by_first_reason(reasons.items(), len(usage))
     notes = [about_some_tasks("sizing.skipped", rows, reason=why) for why, rows in skipped.items()]
     if not is_kept.any():
         raise InputError(" ".join([f"{usage.source}: no task has ended.", *sentences(notes)]))

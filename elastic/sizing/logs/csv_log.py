@@ -7,9 +7,8 @@ import numpy as np
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.errors import InputError
 from elastic.common.tables import Floats, Ints, Table
-from elastic.common.tables.headings import Headings, listed, unit_in
-from elastic.common.tables.sizes import UNIT_MB
-from elastic.common.tables.times import UNIT_S
+from elastic.common.tables.cells import UNIT_MB, UNIT_S
+from elastic.common.tables.headings import Headings, heading_unit, listed
 from elastic.sizing.logs.common import mean_load, parse_endings
 from elastic.sizing.usage import KILLED_FOR, RESOURCES, Ending, Readings, Usage, unknown
 
@@ -130,7 +129,7 @@ def _gpu_counts(table: Table) -> Floats:
 
 
 def _times_s(table: Table, column: str) -> Floats:
-    return table.durations_s(column, unit_in(table.labels[column]))
+    return table.durations_s(column, heading_unit(table.labels[column]))
 
 
 def _amounts(table: Table, column: str, resource: str) -> Floats:

@@ -7,8 +7,8 @@ import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.tables import Floats, Ints, Table
+from elastic.common.tables.cells import BYTE_MB
 from elastic.common.tables.headings import Headings
-from elastic.common.tables.sizes import BYTE_MB
 from elastic.sizing.logs import common
 from elastic.sizing.usage import Ending, Flag, Readings, Usage, unknown
 

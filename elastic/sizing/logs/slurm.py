@@ -14,8 +14,8 @@ import numpy as np
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
 from elastic.common.errors import InputError
 from elastic.common.tables import Bools, Floats, Table
+from elastic.common.tables.cells import BYTE_MB
 from elastic.common.tables.headings import Headings, plain
-from elastic.common.tables.sizes import BYTE_MB
 from elastic.sites.slurm import sacct, tres
 from elastic.sizing.logs import common
 from elastic.sizing.logs.common import largest_possible, mean_load, parse_endings, zero_as_nan
@@ -304,7 +304,7 @@ class _JobSteps:
     @cached_property
     def _row_gpus(self) -> Floats:
         cells = self._table.text("AllocTRES")
-        counts = {cell: float(tres.gpus_in(cell)[0]) for cell in set(cells) if cell}
+        counts = {cell: float(tres.parse_gpus(cell)[0]) for cell in set(cells) if cell}
         return np.array([counts.get(cell, np.nan) for cell in cells])
 
     @cached_property

@@ -11,9 +11,9 @@ from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.errors import InputError
 from elastic.common.files import parse_json
 from elastic.common.tables import Floats, Table
+from elastic.common.tables.cells import BYTE_MB
 from elastic.common.tables.headings import Headings, plain
-from elastic.common.tables.layout import table_of
-from elastic.common.tables.sizes import BYTE_MB
+from elastic.common.tables.layout import table_from_rows
 from elastic.sizing.logs.common import largest_possible, max_possible_cores, mean_load, zero_as_nan
 from elastic.sizing.usage import Ending, Flag, Readings, Usage, unknown
 
@@ -48,7 +48,7 @@ def read_json_lines(source: str, text: str, chosen: Mapping[str, str]) -> Table:
         raise InputError(f"{source}: a line is not a JSON object. Delete it.")
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     cells = [[str(record.get(key, "")) for key in header] for record in records.values()]
-    return table_of(source, header, zip(records, cells, strict=True), headings(chosen))
+    return table_from_rows(source, header, zip(records, cells, strict=True), headings(chosen))
 
 
 def to_usage(table: Table, path: Path, path_as_category: bool) -> Usage:

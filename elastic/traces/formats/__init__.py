@@ -11,8 +11,7 @@ are then handled alike for every format. To add one, copy `alibaba.py`, and name
 
 from importlib import import_module
 
-from elastic.traces.formats.log import Log, LogFile
-from elastic.traces.formats.unsupported import refuse_other_schedulers
+from elastic.traces.formats.log import Log, LogFile, refuse_other_schedulers
 
 FORMATS = ("philly", "pbs", "swf", "swim", "alibaba", "sacct", "native")
 """The readers' modules, in the order that they are tried. Put a new one first."""

@@ -1,5 +1,6 @@
 """What the reader of each format is given, a `LogFile`, and what it returns, a `Log`."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from elastic.common.diagnostics import Diagnostic, Severity
+from elastic.common.errors import InputError
 from elastic.common.files import is_json, parse_json, peek
 from elastic.common.tables import Bools, Floats, Table
 from elastic.common.tables.layout import TableLayout, find_layout, read_rows
@@ -78,7 +80,7 @@ class Log:
 
     It needs `submit_time`, `gpus`, and either `duration` or both `start_time` and `end_time`. Times
     may be numbers or dates, and an empty cell is unknown. `LogFile.read_table` makes a table from a
-    delimited file, and `tables.layout.table_of` from rows that you split yourself.
+    delimited file, and `tables.layout.table_from_rows` from rows that you split yourself.
     """
     left_out: dict[str, Bools] = field(default_factory=dict)
     """By reason, the rows that only this format's own rules show to be unusable."""
@@ -108,7 +110,7 @@ class Log:
             self.diagnostics.append(diagnostic)
 
 
-def one_reason_each(
+def split_by_first_reason(
     reasons: Iterable[tuple[str, Bools]], count: int
 ) -> tuple[dict[str, Bools], Bools]:
     """Give each of `count` rows the first reason that holds for it.
@@ -122,3 +124,24 @@ def one_reason_each(
             left_out[reason] = first_here | left_out.get(reason, False)
             usable &= ~rows
     return left_out, usable
+
+
+# Logs that have no reader, which are named so that users do not hunt for an option.
+
+_UNSUPPORTED = {
+    "an LSF log": r'^"(JOB|EVENT)_[A-Z_]+" +"[\d.]+" \d|^Job <\d+(\[\d+\])?>, '
+    r"|^JOBID +USER +STAT +QUEUE|^Accounting information about jobs",
+    "a Grid Engine (SGE) log": r"^={20,}\r?\nqname +\S|^\{\"job_name\":.*\"job_number\":"
+    r"|^[^:\n|;]+:([^:\n]*:){4}\d+:[^:\n]*:-?\d+:(\d{1,13}:){3}([^:\n]*:){30}",
+    "the output of PBS's qstat": r"^Job Id: \d\S*\r?\n +Job_Name = ",
+}
+
+
+def refuse_other_schedulers(source: str, top: str, columns: str) -> None:
+    """Refuse a file whose `top` shows a log that has no reader. A CSV would need the `columns`."""
+    for what, pattern in _UNSUPPORTED.items():
+        if re.search(pattern, top[:10_000], re.M):
+            fix = f"Save its jobs as CSV, with at least {columns}."
+            if "PBS" in what:
+                fix = "Give the accounting log, from server_priv/accounting."
+            raise InputError(f"{source}: this is {what}, which is not supported. {fix}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from elastic.common.errors import InputError
 from elastic.common.tables import write_table
-from elastic.common.tables.layout import read_rows, refuse_headless
+from elastic.common.tables.layout import read_rows, refuse_missing_header
 from elastic.traces.formats.log import RUNNING_STATES, WAITING_STATES, Log, LogFile
 from elastic.traces.trace import OPTIONAL_TEXTS, Trace
 
@@ -31,7 +31,7 @@ def read(file: LogFile) -> Log:
         )
     headings = file.options.headings()
     if len(headings.locate(file.source, file.layout.header)) < 2 and not file.options.columns:
-        refuse_headless(file.source, file.stream)
+        refuse_missing_header(file.source, file.stream)
     return Log(read_rows(file.source, file.stream, file.layout, headings))
 
 

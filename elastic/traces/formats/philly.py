@@ -8,7 +8,7 @@ from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.records import JsonEntry, checked
 from elastic.common.tables import Floats
 from elastic.common.tables.headings import Headings
-from elastic.common.tables.layout import table_of
+from elastic.common.tables.layout import table_from_rows
 from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, Log, LogFile
 
 _HEADER = ("jobid", "user", "vc", "status", "submitted_time", "start_time", "run_time", "gpus")
@@ -55,7 +55,7 @@ def read(file: LogFile) -> Log:
         for number, job in enumerate(jobs, 1)
         for attempt in job.attempts or ()
     ]
-    times = table_of(
+    times = table_from_rows(
         file.source, _TIMES, attempts, Headings(dict.fromkeys(_TIMES, ())), place="job"
     )
     start_s, end_s = times.timestamps(
@@ -73,7 +73,9 @@ def read(file: LogFile) -> Log:
     is_timed = run_s >= 0
     durations_s = sum_by_job(np.where(is_timed, run_s, 0)).tolist()
     rows = map(_row, jobs, durations_s, sum_by_job(is_open) > 0)
-    table = table_of(file.source, _HEADER, enumerate(rows, 1), options.headings(), place="job")
+    table = table_from_rows(
+        file.source, _HEADER, enumerate(rows, 1), options.headings(), place="job"
+    )
     has_run_time = sum_by_job(is_timed) > 0
     never_started = sum_by_job(~np.isnan(start_s) | ~np.isnan(end_s)) == 0
     left_out = {NEVER_STARTED: never_started, INCOMPLETE: ~has_run_time}

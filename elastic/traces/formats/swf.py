@@ -9,7 +9,7 @@ import numpy as np
 from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.errors import InputError
 from elastic.common.tables import Table
-from elastic.common.tables.layout import table_of
+from elastic.common.tables.layout import table_from_rows
 from elastic.sites.slurm import states
 from elastic.traces.formats.log import INCOMPLETE, NEVER_STARTED, Log, LogFile
 from elastic.traces.options import SPELLINGS
@@ -42,7 +42,7 @@ def recognises(file: LogFile) -> bool:
 
 def read(file: LogFile) -> Log:
     """Each line is a job, with a GPU for each processor that it held or else asked for."""
-    table = table_of(file.source, _FIELDS, _rows(file), file.options.headings(_SPELLINGS))
+    table = table_from_rows(file.source, _FIELDS, _rows(file), file.options.headings(_SPELLINGS))
     table.warnings = ()  # no user misspelt these headings
     for column in table.columns.values():
         if "-" in "".join(column):  # -1 stands for what is not known

@@ -6,7 +6,7 @@ import pytest
 
 from elastic.sched import inspect_trace
 from elastic.traces import trace_from_columns
-from elastic.traces.burstiness import burstiness_of
+from elastic.traces.arrivals import burstiness_of
 
 # Demand: 4 GPUs for 50 minutes, 7 for 10, 3 for 20, none until hour 3, and 1 for 20 minutes.
 LOG = """job_id,user,submit_time,start_time,end_time,gpus

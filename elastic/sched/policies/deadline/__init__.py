@@ -7,7 +7,7 @@ needs over time, and `placement` puts them on nodes.
 import math
 
 from elastic.common.errors import InputError, require_positive
-from elastic.common.phrases import counted
+from elastic.common.formatting import counted
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.allocation import pinned_jobs

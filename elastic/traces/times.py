@@ -10,8 +10,8 @@ import numpy as np
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, NOTICE, WARNING
 from elastic.common.errors import InputError
 from elastic.common.tables import Floats
-from elastic.common.tables.headings import unit_in
-from elastic.common.tables.times import UNIT_S, to_seconds
+from elastic.common.tables.cells import UNIT_S, to_seconds
+from elastic.common.tables.headings import heading_unit
 from elastic.traces.formats.log import Log
 from elastic.traces.options import TIME_COLUMNS, TIMESTAMP_COLUMNS, LogOptions
 
@@ -53,7 +53,7 @@ class Times(NamedTuple):
 def column_unit_s(log: Log, options: LogOptions, column: str) -> float | None:
     """The seconds in a column's unit, or None if neither the user nor its heading gives one."""
     given = {name: UNIT_S[unit.lower()] for name, unit in options.time_unit.items()}
-    in_heading = unit_in(log.table.labels.get(column, ""))
+    in_heading = heading_unit(log.table.labels.get(column, ""))
     of_same_clock = given.get("submit_time") if column in TIMESTAMP_COLUMNS else None
     return given.get(column) or in_heading or of_same_clock or given.get("*")
 

@@ -10,7 +10,7 @@ from elastic.common.files import StrPath
 from elastic.common.tables import Floats
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
-from elastic.traces.burstiness import poisson_times_s
+from elastic.traces.arrivals import poisson_times_s
 from elastic.traces.reader import trace_from_columns
 from elastic.traces.spec import MAX_JOBS
 from elastic.traces.trace import Trace

@@ -37,17 +37,17 @@ class JobClass(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seating:
+class PoolEligibility:
     """The pools that each job of a trace may use, worked out once for each `JobClass`."""
 
-    seats: list[JobClass]
+    job_classes: list[JobClass]
     of_row: Ints
     """The index of each row's class."""
     left_out: dict[str, Bools]
     """The rows that would run on some cluster but not on this one, by the reason."""
 
     @classmethod
-    def of(cls, trace: Trace, spec: ClusterSpec) -> "Seating":
+    def of(cls, trace: Trace, spec: ClusterSpec) -> "PoolEligibility":
         """Sort a trace's jobs into classes, and find where on this cluster each class may run."""
         columns = [name for name in Labels._fields if getattr(trace, name)]
         if "user" in columns and not spec.limits:
@@ -70,7 +70,7 @@ class Seating:
 
     def runs(self, trace: Trace) -> Bools:
         """Which rows of the trace are replayed on this cluster."""
-        is_refused = np.array([bool(one.refusal) for one in self.seats], bool)
+        is_refused = np.array([bool(one.refusal) for one in self.job_classes], bool)
         return np.where(is_refused[self.of_row], False, trace.runs_on(ANY_CLUSTER_GPUS))
 
     def refused_by_reason(self) -> dict[str, int]:
@@ -85,7 +85,7 @@ class Seating:
         """The fewest GPUs that each pool needs, for every job to keep a pool that holds it."""
         floors = [1] * len(spec.pools)
         for index in np.unique(self.of_row[self.runs(trace)]):
-            job = self.seats[index]
+            job = self.job_classes[index]
             largest = max(job.pools, key=lambda at: spec.pools[at].gpus)
             floors[largest] = max(floors[largest], job.needs.gpus)
             if job.nodes:
@@ -97,10 +97,10 @@ class Seating:
     def warnings(self, spec: ClusterSpec) -> Iterator[Diagnostic]:
         """Signs that the cluster's description does not go with the log."""
         if _NO_POOL in self.left_out:
-            asked = {self.seats[at].labels for at in self.of_row[self.left_out[_NO_POOL]]}
+            asked = {self.job_classes[at].labels for at in self.of_row[self.left_out[_NO_POOL]]}
             names = {" on ".join(filter(None, (one.gpu_type, one.partition))) for one in asked}
             yield Diagnostic("clusters.unserved", WARNING, labels=sorted(names))
-        labels = {one.labels for one in self.seats}
+        labels = {one.labels for one in self.job_classes}
         if spec.limits and not any(map(LimitIndex(spec.limits).shares_of, labels)):
             limits = limits_without_users(spec.limits)
             yield Diagnostic("clusters.unused_limits", WARNING, limits=limits)

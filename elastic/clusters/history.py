@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from elastic.clusters.seating import Seating
+from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.tables import Bools, Floats, Ints
 from elastic.traces.formats.log import STILL_RUNNING
@@ -78,9 +78,9 @@ class LoggedRuns:
 
     def peak_pool_sizes(self, spec: ClusterSpec) -> list[int]:
         """The GPUs of each pool that the log shows in use, in whole nodes."""
-        eligibility, sizes = Seating.of(self.trace, spec), []
+        eligibility, sizes = PoolEligibility.of(self.trace, spec), []
         for at, pool in enumerate(spec.pools):
-            may_use = np.array([at in one.pools + one.overflow for one in eligibility.seats])
+            may_use = np.array([at in one.pools + one.overflow for one in eligibility.job_classes])
             nodes = self.peak_nodes(may_use[eligibility.of_row[self.rows]], pool.gpus_per_node)
             sizes.append(min(pool.gpus, nodes * pool.gpus_per_node))
         return sizes
@@ -96,12 +96,12 @@ class LoggedRuns:
         return Steps.summing(*np.array(spans, float).T)
 
     def idle_by_pools(
-        self, spec: ClusterSpec, eligibility: Seating | None = None
+        self, spec: ClusterSpec, eligibility: PoolEligibility | None = None
     ) -> Iterator[tuple[Ints, Steps]]:
         """For each set of pools that some jobs may use: those jobs, and its idle GPUs over time."""
-        eligibility = eligibility or Seating.of(self.trace, spec)
-        pool_sets = list(dict.fromkeys(one.pools for one in eligibility.seats))
-        set_of_class = np.array([pool_sets.index(one.pools) for one in eligibility.seats])
+        eligibility = eligibility or PoolEligibility.of(self.trace, spec)
+        pool_sets = list(dict.fromkeys(one.pools for one in eligibility.job_classes))
+        set_of_class = np.array([pool_sets.index(one.pools) for one in eligibility.job_classes])
         set_of_job = set_of_class[eligibility.of_row[self.rows]]
         for at, pools in enumerate(pool_sets):
             jobs = np.flatnonzero(set_of_job == at)
