@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, its examples run, and it lists the public names."""
 
 import importlib
+import inspect
 import re
 import shlex
 import shutil
@@ -84,3 +85,18 @@ def test_every_public_name_is_listed(module):
     assert [
         name for name in importlib.import_module(module).__all__ if f"`{name}`" not in page
     ] == []
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_every_public_class_and_function_is_explained(module):
+    module, unexplained = importlib.import_module(module), []
+    for name in module.__all__:
+        thing = getattr(module, name)
+        if inspect.isclass(thing) or inspect.isfunction(thing):
+            text = thing.__doc__ or ""
+            if not text or text.startswith(f"{name}("):  # which dataclasses make up
+                unexplained.append(name)
+        if inspect.isfunction(thing):
+            arguments = inspect.signature(thing).parameters
+            unexplained += [f"{name}({one})" for one in arguments if one not in text]
+    assert unexplained == []
