@@ -167,7 +167,7 @@ class TuningFile(NamedTuple):
 
 
 def write_tuning(tuning: Tuning, path: StrPath) -> None:
-    """Save the parameters that `tune` returns to a JSON file at `path`, for `bench` to take."""
+    """Save a `tuning`, which `tune` returns, to a JSON file at `path`, for `bench` to take."""
     content = {"format_version": _FORMAT_VERSION, "parameters": tuning}
     with atomic_writer(Path(path)) as stream:
         stream.write(json.dumps(content, indent=2) + "\n")

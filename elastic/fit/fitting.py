@@ -200,8 +200,9 @@ def fit_files(
 ) -> list[Profile]:
     """Fit files of measurements and save their profiles, as `elastic fit` does.
 
-    Nothing is saved unless every file can be fitted. An argument that is not listed here is as in
-    `fit`, or as in `elastic.profiles.read_measurements`.
+    Nothing is saved unless every file can be fitted. `networks`, `like_networks`, `parameters`,
+    `strategy` and `min_gpus` are as in `fit`. `gpus_per_node` and `values` are as in
+    `elastic.profiles.read_measurements`.
 
     Args:
         files: Measurement files or tables. The default is every measurement file in `profiles`.
