@@ -95,5 +95,5 @@ def main(arguments: list[str] | None = None) -> None:
     except ElasticError as error:
         from elastic.report import terminal
 
-        terminal.tell(str(error), "error", "bold red")
+        terminal.tell(str(error), label="error", style="bold red")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -11,7 +11,7 @@ from elastic.common.errors import InputError
 
 def advise(
     context: Context,
-    name: Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")],
+    name: options.ProfileName,
     others: Annotated[
         list[str] | None, Argument(metavar="[NAME...]", help="Others, to choose between them.")
     ] = None,
@@ -80,11 +80,8 @@ def advise(
         found = fit.advise_between(loaded, prices=prices, **asked)
         options.save_report(context, report, "write_advice_between_report", found)
         if as_json:
-            for warning in (*found.warnings, *found.doubts):
-                terminal.warn(warning)
-            terminal.print_json(found.summary())
-        else:
-            print_advice_between(found)
+            terminal.warn(*found.warnings, *found.doubts)
+        terminal.print_result(found, print_advice_between, as_json=as_json)
         return
 
     profile, siblings = loaded[0], []
@@ -98,7 +95,4 @@ def advise(
     advice = fit.advise(profile, price_per_gpu_hour=money, others=siblings, **asked)
     warn_about(profile, as_json=as_json)
     options.save_report(context, report, "write_advice_report", advice, profile)
-    if as_json:
-        terminal.print_json(advice.summary())
-    else:
-        print_advice(advice)
+    terminal.print_result(advice, print_advice, as_json=as_json)

@@ -1,6 +1,6 @@
 """`elastic audit`: why a cluster's jobs wait, what is wasted, and what to change."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
@@ -20,16 +20,12 @@ def audit(
     context: Context,
     source: LogSource,
     cluster: options.ClusterFile = None,
-    gpus: Annotated[
-        int | None, Option(show_default="the most that were in use", help="In all the pools.")
-    ] = None,
-    gpus_per_node: Annotated[int | None, Option(show_default="from the log, or 8")] = None,
+    gpus: options.GpusInPools = None,
+    gpus_per_node: options.GpusPerNode = None,
     changes: Annotated[
         bool, Option(help="Replay the log with each change that might help.")
     ] = True,
-    holds: Annotated[
-        Literal["logged", "inferred", "none"], Option(help=options.HOLDS_HELP)
-    ] = "logged",
+    holds: options.Holds = "logged",
     price: Annotated[
         list[str] | None,
         Option(
@@ -59,18 +55,15 @@ def audit(
 ) -> None:
     """Say why a cluster's jobs wait, what is wasted, and what to change."""
     from elastic.audit import audit as run_audit
-    from elastic.commands.sweeps import execution
     from elastic.common.diagnostics import NOTICE, sentences
     from elastic.report import terminal
     from elastic.report.audit import print_audit
 
     options.check_outputs(report=report)
     prices = options.parse_prices(price, "a100=1.8")
-    buy_gpus, new_types = (
-        options.parse_counts("--buy", buy) or (),
-        list(map(_new_type, new_type or ())),
-    )
-    with execution(workers, dask, journal) as where:
+    buy_gpus = options.parse_counts("--buy", buy) or ()
+    new_types = list(map(_new_type, new_type or ()))
+    with options.execution(workers, dask, journal) as where:
         found = run_audit(
             source.read(profiles),
             cluster=cluster,
@@ -86,13 +79,9 @@ def audit(
         )
     # In the terminal, the answer itself has every warning but the notices.
     warnings = [*found.doubts, *found.warnings] if as_json else sentences(found.select(NOTICE))
-    for warning in dict.fromkeys(warnings):
-        terminal.warn(warning)
+    terminal.warn(*dict.fromkeys(warnings))
     options.save_report(context, report, "write_audit_report", found, user_names=user_names)
-    if as_json:
-        terminal.print_json(found.summary())
-    else:
-        print_audit(found)
+    terminal.print_result(found, print_audit, as_json=as_json)
 
 
 def _new_type(text: str) -> "NewType":

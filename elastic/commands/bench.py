@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from typer import Context, Option, Typer
 
-from elastic.commands import options, spec_options
+from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.common.errors import InputError
 
@@ -58,13 +58,13 @@ def bench(
     shifted: Annotated[
         bool, Option("--shifted", help="Their variants that nothing trains on.")
     ] = False,
-    spec: spec_options.SpecFile = None,
+    spec: options.SpecFile = None,
     arrivals: Annotated[
         Literal["poisson", "bursty", "daily", "periodic"] | None, Option(help="Their pattern.")
     ] = None,
-    jobs_per_hour: spec_options.JobsPerHour = None,
-    size: spec_options.Size = None,
-    duration: spec_options.Duration = None,
+    jobs_per_hour: options.JobsPerHour = None,
+    size: options.Size = None,
+    duration: options.Duration = None,
     hours: Annotated[float | None, Option(help="How long jobs keep arriving.")] = None,
     seeds: Annotated[int, Option(help="How many runs of each agent on each workload.")] = 10,
     interval: Annotated[float, options.time_option(help="Between decisions.")] = 15.0,
@@ -113,11 +113,10 @@ def bench(
 ) -> None:
     """Benchmark autoscaling agents on six classes of batch work."""
     from elastic import bench as library
-    from elastic.commands.sweeps import execution
     from elastic.report import terminal
     from elastic.report.leaderboard import failure_warnings, print_leaderboard
 
-    changes = spec_options.changes(hours, arrivals, jobs_per_hour, size, duration)
+    changes = options.spec_changes(hours, arrivals, jobs_per_hour, size, duration)
     if source and (arrivals or jobs_per_hour or size or duration):
         raise InputError("A --log has its own arrivals, sizes and durations. Drop those options.")
     terms = library.Terms(interval, provisioning_delay, 1, max_workers, price)
@@ -135,7 +134,7 @@ def bench(
             llm_url, llm_model, llm_every, llm_timeout, llm_budget, prices, replies
         )
         names.append("llm")
-    with execution(workers, dask, journal) as where:
+    with options.execution(workers, dask, journal) as where:
         board = library.bench(
             names,
             load_workloads(),
@@ -149,15 +148,11 @@ def bench(
             agent_timeout_s=agent_timeout,
             execution=where,
         )
-    for warning in failure_warnings(board):
-        terminal.warn(warning)
+    terminal.warn(*failure_warnings(board))
     if llm_record:
         library.write_replies(board.replies, llm_record)
     options.save_report(context, report, "write_bench_report", board)
-    if as_json:
-        terminal.print_json(board.summary())
-    else:
-        print_leaderboard(board)
+    terminal.print_result(board, print_leaderboard, as_json=as_json)
     if not board.entries:
         raise library.AgentError("No agent finished all its runs of any workload.")
 
@@ -202,12 +197,11 @@ def tune(
 ) -> None:
     """Tune the rules and our agent with equal effort, for --tuning."""
     from elastic import bench as library
-    from elastic.commands.sweeps import execution
     from elastic.report import terminal
 
     shared: _SharedOptions = context.meta["bench"]
     options.check_outputs(out=out)
-    with execution(workers, dask, journal) as where:
+    with options.execution(workers, dask, journal) as where:
         tuning = library.tune(
             shared.load_workloads(),
             options.parse_names(agents),
@@ -233,7 +227,6 @@ def _load_workloads(
     from elastic.bench import workload_named, workload_of
     from elastic.bench.workloads import CLASSES, SHIFTED
     from elastic.profiles import ProfileStore
-    from elastic.report.replay import warn_about_log
     from elastic.traces import Spec
 
     default_classes = () if spec or source else CLASSES
@@ -245,7 +238,6 @@ def _load_workloads(
         changed = Spec.load(spec).changed(changes)
         workloads.append(workload_of(changed, spec.name, profiles=ProfileStore(profiles)))
     if source:
-        log = source.read(profiles)
-        warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(), len(log))
+        log = source.read_and_warn(profiles)
         workloads.append(workload_of(log, Path(log.source).name, hours=changes["hours"]))
     return workloads

@@ -24,9 +24,7 @@ def cluster(
         Option(metavar="FILE", help="Of sacctmgr -P show assoc, or show qos. Repeatable."),
     ] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Of scontrol show config.")] = None,
-    gpus: Annotated[
-        int | None, Option(show_default="the most that were in use", help="In all the pools.")
-    ] = None,
+    gpus: options.GpusInPools = None,
     gpus_per_node: Annotated[int | None, Option(show_default="from the log")] = None,
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,
@@ -37,9 +35,7 @@ def cluster(
     from elastic.clusters.eligibility import PoolEligibility
     from elastic.clusters.file import cluster_summary
     from elastic.common.diagnostics import sentences
-    from elastic.common.files import atomic_writer
     from elastic.report import terminal
-    from elastic.report.replay import warn_about_log
 
     options.check_outputs(out=out)
     trace = source.read(profiles)
@@ -53,15 +49,13 @@ def cluster(
     )
     eligibility = PoolEligibility.of(trace, spec)
     warnings = [*trace.warnings, *spec.notes, *sentences(eligibility.warnings(spec))]
-    warn_about_log(warnings, eligibility.skipped_by_reason(trace), len(trace))
+    terminal.warn_about_log(warnings, eligibility.skipped_by_reason(trace), len(trace))
     if out:
-        with atomic_writer(out) as stream:
+        with options.saving(out) as stream:
             write_cluster(spec, stream)
-        terminal.tell(f"Saved {out}")
     if as_json:
         terminal.print_json(cluster_summary(spec) | {"warnings": warnings})
     elif out:
-        for sentence in sentences(cluster_assumptions(spec, names_users=True)):
-            terminal.say(sentence)
+        terminal.say(*sentences(cluster_assumptions(spec, names_users=True)))
     else:
         write_cluster(spec, sys.stdout)

@@ -1,16 +1,14 @@
 """`elastic compare`: policies side by side, or today's cluster against proposed ones."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Any
 
 from typer import Context, Option
 
 from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.common.errors import InputError
-
-if TYPE_CHECKING:
-    from elastic.compare import ClusterComparison, Comparison
 
 # The options that mean nothing in a comparison of clusters.
 _ONE_CLUSTER_ONLY = {
@@ -38,7 +36,7 @@ def compare(
             help="Today's cluster, then any other sizes to try.",
         ),
     ] = None,
-    gpus_per_node: Annotated[int | None, Option(show_default="from the log, or 8")] = None,
+    gpus_per_node: options.GpusPerNode = None,
     cluster: Annotated[
         list[Path] | None,
         Option(
@@ -46,9 +44,7 @@ def compare(
             help="Today's, as `elastic cluster` writes it. Give a second, to compare the two.",
         ),
     ] = None,
-    holds: Annotated[
-        Literal["logged", "inferred", "none"], Option(help=options.HOLDS_HELP)
-    ] = "logged",
+    holds: options.Holds = "logged",
     target: Annotated[
         str,
         Option(
@@ -97,17 +93,22 @@ def compare(
     as_json: options.AsJson = False,
 ) -> None:
     """Say what elastic scheduling or another change would buy a cluster, from its job log."""
-    from elastic.commands.sweeps import execution
+    from elastic.common.diagnostics import NOTICE, WARNING
+    from elastic.compare import ClusterComparison, Comparison, compare_clusters
     from elastic.compare import compare as compare_policies
-    from elastic.compare import compare_clusters
+    from elastic.report import terminal
+    from elastic.report.comparison import print_comparison
+    from elastic.report.what_if import print_cluster_comparison
     from elastic.sched.policies import BUILT_IN
 
     options.load_policies(baseline, *options.parse_names(policies))
     options.check_outputs(report=report)
     found: Comparison | ClusterComparison
-    with execution(workers, dask, journal) as where:
+    print_text: Callable[[Any], None]
+    with options.execution(workers, dask, journal) as where:
         if cluster and len(cluster) > 1:
             _refuse_one_cluster_options(context)
+            writer, print_text = "write_cluster_comparison_report", print_cluster_comparison
             found = compare_clusters(
                 source.read(profiles),
                 *cluster,
@@ -118,6 +119,7 @@ def compare(
                 execution=where,
             )
         else:
+            writer, print_text = "write_comparison_report", print_comparison
             metric, _, limit = target.partition("=")
             found = compare_policies(
                 source.read(profiles),
@@ -145,7 +147,11 @@ def compare(
                 pausable=pausable,
                 elastic_jobs=elastic_jobs,
             )
-    _show(found, context, report, user_names=user_names, as_json=as_json)
+    # In the terminal, the answer itself has the doubts, and opens with a baseline that misses.
+    warnings = [*found.warnings, *found.doubts] if as_json else found.select(NOTICE, WARNING)
+    terminal.warn_about_log(warnings, found.skipped_by_reason, found.jobs)
+    options.save_report(context, report, writer, found, user_names=user_names)
+    terminal.print_result(found, print_text, as_json=as_json)
 
 
 def _refuse_one_cluster_options(context: Context) -> None:
@@ -156,31 +162,3 @@ def _refuse_one_cluster_options(context: Context) -> None:
                 f"{option.opts[0]} does not go with a second --cluster, which replays the jobs as "
                 "they asked under --baseline. Leave out one or the other."
             )
-
-
-def _show(
-    found: "Comparison | ClusterComparison",
-    context: Context,
-    report: Path | None,
-    *,
-    user_names: bool,
-    as_json: bool,
-) -> None:
-    """Print a comparison's warnings, write its page if one was asked for, and print it."""
-    from elastic.common.diagnostics import NOTICE, WARNING
-    from elastic.compare import Comparison
-    from elastic.report import comparison, terminal, what_if
-    from elastic.report.replay import warn_about_log
-
-    # In the terminal, the answer itself has the doubts, and opens with a baseline that misses.
-    warnings = [*found.warnings, *found.doubts] if as_json else found.select(NOTICE, WARNING)
-    warn_about_log(warnings, found.skipped_by_reason, found.jobs)
-    is_of_policies = isinstance(found, Comparison)
-    writer = "write_comparison_report" if is_of_policies else "write_cluster_comparison_report"
-    options.save_report(context, report, writer, found, user_names=user_names)
-    if as_json:
-        terminal.print_json(found.summary())
-    elif isinstance(found, Comparison):
-        comparison.print_comparison(found)
-    else:
-        what_if.print_cluster_comparison(found)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from elastic.commands import options, spec_options
+from elastic.commands import options
 from elastic.commands.log_options import LogSource, reads_a_log
 from elastic.common.errors import InputError
 from elastic.common.formatting import counted
@@ -40,10 +40,10 @@ def generate(
     hours: Annotated[
         float | None, Option(show_default="2, or the log's", help="How long jobs keep arriving.")
     ] = None,
-    spec: spec_options.SpecFile = None,
-    jobs_per_hour: spec_options.JobsPerHour = None,
-    size: spec_options.Size = None,
-    duration: spec_options.Duration = None,
+    spec: options.SpecFile = None,
+    jobs_per_hour: options.JobsPerHour = None,
+    size: options.Size = None,
+    duration: options.Duration = None,
     seed: Annotated[int, Option(help="The same seed gives the same workload.")] = 0,
     out: Annotated[
         Path | None, Option(metavar="FILE", show_default="standard output", help="The trace.")
@@ -71,7 +71,7 @@ def generate(
         base = traces.Spec.load(spec) if spec else traces.Spec()
         if source:
             base, summary = _fit_to_log(source, profiles, seed, print_scores=not as_json)
-        chosen = base.changed(spec_options.changes(hours, arrivals, jobs_per_hour, size, duration))
+        chosen = base.changed(options.spec_changes(hours, arrivals, jobs_per_hour, size, duration))
         trace, summary["spec"] = chosen.trace(seed), chosen.model_dump(mode="json")
         if spec_out:
             chosen.save(spec_out)
@@ -93,14 +93,12 @@ def _fit_to_log(
     """The parameters that fit a log, and the keys that `--json` gives about the fit."""
     from elastic.report import terminal
     from elastic.report.inspection import EXPLANATION, calibration_grid
-    from elastic.report.replay import warn_about_log
     from elastic.traces import calibrate
 
-    log = source.read(profiles)
-    warn_about_log([*log.warnings, *log.assumptions], log.skipped_by_reason(), len(log))
+    log = source.read_and_warn(profiles)
     calibration = calibrate(log, seed)
     if print_scores:
-        terminal.print_table(*calibration_grid(calibration), stderr=True)
+        terminal.print_table(calibration_grid(calibration), stderr=True)
         terminal.tell(EXPLANATION)
     scores = {split: asdict(score) for split, score in calibration.scores.items()}
     return calibration.spec, {"log_jobs": calibration.jobs, "scores": scores}
@@ -119,8 +117,7 @@ def _generate_from_classes(given: dict[str, Any], seed: int, profiles: Path) -> 
     classes = job_classes(given.get("mix", "t4"), ProfileStore(profiles))
     for job_class in classes:
         terminal.tell(f"- {describe(job_class)}")
-    for doubt in profile_doubts(job_class.profile for job_class in classes):
-        terminal.warn(doubt)
+    terminal.warn(*profile_doubts(job_class.profile for job_class in classes))
     ratios = [communication_ratio(one.profile) for one in classes if one.is_elastic]
     if ratios != sorted(ratios):
         terminal.warn("The measured ratios do not bear out the order of the classes' names.")

@@ -34,7 +34,7 @@ def list_jobs(run: _Run, as_json: options.AsJson = False) -> None:
         jobs = [asdict(row) for row in rows]
         terminal.print_json({"has_controller": queue.has_controller, "jobs": jobs})
         return
-    terminal.print_table(*jobs_grid(rows, queue.device))
+    terminal.print_table(jobs_grid(rows, queue.device))
     has_active_jobs = any(row.state in ("running", "saving", "queued") for row in rows)
     if has_active_jobs and not queue.has_controller:
         terminal.warn("No `elastic run` is watching these jobs, so this is as it last saw them.")

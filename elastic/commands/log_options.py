@@ -75,10 +75,8 @@ class LogSource:
         from elastic.profiles import ProfileStore
         from elastic.traces import LogOptions, read_trace
 
-        store, models = (
-            ProfileStore(profiles),
-            options.parse_pairs("--model", self.model, "NAME=PROFILE"),
-        )
+        store = ProfileStore(profiles)
+        models = options.parse_pairs("--model", self.model, "NAME=PROFILE")
         for name, profile in models.items():
             if not store.find([profile]):
                 problem = store.explain_missing(profile)
@@ -99,6 +97,15 @@ class LogSource:
             gpu_tres=dict(map(_parse_gpu_tres, self.gpu_tres or ())),
         )
         return read_trace(self.log, log_options)
+
+    def read_and_warn(self, profiles: Path) -> "Trace":
+        """Read the log, and print its warnings and assumptions, where no result will hold them."""
+        from elastic.report import terminal
+
+        log = self.read(profiles)
+        notes = [*log.warnings, *log.assumptions]
+        terminal.warn_about_log(notes, log.skipped_by_reason(), len(log))
+        return log
 
 
 def _parse_gpu_tres(given: str) -> tuple[int, str]:

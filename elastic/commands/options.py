@@ -1,16 +1,19 @@
-"""Options that several commands share, and the parsers of their values."""
+"""Options that several commands share: their declarations, their parsers and their outputs."""
 
 import re
 import shlex
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TextIO, TypeVar
 
-from typer import CallbackParam, Context, Option
+from typer import Argument, CallbackParam, Context, Option
 
 from elastic.common.errors import InputError
-from elastic.common.files import claim_output, will_read
+from elastic.common.files import atomic_writer, claim_output, will_read
+
+if TYPE_CHECKING:
+    from elastic.common.sweep import Execution
 
 T = TypeVar("T")
 
@@ -40,6 +43,7 @@ def time_option(help: str, **more: Any) -> Any:
 
 
 Profiles = Annotated[Path, Option(metavar="DIR", help="The folder of measurements and profiles.")]
+ProfileName = Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 Report = Annotated[
     Path | None, Option(metavar="FILE", help="Write a page of charts, as one HTML file.")
@@ -50,7 +54,10 @@ UserNames = Annotated[
 Columns = Annotated[
     str | None, Option(metavar="A,B,C", help="The fields of a file with no header, in order.")
 ]
-GpusPerNode = Annotated[int, Option(help="The last node may have fewer.")]
+GpusInPools = Annotated[
+    int | None, Option(show_default="the most that were in use", help="In all the pools.")
+]
+GpusPerNode = Annotated[int | None, Option(show_default="from the log, or 8")]
 Interval = Annotated[float, time_option(help="Between a policy's rounds; 0 is at every event.")]
 ClusterFile = Annotated[
     Path | None,
@@ -59,6 +66,7 @@ ClusterFile = Annotated[
 HOLDS_HELP = (
     "Hold each job until its Eligible time, until the log shows it could run, or not at all."
 )
+Holds = Annotated[Literal["logged", "inferred", "none"], Option(help=HOLDS_HELP)]
 ElasticJobs = Annotated[
     Literal["likely", "all"],
     Option(help="Which could be elastic: by the log's states, names and lengths, or all."),
@@ -82,6 +90,45 @@ Journal = Annotated[
         help="Keep finished runs here, and reuse them.",
     ),
 ]
+_FORMS = "As 8, lognormal:median=8,sigma=1, uniform:low=1,high=9 or choice:values=1/2/4."
+SpecFile = Annotated[Path | None, Option(metavar="FILE", help="A workload's parameters, as TOML.")]
+JobsPerHour = Annotated[float | None, Option(help="The mean rate of arrivals.")]
+Size = Annotated[str | None, Option(metavar="DISTRIBUTION", help=f"Of a job's workers. {_FORMS}")]
+Duration = Annotated[str | None, Option(metavar="DISTRIBUTION", help="Of its seconds, likewise.")]
+
+
+def spec_changes(
+    hours: float | None,
+    pattern: str | None,
+    jobs_per_hour: float | None,
+    size: str | None,
+    duration: str | None,
+) -> dict[str, Any]:
+    """The options that describe a generated workload, in the form that `Spec.changed` takes."""
+    arrivals = {"pattern": pattern, "jobs_per_hour": jobs_per_hour}
+    return {"hours": hours, "arrivals": arrivals, "size": size, "duration": duration}
+
+
+@contextmanager
+def execution(workers: int | None, dask: str | None, journal: Path | None) -> Iterator["Execution"]:
+    """The `Execution` that a command's options describe, with a progress bar while it is open.
+
+    Without a `journal`, finished runs are kept in the user's cache only until the sweep ends.
+    """
+    from platformdirs import user_cache_path
+
+    from elastic.common.sweep import Execution
+    from elastic.report import terminal
+
+    with terminal.progress_bar("Runs") as on_progress:
+        yield Execution(
+            workers=workers,
+            dask=dask,
+            journal=journal or user_cache_path("elastic") / "runs",
+            keeps_journal=journal is not None,
+            on_progress=on_progress,
+            on_notice=terminal.tell,
+        )
 
 
 def command_line(context: Context) -> str:
@@ -103,6 +150,16 @@ def save_report(
         terminal.tell(f"Saved {path}")
 
 
+@contextmanager
+def saving(path: Path) -> Iterator[TextIO]:
+    """Yield a stream to write a file through, and tell the user once that file is whole."""
+    from elastic.report import terminal
+
+    with atomic_writer(path) as stream:
+        yield stream
+    terminal.tell(f"Saved {path}")
+
+
 def parse_names(text: str) -> list[str]:
     """Split a comma-separated list, and drop the empty items."""
     return [name.strip() for name in text.split(",") if name.strip()]
@@ -110,9 +167,9 @@ def parse_names(text: str) -> list[str]:
 
 def parse_counts(option: str, text: str | None) -> list[int] | None:
     """Parse a comma-separated list of whole numbers, if the option was given."""
-    return (
-        None if text is None else _parse_list(option, text, int, "whole numbers. Write it as 1,2,4")
-    )
+    if text is None:
+        return None
+    return _parse_list(option, text, int, "whole numbers. Write it as 1,2,4")
 
 
 def parse_numbers(option: str, text: str) -> list[float]:

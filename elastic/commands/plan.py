@@ -18,6 +18,7 @@ def plan(
     from elastic import fit
     from elastic.profiles import read_configurations, read_measurements
     from elastic.report import terminal
+    from elastic.report.grid import Grid
 
     points = read_measurements(have).points if have else ()
     picks = fit.plan(zip(*read_configurations(candidates), strict=True), count, points)
@@ -26,4 +27,5 @@ def plan(
     if as_json:
         terminal.print_json([pick._asdict() for pick in picks])
     else:
-        terminal.print_table(fit.Configuration._fields, (list(map(str, pick)) for pick in picks))
+        rows = [list(map(str, pick)) for pick in picks]
+        terminal.print_table(Grid(fit.Configuration._fields, rows))

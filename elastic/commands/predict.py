@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from elastic.commands import options
 
 
 def predict(
-    name: Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")],
+    name: options.ProfileName,
     at: Annotated[Path, Option(metavar="FILE", help="A CSV of gpus, nodes, local_batch.")],
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,

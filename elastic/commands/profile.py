@@ -173,8 +173,7 @@ def profile(
         terminal.tell("Stopped. Every finished point is saved, and a rerun resumes.")
         raise
     except profiler.UserCodeError as error:
-        for line in error.traceback.splitlines():
-            terminal.tell(line)
+        terminal.tell(*error.traceback.splitlines())
         raise
     if not run.is_writer:
         return

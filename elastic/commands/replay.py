@@ -28,7 +28,7 @@ def replay(
     gpus: Annotated[
         int | None, Option(show_default="from the trace's demand", help="The cluster's size.")
     ] = None,
-    gpus_per_node: options.GpusPerNode = GPUS_PER_NODE,
+    gpus_per_node: Annotated[int, Option(help="The last node may have fewer.")] = GPUS_PER_NODE,
     cluster: options.ClusterFile = None,
     holds: Annotated[
         Literal["logged", "inferred", "none"] | None,
@@ -78,7 +78,7 @@ def replay(
     """Replay a job log on a simulated cluster under a scheduling policy."""
     from elastic import sched
     from elastic.report import terminal
-    from elastic.report.replay import print_outcome, warn_about_log
+    from elastic.report.replay import print_outcome
 
     options.load_policies(policy)
     options.check_outputs(jobs_out=jobs_out, decisions_out=decisions_out, report=report)
@@ -112,11 +112,8 @@ def replay(
             bound=bound,
         )
     warnings = outcome.warnings + outcome.doubts if as_json else outcome.warnings
-    warn_about_log(warnings, outcome.skipped_by_reason, len(trace))
+    terminal.warn_about_log(warnings, outcome.skipped_by_reason, len(trace))
     if jobs_out:
         sched.write_jobs(outcome.jobs, jobs_out)
     options.save_report(context, report, "write_replay_report", outcome, source=trace.source)
-    if as_json:
-        terminal.print_json(outcome.summary())
-    else:
-        print_outcome(outcome)
+    terminal.print_result(outcome, print_outcome, as_json=as_json)

@@ -45,11 +45,8 @@ def show(
         found = side_by_side([store.load(one) for one in (name, *others)])
         options.save_report(context, report, "write_side_by_side_report", found)
         if as_json:
-            for warning in (*found.warnings, *found.doubts):
-                terminal.warn(warning)
-            terminal.print_json(found.summary())
-        else:
-            print_side_by_side(found)
+            terminal.warn(*found.warnings, *found.doubts)
+        terminal.print_result(found, print_side_by_side, as_json=as_json)
     else:
         profile = store.load(name)
         options.save_report(context, report, "write_fit_report", [profile])

@@ -101,7 +101,6 @@ def size(
 ) -> None:
     """Recommend the memory, cores, disk and GPU memory that tasks should ask for."""
     from elastic import sizing
-    from elastic.common.files import atomic_writer
     from elastic.report import terminal
     from elastic.report.sizing import print_sizing
 
@@ -140,18 +139,17 @@ def size(
             on_progress=on_progress,
         )
     settings = sizing.settings_for(result, emit, gpu_types=gpu_types) if emit else None
-    for warning in result.warnings + (settings.warnings if settings else []):
-        terminal.warn(warning)
+    terminal.warn(*result.warnings)
+    if settings:
+        terminal.warn(*settings.warnings)
     if category_pattern and emit in ("nextflow", "snakemake"):
         terminal.warn(f"The settings apply only where a category is a name that {emit} knows.")
     if as_json or (emit and not out):
-        for assumption in result.assumptions:
-            terminal.tell(assumption, "assumed")
+        terminal.tell(*result.assumptions, label="assumed")
     options.save_report(context, report, "write_sizing_report", result)
     if settings and out:
-        with atomic_writer(out) as stream:
+        with options.saving(out) as stream:
             stream.write(settings.text)
-        terminal.tell(f"Saved {out}")
     if as_json:
         terminal.print_json(result.summary())
     elif settings and not out:
@@ -171,10 +169,9 @@ def _parsed(option: str, values: list[str] | None, parse: Callable[[str, str], T
 
 def _allowed_sizes(values: list[str] | None) -> tuple[dict[str, list[float]], dict[float, str]]:
     """Parse `--sizes` into each resource's sizes, and the GPU type of each size that has one."""
+    given = options.parse_pairs("--sizes", values, "A,B,C or RESOURCE=A,B,C", bare="*")
     pairs = []
-    for resource, text in options.parse_pairs(
-        "--sizes", values, "A,B,C or RESOURCE=A,B,C", "*"
-    ).items():
+    for resource, text in given.items():
         has_types = ":" in text
         if has_types and resource != "*" and not resource.lower().startswith("gpu"):
             raise InputError(f"--sizes {resource}={text}: only gpu_memory has types. Drop them.")

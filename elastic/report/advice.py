@@ -22,7 +22,7 @@ from elastic.profiles.measurements import device_count
 from elastic.report import terminal
 from elastic.report.cautions import cautions, major_assumptions
 from elastic.report.grid import Grid
-from elastic.report.measurements import devices_heading, grid_of
+from elastic.report.measurements import devices_heading
 from elastic.report.profiles import fact_text
 
 ADVICE_CAPTION = "All figures are predicted. In brackets are their 90% intervals."
@@ -32,6 +32,7 @@ _DOUBTFUL_BASES = {
     "extrapolated": "report.basis_extrapolated",
     "transferred": "report.basis_transferred",
 }
+_FACTS = "model", "parameters", "seq_len", "image_size", "precision", "strategy", "hardware"
 _SHORT_BOUNDS = {"compute": "compute", "communication": "comm.", "data loading": "data"}
 
 
@@ -52,20 +53,14 @@ def cpu_doubts(name: str, device: str | None) -> Iterator[Diagnostic]:
         yield Diagnostic("report.cpu_profile", DOUBT, name=name)
 
 
-def _print_answer(sentences: Sequence[str]) -> None:
-    terminal.say(sentences[0], "bold")
-    for sentence in sentences[1:]:
-        terminal.say(sentence)
-
-
 # Advice on one profile
 
 
 def print_advice(advice: Advice) -> None:
     """Print the recommendation, the tables of all the counts, the tips and the assumptions."""
-    _print_answer(advice_answer(advice))
+    terminal.say_with_headline(advice_answer(advice))
     for grid in advice_grids(advice):
-        terminal.print_table(*grid)
+        terminal.print_table(grid)
     terminal.say(ADVICE_CAPTION)
     terminal.print_notes("To try:", tips_in_words(advice))
     terminal.print_notes("Assumed:", advice.select(ASSUMPTION))
@@ -173,7 +168,7 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
         }
         speeds.append(count | speed)
         costs.append(count | cost)
-    return grid_of(speeds), grid_of(costs)
+    return Grid.of(speeds), Grid.of(costs)
 
 
 def local_batch_text(choice: Choice) -> str:
@@ -195,10 +190,9 @@ def speedup_cells(choice: Choice) -> dict[str, str]:
 
 def print_side_by_side(found: SideBySide) -> None:
     """Print how much faster each profile is than the first, and the tables behind that."""
-    for sentence in side_by_side_answer(found):
-        terminal.say(sentence, "bold")
-    terminal.print_table(*facts_grid(found.profiles))
-    terminal.print_table(*speed_grid(found))
+    terminal.say(*side_by_side_answer(found), style="bold")
+    terminal.print_table(facts_grid(found.profiles))
+    terminal.print_table(speed_grid(found))
     terminal.say(SPEEDS_CAPTION)
 
 
@@ -234,15 +228,7 @@ def _against_first(found: SideBySide, other: WorkloadFacts) -> Iterator[str]:
 def facts_grid(profiles: Sequence[WorkloadFacts]) -> Grid:
     """A table of each profile's workload. A row that need not apply is left out if it is empty."""
     titles, rows = {"seq_len": "sequence length", "image_size": "image size"}, []
-    for field in (
-        "model",
-        "parameters",
-        "seq_len",
-        "image_size",
-        "precision",
-        "strategy",
-        "hardware",
-    ):
+    for field in _FACTS:
         cells = [fact_text(getattr(one, field)) for one in profiles]
         if any(cells) or field not in ("seq_len", "image_size", "strategy"):
             rows.append([titles.get(field, field), *(cell or "not known" for cell in cells)])
@@ -262,7 +248,7 @@ def speed_grid(found: SideBySide) -> Grid:
         }
         for one in found.speeds
     ]
-    return grid_of(rows, left=1)
+    return Grid.of(rows, left=1)
 
 
 def _mixed_devices_heading(profiles: Sequence[WorkloadFacts]) -> str:
@@ -274,10 +260,10 @@ def _mixed_devices_heading(profiles: Sequence[WorkloadFacts]) -> str:
 
 def print_advice_between(found: AdviceBetween) -> None:
     """Print which profile to use, the table of all their choices, tips and assumptions."""
-    _print_answer(advice_between_answer(found))
-    terminal.print_table(*choices_grid(found))
+    terminal.say_with_headline(advice_between_answer(found))
+    terminal.print_table(choices_grid(found))
     terminal.say(ADVICE_CAPTION)
-    terminal.print_table(*facts_grid(found.profiles))
+    terminal.print_table(facts_grid(found.profiles))
     terminal.print_notes("To try:", tips_in_words(found.best))
     terminal.print_notes("Assumed:", merged_assumptions(found))
 
@@ -325,7 +311,7 @@ def choices_grid(found: AdviceBetween) -> Grid:
         for advice in found.advice
         for choice in advice.choices
     ]
-    return grid_of(rows, left=1)
+    return Grid.of(rows, left=1)
 
 
 def merged_assumptions(found: AdviceBetween) -> list[Diagnostic]:

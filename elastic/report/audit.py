@@ -18,18 +18,16 @@ _MIN_SHARE = 0.0005  # of the wait, for a cause to have a row
 
 def print_audit(found: Audit) -> None:
     """Print an audit's answer, and then the tables and notes behind it."""
-    for sentence in wording.answer(found):
-        terminal.say(sentence, "bold")
-    terminal.say("")
-    terminal.say(wording.basis_of(found))
+    terminal.say(*wording.answer(found), style="bold")
+    terminal.say("", wording.basis_of(found))
     if found.wait_shares:
         _print_title("Why jobs waited")
-        terminal.print_table(*causes_grid(found))
+        terminal.print_table(causes_grid(found))
     if found.changes:
         _print_changes(found)
     _print_title("Who waits, and who holds the GPUs")
     for grid in group_grids(found, _MAX_GROUPS):
-        terminal.print_table(*grid)
+        terminal.print_table(grid)
     terminal.print_notes("Waste", wording.about_waste(found))
     fields = wording.about_missing_fields(found)
     terminal.print_notes("For more, add these fields to sacct's --format:", fields)
@@ -38,27 +36,24 @@ def print_audit(found: Audit) -> None:
 
 def _print_changes(found: Audit) -> None:
     _print_title("What would help")
-    for sentence in wording.about_ranking(found):
-        terminal.say(sentence)
-    terminal.print_table(*changes_grid(found, with_groups=False))
+    terminal.say(*wording.about_ranking(found))
+    terminal.print_table(changes_grid(found, with_groups=False))
     for number, remedy in enumerate(wording.clear_gains(found), 1):
         notes = wording.who_loses(remedy), *wording.notes_on(found, remedy)
         terminal.say(f"{number}. {' '.join(notes)}")
         if remedy.setting and remedy in found.recommended():
             for line in remedy.setting.splitlines():
                 terminal.say(f"     {line}")
-    for sentence in wording.about_small_gains(found):
-        terminal.say(sentence)
+    terminal.say(*wording.about_small_gains(found))
     _print_title("What to buy")
     terminal.say(wording.about_buying(found))
-    terminal.print_table(*purchases_grid(found))
-    for sentence in wording.about_retiring(found):
-        terminal.say(sentence)
+    terminal.print_table(purchases_grid(found))
+    terminal.say(*wording.about_retiring(found))
 
 
 def _print_title(text: str) -> None:
     terminal.say("")
-    terminal.say(text, "bold")
+    terminal.say(text, style="bold")
 
 
 def causes_grid(found: Audit) -> Grid:

@@ -31,23 +31,20 @@ _METRICS_WITH_RANGE = ("p99_jct_s", "cost", "cluster_cost")
 
 def print_comparison(found: Comparison) -> None:
     """Print the answer of a comparison, and then its tables."""
-    for sentence in verdict.verdict(found):
-        terminal.say(sentence, "bold")
-    terminal.say("")
-    terminal.say(verdict.setting_of(found))
-    terminal.print_table(*metrics_grid(found))
+    terminal.say(*verdict.verdict(found), style="bold")
+    terminal.say("", verdict.setting_of(found))
+    terminal.print_table(metrics_grid(found))
     baseline, target = title_of(found, found.baseline), TARGET_NAMES[found.target]
     if len(found.scenarios) > 1:
         terminal.say(f"Average completion time against {baseline}, as the assumptions change:")
-        terminal.print_table(*_scenario_grid(found))
+        terminal.print_table(_scenario_grid(found))
     if len(found.sizes) > 1:
         terminal.say(f"The {target}, by cluster size:")
-        terminal.print_table(*_size_grid(found))
+        terminal.print_table(_size_grid(found))
     if found.smallest:
         terminal.say(f"The smallest cluster that meets the target for {target}:")
-        terminal.print_table(*smallest_grid(found))
-    for sentence in verdict.about_match(found):
-        terminal.say(sentence)
+        terminal.print_table(smallest_grid(found))
+    terminal.say(*verdict.about_match(found))
     terminal.print_notes("Assumed:", found.select(ASSUMPTION))
 
 

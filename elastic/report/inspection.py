@@ -13,16 +13,17 @@ def print_inspection(log: Inspection) -> None:
     """Print a log's jobs, their demand, durations, sizes and arrivals, and what was assumed."""
     users = f" by {counted(log.users, 'user')}" if log.users else ""
     since = f" from {log.first_submit[:16].replace('T', ' ')}" if log.first_submit else ""
-    terminal.say(f"{log.source}: {counted(log.usable, 'job')} to replay, of {log.jobs:,}", "bold")
+    headline = f"{log.source}: {counted(log.usable, 'job')} to replay, of {log.jobs:,}"
+    terminal.say(headline, style="bold")
     terminal.say(
         f"They were submitted{users} over {format_duration(log.span_s)}{since}, "
         f"and took {figure(log.gpu_hours)} GPU-hours."
     )
     for why, count in log.skipped_by_reason.items():
         terminal.say(f"Left out, {why}: {count:,}")
-    terminal.print_table(*_distributions_grid(log))
+    terminal.print_table(_distributions_grid(log))
     terminal.say("Demand is the GPUs that would be in use if no job ever waited.")
-    terminal.print_table(*_sizes_grid(log))
+    terminal.print_table(_sizes_grid(log))
     bursts = log.burstiness
     rate, busiest = figure(bursts.jobs_per_hour), bursts.busiest_hour_jobs
     terminal.say(f"Arrivals: {rate} an hour, and {busiest:,} in the busiest.")

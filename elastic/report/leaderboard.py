@@ -62,14 +62,13 @@ def print_leaderboard(board: Leaderboard) -> None:
     """Print the verdicts and cautions, then the three tables, and then the assumptions."""
     if not board.entries:
         return
-    for sentence in [*verdict_sentences(board), *leaderboard_cautions(board)]:
-        terminal.say(sentence, "bold")
+    terminal.say(*verdict_sentences(board), *leaderboard_cautions(board), style="bold")
     terminal.say(f"Simulated, on {counted(board.seeds, 'seed')}. {COST_CAPTION}")
-    terminal.print_table(*cost_grid(board))
+    terminal.print_table(cost_grid(board))
     terminal.say(USES_CAPTION)
-    terminal.print_table(*uses_grid(board))
+    terminal.print_table(uses_grid(board))
     terminal.say(BEHAVIOUR_CAPTION)
-    terminal.print_table(*behaviour_grid(board))
+    terminal.print_table(behaviour_grid(board))
     terminal.print_notes("Assumed:", board.select(ASSUMPTION))
 
 

@@ -141,22 +141,21 @@ def print_run(outcome: RunOutcome) -> None:
             (job, *(_result_cell(own.get(name)) for name in names))
             for job, own in outcome.results.items()
         ]
-        terminal.print_table(["job", *map(_clipped, names)], cells, left=1)
+        terminal.print_table(Grid(["job", *map(_clipped, names)], cells, left=1))
     for failure in outcome.failures:
         terminal.say(f"{failure['name']} {failure['reason']}. Its log is {failure['log']}")
     if outcome.failures:
         terminal.say("To run one again, edit it in the file, or use `elastic jobs retry`.")
-    for reason, jobs in _names_by_reason(outcome.not_run).items():
-        terminal.say(f"Not run: {first_few(jobs)} ({reason}).")
-    for reason, jobs in _names_by_reason(outcome.waiting).items():
-        terminal.say(f"Still waiting: {first_few(jobs)} ({reason}).")
+    _print_by_reason("Not run", outcome.not_run)
+    _print_by_reason("Still waiting", outcome.waiting)
     if outcome.waiting:
         terminal.say(f"For an edited job, {HELD_JOB_ADVICE}. Then run this command again.")
     terminal.say(f"The report, trace, decisions, measurements and logs are in {outcome.state}")
 
 
-def _names_by_reason(jobs: Iterable[dict[str, str]]) -> dict[str, list[str]]:
+def _print_by_reason(title: str, jobs: Iterable[dict[str, str]]) -> None:
     names: dict[str, list[str]] = {}
     for job in jobs:
         names.setdefault(job["reason"], []).append(job["name"])
-    return names
+    for reason, own in names.items():
+        terminal.say(f"{title}: {first_few(own)} ({reason}).")

@@ -1,7 +1,7 @@
 """What the profiler measured and what `elastic doctor` found, for the terminal."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -56,15 +56,10 @@ class ProgressDisplay(Observer):
         self.warning(_failure_in_words(failure, self._device))
 
     def warning(self, message: str) -> None:
-        terminal.warn(message, self.live.console)
+        terminal.warn(message, screen=self.live.console)
 
     def _tell(self, text: str) -> None:
         terminal.tell(text, screen=self.live.console)
-
-
-def grid_of(rows: Sequence[Mapping[str, str]], left: int = 0) -> Grid:
-    """A table from one or more rows, each of which maps the same headings to its cells."""
-    return Grid(list(rows[0]), [list(row.values()) for row in rows], left)
 
 
 def devices_heading(device: str | None) -> str:
@@ -110,9 +105,9 @@ def print_measurements(measurements: Measurements) -> None:
         return {devices_heading(device): str(gpus), "nodes": str(nodes) if shows_nodes else ""}
 
     if setup:
-        terminal.say(f"Measured: {describe(setup)}", "bold")
+        terminal.say(f"Measured: {describe(setup)}", style="bold")
     if points:
-        terminal.print_table(*grid_of([place(p.gpus, p.nodes) | _timing_cells(p) for p in points]))
+        terminal.print_table(Grid.of([place(p.gpus, p.nodes) | _timing_cells(p) for p in points]))
     if any(point.steady is False for point in points):
         terminal.say("* Its time ran out before the mean was steady to 1%.")
     passes = max((point.passes for point in points), default=1)
@@ -125,7 +120,7 @@ def print_measurements(measurements: Measurements) -> None:
         if flags and (device == "cuda" or {flags.mkldnn_matmul, flags.mkldnn_conv} != {"ieee"}):
             terminal.say(f"On fp32 tensors, PyTorch was set to use {flags.in_words(device)}.")
     if points and device == "cuda":
-        terminal.print_table(*grid_of([place(p.gpus, p.nodes) | _usage_cells(p) for p in points]))
+        terminal.print_table(Grid.of([place(p.gpus, p.nodes) | _usage_cells(p) for p in points]))
 
     rows = []
     for one in sorted(measurements.all_reduce, key=lambda t: (t.gpus, t.nodes, t.size_bytes)):
@@ -138,7 +133,7 @@ def print_measurements(measurements: Measurements) -> None:
         cells["busbw, GB/s"] = figure(one.busbw_gb_per_s)
         rows.append(place(one.gpus, one.nodes) | cells)
     if rows:
-        terminal.print_table(*grid_of(rows))
+        terminal.print_table(Grid.of(rows))
     for restart in measurements.restarts:
         terminal.say(restart_in_words(restart, device))
     if limit := measurements.batch_limit:
@@ -196,8 +191,8 @@ def print_checks(checks: Sequence[Check]) -> None:
         line = f"{check.status:8}{check.subject}: {check.finding}"
         if len(nodes) < all_nodes and check.subject != "all-reduce":
             line += f" (node {', '.join(nodes)})"
-        terminal.say(line, _STYLES[check.status])
+        terminal.say(line, style=_STYLES[check.status])
         if check.fix:
             terminal.say(f"{'':8}Fix: {check.fix}")
     problems = sum(check.status == "problem" for check in nodes_of)
-    terminal.say(f"Problems: {problems}." if problems else "No problem was found.", "bold")
+    terminal.say(f"Problems: {problems}." if problems else "No problem was found.", style="bold")

@@ -20,7 +20,8 @@ from elastic.profiles.parallel import ParallelConfig
 from elastic.profiles.profile import LEAST_VALIDATED_POINTS, Profile
 from elastic.report import terminal
 from elastic.report.cautions import cautions
-from elastic.report.measurements import describe, devices_heading, grid_of, restart_in_words
+from elastic.report.grid import Grid
+from elastic.report.measurements import describe, devices_heading, restart_in_words
 
 T = TypeVar("T")
 
@@ -31,8 +32,7 @@ _NOTABLE_WAIT = 0.05
 def warn_about(profile: Profile, *, as_json: bool) -> None:
     """Warn of CPU timings, and with `as_json` of the doubts that an answer in words would hold."""
     if as_json:
-        for doubt in profile.doubts:
-            terminal.warn(doubt)
+        terminal.warn(*profile.doubts)
     if profile.device == "cpu":
         terminal.warn(f"{profile.name} was measured on CPU workers, so these are CPU times.")
 
@@ -53,7 +53,7 @@ def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
             "error": error,
         }
         rows.append(row)
-    terminal.print_table(*grid_of(rows, left=3))
+    terminal.print_table(Grid.of(rows, left=3))
 
 
 def print_profile(profile: Profile) -> None:
@@ -75,8 +75,8 @@ def print_profile(profile: Profile) -> None:
 
 def print_fit(profile: Profile) -> None:
     """Print a profile's workload, its points beside the fit, its accuracy and its assumptions."""
-    terminal.say(f"{profile.name}: {origin_of(profile)}", "bold")
-    _print_cautions(profile)
+    terminal.say(f"{profile.name}: {origin_of(profile)}", style="bold")
+    terminal.say(*cautions(profile.diagnostics), style="bold")
     terminal.say(_workload_in_words(WorkloadFacts.of(profile)))
     if profile.points:
         _print_points(profile)
@@ -84,14 +84,8 @@ def print_fit(profile: Profile) -> None:
     if outliers := [f"({p.gpus}, {p.nodes}, {p.local_batch})" for p in profile.points if p.outlier]:
         listed = first_few(outliers, 10)
         terminal.say(f"Outliers (gpus, nodes, local batch), where the model is used: {listed}.")
-    for sentence in _other_findings(profile):
-        terminal.say(sentence)
+    terminal.say(*_other_findings(profile))
     terminal.print_notes("Assumed:", profile.assumptions)
-
-
-def _print_cautions(profile: Profile) -> None:
-    for caution in cautions(profile.diagnostics):
-        terminal.say(caution, "bold")
 
 
 def origin_of(profile: Profile) -> str:
@@ -160,7 +154,7 @@ def _print_points(profile: Profile) -> None:
             "error": f"{step_s / point.step_time - 1:+.1%}",
         }
         rows.append(row)
-    terminal.print_table(*grid_of(rows))
+    terminal.print_table(Grid.of(rows))
     if len(shown) < len(points):
         terminal.say(f"{len(shown)} of {len(points):,} configurations are shown.")
     if not has_waits:
@@ -236,7 +230,7 @@ def print_predictions(profile: Profile, predictions: list[dict[str, Any]]) -> No
         }
         for one in predictions
     ]
-    terminal.print_table(*grid_of(rows))
-    _print_cautions(profile)
+    terminal.print_table(Grid.of(rows))
+    terminal.say(*cautions(profile.diagnostics), style="bold")
     if any(one["basis"] in ("assumed", "transferred") for one in predictions):
         terminal.print_notes("Assumed:", profile.assumptions)

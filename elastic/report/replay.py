@@ -1,13 +1,13 @@
 """The outcome of a replay or of a live run, for the terminal."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, WARNING, Diagnostic
 from elastic.common.formatting import figure, format_duration, percent
 from elastic.live.outcome import RunOutcome
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
-from elastic.report.cautions import cautions, major_assumptions, major_warnings, skip_notices
+from elastic.report.cautions import cautions, major_assumptions, major_warnings
 from elastic.report.grid import Grid
 from elastic.sched import Outcome
 
@@ -16,20 +16,11 @@ _NOTABLE_GAP = 2
 _LEAST_GAP_S = 60
 
 
-def warn_about_log(
-    warnings: Iterable[str | Diagnostic], skipped: Mapping[str, int], jobs: int
-) -> None:
-    """Print the warnings on standard error, and then why any of a log's `jobs` were skipped."""
-    for warning in [*warnings, *skip_notices(skipped, jobs)]:
-        terminal.warn(warning)
-
-
 def print_outcome(outcome: Outcome) -> None:
     """Print the setting, the cautions, the table of metrics and the assumptions."""
-    terminal.say(setting_of(outcome), "bold")
-    for caution in cautions(major_diagnostics(outcome)):
-        terminal.say(caution, "bold")
-    terminal.print_table(*metrics_grid(outcome))
+    terminal.say(setting_of(outcome), style="bold")
+    terminal.say(*cautions(major_diagnostics(outcome)), style="bold")
+    terminal.print_table(metrics_grid(outcome))
     if outcome.metrics.worst_job is not None:
         terminal.say(f"Job with the worst slowdown: {outcome.metrics.worst_job}")
     terminal.print_notes("Assumed:", outcome.select(ASSUMPTION))

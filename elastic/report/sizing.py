@@ -20,14 +20,10 @@ _NEGLIGIBLE_SHARE = 1e-4
 def print_sizing(sizing: Sizing) -> None:
     """Print a verdict and a table for each resource, with the cautions under the first verdict."""
     for index, allocations in enumerate(by_resource(sizing)):
-        headline, *details = verdict(sizing, allocations)
-        terminal.say(headline, "bold")
-        for sentence in details:
-            terminal.say(sentence)
+        terminal.say_with_headline(verdict(sizing, allocations))
         if index == 0:
-            for caution in cautions(sizing.select(WARNING)):
-                terminal.say(caution, "bold")
-        terminal.print_table(*allocations_grid(sizing, allocations, _CATEGORIES_SHOWN))
+            terminal.say(*cautions(sizing.select(WARNING)), style="bold")
+        terminal.print_table(allocations_grid(sizing, allocations, _CATEGORIES_SHOWN))
         if (hidden := len(allocations) - 1 - _CATEGORIES_SHOWN) > 0:
             terminal.say(f"Smaller categories, in --json and --emit alone: {hidden:,}.")
         if offers := ladder_offers(allocations[: _CATEGORIES_SHOWN + 1]):
@@ -117,7 +113,7 @@ def allocations_grid(sizing: Sizing, allocations: Sequence[Allocation], max_rows
     """One resource's table: a row for each of up to `max_rows` categories, and one for the pool."""
     pool, *own = allocations
     rows = [_cells(sizing, allocation) for allocation in [*own[:max_rows], pool]]
-    return Grid(list(rows[0]), [list(row.values()) for row in rows], left=1)
+    return Grid.of(rows, left=1)
 
 
 def _cells(sizing: Sizing, one: Allocation) -> dict[str, str]:

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from elastic.common.diagnostics import Diagnostic
+from elastic.report.cautions import skip_notices
 from elastic.report.grid import Grid
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -37,23 +38,46 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def say(text: str, style: str = "") -> None:
-    """Print a line of the answer on standard output."""
-    console().print(plain(text, style), soft_wrap=True)
+def say(*lines: str, style: str = "") -> None:
+    """Print lines of the answer on standard output."""
+    for line in lines:
+        console().print(plain(line, style), soft_wrap=True)
 
 
-def tell(text: str, label: str = "", style: str = "", screen: Console | None = None) -> None:
-    """Print a line on standard error, after a `label` in the given `style`.
+def say_with_headline(lines: Sequence[str]) -> None:
+    """Print lines of the answer on standard output, with the first in bold."""
+    say(lines[0], style="bold")
+    say(*lines[1:])
+
+
+def tell(*lines: str, label: str = "", style: str = "", screen: Console | None = None) -> None:
+    """Print lines on standard error, each after a `label` in the given `style`.
 
     While a live display is shown, pass that display's console as `screen`.
     """
-    line = Text.assemble((f"{label}: " if label else "", style), plain(text))
-    (screen or console(stderr=True)).print(line, soft_wrap=True)
+    for line in lines:
+        text = Text.assemble((f"{label}: " if label else "", style), plain(line))
+        (screen or console(stderr=True)).print(text, soft_wrap=True)
 
 
-def warn(text: str | Diagnostic, screen: Console | None = None) -> None:
-    """Print a warning on standard error, or on the `screen` of a live display."""
-    tell(str(text), "warning", "yellow", screen)
+def warn(*warnings: str | Diagnostic, screen: Console | None = None) -> None:
+    """Print warnings on standard error, or on the `screen` of a live display."""
+    tell(*map(str, warnings), label="warning", style="yellow", screen=screen)
+
+
+def warn_about_log(
+    warnings: Iterable[str | Diagnostic], skipped: Mapping[str, int], jobs: int
+) -> None:
+    """Print the warnings on standard error, and then why any of a log's `jobs` were skipped."""
+    warn(*warnings, *skip_notices(skipped, jobs))
+
+
+def print_result(result: Any, print_text: Callable[[Any], None], *, as_json: bool) -> None:
+    """Print a command's result: its `summary()` as JSON, or else in words by `print_text`."""
+    if as_json:
+        print_json(result.summary())
+    else:
+        print_text(result)
 
 
 def print_json(content: Any) -> None:
@@ -61,21 +85,15 @@ def print_json(content: Any) -> None:
     print(json.dumps(content, indent=2, allow_nan=False))
 
 
-def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0, *, stderr: bool = False
-) -> None:
-    """Print a table, leaving out any column that is empty.
-
-    The first `left` columns are text, and are aligned left. The rest are figures.
-    """
-    grid = Grid(headers, list(rows))
+def print_table(grid: Grid, *, stderr: bool = False) -> None:
+    """Print a table, leaving out any column that is empty."""
     shown = grid.filled_columns()
     table = Table(
-        box=box.SIMPLE_HEAD, collapse_padding=True, show_header=any(headers), pad_edge=False
+        box=box.SIMPLE_HEAD, collapse_padding=True, show_header=any(grid.headers), pad_edge=False
     )
     for column in shown:
-        header = Text("\n".join(map(printable, headers[column].split("\n"))))
-        table.add_column(header, justify="left" if column < left else "right", overflow="fold")
+        header = Text("\n".join(map(printable, grid.headers[column].split("\n"))))
+        table.add_column(header, justify="left" if column < grid.left else "right", overflow="fold")
     for row in grid.rows:
         table.add_row(*(plain(row[column]) for column in shown))
     # A folded figure is unreadable, so a narrow terminal gets long lines instead.
@@ -87,7 +105,7 @@ def print_table(
 def print_notes(title: str, notes: Iterable[str | Diagnostic]) -> None:
     """Print notes as a list under a title, or nothing if there are none."""
     if lines := list(notes):
-        say(title, "bold")
+        say(title, style="bold")
         for line in lines:
             say(f"- {line}")
 

@@ -30,7 +30,7 @@ _MIX_NAMES = {
     "best": "best-scaling profiles",
     "worst": "worst-scaling profiles",
 }
-_NO_CHANGE = 0.005  # a smaller share rounds to 0%
+_NEGLIGIBLE = 0.005  # a share or a sum of money that rounds to zero
 _NOTABLE_SHARE = 0.1
 
 
@@ -97,7 +97,7 @@ def verdict(found: Comparison) -> list[str]:
     if smallest := [one for one in found.smallest if one.policy == policy]:
         said += _on_smallest_cluster(found, *smallest)
     if is_trusted:
-        said += cost_in_words(found, policy)
+        said += _cost_in_words(found, policy)
     return [*said, *_caveats(found, policy)]
 
 
@@ -137,7 +137,7 @@ def _effect(found: Comparison, policy: str, metric: str, name: str = "") -> str:
     low, high = change(moved.low), change(moved.high)
     central = f"from {before} to {after} ({change(moved.central)})"
     if low == high:
-        if abs(moved.central) < _NO_CHANGE:
+        if abs(moved.central) < _NEGLIGIBLE:
             return f"leaves the {name} at {after}"
         return f"{'cuts' if moved.central < 0 else 'raises'} the {name} {central}"
     if moved.high < 0:
@@ -174,7 +174,7 @@ def _on_smallest_cluster(
     if harms := ", and ".join(_side_effects(found, central)):
         said += f" But on {central.gpus:,}, {harms}."
     yield said
-    yield from cluster_cost_in_words(found, central, cautious)
+    yield from _cluster_cost_in_words(found, central, cautious)
     if (own := found.smallest[0].gpus) != found.gpus:
         saving = ""
         if own:
@@ -246,9 +246,6 @@ def changes_by_seed(ours: Result, today: Result, metric: str) -> list[float]:
     return [change_of(one[metric], other[metric]) or 0.0 for one, other in pairs]
 
 
-_NEGLIGIBLE = 0.005  # a share or a sum of money that rounds to zero
-
-
 def money(amount: float | None) -> str:
     """A sum of money with no currency sign. A small one has two decimals."""
     return f"{amount:.2f}" if amount is not None and 0.1 <= amount < 99.95 else figure(amount)
@@ -260,19 +257,19 @@ def price_of(comparison: Comparison) -> str:
     return f"{assumed}{comparison.price_per_gpu_hour:g} a GPU-hour"
 
 
-def cost_in_words(comparison: Comparison, policy: str) -> list[str]:
+def _cost_in_words(comparison: Comparison, policy: str) -> list[str]:
     """What a policy's GPU-hours on today's cluster cost against the baseline's, if it is known."""
     change = comparison.changes[policy].get("cost")
     if not change:
         return []
-    costs, extras = [], []  # for each scenario; and for each of its seeds
+    extras = []  # for each seed of each scenario
     for scenario in comparison.scenarios:
         ours = comparison.result(policy, scenario=scenario)
         baseline = comparison.result(comparison.baseline, scenario=scenario)
-        costs.append((ours.metrics["cost"] or 0, baseline.metrics["cost"] or 0))
         for our_run, baseline_run in zip(ours.by_seed, baseline.by_seed, strict=True):
             extras.append((our_run["cost"] or 0) - (baseline_run["cost"] or 0))
-    cost, baseline_cost = costs[0]
+    cost = comparison.result(policy).metrics["cost"] or 0
+    baseline_cost = comparison.result(comparison.baseline).metrics["cost"] or 0
     hours = "as many"
     if abs(change.central) >= _NEGLIGIBLE:
         hours = f"{percent(abs(change.central), 0)} {'more' if change.central > 0 else 'fewer'}"
@@ -286,7 +283,7 @@ def cost_in_words(comparison: Comparison, policy: str) -> list[str]:
     return [text]
 
 
-def cluster_cost_in_words(
+def _cluster_cost_in_words(
     comparison: Comparison, central: Smallest, cautious: Smallest | None
 ) -> list[str]:
     """What the smallest cluster that meets the target costs, if its size differs from today's."""

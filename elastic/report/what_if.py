@@ -65,15 +65,13 @@ def about_scatter(scatter_s: float) -> str:
 
 def print_cluster_comparison(found: ClusterComparison) -> None:
     """Print the answer of a comparison of clusters, and then its tables."""
-    for sentence in answer(found):
-        terminal.say(sentence, "bold")
-    terminal.say("")
-    terminal.say(basis_of(found))
-    terminal.print_table(*clusters_grid(found))
+    terminal.say(*answer(found), style="bold")
+    terminal.say("", basis_of(found))
+    terminal.print_table(clusters_grid(found))
     for proposal in found.proposals:
-        terminal.say(f"Winners and losers, with {proposal.name}:", "bold")
+        terminal.say(f"Winners and losers, with {proposal.name}:", style="bold")
         for grid in effect_grids(proposal.groups, _MAX_GROUPS):
-            terminal.print_table(*grid)
+            terminal.print_table(grid)
     terminal.print_notes("Assumed:", found.assumptions)
 
 

@@ -138,12 +138,8 @@ def _over_time_section(found: Audit) -> Section:
 
 def _time_limit_chart(use: TimeLimitUse) -> Chart:
     """A histogram of how much of their time limits jobs used."""
-    bars = {
-        "type": "bar",
-        "x": [f"{tenth}-{tenth + 10}%" for tenth in range(0, 100, 10)],
-        "y": use.jobs_by_tenth,
-        "marker": {"color": COLOURS[0]},
-        "hovertemplate": "%{y:,} jobs used %{x} of their time limit<extra></extra>",
-    }
+    tenths = [f"{tenth}-{tenth + 10}%" for tenth in range(0, 100, 10)]
+    hover = "%{y:,} jobs used %{x} of their time limit<extra></extra>"
+    bars = charts.bars(tenths, use.jobs_by_tenth, COLOURS[0], hovertemplate=hover)
     x = axis("share of its time limit that a job used", type="category")
     return charts.chart([bars], x, axis_from_zero("jobs"), height=300, showlegend=False)

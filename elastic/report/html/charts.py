@@ -169,10 +169,22 @@ def band(x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str, **more: Any
     return line("", outline_x, outline_y, colour, line={"width": 0}, showlegend=False, **more)
 
 
-def error_bars(values: ArrayLike, low: ArrayLike, high: ArrayLike) -> dict[str, Any]:
+def ring(name: str, x: float | str, y: float, colour: str, **marker: Any) -> Series:
+    """An open circle that marks one point. The keyword arguments are those of its marker."""
+    return line(
+        name, np.array([x]), [y], colour, mode="markers", marker={"symbol": "circle-open", **marker}
+    )
+
+
+def bars(x: ArrayLike, y: ArrayLike, colour: str, **more: Any) -> Series:
+    """Bars of one colour. Either `x` or `y` may be the names of categories."""
+    return {"type": "bar", "x": numbers(x), "y": numbers(y), "marker": {"color": colour}, **more}
+
+
+def error_bars(values: ArrayLike, low: ArrayLike, high: ArrayLike, **more: Any) -> dict[str, Any]:
     """A series' `error_x` or `error_y`, for bars from `low` to `high` around its `values`."""
-    above, below = np.subtract(high, values), np.subtract(values, low)
-    return {"array": numbers(above), "arrayminus": numbers(below), "thickness": 1.2, "width": 3}
+    above, below = numbers(np.subtract(high, values)), numbers(np.subtract(values, low))
+    return {"array": above, "arrayminus": below, "thickness": 1.2, "width": 3, **more}
 
 
 def rule(name: str, across: ArrayLike, level: float) -> Series:
@@ -204,7 +216,7 @@ def label(text: str, longest: int = _LONGEST_LABEL) -> str:
 
 
 def numbers(values: ArrayLike) -> list[Any]:
-    """Values for a chart's JSON. Numbers get six digits, to keep the page small, and dates stay."""
+    """Values for a chart's JSON. Numbers get six digits, to keep the page small, and text stays."""
     array = np.asarray(values)
     if array.dtype.kind == "U":
         return list(array.tolist())

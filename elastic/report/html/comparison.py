@@ -24,6 +24,7 @@ from elastic.report.verdict import TARGET_NAMES, best_policy, price_of, scenario
 from elastic.report.what_if import answer, basis_of, clusters_grid, effect_grids
 
 _LABEL_WIDTH = 24  # letters
+_MAX_GROUPS = 30
 
 
 def write_comparison_report(
@@ -142,12 +143,8 @@ def _capacity_chart(
 def _arrow(text: str, gpus: int, y: float, colour: str, side: int) -> dict[str, Any]:
     """A label that points at a cluster size: from below left if `side` is 1, else above right."""
     place = {"text": f"{text} GPUs", "x": gpus, "y": y, "ax": -22 * side, "ay": 34 * side}
-    return place | {
-        "font": {"color": colour},
-        "arrowcolor": colour,
-        "arrowhead": 0,
-        "bgcolor": "#fff",
-    }
+    style = {"font": {"color": colour}, "arrowcolor": colour, "arrowhead": 0, "bgcolor": "#fff"}
+    return place | style
 
 
 def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
@@ -160,13 +157,11 @@ def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
             ours, today = (found.result(p, scenario=scenario) for p in (policy, found.baseline))
             changes.append(verdict.changes_by_seed(ours, today, "avg_jct_s"))
         means, low, high = np.array(changes)[:, 0], np.min(changes, axis=1), np.max(changes, axis=1)
-        series.append(
-            {"type": "bar", "orientation": "h", "y": names, "name": label(title_of(found, policy))}
-            | {"x": charts.numbers(means), "marker": {"color": colours[policy]}}
-            | {"error_x": charts.error_bars(means, low, high) | {"visible": found.seeds > 1}}
-            | {"text": list(map(change, means)), "insidetextanchor": "start", "textangle": 0}
-            | charts.hover("%{y}", "average completion time: %{text}")
-        )
+        name = label(title_of(found, policy))
+        bars = charts.bars(means, names, colours[policy], name=name, orientation="h")
+        bars.update(text=list(map(change, means)), insidetextanchor="start", textangle=0)
+        bars["error_x"] = charts.error_bars(means, low, high, visible=found.seeds > 1)
+        series.append(bars | charts.hover("%{y}", "average completion time: %{text}"))
     x = axis_from_zero("change", tickformat=".0%")
     y = axis("", type="category", autorange="reversed", ticklabelstandoff=8)
     height = 110 + len(names) * max(20 * max(map(len, wrapped)), 26 + 18 * len(series))
@@ -180,9 +175,6 @@ def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
         caption += " Whiskers span the seeds."
     title = "How much does the answer rest on assumptions?"
     return Section(title, caption, [chart(series, x, y, height=height)])
-
-
-_MAX_GROUPS = 30
 
 
 def write_cluster_comparison_report(

@@ -68,10 +68,8 @@ def _cost_and_sla_chart(entries: list[Entry], colours: Mapping[str, str]) -> Cha
         point = line(
             entry.agent, [cost.mean], [sla.mean], colour, mode="markers", marker={"size": 12}
         )
-        point["error_x"] = charts.error_bars([cost.mean], [cost.low], [cost.high]) | {
-            "color": colour
-        }
-        point["error_y"] = charts.error_bars([sla.mean], [sla.low], [sla.high]) | {"color": colour}
+        point["error_x"] = charts.error_bars([cost.mean], [cost.low], [cost.high], color=colour)
+        point["error_y"] = charts.error_bars([sla.mean], [sla.low], [sla.high], color=colour)
         series.append(point | hover)
     series.append(charts.rule(f"{SLA_TARGET:.0%}", [0, 1.05 * highest_cost], SLA_TARGET))
     sla_axis = axis("SLA attainment", tickformat=".0%")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os.path import expanduser
 from pathlib import Path
 
@@ -51,13 +51,6 @@ class Page:
 
 def write_page(page: Page, path: StrPath, command: str | None) -> None:
     """Render a page to `path`. The `command` that made it is shown at the foot, if it is given."""
-    page = replace(
-        page,
-        answer=list(map(_without_home, page.answer)),
-        basis=_without_home(page.basis),
-        assumptions=list(map(_without_home, page.assumptions)),
-        warnings=list(map(_without_home, page.warnings)),
-    )
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -68,9 +61,9 @@ def write_page(page: Page, path: StrPath, command: str | None) -> None:
     )
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     templates.globals.update(columns_of=_columns_of, version=__version__, plotly=get_plotlyjs())
+    templates.filters["without_home"] = _without_home
     templates.tests["caution"] = lambda line: isinstance(line, Caution)
-    template = templates.get_template("page.html")
-    text = template.render(page=page, command=_without_home(command or ""))
+    text = templates.get_template("page.html").render(page=page, command=command)
     with atomic_writer(Path(path)) as stream:
         stream.write(text)
 
@@ -78,8 +71,7 @@ def write_page(page: Page, path: StrPath, command: str | None) -> None:
 def _without_home(line: str | Diagnostic) -> str:
     """The line with `~` for the home folder in any path, which would otherwise name the user."""
     home = rf"(?<![^\s=])('?){re.escape(expanduser('~'))}/"  # noqa: PTH111
-    text = re.sub(home, r"~/\1", str(line))
-    return Caution(text) if isinstance(line, Caution) else text
+    return re.sub(home, r"~/\1", str(line))
 
 
 @dataclass(frozen=True)

@@ -10,22 +10,26 @@ from elastic.clusters.privacy import Aliases
 from elastic.common.diagnostics import DOUBT
 from elastic.compare import ClusterComparison, Comparison
 from elastic.compare.what_if import GroupEffect
+from elastic.sched import Outcome
 
-_Result = TypeVar("_Result", bound=Audit | Comparison | ClusterComparison)
+_Result = TypeVar("_Result", bound=Audit | Comparison | ClusterComparison | Outcome)
 _Group = TypeVar("_Group", JobGroup, GroupEffect)
 _LINE_WITHHELD = "Its line for Slurm names a user, so it is only in the terminal's output."
 
 
 def masked(found: _Result, command: str | None) -> tuple[_Result, str | None]:
     """A result and its command line, with an alias for each user's name that a page would show."""
-    aliases = found.aliases
+    if (aliases := found.aliases) is None:
+        return found, command
     result: Any = found
     if isinstance(found, Audit):
         result = _masked_audit(found)
     elif isinstance(found, ClusterComparison):
         result = _masked_clusters(found)
-    source, notes = aliases.in_paths(found.source), aliases.in_diagnostics(result.diagnostics)
-    return replace(result, source=source, diagnostics=notes), command and aliases.in_paths(command)
+    if not isinstance(found, Outcome):  # which does not record its log's path
+        result = replace(result, source=aliases.in_paths(result.source))
+    notes = aliases.in_diagnostics(result.diagnostics)
+    return replace(result, diagnostics=notes), command and aliases.in_paths(command)
 
 
 def _masked_clusters(found: ClusterComparison) -> ClusterComparison:

@@ -1,6 +1,5 @@
 """The HTML page of one replay or live run."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
@@ -10,6 +9,7 @@ from elastic.live.outcome import RunOutcome
 from elastic.report.cautions import cautions, skip_notices
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
+from elastic.report.html.privacy import masked
 from elastic.report.html.timelines import peak_sections, peaks_in_words
 from elastic.report.policies import glossary
 from elastic.report.replay import major_diagnostics, metrics_grid, setting_of
@@ -28,9 +28,9 @@ def write_replay_report(
         source: The log's name or path, for the title.
         command: The command line that made the result, which the page then shows.
     """
-    if aliases := outcome.aliases:
-        source, command = aliases.in_paths(source), command and aliases.in_paths(command)
-        outcome = replace(outcome, diagnostics=aliases.in_diagnostics(outcome.diagnostics))
+    outcome, command = masked(outcome, command)
+    if outcome.aliases:
+        source = outcome.aliases.in_paths(source)
     m, policy, jobs = outcome.metrics, outcome.policy, outcome.jobs
     colours = {policy: charts.colour_of(0)}
     is_live = isinstance(outcome, RunOutcome)

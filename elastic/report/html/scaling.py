@@ -13,6 +13,8 @@ from elastic.common.formatting import figure, format_duration, format_short_dura
 from elastic.common.tables import Floats
 from elastic.fit import Advice, Choice, Estimate, advise
 from elastic.fit.advice import powers_of_two
+from elastic.fit.alternatives import Speed
+from elastic.fit.choices import SUPPORTED_BASES
 from elastic.profiles import Profile
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS, MergedPoint, device_count
@@ -20,10 +22,11 @@ from elastic.profiles.parallel import ParallelConfig
 from elastic.report import advice as wording
 from elastic.report.advice import with_interval
 from elastic.report.cautions import cautions
+from elastic.report.grid import Grid
 from elastic.report.html import charts
 from elastic.report.html.charts import COLOURS, Series, axis, chart, faded, line, log_axis
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.measurements import devices_heading, grid_of
+from elastic.report.measurements import devices_heading
 from elastic.report.profiles import accuracy_of, evenly_spaced, origin_of
 
 # A profile's page goes up to this many GPUs, or this many times the most that were measured.
@@ -139,7 +142,7 @@ def _speed_table(profile: Profile, advice: Advice) -> Section:
     )
     for basis in dict.fromkeys(choice.basis for choice in advice.choices):
         caption += f" {basis.title()}: {_BASIS_MEANINGS[basis]}."
-    return Section("Speed at each count", caption, grids=[grid_of(rows)])
+    return Section("Speed at each count", caption, grids=[Grid.of(rows)])
 
 
 def _step_shares_section(advice: Advice) -> Section:
@@ -163,10 +166,8 @@ def _step_shares_section(advice: Advice) -> Section:
     for (name, shares), colour in zip(parts.items(), COLOURS, strict=False):
         if any(shares):
             labels = [f"{share:.0%}" if share >= 0.05 else "" for share in shares]
-            bars: Series = {"type": "bar", "name": name, "x": ticks, "y": charts.numbers(shares)}
-            bars.update(
-                marker={"color": colour}, customdata=runs, text=labels, textposition="inside"
-            )
+            bars = charts.bars(ticks, shares, colour, name=name)
+            bars.update(customdata=runs, text=labels, textposition="inside")
             series.append(bars | charts.hover("%{y:.0%} of the step time", "%{customdata}"))
     x = axis(devices_heading(advice.device), type="category")
     y = axis("share of step time", tickformat=".0%", range=[0, 1])
@@ -177,29 +178,20 @@ def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
     """Each count's speed-up against its cost. With no price, cost is a multiple of one GPU's."""
     choices, one = advice.choices, device_count(1, advice.device)
     unit = 1.0 if is_priced else choices[0].cost.value * choices[0].efficiency.value
-    cost = np.array([(c.cost.value, c.cost.low, c.cost.high) for c in choices]).T / unit
+    costs = [c.cost.times(1 / unit) for c in choices]
     speedup = np.array([(c.speedup.value, c.speedup.low, c.speedup.high) for c in choices]).T
-    hovers = [
-        f"{_run_hover(c, advice.device)}<br>speed-up: {with_interval(c.speedup, figure)}<br>"
-        f"cost: {with_interval(c.cost.times(1 / unit), figure)}"
-        + (
-            f"<br>time: {with_interval(c.time_s, format_duration)}"
-            if is_priced
-            else f" times {one}'s"
-        )
-        for c in choices
-    ]
-    marker = {"symbol": ["circle" if c.is_supported else "circle-open" for c in choices]}
-    dots = line("predicted", speedup[0], cost[0], COLOURS[0], marker=marker)
-    dots.update(mode="lines+markers+text", text=[f"{c.gpus:,} " for c in choices])
-    dots.update(hovertext=hovers, hoverinfo="text", textposition="top left", cliponaxis=False)
-    for key, estimates in (("error_x", speedup), ("error_y", cost)):
-        dots[key] = charts.error_bars(*estimates) | {"color": faded(COLOURS[0], 0.4)}
-    series, cost_title = [dots], f"cost, as a multiple of {one}'s"
+    hovers = []
+    for c, cost in zip(choices, costs, strict=True):
+        text = f"{_run_hover(c, advice.device)}<br>speed-up: {with_interval(c.speedup, figure)}"
+        text += f"<br>cost: {with_interval(cost, figure)}"
+        time = f"<br>time: {with_interval(c.time_s, format_duration)}"
+        hovers.append(text + (time if is_priced else f" times {one}'s"))
+    dots = estimate_series("predicted", 0, speedup[0], costs, choices, hovers)
+    dots.update(hoverinfo="text", error_x=charts.error_bars(*speedup, color=faded(COLOURS[0], 0.4)))
+    series, cost_title = [dots | count_labels(choices)], f"cost, as a multiple of {one}'s"
     if is_priced:
-        x, y = [advice.chosen.speedup.value], [advice.chosen.cost.value]
-        marker_style = {"symbol": "circle-open", "size": 20, "line": {"width": 3}}
-        ring = line("recommended", x, y, COLOURS[5], mode="markers", marker=marker_style)
+        x, y = advice.chosen.speedup.value, advice.chosen.cost.value
+        ring = charts.ring("recommended", x, y, COLOURS[5], size=20, line={"width": 3})
         series.append(ring | {"hoverinfo": "skip"})
         cost_title = f"cost, at {advice.price_per_gpu_hour:g} an hour each"
 
@@ -213,6 +205,29 @@ def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
     x_axis = log_axis(f"speed-up over {one} (logarithmic)", speedup, base=2)
     plot = chart(series, x_axis, charts.axis_from_zero(cost_title))
     return Section("Speed-up against cost", caption, [plot])
+
+
+def estimate_series(
+    name: str,
+    index: int,
+    x: ArrayLike,
+    y: Sequence[Estimate],
+    runs: Sequence[Speed | Choice],
+    hovers: list[str],
+) -> Series:
+    """One profile's line, with whiskers, and hollow points where the basis is not supported."""
+    value, low, high = np.array([(one.value, one.low, one.high) for one in y]).T
+    colour = charts.colour_of(index)
+    marker = {"symbol": ["circle" if r.basis in SUPPORTED_BASES else "circle-open" for r in runs]}
+    series = line(name, x, value, colour, mode="lines+markers", marker=marker)
+    whiskers = charts.error_bars(value, low, high, color=faded(colour, 0.4))
+    return series | {"hovertext": hovers, "hoverinfo": "text+name", "error_y": whiskers}
+
+
+def count_labels(choices: Sequence[Choice]) -> Series:
+    """The attributes that label each point of a series with its choice's count of GPUs."""
+    style = {"mode": "lines+markers+text", "textposition": "top left", "cliponaxis": False}
+    return style | {"text": [f"{choice.gpus:,} " for choice in choices]}
 
 
 def _run_hover(choice: Choice, device: str | None) -> str:

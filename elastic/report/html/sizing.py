@@ -7,11 +7,10 @@ import numpy as np
 from elastic.common.diagnostics import NOTICE, WARNING
 from elastic.common.files import StrPath
 from elastic.common.formatting import counted
-from elastic.common.tables import Floats
 from elastic.report import sizing as wording
 from elastic.report.cautions import cautions
 from elastic.report.html import charts
-from elastic.report.html.charts import COLOURS, GREY, Chart, Series
+from elastic.report.html.charts import COLOURS, GREY, Chart
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.sizing import amount
 from elastic.sizing import Allocation, Sizing
@@ -83,29 +82,18 @@ def _chart(allocation: Allocation) -> Chart:
         ("assumed peaks of killed tasks", is_assumed, charts.faded(COLOURS[1], 0.7)),
     ):
         if rows.any():
-            series.append(_bars(name, peaks[rows], edges, colour, unit))
+            counts, _ = np.histogram(peaks[rows], edges)
+            bars = charts.bars((edges[1:] + edges[:-1]) / 2, counts, colour, name=name)
+            series.append(bars | charts.hover("tasks: %{y:,}", f"near %{{x:,.4~r}} {unit}"))
     if (waste_pct := allocation.in_sample.recommended.waste_pct) is not None:
         hover = f"a first try of %{{x:,.6~r}} {unit}<br>wastes %{{y:.1f}}%<extra></extra>"
         on_right = {"yaxis": "y2", "hovertemplate": hover}
         series.append(charts.line("waste", *allocation.waste_curve(), COLOURS[0], **on_right))
-        ring = {"symbol": "circle-open", "size": 16, "line": {"width": 3}}
         name = f"chosen: {amount(first, unit)}"
-        point = charts.line(name, [first], [waste_pct], COLOURS[5], mode="markers", marker=ring)
+        point = charts.ring(name, first, waste_pct, COLOURS[5], size=16, line={"width": 3})
         series.append(point | on_right | {"cliponaxis": False})
     x = charts.axis(f"peak, and first allocation ({unit})", range=[low, high], tickformat=",")
     y = charts.axis_from_zero("tasks", showgrid=False)
     y2 = charts.axis("waste", ticksuffix="%", range=[0, 100], tickmode="linear", dtick=20)
     y2 |= {"overlaying": "y", "side": "right"}
     return charts.chart(series, x, y, yaxis2=y2, barmode="stack", bargap=0.05, height=360)
-
-
-def _bars(name: str, peaks: Floats, edges: Floats, colour: str, unit: str) -> Series:
-    counts, _ = np.histogram(peaks, edges)
-    return {
-        "type": "bar",
-        "name": name,
-        "x": charts.numbers((edges[1:] + edges[:-1]) / 2),
-        "y": charts.numbers(counts),
-        "marker": {"color": colour},
-        **charts.hover("tasks: %{y:,}", f"near %{{x:,.4~r}} {unit}"),
-    }

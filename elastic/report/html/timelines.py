@@ -10,16 +10,7 @@ from elastic.common.formatting import counted, format_duration, percent
 from elastic.common.tables import Floats
 from elastic.report.grid import Grid
 from elastic.report.html import charts
-from elastic.report.html.charts import (
-    GREY,
-    INK,
-    Chart,
-    Series,
-    TimeAxis,
-    axis_from_zero,
-    chart,
-    line,
-)
+from elastic.report.html.charts import GREY, INK, Chart, Series, TimeAxis, axis_from_zero, line
 from elastic.report.html.page import Section
 from elastic.sched.sim.timeline import Holder, Peak, Timeline
 
@@ -58,7 +49,6 @@ def queue_section(
 ) -> Section:
     """One chart of the queue's length over time, with a line for each policy's timeline."""
     series, longest, first = [], 1.0, next(iter(timelines.values()))
-    ring = {"symbol": "circle-open", "size": 12, "line": {"width": 2}}
     for name, timeline in timelines.items():
         hover = "%{y:,} waiting"
         if _is_averaged(timeline):
@@ -66,11 +56,10 @@ def queue_section(
         steps = _step_line(name, timeline, timeline.most_waiting, colours[name], time, hover)
         series.append(steps | {"customdata": [*timeline.waiting, timeline.waiting[-1]]})
         for peak in timeline.peaks:
-            series.append(
-                line(name, time.x([peak["time_s"]]), [peak["waiting"]], colours[name], marker=ring)
-                | {"mode": "markers", "showlegend": False, "legendgroup": charts.label(name)}
-                | charts.hover("a peak: %{y:,} waiting", time.hover)
-            )
+            x, waiting = time.x([peak["time_s"]])[0], peak["waiting"]
+            ring = charts.ring(name, x, waiting, colours[name], size=12, line={"width": 2})
+            ring.update(showlegend=False, legendgroup=charts.label(name))
+            series.append(ring | charts.hover("a peak: %{y:,} waiting", time.hover))
         longest = max(longest, *timeline.most_waiting)
     caption = "Jobs that have been submitted and hold no GPU."
     if any(timeline.peak for timeline in timelines.values()):
@@ -100,7 +89,7 @@ def completion_section(
         "Completion times",
         "The share of jobs that finish within a given time of being submitted. "
         "A curve further to the left is better.",
-        [chart(series, charts.duration_axis("completion time (logarithmic)"), y)],
+        [charts.chart(series, charts.duration_axis("completion time (logarithmic)"), y)],
     )
 
 
