@@ -1,6 +1,6 @@
 """Validating parsed JSON with Pydantic, with errors that name the entry and the field."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -14,20 +14,22 @@ class JsonEntry(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
 
-E = TypeVar("E", bound=JsonEntry)
+M = TypeVar("M", bound=BaseModel)
 
 
-def checked(source: str, kind: type[E], entries: Iterable[Any]) -> Iterator[tuple[int, E]]:
-    """Validate each job of the log `source` as a `kind`, and yield it with its number from 1."""
-    for number, entry in enumerate(entries, 1):
-        try:
-            yield number, kind.model_validate(entry)
-        except ValidationError as error:
-            field, problem = first_error(error)
-            raise InputError(
-                f"{source}, job {number}, field {field}: {problem}. Correct it, or export the log "
-                "again."
-            ) from None
+def validated(model: type[M], content: Any, where: str, fix: str) -> M:
+    """Build a `model` from parsed JSON. An error gives `where`, the field, the fault and `fix`."""
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        field, problem = first_error(error)
+        raise InputError(f"{where}, field {field}: {problem}. {fix}") from None
+
+
+def validated_jobs(source: str, model: type[M], jobs: Iterable[Any]) -> list[M]:
+    """Build a `model` from each job of the log `source`. An error counts the jobs from 1."""
+    fix = "Correct it, or export the log again."
+    return [validated(model, job, f"{source}, job {n}", fix) for n, job in enumerate(jobs, 1)]
 
 
 def first_error(error: ValidationError) -> tuple[str, str]:

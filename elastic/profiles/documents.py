@@ -6,11 +6,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath, atomic_writer, open_text, parse_json
-from elastic.common.records import first_error
+from elastic.common.records import validated
 
 FORMAT_VERSION = 4
 """The version that is written. Each earlier one only lacks fields, so it is read as it is."""
@@ -46,13 +46,7 @@ class Document(Record):
         path = Path(path)
         content = _read_json(path)
         cls._check_kind_and_version(path, content)
-        try:
-            return cls.model_validate(content)
-        except ValidationError as error:
-            field, problem = first_error(error)
-            raise InputError(
-                f"{path}, field {field}: {problem}. Correct the field, or make the file again."
-            ) from None
+        return validated(cls, content, str(path), "Correct the field, or make the file again.")
 
     def save(self, path: StrPath) -> None:
         """Write the file at `path`, whole or not at all, in the current format version.

@@ -7,11 +7,12 @@ from pydantic import Field, ValidationError
 
 from elastic.common.errors import InputError
 from elastic.common.files import is_json, parse_json
-from elastic.common.records import JsonEntry, first_error
+from elastic.common.records import JsonEntry, validated
 from elastic.fit.nccl.runs import NcclRun, RankLine, TimedRow
 
 _PerProcess = Annotated[int, Field(ge=1, le=256)]
 _MOST_RANKS = 10**6
+_FIX = "Give the file as nccl-tests wrote it."
 
 
 class _Device(JsonEntry):
@@ -78,13 +79,7 @@ def is_json_report(text: str) -> bool:
 
 def run_in_json(source: str, text: str) -> NcclRun:
     """The one run in a JSON report. `source` names the file in errors."""
-    try:
-        report = _Report.model_validate(parse_json(source, text))
-    except ValidationError as error:
-        field, problem = first_error(error)
-        raise InputError(
-            f"{source}, field {field}: {problem}. Give the file as nccl-tests wrote it."
-        ) from None
+    report = validated(_Report, parse_json(source, text), source, _FIX)
     run = NcclRun(
         program=report.args[0].rpartition("/")[2] if report.args else None,
         ranks=_ranks(source, report.config),
@@ -102,10 +97,7 @@ def _ranks(source: str, config: _Config) -> list[RankLine]:
     """All the ranks of a run, of which the report lists only the first of each process."""
     each = config.nthreads * config.ngpus
     if each * len(config.devices) > _MOST_RANKS:
-        raise InputError(
-            f"{source}, field config: it has over {_MOST_RANKS:,} ranks. "
-            "Give the file as nccl-tests wrote it."
-        )
+        raise InputError(f"{source}, field config: it has over {_MOST_RANKS:,} ranks. {_FIX}")
     return [
         RankLine(device.rank + offset, device.group, device.pid, device.hostname)
         for device in config.devices

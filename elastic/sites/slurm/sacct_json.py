@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from elastic.common.records import JsonEntry, checked
+from elastic.common.records import JsonEntry, validated_jobs
 from elastic.common.tables import Table
 from elastic.common.tables.headings import Headings
 from elastic.common.tables.layout import table_from_rows
@@ -239,8 +239,7 @@ def recognises(content: Any) -> bool:
 
 def read_rows(source: str, content: Any, headings: Headings, *, steps: bool = False) -> Table:
     """A row for each job of the parsed JSON. With `steps`, each has its exit code and its steps."""
-    model = _JobWithSteps if steps else _SacctJob
-    jobs = [job for _, job in checked(source, model, content["jobs"])]
+    jobs = validated_jobs(source, _JobWithSteps if steps else _SacctJob, content["jobs"])
     _correct_starts([job.time for job in jobs], _is_before_start_fix(content))
     rows = (
         (number, ["" if cell is None else str(cell) for cell in map(row.get, _HEADER)])

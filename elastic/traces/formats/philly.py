@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.common.records import JsonEntry, checked
+from elastic.common.records import JsonEntry, validated_jobs
 from elastic.common.tables import Floats
 from elastic.common.tables.headings import Headings
 from elastic.common.tables.layout import table_from_rows
@@ -49,7 +49,7 @@ def recognises(file: LogFile) -> bool:
 def read(file: LogFile) -> Log:
     """A job's run time is the sum of its attempts, on the most GPUs that any of them held."""
     options = file.options
-    jobs = [job for _, job in checked(file.source, _PhillyJob, file.json)]
+    jobs = validated_jobs(file.source, _PhillyJob, file.json)
     attempts = [
         (number, (attempt.start_time or "", attempt.end_time or ""))
         for number, job in enumerate(jobs, 1)
