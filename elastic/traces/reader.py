@@ -16,8 +16,7 @@ import numpy as np
 from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath, open_text, shown
-from elastic.common.tables import Bools, Floats, Ints, Table
-from elastic.common.tables.headings import listed
+from elastic.common.tables import Bools, Floats, Ints, Table, zero_as_nan
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log, LogFile
 from elastic.traces.options import SPELLINGS, LogOptions, match_models
@@ -32,8 +31,6 @@ _MIN_MISSING_JOBS, _MIN_LEAD_SHARE = 10, 0.05
 _NO_TIME_LIMIT = {"unlimited", "partition_limit", "invalid", "infinite", "inf", "-", "-1"}
 _MAX_TIME_LIMIT_S = 10 * 365 * 86_400  # databases write "no limit" as their largest number
 _OVERRUN_GRACE_S = 300
-_FLAGS = {"": np.nan} | dict.fromkeys(("true", "yes", "y", "1", "1.0"), 1.0)
-_FLAGS |= dict.fromkeys(("false", "no", "n", "0", "0.0"), 0.0)
 
 
 def read_trace(path: StrPath, options: LogOptions | None = None) -> Trace:
@@ -158,10 +155,7 @@ def _require_columns(table: Table, options: LogOptions) -> None:
     if "gpus" not in table:
         missing["gpus"] = "--column gpus=NAME"
     if missing:
-        raise InputError(
-            f"{table.source}: no column {', and no column '.join(missing)}. The header has: "
-            f"{listed(table.header)}. Give {', and '.join(missing.values())}."
-        )
+        raise table.missing_error(missing, f"Give {', and '.join(missing.values())}.")
     if not len(table):
         raise InputError(f"{table.source}: there are no rows of jobs. Add some.")
 
@@ -239,8 +233,6 @@ def _bounds(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
 def _profiles(log: Log, options: LogOptions) -> list[str]:
     """Each row's profile: the one that it names, or else the one that `--model` gives its model."""
     names, models = log.table.text("profile"), log.table.text("model")
-    if not options.model:
-        return names
     for pattern, profile in options.model.items():
         if not match_models({pattern: profile}, models):
             figures = {"pattern": pattern, "profile": profile, "has_models": "model" in log.table}
@@ -269,10 +261,10 @@ def _optional_columns(
         return column_unit_s(log, options, column) or log.units_s.get(column)
 
     parsers: dict[str, Callable[[], Floats]] = {
-        "nodes": lambda: _nodes(table),
+        "nodes": lambda: zero_as_nan(table.counts("nodes", least=0, default=0)),
         "time_limit": lambda: _time_limits_s(table, unit_s("time_limit"), duration_s),
         "restart_delay": lambda: _restart_delays_s(table, unit_s("restart_delay")),
-        "elastic": lambda: _elastic_flags(table),
+        "elastic": lambda: table.flags("elastic"),
     }
     # No job starts before it is eligible, nor is eligible before it is submitted.
     eligible_s = np.fmax(np.fmin(times.eligible_s, times.submit_s + times.wait_s), times.submit_s)
@@ -287,11 +279,6 @@ def _optional_columns(
             log.note("traces.unused_column", WARNING, column=labels[name], error=str(error))
     columns: dict[str, Any] = {name: cells for name, cells in texts.items() if any(cells)}
     return columns | {name: one for name, one in numbers.items() if not np.isnan(one).all()}
-
-
-def _nodes(table: Table) -> Floats:
-    counts = table.counts("nodes", least=0, default=0)
-    return np.where(counts > 0, counts, np.nan)
 
 
 def _time_limits_s(table: Table, unit_s: float | None, duration_s: Floats) -> Floats:
@@ -311,9 +298,3 @@ def _restart_delays_s(table: Table, unit_s: float | None) -> Floats:
     delay_s = table.durations_s("restart_delay", unit_s)
     table.reject(delay_s > MAX_TIME_S / 100, "restart_delay", "is decades. Correct it.")
     return delay_s
-
-
-def _elastic_flags(table: Table) -> Floats:
-    flags = np.array([_FLAGS.get(cell.lower(), -1) for cell in table.text("elastic")], float)
-    table.reject(flags < 0, "elastic", "is not true or false. Correct it.")
-    return flags

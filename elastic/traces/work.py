@@ -102,9 +102,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
 
 
 def _in_state(table: Table, names: tuple[str, ...]) -> Bools:
-    if "state" not in table:
-        return np.zeros(len(table), bool)
-    return np.array([state.strip().lower() in names for state in table.columns["state"]], bool)
+    return np.array([state.lower() in names for state in table.text("state")], bool)
 
 
 def _reject_no_work(table: Table, rows: Bools, options: LogOptions) -> None:

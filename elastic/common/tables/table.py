@@ -28,12 +28,19 @@ from elastic.common.tables.headings import heading_unit, listed
 
 _MAX_COUNT, _MAX_MAGNITUDE = 10**9, 1e18
 _ZERO_PADDED, _SHORT_INTEGER = re.compile(r"\d+\.\d\d0\s*"), re.compile(r"[1-9]\d{0,2}\s*")
+_FLAGS = {"": np.nan} | dict.fromkeys(("true", "yes", "y", "1", "1.0"), 1.0)
+_FLAGS |= dict.fromkeys(("false", "no", "n", "0", "0.0"), 0.0)
 _RESAVE = "Save the file with commas between the columns, decimal points and no thousands marks."
 
 
 def nan_as_none(values: Floats) -> list[float | None]:
     """The values as a list, with None in place of NaN."""
     return [None if math.isnan(value) else value for value in values.tolist()]
+
+
+def zero_as_nan(values: Floats | Ints) -> Floats:
+    """The values with NaN in place of zero, which logs write for what they never saw."""
+    return np.where(values > 0, values, np.nan)
 
 
 @dataclass
@@ -96,6 +103,11 @@ class Table:
         labels = self.labels | {column: self.labels[origin]}
         return replace(self, columns=self.columns | {column: cells}, labels=labels)
 
+    def extracted(self, column: str, pattern: re.Pattern[str]) -> "Table":
+        """A copy in which a column's cells hold only the pattern's first group, or are blank."""
+        cells = [found[1] if found else "" for found in map(pattern.search, self.text(column))]
+        return self.derived(column, column, cells)
+
     def dashes_as_blanks(self) -> "Table":
         """A copy in which each `-` is blank, for tools that write it where they know nothing."""
         kept = (["" if c.strip() == "-" else c for c in cells] for cells in self.columns.values())
@@ -107,10 +119,14 @@ class Table:
         """Refuse a table with no rows, or without these columns. A tuple lists alternatives."""
         choices = [(need,) if isinstance(need, str) else need for need in needs]
         if missing := [" or ".join(names) for names in choices if not self.columns.keys() & names]:
-            cause = f"{self.source}: no column {', and no column '.join(missing)}"
-            raise InputError(f"{cause}. The header has: {listed(self.header)}. {fix}")
+            raise self.missing_error(missing, fix)
         if not len(self):
             raise InputError(f"{self.source}: there are no rows below the header. Add some.")
+
+    def missing_error(self, missing: Iterable[str], fix: str) -> InputError:
+        """An error that names the `missing` columns, lists the header, and ends with the `fix`."""
+        cause = f"{self.source}: no column {', and no column '.join(missing)}"
+        return InputError(f"{cause}. The header has: {listed(self.header)}. {fix}")
 
     def error(self, row: int, column: str, problem: str) -> InputError:
         """An error about one cell. `problem` follows the cell's text: cause first, then the fix."""
@@ -143,9 +159,9 @@ class Table:
             self.reject(np.isnan(values), column, "is not a number. Fill it in, or delete the row.")
         return values
 
-    def positive(self, column: str, *, optional: bool = False) -> Floats:
-        """A column of numbers above zero. A blank is NaN if it is `optional`."""
-        values = self.numbers(column, optional=optional)
+    def positive(self, column: str) -> Floats:
+        """A column of numbers above zero, with no blanks."""
+        values = self.numbers(column)
         self.reject(values <= 0, column, "must be above zero. Correct it, or delete the row.")
         return values
 
@@ -162,6 +178,12 @@ class Table:
             values > _MAX_COUNT, column, f"is over the limit of {_MAX_COUNT:,}. Correct it."
         )
         return np.nan_to_num(values, nan=default or 0).astype(np.int64)
+
+    def flags(self, column: str, choices: str = "true or false") -> Floats:
+        """A column of flags: 1 for yes, 0 for no, and NaN where blank. An error names `choices`."""
+        flags = np.array([_FLAGS.get(cell.lower(), -1) for cell in self.text(column)], float)
+        self.reject(flags < 0, column, f"is not {choices}. Correct it.")
+        return flags
 
     def holds_numbers(self, column: str) -> bool:
         """Whether a column starts with numbers, and not with dates or other text."""

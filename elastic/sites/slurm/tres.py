@@ -113,8 +113,7 @@ def decode(resources: str, gpu_types: Mapping[int, str]) -> str:
 def size_mb(table: Table, column: str, name: str, unit_mb: float = BYTE_MB) -> Floats:
     """Each row's size of the resource `name` in a column of TRES, or NaN where it has none."""
     pattern = re.compile(rf"(?:^|,)\s*{name}=([^,]*)", re.I)
-    cells = [found[1] if found else "" for found in map(pattern.search, table.text(column))]
-    return table.derived(name, column, cells).sizes_mb(name, unit_mb)
+    return table.extracted(column, pattern).sizes_mb(column, unit_mb)
 
 
 def count(table: Table, column: str, tres: str = "", *, default: float) -> Floats:

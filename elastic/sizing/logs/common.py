@@ -67,11 +67,6 @@ def mean_load(cpu_time_s: Floats, time_s: Floats) -> Floats:
     return cpu_time_s / np.where(time_s > 1e-6, time_s, np.nan)
 
 
-def zero_as_nan(values: Floats) -> Floats:
-    """Mark zeros as unknown. A tool that samples reports 0 for a task that it never saw."""
-    return np.where(values > 0, values, np.nan)
-
-
 def largest_possible(*fields: Floats, limit: Floats | float) -> tuple[Floats, Bools]:
     """Combine fields that measure the same thing, of which each may miss some or be corrupt.
 

@@ -8,7 +8,7 @@ from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.errors import InputError
 from elastic.common.tables import Floats, Ints, Table
 from elastic.common.tables.cells import UNIT_MB, UNIT_S
-from elastic.common.tables.headings import Headings, heading_unit, listed
+from elastic.common.tables.headings import Headings, heading_unit
 from elastic.sizing.logs.common import mean_load, parse_endings
 from elastic.sizing.usage import KILLED_FOR, RESOURCES, Ending, Readings, Usage, unknown
 
@@ -39,7 +39,6 @@ SPELLINGS = {
 }
 _SIZE_COLUMNS = [name for name in SPELLINGS if name.endswith(("memory", "disk"))]
 _UNITS = dict.fromkeys(_SIZE_COLUMNS, UNIT_MB) | {"wall_time": UNIT_S, "cpu_time": UNIT_S}
-_YES, _NO = ["1", "1.0", "true", "yes", "y"], ["", "0", "0.0", "false", "no", "n"]
 _FIX = "Add a column {0}, or name one with --column {0}=NAME."
 
 
@@ -52,10 +51,8 @@ def to_usage(table: Table, chosen: Collection[str] = (), kill_codes: Collection[
     """The tasks of a plain table. The `chosen` columns, which the user named, are never doubted."""
     columns = {resource: _columns_for(table, resource, chosen) for resource in RESOURCES}
     if not any(columns.values()):
-        raise InputError(
-            f"{table.source}: no column memory, cores, disk or gpu_memory. The header has: "
-            f"{listed(table.header)}. Name one with --column memory=NAME."
-        )
+        fix = "Name one with --column memory=NAME."
+        raise table.missing_error(["memory, cores, disk or gpu_memory"], fix)
     table.require("wall_time", fix="Name it with --column wall_time=NAME.")
     time_s, readings, notes = _times_s(table, "wall_time"), {}, dict[str, Diagnostic]()
     for resource, pair in columns.items():
@@ -114,10 +111,7 @@ def _endings(table: Table, kill_codes: Collection[int]) -> Ints:
     ending = parse_endings(table.text("state"), table.text("exit_code"), kill_codes)
     by_reason = parse_endings(table.text("reason"), [""] * len(table))
     ending = np.where(np.isin(by_reason, list(KILLED_FOR.values())), by_reason, ending)
-    if "killed" in table:
-        answers = np.array([cell.lower() for cell in table.text("killed")], object)
-        table.reject(~np.isin(answers, _YES + _NO), "killed", "is not yes or no. Correct it.")
-        ending[np.isin(answers, _YES)] = Ending.KILLED
+    ending[table.flags("killed", "yes or no") == 1] = Ending.KILLED
     return ending
 
 

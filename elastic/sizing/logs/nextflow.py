@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
-from elastic.common.tables import Bools, Floats, Ints, Table
+from elastic.common.tables import Bools, Floats, Ints, Table, zero_as_nan
 from elastic.common.tables.cells import BYTE_MB, split_unit
 from elastic.common.tables.headings import Headings, plain
-from elastic.sizing.logs.common import max_possible_cores, parse_endings, zero_as_nan
+from elastic.sizing.logs.common import max_possible_cores, parse_endings
 from elastic.sizing.usage import Ending, Flag, Readings, Usage, unknown
 
 NO_EXIT_STATUS = (-1, 2**31 - 1)

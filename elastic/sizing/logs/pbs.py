@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.common.tables import Floats, Ints, Table
+from elastic.common.tables import Floats, Ints, Table, zero_as_nan
 from elastic.common.tables.cells import BYTE_MB
 from elastic.common.tables.headings import Headings
 from elastic.sizing.logs import common
@@ -42,7 +42,7 @@ def to_usage(table: Table, kill_codes: Collection[int]) -> Usage:
     chunks[[len(set(_CHUNK.findall(cell))) > 1 for cell in table.text("select")]] = 1
     used_mb = table.sizes_mb("memory", BYTE_MB)
     requested_mb = table.sizes_mb("requested_memory", BYTE_MB)
-    memory = Readings.of(common.zero_as_nan(used_mb) / chunks, requested_mb / chunks)
+    memory = Readings.of(zero_as_nan(used_mb) / chunks, requested_mb / chunks)
 
     kill_codes = (*kill_codes, _SIGKILL_STATUS)
     ending = common.parse_endings(table.text("state"), table.text("Exit_status"), kill_codes)
@@ -73,7 +73,7 @@ def to_usage(table: Table, kill_codes: Collection[int]) -> Usage:
 
 def _cores(table: Table, time_s: Floats, chunks: Ints) -> Readings:
     """A chunk's mean load by its CPU time, or by `cpupercent` where that is zero or impossible."""
-    cpus = common.zero_as_nan(table.non_negative("requested_cores", optional=True))
+    cpus = zero_as_nan(table.non_negative("requested_cores", optional=True))
     limit = common.MAX_LOAD_PER_CPU * cpus + 1
     by_time = common.mean_load(table.durations_s("cpu_time", 1.0), time_s)
     by_percent = table.non_negative("cpu_percent", optional=True) / 100

@@ -13,12 +13,12 @@ import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
 from elastic.common.errors import InputError
-from elastic.common.tables import Bools, Floats, Table
+from elastic.common.tables import Bools, Floats, Table, zero_as_nan
 from elastic.common.tables.cells import BYTE_MB
 from elastic.common.tables.headings import Headings, plain
 from elastic.sites.slurm import sacct, tres
 from elastic.sizing.logs import common
-from elastic.sizing.logs.common import largest_possible, mean_load, parse_endings, zero_as_nan
+from elastic.sizing.logs.common import largest_possible, mean_load, parse_endings
 from elastic.sizing.usage import Ending, Flag, Readings, Usage, unknown
 
 _SPELLINGS = {
@@ -320,9 +320,7 @@ class _JobSteps:
 
     def _row_durations_s(self, column: str, part: re.Pattern[str] | None = None) -> Floats:
         """A column of durations, or the `part` of each of its cells that is a duration."""
-        cells = self._table.text(column)
-        if part:
-            cells = [match[1] if match else "" for match in map(part.search, cells)]
+        table = self._table.extracted(column, part) if part else self._table
         # sacct writes INVALID for a time that is below zero.
-        cells = ["" if cell == "INVALID" else cell for cell in cells]
-        return self._table.derived("time", column, cells).durations_s("time", 1.0)
+        cells = ["" if cell == "INVALID" else cell for cell in table.text(column)]
+        return table.derived(column, column, cells).durations_s(column, 1.0)

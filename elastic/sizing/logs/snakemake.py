@@ -10,11 +10,11 @@ import numpy as np
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.errors import InputError
 from elastic.common.files import parse_json
-from elastic.common.tables import Floats, Table
+from elastic.common.tables import Floats, Table, zero_as_nan
 from elastic.common.tables.cells import BYTE_MB
 from elastic.common.tables.headings import Headings, plain
 from elastic.common.tables.layout import table_from_rows
-from elastic.sizing.logs.common import largest_possible, max_possible_cores, mean_load, zero_as_nan
+from elastic.sizing.logs.common import largest_possible, max_possible_cores, mean_load
 from elastic.sizing.usage import Ending, Flag, Readings, Usage, unknown
 
 DECIMAL_MB = 1e6 * BYTE_MB
@@ -69,12 +69,14 @@ def to_usage(table: Table, path: Path, path_as_category: bool) -> Usage:
         categories = [rule] * len(table)
         diagnostics.append(Diagnostic("sizing.snakemake_rule_by_path", ASSUMPTION))
     time_s = table.durations_s("wall_time")
+    memory, cores = _memory(table), _cores(table, time_s)
+    disk = Readings.of(table.sizes_mb("io_out"), _requested_mb(table, "disk"))
     return Usage(
         table.source,
         categories,
         time_s,
         np.full(len(table), Ending.FINISHED),
-        {"memory": _memory(table), "cores": _cores(table, time_s), "disk": _disk(table)},
+        {"memory": memory, "cores": cores, "disk": disk},
         task_key=[""] * len(table),
         gpus_per_node=unknown(len(table)),
         ranks_per_node=unknown(len(table)),
@@ -117,10 +119,6 @@ def _cores(table: Table, time_s: Floats) -> Readings:
     return readings.dropped(is_over & ~(cores > 0), Flag.OVER_ALLOCATION)
 
 
-def _disk(table: Table) -> Readings:
-    return Readings.of(table.sizes_mb("io_out"), _requested_mb(table, "disk"))
-
-
 def _last_sample_s(time_s: Floats) -> Floats:
     """When Snakemake last sampled a job of each duration."""
     slow_s = _FAST_SAMPLING_S + (time_s - _FAST_SAMPLING_S) // _SLOW_INTERVAL_S * _SLOW_INTERVAL_S
@@ -129,6 +127,5 @@ def _last_sample_s(time_s: Floats) -> Floats:
 
 def _requested_mb(table: Table, resource: str) -> Floats:
     """Each job's request, from a `resources` cell such as `{'_cores': 1, 'mem_mb': 1000}`."""
-    matches = (re.search(rf"'{resource}_mb': ([\d.]+)", cell) for cell in table.text("resources"))
-    cells = [match[1] if match else "" for match in matches]
-    return table.derived("requested", "resources", cells).sizes_mb("requested", DECIMAL_MB)
+    pattern = re.compile(rf"'{resource}_mb': ([\d.]+)")
+    return table.extracted("resources", pattern).sizes_mb("resources", DECIMAL_MB)

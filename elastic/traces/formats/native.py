@@ -6,7 +6,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from elastic.common.errors import InputError
-from elastic.common.tables import write_table
+from elastic.common.tables import write_table, zero_as_nan
 from elastic.common.tables.layout import read_rows, refuse_missing_header
 from elastic.traces.formats.log import RUNNING_STATES, WAITING_STATES, Log, LogFile
 from elastic.traces.trace import OPTIONAL_TEXTS, Trace
@@ -53,7 +53,7 @@ def write_trace(trace: Trace, stream: TextIO) -> None:
     texts["elastic"] = [{1: "true", 0: "false"}.get(flag, "") for flag in flags]
     numbers = {name: trace.amounts(name) for name in (*_NUMBERS, *_OPTIONAL_NUMBERS)}
     for name in _OPTIONAL_COUNTS:
-        numbers[name] = np.where(trace.amounts(name) > 0, trace.amounts(name), np.nan)
+        numbers[name] = zero_as_nan(trace.amounts(name))
     numbers["wait_time"] = trace.amounts("logged_wait_s")
 
     columns: dict[str, Any] = {name: cells for name, cells in texts.items() if any(cells)}
