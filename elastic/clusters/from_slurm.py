@@ -116,7 +116,7 @@ def _limits(row: _Row, scope: _Scope, **fields: str) -> Iterator[Limit]:
     bounds_by_type: dict[str, dict[str, Any]] = defaultdict(dict)
     for bound, field in fields.items():
         if bound != "max_jobs":
-            for gpu_type, gpus in tres.gpus_by_type(row.get(field, ""), with_total=True).items():
+            for gpu_type, gpus in tres.stated_counts(row.get(field, "")).items():
                 bounds_by_type[gpu_type][bound] = gpus
         elif (jobs := _count(row, field)) is not None:
             bounds_by_type[""][bound] = jobs

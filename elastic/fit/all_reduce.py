@@ -86,16 +86,9 @@ def curve_error(left_out: AllReduceCurve, others: Sequence[AllReduceCurve]) -> f
 def _link(curves: Sequence[AllReduceCurve], size_bytes: float) -> Link:
     # The latency is the least of any curve's, so that the rest of each one's time is transfer.
     hop_s = min(min(c.latency_s(), c.time_s(size_bytes) / 2) / math.log2(c.gpus) for c in curves)
-    tables = tuple(_table(same, size_bytes, hop_s) for same in _by_nodes(curves).values())
-    fullest = max(tables, key=lambda table: len(table.gpus_per_node))
-    return Link(
-        source=f"the link timed in {', '.join(dict.fromkeys(curve.source for curve in curves))}",
-        latency_s=hop_s,
-        gpus_per_node=fullest.gpus_per_node,
-        busbw_gb_per_s=fullest.busbw_gb_per_s,
-        doubt=_LEAST_ERROR_FACTOR,
-        by_nodes=tables if len(tables) > 1 else (),
-    )
+    tables = [_table(same, size_bytes, hop_s) for same in _by_nodes(curves).values()]
+    source = f"the link timed in {', '.join(dict.fromkeys(curve.source for curve in curves))}"
+    return Link.from_tables(tables, source, hop_s, _LEAST_ERROR_FACTOR)
 
 
 def _by_nodes(curves: Sequence[AllReduceCurve]) -> dict[int, list[AllReduceCurve]]:

@@ -215,14 +215,8 @@ def _infer_link(
         time_s = np.quantile(each_s, _REFERENCE_QUANTILE, axis=0)
         busbw = (ring_factor(gpus) * size_bytes / 1e9 / time_s).tolist()
         tables.append(BandwidthOnNodes(nodes=nodes, gpus_per_node=per_node, busbw_gb_per_s=busbw))
-    return Link(
-        source=f"the network that {', '.join(one.profile.name for one in references)} ran on",
-        latency_s=0,
-        gpus_per_node=per_node,
-        busbw_gb_per_s=tables[0].busbw_gb_per_s,
-        doubt=error_factor,
-        by_nodes=tuple(tables) if len(tables) > 1 else (),
-    )
+    source = f"the network that {', '.join(one.profile.name for one in references)} ran on"
+    return Link.from_tables(tables, source, latency_s=0, doubt=error_factor)
 
 
 def _reference_correction(

@@ -75,6 +75,21 @@ class Link(BandwidthTable):
             raise ValueError("by_nodes must have two or more node counts, which increase")
         return self
 
+    @classmethod
+    def from_tables(
+        cls, tables: Sequence[BandwidthOnNodes], source: str, latency_s: float, doubt: float
+    ) -> Self:
+        """The link that has these tables, one for each node count, in increasing order."""
+        fullest = max(tables, key=lambda table: len(table.gpus_per_node))
+        return cls(
+            source=source,
+            latency_s=latency_s,
+            gpus_per_node=fullest.gpus_per_node,
+            busbw_gb_per_s=fullest.busbw_gb_per_s,
+            doubt=doubt,
+            by_nodes=tuple(tables) if len(tables) > 1 else (),
+        )
+
     def all_reduce_s(self, size_bytes: float, config: ParallelConfig) -> Numbers:
         """An all-reduce's time on n GPUs: latency * log2(n) + 2 (n - 1) / n * bytes / bandwidth."""
         busbw_bytes_per_s = 1e9 * np.exp(self._log_busbw_at(config))

@@ -91,11 +91,9 @@ def dropped_readings(usage: Usage, resource: str) -> list[Diagnostic]:
     for flag, code in _WHY_DROPPED.items():
         rows = usage.readings_of(resource).flag == flag
         if rows.any():
-            figures = {"names": _categories_of(usage, rows), "reason": Diagnostic(code, WARNING)}
-            warning = about_some_tasks(
-                "sizing.reading_left_out", rows, resource=resource, **figures
-            )
-            warnings.append(warning)
+            names, reason = _categories_of(usage, rows), Diagnostic(code, WARNING)
+            figures = {"resource": resource, "names": names, "reason": reason}
+            warnings.append(about_some_tasks("sizing.reading_left_out", rows, **figures))
     return warnings
 
 
@@ -106,12 +104,9 @@ def _misleading_readings(usage: Usage, resource: str) -> Iterator[Diagnostic]:
         # Among peaks that spread widely, a few lie around the limit by chance.
         may_be_chance = flag in (Flag.AT_LIMIT, Flag.OVER_REQUEST)
         if rows.any() and (not may_be_chance or _is_notable_in_a_category(usage, rows)):
-            figures = {
-                "count": rows.sum(),
-                "tasks": len(rows),
-                "names": _categories_of(usage, rows),
-            }
             reason = Diagnostic(code, WARNING, resource=resource)
+            names = _categories_of(usage, rows)
+            figures = {"count": rows.sum(), "tasks": len(rows), "names": names}
             yield Diagnostic("sizing.reading_kept", WARNING, reason=reason, **figures)
 
 

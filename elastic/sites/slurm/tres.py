@@ -46,19 +46,14 @@ def node_count(resources: str) -> str:
 
 def parse_gpus(resources: str, gres: str = "gpu") -> tuple[int, tuple[str, ...]]:
     """The count of GPUs in a list of TRES, and their types. `gres/gpu:a100=1,gres/gpu=1` is one."""
-    by_type = _counts_by_type(resources, gres)
+    by_type = stated_counts(resources, gres)
     total = by_type.pop("", sum(by_type.values()))
     return total, tuple(by_type)
 
 
-def gpus_by_type(resources: str, *, with_total: bool = False) -> dict[str, int]:
-    """The count of each type of GPU in a list of TRES or GRES.
-
-    The key "" has those of no stated type; or, `with_total`, the stated count of all types.
-    """
-    by_type = _counts_by_type(resources, "gpu")
-    if with_total:
-        return by_type
+def gpus_by_type(resources: str) -> dict[str, int]:
+    """The count of each type of GPU in a list of TRES or GRES. The key "" has those of no type."""
+    by_type = stated_counts(resources)
     by_type[""] = by_type.get("", 0) - sum(count for kind, count in by_type.items() if kind)
     return {kind: count for kind, count in by_type.items() if count > 0}
 
@@ -68,7 +63,7 @@ def job_gpus(field: str, resources: str, nodes: str) -> JobGpus:
     nodes_held = int(nodes) if re.fullmatch("[1-9][0-9]{0,8}", nodes) else 1
     count, types = parse_gpus(resources)
     if count:
-        by_type = _counts_by_type(resources, "gpu")
+        by_type = stated_counts(resources)
         cards_short = sum(n * (1 - _card_share(gpu_type)) for gpu_type, n in by_type.items())
         # ReqGRES counts the GPUs of one node, and the others the whole job's.
         total = count * nodes_held if field == "ReqGRES" else count
@@ -80,7 +75,8 @@ def job_gpus(field: str, resources: str, nodes: str) -> JobGpus:
     return JobGpus()
 
 
-def _counts_by_type(resources: str, gres: str) -> dict[str, int]:
+def stated_counts(resources: str, gres: str = "gpu") -> dict[str, int]:
+    """The counts of `gres` in a list of TRES, by type. The key "" has that stated for all types."""
     found = filter(None, (_GRES.fullmatch(part.strip()) for part in resources.split(",")))
     return {one[2] or "": int(expand_count(one[3])) for one in found if one[1].lower() == gres}
 
