@@ -78,6 +78,8 @@ class AuditedJobs:
         if self.states is None:
             return np.full(len(self.rows), np.nan)
         is_unfinished = np.isin(self.states.names, states.UNFINISHED)
+        if not (is_unfinished.any() or np.isin(self.states.names, states.OTHERS).all()):
+            return np.full(len(self.rows), np.nan)  # the log has its own word for a failure
         hours: Floats = self.gpu_hours * is_unfinished[self.states.of_row[self.rows]]
         return hours
 

@@ -48,7 +48,11 @@ class Cluster:
     arrived: Sequence[Job] = _read_only("_queue.arrived")
     """Jobs that have become eligible to run, in order. Most do as they are submitted."""
     departed: Sequence[Job] = _read_only("_queue.departed")
-    """Jobs that have ended or moved to another pool, running or not. Their GPUs are free."""
+    """Jobs that have ended or moved to another pool, running or not. Their GPUs are free.
+
+    It leaves out those that the policy itself turned away, by declining them or by not starting
+    them under the admission `drop`.
+    """
     evicted: Sequence[Job] = _read_only("_queue.evicted")
     """Jobs that have lost their GPUs, and wait again."""
     rescaled: Sequence[Job] = _read_only("_queue.rescaled")
@@ -211,9 +215,10 @@ class Cluster:
     def _not_in_queue(self, job: Job) -> PolicyError:
         if job in self._queue.held:
             return PolicyError(f"Job {job.job_id} is not eligible yet, so it cannot change.")
-        what = "has finished or was dropped" if job.ending else "has moved to another pool"
         return PolicyError(
-            f"Job {job.job_id} {what}, so it cannot change. Forget the jobs in cluster.departed."
+            f"Job {job.job_id} has finished, was dropped or has moved to another pool, so it "
+            "cannot change. Forget the jobs in cluster.departed, those that you decline, and under "
+            "--admission drop those that you do not start as they arrive."
         )
 
 

@@ -28,7 +28,7 @@ class Policy(ABC):
     plans_on_time_limits: ClassVar[bool] = False
     """Whether it asks for a job's work left only where the job has no time limit."""
     default_holds: ClassVar[Literal["logged", "none"]] = "none"
-    """The `holds` of a replay that is given none."""
+    """Whether, without `--holds`, each job is held until its Eligible time in the log."""
     pool_router: ClassVar[type[PoolRouter] | None] = PoolRouter
     """What gives each pool's instance its jobs, where the cluster has several pools or limits.
 

@@ -192,7 +192,7 @@ MIN_ELASTIC_S = 600
 """The shortest job that is likely to be worth resizing."""
 _UNFINISHED_STATE = re.compile(
     r"fail|cancel|kill|abort|error|time.?out|timed|oom|out.of|preempt|requeue|deadline|stop|evict"
-    r"|^(ca|f|to|nf|pr)$",
+    r"|^(ca|f|to|nf|pr|exit)$",
     re.I,
 )
 _INTERACTIVE_NAME = re.compile(

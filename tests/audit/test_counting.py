@@ -228,3 +228,10 @@ def test_gpu_use_is_read_from_json_too(write):
     job = {"job_id": 1, "time": {"submission": 10**9, "elapsed": 3600}, "steps": [step]}
     log = write("jobs.json", json.dumps({"jobs": [job | {"tres": {"allocated": gres("gpu", 2)}}]}))
     assert counted(read_trace(log)).waste.held_idle.idle_gpu_hours == 1.5
+
+
+@pytest.mark.parametrize(("state", "hours"), [("EXIT", 4), ("DONE", 0), ("KAPUTT", None)])
+def test_hours_lost_in_a_state_that_is_not_known_are_not_zero(elastic, write, state, hours):
+    log = write("log.csv", f"submit_time,duration,gpus,state\n0,3600,2,DONE\n9,3600,4,{state}\n")
+    found = elastic("audit", log, "--no-changes", "--json").json
+    assert found["waste"]["unfinished_gpu_hours"] == hours

@@ -2,6 +2,7 @@
 
 A decision is a time, a job, its placement and its batch. The reason's wording is no part of it.
 After a change that is meant to alter decisions, run this file to write `pinned.json` again.
+Its arguments are the policies to pin, which by default are all.
 """
 
 import hashlib
@@ -161,10 +162,10 @@ if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[1]))
     from toys import save_toy_profiles
 
+    pins = json.loads(PINNED.read_text())
     with tempfile.TemporaryDirectory() as folder:
         save_toy_profiles(folder)
-        pins = {
-            case: {policy: pin_of(case, policy, folder) for policy in BUILT_IN}
-            for case in [*cases(), "resized"]
-        }
+        for case in [*cases(), "resized"]:
+            for policy in sys.argv[1:] or BUILT_IN:
+                pins.setdefault(case, {})[policy] = pin_of(case, policy, folder)
     PINNED.write_text(json.dumps(pins, indent=2) + "\n")

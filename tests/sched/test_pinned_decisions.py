@@ -5,6 +5,8 @@ import json
 import pytest
 from pinned import PINNED, pin_of
 
+from elastic.sched.policies import BUILT_IN
+
 
 @pytest.mark.parametrize(
     ("case", "policy", "pin"),
@@ -17,3 +19,7 @@ from pinned import PINNED, pin_of
 )
 def test_decisions_are_as_pinned(case, policy, pin, toy_profiles):
     assert pin_of(case, policy, toy_profiles) == pin
+
+
+def test_every_policy_is_pinned_in_every_case():
+    assert all(pins.keys() == BUILT_IN.keys() for pins in json.loads(PINNED.read_text()).values())

@@ -4,9 +4,10 @@ import math
 import os
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -277,13 +278,16 @@ def _one(jobs, pick):
     return jobs[pick % len(jobs)]
 
 
-each_policy = pytest.mark.parametrize("kind", [*map(policy_class, BUILT_IN), OwnQueue, Scanning])
+KINDS = {name: policy_class(name) for name in BUILT_IN} | {"own": OwnQueue, "scanning": Scanning}
+each_policy = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+# Shrinking a failure of these machines takes many minutes, and shows nothing until it ends.
+unshrunk = partial(settings, phases=[Phase.generate])
 
 
 @each_policy
 def test_every_policy_bears_every_event(kind):
     run_state_machine_as_test(
-        lambda: UniformDriver(kind), settings=settings(max_examples=60, stateful_step_count=40)
+        lambda: UniformDriver(kind), settings=unshrunk(max_examples=60, stateful_step_count=40)
     )
 
 
@@ -291,7 +295,7 @@ def test_every_policy_bears_every_event(kind):
 def test_every_policy_keeps_a_crowded_sites_rules(kind):
     examples = int(os.environ.get("FUZZ_ROUNDS", 30))
     run_state_machine_as_test(
-        lambda: SiteDriver(kind), settings=settings(max_examples=examples, stateful_step_count=30)
+        lambda: SiteDriver(kind), settings=unshrunk(max_examples=examples, stateful_step_count=30)
     )
 
 

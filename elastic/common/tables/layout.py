@@ -179,7 +179,8 @@ def table_from_rows(
 ) -> Table:
     """Collect the wanted columns of rows that are already split into cells.
 
-    Each row comes with its number, which an error gives after the word `place`.
+    `headings` says which of the `header`'s names are wanted, and what to call them. Each row must
+    be as long as the header, and comes with its number, which errors give after the word `place`.
     """
     positions, lines = headings.locate(source, header), array("q")
     columns: dict[str, list[str]] = {name: [] for name in positions}

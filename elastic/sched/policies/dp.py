@@ -9,7 +9,7 @@ from elastic.common.errors import InputError
 from elastic.common.tables import Floats, Ints
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.allocation import admit, apply, faster_options
+from elastic.sched.policies.replanning import admit, apply, faster_options
 from elastic.sched.policy import Policy
 from elastic.sched.throughput.scaling import Option, Scaling
 

@@ -26,7 +26,9 @@ class Fifo(Policy):
     def schedule(self, cluster: Cluster) -> None:
         queue = self._queue
         for job in cluster.departed:
-            if not job.ending:  # it has moved to another pool
+            # One that moved to another pool goes now. Ended ones go when they are reached, which
+            # saves a search of the queue.
+            if not job.ending:
                 queue.remove(job)
         queue += cluster.arrived
         for job in cluster.evicted:
@@ -38,8 +40,8 @@ class Fifo(Policy):
             if job.ending or (gpus <= cluster.free_gpus and cluster.run(job, gpus, reason=_REASON)):
                 del queue[place]
             elif cluster.admission == "queue" and gpus <= cluster.gpus:
-                return
+                return  # it waits, and so do all behind it
             elif cluster.admission == "drop" and job in cluster.arrived:
-                del queue[place]
+                del queue[place]  # it is dropped at the end of this round
             else:
-                place += 1
+                place += 1  # it waits for nodes to return, and holds up no other

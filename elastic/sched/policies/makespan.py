@@ -7,7 +7,7 @@ from typing import NamedTuple
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.allocation import apply, pinned_jobs
+from elastic.sched.policies.replanning import apply, pinned_jobs
 from elastic.sched.policy import Policy
 from elastic.sched.throughput.scaling import Option, Scaling
 

@@ -4,7 +4,7 @@ from heapq import heappop, heappush
 
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.allocation import admit, apply
+from elastic.sched.policies.replanning import admit, apply
 from elastic.sched.policy import Policy
 
 

@@ -8,6 +8,8 @@ MAY_RUN_AGAIN = (REQUEUED, "RESIZING", "PREEMPTED", "NODE_FAIL")
 """The states after which a job may have another run under the same id."""
 UNFINISHED = (FAILED, TIMEOUT, CANCELLED, OUT_OF_MEMORY, "NODE_FAIL", "BOOT_FAIL", "DEADLINE")
 """The states of a job that ended without finishing its work."""
+OTHERS = (COMPLETED, PENDING, RUNNING, "SUSPENDED", "UNKNOWN", *MAY_RUN_AGAIN)
+"""The other states whose meaning is known."""
 MEMORY_KILL_EXIT_CODES = ("0:9", "0:125")
 """The ExitCode of a job that was killed for memory: by SIGKILL, or by its cgroup."""
 
@@ -19,7 +21,7 @@ _BY_FLAG = {0x400: REQUEUED, 0x2000: "RESIZING"}
 _BY_SYNONYM = {
     **dict.fromkeys(("CD", "PASS", "PASSED", "SUCCESS", "SUCCEEDED", "COMPLETE"), COMPLETED),
     **dict.fromkeys(("DONE", "FINISHED"), COMPLETED),
-    **dict.fromkeys(("F", "FAIL", "FAILURE", "ERROR"), FAILED),
+    **dict.fromkeys(("F", "FAIL", "FAILURE", "ERROR", "EXIT"), FAILED),
     **dict.fromkeys(("CA", "CANCELED", "CANCELLE", "KILLED", "ABORTED"), CANCELLED),
     **dict.fromkeys(("TO", "TIME_OUT", "TIMED_OUT", "TIMEDOUT"), TIMEOUT),
     **dict.fromkeys(("OOM", "OUT_OF_ME", "OOMKILLED"), OUT_OF_MEMORY),

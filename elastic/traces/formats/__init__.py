@@ -6,7 +6,7 @@ A format's module has two functions, which both take a `log.LogFile`:
     read(file) -> Log           a row of text cells for each job, under our names for the columns
 
 A reader only splits the file into cells. The times, the units, the checks and the rows to leave out
-are then handled alike for every format. To add one, copy `alibaba.py`, and name it in `FORMATS`.
+are then handled alike for every format. docs/development.md has the steps for adding one.
 """
 
 from importlib import import_module

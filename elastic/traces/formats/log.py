@@ -79,8 +79,9 @@ class Log:
     """A row of text for each job, under the column names that are the keys of `options.SPELLINGS`.
 
     It needs `submit_time`, `gpus`, and either `duration` or both `start_time` and `end_time`. Times
-    may be numbers or dates, and an empty cell is unknown. `LogFile.read_table` makes a table from a
-    delimited file, and `tables.layout.table_from_rows` from rows that you split yourself.
+    may be numbers or dates, and an empty cell is unknown. A queue is a `partition`, and a `state`
+    should be one of `sites.slurm.states`. `LogFile.read_table` makes a table from a delimited file,
+    and `tables.layout.table_from_rows` from rows that you split yourself.
     """
     left_out: dict[str, Bools] = field(default_factory=dict)
     """By reason, the rows that only this format's own rules show to be unusable."""

@@ -10,10 +10,10 @@ from elastic.common.errors import InputError, require_positive
 from elastic.common.formatting import counted
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.allocation import pinned_jobs
 from elastic.sched.policies.deadline import planning
 from elastic.sched.policies.deadline.placement import place
 from elastic.sched.policies.deadline.planning import NO_PLAN, JobState, Timetable
+from elastic.sched.policies.replanning import pinned_jobs
 from elastic.sched.policy import Policy
 from elastic.sched.router import PoolRouter
 from elastic.sched.throughput.scaling import Option

@@ -8,7 +8,7 @@ from heapq import heapify, heappop, heappush
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.allocation import update_batches
+from elastic.sched.policies.replanning import update_batches
 from elastic.sched.throughput.scaling import Option
 
 _MAKES_ROOM = "moves, so that a larger job can have whole nodes"

@@ -12,7 +12,7 @@ from mypy_extensions import mypyc_attr
 from elastic.profiles.batching import fewest_nodes
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.allocation import faster_options
+from elastic.sched.policies.replanning import faster_options
 from elastic.sched.quotas import UNLIMITED
 from elastic.sched.throughput.scaling import Option, Scaling
 

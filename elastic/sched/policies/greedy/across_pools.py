@@ -45,6 +45,7 @@ class GreedyRouter(PoolRouter):
         state = self._states[job] = first.new_state(job, (job.request.profile, *speeds))
         state.gpu_speed = speeds[job.pool]
         state.work_left_s = first.work_left_s(state, self.cluster)
+        # One weight must serve to compare all the pools. It is taken in the likeliest choice.
         fastest = max(speeds, key=speeds.__getitem__)
         valuer, view = self._allocators[fastest].valuer, self.pools[fastest].view
         curve = valuer.speedup_curve(state, self.cluster.scaling_in(job, fastest), view)

@@ -16,7 +16,7 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.greedy.heap import Heap
 from elastic.sched.policies.greedy.parameters import GreedyParameters
-from elastic.sched.policies.greedy.placement import Placer, RigidJobs, follow_best_batch
+from elastic.sched.policies.greedy.placement import Placer, UnpausableJobs, follow_best_batch
 from elastic.sched.policies.greedy.valuation import JobState, Valuer
 
 _Book: TypeAlias = Heap[JobState]
@@ -42,7 +42,7 @@ class Market:
         """Of jobs that failed to outbid another, and now wait for GPUs to be spare."""
         self._asks: _Book = Heap()
         self._start_bids_by_size: dict[int, _Book] = defaultdict(Heap)
-        """The bids to start again, by the fewest GPUs that each job can use."""
+        """A copy of `_start_bids`, split by the fewest GPUs that each job can use."""
         self._free_gpus = self._spare_gpus = 0
         self._traded: list[JobState] = []
 
@@ -133,8 +133,9 @@ class Market:
                 if price <= 0:
                     return False
             # It would go on buying until the next bidder's turn, so take all those steps at once.
-            most = min(gpus + available, utility.counts[utility.useful_counts - 1])
-            most = max(most, gpus + self._spare_gpus)
+            # It may use the headroom only for the counts that it bids for, and spare GPUs for any.
+            most_useful = min(gpus + available, utility.counts[utility.useful_counts - 1])
+            most = max(most_useful, gpus + self._spare_gpus)
             if most > target:
                 lowest = min(self._start_bids.lowest, self._grow_bids.lowest)
                 next_bid = -min(0.0, min(lowest, self._spare_bids.lowest))
@@ -260,7 +261,7 @@ class Allocator:
         # In a large pool, stopping a job for a newcomer mostly churns: GPUs soon come free.
         start_bonus = max(parameters.start_bonus, self.market.outbid)
         self.valuer = Valuer(cluster, parameters, work_left_s, start_bonus)
-        self._rigid = RigidJobs(cluster, parameters.most_recalled)
+        self._unpausable = UnpausableJobs(cluster, parameters.most_recalled)
         self._states: dict[Job, JobState] = {}
         self._placer = Placer(self._states, self.market.outbid, parameters)
         self._reviews: Heap[JobState] = Heap()
@@ -268,7 +269,10 @@ class Allocator:
         self._has_limits, self._learns = cluster.has_limits, cluster.learn is not None
 
     def run_round(self, cluster: Cluster) -> None:
-        """Run one round of the policy."""
+        """Revalue the jobs that need it, let all trade, and place those whose counts changed.
+
+        Then a reviewed job may move to a better layout, and any GPUs left go to waiting jobs.
+        """
         market, reviews = self.market, self._reviews
         self._now_s = cluster.now_s
         self._note_events(cluster)
@@ -298,7 +302,7 @@ class Allocator:
         state.leave_market()
         state.review.leave()
         if not job.constraints.is_pausable:
-            self._rigid.remove(job)
+            self._unpausable.remove(job)
         return state
 
     def set_gpu_speed(self, state: JobState, gpu_speed: float, cluster: Cluster) -> None:
@@ -309,7 +313,7 @@ class Allocator:
 
     def _note_events(self, cluster: Cluster) -> None:
         states = self._states
-        self._rigid.note_outages(cluster)
+        self._unpausable.note_outages(cluster)
         for job in cluster.departed:
             if job in states:  # if not, the router has moved it to another pool
                 state = self.remove(job)
@@ -320,7 +324,7 @@ class Allocator:
         for job in cluster.evicted:
             states[job].count_work(job.placed_s)
             states[job].speedup = 0.0
-            self._rigid.remove(job)
+            self._unpausable.remove(job)
             self._revalue(states[job], cluster)
         for job in cluster.arrived:
             if job not in states:
@@ -336,8 +340,8 @@ class Allocator:
                 if job.constraints.is_pausable:
                     reviewed.append(states[job])
             self._revalue(states[job], cluster)
-        if self._rigid.sidelined:
-            for job in self._rigid.recall(cluster):
+        if self._unpausable.sidelined:
+            for job in self._unpausable.recall(cluster):
                 self._revalue(states[job], cluster)
         while reviews.lowest <= self._now_s:
             state = reviews.first()
@@ -351,7 +355,9 @@ class Allocator:
 
     def _revalue(self, state: JobState, cluster: Cluster, is_changed: bool = True) -> None:
         job = state.job
-        if not job.constraints.is_pausable and (job.gpus or self._rigid.sidelines(job, cluster)):
+        if not job.constraints.is_pausable and (
+            job.gpus or self._unpausable.sidelines(job, cluster)
+        ):
             state.leave_market()
             state.review.leave()
             state.has_traded = False
@@ -372,7 +378,7 @@ class Allocator:
         # Jobs that can never move choose first. Any that they push aside are placed again too.
         for state in traded.copy():
             if state.gpus and not state.job.constraints.is_pausable:
-                for job, old in self._rigid.start(state.job, cluster):
+                for job, old in self._unpausable.start(state.job, cluster):
                     traded.append(self._states[job])
                     old_placements.append(old)
         for at, state in enumerate(traded):

@@ -54,7 +54,11 @@ class LifeTable:
         self._new_events += 1
 
     def work_left_s(self, at: int, work_done_s: float = 0.0) -> float:
-        """The work left to a job in this bin, averaged so that its priority is the expected one."""
+        """The work left to a job in this bin, in one-GPU seconds.
+
+        A job's weight goes as its work left to the power -p. So this is not the plain mean over
+        the lengths that it may have, but the value whose power -p is the mean of theirs.
+        """
         if self._learns and self._new_events > self._used_events // 32:
             self._used_events, self._new_events = self._used_events + self._new_events, 0
             self._left_s = self._estimate()

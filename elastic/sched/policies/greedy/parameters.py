@@ -26,7 +26,7 @@ class GreedyParameters(NamedTuple):
     prior_jobs: float = 0.035
     """How many real jobs that prior counts for. Tuned."""
     least_share_left: float = 0.3
-    """The share of its bin's guess that is left to a job which has all but outlived it. Tuned."""
+    """The guess falls as a job works through a bin, but not below this share of it. Tuned."""
     unshared_exponent: float = 0.45
     """The exponent with which work left is averaged, when no job may learn from another. Tuned."""
     least_left_s: float = 150.0

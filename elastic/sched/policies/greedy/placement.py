@@ -116,7 +116,7 @@ class _OpenNodes:
 
 
 @mypyc_attr(serializable=True)
-class RigidJobs:
+class UnpausableJobs:
     """Finds nodes for the jobs that cannot be paused, which may need whole nodes clear of outages.
 
     One that could not start even if every pausable job gave way is **sidelined**, and does not bid.
@@ -132,7 +132,7 @@ class RigidJobs:
         self._lost_nodes: set[int] = set()
         self._sizes = cluster.spec.node_sizes()
         self._room = self._sizes.copy()
-        """The GPUs on each node that no rigid job holds."""
+        """The GPUs on each node that no unpausable job holds."""
         self._placements: dict[Job, Placement] = {}
         self._open_nodes: dict[int, _OpenNodes] = {}
         """By how many of the coming outages are in a job's way."""

@@ -1,12 +1,19 @@
-"""What each count of GPUs is worth to a job.
+"""What each count of GPUs is worth to a job, and when a change is worth its restart.
 
 A job's **speed-up** is its goodput over its goodput on one GPU, and its work is counted in one-GPU
-seconds. The utility of running at some speed-up is
+seconds. Its **weight** says what a second of that work is worth:
 
-    weight * speedup / (1 + share of the time that a restart would lose)
+    weight = cost * work_left ** -priority_exponent * (GPUs / speedup) ** -waste_exponent
 
-The **weight** says what a second of the job's work is worth. It is higher for a job with little
-work left, and for one that will end while the pool is crowded.
+`cost` is the least of (1 + price * GPUs) / speedup over its counts, at the `CongestionPrice`, and
+GPUs / speedup is at that count. So short jobs, and those that end in a crowd, count for more.
+
+Staying as it is has the **utility** weight * speedup. A new placement has the utility
+
+    weight * speedup / (1 + least_gain) / (1 + restart / min(horizon, run time left))
+
+With the defaults and a restart of 30 s the horizon is 360 + 1.6 * 30 s, so a long job moves only
+for 1.08 * (1 + 30 / 408) = 1.16 times its speed. Having no GPU has a negative utility.
 """
 
 import math
@@ -168,6 +175,7 @@ class CongestionPrice:
         parameters, jobs = self._parameters, len(self._work_left_s)
         longer = jobs - bisect_left(self._work_left_s, work_left_s)
         outlasting = parameters.jobs_to_come + self._trust * longer + (1 - self._trust) * jobs / 2
+        # A faster GPU is dearer. The cost is scaled back below, so that pools' weights compare.
         dearness = math.pow(gpu_speed, parameters.gpu_speed_exponent)
         price = self._price_per_job * outlasting * dearness
         least_cost, waste, speedups = math.inf, 1.0, curve.speedups
@@ -209,7 +217,7 @@ class UtilityCurve:
         self.keep_utility = keep_utility
         """The utility of staying as it is, with no restart."""
         self.stop_utility = stop_utility
-        """The utility of having no GPU, which is negative."""
+        """The utility of having no GPU, for a running or a waiting job. It is negative."""
         self.move_weight = move_weight
         """Its weight, less the margin that a move must gain."""
         self._least_loss, self._loss_per_speedup = least_loss, loss_per_speedup
@@ -439,6 +447,8 @@ class Valuer:
             least_loss, loss_per_speedup = 0.0, parameters.first_restart_share * delay_s / left_s
             margin = parameters.start_margin
         loss = max(least_loss, loss_per_speedup * speedup)
+        # The start bonus is the same in every pool, so it sheds the GPU's speed that `weight` has.
+        # The wait bonus grows with congestion as weights do, so that it can always outbid them.
         stop_cost = weight * (self._start_bonus / gpu_speed + speedup * loss / (1 + loss))
         return UtilityCurve(
             curve,
