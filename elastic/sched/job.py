@@ -114,6 +114,14 @@ class Job:
         return f"Job({self.job_id!r}, gpus={self.gpus}, batch={self.batch})"
 
 
+# The compiler drops docstrings, and `help(Job)` must still explain the class.
+setattr(  # noqa: B010
+    Job,
+    "__doc__",
+    "A job that has been submitted: its `request`, the `gpus`, `batch` and `placement` that it has "
+    "now, its `limits` and its `scaling`. It is read-only: a policy changes it through `Cluster`.",
+)
+
 _CHANGING_FIELDS = (
     *("index", "constraints", "restart_delay_s", "pool", "request"),
     *("gpus", "batch", "placement", "placed_s", "ending"),

@@ -36,7 +36,7 @@ def folder(elastic, write, monkeypatch):
     for work in (
         "sched.sim.engine.Engine.run",
         "common.sweep.runner.Sweep.run",
-        "fit.files.fit",
+        "fit.fitting.fit",
         "sizing.size",
     ):
         monkeypatch.setattr(f"elastic.{work}", lambda *_, **__: pytest.fail("the work began"))
