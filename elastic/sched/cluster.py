@@ -112,6 +112,10 @@ class Cluster:
         """The GPU-seconds that a job has had so far, restarts included."""
         return self._state.gpu_seconds(job, self._state.now_s)
 
+    def gpus_before_round(self, job: Job) -> int:
+        """The GPUs that a job held before this moment's changes, which the log will show as one."""
+        return self._state.gpus_before_round(job)
+
     def remaining_samples(self, job: Job) -> float:
         """A job's work left, in samples at the base batch. The policy must set `knows_lengths`."""
         return self._remaining(job)[0]
@@ -168,7 +172,7 @@ class Cluster:
         """Turn away a waiting job for good. It counts as dropped, and as declined."""
         if job not in self._queue.jobs:
             raise self._not_in_queue(job)
-        if job.gpus or self._state.was_running(job):
+        if job.gpus or self.gpus_before_round(job):
             raise PolicyError(f"Job {job.job_id} is running, so it is too late to decline it.")
         self._queue.declined[job] = str(reason)
 

@@ -295,10 +295,10 @@ class ClusterState:
             present = job.gpus * (time_s - job.placed_s)
         return self._past_gpu_seconds.get(job, 0.0) + present
 
-    def was_running(self, job: Job) -> bool:
-        """Whether a job held GPUs when this round began."""
+    def gpus_before_round(self, job: Job) -> int:
+        """The GPUs that a job held when this round began."""
         change = self._changes.get(job)
-        return (job.gpus if change is None else change.gpus) > 0
+        return job.gpus if change is None else change.gpus
 
     def date_changes(self) -> list[Job]:
         """Bring `placed_s` up to date in the middle of a round. Returns the jobs touched so far."""
@@ -322,7 +322,7 @@ class ClusterState:
         return gpus > self.most_gpus_for(job)
 
     def _is_immovable(self, job: Job) -> bool:
-        return not job.constraints.is_pausable and job.gpus > 0 and self.was_running(job)
+        return not job.constraints.is_pausable and min(job.gpus, self.gpus_before_round(job)) > 0
 
     def _nodes_closed_to(self, job: Job, pool: int) -> list[int]:
         """A job that cannot pause does not start where its time limit reaches into an outage."""

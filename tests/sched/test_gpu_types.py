@@ -1,6 +1,7 @@
 """Choosing among types of GPU. `eager` is five times as fast on `new`, and `level` no faster."""
 
 import pytest
+from pinned import cases
 from toys import measurements, toy_rows
 
 from elastic.clusters import ClusterSpec, Limit, Pool
@@ -100,3 +101,16 @@ def test_greedy_moves_a_small_job_so_that_a_large_one_has_one_node(toy_profiles)
     moved, started = [one for one in log if one.time == 500]
     assert "fewer nodes" in moved.reason
     assert (started.job_id, len(started.placement)) == ("e", 1)
+
+
+def test_a_reason_describes_the_change_that_is_logged(toy_profiles):
+    trace, options = cases()["whole site"]
+    log, held, checked = [], {}, 0
+    replay(trace, profiles=toy_profiles, on_decision=log.append, **options)
+    for one in log:
+        before, gpus = held.get(one.job_id, 0), sum(dict(one.placement).values())
+        held[one.job_id], verb = gpus, one.reason.split()[0]
+        is_true = {"starts": not before, "grows": 0 < before < gpus, "shrinks": gpus < before}
+        assert is_true.get(verb, True), one
+        checked += verb in is_true
+    assert checked > 100

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Final
 
 from elastic.clusters.spec import ClusterSpec
+from elastic.common.formatting import counted
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Job
 from elastic.sched.policy import Policy, connect
@@ -161,8 +162,9 @@ class Engine:
         has_next_round = next_event_s != math.inf or self._runs_every_tick
         if not has_next_round or self._idle_rounds > _MOST_IDLE_ROUNDS:
             raise PolicyError(
-                f"The policy left {len(self.jobs)} jobs waiting on an idle cluster, with "
-                "no arrival to come. It must run them, and those in cluster.evicted too."
+                f"The policy left {counted(len(self.jobs), 'job')} waiting on an idle cluster, "
+                "with no arrival to come. If it keeps its own queue, that must hold the jobs in "
+                "cluster.evicted, and those for which run gave False. See Events, in policies.md."
             )
 
     def _next_tick_s(self, event_s: float) -> float:

@@ -1,7 +1,6 @@
 """Which nodes each job gets, once trading has settled how many GPUs."""
 
 from bisect import bisect_left, bisect_right
-from functools import lru_cache
 
 from mypy_extensions import mypyc_attr
 
@@ -46,10 +45,9 @@ class Placer:
         may_stay = 0 < utility.held <= state.gpus
         repays_restart = utility.after_move(speedup) > utility.keep_utility
         if may_stay and not repays_restart and cluster.is_free(old):
-            cluster.run(job, dict(old), reason="no free layout is worth a restart")
+            cluster.run(job, dict(old), reason=_reason(job, utility.held, state.speedup, cluster))
         elif best:
-            change = "shrinks to" if best.gpus < utility.held else "grows to"
-            reason = _reason(change if utility.held else "starts at", int(10 * speedup + 0.5))
+            reason = _reason(job, best.gpus, speedup, cluster)
             cluster.run(job, best.gpus, best.batch, nodes=best.nodes, reason=reason)
         elif ideal.gpus <= cluster.free_gpus:
             cluster.run(job, ideal.gpus, ideal.batch, reason="takes the fragments that are free")
@@ -99,9 +97,12 @@ def _best_free_option(state: JobState, at: int, cluster: Cluster) -> Option | No
     return best
 
 
-@lru_cache(maxsize=4096)
-def _reason(change: str, speedup_tenths: int) -> str:
-    return f"{change} a speed-up of {speedup_tenths / 10:.1f}"
+def _reason(job: Job, gpus: int, speedup: float, cluster: Cluster) -> str:
+    """Words for the net change, since a job may be placed several times at one moment."""
+    before = cluster.gpus_before_round(job)
+    change = "grows to" if gpus > before else "shrinks to" if gpus < before else "moves, for"
+    tenths = int(10 * speedup + 0.5)
+    return f"{change if before else 'starts at'} a speed-up of {tenths // 10}.{tenths % 10}"
 
 
 @mypyc_attr(serializable=True)
