@@ -38,7 +38,7 @@ class Result(NamedTuple):
 
     def line(self):
         return f"{'FAILED' if self.fault else 'ok':7}{self.title} ({self.took_s:.0f} s)" + (
-            f": {self.fault}" * bool(self.fault)
+            f": {self.fault}" if self.fault else ""
         )
 
 

@@ -39,7 +39,7 @@ def build():
     steps = itertools.count()
 
     def loss(model, batch):
-        time.sleep(COMPUTE_S + PAUSE_S * (next(steps) == pause_at))
+        time.sleep(COMPUTE_S + (PAUSE_S if next(steps) == pause_at else 0))
         return model(batch).square().mean()
 
     def batches(size):

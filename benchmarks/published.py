@@ -24,8 +24,8 @@ class Terms(NamedTuple):
 
     def __str__(self):
         learns = f", `--learn {self.learn}`" if self.learn else ""
-        return (
-            f"`{self.policy}`, from {self.profiled}{learns}" + ", lengths varied" * self.is_varied
+        return f"`{self.policy}`, from {self.profiled}{learns}" + (
+            ", lengths varied" if self.is_varied else ""
         )
 
 

@@ -91,4 +91,5 @@ def _line(job):
 
 def _span(time_s):
     days, rest_s = divmod(time_s, 86_400)
-    return f"{days}-" * bool(days) + f"{rest_s // 3600:02}:{rest_s // 60 % 60:02}:{rest_s % 60:02}"
+    clock = f"{rest_s // 3600:02}:{rest_s // 60 % 60:02}:{rest_s % 60:02}"
+    return f"{days}-{clock}" if days else clock

@@ -87,7 +87,7 @@ def slurm_cluster(*, gpus=None, partitions=None, accounts=None, settings=""):
     Slurm is not installed.
     """
     partitions = partitions or {"main": 1}
-    programs = PROGRAMS + ACCOUNTING_PROGRAMS * bool(accounts)
+    programs = PROGRAMS + ACCOUNTING_PROGRAMS if accounts else PROGRAMS
     if absent := [name for name in programs if not shutil.which(name, path=PATH)]:
         pytest.skip(f"needs {absent[0]}, as from Debian's slurm-wlm")
     on_loopback = _on_loopback()
@@ -168,7 +168,8 @@ def _configure(root, gpus, partitions, has_accounts, settings):
         ports = [stack.enter_context(server).getsockname()[1] for server in servers]
 
     facts = {"root": root, "user": getpass.getuser(), "ports": ports, "port": ports[1]}
-    config = CONFIG.format(**facts) + ACCOUNTING.format(**facts) * has_accounts + settings + "\n"
+    accounting = ACCOUNTING.format(**facts) if has_accounts else ""
+    config = CONFIG.format(**facts) + accounting + settings + "\n"
     gres = "".join(f"gpu:{kind}:{count}," for kind, count in gpus.items())
     for node, port in zip(nodes, ports[3:], strict=True):
         config += f"NodeName={node} NodeHostname=localhost NodeAddr=127.0.0.1 Port={port} "

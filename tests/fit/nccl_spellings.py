@@ -56,16 +56,17 @@ def comments(hosts, *, program="all_reduce_perf", group_of=lambda rank: 0):
 
 def row(size, gpus, layout="usual", errors="0"):
     """In the pieces that it is printed in. In place, it is a little slower."""
-    pieces = [f"{size:12}  {size // 4:12}     float     sum" + "      -1" * (layout != "no root")]
+    root = "" if layout == "no root" else "      -1"
+    pieces = [f"{size:12}  {size // 4:12}     float     sum{root}"]
     for time in (time_us(size), time_us(size) + 1):
         algbw = size / time / 1e3
         shown = "2e-07" if layout == "no root" else errors
         pieces += [f"  {time:7.1f}  {algbw:6.2f}  {algbw * 2 * (gpus - 1) / gpus:6.2f}  {shown:>6}"]
-        pieces += [f"  {time - 1:7.2f}  {time + 9:7.2f}  {time + 8:7.2f}     1.50"] * (
-            layout == "per iteration"
-        )
-        pieces += ["         0"] * (layout == "bitwise")
-    return [*pieces, "  2025-03-03 10:00:00" * (layout == "timestamps") + "\n"]
+        if layout == "per iteration":
+            pieces.append(f"  {time - 1:7.2f}  {time + 9:7.2f}  {time + 8:7.2f}     1.50")
+        if layout == "bitwise":
+            pieces.append("         0")
+    return [*pieces, "  2025-03-03 10:00:00\n" if layout == "timestamps" else "\n"]
 
 
 def plain(hosts=("a", "a", "b", "b"), gpus=None, errors="0", **header):
@@ -97,7 +98,10 @@ def spelled(seed, launcher, foreign=()):
             cut, rank = draw.choice([0, draw.randrange(len(piece))]), draw.randrange(12)
             write(piece[:cut], is_tagged=tags_pieces)
             message = stamp + draw.choice(MESSAGES).format(hosts[rank].split(".")[0])
-            message = draw.choice(foreign) if foreign else "\n" * ("WARN" in message) + message
+            if foreign:
+                message = draw.choice(foreign)
+            elif "WARN" in message:
+                message = f"\n{message}"
             write(message, rank, tags_pieces)
             piece = piece[cut:]
         write(piece, is_tagged=tags_pieces)

@@ -130,7 +130,9 @@ def profile_of(rows, name="p", parameters=None, **workload):
 
 
 def linear(sample_s, counts=(1, 2, 4), sync_s=0.01):
-    return [(g, 1, b, b * sample_s + sync_s * (g > 1)) for g in counts for b in (16, 32, 64)]
+    return [
+        (g, 1, b, b * sample_s + (sync_s if g > 1 else 0)) for g in counts for b in (16, 32, 64)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_repeats_count_at_their_median_and_row_order_does_not_matter():
 
 def test_each_prediction_says_what_it_rests_on():
     profile = fit(
-        measurements([(g, 1, b, b / 100 + 0.02 * (g > 1)) for g in (1, 4) for b in (8, 32)])
+        measurements([(g, 1, b, b / 100 + (0.02 if g > 1 else 0)) for g in (1, 4) for b in (8, 32)])
     )
     prediction = profile.predict([4, 2, 4, 8, 8], [1, 1, 1, 1, 2], [8, 16, 64, 8, 8])
     assert prediction.basis.tolist() == [
@@ -137,7 +137,7 @@ def test_the_models_size_is_kept_only_if_it_was_counted_or_given():
 
 
 def test_an_unmeasured_node_is_assumed_no_slower_than_the_measured_network():
-    rows = [(n, n, b, b / 100 + 0.01 * (n > 1)) for n in (1, 2, 4) for b in (8, 32)]
+    rows = [(n, n, b, b / 100 + (0.01 if n > 1 else 0)) for n in (1, 2, 4) for b in (8, 32)]
     profile = fit(measurements(rows), parameters=10e6)
     assert profile.predict(2, 1, 8).basis == "assumed"
     assert 0.08 < profile.step_time(2, 1, 8) <= 0.091

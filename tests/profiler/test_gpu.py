@@ -3,6 +3,7 @@
 import re
 import statistics
 import subprocess
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -139,9 +140,8 @@ batch = int(sys.argv[1])
 images = torch.randn(batch, 3, 224, 224, device="cuda")
 open("best.pt", "w").close()
 for step in range(10**6):
-    if step % 20 == 0:
-        torch.cuda.synchronize()
-        print("clock", time.perf_counter(), flush=True)
+    torch.cuda.synchronize()
+    print("clock", time.perf_counter(), flush=True)
     model(images).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -154,7 +154,8 @@ def test_a_script_is_timed_as_by_its_own_clock_and_harms_no_file(elastic, write)
     options = "--name", "t", "--gpus", 1, "--batch-sizes", 256, "--json"
     (point,) = elastic("profile", *options, "--", "train.py", "{batch}").json["points"]
     log = "".join(path.read_text() for path in Path("profiles").rglob("rank-0.log"))
-    *_, before_s, after_s = map(float, re.findall(r"clock (\S+)", log))
-    assert point["step_time"] == pytest.approx((after_s - before_s) / 20, rel=0.05)
+    clock_s = map(float, re.findall(r"clock (\S+)", log))
+    step_s = statistics.median(end - start for start, end in pairwise(clock_s))
+    assert point["step_time"] == pytest.approx(step_s, rel=0.05)
     assert point["peak_memory_bytes"] > 256 * 3 * 224 * 224 * 4
     assert weights.read_text() == "weights"

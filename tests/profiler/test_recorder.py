@@ -122,7 +122,9 @@ def test_steps_are_timed_apart_from_the_passes_that_only_accumulate(monkeypatch)
 def test_bursts_from_loaders_count_and_a_stray_pause_does_not(monkeypatch, passes, steps, pause_s):
     loaders = Loaders(8, batch_s=1.0)
     loaders.train(30.0)  # a first step long enough for them to fill their queues
-    spans_s = (loaders.train(0.04 + pause_s * (at == 45 * passes)) for at in itertools.count())
+    spans_s = (
+        loaders.train(0.04 + (pause_s if at == 45 * passes else 0)) for at in itertools.count()
+    )
     marks_s = itertools.accumulate(spans_s)
     monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))
     monkeypatch.setattr(
@@ -136,7 +138,8 @@ def test_bursts_from_loaders_count_and_a_stray_pause_does_not(monkeypatch, passe
 @pytest.mark.parametrize(("period", "pause_s"), [(70, 0), (120, 0), (25, 0.7)])
 def test_a_rare_stall_revises_the_point_as_the_run_goes_on(monkeypatch, period, pause_s):
     spans_s = (
-        0.02 + period / 100 * (at % period == 9) + pause_s * (at == 60) for at in range(9999)
+        0.02 + (period / 100 if at % period == 9 else 0) + (pause_s if at == 60 else 0)
+        for at in range(9999)
     )
     marks_s = itertools.accumulate(spans_s)
     monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))

@@ -118,7 +118,7 @@ def fail_as_nccl_does():
 
 def all_reduce(tensor, real=dist.all_reduce, **options):
     real(tensor, **options)
-    spend(all_reduce_s(tensor.nbytes) * (tensor.dtype == torch.float32))
+    spend(all_reduce_s(tensor.nbytes) if tensor.dtype == torch.float32 else 0.0)
 
 
 def init_process_group(backend, real=dist.init_process_group, *, device_id, **options):
