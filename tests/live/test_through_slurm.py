@@ -1,6 +1,7 @@
 """`elastic run --slurm`, on a real Slurm with two nodes of two made-up GPUs."""
 
 import shutil
+import time
 from pathlib import Path
 
 import elastic_scripts
@@ -86,10 +87,11 @@ def test_gpus_are_not_given_up_while_others_wait_for_them(site, slurm, write):
         "sbatch", "--parsable", "--gres=gpu:2", "--output=/dev/null", "--wrap=true"
     ).stdout.strip()
     site.wait_for(lambda: "Resources" in slurm.run("squeue", f"--job={theirs}").stdout)
-    steps = site.record("t").status.samples
-    site.wait_for(lambda: site.record("t").status.samples > steps + 20)
+    # The controller lists the whole queue only at every third poll, so allow it two tries.
+    queued_s = time.time()
+    site.wait_for(lambda: site.record("t").status.written_s > queued_s + 7)
     site.queue.add("quick", ["true"])
-    site.wait_for(lambda: site.record("t").status.samples > steps + 60)
+    site.wait_for(lambda: site.record("t").status.written_s > queued_s + 11)
     assert ends(site) == [(4, None)]
     slurm.run("scancel", theirs)
     site.wait_for(lambda: site.record("quick").ending)
