@@ -112,8 +112,7 @@ class PoolRouter:
         pool.queue.submit(job)
         pool.requested_gpus += job.request.gpus
         self._routed.add(job)
-        if self.moves_while_waiting(job):
-            self._movable[job] = None
+        self._update_movable(job)
 
     def release(self, job: Job) -> None:
         """Forget a job that has ended or was turned away, and free its share of the limits."""
