@@ -50,15 +50,13 @@ def linked_namespaces(mbit_per_s):
             subprocess.run(["ip", "netns", "delete", name], check=False)
 
 
-def profile_over(names, folder):
+def profile_over(names, options):
     launch = f"torch.distributed.run --nnodes 2 --master-addr {ADDRESSES[0]}"
-    options = ["--model", f"{Path(__file__).resolve()}:workload", "--profiles", folder]
-    options += ["--device", "cpu", "--batch-sizes", "16,256,1024", "--budget", "60"]
     nodes = [
         subprocess.Popen(
             [
                 *("ip", "netns", "exec", name, sys.executable, "-m", *launch.split()),
-                *("--node-rank", str(node), "-m", "elastic", "profile", *options),
+                *("--node-rank", str(node), "-m", "--", "elastic", "profile", *options),
             ],
             stdout=subprocess.DEVNULL,
         )
@@ -73,9 +71,11 @@ def main():
     parser.add_argument("--mbit", type=int, nargs="+", default=[50, 200, 800])
     print("| Link, Mbit/s | Its TCP payload, MB/s | Fitted from steps | All-reduce alone |")
     print("|---|---|---|---|")
+    options = ["--model", f"{Path(__file__).resolve()}:workload", "--device", "cpu"]
+    options += ["--batch-sizes", "16,256,1024", "--budget", "60"]
     for mbit_per_s in parser.parse_args().mbit:
         with tempfile.TemporaryDirectory() as folder, linked_namespaces(mbit_per_s) as names:
-            profile_over(names, folder)
+            profile_over(names, [*options, "--profiles", folder])
             (found,) = fit_files(profiles=folder)[0].bandwidths
         true_mb_per_s = mbit_per_s / 8 * PAYLOAD_SHARE
         cells = (

@@ -16,9 +16,15 @@ def advise(
         list[str] | None, Argument(metavar="[NAME...]", help="Others, to choose between them.")
     ] = None,
     samples: Annotated[float | None, Option(help="The work: samples to train on.")] = None,
-    epochs: Annotated[float | None, Option(help="The work, if elastic profiled it.")] = None,
+    epochs: Annotated[float | None, Option(help="The work, in passes over the dataset.")] = None,
     tokens: Annotated[
         str | None, Option(metavar="COUNT", help="The work of a language model, as 20B.")
+    ] = None,
+    epoch_samples: options.EpochSamples = None,
+    tokens_per_sample: options.TokensPerSample = None,
+    overhead: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="Of the run's time, for validation and checkpoints: 10%."),
     ] = None,
     deadline: Annotated[
         str | None, Option(metavar="TIME", help="Finish within this: seconds, 90m, 12h or 2d.")
@@ -65,7 +71,10 @@ def advise(
     asked: dict[str, Any] = {
         "samples": samples,
         "epochs": epochs,
-        "tokens": None if tokens is None else options.parse_amount("--tokens", tokens),
+        "tokens": options.parse_optional_amount("--tokens", tokens),
+        "epoch_samples": options.parse_optional_amount("--epoch-samples", epoch_samples),
+        "tokens_per_sample": tokens_per_sample,
+        "overhead_share": options.parse_share("--overhead", overhead),
         "gpus": options.parse_counts("--gpus", gpus),
         "gpus_per_node": gpus_per_node,
         "min_batch": min_batch if batch is None else batch,

@@ -33,8 +33,8 @@ def fit(
         list[str] | None,
         Option(
             metavar="LOG",
-            help="For GPU counts that were not measured: an nccl-tests log, a measurement file, "
-            "or a preset such as nvlink-h100 or ethernet-100g. May be repeated.",
+            help="For GPU counts that were emulated or not measured: an nccl-tests log, a "
+            "measurement file, or a preset such as nvlink-h100 or ethernet-100g. Repeatable.",
         ),
     ] = None,
     like: Annotated[
@@ -67,6 +67,16 @@ def fit(
     min_gpus: Annotated[
         int | None, Option(show_default="as measured", help="The fewest GPUs that hold the model.")
     ] = None,
+    epoch_samples: options.EpochSamples = None,
+    tokens_per_sample: options.TokensPerSample = None,
+    flops_per_sample: Annotated[
+        str | None,
+        Option(metavar="COUNT", show_default="as measured", help="Forward and backward, for MFU."),
+    ] = None,
+    gpu: Annotated[
+        str | None,
+        Option(metavar="TYPE", show_default="as measured", help="Such as h100, for MFU."),
+    ] = None,
     report: options.Report = None,
     profiles: options.Profiles = options.PROFILES,
     as_json: options.AsJson = False,
@@ -86,11 +96,15 @@ def fit(
         networks=network or (),
         like=like,
         like_networks=like_network or (),
-        parameters=None if parameters is None else options.parse_amount("--parameters", parameters),
+        parameters=options.parse_optional_amount("--parameters", parameters),
         gpus_per_node=gpus_per_node,
         values=values,
         strategy=strategy,
         min_gpus=min_gpus,
+        gpu=gpu,
+        epoch_samples=options.parse_optional_amount("--epoch-samples", epoch_samples),
+        tokens_per_sample=tokens_per_sample,
+        flops_per_sample=options.parse_optional_amount("--flops-per-sample", flops_per_sample),
         on_warning=terminal.warn,
     )
     options.save_report(context, report, "write_fit_report", fitted)

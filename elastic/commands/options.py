@@ -42,6 +42,12 @@ def time_option(help: str, **more: Any) -> Any:
     return Option(metavar="TIME", parser=str, callback=read, help=help, **more)
 
 
+EpochSamples = Annotated[
+    str | None, Option(metavar="COUNT", show_default="as measured", help="An epoch's samples.")
+]
+TokensPerSample = Annotated[
+    float | None, Option(show_default="as measured", help="A sample's tokens, without padding.")
+]
 Profiles = Annotated[Path, Option(metavar="DIR", help="The folder of measurements and profiles.")]
 ProfileName = Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
@@ -196,6 +202,22 @@ def parse_amount(option: str, text: str) -> float:
         return float(text[:-1] + exponent if exponent else text)
     except ValueError:
         raise InputError(f"{option} {text} is not a count. Write 25600000 or 25.6M.") from None
+
+
+def parse_optional_amount(option: str, text: str | None) -> float | None:
+    """As `parse_amount`, for an option that may be absent."""
+    return None if text is None else parse_amount(option, text)
+
+
+def parse_share(option: str, text: str | None) -> float | None:
+    """Parse a share that is written as `10%` or as `0.1`."""
+    if text is None:
+        return None
+    number = text.strip().removesuffix("%")
+    try:
+        return float(number) / (1 if number == text.strip() else 100)
+    except ValueError:
+        raise InputError(f"{option} {text} is not a share. Write it as 10% or 0.1.") from None
 
 
 def parse_pairs(option: str, values: list[str] | None, like: str, bare: str = "") -> dict[str, str]:

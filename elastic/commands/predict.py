@@ -16,16 +16,19 @@ def predict(
 ) -> None:
     """Predict step times, with 90% intervals and what each one rests on."""
     from elastic.profiles import ProfileStore, read_configurations
+    from elastic.profiles.batching import replicas_on
     from elastic.report import terminal
     from elastic.report.profiles import print_predictions, warn_about
 
     profile = ProfileStore(profiles).load(name)
-    gpus, nodes, local_batch = read_configurations(at)
+    gpus, nodes, local_batch = read_configurations(at, profile.replica_gpus)
     columns: dict[str, Any] = {"gpus": gpus, "nodes": nodes, "local_batch": local_batch}
     columns |= vars(profile.predict(gpus, nodes, local_batch))
+    samples_per_s = replicas_on(gpus, profile.replica_gpus) * local_batch / columns["step_time"]
     if profile.tokens_per_sample:
-        tokens = profile.tokens_per_sample * gpus * local_batch
-        columns["tokens_per_s"] = tokens / columns["step_time"]
+        columns["tokens_per_s"] = profile.tokens_per_sample * samples_per_s
+    if (mfu := profile.mfu(samples_per_s, gpus)) is not None:
+        columns["mfu"] = mfu
     values = zip(*(column.tolist() for column in columns.values()), strict=True)
     rows = [dict(zip(columns, row, strict=True)) for row in values]
     warn_about(profile, as_json=as_json)

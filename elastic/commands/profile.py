@@ -15,7 +15,8 @@ def profile(
             metavar="[-- SCRIPT ARGUMENT...]",
             show_default=False,
             help="Your own training script, or -m MODULE, in place of --model. In its arguments, "
-            "{batch} is each GPU's batch. There are also {global_batch}, {gpus_per_node}, {nodes}.",
+            "{batch} is each GPU's batch. There are also {global_batch}, {gpus}, {gpus_per_node} "
+            "and {nodes}.",
         ),
     ] = None,
     model: Annotated[
@@ -36,6 +37,17 @@ def profile(
     strategy: Annotated[
         Literal["ddp", "fsdp"], Option(help="fsdp shards the model over the GPUs.")
     ] = "ddp",
+    tp: Annotated[int, Option(help="For hf:NAME: the GPUs that share each layer.")] = 1,
+    lora: Annotated[
+        int | None, Option(metavar="RANK", help="For hf:NAME: train LoRA adapters only.")
+    ] = None,
+    lora_targets: Annotated[
+        Literal["attention", "all"], Option(help="The linear layers that get adapters.")
+    ] = "attention",
+    checkpointing: Annotated[
+        Literal["none", "selective", "full"],
+        Option(help="For hf:NAME: compute activations again, in place of keeping them."),
+    ] = "none",
     name: Annotated[
         str | None, Option(show_default="MODEL-DATASET", help="The name to save under.")
     ] = None,
@@ -45,11 +57,20 @@ def profile(
     ] = False,
     as_json: options.AsJson = False,
     gpus: Annotated[str | None, Option(metavar="1,2,4", help="GPU counts, or CPU workers.")] = None,
+    emulate_gpus: Annotated[
+        str | None,
+        Option(metavar="8,64", help="GPU counts of which only one rank runs, on one device."),
+    ] = None,
+    network: Annotated[
+        list[str] | None,
+        Option(metavar="LOG", help="For --emulate-gpus: a link, as in `elastic fit`. Repeatable."),
+    ] = None,
     nodes: Annotated[
         str | None, Option(metavar="1,2,4", help="Node counts, under torchrun or Slurm.")
     ] = None,
     gpus_per_node: Annotated[
-        int | None, Option(show_default="the launcher's tasks a node, or all", help="To use.")
+        int | None,
+        Option(show_default="the launcher's tasks a node, or all; 8 if emulated", help="To use."),
     ] = None,
     node_timeout: options.NodeTimeout = NODE_TIMEOUT_S,
     batch_sizes: Annotated[
@@ -81,11 +102,11 @@ def profile(
         ),
     ] = None,
     precision: Annotated[
-        Literal["default", "fp32", "tf32", "bf16", "fp16"] | None,
+        Literal["default", "fp32", "tf32", "bf16", "pure-bf16", "fp16"] | None,
         Option(
             show_default="default, or as a resumed run had it",
             help="default is PyTorch's own: TF32 for convolutions alone. fp32 uses no TF32, and "
-            "bf16 and fp16 use autocast.",
+            "bf16 and fp16 use autocast. pure-bf16 keeps the weights of hf:NAME in bf16.",
         ),
     ] = None,
     channels_last: Annotated[
@@ -125,7 +146,7 @@ def profile(
         ),
     ] = False,
 ) -> None:
-    """Time real data-parallel training over GPU counts and batch sizes."""
+    """Time real training over GPU counts and batch sizes."""
     from elastic import profiler
     from elastic.commands.slurm import relaunch_with_srun
     from elastic.report import terminal
@@ -162,8 +183,14 @@ def profile(
         checkpoint_dir=checkpoint_dir,
         allow_writes=allow_writes or (),
         allow_subprocesses=allow_subprocesses,
+        lora_rank=lora,
+        lora_targets=lora_targets,
+        checkpointing=checkpointing,
+        tp=tp,
+        emulate_gpus=options.parse_counts("--emulate-gpus", emulate_gpus) or (),
+        networks=network or (),
     )
-    if settings.nodes != [1]:
+    if settings.nodes != [1] and settings.has_real_runs:
         relaunch_with_srun(context)
     display = ProgressDisplay()
     try:

@@ -1,6 +1,6 @@
 """Advice from one profile: how many GPUs and what batch, for a deadline, budget or efficiency."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,15 +14,16 @@ from elastic.common.diagnostics import (
 )
 from elastic.common.errors import InputError, require_positive
 from elastic.common.formatting import format_exact_duration
-from elastic.fit.choices import Choice, Estimate, TrainingRun, best_run, to_choice
+from elastic.fit.choices import RESTS_ON_A_LINK, Choice, Estimate, TrainingRun, best_run, to_choice
 from elastic.fit.planning import Configuration
 from elastic.fit.tips import Tip, TipFinder
+from elastic.fit.work import with_work_sizes, work_samples
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import Profile
 
 _DEFAULT_MAX_GPUS = 64
-_DEFAULT_SAMPLES = 1e6
+_MOST_GPUS_FOR_A_DEADLINE = 4096
 _DEFAULT_WATTS = 300.0
 _DEFAULT_EFFICIENCY = 0.7
 _WORTH_MEASURING = 1.05
@@ -106,6 +107,10 @@ class Advice(Diagnosed):
     to_measure: Configuration | None = None
     """The one point that would show whether a choice beyond the measurements is better."""
     tips: list[Tip] = field(default_factory=list)
+    goal: str = ""
+    """What was asked of the run, as in "meets the deadline of 7 d"."""
+    overhead_share: float | None = None
+    """The share of each time that is for validation and checkpoints. None if they are left out."""
 
     @property
     def chosen(self) -> Choice:
@@ -134,6 +139,9 @@ def advise(
     budget: float | None = None,
     min_efficiency: float | None = None,
     others: Sequence[Profile] = (),
+    epoch_samples: float | None = None,
+    tokens_per_sample: float | None = None,
+    overhead_share: float | None = None,
 ) -> Advice:
     """Find the best batch at each GPU count, and recommend one count.
 
@@ -144,7 +152,8 @@ def advise(
         samples: The work, in samples. The default is one epoch if that is known, or a million.
         epochs: The work in epochs, in place of `samples`.
         tokens: The work in tokens, in place of `samples`.
-        gpus: The counts to compare. The default is the powers of two, up to 64 or more.
+        gpus: The counts to compare. The default is the powers of two up to 64, or up to as many
+            as were measured or as a deadline needs.
         gpus_per_node: The size of a node. The default is as measured, or 8.
         min_batch: The least global batch.
         max_batch: The largest global batch.
@@ -154,6 +163,10 @@ def advise(
         budget: The most that the run may cost.
         min_efficiency: The least speed-up for each GPU. With no goal at all, it is 0.7.
         others: More profiles. One of the same workload in mixed precision gives a tip.
+        epoch_samples: The samples in an epoch, in place of the profile's.
+        tokens_per_sample: The mean tokens in a sample, in place of the profile's.
+        overhead_share: The share of the whole run's time that validation and checkpoints take.
+            By default they are left out.
 
     Returns:
         A `Choice` for each count, the recommendation, and tips.
@@ -171,9 +184,14 @@ def advise(
         require_positive(option, amount)
     if min_efficiency and min_efficiency > 1:
         raise InputError(f"--min-efficiency is a share, such as 0.8, not {min_efficiency:g}.")
+    if overhead_share is not None and not 0 <= overhead_share < 1:
+        raise InputError("--overhead is a share of the run's time, such as 10% or 0.1.")
 
     notes: list[Diagnostic] = []
-    samples = _work_samples(profile, samples, epochs, tokens, notes)
+    profile = with_work_sizes(profile, epoch_samples, tokens_per_sample)
+    samples = work_samples(profile, samples, epochs, tokens, notes)
+    # The overhead takes as long as so many more samples would.
+    work = samples / (1 - (overhead_share or 0))
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     if price_per_gpu_hour is None:
         notes.append(ASSUMED_PRICE)
@@ -186,15 +204,16 @@ def advise(
     if profile.noise is None and not (min_batch and min_batch == max_batch):
         notes.append(Diagnostic("fit.no_noise_table", KEY_ASSUMPTION))
 
-    most = max(_DEFAULT_MAX_GPUS, profile.coverage.max_gpus_across_nodes)
-    default_counts = {profile.min_gpus, profile.supported_gpus, *powers_of_two(most)}
-    counts = _usable_counts(profile, gpus or list(default_counts), notes)
+    default_counts = usual_counts(profile, _DEFAULT_MAX_GPUS)
+    counts = _usable_counts(profile, gpus or default_counts, notes)
 
     def run_on(count: int) -> TrainingRun | None:
         nodes = fewest_nodes(count, gpus_per_node)
-        return best_run(profile, count, nodes, min_batch, max_batch, samples)
+        return best_run(profile, count, nodes, min_batch, max_batch, work)
 
     runs = {count: run_on(count) for count in counts}
+    if deadline_s and not gpus:
+        runs |= _larger_runs(runs, run_on, deadline_s)
     baseline = runs.get(profile.min_gpus) or run_on(profile.min_gpus)
     if baseline is None or not any(runs.values()):
         raise InputError(
@@ -205,13 +224,15 @@ def advise(
         least = profile.local_range[0]
         notes.append(Diagnostic("fit.counts_left_out", ASSUMPTION, counts=left_out, least=least))
     choices = [to_choice(profile, run, baseline, price, gpu_watts) for run in runs.values() if run]
-    if any(choice.basis in ("assumed", "transferred") for choice in choices):
+    if profile.replica_gpus > 1 or any(choice.basis in RESTS_ON_A_LINK for choice in choices):
         notes += [Diagnostic("common.stored", ASSUMPTION, text=one) for one in profile.assumptions]
+    if not profile.times_optimizer and any(choice.passes > 1 for choice in choices):
+        notes.append(Diagnostic("fit.optimizer_each_pass", ASSUMPTION))
 
     quickest_s = min(choice.time_s.value for choice in choices)
     enough = next(one for one in choices if one.time_s.value <= HELPFUL_SPEEDUP * quickest_s)
     # --gpus may skip a count that does help.
-    skipped = (run_on(count) for count in default_counts - set(counts) if count > enough.gpus)
+    skipped = (run_on(count) for count in set(default_counts) - set(runs) if count > enough.gpus)
     more_help = enough is choices[-1] or any(
         run and HELPFUL_SPEEDUP * run.time_s.value < enough.time_s.value for run in skipped
     )
@@ -228,8 +249,35 @@ def advise(
         stops_helping_at=None if more_help else enough.gpus,
         diagnostics=notes + profile.diagnostics,
         to_measure=_worth_measuring(choices, chosen, goal),
-        tips=TipFinder(profile, chosen, samples).find(choices, others),
+        tips=TipFinder(profile, chosen, work).find(choices, others),
+        goal=goal.in_words(),
+        overhead_share=overhead_share,
     )
+
+
+def usual_counts(profile: Profile, most: int) -> list[int]:
+    """The GPU counts worth comparing: doublings up to `most`, and those that bound the points."""
+    most, size = max(most, profile.coverage.max_gpus_across_nodes), profile.replica_gpus
+    counts = {profile.min_gpus, profile.supported_gpus}
+    counts |= {size * replicas for replicas in powers_of_two(most // size)}
+    counts |= {p.gpus for p in profile.points if p.gpus < size or p.basis == "emulated"}
+    return sorted(count for count in counts if count >= profile.min_gpus)
+
+
+def _larger_runs(
+    runs: dict[int, TrainingRun | None],
+    run_on: Callable[[int], TrainingRun | None],
+    deadline_s: float,
+) -> dict[int, TrainingRun]:
+    """Runs on twice as many GPUs, and so on, for as long as none is in time and more still help."""
+    larger, count = {}, 2 * max(runs)
+    quickest_s = min((run.time_s.value for run in runs.values() if run), default=0.0)
+    while quickest_s > deadline_s and count <= _MOST_GPUS_FOR_A_DEADLINE:
+        run = run_on(count)
+        if not run or HELPFUL_SPEEDUP * run.time_s.value > quickest_s:
+            break
+        larger[count], quickest_s, count = run, run.time_s.value, 2 * count
+    return larger
 
 
 def powers_of_two(most: int) -> list[int]:
@@ -270,6 +318,9 @@ def _worth_measuring(choices: Sequence[Choice], chosen: Choice, goal: Goal) -> C
             if goal.objective(c).value < to_beat or goal.shortfall_at_worst(c) <= 1
         ]
     best = min(rivals, key=lambda choice: goal.objective(choice).value, default=None)
+    if not best and goal.shortfall(chosen) > 1:  # a run may yet be quicker than it is predicted
+        hopeful = [c for c in choices if not c.is_supported and goal.shortfall_at_best(c) <= 1]
+        best = min(hopeful, key=goal.shortfall, default=None)
     return Configuration(best.gpus, best.nodes, best.local_batch) if best else None
 
 
@@ -282,34 +333,10 @@ def _usable_counts(profile: Profile, wanted: Sequence[int], notes: list[Diagnost
         raise InputError(f"--gpus must be at most {MAX_GPUS:,}.")
     if least > 1:
         notes.append(Diagnostic("fit.fewest_gpus", ASSUMPTION, gpus=least))
-    return sorted({count for count in wanted if count >= least})
-
-
-def _work_samples(
-    profile: Profile,
-    samples: float | None,
-    epochs: float | None,
-    tokens: float | None,
-    notes: list[Diagnostic],
-) -> float:
-    """The work in samples, however it was given. Assumptions are added to `notes`."""
-    amounts = {"--samples": samples, "--epochs": epochs, "--tokens": tokens}
-    given = [option for option, amount in amounts.items() if amount]
-    if len(given) > 1:
-        raise InputError(f"{given[0]} and {given[1]} both give the work. Drop one.")
-    if samples:
-        return samples
-    if tokens:
-        if not profile.tokens_per_sample:
-            raise InputError(f"{profile.name} does not count tokens. Use --samples.")
-        return tokens / profile.tokens_per_sample
-    if size := profile.epoch_samples or (profile.setup and profile.setup.workload.epoch_samples):
-        if epochs is None:
-            notes.append(Diagnostic("fit.assumed_epoch", ASSUMPTION))
-        return (epochs or 1) * size
-    if epochs:
+    usable = sorted({count for count in wanted if count >= least})
+    if split := [count for count in usable if profile.why_not_on(count)]:
         raise InputError(
-            f"--epochs needs the dataset's size, which {profile.name} lacks. Use --samples."
+            f"{profile.name} {profile.why_not_on(split[0])}, so not on {split[0]} GPUs. "
+            "Correct --gpus."
         )
-    notes.append(Diagnostic("fit.assumed_samples", ASSUMPTION, samples=_DEFAULT_SAMPLES))
-    return _DEFAULT_SAMPLES
+    return usable

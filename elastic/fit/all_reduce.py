@@ -1,6 +1,5 @@
-"""Building a `Link` from timed all-reduces, and setting those beside what a fit implies."""
+"""Building a `Link` from timed collectives, and setting those beside what a fit implies."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, geometric_mean, median
@@ -9,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.common.tables import Floats
+from elastic.profiles.collectives import TimedKind, all_reduces_in
 from elastic.profiles.equations import ring_factor
-from elastic.profiles.link import BandwidthOnNodes, Link
+from elastic.profiles.link import BandwidthOnNodes, Link, hops
 from elastic.profiles.measurements import AllReduce, MergedPoint
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.parallel import ParallelConfig
@@ -21,13 +21,21 @@ _SMALLEST_SCORED_BYTES = 2**20
 
 
 class AllReduceCurve(NamedTuple):
-    """All-reduce time against message size, at one GPU and node count."""
+    """All-reduce time against message size, at one GPU and node count.
+
+    An all-gather or a reduce-scatter is half of a ring all-reduce, so its times are doubled.
+    """
 
     source: str
     gpus: int
     nodes: int
     sizes_bytes: Floats
     times_s: Floats
+    is_ring: bool = False
+
+    @property
+    def hops(self) -> float:
+        return float(hops(self.gpus, is_ring=self.is_ring))
 
     def latency_s(self) -> float:
         """The time of an empty message, from the line through the two smallest."""
@@ -44,7 +52,9 @@ class AllReduceCurve(NamedTuple):
         return float(np.interp(size_bytes, sizes, times_s))
 
 
-def curves_of(timings: Iterable[AllReduce], source: str) -> list[AllReduceCurve]:
+def curves_of(
+    timings: Iterable[AllReduce], source: str, kind: TimedKind = "all_reduce"
+) -> list[AllReduceCurve]:
     """Group timings into a curve for each GPU and node count, taking the median of repeats."""
     repeats: dict[tuple[int, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for timing in timings:
@@ -52,8 +62,9 @@ def curves_of(timings: Iterable[AllReduce], source: str) -> list[AllReduceCurve]
             repeats[timing.gpus, timing.nodes][timing.size_bytes].append(timing.time_s)
     curves = []
     for (gpus, nodes), by_size in repeats.items():
-        medians = np.array([(size, median(by_size[size])) for size in sorted(by_size)])
-        curves.append(AllReduceCurve(source, gpus, nodes, *medians.T))
+        sizes, times_s = np.array([(size, median(by_size[size])) for size in sorted(by_size)]).T
+        times_s /= all_reduces_in(kind)
+        curves.append(AllReduceCurve(source, gpus, nodes, sizes, times_s, kind != "all_reduce"))
     return curves
 
 
@@ -85,10 +96,13 @@ def curve_error(left_out: AllReduceCurve, others: Sequence[AllReduceCurve]) -> f
 
 def _link(curves: Sequence[AllReduceCurve], size_bytes: float) -> Link:
     # The latency is the least of any curve's, so that the rest of each one's time is transfer.
-    hop_s = min(min(c.latency_s(), c.time_s(size_bytes) / 2) / math.log2(c.gpus) for c in curves)
+    is_ring = all(curve.is_ring for curve in curves)
+    curves = [curve._replace(is_ring=is_ring) for curve in curves]
+    hop_s = min(min(c.latency_s(), c.time_s(size_bytes) / 2) / c.hops for c in curves)
     tables = [_table(same, size_bytes, hop_s) for same in _by_nodes(curves).values()]
     source = f"the link timed in {', '.join(dict.fromkeys(curve.source for curve in curves))}"
-    return Link.from_tables(tables, source, hop_s, _LEAST_ERROR_FACTOR)
+    link = Link.from_tables(tables, source, hop_s, _LEAST_ERROR_FACTOR)
+    return link.model_copy(update={"is_ring": is_ring})
 
 
 def _by_nodes(curves: Sequence[AllReduceCurve]) -> dict[int, list[AllReduceCurve]]:
@@ -100,7 +114,7 @@ def _table(curves: Sequence[AllReduceCurve], size_bytes: float, hop_s: float) ->
     """The bus bandwidths of curves that are all of one node count."""
     bandwidths = defaultdict(list)
     for curve in curves:
-        transfer_s = curve.time_s(size_bytes) - hop_s * math.log2(curve.gpus)
+        transfer_s = curve.time_s(size_bytes) - hop_s * curve.hops
         sent_gb = ring_factor(curve.gpus) * size_bytes / 1e9
         bandwidths[curve.gpus / curve.nodes].append(sent_gb / transfer_s)
     per_node = tuple(sorted(bandwidths))
@@ -119,6 +133,7 @@ def fitted_bandwidths(
 ) -> Iterator[Bandwidth]:
     """The bus bandwidth that a fit implies at the most GPUs measured: in one node, and across."""
     curves = {(curve.gpus, curve.nodes): curve for curve in curves_of(timings, "")}
+    points = [p for p in points if p.basis == "measured" and p.replica_gpus == 1]
     inside = [p for p in points if p.gpus > 1 and p.nodes == 1]
     across = [p for p in points if p.nodes > 1]
     for group in filter(None, (inside, across)):

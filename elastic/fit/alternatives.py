@@ -26,6 +26,7 @@ class Speed:
     samples_per_s: Estimate
     against_first: Estimate | None
     """The speed as a multiple of the first profile's on as many GPUs. None for the first itself."""
+    mfu: float | None = None
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,10 @@ def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
     most = max(max(one.supported_gpus, one.min_gpus) for one in profiles)
     speeds, first_rates = [], dict[int, Estimate]()
     for profile in profiles:
-        advice = advise(profile, gpus=[*powers_of_two(most), most])
+        counts = [*powers_of_two(most), most]
+        if profile.replica_gpus > 1:  # whose multiples may be none of those
+            counts.append(profile.supported_gpus)
+        advice = advise(profile, gpus=[one for one in counts if not profile.why_not_on(one)])
         for c in advice.choices:
             uncapped = float(profile.throughput(c.gpus, c.nodes, c.batch))
             rate = c.time_s.as_rate(uncapped / cap_slowdown(profile, c, advice.samples))
@@ -98,7 +102,7 @@ def side_by_side(profiles: Sequence[Profile]) -> SideBySide:
             if profile is profiles[0]:
                 first_rates[c.gpus] = rate
             run = c.gpus, c.nodes, c.batch, c.local_batch
-            speeds.append(Speed(profile.name, *run, c.basis, rate, ratio))
+            speeds.append(Speed(profile.name, *run, c.basis, rate, ratio, c.mfu))
     speeds.sort(key=lambda one: one.gpus)
     doubts = [doubt for profile in profiles for doubt in profile.diagnostics]
     facts = [WorkloadFacts.of(profile) for profile in profiles]

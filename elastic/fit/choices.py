@@ -14,8 +14,10 @@ from elastic.profiles.profile import Profile
 
 Bound: TypeAlias = Literal["compute", "communication", "data loading"]
 
-SUPPORTED_BASES = ("measured", "interpolated", "transferred")
+SUPPORTED_BASES = ("measured", "interpolated", "emulated", "transferred")
 """The bases on which a count may be recommended."""
+RESTS_ON_A_LINK = ("emulated", "transferred", "assumed")
+"""The bases whose communication comes from the network model, as the profile's assumptions say."""
 _DATA_BOUND_SHARE = 0.2
 # A power of two must beat a measured local batch by this, and any other batch must beat that.
 _UNUSUAL_BATCH_PENALTY = 1.025
@@ -66,6 +68,8 @@ class Choice:
     bound: Bound
     """What limits the speed."""
     tokens_per_s: float | None = None
+    mfu: float | None = None
+    """Model FLOPs utilisation while it trains. None if the GPU or the FLOPs are unknown."""
 
     @property
     def is_supported(self) -> bool:
@@ -81,6 +85,7 @@ class TrainingRun(NamedTuple):
     """The global batch that was asked for. The configuration's own may be rounded up from it."""
     time_s: Estimate
     basis: str
+    """What a step of one pass rests on."""
     communication_share: float
     samples_per_s: float
 
@@ -91,11 +96,14 @@ def best_run(
     """The quickest run over the global batches from `least` to `most`, or None if none can run."""
     least, most = _batch_range(profile, gpus, least, most)
     local_range = profile.local_range[0], int(profile.local_range_on(gpus)[1])
-    batches = batching.candidate_batches(np.array([gpus]), (least, most), local_range)[0]
-    measured = gpus * np.array([point.local_batch for point in profile.points], dtype=np.int64)
-    usual = np.concatenate([measured, gpus * 2 ** np.arange(31)])
+    replicas = batching.replicas_on(gpus, profile.replica_gpus)
+    batches = batching.candidate_batches(np.array([replicas]), (least, most), local_range)[0]
+    measured = replicas * np.array([point.local_batch for point in profile.points], dtype=np.int64)
+    usual = np.concatenate([measured, replicas * 2 ** np.arange(31)])
     batches = np.union1d(batches, usual[(least <= usual) & (usual <= most)])
-    batches = batches[batching.is_runnable(batches, np.array(gpus), local_range)]
+    batches = batches[
+        batching.is_runnable(batches, np.array(gpus), local_range, profile.replica_gpus)
+    ]
     if not batches.size:
         return None
     needed = samples * (profile.noise.phase_costs(batches).sum(axis=0) if profile.noise else 1.0)
@@ -107,9 +115,13 @@ def best_run(
     config = profile.config_for(gpus, nodes, batch)
     one_pass = profile.predict(gpus, nodes, config.local_batch)
     _, sync_s = profile.step_and_sync_time(gpus, nodes, config.local_batch)
-    step_s = config.accumulated_step_s(one_pass.step_time, sync_s)
+    step_s = profile.accumulated_step_s(config, one_pass.step_time, sync_s)
     # A table may give one GPU a sync_time, which is DDP's own work.
     share = float(config.accumulated_sync_s(sync_s) / step_s) if gpus > 1 else 0.0
+    if near := _nearest([p for p in profile.points if p.replica_sync_time], config):
+        share += (
+            (1 - share) * (near.replica_sync_time or 0) / (near.step_time - (near.sync_time or 0))
+        )
     low, high = (float(end / one_pass.step_time) for end in (one_pass.low, one_pass.high))
     estimate = Estimate(1, low, high).times(time_s)
     return TrainingRun(config, batch, estimate, str(one_pass.basis), share, float(batch / step_s))
@@ -122,7 +134,8 @@ def _batch_range(
     if least and most and least > most:
         raise InputError("--min-batch is above --max-batch. Correct one.")
     default_least = profile.local_range[0]
-    default_most = gpus * int(profile.local_range_on(gpus)[1])
+    replicas = int(batching.replicas_on(gpus, profile.replica_gpus))
+    default_most = replicas * int(profile.local_range_on(gpus)[1])
     if noise := profile.noise:
         default_least = noise.base_batch
         has_range = noise.max_batch > noise.base_batch
@@ -163,13 +176,14 @@ def to_choice(
     if not watts and (near := _nearest([p for p in profile.points if p.power_w], config)):
         watts = (near.power_w or 0) / near.gpus
     tokens = profile.tokens_per_sample
+    samples_per_s = run.samples_per_s * run.time_s.value / time_s.value
     return Choice(
         gpus=gpus,
         nodes=config.nodes,
         batch=run.batch,
         local_batch=local_batch,
         passes=int(config.accumulation),
-        basis=run.basis,
+        basis=basis_of(profile, run),
         speedup=speedup,
         efficiency=speedup.times(1 / gpus),
         time_s=time_s,
@@ -180,19 +194,35 @@ def to_choice(
         communication_share=run.communication_share,
         data_share=data_share,
         bound=bound,
-        tokens_per_s=tokens and tokens * run.samples_per_s * run.time_s.value / time_s.value,
+        tokens_per_s=tokens and tokens * samples_per_s,
+        mfu=profile.mfu(samples_per_s, gpus),
     )
+
+
+def basis_of(profile: Profile, run: TrainingRun) -> str:
+    """What a run's whole step rests on. It is `measured` only with as many passes as were timed."""
+    config = run.config
+    if run.basis != "measured" or config.accumulation == 1:
+        return run.basis
+    timed = {(p.gpus, p.nodes, p.local_batch, p.passes) for p in profile.points}
+    was_timed = (
+        config.gpus,
+        config.nodes,
+        int(config.local_batch),
+        int(config.accumulation),
+    ) in timed
+    return "measured" if was_timed else "interpolated"
 
 
 def _capped_time_s(profile: Profile, run: TrainingRun, baseline: TrainingRun) -> Estimate:
     """The run's time, raised so that it is no more efficient than 100%, or than a measured run."""
     gpus, min_gpus = run.config.gpus, profile.min_gpus
-    if gpus == min_gpus or run.basis == baseline.basis == "measured":
+    if gpus == min_gpus or {run.basis, baseline.basis} <= {"measured", "emulated"}:
         return run.time_s
     max_efficiency = 1.0
     if run.basis in SUPPORTED_BASES:
         points = [p for p in profile.points if p.gpus > min_gpus and not p.outlier]
-        best_per_gpu = max((p.local_batch / p.step_time for p in points), default=0)
+        best_per_gpu = max((p.config.batch_per_gpu / p.step_time for p in points), default=0)
         max_efficiency = max(1.0, best_per_gpu / (baseline.samples_per_s / min_gpus))
     least_s = baseline.time_s.value * min_gpus / gpus / max_efficiency
     time_s = run.time_s.times(max(1.0, least_s / run.time_s.value))

@@ -13,9 +13,19 @@ from elastic.common.files import StrPath, claim_output, one_run, will_read
 from elastic.fit import inference
 from elastic.fit import points as measured
 from elastic.fit.all_reduce import fitted_bandwidths
+from elastic.fit.emulated import CollectiveCosts
 from elastic.fit.links import ACROSS, INSIDE, PRESETS, assume_network
-from elastic.fit.transfer import Network, transfer_network, with_workload_of
-from elastic.profiles.measurements import Measurements, Point, Sharding, Strategy, device_count
+from elastic.fit.transfer import Network, require_transferable, transfer_network, with_workload_of
+from elastic.fit.work import formula_flops, with_work_sizes
+from elastic.profiles.gpu_types import gpu_type_of, require_gpu_type
+from elastic.profiles.measurements import (
+    Measurements,
+    MergedPoint,
+    Point,
+    Sharding,
+    Strategy,
+    device_count,
+)
 from elastic.profiles.parallel import ParallelConfig
 from elastic.profiles.profile import Profile
 from elastic.profiles.readers import Speed, read_measurements, read_noise_table
@@ -37,6 +47,10 @@ def fit(
     strategy: Strategy | None = None,
     min_gpus: int | None = None,
     coefficients_only: bool = False,
+    gpu: str | None = None,
+    epoch_samples: float | None = None,
+    tokens_per_sample: float | None = None,
+    flops_per_sample: float | None = None,
 ) -> Profile:
     """Fit a scaling model. A configuration that was measured several times counts at its median.
 
@@ -46,7 +60,8 @@ def fit(
         source: Where the measurements came from, for reports and errors.
         noise: The path of a table of gradient noise scales.
         networks: nccl-tests logs, measurement files or preset names, for the GPU counts that were
-            not measured. With `like`, these may also be other workloads' profiles on this GPU type.
+            emulated or not measured. With `like`, these may also be other workloads' profiles on
+            this GPU type.
         like: The same workload on another GPU type, from which those counts are then transferred.
         like_networks: As `networks`, for the GPU type of `like`.
         parameters: The model's parameter count. Each is taken to have a 4-byte gradient.
@@ -54,6 +69,10 @@ def fit(
         min_gpus: The fewest GPUs that hold the model, if the measurements do not show it.
         coefficients_only: Keep no point and no correction, so that the profile can be shared where
             the measurements cannot.
+        gpu: The type of GPU, such as `h100`, for MFU. By default it is that of the measurements.
+        epoch_samples: The samples in an epoch, in place of any that were measured.
+        tokens_per_sample: The mean tokens in a sample, likewise.
+        flops_per_sample: The model's FLOPs for a sample, forward and backward, likewise.
 
     Returns:
         The profile, which is not yet saved.
@@ -72,13 +91,21 @@ def fit(
             "profile on another GPU type."
         )
 
-    points = measured.merge_repeats(measurements.points)
+    measurements = with_work_sizes(measurements, epoch_samples, tokens_per_sample, flops_per_sample)
+    gpu_type = require_gpu_type(gpu) if gpu else gpu_type_of(measurements.device_name)
+
+    costs = CollectiveCosts(named, measurements)
+    points, emulated = _merged_points(measurements, costs)
+    measured.require_one_layout(points, source)
+    if emulated and coefficients_only:
+        raise InputError("A profile of emulated points must keep them, to show what is measured.")
     observed = inference.Observations.of(points)
     max_knots = 1 if coefficients_only else inference.MAX_KNOTS
     model = measured.with_repeat_noise(inference.fit_model(observed, max_knots), points)
     for row, is_outlier in enumerate(inference.find_outliers(observed, model).tolist()):
         points[row] = points[row].model_copy(update={"outlier": is_outlier})
     coverage, packing = measured.coverage_of(observed.config), measured.packing_of(points)
+    real = observed.config.take(observed.is_measured)
 
     gradient_bytes: float | None = measurements.gradient_bytes
     if parameters:
@@ -86,14 +113,24 @@ def fit(
     sharding = _sharding(measurements, strategy, gradient_bytes)
     traffic_bytes = sharding.traffic_bytes if sharding else gradient_bytes
     middle_batch = (coverage.min_local_batch * coverage.max_local_batch) ** 0.5
-    step_s = float(model.times_s(ParallelConfig(1, 1, middle_batch).flattened())[0][0])
+    one_replica = ParallelConfig(coverage.replica_gpus, 1, middle_batch, tp=coverage.replica_gpus)
+    step_s = float(model.times_s(one_replica.flattened())[0][0])
     if like:
+        others = [like, *(one for one in (*networks, *like_networks) if isinstance(one, Profile))]
+        require_transferable(others, coverage, is_emulated=bool(emulated))
         network = transfer_network(
             points, coverage, traffic_bytes, step_s, like, networks, like_networks
         )
     else:
-        network = assume_network(measurements, coverage, named, traffic_bytes, step_s)
+        network = assume_network(
+            measurements, coverage, named, traffic_bytes, step_s, is_sharded=bool(sharding)
+        )
     assumptions = network.select(ASSUMPTION)
+    if emulated:
+        counts, links = sorted({point.gpus for point in emulated}), costs.sources(emulated)
+        assumptions.insert(0, Diagnostic("fit.emulated", ASSUMPTION, counts=counts, links=links))
+    if coverage.replica_gpus > 1:
+        assumptions.append(Diagnostic("fit.whole_replicas", ASSUMPTION, gpus=coverage.replica_gpus))
     if packing and coverage.max_nodes > 1:
         assumptions.append(Diagnostic("fit.not_spread", ASSUMPTION))
     timed = measurements.all_reduce
@@ -104,7 +141,7 @@ def fit(
         min_gpus, notes = measured.fewest_gpus(points, measurements, memory)
         assumptions += notes
     elif min_gpus is None:
-        min_gpus = 1
+        min_gpus = min(point.replica_gpus for point in points)
     elif not 1 <= min_gpus <= coverage.min_gpus:
         raise InputError(
             f"--min-gpus must be from 1 to {coverage.min_gpus}, the fewest that were measured."
@@ -117,6 +154,15 @@ def fit(
     if len(flags) > 1:
         warnings.append(Diagnostic("fit.mixed_precision_flags", WARNING))
     warnings += measured.repeat_warnings(points, device)
+    warnings += [one for one in costs.diagnostics if one.severity == WARNING]
+    parameters = int(parameters) if parameters else measurements.parameters
+    flops_per_sample = measurements.flops_per_sample
+    if (
+        gpu_type
+        and not flops_per_sample
+        and (flops_per_sample := formula_flops(measurements, parameters))
+    ):
+        assumptions.append(Diagnostic("fit.formula_flops", ASSUMPTION))
 
     profile = Profile(
         name=measurements.name if name is None else name,
@@ -125,13 +171,17 @@ def fit(
         device=device,
         setup=setup,
         precision_flags=flags.pop() if len(flags) == 1 else None,
-        parameters=int(parameters) if parameters else measurements.parameters,
+        parameters=parameters,
+        trainable_parameters=measurements.trainable_parameters,
+        flops_per_sample=flops_per_sample,
+        gpu_type=gpu_type.name if gpu_type else None,
         coverage=coverage,
+        real_coverage=measured.coverage_of(real) if emulated and len(real.gpus) else None,
         validation=inference.cross_validate(points, max_knots),
         model=model,
         points=() if coefficients_only else tuple(points),
         assumptions=(*measurements.assumptions, *sentences(assumptions)),
-        warnings=(*sentences(warnings), *network.warnings),
+        warnings=tuple(dict.fromkeys([*sentences(warnings), *network.warnings])),
         gradient_bytes=gradient_bytes or network.gradient_bytes,
         inside_node=network.links.get(INSIDE),
         across_nodes=network.links.get(ACROSS),
@@ -149,6 +199,19 @@ def fit(
         noise=None if noise is None else read_noise_table(Path(noise)),
     )
     return with_workload_of(profile, like) if like else profile
+
+
+def _merged_points(
+    measurements: Measurements, costs: CollectiveCosts
+) -> tuple[list[MergedPoint], list[Point]]:
+    """A point for each configuration, and the emulated ones among them. A real run comes first."""
+    real = [point for point in measurements.points if point.basis == "measured"]
+    ran = {point.config for point in real}
+    emulated = [p for p in measurements.points if p.basis == "emulated" and p.config not in ran]
+    points = [*measured.merge_repeats(real), *map(costs.merged, emulated)]
+    if (setup := measurements.setup) and setup.workload.loader_workers:
+        points = list(map(measured.behind_loaders, points))
+    return sorted(points, key=lambda point: point.config), emulated
 
 
 def _profiler_warnings(points: Sequence[Point]) -> Iterator[Diagnostic]:
@@ -178,7 +241,7 @@ def _sharding(
         return measurements.sharding
     if gradient_bytes is None:
         raise InputError("--strategy fsdp needs the model's size. Give it with --parameters.")
-    return Sharding.usual(gradient_bytes)
+    return Sharding.usual(gradient_bytes, gradient_bytes)
 
 
 @one_run()
@@ -196,13 +259,16 @@ def fit_files(
     values: Speed | None = None,
     strategy: Strategy | None = None,
     min_gpus: int | None = None,
+    gpu: str | None = None,
+    epoch_samples: float | None = None,
+    tokens_per_sample: float | None = None,
+    flops_per_sample: float | None = None,
     on_warning: Callable[[str], None] = lambda message: None,
 ) -> list[Profile]:
     """Fit files of measurements and save their profiles, as `elastic fit` does.
 
-    Nothing is saved unless every file can be fitted. `networks`, `like_networks`, `parameters`,
-    `strategy` and `min_gpus` are as in `fit`. `gpus_per_node` and `values` are as in
-    `elastic.profiles.read_measurements`.
+    Nothing is saved unless every file can be fitted. `gpus_per_node` and `values` are as in
+    `elastic.profiles.read_measurements`. Other arguments that are not listed are as in `fit`.
 
     Args:
         files: Measurement files or tables. The default is every measurement file in `profiles`.
@@ -224,7 +290,9 @@ def fit_files(
             "or name a CSV: elastic fit FILE."
         )
     for_one_model = {"--name": name, "--noise": noise, "--parameters": parameters}
-    for option, value in (for_one_model | {"--min-gpus": min_gpus, "--like": like}).items():
+    for_one_model |= {"--min-gpus": min_gpus, "--like": like, "--epoch-samples": epoch_samples}
+    for_one_model |= {"--tokens-per-sample": tokens_per_sample}
+    for option, value in (for_one_model | {"--flops-per-sample": flops_per_sample}).items():
         if value is not None and len(paths) > 1:
             raise InputError(
                 f"{option} is for one model, and there are {len(paths)} files. Give one."
@@ -267,6 +335,10 @@ def fit_files(
             parameters=parameters,
             strategy=strategy,
             min_gpus=min_gpus,
+            gpu=gpu,
+            epoch_samples=epoch_samples,
+            tokens_per_sample=tokens_per_sample,
+            flops_per_sample=flops_per_sample,
         )
         fitted.append(profile)
 

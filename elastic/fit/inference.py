@@ -55,14 +55,18 @@ class Observations(NamedTuple):
     step_s: Floats
     sync_s: Floats
     """The communication within each step, or NaN where that was not measured."""
+    is_measured: Bools
+    """Whether all of the ranks ran, and so could slow each other."""
 
     @classmethod
     def of(cls, points: Sequence[MergedPoint]) -> Self:
         step_s, sync_s = np.array([(p.step_time, p.sync_time) for p in points], dtype=float).T
-        return cls(ParallelConfig.stack([p.config for p in points]), step_s, sync_s)
+        is_measured = np.array([p.basis == "measured" for p in points])
+        return cls(ParallelConfig.stack([p.config for p in points]), step_s, sync_s, is_measured)
 
     def take(self, rows: Any) -> "Observations":
-        return Observations(self.config.take(rows), self.step_s[rows], self.sync_s[rows])
+        columns = self.step_s[rows], self.sync_s[rows], self.is_measured[rows]
+        return Observations(self.config.take(rows), *columns)
 
 
 def fit_model(
@@ -112,7 +116,7 @@ def find_outliers(observed: Observations, model: ScalingModel) -> Bools:
     """Whether each observation is so far from the fitted model that the others contradict it."""
     distance = np.abs(np.log(observed.step_s / model.times_s(observed.config)[0]))
     bound = np.maximum(_OUTLIER_SIGMAS * model.log_sigma(observed.config), np.log(_OUTLIER_RATIO))
-    return np.asarray(distance > bound)
+    return np.asarray((distance > bound) & observed.is_measured)  # emulation has no stray runs
 
 
 class _Posterior:
@@ -123,7 +127,7 @@ class _Posterior:
         seen = {name: values[applies] for name, (values, applies) in axes.items()}
         self._knots = {name: _choose_knots(values, max_knots) for name, values in seen.items()}
         self._ends = {name: _choose_knots(values, 2) for name, values in seen.items()}
-        self._reference_batch = float(observed.config.local_batch.max())
+        self._reference_batch = float(observed.config.batch_per_gpu.max())
         self._function = ModelFunction(observed.config, self._knots, self._reference_batch)
         self._has_sync = ~np.isnan(observed.sync_s) & (observed.config.gpus > 1)
         self._targets = np.log(self._stack(observed.step_s, observed.step_s - observed.sync_s))
@@ -232,14 +236,17 @@ def _coefficient_prior(observed: Observations) -> tuple[Floats, Floats]:
     """Mean and standard deviation of each unconstrained coefficient (for a time, of its log)."""
     least, batch, inside, across = np.log(_magnitudes_s(observed))
     # Only sync times can tell slower compute from communication.
-    has_sync = (~np.isnan(observed.sync_s) & (observed.config.gpus_per_node > 1)).any()
+    config, has_sync = observed.config, ~np.isnan(observed.sync_s) & observed.is_measured
+    may_crowd = (has_sync & (config.gpus_per_node > 1)).any()
+    # Communication inside a replica counts as compute, and grows with the replica.
+    replicas_differ = np.ptp(config.tp) > 0
     prior = Coefficients(
         launch_s=(least - 0.7, 1.0),
         fixed_s=(least - 1.0, 1.2),
         batch_s=(batch, 1.0),
         batch_exponent=(1.0, 0.1),
-        crowding_exponent=(0.0, 0.3 if has_sync else 0.03),
-        straggler_exponent=(0.0, 0.015),
+        crowding_exponent=(0.0, 1.0 if replicas_differ else 0.3 if may_crowd else 0.03),
+        straggler_exponent=(0.0, 1.0 if replicas_differ else 0.015),
         node_ring_s=(inside - 1.0, 1.5),
         node_tree_s=(inside - 2.0, 1.5),
         node_hop_s=(inside - 3.5, 1.5),
@@ -266,11 +273,12 @@ def _magnitudes_s(observed: Observations) -> tuple[float, float, float, float]:
     """
     config, step_s = observed.config, observed.step_s
     compute_s = step_s - np.nan_to_num(observed.sync_s)
-    share = config.local_batch / config.local_batch.max()
+    share = config.batch_per_gpu / config.batch_per_gpu.max()
     anchor = np.argmax(np.where(config.gpus == config.gpus.min(), share, 0))
     least_s, batch_s = compute_s.min(), compute_s[anchor] / share[anchor] ** 0.8
     excess_s = np.maximum(step_s - np.maximum(least_s, batch_s * share), 0.1 * step_s)
-    inside, across = excess_s[(config.nodes == 1) & (config.gpus > 1)], excess_s[config.nodes > 1]
+    ranks = config.as_replicas
+    inside, across = excess_s[(ranks.nodes == 1) & (ranks.gpus > 1)], excess_s[ranks.nodes > 1]
     inside_s = float(np.quantile(inside, 0.3)) if inside.size else 0.1 * least_s
     across_s = float(np.median(across)) if across.size else 4 * inside_s
     return least_s, batch_s, inside_s, across_s

@@ -10,12 +10,21 @@ from elastic.common.files import StrPath, open_text
 from elastic.fit.all_reduce import AllReduceCurve, curves_of, link_from
 from elastic.fit.nccl import parse_nccl_log
 from elastic.fit.nccl.json_report import is_json_report
+from elastic.profiles.collectives import TimedKind
 from elastic.profiles.link import Link
 from elastic.profiles.measurements import Coverage, Measurements
 from elastic.profiles.predictors import Transfer
 
 INSIDE, ACROSS = "on several devices of one node", "across nodes"
 """The two places where a link is used. They key dictionaries of links, and stand in messages."""
+
+STAND_INS: dict[TimedKind, tuple[TimedKind, ...]] = {
+    "all_reduce": ("all_reduce", "all_gather", "reduce_scatter"),
+    "all_gather": ("all_gather", "reduce_scatter", "all_reduce"),
+    "reduce_scatter": ("reduce_scatter", "all_gather", "all_reduce"),
+}
+"""For each collective, the kinds of timing that may price it, the best first."""
+_ALL_REDUCE_ONLY: tuple[TimedKind, ...] = ("all_reduce",)
 
 _NOMINAL_SHARE = 0.8
 _XXRJUN = "nccl-tests logs in github.com/xxrjun/nccl-tests-cluster"
@@ -72,6 +81,19 @@ _ACROSS_PRESETS = {
 }
 PRESETS = _INSIDE_PRESETS | _ACROSS_PRESETS
 
+
+def _ring(preset: str, latency_s: float, busbw_gb_per_s: dict[float, float]) -> Link:
+    """A preset's link as the all-gathers in its source's logs found it, at 1 GiB."""
+    link = _link(PRESETS[preset].source, latency_s, busbw_gb_per_s)
+    return link.model_copy(update={"is_ring": True})
+
+
+_GATHER_PRESETS = {
+    "nvlink-a100": _ring("nvlink-a100", 5e-6, {8: 215}),
+    "nvlink-h100": _ring("nvlink-h100", 6e-6, {4: 328, 8: 351}),
+    "cluster-h100": _ring("cluster-h100", 4.3e-6, {1: 47.0, 2: 97.9, 4: 199, 8: 290}),
+}
+
 _DEFAULT_BUSBW: dict[float, float] = {1: _DEFAULT_GB_PER_S, 8: _DEFAULT_GB_PER_S}
 DEFAULT_INSIDE = _link("a PCIe-class link of 10 GB/s", 2e-5, _DEFAULT_BUSBW, _DEFAULT_ERROR_FACTOR)
 _DEFAULT_ACROSS = PRESETS["ethernet-25g"].model_copy(update={"doubt": _DEFAULT_ERROR_FACTOR})
@@ -93,15 +115,18 @@ def assume_network(
     networks: Sequence[StrPath],
     traffic_bytes: float | None,
     step_s: float,
+    *,
+    is_sharded: bool,
 ) -> AssumedNetwork:
     """Choose each link: from `networks`, else the measurements' own all-reduces, else a default.
 
     `step_s` is one GPU's step at a middling batch, from which unknown `traffic_bytes` are guessed.
     """
-    given, log_notes = read_networks(networks, traffic_bytes, "--network")
+    kinds = STAND_INS["all_gather"] if is_sharded else _ALL_REDUCE_ONLY
+    given, log_notes = read_networks(networks, traffic_bytes, "--network", kinds)
     size_bytes = traffic_bytes or guess_gradient_bytes(step_s)
-    own = _links_from(curves_of(measurements.all_reduce, "these measurements"), size_bytes)
-    candidates = with_default_links(own | given)
+    candidates = with_default_links(timed_links(measurements, size_bytes, kinds) | given)
+    is_emulated = any(point.basis == "emulated" for point in measurements.points)
 
     links, notes, size = {}, [], size_in_words(size_bytes)
     for where in (INSIDE, ACROSS):
@@ -109,11 +134,25 @@ def assume_network(
             links[where] = candidates[where]
             figures = {"where": where, "size": size, "link": links[where].source}
             notes.append(Diagnostic("fit.assumed_link", ASSUMPTION, **figures))
-        elif where in given:
+        elif where in given and not is_emulated:
             notes.append(unused_option("--network", where))
     if links and not traffic_bytes:
         notes.append(Diagnostic("fit.unknown_size", ASSUMPTION))
     return AssumedNetwork(size_bytes, links, diagnostics=notes + log_notes)
+
+
+def timed_links(
+    measurements: Measurements, size_bytes: float, kinds: Sequence[TimedKind]
+) -> dict[str, Link]:
+    """The links that the profiler timed, by the first of these kinds of collective that it did."""
+    return _links_from(_timed_curves(measurements, "these measurements", kinds), size_bytes)
+
+
+def _timed_curves(
+    measurements: Measurements, source: str, kinds: Sequence[TimedKind]
+) -> list[AllReduceCurve]:
+    by_kind = (curves_of(measurements.timed_collectives[kind], source, kind) for kind in kinds)
+    return next(filter(None, by_kind), [])
 
 
 def unused_option(option: str, where: str) -> Diagnostic:
@@ -127,8 +166,9 @@ def guess_gradient_bytes(step_s: float) -> float:
 
 
 def was_measured(coverage: Coverage, where: str) -> bool:
-    """Whether any run communicated `INSIDE` a single node, or `ACROSS` nodes."""
-    return coverage.max_nodes > 1 if where == ACROSS else coverage.max_gpus_on_one_node > 1
+    """Whether any run had several replicas `INSIDE` a single node, or `ACROSS` nodes."""
+    gpus = coverage.max_gpus_across_nodes if where == ACROSS else coverage.max_gpus_on_one_node
+    return gpus > coverage.replica_gpus
 
 
 def with_default_links(links: dict[str, Link]) -> dict[str, Link]:
@@ -140,19 +180,27 @@ def with_default_links(links: dict[str, Link]) -> dict[str, Link]:
             busbw = dict(zip(fastest.gpus_per_node, fastest.busbw_gb_per_s, strict=True))
             source = f"a link as fast as {across.source}"
             inside = _link(source, across.latency_s, busbw, _DEFAULT_ERROR_FACTOR)
+            inside = inside.model_copy(update={"is_ring": across.is_ring})
     return {INSIDE: inside, ACROSS: _DEFAULT_ACROSS} | links
 
 
 def read_networks(
-    networks: Sequence[StrPath], size_bytes: float | None, option: str
+    networks: Sequence[StrPath],
+    size_bytes: float | None,
+    option: str,
+    kinds: Sequence[TimedKind] = _ALL_REDUCE_ONLY,
 ) -> tuple[dict[str, Link], list[Diagnostic]]:
-    """The links that an option's logs, measurement files and presets give, and their doubts."""
+    """The links that an option's logs, measurement files and presets give, and their doubts.
+
+    From each file, the first of these `kinds` of collective that it times is taken.
+    """
+    named_links = PRESETS if kinds[0] == "all_reduce" else PRESETS | _GATHER_PRESETS
     curves, presets, notes = list[AllReduceCurve](), dict[str, Link](), list[Diagnostic]()
     for network in dict.fromkeys(networks):
         path, name = Path(network), str(network).lower()
         if path.exists():
-            curves += _read_curves(path, size_bytes or 0, notes)
-        elif link := PRESETS.get(name):
+            curves += _read_curves(path, size_bytes or 0, kinds, notes)
+        elif link := named_links.get(name):
             where = INSIDE if name in _INSIDE_PRESETS else ACROSS
             if presets.setdefault(where, link) is not link:
                 raise InputError(f"{option} names two presets for runs {where}. Drop one.")
@@ -170,19 +218,21 @@ def read_networks(
     return timed | presets, notes
 
 
-def _read_curves(path: Path, size_bytes: float, notes: list[Diagnostic]) -> list[AllReduceCurve]:
-    """The all-reduces in an nccl-tests log or a measurement file. Doubts are added to `notes`."""
+def _read_curves(
+    path: Path, size_bytes: float, kinds: Sequence[TimedKind], notes: list[Diagnostic]
+) -> list[AllReduceCurve]:
+    """The timings in an nccl-tests log or a measurement file. Doubts are added to `notes`."""
     with open_text(path) as stream:
         text = stream.read()
     if path.suffix.lower() == ".json" and not ("nThread" in text or is_json_report(text)):
         measurements = Measurements.load(path)
         on_cpu = measurements.setup and measurements.setup.hardware.device == "cpu"
         source = f"{path.name} (CPU workers)" if on_cpu else path.name
-        if curves := curves_of(measurements.all_reduce, source):
+        if curves := _timed_curves(measurements, source, kinds):
             return curves
         raise InputError(f"{path}: it holds no all-reduce timings. Profile on two or more GPUs.")
-    log = parse_nccl_log(path, text)
-    curves = curves_of(log.timings, path.name)
+    log = parse_nccl_log(path, text, kinds)
+    curves = curves_of(log.timings, path.name, log.kind)
     notes += log.diagnostics
     largest_bytes = min(curve.sizes_bytes[-1] for curve in curves)
     if largest_bytes < min(size_bytes / 4, _SATURATING_BYTES):

@@ -98,4 +98,4 @@ def _typical_observations(config: ParallelConfig) -> Observations:
     """The times of a made-up, middling workload, to linearise about before any is measured."""
     compute_s = 0.1 + config.local_batch / config.local_batch.max()
     sync_s = 0.1 * (config.gpus > 1) + 0.4 * (config.nodes > 1)
-    return Observations(config, compute_s + sync_s, sync_s)
+    return Observations(config, compute_s + sync_s, sync_s, np.ones(len(sync_s), bool))

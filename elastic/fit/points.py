@@ -9,12 +9,14 @@ from statistics import median
 import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
+from elastic.common.errors import InputError
 from elastic.profiles.batching import BatchLimits, fewest_nodes
 from elastic.profiles.measurements import (
     Coverage,
     Measurements,
     MergedPoint,
     Point,
+    RunRecord,
     Sharding,
     device_count,
 )
@@ -29,27 +31,50 @@ _DISAGREEING_RATIO = 1.25
 def merge_repeats(points: Iterable[Point]) -> list[MergedPoint]:
     """One point for each configuration, sorted, so that a fit does not depend on a file's order."""
     repeats = defaultdict(list)
-    for point in points:
+    for point in map(_at_whole_batch, points):
         repeats[point.config].append(point)
     return [_merged(repeats[config]) for config in sorted(repeats)]
+
+
+def _at_whole_batch(point: Point) -> Point:
+    """A point of uneven batches as one of the nearest whole batch, at the same throughput."""
+    if not point.mean_batch:
+        return point
+    local_batch = max(1, round(point.mean_batch))
+    update: dict[str, float | None] = {"local_batch": local_batch, "mean_batch": None}
+    for name in ("step_time", "sync_time", "data_time", "optimizer_time"):
+        if time_s := getattr(point, name):
+            update[name] = time_s * local_batch / point.mean_batch
+    return point.model_copy(update=update)
 
 
 def _merged(repeats: Sequence[Point]) -> MergedPoint:
     times_s = [p.step_time for p in repeats]
     step_s = median(times_s)
     sync_shares = [p.sync_time / p.step_time for p in repeats if p.sync_time is not None]
+    optimizer_share = median_of_known(
+        p.optimizer_time and p.optimizer_time / p.step_time for p in repeats
+    )
     return MergedPoint(
-        gpus=repeats[0].gpus,
-        nodes=repeats[0].nodes,
-        local_batch=repeats[0].local_batch,
+        **{name: getattr(repeats[0], name) for name in RunRecord.model_fields},
         step_time=step_s,
         sync_time=step_s * median(sync_shares) if sync_shares else None,
         data_time=median_of_known(p.data_time for p in repeats),
+        optimizer_time=optimizer_share and step_s * optimizer_share,
+        passes=repeats[0].passes,
         peak_memory_bytes=median_of_known(p.peak_memory_bytes for p in repeats),
         power_w=median_of_known(p.power_w for p in repeats),
         repeats=len(repeats),
         repeat_range_s=_disagreement_s(times_s) if len(repeats) > 1 else None,
     )
+
+
+def behind_loaders(point: MergedPoint) -> MergedPoint:
+    """A point whose loaders work ahead. While they set the pace, the optimizer costs nothing."""
+    if not (point.optimizer_time and point.data_time):
+        return point
+    optimizer_s = max(0.0, point.optimizer_time - point.data_time)
+    return point.model_copy(update={"optimizer_time": optimizer_s})
 
 
 def median_of_known(values: Iterable[float | None]) -> float | None:
@@ -98,7 +123,20 @@ def coverage_of(config: ParallelConfig) -> Coverage:
         max_gpus_on_one_node=int(config.gpus[config.nodes == 1].max(initial=0)),
         max_gpus_across_nodes=int(config.gpus[config.nodes > 1].max(initial=0)),
         max_nodes=int(config.nodes.max()),
+        replica_gpus=int(np.max(config.tp)),
     )
+
+
+def require_one_layout(points: Sequence[MergedPoint], source: str) -> None:
+    """Raise unless every point is made of replicas of one size, or is one smaller replica."""
+    most = max(points, key=lambda point: point.replica_gpus)
+    for point in points:
+        if point.replica_gpus != min(point.gpus, most.replica_gpus):
+            raise InputError(
+                f"{source}: a batch is shared by {most.replica_gpus} of {most.gpus} GPUs in one "
+                f"run, and by {point.replica_gpus} of {point.gpus} in another. A profile has one "
+                "layout. Give each its own file, or its own --name."
+            )
 
 
 def packing_of(points: Sequence[MergedPoint]) -> Packing | None:
@@ -122,6 +160,9 @@ def fit_memory(
     Returns None if memory was measured at fewer than two batches.
     """
     known = [(p.gpus, p.local_batch, p.peak_memory_bytes) for p in points if p.peak_memory_bytes]
+    # Smaller replicas than the largest hold more on each GPU, by no rule that is known here.
+    replica_gpus = max(p.replica_gpus for p in points)
+    known = [one for one in known if one[0] >= replica_gpus]
     if len({batch for _, batch, _ in known}) < 2:
         return None
     gpus, batch, peak_bytes = np.array(known, float).T
@@ -169,15 +210,16 @@ def fewest_gpus(
     points: Sequence[MergedPoint], measurements: Measurements, memory: MemoryModel | None
 ) -> tuple[int, list[Diagnostic]]:
     """The fewest GPUs that hold a sharded model, and what had to be assumed to say so."""
-    ran_on = min(point.gpus for point in points)
+    ran_on, replica_gpus = min((point.gpus, point.replica_gpus) for point in points)
     failed_on = [f.gpus for f in measurements.failures if f.kind == "out_of_memory"]
-    if ran_on == 1 or any(gpus < ran_on for gpus in failed_on):
+    if ran_on == replica_gpus or any(gpus < ran_on for gpus in failed_on):
         return ran_on, []
     if not (memory and memory.capacity_bytes and memory.sharded_bytes):
         return ran_on, [Diagnostic("fit.assumed_not_to_fit", ASSUMPTION, tried=ran_on)]
     least_batch = min(point.local_batch for point in points)
     room_bytes = memory.capacity_bytes - memory.fixed_bytes - memory.sample_bytes * least_batch
     gpus = min(ran_on, math.ceil(memory.sharded_bytes / room_bytes)) if room_bytes > 0 else ran_on
+    gpus += -gpus % replica_gpus
     return gpus, [Diagnostic("fit.predicted_to_fit", ASSUMPTION, tried=ran_on, gpus=gpus)]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.formatting import counted
-from elastic.fit.choices import Choice, TrainingRun, best_run, cap_slowdown
+from elastic.fit.choices import Choice, TrainingRun, basis_of, best_run, cap_slowdown
 from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import device_count
@@ -14,7 +14,7 @@ from elastic.profiles.profile import Profile
 
 _WORTH_TRYING = 1.05
 _NOTABLE_SHARE = 0.1
-_MIXED_PRECISIONS = ("bf16", "fp16")
+_MIXED_PRECISIONS = ("bf16", "pure-bf16", "fp16")
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class TipFinder:
             action = f"Accumulate {passes} batches of {local_batch:,} for each step"
         worth = "The noise table allows for" if profile.noise else "Nothing here tells"
         caveat = f"The global batch becomes {best.batch:,}. {worth} what that does to the training."
-        yield self._tip(kind, action, best.time_s.value, best.basis, caveat)
+        yield self._tip(kind, action, best.time_s.value, basis_of(profile, best), caveat)
 
     def _less_network(self, choices: Sequence[Choice]) -> Iterator[Tip]:
         """Ways to spend less time between nodes: fuller nodes, fewer GPUs, or a faster network."""
@@ -103,7 +103,9 @@ class TipFinder:
         if nodes < chosen.nodes and (packed := self._rerun(profile, nodes, chosen.batch)):
             action = f"Use fewer nodes: the same GPUs on {counted(nodes, 'node')}"
             caveat = f"It needs nodes of {math.ceil(chosen.gpus / nodes)}."
-            yield self._tip("fewer_nodes", action, packed.time_s.value, packed.basis, caveat)
+            yield self._tip(
+                "fewer_nodes", action, packed.time_s.value, basis_of(profile, packed), caveat
+            )
 
         if on_fewer_nodes := [one for one in choices if one.nodes < chosen.nodes]:
             smaller = on_fewer_nodes[-1]
@@ -114,9 +116,11 @@ class TipFinder:
             tip = self._tip("fewer_nodes", action, smaller.time_s.value, smaller.basis, caveat)
             yield replace(tip, cost=smaller.cost.value)
 
-        gpus = [chosen.gpus, max(1, chosen.gpus // chosen.nodes)]
+        gpus = [chosen.gpus, max(profile.replica_gpus, chosen.gpus // chosen.nodes)]
         all_s, inside_s = profile.step_and_sync_time(gpus, [chosen.nodes, 1], chosen.local_batch)[1]
-        across_share = chosen.communication_share * max(0.0, 1 - float(inside_s / all_s))
+        across_share = (
+            chosen.communication_share * max(0.0, 1 - float(inside_s / all_s)) if all_s else 0.0
+        )
         time_s = chosen.time_s.value * (1 - across_share / 2)
         caveat = "It assumes that the time between nodes halves. Latency and slow ranks would not."
         yield self._tip("network", "Use a network twice as fast", time_s, "assumed", caveat)
@@ -129,11 +133,11 @@ class TipFinder:
             theirs = WorkloadFacts.of(other)
             if theirs.precision not in _MIXED_PRECISIONS or not ours.is_known_to_match(theirs):
                 continue
-            setting = ours.hardware, ours.strategy, ours.synthetic_data
-            if (theirs.hardware, theirs.strategy, theirs.synthetic_data) != setting:
+            settings = "hardware", "strategy", "layout", "synthetic_data"
+            if any(getattr(theirs, name) != getattr(ours, name) for name in settings):
                 continue
             with_our_noise = other.model_copy(update={"noise": self._profile.noise})
             if run := self._rerun(with_our_noise, self._chosen.nodes, self._chosen.batch):
                 action = f"Use mixed precision ({theirs.precision}), as {other.name} does"
                 caveat = "Check that the training still converges."
-                yield self._tip("precision", action, run.time_s.value, run.basis, caveat)
+                yield self._tip("precision", action, run.time_s.value, basis_of(other, run), caveat)

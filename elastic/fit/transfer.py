@@ -80,6 +80,19 @@ class _GivenNetwork:
         return _infer_link(scaled, where, size_bytes, error_factor)
 
 
+def require_transferable(
+    profiles: Sequence[Profile], coverage: Coverage, *, is_emulated: bool
+) -> None:
+    """Raise unless the new measurements, and the profiles to learn from, are data-parallel runs."""
+    if is_emulated or any(one.emulated_points for one in profiles):
+        raise InputError("--like learns from real runs, and some of these are emulated. Drop it.")
+    if coverage.replica_gpus > 1 or any(one.replica_gpus > 1 for one in profiles):
+        raise InputError(
+            "--like is for data parallelism, and in some of these runs GPUs share a batch. Drop "
+            "it, and use `elastic profile --emulate-gpus` on the new type of GPU."
+        )
+
+
 def transfer_network(
     points: Sequence[MergedPoint],
     coverage: Coverage,
@@ -156,7 +169,8 @@ def with_workload_of(profile: Profile, like: Profile) -> Profile:
         warnings += [Diagnostic("fit.doubtful_source", WARNING, doubt=d) for d in like.diagnostics]
     update: dict[str, object] = {"warnings": (*profile.warnings, *sentences(warnings))}
     if not WorkloadFacts.of(profile).differences(WorkloadFacts.of(like)):
-        for field in ("parameters", "tokens_per_sample", "epoch_samples", "noise"):
+        sizes = "parameters", "tokens_per_sample", "epoch_samples", "flops_per_sample"
+        for field in (*sizes, "noise"):
             update[field] = getattr(profile, field) or getattr(like, field)
     return profile.model_copy(update=update)
 

@@ -24,13 +24,18 @@ class WorkloadFacts:
     device: str | None
     hardware: str | None
     synthetic_data: bool | None
+    trainable_parameters: int | None = None
+    """Set only if some weights are frozen."""
+    layout: str | None = None
+    """How GPUs share a batch, as in `tp 4`. None if they do not."""
 
     @classmethod
     def of(cls, profile: Profile) -> "WorkloadFacts":
         """The facts that a profile holds."""
         setup, workload = profile.setup, profile.setup and profile.setup.workload
         strategy = workload.strategy if workload else None
-        tokens = profile.tokens_per_sample
+        tokens, trainable = profile.tokens_per_sample, profile.trainable_parameters
+        largest = max(profile.points, key=lambda point: point.replica_gpus, default=None)
         return cls(
             name=profile.name,
             model=workload.model if workload else None,
@@ -38,10 +43,12 @@ class WorkloadFacts:
             seq_len=(workload and workload.seq_len) or (round(tokens) if tokens else None),
             image_size=workload.image_size if workload else None,
             precision=workload.precision if workload else None,
-            strategy="fsdp" if profile.sharding else strategy,
+            strategy=profile.sharding.stage if profile.sharding else strategy,
             device=profile.device,
             hardware=setup.hardware.device_name if setup else None,
             synthetic_data=workload.synthetic_data if workload else None,
+            trainable_parameters=None if trainable == profile.parameters else trainable,
+            layout=largest.layout if largest else None,
         )
 
     def differences(self, other: "WorkloadFacts") -> list[str]:
@@ -53,6 +60,9 @@ class WorkloadFacts:
                 phrases.append(f"models of {self.parameters:,} and {other.parameters:,} parameters")
         elif self.model and other.model and self.model != other.model:
             phrases.append(f"the models {self.model} and {other.model}")
+        trained = [one.trainable_parameters or one.parameters or 0 for one in (self, other)]
+        if not phrases and min(trained) and max(trained) > _SAME_SIZE_RATIO * min(trained):
+            phrases.append("{:,} and {:,} trainable parameters".format(*trained))
         for field, what in _SAMPLE_SIZES.items():
             ours, theirs = getattr(self, field), getattr(other, field)
             if ours and theirs and ours != theirs:

@@ -112,12 +112,8 @@ class JobAdmission:
                 f"The policy {info.policy} must know how long job {spec.name} runs. Give its "
                 "duration, or its samples and its profile."
             )
-        min_gpus = self.profiles.for_job(spec).min_gpus if spec.profile else 1
-        if spec.gpus < min_gpus:
-            raise InputError(
-                f"Job {spec.name}: {spec.profile} does not fit in fewer than {min_gpus} GPUs. "
-                "Raise its gpus."
-            )
+        if spec.profile and (why_not := self.profiles.for_job(spec).why_not_on(spec.gpus)):
+            raise InputError(f"Job {spec.name}: {spec.profile} {why_not} GPUs. Raise its gpus.")
 
     def _check_command(self, spec: JobSpec) -> None:
         folder, program = Path(spec.directory), spec.command[0]

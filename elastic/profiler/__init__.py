@@ -1,4 +1,4 @@
-"""Times real data-parallel training. Importing this package does not yet import torch.
+"""Times real training. Importing this package does not yet import torch.
 
 One parent process owns the measurement file, and never trains. `run` is a run from start to
 finish, and `sweep` chooses its points. `launch` starts the processes, `worker` is what runs in

@@ -11,7 +11,7 @@ from elastic.common.formatting import counted
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.launch.all_workers import AllWorkers, follow
 from elastic.profiler.launch.failures import WorkerError
-from elastic.profiler.launch.messages import TimeAllReduce, WorkerSpec
+from elastic.profiler.launch.messages import TimeCollective, WorkerSpec
 from elastic.profiler.launch.nodes import NodeChannel, join_nodes, launch_environment
 from elastic.profiles.measurements import device_count
 
@@ -104,7 +104,7 @@ def _all_reduce(spec: WorkerSpec, layout: RankLayout, channel: NodeChannel) -> C
     device, workers = spec.hardware.device, AllWorkers(spec, layout, channel)
     where = f"{device_count(layout.gpus, device, layout.nodes)} over {spec.hardware.backend}"
     try:
-        timing = workers.ask(TimeAllReduce(_MESSAGE_BYTES[device]))
+        timing = workers.ask(TimeCollective(_MESSAGE_BYTES[device]))
     except WorkerError as error:
         fixes = _FIXES_ACROSS_NODES if layout.nodes > 1 else _FIXES_ON_ONE_NODE
         return Check("all-reduce", "problem", f"{where}: {error}", fixes[device])

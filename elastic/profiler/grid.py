@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.errors import InputError
 from elastic.profiles.batching import fewest_nodes
-from elastic.profiles.measurements import BatchLimit, Point
+from elastic.profiles.measurements import BatchLimit, Point, PointBasis
 from elastic.profiles.parallel import ParallelConfig
 
 SMALLEST_BATCH = 2  # batch normalisation cannot train on one sample
@@ -21,6 +22,12 @@ class RankLayout(NamedTuple):
 
     gpus: int
     nodes: int = 1
+    basis: PointBasis = "measured"
+
+    @property
+    def real(self) -> "RankLayout":
+        """The ranks that really run: all of them, or only the first if they are emulated."""
+        return RankLayout(1) if self.basis == "emulated" else self
 
     def ranks_on(self, node: int) -> range:
         """The ranks that one node holds. They are spread as evenly as they go."""
@@ -29,15 +36,38 @@ class RankLayout(NamedTuple):
         count = each + 1 if node < extra else each
         return range(first, first + count) if node < self.nodes else range(0)
 
-    def with_batch(self, local_batch: int) -> ParallelConfig:
+    def node_of(self, rank: int) -> int:
+        """The node that holds a rank."""
+        each, extra = divmod(self.gpus, self.nodes)
+        return max(rank // (each + 1), (rank - extra) // each)
+
+    def with_batch(self, local_batch: int, replica_gpus: int = 1) -> ParallelConfig:
         """The configuration that runs these ranks at a local batch."""
-        return ParallelConfig(self.gpus, self.nodes, local_batch)
+        return ParallelConfig(self.gpus, self.nodes, local_batch, tp=min(self.gpus, replica_gpus))
+
+
+def emulated_layouts(counts: Sequence[int], per_node: int | None) -> list[RankLayout]:
+    """The layouts that emulate these counts of GPUs, on nodes of `per_node`, smallest first."""
+    nodes = (fewest_nodes(gpus, per_node or GPUS_PER_NODE) for gpus in counts)
+    return sorted({RankLayout(*pair, "emulated") for pair in zip(counts, nodes, strict=True)})
 
 
 def layouts_for(
-    per_node: int, nodes: int, asked_gpus: Sequence[int] | None, asked_nodes: Sequence[int] | None
+    per_node: int,
+    nodes: int,
+    asked_gpus: Sequence[int] | None,
+    asked_nodes: Sequence[int] | None,
+    tp: int = 1,
 ) -> list[RankLayout]:
-    """The layouts to measure on `nodes` nodes of `per_node` GPUs each, smallest first."""
+    """The layouts to measure on `nodes` nodes of `per_node` GPUs each, smallest first.
+
+    Each is whole replicas of `tp` GPUs.
+    """
+    if tp > per_node * nodes:
+        raise InputError(
+            f"--tp {tp} needs as many GPUs, and this run has {per_node * nodes}. To measure one of "
+            f"them here, give --emulate-gpus {tp}."
+        )
     if asked_nodes and max(asked_nodes) > nodes:
         raise InputError(
             f"--nodes asks for {max(asked_nodes)}, and this run has {nodes}. "
@@ -46,7 +76,7 @@ def layouts_for(
     if asked_gpus and max(asked_gpus) > per_node * nodes:
         raise InputError(
             f"--gpus asks for {max(asked_gpus)}, and this run has {per_node * nodes}. Ranks cannot "
-            f"share a GPU: use at most {per_node * nodes}, and let `elastic fit` predict the rest."
+            f"share a GPU: use at most {per_node * nodes}, and --emulate-gpus for more."
         )
     if asked_gpus:
         layouts = {
@@ -62,6 +92,13 @@ def layouts_for(
         layouts |= {RankLayout(gpus) for gpus in _doublings(per_node) if 1 in counts}
         # One GPU a node tells the network's speed apart from the GPUs that share it.
         layouts |= {RankLayout(count, count) for count in counts if count in (2, max(counts))}
+        if tp > 1:
+            layouts = {
+                one
+                for one in layouts
+                if one.gpus % tp == 0 and one.gpus >= one.nodes * min(tp, per_node)
+            }
+            layouts.add(RankLayout(tp, fewest_nodes(tp, per_node)))
     if not layouts:
         raise InputError(f"No count of --gpus fits any of --nodes, at up to {per_node} a node.")
     return sorted(layouts)
@@ -117,7 +154,7 @@ def guess_step_s(points: Sequence[Point], local_batch: int) -> float:
 
 
 def message_sizes_bytes(gradient_bytes: int, cuda: bool, sharded: bool) -> list[int]:
-    """The all-reduces to time: the gradient's size, then from latency-bound to bandwidth-bound."""
+    """The collectives to time: the gradient's size, then from latency-bound to bandwidth-bound."""
     powers = (12, 15, 18, 21, 24, 26, 28) if cuda else (12, 16, 20, 24)
     if sharded:  # the gradients need not fit one device
         gradient_bytes = min(gradient_bytes, 2 ** powers[-1])

@@ -26,6 +26,7 @@ Mark: TypeAlias = Any
 """A moment in a device's queue of work: a CUDA event, or on a CPU a reading of the clock."""
 
 _SHARED_MEMORY = Path("/dev/shm")
+_USABLE_SHARE = 0.85  # of a GPU's memory, given its context and the allocator's fragments
 _CPU_MEMORY_SHARE = 0.8  # of the free memory, for all of a node's CPU workers together
 
 
@@ -35,15 +36,20 @@ class RankDevice:
     A GPU is timed by events, so that the host runs ahead of it as it does in real training.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, limit_bytes: int | None = None) -> None:
         self.torch, self.is_cuda = device, device.type == "cuda"
+        self._limit_bytes = limit_bytes
 
-    def mark(self) -> Mark:
-        """Mark this moment in the device's queue of work, without waiting for the device."""
+    def stream(self) -> Any:
+        """The CUDA stream that work now goes to. None for a CPU."""
+        return torch.cuda.current_stream(self.torch) if self.is_cuda else None
+
+    def mark(self, stream: Any = None) -> Mark:
+        """Mark this moment in a stream, by default the current, without waiting for the device."""
         if not self.is_cuda:
             return time.perf_counter()
         event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        event.record(torch.cuda.current_stream(self.torch))
+        event.record(stream or self.stream())
         return event
 
     def has_reached(self, mark: Mark) -> bool:
@@ -54,6 +60,7 @@ class RankDevice:
         """The time between two marks. This waits for the device to reach the second."""
         if not self.is_cuda:
             return float(end - start)
+        start.synchronize()  # it may be on another stream
         end.synchronize()
         return float(start.elapsed_time(end)) / 1e3
 
@@ -67,12 +74,13 @@ class RankDevice:
             return None
         return str(torch.cuda.get_device_properties(self.torch.index).uuid)
 
-    def limit_memory(self, limit_bytes: int | None, ranks_on_node: int) -> None:
+    def limit_memory(self, ranks_on_node: int) -> None:
         """Make allocations past the limit fail.
 
         A CPU worker always gets a limit, by default its share of the free memory. Without one,
         the kernel would kill something.
         """
+        limit_bytes = self._limit_bytes
         if self.is_cuda and limit_bytes:
             total_bytes = torch.cuda.get_device_properties(self.torch.index).total_memory
             share = min(1.0, limit_bytes / total_bytes)
@@ -86,6 +94,15 @@ class RankDevice:
             _, hard = resource.getrlimit(resource.RLIMIT_DATA)
             if hard == resource.RLIM_INFINITY or limit < hard:
                 resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+    def has_room_for(self, size_bytes: float) -> bool:
+        """Whether so much surely fits. A CPU's use is unknown, so there it must have no limit."""
+        if not self.is_cuda:
+            return self._limit_bytes is None
+        total_bytes = torch.cuda.get_device_properties(self.torch.index).total_memory
+        return bool(
+            size_bytes <= _USABLE_SHARE * min(total_bytes, self._limit_bytes or total_bytes)
+        )
 
     def reset_peak_memory(self) -> None:
         """Start the count of `peak_memory_bytes` again."""

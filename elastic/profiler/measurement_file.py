@@ -52,14 +52,21 @@ class MeasurementFile:
         if (seen := fields.pop("workload")) and setup:
             workload = setup.workload.model_copy(update=seen)
             fields["setup"] = setup.model_copy(update={"workload": workload})
+        # Each of a script's points sees other samples, so their means are averaged.
+        earlier = len(self.measurements.points)
+        for name in ("tokens_per_sample", "flops_per_sample"):
+            old, new = getattr(self.measurements, name), fields[name]
+            fields[name] = old + (new - old) / (earlier + 1) if old and new else new or old
         # A script may be sharded only on several GPUs, so a later run must not undo that.
         if facts.sharding or not self.measurements.sharding:
             self.update(**fields)
 
-    def add_point(self, point: Point) -> None:
-        """Save a point, in place of any failure at its configuration."""
+    def add_point(self, point: Point) -> Point:
+        """Save and return a point with its MFU, in place of any failure at its configuration."""
+        point = self.measurements.with_mfu(point)
         points = sorted((*self.measurements.points, point), key=_configuration)
         self.update(points=tuple(points), failures=self._failures_except(point))
+        return point
 
     def add_failure(self, failure: Failure) -> None:
         """Save a failure, in place of any earlier one at its configuration."""
@@ -70,8 +77,8 @@ class MeasurementFile:
         return tuple(one for one in failures if _configuration(one) != _configuration(at))
 
 
-def _configuration(at: Point | Failure) -> tuple[int, int, int]:
-    return at.gpus, at.nodes, at.local_batch
+def _configuration(at: Point | Failure) -> tuple[int, int, int, str]:
+    return at.gpus, at.nodes, at.local_batch, at.basis
 
 
 @contextmanager

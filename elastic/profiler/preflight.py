@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from elastic.common.errors import InputError
+from elastic.fit.links import STAND_INS, read_networks
 from elastic.profiler import checks, grid, machine
 from elastic.profiler.launch.nodes import LaunchEnvironment
 from elastic.profiler.settings import Settings
@@ -35,7 +36,11 @@ def resolve(settings: Settings, env: LaunchEnvironment = LaunchEnvironment()) ->
     if sys.platform == "win32":
         raise InputError("Profiling needs Linux or macOS. On Windows, run it under WSL.")
     cuda = _use_cuda(settings)
-    per_node = _gpus_per_node(settings, env) if cuda else _cpus_per_node(settings, env)
+    per_node = 1
+    if settings.has_real_runs:
+        per_node = _gpus_per_node(settings, env) if cuda else _cpus_per_node(settings, env)
+    # Now, and not after minutes of measuring.
+    read_networks(settings.networks, 1, "--network", STAND_INS["all_reduce"])
     hardware = machine.hardware(cuda, min(per_node, max(settings.gpus or [per_node])))
     _check_precision(settings, cuda)
     factory = _factory_for(settings)
@@ -111,6 +116,8 @@ def _gpus_per_node(settings: Settings, env: LaunchEnvironment) -> int:
     """The GPUs asked for, or else one for each of the launcher's tasks. A lone task takes all."""
     present, tasks = torch.cuda.device_count(), env.tasks_per_node
     wanted = settings.gpus_per_node or (tasks if tasks > 1 else present)
+    if settings.emulate_gpus:  # then the option may be only for the emulated nodes
+        wanted = min(wanted, present)
     if wanted > present:
         raise InputError(
             f"A node needs {wanted} GPUs, and this task sees {present}. Lower --gpus-per-node; "
@@ -125,7 +132,11 @@ def _cpus_per_node(settings: Settings, env: LaunchEnvironment) -> int:
         wanted = min(_DEFAULT_CPU_WORKERS, max(2, machine.cores() // settings.threads))
     most_nodes = min(env.nodes, max(settings.nodes or [env.nodes]))
     needed = math.ceil(max(settings.gpus or [1]) / most_nodes)
-    wanted = settings.gpus_per_node or max(wanted, needed)
+    wanted = max(wanted, needed, math.ceil(settings.tp / most_nodes))
+    if settings.gpus_per_node:
+        wanted = (
+            min(wanted, settings.gpus_per_node) if settings.emulate_gpus else settings.gpus_per_node
+        )
     if wanted > (limit := 4 * machine.cores()):
         raise InputError(f"That is {wanted} CPU workers a node; use at most {limit}, four a core.")
     return wanted
@@ -135,7 +146,11 @@ def _check_precision(settings: Settings, cuda: bool) -> None:
     precision = settings.precision
     if not cuda and precision in ("tf32", "fp16"):
         raise InputError(f"--precision {precision} needs a GPU. On CPU use fp32 or bf16.")
-    if cuda and precision in ("tf32", "bf16") and torch.cuda.get_device_capability()[0] < 8:
+    if (
+        cuda
+        and precision in ("tf32", "bf16", "pure-bf16")
+        and torch.cuda.get_device_capability()[0] < 8
+    ):
         raise InputError(f"--precision {precision} needs an Ampere GPU or newer. Use fp16 or fp32.")
 
 
@@ -143,7 +158,8 @@ def device_warnings(settings: Settings) -> list[str]:
     """The warnings of `elastic doctor` for the GPUs that the run would use. Problems are raised."""
     if settings.device == "cpu":
         return []
-    info = machine.inspect(settings.gpus_per_node or max(settings.gpus or [MAX_GPUS]))
+    most = settings.gpus_per_node or max(settings.gpus or [MAX_GPUS])
+    info = machine.inspect(most if settings.has_real_runs else 1)
     results = checks.checks_of(info)
     if problems := [check for check in results if check.status == "problem"]:
         # The later checks find the causes of the earlier.

@@ -7,7 +7,7 @@ from typing import Any
 
 from elastic.common.errors import ElasticError, InputError
 from elastic.common.files import StrPath
-from elastic.profiler.grid import layouts_for
+from elastic.profiler.grid import emulated_layouts, layouts_for
 from elastic.profiler.launch.all_workers import follow
 from elastic.profiler.launch.messages import TrainingSpec
 from elastic.profiler.launch.nodes import NodeChannel, join_nodes, launch_environment
@@ -96,7 +96,10 @@ def profile(
             return not_the_writer
 
         per_node = min([per_node, *_gpus_of_other_nodes(setup, channel)])
-        layouts = layouts_for(per_node, env.nodes, settings.gpus, settings.nodes)
+        layouts = emulated_layouts(settings.emulate_gpus, settings.gpus_per_node)
+        if settings.has_real_runs:
+            real = layouts_for(per_node, env.nodes, settings.gpus, settings.nodes, settings.tp)
+            layouts = real + layouts
         if settings.download or env.nodes > 1:
             began_s = time.monotonic()  # waiting for either is not measuring time
         with run_lock(path):
@@ -153,7 +156,7 @@ def _nothing_measured(measurements: Measurements, settings: Settings) -> Elastic
     cause = last.message.rstrip(".") if last else "nothing fits"
     message = f"No point could be measured. The last failure was: {cause}."
     if last is None or last.kind == "out_of_memory":
-        remedy = "--strategy fsdp" if settings.strategy == "ddp" else "more GPUs"
+        remedy = "--strategy fsdp" if settings.strategy == "ddp" else "more GPUs, or --emulate-gpus"
         remedy = "FSDP" if settings.script else remedy
         message += f" If the model is too large for one device, try {remedy}."
     return ElasticError(message)

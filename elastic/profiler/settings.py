@@ -7,9 +7,18 @@ from typing import Literal, get_args
 from elastic.common.defaults import NODE_TIMEOUT_S
 from elastic.common.errors import InputError, require_known, require_positive
 from elastic.common.files import StrPath
-from elastic.profiles.measurements import Failure, Measurements, Point, Precision, Strategy
+from elastic.profiles.measurements import (
+    Failure,
+    LoraTargets,
+    Measurements,
+    Point,
+    Precision,
+    Strategy,
+)
+from elastic.profiles.parallel import Checkpointing
 
 DeviceChoice = Literal["auto", "cuda", "cpu"]
+MAX_EMULATED_GPUS = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +46,8 @@ class Settings:
     budget_s: float | None = None
     """About how long to run. By default 600 s on GPUs and 180 s on CPU, for up to four counts."""
     precision: Precision | None = None
-    """`default`, `fp32`, `tf32`, `bf16` or `fp16`. None is a resumed run's, or else `default`."""
+    """`default`, `fp32`, `tf32`, `bf16`, `fp16` or, for `hf:NAME`, `pure-bf16`. None is a resumed
+    run's, or else `default`."""
     channels_last: bool | None = None
     """Whether images use the NHWC layout. None is as a resumed run had it, or else on for a stock
     classifier under DDP on a GPU, with `tf32`, `bf16` or `fp16`."""
@@ -69,7 +79,8 @@ class Settings:
     nodes: Sequence[int] | None = None
     """The node counts to measure, under torchrun or Slurm. By default several, up to all."""
     gpus_per_node: int | None = None
-    """The GPUs to use on each node. By default one for each of the launcher's tasks, or all."""
+    """The GPUs to use on each node. By default one for each of the launcher's tasks, or all. It is
+    also the size of an emulated node, which is 8 by default."""
     node_timeout_s: float = NODE_TIMEOUT_S
     """Another node that is silent for so long counts as lost."""
     restart_cost: bool = True
@@ -82,6 +93,25 @@ class Settings:
     """Folders that the script may really change. Its other writes go to a sandbox."""
     allow_subprocesses: bool = False
     """Whether the script may start programs that the sandbox cannot keep from changing files."""
+    lora_rank: int | None = None
+    """For `hf:NAME`: freeze the model, and train LoRA adapters of this rank."""
+    lora_targets: LoraTargets = "attention"
+    """The linear layers that get adapters: those of `attention`, or `all`."""
+    checkpointing: Checkpointing = "none"
+    """For `hf:NAME`: compute each layer's activations again in the backward pass. `full` keeps
+    none of them, and `selective` keeps the results of the weights' matrix products."""
+    tp: int = 1
+    """For `hf:NAME`: the GPUs that share each layer, by tensor parallelism."""
+    emulate_gpus: Sequence[int] = ()
+    """Counts of GPUs of which only the first rank runs, on one device. With these, real runs are
+    made only if `gpus` or `nodes` asks for some."""
+    networks: Sequence[StrPath] = ()
+    """The links that price an emulated rank's collectives, as in `elastic.fit.fit`."""
+
+    @property
+    def has_real_runs(self) -> bool:
+        """Whether any point is to run on all of its GPUs."""
+        return bool(self.gpus or self.nodes or not self.emulate_gpus)
 
     @property
     def whole_grid(self) -> bool:
@@ -99,6 +129,8 @@ class Settings:
         require_known("--device", self.device, get_args(DeviceChoice))
         require_known("--precision", self.precision or "default", get_args(Precision))
         require_known("--strategy", self.strategy, get_args(Strategy))
+        require_known("--checkpointing", self.checkpointing, get_args(Checkpointing))
+        require_known("--lora-targets", self.lora_targets, get_args(LoraTargets))
         lists = {"--gpus": self.gpus, "--nodes": self.nodes, "--batch-sizes": self.batch_sizes}
         for option, counts in lists.items():
             if counts is not None and not (counts and 1 <= min(counts) <= max(counts) <= 10**9):
@@ -115,6 +147,39 @@ class Settings:
             raise InputError("--loader-workers cannot be negative. Use 0 to load in the worker.")
         if self.channels_last and self.strategy == "fsdp":
             raise InputError("FSDP cannot shard weights that are --channels-last. Drop one.")
+        self._check_language_options()
+        self._check_emulation()
+
+    def _check_language_options(self) -> None:
+        require_positive("--lora", self.lora_rank)
+        require_positive("--tp", self.tp)
+        given = {
+            "--lora": self.lora_rank,
+            "--checkpointing": self.checkpointing != "none",
+            "--tp": self.tp > 1,
+            "--precision pure-bf16": self.precision == "pure-bf16",
+        }
+        for option, is_given in given.items():
+            if is_given and not self.model.startswith("hf:"):
+                raise InputError(
+                    f"{option} is for --model hf:NAME. Drop it: your own code chooses for itself."
+                )
+        if self.lora_targets != "attention" and not self.lora_rank:
+            raise InputError("--lora-targets needs --lora RANK.")
+        if self.tp > 1 and self.precision == "fp16":
+            raise InputError("--tp cannot scale the loss for --precision fp16. Use bf16.")
+        for option, counts in {"--gpus": self.gpus, "--emulate-gpus": self.emulate_gpus}.items():
+            if split := [count for count in counts or () if count % self.tp]:
+                raise InputError(f"{option} {split[0]} is not a multiple of --tp {self.tp}.")
+
+    def _check_emulation(self) -> None:
+        if not all(2 <= count <= MAX_EMULATED_GPUS for count in self.emulate_gpus):
+            raise InputError(
+                f"--emulate-gpus takes counts from 2 to {MAX_EMULATED_GPUS:,}, such as 8,64. For "
+                "one GPU, give --gpus 1."
+            )
+        if self.networks and not self.emulate_gpus:
+            raise InputError("--network is for --emulate-gpus. Otherwise give it to `elastic fit`.")
 
 
 class Observer:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 
+from elastic.fit.emulated import CollectiveCosts
 from elastic.fit.planning import PointPlanner
 from elastic.profiler import grid, preflight
 from elastic.profiler.grid import RankLayout
@@ -55,7 +56,7 @@ class ProfileSweep:
         self._warn_of_what_is_left_out()
 
         # A count of several ranks is timed twice over; the first also hosts the search.
-        weights = [2 if layout.gpus > 1 or search else 1 for layout in self.layouts]
+        weights = [2 if layout.real.gpus > 1 or search else 1 for layout in self.layouts]
         short = []
         for index, layout in enumerate(self.layouts):
             now_s = time.monotonic()
@@ -101,23 +102,26 @@ class LayoutSweep:
         self._hardware, self._cuda = sweep.spec.hardware, sweep.spec.hardware.device == "cuda"
         self._layouts, self._layout, self._gpus = sweep.layouts, layout, layout.gpus
         self._ends_s, self._last_start_s = ends_s, last_start_s
-        self._local_ranks = len(layout.ranks_on(0))
+        self._local_ranks = len(layout.real.ranks_on(0))
         self._loader_limit = preflight.largest_loadable_batch(self._workload, self._local_ranks)
         self._workers = AllWorkers(sweep.spec, layout, sweep.channel, self._on_progress)
         self._tried: set[int] = set()
         self._script_overhead_s = 0.0
         """What a script's last point took beyond its timed steps."""
         self.where = device_count(layout.gpus, self._hardware.device, layout.nodes)
+        if layout.basis == "emulated":
+            self.where += " (emulated)"
         self._subject = ""
         """What is being measured, in the words of progress lines and errors."""
 
     def run(self, *, search: bool) -> None:
-        """Measure points, a restart and all-reduces; with `search`, first the largest batch."""
+        """Measure points, a restart and collectives; with `search`, first the largest batch."""
         # The first layout that fits and the last bracket what a restart costs.
         timed = {RankLayout(one.gpus, one.nodes) for one in self._file.measurements.restarts}
         wants_restart = self._settings.restart_cost and self._layout not in timed
-        wants_restart &= not timed or self._layout == self._layouts[-1]
-        wants_all_reduces = True
+        real = [layout for layout in self._layouts if layout.basis == "measured"]
+        wants_restart &= self._layout in (real[-1:] if timed else real)
+        wants_collectives = True
         try:
             if search:
                 self._find_largest_batch()
@@ -128,11 +132,11 @@ class LayoutSweep:
                 if result and wants_restart:
                     wants_restart = False
                     self._add_restart(result.restart)
-                if len(self._points()) >= _LEAST_POINTS and wants_all_reduces:
-                    wants_all_reduces = False
-                    self._time_all_reduces()
-            if wants_all_reduces:
-                self._time_all_reduces()
+                if len(self._points()) >= _LEAST_POINTS and wants_collectives:
+                    wants_collectives = False
+                    self._time_collectives()
+            if wants_collectives:
+                self._time_collectives()
         finally:
             self._workers.close()
 
@@ -147,8 +151,8 @@ class LayoutSweep:
         return self._settings.strategy == "fsdp"
 
     def _points(self) -> list[Point]:
-        points = self._file.measurements.points
-        return [p for p in points if (p.gpus, p.nodes) == self._layout and not p.recorded_on]
+        points = (point for point in self._file.measurements.points if not point.recorded_on)
+        return [point for point in points if (point.gpus, point.nodes, point.basis) == self._layout]
 
     def _candidates(self) -> list[int]:
         """The batches that may still be measured on this layout, smallest first."""
@@ -213,11 +217,15 @@ class LayoutSweep:
 
     def _most_informative(self, batches: list[int]) -> int | None:
         """The batch that would teach the fit most, or None once it is sure enough of them all."""
-        among = [self._layout.with_batch(batch) for batch in batches]
+        points = self._file.measurements.points
+        replica_gpus = max(point.replica_gpus for point in points)
+        among = [self._layout.with_batch(batch, replica_gpus) for batch in batches]
         targets = [
-            one.with_batch(batch) for one in self._layouts for batch in self._default_batches()
+            layout.with_batch(batch, replica_gpus)
+            for layout in self._layouts
+            for batch in self._default_batches()
         ]
-        planner = PointPlanner(targets, self._file.measurements.points)
+        planner = PointPlanner(targets, points)
         pick = planner.pick([one for one in among if planner.log_sigma(one) > _GOOD_ENOUGH])
         return pick.local_batch if pick else None
 
@@ -226,7 +234,7 @@ class LayoutSweep:
         step_s = grid.guess_step_s(self._file.measurements.points, local_batch)
         tuning_s = _TUNING_STEPS * step_s if self._cuda else 0.0
         # Several ranks run slower, and are timed with and without communication.
-        timing_s = (1 if self._gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
+        timing_s = (1 if self._layout.real.gpus == 1 else 2) * max(_QUICKEST_POINT_S, 7 * step_s)
         return self._script_overhead_s + tuning_s + timing_s
 
     def _allowance_s(self, local_batch: int) -> float:
@@ -265,10 +273,14 @@ class LayoutSweep:
         if self._script:
             timed_s = sum(point.step_times) + sum(point.no_sync_step_times)
             self._script_overhead_s = max(0.0, time.monotonic() - began_s - timed_s)
-        if self._script or self._file.measurements.parameters is None:
-            self._file.add_facts(result.facts)
-        self._file.add_point(point)
-        self._observer.measured(point)
+        self._file.add_facts(result.facts)
+        if point.basis == "emulated":
+            costs = CollectiveCosts(self._settings.networks, self._file.measurements)
+            sharding = result.facts.sharding
+            point = costs.priced(
+                point, syncs_every_pass=bool(sharding and sharding.stage != "zero1")
+            )
+        self._observer.measured(self._file.add_point(point))
         return result
 
     def _raise_if_in_user_code(self, error: WorkerError) -> None:
@@ -309,20 +321,25 @@ class LayoutSweep:
         else:
             self._file.update(restarts=(*self._file.measurements.restarts, restart))
 
-    def _time_all_reduces(self) -> None:
-        saved = self._file.measurements
-        if self._gpus == 1 or not self._points() or not saved.gradient_bytes:
+    def _time_collectives(self) -> None:
+        """Time all-reduces by themselves, and under sharding the other two kinds that it uses."""
+        saved, layout = self._file.measurements, self._layout
+        if layout.real.gpus == 1 or not self._points() or not saved.gradient_bytes:
             return
-        done = {t.size_bytes for t in saved.all_reduce if (t.gpus, t.nodes) == self._layout}
-        sizes = grid.message_sizes_bytes(saved.gradient_bytes, self._cuda, self.may_be_sharded())
-        for size_bytes in (size for size in sizes if size not in done):
-            self._subject = f"all-reduce of {size_bytes / 1e6:.3g} MB"
-            try:
-                timing = self._workers.ask(messages.TimeAllReduce(size_bytes))
-            except WorkerError as error:
-                self._observer.warning(f"The {self._subject} failed: {error}")
-                return
-            self._file.update(all_reduce=(*self._file.measurements.all_reduce, timing))
+        is_split = self.may_be_sharded() or any(point.layout for point in self._points())
+        sizes = grid.message_sizes_bytes(saved.gradient_bytes, self._cuda, is_split)
+        for kind, timings in saved.timed_collectives.items():
+            if kind != "all_reduce" and not is_split:
+                continue
+            done = {one.size_bytes for one in timings if RankLayout(one.gpus, one.nodes) == layout}
+            for size_bytes in (size for size in sizes if size not in done):
+                self._subject = f"{kind.replace('_', '-')} of {size_bytes / 1e6:.3g} MB"
+                try:
+                    timings += (self._workers.ask(messages.TimeCollective(size_bytes, kind)),)
+                except WorkerError as error:
+                    self._observer.warning(f"The {self._subject} failed: {error}")
+                    return
+                self._file.update(**{kind: timings})
 
     def _find_largest_batch(self) -> None:
         """Search for the largest batch that fits, on the fewest GPUs that hold any."""

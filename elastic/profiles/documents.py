@@ -12,7 +12,7 @@ from elastic.common.errors import InputError
 from elastic.common.files import StrPath, atomic_writer, open_text, parse_json
 from elastic.common.records import validated
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 """The version that is written. Each earlier one only lacks fields, so it is read as it is."""
 _NUMBER_LIST = re.compile(r"\[\n[-+\d.e,\s]+\]")
 

@@ -63,13 +63,15 @@ def ring_factor(members: Numbers) -> Numbers:
 
 def compute_s(c: Coefficients, config: ParallelConfig, reference_batch: float) -> Numbers:
     """The time of a step without its communication."""
-    busy_s = c.fixed_s + c.batch_s * (config.local_batch / reference_batch) ** c.batch_exponent
+    relative_batch = config.batch_per_gpu / reference_batch
+    busy_s = c.fixed_s + c.batch_s * relative_batch**c.batch_exponent
     slowdown = config.gpus_per_node**c.crowding_exponent * config.nodes**c.straggler_exponent
     return p_norm(c.launch_s, busy_s, _LAUNCH_FLOOR_SHARPNESS) * slowdown
 
 
 def network_s(c: Coefficients, config: ParallelConfig) -> Numbers:
     """The whole time of the all-reduce, inside nodes and across them, before any overlap."""
+    config = config.as_replicas
     per_node = config.gpus_per_node
     inside_s = (
         c.node_ring_s * ring_factor(per_node)

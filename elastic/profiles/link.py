@@ -1,4 +1,4 @@
-"""The network model: an all-reduce's time, from a link's latency and bus bandwidth."""
+"""The network model: a collective's time, from a link's latency and bus bandwidth."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from elastic.common.tables import Floats
+from elastic.profiles.collectives import Collective, all_reduces_in
 from elastic.profiles.documents import Record, is_increasing
 from elastic.profiles.equations import ring_factor
 from elastic.profiles.parallel import Numbers, ParallelConfig
@@ -61,6 +62,9 @@ class Link(BandwidthTable):
     source: str
     """Where its figures come from, as a phrase for reports."""
     latency_s: NonNegativeFloat
+    """The latency of each of an all-reduce's `hops`."""
+    is_ring: bool = False
+    """Whether it was timed by all-gathers or reduce-scatters, which go round a ring, not a tree."""
     doubt: float = Field(ge=1)
     """The factor by which a time within the table may be wrong, either way."""
     left_out_error: float | None = None
@@ -90,11 +94,34 @@ class Link(BandwidthTable):
             by_nodes=tuple(tables) if len(tables) > 1 else (),
         )
 
-    def all_reduce_s(self, size_bytes: float, config: ParallelConfig) -> Numbers:
-        """An all-reduce's time on n GPUs: latency * log2(n) + 2 (n - 1) / n * bytes / bandwidth."""
+    def all_reduce_s(
+        self, size_bytes: Numbers, config: ParallelConfig, ranks: Numbers = None
+    ) -> Numbers:
+        """An all-reduce's time on n ranks: latency * hops + 2 (n - 1) / n * bytes / bandwidth.
+
+        The bandwidth is that of all the GPUs of `config`. By default those are the `ranks`.
+        """
+        ranks = config.gpus if ranks is None else ranks
         busbw_bytes_per_s = 1e9 * np.exp(self._log_busbw_at(config))
-        transfer_s = ring_factor(config.gpus) * size_bytes / busbw_bytes_per_s
-        return self.latency_s * np.log2(config.gpus) + transfer_s
+        transfer_s = ring_factor(ranks) * size_bytes / busbw_bytes_per_s
+        return self.latency_s * hops(ranks, is_ring=self.is_ring) + transfer_s
+
+    def collective_s(self, collective: Collective, gpus_per_node: float) -> float:
+        """The time of one collective, in a job that has so many GPUs on each of its nodes.
+
+        The job's other groups run theirs at the same time. Across nodes, they share the bandwidth.
+        """
+        kind, ranks, nodes = collective.kind, collective.gpus, collective.nodes
+        size_bytes, config = float(collective.size_bytes), ParallelConfig(ranks, nodes, 1)
+        if nodes > 1:
+            # An all-to-all has no ring, so each GPU's bytes leave the node by themselves.
+            senders = 1 if kind == "all_to_all" else config.gpus_per_node
+            size_bytes *= max(1, gpus_per_node / senders)
+            config = ParallelConfig(gpus_per_node * nodes, nodes, 1)
+        if kind in ("broadcast", "reduce", "send"):  # the whole buffer crosses each link
+            size_bytes *= ranks / (ranks - 1)
+        time_s = self.all_reduce_s(size_bytes, config.flattened(), ranks)
+        return all_reduces_in(kind) * float(time_s[0])
 
     def error_factor(self, config: ParallelConfig) -> Numbers:
         """The factor by which `all_reduce_s` may be wrong, which grows outside the tables."""
@@ -122,6 +149,11 @@ class Link(BandwidthTable):
         known_x = np.log(counts)
         slope = np.clip((by_table[-1] - by_table[-2]) / (known_x[-1] - known_x[-2]), -1, 0)
         return within + slope * np.maximum(np.log(config.nodes) - known_x[-1], 0)
+
+
+def hops(ranks: Numbers, *, is_ring: bool) -> Numbers:
+    """The latencies that an all-reduce pays in turn: twice round a ring, or a tree's depth."""
+    return 2 * (ranks - 1) if is_ring else np.log2(ranks)
 
 
 def log_interpolation_weights(values: Floats, knots: Sequence[int]) -> Floats:

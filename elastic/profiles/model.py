@@ -35,15 +35,16 @@ def correction_axes(config: ParallelConfig) -> dict[str, tuple[Floats, Bools]]:
 
     The first word of its name says which of the two times it corrects.
     """
-    everywhere, several, across = config.gpus > 0, config.gpus > 1, config.nodes > 1
+    ranks = config.as_replicas
+    everywhere, several, across = config.gpus > 0, ranks.gpus > 1, ranks.nodes > 1
     return {
         "compute_by_batch": (config.local_batch, everywhere),
         "compute_by_per_node": (config.gpus_per_node, everywhere),
         "network_by_batch": (config.local_batch, several),
-        "network_inside_by_gpus": (config.gpus, several & ~across),
-        "network_across_by_gpus": (config.gpus, across),
-        "network_across_by_nodes": (config.nodes, across),
-        "network_across_by_per_node": (config.gpus_per_node, across),
+        "network_inside_by_gpus": (ranks.gpus, several & ~across),
+        "network_across_by_gpus": (ranks.gpus, across),
+        "network_across_by_nodes": (ranks.nodes, across),
+        "network_across_by_per_node": (ranks.gpus_per_node, across),
     }
 
 

@@ -10,6 +10,8 @@ from elastic.common.errors import InputError
 
 Numbers: TypeAlias = Any
 """One number, or an array of them. Arrays broadcast against each other."""
+ShardingStage: TypeAlias = Literal["zero1", "zero2", "fsdp"]
+Checkpointing: TypeAlias = Literal["none", "selective", "full"]
 
 
 @dataclass(frozen=True, order=True)
@@ -30,9 +32,9 @@ class ParallelConfig:
     """The degree of tensor parallelism: the GPUs that share each layer."""
     pp: Numbers = 1
     """The degree of pipeline parallelism: the stages that the layers are divided into."""
-    sharding: Literal["none", "zero1", "zero2", "fsdp"] = "none"
+    sharding: Literal["none"] | ShardingStage = "none"
     """What the replicas divide among them: optimizer state, gradients too, or weights too."""
-    checkpointing: Literal["none", "selective", "full"] = "none"
+    checkpointing: Checkpointing = "none"
     """Which activations are computed again in the backward pass, and not kept."""
 
     @property
@@ -46,6 +48,19 @@ class ParallelConfig:
         return self.gpus // (self.tp * self.pp)
 
     @property
+    def as_replicas(self) -> Self:
+        """The same job as its gradients' exchange sees it, with each replica as one GPU."""
+        if not np.count_nonzero(self.tp * self.pp != 1):
+            return self
+        replicas = np.maximum(self.gpus / (self.tp * self.pp), 1)
+        return replace(self, gpus=replicas, nodes=np.minimum(self.nodes, replicas), tp=1, pp=1)
+
+    @property
+    def batch_per_gpu(self) -> Numbers:
+        """One GPU's share of the work of a pass, in samples."""
+        return self.local_batch / (self.tp * self.pp)
+
+    @property
     def global_batch(self) -> Numbers:
         """The samples of one step, over all the replicas and passes."""
         return self.replicas * self.local_batch * self.accumulation
@@ -55,11 +70,13 @@ class ParallelConfig:
         """Whether each pass communicates. Whole gradients can wait for a step's last pass."""
         return self.sharding in ("zero2", "fsdp")
 
-    def accumulated_step_s(self, pass_s: Numbers, sync_s: Numbers) -> Numbers:
-        """The time of a step, from that of a step of one pass and of its communication."""
+    def accumulated_step_s(
+        self, pass_s: Numbers, sync_s: Numbers, optimizer_s: Numbers = 0.0
+    ) -> Numbers:
+        """The time of a step, from a step of one pass with its communication and its optimizer."""
         if self.syncs_every_pass:
-            return self.accumulation * pass_s
-        return pass_s + (self.accumulation - 1) * (pass_s - sync_s)
+            return self.accumulation * pass_s - (self.accumulation - 1) * optimizer_s
+        return pass_s + (self.accumulation - 1) * (pass_s - sync_s - optimizer_s)
 
     def accumulated_sync_s(self, sync_s: Numbers) -> Numbers:
         """The communication in a step, from that in a step of one pass."""
@@ -95,6 +112,7 @@ class ParallelConfig:
 
     @classmethod
     def stack(cls, configs: Sequence[Self]) -> Self:
-        """Single configurations as rows. They may differ only in GPUs, nodes and local batch."""
-        table = np.array([(one.gpus, one.nodes, one.local_batch) for one in configs], dtype=float)
-        return replace(configs[0], gpus=table[:, 0], nodes=table[:, 1], local_batch=table[:, 2])
+        """Single configurations as rows. They may differ in GPUs, nodes, local batch and `tp`."""
+        rows = [(one.gpus, one.nodes, one.local_batch, one.tp) for one in configs]
+        gpus, nodes, local_batch, tp = np.array(rows, dtype=float).T
+        return replace(configs[0], gpus=gpus, nodes=nodes, local_batch=local_batch, tp=tp)

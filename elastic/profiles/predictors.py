@@ -21,8 +21,9 @@ from elastic.profiles.measurements import Count, Coverage, MergedPoint
 from elastic.profiles.model import Z90, ScalingModel
 from elastic.profiles.parallel import Numbers, ParallelConfig
 
-_SINGLE_PASS_DATA_PARALLEL = {"accumulation": 1, "tp": 1, "pp": 1, "checkpointing": "none"}
+_AS_MEASURED = {"accumulation": 1, "pp": 1, "checkpointing": "none"}
 _LEAST_EXPOSED_SHARE = 0.1  # of an assumed all-reduce, when the backward pass hides all that it can
+_OTHER_LINK_DISTANCE = 100.0  # so that a run across nodes is never the nearest to one inside a node
 # The factors by which the parts of a transferred step may be wrong.
 _WAIT_ERROR = 3.0  # the waits depend on the host and its storage too
 _COMPUTE_ERROR = 1.15  # a GPU among others does not run quite as it does alone
@@ -36,8 +37,8 @@ class Prediction:
         step_time: Seconds for one step.
         low: The quick end of its 90% interval, in seconds.
         high: The slow end of that interval.
-        basis: What each time rests on: `measured`, `interpolated`, `extrapolated`, `transferred`
-            or `assumed`.
+        basis: What each time rests on: `measured`, `interpolated`, `extrapolated`, `emulated`,
+            `transferred` or `assumed`.
     """
 
     step_time: Floats
@@ -63,8 +64,8 @@ class StepTimePredictor(Protocol):
 class MeasuredPredictor:
     """The measured time where a configuration was measured, and the fitted model's elsewhere.
 
-    The measurements are of one pass a step, under data parallelism with the given `sharding`, so
-    anything else is refused. `Profile.throughput` builds a step of several passes from these times.
+    The measurements are of one pass a step, with the given `sharding` and the coverage's replicas,
+    so anything else is refused. `Profile.throughput` builds longer steps from these times.
     """
 
     def __init__(
@@ -72,10 +73,11 @@ class MeasuredPredictor:
     ) -> None:
         self.model, self.coverage = model, coverage
         self._points = {(p.gpus, p.nodes, p.local_batch): p for p in points if not p.outlier}
-        self._fixed_fields = _SINGLE_PASS_DATA_PARALLEL | {"sharding": sharding}
+        self._fixed_fields = _AS_MEASURED | {"sharding": sharding}
 
     def times_s(self, config: ParallelConfig) -> tuple[Floats, Floats]:
-        for name, value in self._fixed_fields.items():
+        fixed = self._fixed_fields | {"tp": self.coverage.tp_on(config.gpus)}
+        for name, value in fixed.items():
             if np.count_nonzero(getattr(config, name) != value):
                 raise InputError(
                     f"This profile predicts steps with {name}={value} only, as it was measured."
@@ -85,7 +87,7 @@ class MeasuredPredictor:
             step_s[row] = point.step_time
             if point.sync_time is not None:
                 compute_s[row] = point.step_time - point.sync_time
-            elif point.gpus == 1:
+            elif point.gpus == point.replica_gpus:
                 compute_s[row] = point.step_time
         return step_s, compute_s
 
@@ -95,7 +97,7 @@ class MeasuredPredictor:
         low_s, high_s = step_s / spread, step_s * spread
         basis = np.where(self.coverage.contains(config), "interpolated", "extrapolated")
         for row, point in self._measured_rows(config):
-            basis[row] = "measured"
+            basis[row] = point.basis
             if point.repeat_range_s:  # the interval holds every repeat that disagreed
                 low_s[row] = min(low_s[row], point.repeat_range_s[0])
                 high_s[row] = max(high_s[row], point.repeat_range_s[1])
@@ -133,31 +135,67 @@ class AssumedLinkPredictor:
         """Split each row into the part that the measurements cover, and an assumed all-reduce.
 
         Returns:
-            The smaller configuration, which is one node or one GPU of the row; the time of the
+            The smaller configuration, which is one node or one replica of the row; the time of the
             all-reduce, which is 0 if none is assumed; and the factor by which that may be wrong.
         """
         network_s, error = np.zeros(len(config.gpus)), np.ones(len(config.gpus))
         if self.across_nodes:
-            rows = config.nodes > 1
+            # One replica may itself have been measured on several nodes.
+            own_nodes = np.ceil(config.tp / self.measured.coverage.max_gpus_per_node)
+            rows = config.nodes > own_nodes
             spread = config.take(rows)
-            network_s[rows] = self.across_nodes.all_reduce_s(self.traffic_bytes, spread)
+            ranks = np.maximum(spread.as_replicas.gpus, 2)
+            network_s[rows] = self.across_nodes.all_reduce_s(self.traffic_bytes, spread, ranks)
             error[rows] = self.across_nodes.error_factor(spread)
-            config = replace(config, gpus=config.gpus_per_node, nodes=np.ones(len(rows)))
+            gpus = np.maximum(config.gpus_per_node, config.tp)
+            config = replace(config, gpus=gpus, nodes=np.minimum(config.nodes, own_nodes))
         if self.inside_node:
-            rows = (config.gpus > 1) & (config.nodes == 1)
+            rows = (config.gpus > config.tp) & (config.nodes == 1)
             node = config.take(rows)
-            inside_s = self.inside_node.all_reduce_s(self.traffic_bytes, node)
+            # Each GPU of a replica exchanges its own part of the gradients.
+            size_bytes, ranks = self.traffic_bytes / node.tp, node.as_replicas.gpus
+            inside_s = self.inside_node.all_reduce_s(size_bytes, node, ranks)
             if not self.across_nodes:
                 # One node is no slower than the measured pair of nodes.
                 apart_s, _ = self.measured.model.times_s(replace(node, nodes=2 * node.nodes))
-                alone_s, _ = self.measured.model.times_s(replace(node, gpus=node.nodes))
+                alone_s, _ = self.measured.model.times_s(replace(node, gpus=node.nodes * node.tp))
                 inside_s = np.clip(apart_s - alone_s, _LEAST_EXPOSED_SHARE * inside_s, inside_s)
             # A time across nodes already includes the hops inside each, so the longer one counts.
             is_longer = inside_s > network_s[rows]
             error[rows] = np.where(is_longer, self.inside_node.error_factor(node), error[rows])
             network_s[rows] = np.maximum(network_s[rows], inside_s)
-            config = replace(config, gpus=np.where(rows, 1.0, config.gpus))
+            config = replace(config, gpus=np.where(rows, config.tp, config.gpus))
         return config, network_s, error
+
+
+@dataclass(frozen=True, eq=False)
+class EmulatedPredictor:
+    """Another predictor's times, marked and less sure wherever they rest on emulated points."""
+
+    inner: StepTimePredictor
+    emulated: Sequence[MergedPoint]
+    real_coverage: Coverage | None
+    """How far the points reach that ran on all of their GPUs, if there are any."""
+
+    def times_s(self, config: ParallelConfig) -> tuple[Floats, Floats]:
+        return self.inner.times_s(config)
+
+    def predict(self, config: ParallelConfig) -> Prediction:
+        base = self.inner.predict(config)
+        is_emulated = np.ones(len(config.gpus), bool)
+        if self.real_coverage:
+            is_emulated = ~self.real_coverage.contains(config) | (base.basis == "emulated")
+        # The doubt about the network is that of the nearest emulated point.
+        known = ParallelConfig.stack([point.config for point in self.emulated])
+        distance = np.abs(np.log(np.divide.outer(config.gpus, known.gpus)))
+        distance += np.abs(np.log(np.divide.outer(config.local_batch, known.local_batch)))
+        distance += np.not_equal.outer(config.nodes > 1, known.nodes > 1) * _OTHER_LINK_DISTANCE
+        ranges = [np.divide(np.array(p.network_range_s), p.step_time) for p in self.emulated]
+        added = np.log(ranges)[distance.argmin(axis=1)].T * is_emulated
+        own = np.log([base.step_time / base.low, base.high / base.step_time])
+        below, above = np.exp(np.hypot(added, own))
+        basis = np.where(is_emulated & (base.basis == "interpolated"), "emulated", base.basis)
+        return Prediction(base.step_time, base.step_time / below, base.step_time * above, basis)
 
 
 class Transfer(Record):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from statistics import median
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -11,8 +12,15 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, computed_fiel
 from elastic.common.diagnostics import DOUBT, Diagnostic, sentences
 from elastic.common.tables import Floats
 from elastic.profiles import predictors
-from elastic.profiles.batching import LocalRange, local_range_on, split_batch
+from elastic.profiles.batching import (
+    LocalRange,
+    is_whole_replicas,
+    local_range_on,
+    replicas_on,
+    split_batch,
+)
 from elastic.profiles.documents import Document, Record
+from elastic.profiles.gpu_types import gpu_type_of
 from elastic.profiles.link import Link
 from elastic.profiles.measurements import (
     Count,
@@ -26,7 +34,7 @@ from elastic.profiles.measurements import (
 )
 from elastic.profiles.model import ScalingModel
 from elastic.profiles.noise import NoiseTable
-from elastic.profiles.parallel import ParallelConfig
+from elastic.profiles.parallel import Numbers, ParallelConfig, ShardingStage
 from elastic.profiles.predictors import Packing, Prediction, StepTimePredictor, Transfer
 
 StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats, Floats]]
@@ -35,6 +43,7 @@ StepTimes: TypeAlias = Callable[[ArrayLike, ArrayLike, ArrayLike], tuple[Floats,
 LEAST_VALIDATED_POINTS = 6
 """With fewer, each point that is left out takes a whole feature of the curve with it."""
 _POOR_ERROR = 0.25
+_MOST_OPTIMIZER_SHARE = 0.9  # of the compute in a step that was not measured
 
 
 class Validation(Record):
@@ -102,7 +111,14 @@ class Profile(Document):
     precision_flags: PrecisionFlags | None = None
     parameters: PositiveInt | None = None
     """The model's size, if it was counted or given."""
+    trainable_parameters: PositiveInt | None = None
+    flops_per_sample: PositiveFloat | None = None
+    gpu_type: str | None = None
+    """The GPU's name in gpu_types.toml, if it has one there."""
     coverage: Coverage
+    """How far the points reach, emulated ones included."""
+    real_coverage: Coverage | None = None
+    """If some points are emulated, how far the others reach."""
     validation: Validation | None = None
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
@@ -123,7 +139,7 @@ class Profile(Document):
     """For a sharded model: from each GPU count on, the largest local batch known to fit."""
     restart: Restart | None = None
     tokens_per_sample: PositiveFloat | None = None
-    epoch_samples: Count | None = None
+    epoch_samples: PositiveInt | None = None
     bandwidths: tuple[Bandwidth, ...] = ()
     memory: MemoryModel | None = None
     noise: NoiseTable | None = None
@@ -139,6 +155,22 @@ class Profile(Document):
     def supported_gpus(self) -> int:
         """The most GPUs measured, here or in the profiles that this one was transferred from."""
         return max(self.coverage.max_gpus, self.transfer.max_gpus if self.transfer else 0)
+
+    @property
+    def replica_gpus(self) -> int:
+        """The GPUs that share each batch. A job grows by whole replicas of so many."""
+        return self.coverage.replica_gpus
+
+    @cached_property
+    def emulated_points(self) -> list[MergedPoint]:
+        """The points of which only one rank ran."""
+        return [point for point in self.points if point.basis == "emulated"]
+
+    @property
+    def measured_gpus(self) -> int:
+        """The most GPUs that really ran together. It is 0 if every point is emulated."""
+        coverage = self.real_coverage if self.emulated_points else self.coverage
+        return coverage.max_gpus if coverage else 0
 
     @property
     def is_poor(self) -> bool:
@@ -169,6 +201,14 @@ class Profile(Document):
         """The least and the largest local batch that were measured and fit in memory."""
         return self.coverage.min_local_batch, self.safe_batch or self.coverage.max_local_batch
 
+    def why_not_on(self, gpus: int) -> str | None:
+        """Why the model cannot run on so many GPUs, as a phrase to follow its name; or None."""
+        if gpus < self.min_gpus:
+            return f"does not fit in fewer than {self.min_gpus}"
+        if not is_whole_replicas(gpus, self.replica_gpus):
+            return f"runs on whole replicas of {self.replica_gpus}"
+        return None
+
     def local_range_on(self, gpus: ArrayLike) -> LocalRange:
         """The least and the largest local batch on `gpus` GPUs.
 
@@ -194,6 +234,8 @@ class Profile(Document):
         if self.packing:
             model = None if across else self.model
             predictor = predictors.PackedPredictor(predictor, self.packing, model)
+        if emulated := self.emulated_points:
+            predictor = predictors.EmulatedPredictor(predictor, emulated, self.real_coverage)
         return predictor
 
     def step_time(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Floats:
@@ -207,7 +249,7 @@ class Profile(Document):
 
         The arguments are those of `predict`.
         """
-        config = ParallelConfig(gpus, nodes, local_batch, sharding=self._sharding_mode)
+        config = self._config(gpus, nodes, local_batch)
         step_s, compute_s = self.predictor.times_s(config.flattened())
         shape = np.broadcast(gpus, nodes, local_batch).shape
         return step_s.reshape(shape), np.maximum(step_s - compute_s, 0).reshape(shape)
@@ -218,7 +260,7 @@ class Profile(Document):
         Args:
             gpus: The GPUs of all the nodes together.
             nodes: The nodes that they are spread over.
-            local_batch: The samples that each GPU takes.
+            local_batch: The samples that each replica takes. A replica is usually one GPU.
 
         Returns:
             Arrays in the shape that the arguments broadcast to.
@@ -226,7 +268,7 @@ class Profile(Document):
         Raises:
             InputError: If an argument is below 1, or there are more nodes than GPUs.
         """
-        config = ParallelConfig(gpus, nodes, local_batch, sharding=self._sharding_mode)
+        config = self._config(gpus, nodes, local_batch)
         rows = self.predictor.predict(config.flattened())
         shape = np.broadcast(gpus, nodes, local_batch).shape
         return Prediction(*(column.reshape(shape) for column in vars(rows).values()))
@@ -238,9 +280,26 @@ class Profile(Document):
         """
         least, most = self.local_range_on(gpus)
         batch, counts = np.asarray(batch, np.int64), np.asarray(gpus, np.int64)
-        local_batch, passes = split_batch(batch, counts, most)
-        local_batch = np.maximum(local_batch, least)
-        return ParallelConfig(gpus, nodes, local_batch, passes, sharding=self._sharding_mode)
+        local_batch, passes = split_batch(batch, replicas_on(counts, self.replica_gpus), most)
+        return self._config(gpus, nodes, np.maximum(local_batch, least), passes)
+
+    def accumulated_step_s(self, config: ParallelConfig, pass_s: Floats, sync_s: Floats) -> Floats:
+        """The seconds for all of a step's passes, from what `step_and_sync_time` gives for one."""
+        optimizer_s = self._optimizer_s(config, pass_s - sync_s) if self.times_optimizer else 0.0
+        step_s: Floats = config.accumulated_step_s(pass_s, sync_s, optimizer_s)
+        return step_s
+
+    @cached_property
+    def times_optimizer(self) -> bool:
+        """Whether the optimizer was timed apart. If not, it is charged for every pass."""
+        return bool(self._optimizer_times_s)
+
+    def mfu(self, samples_per_s: Numbers, gpus: Numbers) -> Numbers:
+        """Model FLOPs utilisation at a speed. None if the GPU or the model's FLOPs are unknown."""
+        gpu_type = gpu_type_of(self.gpu_type)
+        if not (gpu_type and self.flops_per_sample):
+            return None
+        return gpu_type.mfu(self.flops_per_sample * samples_per_s, gpus)
 
     def throughput(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
         """Predict the samples a second, accumulating gradients where the batch needs it.
@@ -257,7 +316,7 @@ class Profile(Document):
     ) -> Floats:
         """The samples a second at a global batch, with `times` in place of the profile's own."""
         config = self.config_for(gpus, nodes, batch)
-        step_s: Floats = config.accumulated_step_s(*times(gpus, nodes, config.local_batch))
+        step_s = self.accumulated_step_s(config, *times(gpus, nodes, config.local_batch))
         return np.asarray(batch, dtype=np.int64) / step_s
 
     def sync_s(self, gpus: ArrayLike, nodes: ArrayLike, batch: ArrayLike) -> Floats:
@@ -269,11 +328,39 @@ class Profile(Document):
 
     def without_points(self) -> "Profile":
         """A copy that answers from the fitted curve, even where a point was measured."""
-        return self.model_copy(update={"points": ()})
+        ignored = tuple(point.model_copy(update={"outlier": True}) for point in self.points)
+        return self.model_copy(update={"points": ignored})
 
     @property
-    def _sharding_mode(self) -> Literal["none", "fsdp"]:
-        return "fsdp" if self.sharding else "none"
+    def _sharding_mode(self) -> Literal["none"] | ShardingStage:
+        return self.sharding.stage if self.sharding else "none"
+
+    def _config(
+        self, gpus: Numbers, nodes: Numbers, local_batch: Numbers, passes: Numbers = 1
+    ) -> ParallelConfig:
+        tp = self.coverage.tp_on(gpus)
+        return ParallelConfig(gpus, nodes, local_batch, passes, tp, sharding=self._sharding_mode)
+
+    @cached_property
+    def _optimizer_times_s(self) -> dict[tuple[int, int], float]:
+        """The optimizer's measured times, by GPUs and local batch."""
+        times_s = ((p, p.optimizer_time) for p in self.points if not p.outlier)
+        return {(p.gpus, p.local_batch): time_s for p, time_s in times_s if time_s is not None}
+
+    def _optimizer_s(self, config: ParallelConfig, compute_s: Floats) -> Floats:
+        """The optimizer's time as it was measured there, or else its median over the batches."""
+        known = self._optimizer_times_s
+        counts = sorted({gpus for gpus, _ in known})
+        medians_s = [median(s for (gpus, _), s in known.items() if gpus == n) for n in counts]
+        gpus, local_batch = np.asarray(config.gpus), np.asarray(config.local_batch)
+        usual_s = np.interp(np.log(gpus), np.log(counts), medians_s)
+        if self.sharding:  # each GPU updates only its own shard
+            usual_s = usual_s * np.clip(gpus, counts[0], counts[-1]) / gpus
+        optimizer_s: Floats = np.minimum(usual_s, _MOST_OPTIMIZER_SHARE * compute_s)
+        for (count, batch), time_s in known.items():
+            is_measured = (gpus == count) & (local_batch == batch) & (time_s < compute_s)
+            optimizer_s = np.where(is_measured, time_s, optimizer_s)
+        return optimizer_s
 
 
 def profile_doubts(profiles: Iterable[Profile]) -> list[Diagnostic]:

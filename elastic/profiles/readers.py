@@ -30,6 +30,11 @@ _CONFIGURATION = {
     "batch": ("global_batch", "global_batch_size", "total_batch_size"),
     "batch_size": (),
 }
+_LAYOUT = {
+    "tp": ("tp_size", "tensor_parallel", "tensor_parallel_size", "tensor_parallel_degree"),
+    "pp": ("pp_size", "pipeline_parallel", "pipeline_parallel_size", "pipeline_parallel_degree"),
+    "cp": ("cp_size", "context_parallel", "context_parallel_size", "context_parallel_degree"),
+}
 _RATES = ("per_s", "per_sec", "per_second")
 _SAMPLES, _STEPS = ("samples", "images", "throughput_samples"), ("steps", "iterations", "it")
 _SPEEDS: dict[Speed, tuple[str, ...]] = {
@@ -43,8 +48,8 @@ _NOISE = {
     "batch": ("global_batch", "batch_size", "global_batch_size"),
     "noise_scale": ("gradient_noise_scale", "gns"),
 }
-_EXTRAS = ("sync_time", "data_time", "peak_memory_bytes", "power_w")
-_FRACTIONAL = ("step_time", "steps_per_s", "sync_time", "data_time")
+_EXTRAS = ("sync_time", "data_time", "optimizer_time", "peak_memory_bytes", "power_w")
+_FRACTIONAL = ("step_time", "steps_per_s", "sync_time", "data_time", "optimizer_time")
 
 
 def read_measurements(
@@ -69,7 +74,8 @@ def read_measurements(
         return Measurements.load(path)
     if gpus_per_node is not None and gpus_per_node < 1:
         raise InputError(f"--gpus-per-node must be at least 1, not {gpus_per_node}.")
-    spellings = dict([*_CONFIGURATION.items(), *_SPEEDS.items(), *((name, ()) for name in _EXTRAS)])
+    extras = ((name, ()) for name in _EXTRAS)
+    spellings = dict([*_CONFIGURATION.items(), *_LAYOUT.items(), *_SPEEDS.items(), *extras])
     table = read_table(path, spellings, max_rows=MAX_POINTS, numbered=True)
     table.fractional = _FRACTIONAL
     if "gpus" not in table and any(map(str.isdecimal, table.columns)):
@@ -79,7 +85,9 @@ def read_measurements(
 
 def _read_long(table: Table, name: str, gpus_per_node: int | None) -> Measurements:
     """The measurements in a table with a row for each run."""
-    config = _read_config(table, gpus_per_node, tuple(_SPEEDS))
+    layout = {name: table.counts(name, default=1) for name in _LAYOUT}
+    replica_gpus = layout["tp"] * layout["pp"] * layout["cp"]
+    config = _read_config(table, gpus_per_node, replica_gpus, tuple(_SPEEDS))
     speed = next(name for name in _SPEEDS if name in table)
     batch = config.global_batch if "local_batch" in table else table.counts("batch")
     step_s = _step_s(table, speed, speed, table.positive(speed), batch)
@@ -88,8 +96,11 @@ def _read_long(table: Table, name: str, gpus_per_node: int | None) -> Measuremen
         table.reject(
             extras[part] >= step_s, part, "is not less than step_time. Give it in seconds."
         )
+    once_s = extras["optimizer_time"] + np.nan_to_num(extras["sync_time"])
+    table.reject(once_s >= step_s, "optimizer_time", "leaves no time for the pass. Give seconds.")
     extras["peak_memory_bytes"] = extras["peak_memory_bytes"].round()
     columns = {name: getattr(config, name).tolist() for name in ("gpus", "nodes", "local_batch")}
+    columns |= {name: degrees.tolist() for name, degrees in layout.items()}
     columns["step_time"] = step_s.tolist()
     columns |= {name: nan_as_none(values) for name, values in extras.items()}
     rows = zip(*columns.values(), strict=True)
@@ -103,28 +114,38 @@ def _read_long(table: Table, name: str, gpus_per_node: int | None) -> Measuremen
     return Measurements(name=name, points=points, assumptions=tuple(sentences(notes)))
 
 
-def read_configurations(path: StrPath) -> tuple[Ints, Ints, Ints]:
-    """Read the configurations to predict or to plan for, from the CSV at `path`.
+def read_configurations(path: StrPath, replica_gpus: int = 1) -> tuple[Ints, Ints, Ints]:
+    """Read the configurations to predict or to plan for.
+
+    Args:
+        path: A CSV.
+        replica_gpus: The GPUs that share a batch, as in `Profile.replica_gpus`.
 
     Returns:
         Its columns `gpus`, `nodes` (1 if absent) and `local_batch`, as arrays.
     """
-    config = _read_config(read_table(Path(path), _CONFIGURATION), None)
+    table = read_table(Path(path), _CONFIGURATION)
+    _require_batch(table, "gpus")
+    config = _read_config(table, None, np.minimum(table.counts("gpus"), replica_gpus))
     return config.gpus, config.nodes, config.local_batch
 
 
-def _read_config(table: Table, gpus_per_node: int | None, *also: tuple[str, ...]) -> ParallelConfig:
+def _read_config(
+    table: Table, gpus_per_node: int | None, replica_gpus: Ints, *also: tuple[str, ...]
+) -> ParallelConfig:
     """Each row's configuration. The table must `also` have one column of each of these groups."""
     _require_batch(table, "gpus", *also)
     gpus, nodes = table.counts("gpus"), table.counts("nodes", default=0)
     table.reject(gpus > MAX_GPUS, "gpus", f"is over the limit of {MAX_GPUS:,}. Correct it.")
     table.reject(nodes > gpus, "nodes", "is more nodes than GPUs. Count the GPUs of all nodes.")
+    is_split = gpus % replica_gpus > 0
+    table.reject(is_split, "gpus", "is not whole replicas. Make it a multiple of tp, pp and cp.")
     nodes = np.where(nodes > 0, nodes, fewest_nodes(gpus, gpus_per_node or MAX_GPUS))
     if "local_batch" in table:
-        return ParallelConfig(gpus, nodes, table.counts("local_batch"))
-    batch = table.counts("batch")
-    table.reject(batch < gpus, "batch", "is fewer samples than GPUs. Is it the local_batch?")
-    return ParallelConfig(gpus, nodes, -(-batch // gpus))
+        return ParallelConfig(gpus, nodes, table.counts("local_batch"), tp=replica_gpus)
+    batch, replicas = table.counts("batch"), gpus // replica_gpus
+    table.reject(batch < replicas, "batch", "is fewer samples than GPUs. Is it the local_batch?")
+    return ParallelConfig(gpus, nodes, -(-batch // replicas), tp=replica_gpus)
 
 
 def _require_batch(table: Table, *also: str | tuple[str, ...]) -> None:

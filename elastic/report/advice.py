@@ -29,10 +29,15 @@ ADVICE_CAPTION = "All figures are predicted. In brackets are their 90% intervals
 SPEEDS_CAPTION = "Predicted, each at its own best batch. In brackets are 90% intervals."
 _DOUBTFUL_BASES = {
     "assumed": "report.basis_assumed",
+    "emulated": "report.basis_emulated",
     "extrapolated": "report.basis_extrapolated",
     "transferred": "report.basis_transferred",
 }
-_FACTS = "model", "parameters", "seq_len", "image_size", "precision", "strategy", "hardware"
+_FACTS = (
+    *("model", "parameters", "trainable_parameters", "seq_len", "image_size", "precision"),
+    *("strategy", "layout", "hardware"),
+)
+_FACTS_OF_EVERY_WORKLOAD = "model", "parameters", "precision", "hardware"
 _SHORT_BOUNDS = {"compute": "compute", "communication": "comm.", "data loading": "data"}
 
 
@@ -69,13 +74,19 @@ def print_advice(advice: Advice) -> None:
 def advice_answer(advice: Advice) -> list[str]:
     """The sentences that lead: what to use, the doubts about that, and whether more GPUs help."""
     pick, chosen = advice.recommendation, advice.chosen
-    sentences = [
-        f"Use {device_count(pick.gpus, advice.device)} at batch {pick.batch:,}: {pick.reason}.",
-        *cautions(_doubts_about(advice)),
+    run = f"{device_count(pick.gpus, advice.device)} at batch {pick.batch:,}"
+    mfu = f", at an MFU of {percent(chosen.mfu, 0)}" if chosen.mfu else ""
+    prediction = (
         f"That is predicted to take {format_duration(chosen.time_s.value)} for "
-        f"{advice.samples:,.0f} samples (basis: {chosen.basis}). {_bottleneck_in_words(chosen)}",
-        *_what_to_measure(advice),
-    ]
+        f"{advice.samples:,.0f} samples{mfu} (basis: {chosen.basis}). "
+        + _bottleneck_in_words(chosen)
+    )
+    doubts = cautions(_doubts_about(advice))
+    if pick.meets_goal:
+        sentences = [f"Use {run}: {pick.reason}.", *doubts, prediction, *_what_to_measure(advice)]
+    else:
+        sentences = [_missed_goal(advice), *doubts, f"The nearest is {run}. {prediction}"]
+    sentences.append(_overhead_in_words(advice))
     supported = [choice for choice in advice.choices if choice.is_supported]
     enough = next((c for c in supported if c.gpus == advice.stops_helping_at), None)
     if enough:
@@ -89,6 +100,32 @@ def advice_answer(advice: Advice) -> list[str]:
             most = device_count(last.gpus, advice.device)
             sentences.append(f"More still help at {most} (basis: {last.basis}).")
     return sentences
+
+
+def _missed_goal(advice: Advice) -> str:
+    """The headline when no supported run meets the goal: that, and what might."""
+    has_others = advice.chosen.is_supported and not all(c.is_supported for c in advice.choices)
+    where = "within the measurements" if has_others else "that was compared"
+    return " ".join([f"No run {where} {advice.goal}.", *_what_might_meet_the_goal(advice)])
+
+
+def _what_might_meet_the_goal(advice: Advice) -> list[str]:
+    if advice.to_measure:
+        return _what_to_measure(advice)
+    quickest = min(advice.choices, key=lambda choice: choice.time_s.value)
+    cheapest = min(advice.choices, key=lambda choice: choice.cost.value)
+    most = device_count(advice.choices[-1].gpus, advice.device)
+    return [
+        f"On up to {most}, the quickest is predicted to take "
+        f"{format_duration(quickest.time_s.value)} on {quickest.gpus:,}, and the cheapest to cost "
+        f"{figure(cheapest.cost.value)}. It needs less work, a larger batch, or faster hardware."
+    ]
+
+
+def _overhead_in_words(advice: Advice) -> str:
+    if advice.overhead_share is None:
+        return "Validation and checkpoints are not in the time. Give their share with --overhead."
+    return f"Of each time, {percent(advice.overhead_share, 0)} is for validation and checkpoints."
 
 
 def _doubts_about(advice: Advice) -> Iterator[Diagnostic]:
@@ -113,7 +150,7 @@ def _what_to_measure(advice: Advice) -> list[str]:
         f"{device_count(rival.gpus, advice.device)} might {would}, in "
         f"{with_interval(rival.time_s, format_duration)}, but that is {rival.basis}. To settle it, "
         f"measure {device_count(point.gpus, advice.device, point.nodes)} at local batch "
-        f"{point.local_batch:,}."
+        f"{point.local_batch:,}, or emulate that on one (profile --emulate-gpus {point.gpus})."
     ]
 
 
@@ -146,7 +183,7 @@ def _bottleneck_in_words(chosen: Choice) -> str:
 
 def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
     """Two tables with a row for each count: of its batch and speed, and of its time and cost."""
-    marks = {advice.recommendation.gpus: "use "}
+    marks = {advice.recommendation.gpus: _mark_of(advice)}
     if advice.to_measure:
         marks[advice.to_measure.gpus] = "maybe "
     speeds, costs = [], []
@@ -165,10 +202,16 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
             "cost": with_interval(choice.cost, figure),
             "energy, kWh": with_interval(choice.energy_kwh, figure),
             "tokens/s": figure(choice.tokens_per_s),
+            "MFU": percent(choice.mfu, 0),
         }
         speeds.append(count | speed)
         costs.append(count | cost)
     return Grid.of(speeds), Grid.of(costs)
+
+
+def _mark_of(advice: Advice) -> str:
+    """What stands before the chosen count in a table."""
+    return "use " if advice.recommendation.meets_goal else "nearest "
 
 
 def local_batch_text(choice: Choice) -> str:
@@ -230,8 +273,13 @@ def facts_grid(profiles: Sequence[WorkloadFacts]) -> Grid:
     titles, rows = {"seq_len": "sequence length", "image_size": "image size"}, []
     for field in _FACTS:
         cells = [fact_text(getattr(one, field)) for one in profiles]
-        if any(cells) or field not in ("seq_len", "image_size", "strategy"):
-            rows.append([titles.get(field, field), *(cell or "not known" for cell in cells)])
+        if any(cells) or field in _FACTS_OF_EVERY_WORKLOAD:
+            rows.append(
+                [
+                    titles.get(field, field.replace("_", " ")),
+                    *(cell or "not known" for cell in cells),
+                ]
+            )
     return Grid(["", *(one.name for one in profiles)], rows, left=1 + len(profiles))
 
 
@@ -244,6 +292,7 @@ def speed_grid(found: SideBySide) -> Grid:
             "local\nbatch": f"{one.local_batch:,}",
             "samples/s": with_interval(one.samples_per_s, figure),
             f"times\n{found.profiles[0].name}": with_interval(one.against_first, "{:.2f}".format),
+            "MFU": percent(one.mfu, 0),
             "basis": one.basis,
         }
         for one in found.speeds
@@ -272,7 +321,13 @@ def advice_between_answer(found: AdviceBetween) -> list[str]:
     """The sentences that lead: which profile to use, how sure that is, and each one's best run."""
     pick, best = found.recommendation, found.best
     devices = device_count(pick.gpus, best.device)
-    sentences = [f"Use {pick.profile}, on {devices} at batch {pick.batch:,}: {pick.reason}."]
+    run = f"{pick.profile}, on {devices} at batch {pick.batch:,}"
+    sentences = [f"Use {run}: {pick.reason}."]
+    if not pick.meets_goal:
+        hopeful = [one for one in found.advice if one.to_measure]
+        might = [f"With {one.profile}, {_what_to_measure(one)[0]}" for one in hopeful[:1]]
+        missed = f"No profile has a run within its measurements that {best.goal}."
+        sentences = [" ".join([missed, *might]), f"The nearest is {run}."]
     if pick.is_clear:
         sentences.append("The intervals separate it from the other profiles' choices.")
     else:
@@ -293,7 +348,7 @@ def advice_between_answer(found: AdviceBetween) -> list[str]:
         if not advice.recommendation.meets_goal:
             text += " It misses the goal."
         sentences.append(" ".join([text, *_what_to_measure(advice)]))
-    return sentences
+    return [*sentences, _overhead_in_words(best)]
 
 
 def choices_grid(found: AdviceBetween) -> Grid:
@@ -302,10 +357,11 @@ def choices_grid(found: AdviceBetween) -> Grid:
     rows = [
         {
             "profile": advice.profile,
-            heading: f"use {choice.gpus:,}" if choice is best else f"{choice.gpus:,}",
+            heading: f"{_mark_of(advice) if choice is best else ''}{choice.gpus:,}",
             "batch": f"{choice.batch:,}",
             "time": with_interval(choice.time_s, format_duration),
             "cost": with_interval(choice.cost, figure),
+            "MFU": percent(choice.mfu, 0),
             "basis": choice.basis,
         }
         for advice in found.advice

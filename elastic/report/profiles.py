@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from statistics import median
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from elastic.common.formatting import (
     percent,
     size,
 )
+from elastic.fit.choices import RESTS_ON_A_LINK
 from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.measurements import device_count
 from elastic.profiles.parallel import ParallelConfig
@@ -21,7 +23,7 @@ from elastic.profiles.profile import LEAST_VALIDATED_POINTS, Profile
 from elastic.report import terminal
 from elastic.report.cautions import cautions
 from elastic.report.grid import Grid
-from elastic.report.measurements import describe, devices_heading, restart_in_words
+from elastic.report.measurements import STRATEGY_NAMES, describe, devices_heading, restart_in_words
 
 T = TypeVar("T")
 
@@ -48,12 +50,18 @@ def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
             "name": profile.name,
             "from": "bundled" if is_bundled else "yours",
             "device": {"cpu": "CPU", "cuda": "GPU", None: "not stated"}[profile.device],
-            "measured\nup to": device_count(profile.coverage.max_gpus, profile.device),
+            "measured\nup to": _reach_in_words(profile),
             "local\nbatches": "{}-{}".format(*profile.local_range),
             "error": error,
         }
         rows.append(row)
     terminal.print_table(Grid.of(rows, left=3))
+
+
+def _reach_in_words(profile: Profile) -> str:
+    """The most GPUs of any point, marked if only one of them ran."""
+    most = device_count(profile.coverage.max_gpus, profile.device)
+    return most if profile.measured_gpus == profile.coverage.max_gpus else f"{most} (emulated)"
 
 
 def print_profile(profile: Profile) -> None:
@@ -62,8 +70,9 @@ def print_profile(profile: Profile) -> None:
     coverage, (least, most) = profile.coverage, profile.local_range
     facts = [
         f"Source: {profile.source}; fitted by {profile.fitted_by}",
-        f"Measured up to {device_count(coverage.max_gpus, profile.device)}, on "
-        f"{counted(coverage.max_nodes, 'node')}, at local batches {least} to {most}",
+        f"{'Its points go' if profile.emulated_points else 'Measured'} up to "
+        f"{_reach_in_words(profile)}, on {counted(coverage.max_nodes, 'node')}, at local batches "
+        f"{least} to {most}",
     ]
     if setup := profile.setup:
         for title, part in setup.model_dump(exclude_none=True).items():
@@ -106,6 +115,8 @@ def accuracy_of(profile: Profile) -> str:
     )
     if profile.transfer:
         text += " That is of the measured points, and not of what is transferred."
+    if profile.emulated_points:
+        text += " That is of the curve through the points, and not of the predicted communication."
     return text
 
 
@@ -116,6 +127,8 @@ def _workload_in_words(facts: WorkloadFacts) -> str:
         "Precision": facts.precision,
         "Hardware": facts.hardware,
     }
+    extras = {"Trainable": facts.trainable_parameters, "Layout": facts.layout}
+    parts |= {title: value for title, value in extras.items() if value}
     return " ".join(f"{title}: {fact_text(value) or 'unknown'}." for title, value in parts.items())
 
 
@@ -135,6 +148,7 @@ def _print_points(profile: Profile) -> None:
     shown = evenly_spaced(points, _POINTS_SHOWN)
     fitted_s = profile.model.times_s(ParallelConfig.stack([point.config for point in shown]))
     has_waits = any(point.data_time is not None for point in shown)
+    has_emulated = bool(profile.emulated_points)
     rows = []
     for point, step_s, busy_s in zip(shown, *fitted_s, strict=True):
         # The fit has one time for compute and waiting, from which the measured wait is taken.
@@ -146,7 +160,9 @@ def _print_points(profile: Profile) -> None:
             devices_heading(profile.device): str(point.gpus),
             "nodes": str(point.nodes),
             "local\nbatch": str(point.local_batch),
-            "measured\nstep": format_short_duration(point.step_time),
+            "basis": point.basis if has_emulated else "",
+            "step" if has_emulated else "measured\nstep": format_short_duration(point.step_time),
+            "MFU": percent(profile.mfu(point.config.global_batch / point.step_time, point.gpus), 0),
             "fitted\nstep": format_short_duration(step_s),
             "fitted\ncompute": compute,
             "waiting\nfor data": wait,
@@ -174,7 +190,11 @@ def _other_findings(profile: Profile) -> Iterator[str]:
             f" shards {size(sharding.state_bytes)} of state, and" if sharding.state_bytes else ""
         )
         traffic = size(sharding.traffic_bytes)
-        yield f"FSDP{state} moves as much in each pass as an all-reduce of {traffic}."
+        name, each = STRATEGY_NAMES[sharding.stage], "step" if sharding.stage == "zero1" else "pass"
+        yield f"{name}{state} moves as much in each {each} as an all-reduce of {traffic}."
+    if times_s := [p.optimizer_time for p in profile.points if p.optimizer_time is not None]:
+        usual = format_short_duration(median(times_s))
+        yield f"The optimizer takes about {usual} a step, which accumulation pays only once."
     if profile.min_gpus > 1:
         yield f"The model needs at least {fewest}."
     if memory := profile.memory:
@@ -212,6 +232,7 @@ def summary(profile: Profile) -> dict[str, Any]:
     fields = {"name", "source", "device", "coverage", "validation", "assumptions"}
     fields |= {"min_gpus", "sharding", "restart", "bandwidths", "tokens_per_sample"}
     fields |= {"memory", "inside_node", "across_nodes", "transfer"}
+    fields |= {"real_coverage", "epoch_samples", "flops_per_sample", "gpu_type"}
     more = {"workload": asdict(WorkloadFacts.of(profile)), "doubts": profile.doubts}
     return profile.model_dump(mode="json", include=fields) | more
 
@@ -226,11 +247,12 @@ def print_predictions(profile: Profile, predictions: list[dict[str, Any]]) -> No
             "step": format_short_duration(one["step_time"]),
             "90% interval": " to ".join(map(format_short_duration, (one["low"], one["high"]))),
             "tokens/s": figure(one.get("tokens_per_s")),
+            "MFU": percent(one.get("mfu"), 0),
             "basis": one["basis"],
         }
         for one in predictions
     ]
     terminal.print_table(Grid.of(rows))
     terminal.say(*cautions(profile.diagnostics), style="bold")
-    if any(one["basis"] in ("assumed", "transferred") for one in predictions):
+    if any(one["basis"] in RESTS_ON_A_LINK for one in predictions):
         terminal.print_notes("Assumed:", profile.assumptions)

@@ -30,6 +30,8 @@ class Limits:
     """The least local batch that is known to work, and the largest that fits in memory."""
     batch_limits: batching.BatchLimits = ()
     """For a sharded model: from each GPU count on, the largest local batch that fits."""
+    replica_gpus: int = 1
+    """The GPUs that share each batch. The job grows by whole replicas of so many."""
     _allowed: dict[tuple[int, int], bool] = field(default_factory=dict, init=False, compare=False)
 
     def allows(self, gpus: int, batch: int) -> bool:
@@ -38,19 +40,26 @@ class Limits:
             request = self.request
             is_requested = gpus == request.gpus and batch == request.batch
             allowed = self._allowed[gpus, batch] = is_requested or (
-                request.min_gpus <= gpus <= min(request.max_gpus, batch)
+                request.min_gpus <= gpus <= request.max_gpus
+                and batching.is_whole_replicas(gpus, self.replica_gpus)
+                and self.replicas_on(gpus) <= batch
                 and request.min_batch <= batch <= request.max_batch
                 and self.local_batch(gpus, batch) >= self.local_range[0]
             )
         return allowed
+
+    def replicas_on(self, gpus: int) -> int:
+        """The copies of the model on so many GPUs, each of which takes its own samples."""
+        return int(batching.replicas_on(gpus, self.replica_gpus))
 
     def local_range_on(self, gpus: ArrayLike) -> batching.LocalRange:
         """The least and the largest local batch on each of these counts of GPUs."""
         return batching.local_range_on(gpus, self.local_range, self.batch_limits)
 
     def local_batch(self, gpus: int, batch: int) -> int:
-        """The samples of one pass on one GPU, at this global batch on so many GPUs."""
-        return batching.split_batch(batch, gpus, int(self.local_range_on(gpus)[1]))[0]
+        """The samples of one pass on one replica, at this global batch on so many GPUs."""
+        most = int(self.local_range_on(gpus)[1])
+        return batching.split_batch(batch, self.replicas_on(gpus), most)[0]
 
     def at_fixed_batch(self) -> Self:
         """The limits of the same job, if it had to keep its requested batch."""

@@ -56,6 +56,7 @@ def assign_profiles(
     """
     store = GpuTypeStore(store, gpu_types)
     load = cache(store.load)
+    why_not_on = cache(lambda name, gpus: load(name).why_not_on(gpus))
     own, bundled = store.assignable_names(), _bundled_gpu_profiles(store)
     choices, choices_label = _mix_profiles(mix, store, own, bundled)
     by_name = _named_profiles(trace, store)
@@ -79,14 +80,13 @@ def assign_profiles(
             chosen = by_model[model]
         else:
             chosen = choices[int(draws[row] * len(choices))]
-        if gpus[row] < load(chosen).min_gpus:
+        if why_not := why_not_on(chosen, gpus[row]):
             if name:
                 raise InputError(
                     f"{trace.source}, line {trace.lines[row]}: the job asks for {gpus[row]} GPUs, "
-                    f"and {chosen} does not fit in fewer than {load(chosen).min_gpus}. "
-                    "Correct its gpus or its profile."
+                    f"and {chosen} {why_not}. Correct its gpus or its profile."
                 )
-            fitting = [one for one in choices if load(one).min_gpus <= gpus[row]] or bundled
+            fitting = [one for one in choices if not why_not_on(one, gpus[row])] or bundled
             chosen = fitting[int(draws[row] * _REDRAW_SHIFT % 1 * len(fitting))]
             jobs_too_small += 1
         profile_index[row] = index_by_name.setdefault(chosen, len(index_by_name))
@@ -147,9 +147,9 @@ def _mix_profiles(
 
 
 def _speedup(profile: Profile) -> float:
-    """The speedup from four times the GPUs at one batch: that from 1 GPU times that from 8."""
-    gpus = np.array([1, 8])
-    batch = gpus * profile.local_range[1]
+    """The speedup from four times the GPUs at one batch: that from 1 replica times that from 8."""
+    replicas = np.array([1, 8])
+    gpus, batch = replicas * profile.replica_gpus, replicas * profile.local_range[1]
     speedups = profile.throughput(4 * gpus, [1, 4], batch) / profile.throughput(gpus, 1, batch)
     return float(speedups.prod())
 

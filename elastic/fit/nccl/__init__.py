@@ -1,10 +1,10 @@
-"""All-reduce timings from the output of nccl-tests, and what is doubtful about them.
+"""Timings of collectives from the output of nccl-tests, and what is doubtful about them.
 
 `table` and `json_report` read its two forms of output into runs, which this module then checks.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from elastic.common.formatting import counted, first_few
 from elastic.fit.nccl.json_report import is_json_report, run_in_json
 from elastic.fit.nccl.runs import NcclRun
 from elastic.fit.nccl.table import runs_in_text
+from elastic.profiles.collectives import TimedKind
 from elastic.profiles.measurements import AllReduce
 
 _GIVE_ALL = "Give --network the whole output of all_reduce_perf on two or more GPUs."
@@ -21,13 +22,14 @@ _GIVE_ALL = "Give --network the whole output of all_reduce_perf on two or more G
 
 @dataclass(frozen=True)
 class NcclLog(Diagnosed):
-    """The all-reduce timings that could be read from one log."""
+    """The timings of one collective that could be read from a log."""
 
+    kind: TimedKind
     timings: list[AllReduce]
 
 
-def parse_nccl_log(path: Path, text: str) -> NcclLog:
-    """The out-of-place times of every all-reduce in a log. Other collectives are passed over.
+def parse_nccl_log(path: Path, text: str, kinds: Sequence[TimedKind] = ("all_reduce",)) -> NcclLog:
+    """The out-of-place times of the first of these `kinds` that a log has.
 
     A run that cannot be used is left out with a warning, or is refused if no other can be used.
     """
@@ -38,9 +40,10 @@ def parse_nccl_log(path: Path, text: str) -> NcclLog:
             (f' It says "{run.other_failure}".' for run in runs if run.other_failure), ""
         )
         raise InputError(f"{path}: there are no nccl-tests rows in it.{failure} {_GIVE_ALL}")
-    checked = [(run, _why_unusable(run)) for run in timed if not run.is_another_collective]
-    if not checked:
+    present = {run.kind for run in timed}
+    if not (kind := next((one for one in kinds if one in present), None)):
         raise InputError(f"{path}: it times another collective, not an all-reduce. {_GIVE_ALL}")
+    checked = [(run, _why_unusable(run, kind)) for run in timed if run.kind == kind]
     faults = Counter(fault for _, fault in checked if fault)
     usable = [run for run, fault in checked if not fault]
     if not usable:
@@ -52,24 +55,27 @@ def parse_nccl_log(path: Path, text: str) -> NcclLog:
         for fault, count in faults.most_common(5)
     ]
     notes += _diagnose(log, usable)
-    if any(run.has_wrong_values and run.is_another_collective for run in timed):
+    if any(run.has_wrong_values and run.kind != kind for run in timed):
         notes.append(Diagnostic("fit.other_collective_failed", WARNING, log=log))
     timings = []
     for run in usable:
         gpus, nodes = run.groups()[0]
-        timings += [AllReduce.timed(gpus, nodes, r.size_bytes, r.time_us / 1e6) for r in run.rows]
-    return NcclLog(timings, diagnostics=list(dict.fromkeys(notes)))
+        for row in run.rows:
+            time_s = row.time_us / 1e6
+            timings.append(AllReduce.timed(gpus, nodes, row.size_bytes, time_s, kind=kind))
+    return NcclLog(kind, timings, diagnostics=list(dict.fromkeys(notes)))
 
 
-def _why_unusable(run: NcclRun) -> str | None:
+def _why_unusable(run: NcclRun, kind: TimedKind) -> str | None:
     """Why a run's times cannot be used, and the fix; or None if they can."""
+    name = kind.replace("_", "-")
     if run.has_wrong_values:
         return (
-            "its own check failed: the all-reduce gave wrong values, so its times mean nothing. "
+            f"its own check failed: the {name} gave wrong values, so its times mean nothing. "
             "Find the faulty GPU or link, and run it again."
         )
     if run.times_the_cpu:
-        return "it gives the CPU's time (cputime), not the all-reduce's. Run it without -C 1."
+        return f"it gives the CPU's time (cputime), not the {name}'s. Run it without -C 1."
     if not run.rows:
         return (
             f"none of its {counted(len(run.unread), 'row')} could be read "
@@ -88,10 +94,10 @@ def _why_unusable(run: NcclRun) -> str | None:
     if gpus == 1:
         who = "each of its groups" if len(run.groups()) > 1 else "it"
         return f"{who} ran on one GPU, so nothing was sent. {_GIVE_ALL}"
-    if not run.has_busbw_of(gpus):
+    if not run.has_busbw_of(kind, gpus):
         return (
-            f"its Rank lines list {counted(gpus, 'GPU')}, but its busbw is not that of an "
-            f"all-reduce on so many. {_GIVE_ALL}"
+            f"its Rank lines list {counted(gpus, 'GPU')}, but its busbw is not that of the "
+            f"{name} on so many. {_GIVE_ALL}"
         )
     return None
 

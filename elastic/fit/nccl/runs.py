@@ -5,8 +5,14 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from elastic.profiles.collectives import TimedKind, all_reduces_in
+
 REDUCTIONS = ("sum", "prod", "min", "max", "avg", "mulsum")
-_ALL_REDUCE = re.compile("all_?reduce", re.I)
+_PROGRAMS: dict[TimedKind, re.Pattern[str]] = {
+    "all_reduce": re.compile("all_?reduce", re.I),
+    "all_gather": re.compile("all_?gather", re.I),
+    "reduce_scatter": re.compile("reduce_?scatter", re.I),
+}
 _OTHER_COLLECTIVE = re.compile("gather|scatter|reduce|broadcast|alltoall|sendrecv|hypercube", re.I)
 _ROUNDING_GB_PER_S = 0.01
 _POSSIBLE_US = 0.01, 1e11
@@ -48,9 +54,9 @@ class TimedRow(NamedTuple):
         share = 0.02 if self.time_us < 1e7 else 0.06
         return abs(self.algbw_gb_per_s - expected) <= _ROUNDING_GB_PER_S + share * expected
 
-    def is_all_reduce_on(self, gpus: int) -> bool:
-        """Whether busbw and algbw are in the ratio of an all-reduce on so many GPUs."""
-        expected = self.algbw_gb_per_s * 2 * (gpus - 1) / gpus
+    def is_of(self, kind: TimedKind, gpus: int) -> bool:
+        """Whether busbw and algbw are in the ratio of this collective on so many GPUs."""
+        expected = self.algbw_gb_per_s * all_reduces_in(kind) * 2 * (gpus - 1) / gpus
         return abs(self.busbw_gb_per_s - expected) <= 2 * _ROUNDING_GB_PER_S + 0.005 * expected
 
 
@@ -94,26 +100,32 @@ class NcclRun:
         most = max(row.algbw_gb_per_s for row in self.rows)
         return [row for row in self.rows if row.algbw_gb_per_s >= most / 2]
 
-    def has_busbw_of(self, gpus: int) -> bool:
-        """Whether the run's busbw is that of an all-reduce on so many GPUs."""
-        return any(row.is_all_reduce_on(gpus) for row in self._fastest_rows())
+    def has_busbw_of(self, kind: TimedKind, gpus: int) -> bool:
+        """Whether the run's busbw is that of this collective on so many GPUs."""
+        return any(row.is_of(kind, gpus) for row in self._fastest_rows())
 
     @property
-    def is_another_collective(self) -> bool:
-        """Whether the run is not an all-reduce, by its program's name or else by its rows.
+    def kind(self) -> TimedKind | None:
+        """The collective, by the program's name or else by the rows. None if it is another.
 
-        Only an all-reduce has a reduction, no root, and a busbw that is at least its algbw.
+        Only an all-reduce has a reduction, no root, and a busbw that is at least its algbw. A
+        reduce-scatter's is lower. An all-gather's rows are like an all-to-all's, except in old
+        versions, which print no op for it.
         """
-        if _ALL_REDUCE.search(self.program or ""):
-            return False
+        for kind, name in _PROGRAMS.items():
+            if name.search(self.program or ""):
+                return kind
         if _OTHER_COLLECTIVE.search(self.program or ""):
-            return True
+            return None
         if not self.rows:
-            return False
-        rooted = sum(row.has_root for row in self.rows)
-        if 2 * rooted > len(self.rows) or not any(row.op in REDUCTIONS for row in self.rows):
-            return True
-        # A reduce-scatter's busbw is below its algbw.
+            return "all_reduce"
+        if 2 * sum(row.has_root for row in self.rows) > len(self.rows):
+            return None
         gpus = self.groups()[0].gpus if self.ranks else 2
+        if not any(row.op in REDUCTIONS for row in self.rows):
+            has_op = any(row.op for row in self.rows)
+            return "all_gather" if not has_op and self.has_busbw_of("all_gather", gpus) else None
         is_lower = all(row.busbw_gb_per_s < row.algbw_gb_per_s for row in self._fastest_rows())
-        return gpus > 1 and is_lower and not self.has_busbw_of(gpus)
+        if gpus > 1 and is_lower and not self.has_busbw_of("all_reduce", gpus):
+            return "reduce_scatter"
+        return "all_reduce"

@@ -33,7 +33,7 @@ class AllWorkers:
         on_progress: Callable[[str], None] = lambda activity: None,
     ) -> None:
         self._spec, self._layout, self._channel = spec, layout, channel
-        self._on_progress, self._other_nodes = on_progress, range(1, layout.nodes)
+        self._on_progress, self._other_nodes = on_progress, range(1, layout.real.nodes)
         self._local: LocalWorkers | None = None
         self._group = self._command_number = 0
         self.start_s = 0.0
@@ -128,7 +128,10 @@ def follow(spec: messages.WorkerSpec, channel: NodeChannel) -> None:
             if local and not (command and command["group"] == last["group"]):
                 local.close()
                 local = None
-            if not command or channel.env.node >= (layout := RankLayout(*command["layout"])).nodes:
+            if not command:
+                continue
+            layout = RankLayout(*command["layout"])
+            if channel.env.node >= layout.real.nodes:
                 continue
             local = local or _local_workers(spec, layout, channel, command["group"], check)
             request, failure = command["request"], None
@@ -154,7 +157,7 @@ def _local_workers(
     on_progress: Callable[[str], None] = lambda activity: None,
 ) -> LocalWorkers:
     env, rendezvous, interface = channel.env, None, None
-    if layout.nodes > 1:
+    if layout.real.nodes > 1:
         rendezvous = messages.Rendezvous(env.host, env.port, f"elastic{env.attempt}-group{group}")
         interface = channel.interface()
     launch = messages.WorkerLaunch(spec, layout, env.node, rendezvous)

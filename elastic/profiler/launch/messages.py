@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.workloads import WorkloadFactory
 from elastic.profiler.workloads.user_code import Script
+from elastic.profiles.collectives import TimedKind
 from elastic.profiles.measurements import Hardware, Point, ProfiledWorkload, Restart, Sharding
 
 NO_TIMEOUT = timedelta(days=1)
@@ -18,7 +19,7 @@ LAUNCH_FILE = "launch.pickle"
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSpec:
-    """What all of a run's workers share. With no more than this, they can time all-reduces."""
+    """What all of a run's workers share. With no more than this, they can time collectives."""
 
     hardware: Hardware
     timeout_s: float
@@ -70,8 +71,8 @@ class WorkerLaunch:
 
     @property
     def ranks(self) -> range:
-        """The ranks on this node."""
-        return self.layout.ranks_on(self.node)
+        """The ranks that run on this node."""
+        return self.layout.real.ranks_on(self.node)
 
 
 class TimePoint(NamedTuple):
@@ -89,10 +90,11 @@ class TryBatch(NamedTuple):
     local_batch: int
 
 
-class TimeAllReduce(NamedTuple):
-    """A request to time an all-reduce of one size. An `AllReduce` answers it."""
+class TimeCollective(NamedTuple):
+    """A request to time one kind of collective at one size. An `AllReduce` answers it."""
 
     size_bytes: int
+    kind: TimedKind = "all_reduce"
 
 
 class TimeRestart(NamedTuple):
@@ -102,7 +104,7 @@ class TimeRestart(NamedTuple):
     """How long the workers took to start, which only the parent knows."""
 
 
-Request: TypeAlias = TimePoint | TryBatch | TimeAllReduce | TimeRestart
+Request: TypeAlias = TimePoint | TryBatch | TimeCollective | TimeRestart
 
 
 @dataclass(frozen=True)
@@ -115,16 +117,20 @@ class ScriptLaunch(WorkerLaunch):
     launched_at_s: float
     checkpoint_folder: Path | None
     """Where a checkpoint can be timed, outside the sandbox."""
+    hides_torchrun: bool = False
+    """Whether the script is to see none of torchrun's variables, as if it were run by itself."""
 
 
 class ModelFacts(NamedTuple):
     """The fields of the measurement file that only a built model shows."""
 
     parameters: int
+    trainable_parameters: int
     gradient_bytes: int
-    tokens_per_sample: float | None
-    epoch_samples: int | None
     sharding: Sharding | None
+    tokens_per_sample: float | None = None
+    flops_per_sample: float | None = None
+    epoch_samples: int | None = None
     workload: dict[str, Any] | None = None
     """The fields of `ProfiledWorkload` that a script turned out to have."""
 

@@ -1,6 +1,7 @@
 """One node's ranks of a user's script, which torchrun starts anew for each point."""
 
 import os
+import re
 import signal
 import tempfile
 import time
@@ -14,11 +15,15 @@ import psutil
 
 from elastic.common.sandbox.runner import Sandbox
 from elastic.profiler.launch import local_workers, messages
-from elastic.profiler.launch.failures import Failed, copy_logs, tail
+from elastic.profiler.launch.failures import Failed, WorkerError, copy_logs, tail
 from elastic.profiler.launch.messages import TimePoint, TryBatch, WorkerSpec
 
 _EXIT_WAIT_S = 10.0
 _TORCHRUN_LOG = "torchrun.log"
+_WANTS_CUDA = re.compile(
+    "no NVIDIA driver|no CUDA GPUs|not compiled with CUDA|_cuda_setDevice"
+    "|NCCL is only supported with GPUs|doesn't have NCCL"
+)
 
 
 class _TorchrunRank(local_workers.RankProcess):
@@ -58,18 +63,19 @@ class _TorchrunRank(local_workers.RankProcess):
 
 
 class ScriptWorkers(local_workers.LocalWorkers):
-    """Runs the script in a sandbox for each point or trial. Plain workers time the all-reduces."""
+    """Runs the script in a sandbox for each point or trial. Plain workers time the collectives."""
 
     _spec: messages.TrainingSpec
     _sandbox: Sandbox | None = None
     """The sandbox of the script's run that is under way, if one is."""
     _log_label = ""
+    _hides_torchrun = False
 
     def ask(self, request: messages.Request | None) -> Any:
         if request is None:
             return None
         if isinstance(request, TimePoint | TryBatch):
-            return self._run_script(request)
+            return self._run_with_or_without_torchrun(request)
         if not self._workers or isinstance(self._workers[0], _TorchrunRank):
             self._end_last_run()
             plain = WorkerSpec(hardware=self._spec.hardware, timeout_s=self._spec.timeout_s)
@@ -106,6 +112,25 @@ class ScriptWorkers(local_workers.LocalWorkers):
         if used := self._launch.rendezvous:
             self._launch = replace(self._launch, rendezvous=used._replace(prefix=f"{used.prefix}+"))
 
+    def _run_with_or_without_torchrun(self, request: TimePoint | TryBatch) -> Any:
+        """Some scripts, such as nanoGPT's, ask for CUDA whenever they are under torchrun.
+
+        On a CPU, those can still be timed on one worker.
+        """
+        try:
+            return self._run_script(request)
+        except WorkerError as error:
+            is_on_cpu = self._spec.hardware.device == "cpu"
+            if self._hides_torchrun or not (
+                is_on_cpu and _WANTS_CUDA.search(error.failure.message)
+            ):
+                raise
+            if self._launch.layout.gpus > 1:  # which need not end the run, since one may do
+                message = f"under torchrun, it needs a GPU ({error.failure.message})"
+                raise WorkerError(replace(error.failure, message=message, traceback=None)) from None
+        self._hides_torchrun = True
+        return self._run_script(request)
+
     def _run_script(self, request: TimePoint | TryBatch) -> Any:
         self._end_last_run()
         script, checkpoints = self._spec.script, self._checkpoint_folder(request)
@@ -116,11 +141,14 @@ class ScriptWorkers(local_workers.LocalWorkers):
             request=request,
             launched_at_s=time.time(),
             checkpoint_folder=checkpoints,
+            hides_torchrun=self._hides_torchrun,
         )
         scratch = self._new_scratch(launch)
         writable = [*script.writable, checkpoints] if checkpoints else script.writable
         self._sandbox = Sandbox(scratch, writable, allows_subprocesses=script.allows_subprocesses)
         self._log_label = f"gpus{launch.layout.gpus}"
+        if launch.layout.basis == "emulated":
+            self._log_label += "-emulated"
         if script.takes_batch:
             self._log_label += f"-batch{request.local_batch}"
         env = {"WANDB_MODE": "disabled"} | self._environment(launch.ranks[0])

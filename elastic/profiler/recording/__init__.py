@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath
+from elastic.profiler.grid import RankLayout
+from elastic.profiler.launch.nodes import launch_environment
+from elastic.profiles.measurements import Measurements
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
 
 if TYPE_CHECKING:
@@ -30,10 +33,14 @@ class Recorder:
     Args:
         name: The name of the model's measurement file.
         optimizer: The optimizer that trains the model.
-        local_batch: The samples of one batch on one GPU.
+        local_batch: The samples of one batch on one GPU. If batches vary, they are counted.
         profiles: The folder to write in.
         timed_steps: The optimizer steps to time before the point is first saved.
-        tokens_per_sample: The tokens in one sample, for tokens a second.
+        tokens_per_sample: The mean tokens in a sample. By default they are counted, less padding.
+        epoch_samples: The samples in an epoch. By default, those of the DataLoader's dataset.
+        flops_per_sample: The model's FLOPs for a sample, forward and backward, for MFU.
+        tp: The GPUs that share each batch, if the model is split by hand. PyTorch's own tensor,
+            pipeline and context parallelism are recognised.
         noise: Whether to estimate the gradient noise scale too, and save it to `NAME.noise.csv`.
         noise_every: The noise scale is sampled at one step in so many.
         total_steps: The optimizer steps of the whole training, by which the noise scale is placed
@@ -52,6 +59,9 @@ class Recorder:
         profiles: StrPath = DEFAULT_DIRECTORY,
         timed_steps: int = 100,
         tokens_per_sample: float | None = None,
+        epoch_samples: int | None = None,
+        flops_per_sample: float | None = None,
+        tp: int | None = None,
         noise: bool = False,
         noise_every: int = 10,
         total_steps: int | None = None,
@@ -60,7 +70,12 @@ class Recorder:
         nodes: int | None = None,
     ) -> None:
         self._name, self._profiles, self._local_batch = name, profiles, local_batch
-        self._timed_steps, self._tokens_per_sample = timed_steps, tokens_per_sample
+        self._timed_steps, self._tp = timed_steps, tp
+        self._work_sizes: dict[str, Any] = {
+            "tokens_per_sample": tokens_per_sample,
+            "epoch_samples": epoch_samples,
+            "flops_per_sample": flops_per_sample,
+        }
         self._noise_every = noise_every if noise else None
         self._first_step, self._total_steps = first_step, total_steps
         self._gpus, self._nodes = gpus, nodes
@@ -74,13 +89,17 @@ class Recorder:
         # Unlike atexit, this also runs in the children of torch.multiprocessing.spawn.
         self._at_exit = Finalize(None, self.close, exitpriority=0)
 
-    def step(self) -> None:
-        """Call after every batch's backward pass, and after the optimizer's step if it has one."""
+    def step(self, batch: Any = None) -> None:
+        """Call after every batch's backward pass, and after the optimizer's step if it has one.
+
+        Args:
+            batch: The batch, whose samples and tokens are counted. A DataLoader's is seen anyway.
+        """
         try:
             if self._optimizer is not None:
                 self._begin()
             else:
-                self._record_batch()
+                self._record_batch(batch)
         except Exception as error:
             _LOG.warning("elastic has stopped recording, and training goes on: %s", error)
             _log_errors(self._detach)
@@ -105,13 +124,17 @@ class Recorder:
 
     def _begin(self) -> None:
         """Set up at the first batch, since the process group and the device may come late."""
-        # Lightning and Accelerate wrap the optimizer.
-        optimizer, self._optimizer = getattr(self._optimizer, "optimizer", self._optimizer), None
+        optimizer, self._optimizer = self._optimizer, None
+        while getattr(optimizer, "optimizer", optimizer) not in (optimizer, None):
+            optimizer = optimizer.optimizer  # Lightning, Accelerate and DeepSpeed wrap it
         import torch.distributed as dist
 
+        from elastic.profiler.machine import RankDevice
         from elastic.profiler.recording.noise import NoiseProbe
-        from elastic.profiler.recording.timer import LoopTimer, PointWriter
-        from elastic.profiler.timing.weights import model_size, trainable_weights
+        from elastic.profiler.recording.points import PointWriter
+        from elastic.profiler.recording.timer import LoopTimer
+        from elastic.profiler.timing.layout import Layout, find_layout, split_by_dtensors
+        from elastic.profiler.timing.trained_model import TrainedModel
 
         is_distributed = dist.is_available() and dist.is_initialized()
         if is_distributed and dist.get_rank():
@@ -122,14 +145,30 @@ class Recorder:
         for option, count in {"local_batch": local_batch, "timed_steps": self._timed_steps}.items():
             if not (isinstance(count, int) and count >= 1):
                 raise InputError(f"{option} must be a whole number from 1 up, not {count!r}.")
-        weights = trainable_weights([optimizer])
-        size, gpus = model_size(weights), self._gpus or ranks
-        self._points = PointWriter(
-            store, self._name, size, gpus, self._nodes, local_batch, self._tokens_per_sample
+        model, gpus = TrainedModel([optimizer]), self._gpus or ranks
+        layout = Layout(tp=self._tp) if self._tp else find_layout(model, ranks)
+        # A stage, or a slice that was cut by hand, is taken to be like the others.
+        parts = max(1, layout.tp * layout.pp // split_by_dtensors(model))
+        sharding = model.sharding(ranks, parts)
+        known = Measurements(
+            name=self._name,
+            parameters=parts * model.parameters,
+            trainable_parameters=parts * model.trainable_parameters,
+            gradient_bytes=parts * model.gradient_bytes,
+            # The optimizer may have no state yet.
+            sharding=sharding and sharding.model_copy(update={"state_bytes": None}),
+            points=(),
+            **self._work_sizes,
         )
-        self._timer = LoopTimer(weights[0], size.device, self._timed_steps)
-        if self._noise_every and size.is_sharded:
-            _LOG.warning("elastic cannot estimate the noise scale under FSDP. It records the rest.")
+        placed = RankLayout(gpus, self._nodes or min(gpus, launch_environment().nodes))
+        self._points = PointWriter(store, known, RankDevice(model.device), placed, layout)
+        weights = model.trainable
+        self._timer = LoopTimer(weights[0], model.device, local_batch, self._timed_steps)
+        if self._noise_every and (sharding or model.engine or layout.replica_gpus > 1):
+            _LOG.warning(
+                "elastic cannot estimate the noise scale under FSDP, ZeRO or model parallelism. "
+                "It records the rest."
+            )
         elif self._noise_every:
             path, every = store.noise_path(self._name), self._noise_every
             self._noise = NoiseProbe(
@@ -139,10 +178,12 @@ class Recorder:
 
     def _on_optimizer_step(self, *_: object) -> None:
         self._has_stepped = True
+        if self._timer:
+            self._timer.on_optimizer_step()
 
-    def _record_batch(self) -> None:
+    def _record_batch(self, batch: Any) -> None:
         has_stepped, self._has_stepped = self._has_stepped, False
-        if self._timer and (read := self._timer.step(has_stepped)):
+        if self._timer and (read := self._timer.step(has_stepped, batch)):
             self._in_background(partial(self._points.save, read))
         if self._timer and self._timer.is_done:
             self._timer = None

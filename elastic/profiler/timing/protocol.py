@@ -2,9 +2,11 @@
 
 1. Two steps run, in which kernels are chosen or compiled and DDP regroups its buckets.
 2. What the data loaders have prefetched is thrown away.
-3. Training warms up for half a second.
-4. Rounds of steps are timed until their mean is steady.
-5. On several ranks, more rounds are timed with no communication.
+3. One step is surveyed, for its FLOPs and its collectives.
+4. Training warms up for half a second. An emulated rank then traces its collectives.
+5. Rounds of steps are timed until their mean is steady.
+6. On several replicas, more rounds are timed with no communication.
+7. If the optimizer takes a notable share, more are timed that only accumulate gradients.
 
 A script owns its training loop, so the protocol cannot call it. The protocol is therefore a
 generator, which yields whenever it needs one more step. A script's optimizer resumes it from a
@@ -13,137 +15,64 @@ hook, and a recipe's worker resumes it from `drive`.
 
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
 import numpy as np
+import torch
 
 from elastic.profiler import nvml
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.launch.messages import TimePoint, TryBatch
-from elastic.profiler.machine import Mark, RankDevice
+from elastic.profiler.machine import RankDevice
 from elastic.profiler.timing import steady
+from elastic.profiler.timing.emulation import CollectiveTrace, FakeWorld
+from elastic.profiler.timing.layout import Layout
+from elastic.profiler.timing.readings import Readings
+from elastic.profiler.timing.rounds import RankGroup, RoundTimer, Steps
+from elastic.profiler.timing.steps import StepRecord, Work, are_even, update_s
+from elastic.profiler.timing.survey import SeenCollective, StepSurvey
 from elastic.profiles.measurements import Point
-
-T = TypeVar("T")
-Steps: TypeAlias = Generator[None, None, T]
-"""A generator that yields each time it needs one more step to be taken."""
 
 _WARM_UP_S = 0.5
 _LEAST_TIMING_S = 2.0  # NVML's power reading can be a one-second average
 _LEAST_LOADER_CYCLES = 3
-_SYNCED_SHARE = 0.6  # of a point's allowance. The rest is for steps with no communication
-
-
-def drive(steps: Steps[T], take_step: Callable[[], object]) -> T:
-    """Call `take_step` each time that the generator yields, and return what it returns."""
-    while True:
-        try:
-            next(steps)
-        except StopIteration as finished:
-            result: T = finished.value
-            return result
-        take_step()
-
-
-class RankGroup(Protocol):
-    """How the ranks share their figures, which are values that JSON can hold."""
-
-    def barrier(self) -> None:
-        """Line the ranks up before a round, or a late one would look like slow communication."""
-
-    def max(self, values: Any) -> Any:
-        """The largest over the ranks of a number, or of each number in nested lists."""
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in order of rank."""
-
-
-@dataclass
-class StepRecord:
-    """What one rank did from one optimizer step to the next. The training loop fills it in."""
-
-    start: Mark
-    end: Mark = None
-    data_waits: list[tuple[Mark, Mark]] = field(default_factory=list)
-    batches: int = 0
-    passes: int = 0
-    synced_passes: int = 0
-    """The passes whose gradients were exchanged between the ranks."""
-
-
-class Timings(NamedTuple):
-    """The times of a series of steps over all ranks, with one figure in each list for each step."""
-
-    times_s: list[float]
-    """From when the last rank ended the step before, to when the last rank ended this one."""
-    waits_s: list[float]
-    """The longest that a rank waited for data."""
-    busy_s: list[float]
-    """The longest that a rank took beyond its own wait for data."""
-
-
-class RoundTimer:
-    """Times rounds of steps on all ranks together. The ranks talk only between two rounds."""
-
-    def __init__(
-        self, device: RankDevice, group: RankGroup, heartbeat: Callable[[str], None]
-    ) -> None:
-        self.device, self._group, self._heartbeat = device, group, heartbeat
-        self.step = StepRecord(start=None)
-        """The step that is under way."""
-        self._history: list[StepRecord] = []
-
-    def time_round(self, activity: str, count: int) -> Steps[Timings]:
-        """Time `count` steps. Every rank gets the same figures."""
-        self._heartbeat(activity)
-        self._group.barrier()
-        mark = self.device.mark()
-        for _ in range(count):
-            self.step = StepRecord(start=mark)
-            yield
-            self.step.end = mark = self.device.mark()
-            self._history.append(self.step)
-        return self._timings_of(self._history[-count:], over_ranks=True)
-
-    def time_until_steady(
-        self, activity: str, least_s: float, most_s: float, *, has_stalls: bool = False
-    ) -> Steps[Timings]:
-        """Time rounds of steps until `steady.next_round` is content."""
-        timings = Timings([], [], [])
-        while count := steady.next_round(timings.times_s, least_s, most_s, has_stalls=has_stalls):
-            latest = yield from self.time_round(f"{activity}, {len(timings.times_s)} done", count)
-            for series, more in zip(timings, latest, strict=True):
-                series.extend(more)
-        return timings
-
-    def _timings_of(self, steps: Sequence[StepRecord], *, over_ranks: bool) -> Timings:
-        seconds = self.device.seconds_between
-        times_s = np.array([seconds(step.start, step.end) for step in steps])
-        waits_s = np.array([sum(seconds(*wait) for wait in step.data_waits) for step in steps])
-        # Ends, and not durations: one rank's pause may show in another rank's next step.
-        figures = np.array([times_s.cumsum(), waits_s, times_s - waits_s]).tolist()
-        ends_s, longest_waits_s, busy_s = self._group.max(figures) if over_ranks else figures
-        return Timings(np.diff(ends_s, prepend=0).tolist(), longest_waits_s, busy_s)
+# These are shares of a point's allowance.
+_SYNCED_SHARE, _ACCUMULATING_SHARE = 0.6, 0.5
+_NOTABLE_OPTIMIZER_SHARE = 0.1
+_MOST_TRACES, _TRACING_S = 5, 1.0
+_EAGER_MEMORY_FACTOR = 3  # the most that a model may need without its compiler, over that with it
 
 
 class PointTimer(RoundTimer, ABC):
     """Measures one point on one rank. A subclass connects it to one kind of training loop."""
 
-    layout: RankLayout
+    layout = Layout()
+    """Which ranks share a batch."""
     can_skip_sync = True
     """Whether `_stop_syncing` works for this model."""
+    can_accumulate = True
+    """Whether `_stop_updating` does."""
     is_compiled = False
+    needs_survey = True
+    gradient_bytes = 0
+    """The size of this rank's gradients."""
 
-    timings: Timings | None = None
-    """The timed steps, once they have all run."""
-    weights_agree: bool | None = None
-    """Whether the ranks' weights were equal after the timed steps. None if they are sharded."""
-    _peak_memory_bytes: int | None = None
-    _telemetry = nvml.Telemetry()
-    _no_sync_s: Sequence[float] = ()
-    _steps_before_no_sync: int | None = None
+    def __init__(
+        self,
+        device: RankDevice,
+        group: RankGroup,
+        heartbeat: Callable[[str], None],
+        ranks: RankLayout,
+        fake_world: FakeWorld | None = None,
+    ) -> None:
+        super().__init__(device, group, heartbeat)
+        self.ranks, self._fake_world = ranks, fake_world
+        self.readings = Readings()
+        self.seen: Sequence[SeenCollective] = ()
+        """The collectives of the step that was surveyed."""
+        self.surveyed_passes = 1
+        self._surveyed_flops, self._surveyed_work = 0.0, Work(0, 0, 0)
 
     @abstractmethod
     def _drain_loaders(self) -> Steps[float]:
@@ -154,31 +83,61 @@ class PointTimer(RoundTimer, ABC):
 
     @abstractmethod
     def _stop_syncing(self) -> None:
-        """Make the steps that follow skip all communication between the ranks."""
+        """Make the steps that follow skip all communication between the replicas."""
+
+    @abstractmethod
+    def _stop_updating(self) -> None:
+        """Make the steps that follow add to the gradients, and leave the weights alone."""
 
     @abstractmethod
     def _checksum(self) -> int | None:
-        """A checksum of this rank's weights, or None if they are sharded."""
+        """A checksum of this rank's weights, or None if the ranks hold different parts."""
 
-    def _after_second_step(self) -> None:
-        """Raise if the training is not worth timing. By default nothing is checked."""
+    def _is_in_forward(self) -> bool:
+        """Whether a forward pass is known to be under way."""
+        return False
+
+    def _after_survey(self) -> None:
+        """Settle the layout, and raise if the training is not worth timing. By default, nothing."""
 
     def measure(self, request: TimePoint | TryBatch) -> Steps[None]:
         """Run the whole protocol. Start it once the first step has been taken."""
         yield from self.time_round("warming up", 1)
-        self._after_second_step()
         if isinstance(request, TryBatch):
             return  # the second step has held the optimizer's state and the activations at once
-        cycle_s = yield from self._warm_up()
-        times_no_sync = self.layout.gpus > 1 and self.can_skip_sync
+        wait_s = yield from self._drain_loaders()
+        if self.needs_survey and not self.is_compiled:
+            yield from self._survey()
+        self._after_survey()
+        cycle_s = yield from self._warm_up(wait_s)
+        if self._fake_world:
+            yield from self._trace(self._fake_world)
+        has_peers = self.ranks.gpus > self.layout.replica_gpus and not self._fake_world
+        times_no_sync = has_peers and self.can_skip_sync
         synced_s = request.allowance_s * (_SYNCED_SHARE if times_no_sync else 1.0)
         yield from self._time_synced(synced_s, cycle_s)
         if times_no_sync:
             yield from self._time_no_sync((1 - _SYNCED_SHARE) * request.allowance_s)
+        peak_bytes = self.readings.peak_memory_bytes or 0
+        if self.needs_survey and self.is_compiled and self._fits(_EAGER_MEMORY_FACTOR * peak_bytes):
+            with torch.compiler.set_stance("force_eager"):
+                yield from self._survey()
+        if self._should_time_accumulation() and self._fits(peak_bytes + self.gradient_bytes):
+            yield from self._time_accumulation(_ACCUMULATING_SHARE * request.allowance_s)
 
-    def _warm_up(self) -> Steps[float]:
+    def _survey(self) -> Steps[None]:
+        with StepSurvey(self._is_in_forward) as survey:
+            (step,) = (yield from self.time_round("counting FLOPs", 1)).steps
+        self._history.pop()  # it was slowed
+        self.seen, self.surveyed_passes = survey.collectives, max(1, step.passes)
+        work = Work.of(step.batches)
+        flops, works = zip(*self._group.gather((survey.flops, work)), strict=True)
+        # A pipeline's stages differ in their FLOPs, and only its first is sure to see the samples.
+        self._surveyed_flops = statistics.fmean(flops)
+        self._surveyed_work = self._mean_work(works)
+
+    def _warm_up(self, wait_s: float) -> Steps[float]:
         """Returns the time between the loaders' bursts, or 0 if they keep up with the steps."""
-        wait_s = yield from self._drain_loaders()
         spent_s, busy_s = 0.0, list[float]()
         while spent_s < _WARM_UP_S:  # for the device's clocks to rise
             # Rounds grow slowly, since any step may yet stall on the loaders.
@@ -186,6 +145,24 @@ class PointTimer(RoundTimer, ABC):
             spent_s += sum(timings.times_s)
             busy_s += timings.busy_s
         return wait_s if wait_s > statistics.median(busy_s) else 0.0
+
+    def _trace(self, world: FakeWorld) -> Steps[None]:
+        """Trace the collectives of a few steps, and keep those of the median one."""
+        traces: list[tuple[float, StepRecord, CollectiveTrace]] = []
+        spent_s = 0.0
+        while len(traces) < _MOST_TRACES and spent_s < _TRACING_S:
+            with world.traced(self.device) as trace:
+                timings = yield from self.time_round("tracing collectives", 1)
+            traces.append((timings.busy_s[0], timings.steps[0], trace))
+            spent_s += timings.times_s[0]
+        _, step, trace = sorted(traces, key=lambda one: one[0])[(len(traces) - 1) // 2]
+        self.readings.collectives = trace.last_pass(step, self._is_within_replica)
+        self.readings.fill_s = trace.fill_s()
+
+    def _is_within_replica(self, ranks: tuple[int, ...]) -> bool:
+        """Whether a group's ranks share a batch. Those of tensor parallelism are neighbours."""
+        is_one_replica = self.ranks.gpus == self.layout.replica_gpus
+        return is_one_replica or ranks == tuple(range(self.layout.tp))
 
     def _time_synced(self, allowance_s: float, cycle_s: float) -> Steps[None]:
         self.device.reset_peak_memory()  # kernel tuning peaks far above steady use
@@ -195,12 +172,23 @@ class PointTimer(RoundTimer, ABC):
             timings = yield from self.time_until_steady(
                 "timing", least_s, most_s, has_stalls=cycle_s > 0
             )
-        own = self._checksum(), self.device.peak_memory_bytes(), asdict(telemetry)
-        checksums, peaks_bytes, readings = zip(*self._group.gather(own), strict=True)
-        self.weights_agree = None if None in checksums else len(set(checksums)) == 1
-        self._peak_memory_bytes = None if None in peaks_bytes else max(peaks_bytes)
-        self._telemetry = nvml.Telemetry.combined([nvml.Telemetry(**one) for one in readings])
-        self.timings, self._steps_before_no_sync = timings, len(self._history)
+        counted = [timings.steps[index] for index in steady.sustained(timings.times_s).counted]
+        work = Work.of(batch for step in counted for batch in step.batches)
+        own = self._checksum(), self.device.peak_memory_bytes(), asdict(telemetry), work
+        checksums, peaks_bytes, telemetries, works = zip(*self._group.gather(own), strict=True)
+        readings = self.readings
+        if None not in checksums and not self._fake_world:
+            readings.weights_agree = len(set(checksums)) == 1
+        readings.peak_memory_bytes = None if None in peaks_bytes else max(peaks_bytes)
+        readings.telemetry = nvml.Telemetry.combined([nvml.Telemetry(**one) for one in telemetries])
+        readings.timed, readings.work = timings, self._mean_work(works)
+
+    def _mean_work(self, works: Sequence[Sequence[float]]) -> Work:
+        """The work of the mean replica, from that of each rank."""
+        counted = [work for work in works if work[0]]
+        if self.layout.replica_gpus > 1 or not counted:
+            return Work(*works[0])
+        return Work(*np.mean(counted, axis=0).tolist())
 
     def _time_no_sync(self, allowance_s: float) -> Steps[None]:
         """Overlap defeats a timer around the all-reduce, so compare with steps that skip it."""
@@ -209,68 +197,51 @@ class PointTimer(RoundTimer, ABC):
         if self.is_compiled:
             yield from self.time_round(activity, 1)  # this path may be compiled separately
         timings = yield from self.time_until_steady(activity, _LEAST_TIMING_S / 2, allowance_s)
-        self._no_sync_s = timings.busy_s
+        self.readings.no_sync = timings
 
-    def usual_counts(self) -> tuple[int, int, int]:
-        """The batches, passes and synced passes of the median step."""
-        steps = self._history[: self._steps_before_no_sync]
-        counts = [(step.batches, step.passes, step.synced_passes) for step in steps]
-        batches, passes, synced = (round(float(median)) for median in np.median(counts, axis=0))
-        # Several loaders may feed one pass, and one batch may have several passes, as in a GAN.
-        passes = max(1, min(passes, batches or passes))
-        return batches, passes, min(passes, max(1, synced))
+    def _should_time_accumulation(self) -> bool:
+        """Whether passes that only accumulate would show more than the steps so far have."""
+        timings = self.readings.timed
+        assert timings
+        share = update_s(timings.steps, self.device) / statistics.median(timings.busy_s)
+        is_single = all(len(step.pass_ends) == 1 for step in timings.steps)
+        is_even = are_even([batch for step in timings.steps for batch in step.batches])
+        is_possible = self.can_accumulate and is_single and is_even
+        shares, verdicts = zip(*self._group.gather((share, is_possible)), strict=True)
+        return all(verdicts) and bool(max(shares) > _NOTABLE_OPTIMIZER_SHARE)
 
-    def point(
-        self, local_batch: int, tokens_per_sample: float | None, warnings: Sequence[str]
-    ) -> Point:
-        """The point that was measured. Its step time is that of one pass that communicates.
+    def _time_accumulation(self, allowance_s: float) -> Steps[None]:
+        """A later pass adds to the gradients, so it is not just a step less its optimizer."""
+        activity = "timing passes that only accumulate"
+        self._stop_updating()
+        yield from self.time_round(activity, 1)
+        timings = yield from self.time_until_steady(activity, _LEAST_TIMING_S, allowance_s)
+        self.readings.accumulating = timings
 
-        If `measure` was cut short the other ranks cannot be asked, so this rank's steps so far
-        are used, less a third of them for warming up.
-        """
-        timings, telemetry = self.timings, self._telemetry
-        if timings is None:
-            steps = self._history[max(2, len(self._history) // 3) :]
-            timings = self._timings_of(steps, over_ranks=False)
-            self._peak_memory_bytes = self.device.peak_memory_bytes()
-        batches, passes, synced_passes = self.usual_counts()
-        waits_s = timings.waits_s if batches else []  # with no DataLoader, they are unknown
+    def _fits(self, size_bytes: float) -> bool:
+        """Whether every rank surely has room for so much. Running out now would lose the point."""
+        return not self._group.max(float(not self.device.has_room_for(size_bytes)))
 
-        mean = steady.sustained(timings.times_s)
-        busy_s = np.subtract(timings.times_s, waits_s or 0).clip(0)
-        mean_busy_s, median_busy_s = float(busy_s[mean.counted].mean()), float(np.median(busy_s))
-        step_sync_s = 0.0
-        if self._no_sync_s and median_busy_s > (compute_s := statistics.median(self._no_sync_s)):
-            step_sync_s = mean_busy_s * (1 - compute_s / median_busy_s)
-        sync_s = step_sync_s / synced_passes
-        knows_sync = self.layout.gpus == 1 or bool(self._no_sync_s)
-        pass_s = mean.step_s / passes + (sync_s - step_sync_s / passes)
-        samples_per_s = self.layout.gpus * local_batch / pass_s
+    def flops_per_sample(self, local_batch: int, tokens_per_sample: float | None) -> float | None:
+        """The model FLOPs of the mean sample, without padding. None if none could be counted."""
+        flops, work = self._surveyed_flops * self.layout.replica_gpus, self._surveyed_work
+        if work.positions and tokens_per_sample:
+            return flops / work.positions * tokens_per_sample or None
+        return flops / (work.samples or local_batch * self.surveyed_passes) or None
 
-        warnings = [*steady.warnings_for(mean, busy_s), *warnings]
-        if telemetry.is_shared:
-            warnings.append("another process was on the GPU. If it was working, this is too slow.")
-        return Point(
-            **self.layout._asdict(),
-            local_batch=local_batch,
-            step_time=pass_s,
-            compute_time=(mean_busy_s - step_sync_s) / passes if knows_sync and waits_s else None,
-            sync_time=sync_s if knows_sync else None,
-            data_time=max(0.0, mean.step_s - mean_busy_s) / passes if waits_s else None,
-            step_time_iqr=steady.iqr(timings.times_s) / passes,
-            samples_per_s=samples_per_s,
-            tokens_per_s=tokens_per_sample and tokens_per_sample * samples_per_s,
-            device="cuda" if self.device.is_cuda else "cpu",
-            precision_flags=self.device.precision_flags(),
-            steady=mean.is_steady,
-            weights_agree=self.weights_agree,
-            peak_memory_bytes=self._peak_memory_bytes,
-            power_w=telemetry.power_w,
-            step_energy_j=telemetry.power_w and telemetry.power_w * pass_s,
-            utilisation=telemetry.utilisation,
-            warnings=tuple(warnings),
-            passes=passes,
-            step_times=tuple(timings.times_s),
-            data_times=tuple(waits_s),
-            no_sync_step_times=tuple(self._no_sync_s),
-        )
+    def all_work(self) -> Work:
+        """This rank's work in every step so far, which gives surer means than the timed ones."""
+        return Work.of(batch for step in self._history for batch in step.batches)
+
+    def cut_short(self) -> None:
+        """Make do with this rank's steps so far, less a third for warming up. No rank is asked."""
+        steps = self._history[max(1, len(self._history) // 3) :]
+        timings = self._timings_of(steps, over_ranks=False)
+        counted = [steps[index] for index in steady.sustained(timings.times_s).counted]
+        self.readings.timed = timings
+        self.readings.work = Work.of(batch for step in counted for batch in step.batches)
+        self.readings.peak_memory_bytes = self.device.peak_memory_bytes()
+
+    def point(self, local_batch: int, warnings: Sequence[str]) -> Point:
+        """The point that was measured."""
+        return self.readings.point(self.device, self.ranks, self.layout, local_batch, warnings)

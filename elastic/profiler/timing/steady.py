@@ -18,6 +18,7 @@ LEAST_SAMPLES = 3
 _STEADY_SAMPLES = 5
 _LEAST_CYCLES, _LEAST_LARGE_CYCLES = 2, 4
 _MOST_SAMPLES = 1000
+_BLOCKS = 8
 _STEADY_ERROR, _ROUGH_ERROR = 0.01, 0.05
 _DRIFT = 0.03
 _NOISY_IQR = 0.10
@@ -116,12 +117,18 @@ def _error_and_drift(lengths: Floats, steps: Ints) -> tuple[float, float]:
 
 
 def next_round(
-    times_s: Sequence[float], least_s: float, most_s: float, *, has_stalls: bool = False
+    times_s: Sequence[float],
+    least_s: float,
+    most_s: float,
+    *,
+    has_stalls: bool = False,
+    samples: Sequence[float] = (),
 ) -> int:
     """How many more samples to take before looking again; 0 when there are enough.
 
     It depends on the timings alone, so ranks that share them stop together. Where loaders may
-    stall, a rough mean is worth running over `most_s` for.
+    stall, a rough mean is worth running over `most_s` for. If the steps' `samples` vary, their rate
+    must be steady too.
     """
     if len(times_s) < LEAST_SAMPLES:
         return 1
@@ -131,11 +138,29 @@ def next_round(
     may_recur = mean.pause_share > _HARMLESS_PAUSE or len(mean.counted) < len(times_s) / 2
     if has_stalls and (may_recur or mean.error > 2 * _STEADY_ERROR):
         most_s *= _OVERRUN_WITH_STALLS
-    is_settled = mean.is_steady and not may_recur
+    is_settled = mean.is_steady and not may_recur and _rate_error(times_s, samples) <= _STEADY_ERROR
     if spent_s + mean.step_s > most_s or (spent_s >= least_s and is_settled):
         return 0
     # The device's queue runs dry between two rounds, so each should be long.
     return min(math.ceil(_ROUND_S / mean.step_s), _MOST_SAMPLES - len(times_s))
+
+
+def _rate_error(times_s: Sequence[float], samples: Sequence[float]) -> float:
+    """The relative standard error of samples a second, or 0 if every step had as many."""
+    if len(set(samples)) < 2:
+        return 0.0
+    residuals = np.subtract(samples, np.multiply(times_s, sum(samples) / sum(times_s)))
+    # In blocks, since a sampler that sorts by length makes neighbours alike or opposite.
+    blocks = [block.sum() for block in np.array_split(residuals, min(len(samples), _BLOCKS))]
+    return float(np.std(blocks, ddof=1) * math.sqrt(len(blocks)) / sum(samples))
+
+
+def batch_warnings(times_s: Sequence[float], samples: Sequence[float]) -> list[str]:
+    """A warning if the batches vary so much that these steps may not show their mean."""
+    error = _rate_error(times_s, samples)
+    if error <= _ROUGH_ERROR:
+        return []
+    return [f"the batches vary so much that samples/s may be off by {2 * error:.0%}."]
 
 
 def iqr(times_s: Sequence[float] | Floats) -> float:

@@ -38,7 +38,7 @@ def _run_torchrun(scratch: Path) -> None:
     store = torchrun.serve_store(host) if launch.node == 0 else None
     failed = torchrun.run(
         worker_command("script-rank", scratch),
-        nodes=launch.layout.nodes,
+        nodes=launch.layout.real.nodes,
         node=launch.node,
         local_ranks=len(launch.ranks),
         host=host,

@@ -1,4 +1,4 @@
-"""One rank that answers the parent's requests: it trains a recipe, and times all-reduces."""
+"""One rank that answers the parent's requests: it trains a recipe, and times collectives."""
 
 import gc
 import os
@@ -19,13 +19,18 @@ from elastic.profiler.launch import messages
 from elastic.profiler.launch.failures import failure_of
 from elastic.profiler.launch.messages import TimePoint, TrainingSpec, TryBatch, WorkerLaunch
 from elastic.profiler.machine import RankDevice
-from elastic.profiler.timing.protocol import PointTimer, RoundTimer, Steps, drive
+from elastic.profiler.timing.counting import BatchSize
+from elastic.profiler.timing.emulation import FakeWorld
+from elastic.profiler.timing.layout import Layout
+from elastic.profiler.timing.protocol import PointTimer
+from elastic.profiler.timing.rounds import RoundTimer, Steps, drive
 from elastic.profiler.timing.weights import time_checkpoint
+from elastic.profiler.worker.strategies import ALL_GATHER, REDUCE_SCATTER
 from elastic.profiler.worker.trainer import BatchStream, Trainer
 from elastic.profiler.workloads import WorkloadFactory
 from elastic.profiles.measurements import AllReduce, Restart
 
-_ALL_REDUCE_S = 0.6
+_COLLECTIVE_S = 0.6
 # One drain ends once it has waited so long in all, or has thrown away so many batches.
 _DRAIN_S, _MOST_DRAINED = 0.2, 250
 
@@ -45,7 +50,7 @@ def serve(parent: Connection, launch: WorkerLaunch, scratch: Path) -> None:
         while True:
             request = parent.recv()
             try:
-                answer = worker.answer(request) if worker else group.time_all_reduce(request)
+                answer = worker.answer(request) if worker else group.time_collective(request)
                 parent.send(messages.Done(answer))
                 continue
             except Exception as error:
@@ -66,13 +71,18 @@ class ProcessGroup:
         self, launch: WorkerLaunch, scratch: Path, heartbeat: Callable[[str], None]
     ) -> None:
         self.layout, self.rank, self.heartbeat = launch.layout, int(os.environ["RANK"]), heartbeat
-        self.device = RankDevice(torch.device("cpu"))
+        device = torch.device("cpu")
         if launch.spec.hardware.device == "cuda":
-            self.device = RankDevice(torch.device("cuda", launch.ranks.index(self.rank)))
-            torch.cuda.set_device(self.device.torch)
+            device = torch.device("cuda", launch.ranks.index(self.rank))
+            torch.cuda.set_device(device)
+        self.device = RankDevice(device)
         if isinstance(launch.spec, TrainingSpec):
-            self.device.limit_memory(launch.spec.workload.memory_limit_bytes, len(launch.ranks))
-        if launch.rendezvous:
+            self.device = RankDevice(device, launch.spec.workload.memory_limit_bytes)
+            self.device.limit_memory(len(launch.ranks))
+        self.fake_world = FakeWorld(self.layout) if self.layout.basis == "emulated" else None
+        if self.fake_world:
+            store: Any = None
+        elif launch.rendezvous:
             store = messages.connect_to_store(launch.rendezvous)
         else:
             store = dist.FileStore(str(scratch / "store"), self.layout.gpus)  # type: ignore[attr-defined]
@@ -86,39 +96,57 @@ class ProcessGroup:
         )
 
     def barrier(self) -> None:
-        dist.barrier()
+        if not self.fake_world:
+            dist.barrier()
 
     def max(self, values: Any) -> Any:
+        if self.fake_world:
+            return values
         largest = torch.tensor(values, dtype=torch.float64, device=self.device.torch)
         dist.all_reduce(largest, op=dist.ReduceOp.MAX)
         return largest.tolist()
 
     def gather(self, value: Any) -> list[Any]:
+        if self.fake_world:
+            return [value]
         values = [value] * self.layout.gpus
         dist.all_gather_object(values, value)
         return values
 
-    def time_all_reduce(self, request: messages.TimeAllReduce) -> AllReduce:
-        """Check that an all-reduce of the requested size sums rightly, and time it."""
+    def time_collective(self, request: messages.TimeCollective) -> AllReduce:
+        """Check that an all-reduce of the requested size sums rightly, and time the collective."""
         size_bytes, ranks = request.size_bytes, self.layout.gpus
-        message = torch.ones(max(1, size_bytes // 4), dtype=torch.float32, device=self.device.torch)
+        shard = torch.zeros(
+            -(-size_bytes // 4 // ranks), dtype=torch.float32, device=self.device.torch
+        )
+        message = shard.new_ones(len(shard) * ranks)
         dist.all_reduce(message)
         if not message.min() == message.max() == ranks:
             raise RuntimeError(f"an all-reduce of ones over {ranks} ranks gave a wrong sum")
-        dist.all_reduce(message.zero_())
+        collective = {
+            "all_reduce": partial(dist.all_reduce, message.zero_()),
+            "all_gather": partial(ALL_GATHER, message, shard),
+            "reduce_scatter": partial(REDUCE_SCATTER, shard, message),
+        }[request.kind]
+        collective()
         timer = RoundTimer(self.device, self, self.heartbeat)
-        rounds = timer.time_until_steady("timing", _ALL_REDUCE_S / 3, _ALL_REDUCE_S)
-        times_s = drive(rounds, partial(dist.all_reduce, message)).times_s
-        return AllReduce.timed(*self.layout, size_bytes, statistics.median(times_s), times_s)
+        rounds = timer.time_until_steady("timing", _COLLECTIVE_S / 3, _COLLECTIVE_S)
+        times_s = drive(rounds, collective).times_s
+        time_s = statistics.median(times_s)
+        return AllReduce.timed(ranks, self.layout.nodes, size_bytes, time_s, times_s, request.kind)
 
 
 class RecipeTimer(PointTimer):
     """The timing protocol for a recipe, whose steps this process takes itself."""
 
-    def __init__(self, group: ProcessGroup, trainer: Trainer, batches: BatchStream) -> None:
-        super().__init__(group.device, group, group.heartbeat)
-        self.layout, self.is_compiled = group.layout, trainer.is_compiled
-        self._trainer, self._batches = trainer, batches
+    def __init__(
+        self, group: ProcessGroup, trainer: Trainer, batches: BatchStream, size: BatchSize, tp: int
+    ) -> None:
+        super().__init__(group.device, group, group.heartbeat, group.layout, group.fake_world)
+        self.layout, self.is_compiled = Layout(tp=tp), trainer.is_compiled
+        self.gradient_bytes = trainer.own_gradient_bytes
+        self._trainer, self._batches, self._size = trainer, batches, size
+        self._is_updating = True
 
     def run(self, request: TimePoint | TryBatch) -> float:
         """Train for as long as the protocol asks. Returns the seconds of the first step."""
@@ -129,8 +157,12 @@ class RecipeTimer(PointTimer):
     def _take_step(self) -> None:
         batch = self._batches.take()
         self.step.data_waits.append((self.step.start, self.device.mark()))
-        self._trainer.step(batch)
-        self.step.batches = self.step.passes = self.step.synced_passes = 1
+        self._trainer.run_pass(batch)
+        self.step.batches, self.step.synced_passes = [self._size], 1
+        self.step.end_pass(pass_end := self.device.mark())
+        if self._is_updating:
+            self._trainer.update()
+            self.step.updates.append((pass_end, self.device.mark()))
 
     def _drain_loaders(self) -> Steps[float]:
         yield from ()  # this needs no step
@@ -150,6 +182,9 @@ class RecipeTimer(PointTimer):
     def _stop_syncing(self) -> None:
         self._trainer.strategy.set_syncing(False)
 
+    def _stop_updating(self) -> None:
+        self._is_updating = False
+
     def _checksum(self) -> int | None:
         return self._trainer.checksum()
 
@@ -162,7 +197,9 @@ class RecipeWorker:
         self._spec, self._factory, self._workload = spec, spec.factory, spec.workload
         self._group, self._device = group, group.device
         torch.set_num_threads(self._workload.threads)
-        torch.manual_seed(group.rank)
+        torch.manual_seed(
+            group.rank // self._workload.tp
+        )  # a replica's ranks draw the same batches
         if self._device.is_cuda:
             torch.backends.cudnn.benchmark = True
             if self._workload.precision != "default":
@@ -172,7 +209,8 @@ class RecipeWorker:
         self._flags_asked = self._device.precision_flags()
         group.heartbeat("building the model")
         self._recipe = self._factory.recipe(self._workload, self._device.torch)
-        self._trainer = Trainer(self._recipe, self._workload, self._device.torch)
+        split = self._factory.split_layers
+        self._trainer = Trainer(self._recipe, self._workload, self._device.torch, split)
         self._cold_start_s: float | None = None
         """What this process's first step took beyond a steady one."""
 
@@ -186,7 +224,7 @@ class RecipeWorker:
                 return self._try_batch(request)
             case messages.TimeRestart(start_s):
                 return self._time_restart(start_s)
-        return self._group.time_all_reduce(request)
+        return self._group.time_collective(request)
 
     def can_recover(self, request: messages.Request) -> bool:
         """Whether this process may go on after the request has run out of memory.
@@ -208,16 +246,23 @@ class RecipeWorker:
         self._trainer.begin_point(compiled=False)
         source = self._factory.trial_batches(self._workload, self._device.torch)
         batches = self._trainer.stream(source or self._recipe.batches, request.local_batch)
-        RecipeTimer(self._group, self._trainer, batches).run(request)
+        self._timer(batches, request.local_batch).run(request)
+
+    def _timer(self, batches: BatchStream, local_batch: int) -> RecipeTimer:
+        tokens = local_batch * (self._recipe.tokens_per_sample or 0)
+        size = BatchSize(local_batch, tokens, tokens)
+        timer = RecipeTimer(self._group, self._trainer, batches, size, self._workload.tp)
+        timer.needs_survey = self._cold_start_s is None  # the FLOPs are the same at every batch
+        return timer
 
     def _time_point(self, request: TimePoint) -> messages.PointResult:
         self._trainer.begin_point(compiled=self._workload.compile)
         batches = self._trainer.stream(self._recipe.batches, request.local_batch)
-        timer = RecipeTimer(self._group, self._trainer, batches)
+        timer = self._timer(batches, request.local_batch)
         first_s = timer.run(request)
 
         warnings = []
-        if timer.weights_agree is False:
+        if timer.readings.weights_agree is False:
             if self._factory.is_user_code:
                 raise ValueError(
                     "the ranks' weights differ, so their gradients were not averaged. "
@@ -232,21 +277,24 @@ class RecipeWorker:
         asked, flags = self._workload.precision, self._device.precision_flags()
         if self._device.is_cuda and asked in ("fp32", "tf32") and flags != self._flags_asked:
             warnings.append(f"the recipe overruled --precision {asked}: {flags.in_words('cuda')}.")
-        point = timer.point(request.local_batch, self._recipe.tokens_per_sample, warnings)
+        point = timer.point(request.local_batch, warnings)
         if self._cold_start_s is None:
             self._cold_start_s = max(0.0, first_s - point.step_time)
-        return messages.PointResult(point, self._trainer.model_facts())
+        flops = timer.flops_per_sample(request.local_batch, self._recipe.tokens_per_sample)
+        facts = self._trainer.model_facts()._replace(flops_per_sample=flops)
+        return messages.PointResult(point, facts)
 
     def _time_restart(self, start_s: float) -> Restart:
         own = 0.0, 0.0, 0
-        # Under DDP one rank holds the whole checkpoint. Under FSDP each has its own shard.
-        if self._workload.strategy == "fsdp" or self._group.rank == 0:
+        # Under DDP one replica holds the whole checkpoint. Under FSDP each rank has a shard.
+        if self._workload.strategy == "fsdp" or self._group.rank < self._workload.tp:
             tensors = self._trainer.checkpoint()
             own = time_checkpoint(tensors, self._spec.checkpoint_dir, self._group.heartbeat)
         saves_s, loads_s, sizes_bytes = zip(*self._group.gather(own), strict=True)
         assert self._cold_start_s is not None
         return Restart(
-            **self._group.layout._asdict(),
+            gpus=self._group.layout.gpus,
+            nodes=self._group.layout.nodes,
             checkpoint_s=max(saves_s),
             start_s=start_s,
             load_s=max(loads_s),

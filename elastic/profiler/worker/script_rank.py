@@ -25,7 +25,8 @@ from elastic.common.sandbox.protection import Protection
 from elastic.profiler.launch.failures import Failed, failure_of, tail, user_frames, user_traceback
 from elastic.profiler.launch.messages import Done, Heartbeat, ScriptLaunch
 from elastic.profiler.machine import RankDevice
-from elastic.profiler.worker.script_timer import ScriptError, ScriptTimer, StoreGroup
+from elastic.profiler.worker.script_timer import ScriptError, ScriptTimer
+from elastic.profiler.worker.store_group import StoreGroup
 
 _TIMEOUT_SHARE = 0.9  # of the parent's, so that this rank's account of a hang comes first
 _LAST_LINES = 20
@@ -39,6 +40,7 @@ _REFUSED_WRITE_ADVICE = (
     "On this machine, the sandbox cannot take that write from another program or from native "
     "code. Do it in Python, or give a folder that holds nothing of value to --allow-writes."
 )
+_TORCHRUN_VARIABLE = re.compile(r"(\w+_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
 _REFUSALS = re.compile("permission denied|read-?only (file|data)|too large for defined data", re.I)
 
 # A script that has loaded one of these may send its checkpoints to remote storage.
@@ -71,14 +73,12 @@ class ScriptRank:
         self._launch, self._rank, self._log, self._protection = launch, rank, log, protection
         self._parent = Connection(os.open(log.with_suffix(".pipe"), os.O_WRONLY))
         self._send_lock = threading.Lock()
-        self._group = StoreGroup(rank, launch.layout.gpus)
+        self._group = StoreGroup(rank, launch.layout.real.gpus)
         device = torch.device("cpu")
         if launch.spec.hardware.device == "cuda":
             device = torch.device("cuda", launch.ranks.index(rank))
-        RankDevice(device).limit_memory(launch.spec.workload.memory_limit_bytes, len(launch.ranks))
+        RankDevice(device, launch.spec.workload.memory_limit_bytes).limit_memory(len(launch.ranks))
         self._timer = ScriptTimer(launch, self._group, lambda what: self._send(Heartbeat(what)))
-        self._timed_optimizer: object = None
-        """The first optimizer to take a step."""
         self._is_finished = False
         timeout_s = _TIMEOUT_SHARE * launch.spec.timeout_s
         self._no_step_alarm = threading.Timer(timeout_s, self._on_no_step)
@@ -97,7 +97,7 @@ class ScriptRank:
         try:
             self._run_as_main()
         except SystemExit as leaving:
-            if leaving.code and not self._timer.timings:
+            if leaving.code and not self._timer.readings.timed:
                 self._stop_if_refused_a_write(leaving)
                 lines = tail(self._log).splitlines()[-_LAST_LINES:]
                 if not isinstance(leaving.code, int):
@@ -107,7 +107,8 @@ class ScriptRank:
             self._refuse(str(error))
         except BaseException as error:
             traceback.print_exc()
-            if not self._timer.timings:  # later steps skip communication, so they may well fail
+            # Later steps skip communication or updates, so they may well fail.
+            if not self._timer.readings.timed:
                 failure = failure_of(error, in_user_code=True)
                 if failure.kind == "crash":
                     self._stop_if_refused_a_write(error)
@@ -116,6 +117,9 @@ class ScriptRank:
 
     def _run_as_main(self) -> None:
         script, local_batch = self._launch.script, self._launch.request.local_batch
+        if self._launch.hides_torchrun:
+            for name in list(filter(_TORCHRUN_VARIABLE.fullmatch, os.environ)):
+                del os.environ[name]
         sys.argv = [
             script.target,
             *script.arguments_for(self._launch.layout.with_batch(local_batch)),
@@ -129,14 +133,13 @@ class ScriptRank:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_step(self, optimizer: object, *_: Any) -> None:
-        if self._timed_optimizer is None:
-            self._timed_optimizer = optimizer
+        if not self._timer.steps:
             self._no_step_alarm.cancel()
             self._protection.plan.first_step_file.touch()
             # Only now, when the script has imported its libraries.
             _call_before(_SAVERS, self._on_save)
             _call_before(_UPLOADERS, self._on_upload)
-        if optimizer is self._timed_optimizer and self._guarded(self._timer.on_step):
+        if self._guarded(partial(self._timer.on_optimizer_step, optimizer)):
             self._finish("ended")
 
     def _on_spawn(self, /, *_: Any, **__: Any) -> None:

@@ -31,6 +31,10 @@ class WorkloadFactory(ABC):
     def recipe(self, workload: ProfiledWorkload, device: "torch.device") -> Recipe:
         """Build the recipe, in a worker that will train it on `device`."""
 
+    def split_layers(self, model: "torch.nn.Module", mesh: Any) -> None:
+        """Split the model's layers over a device mesh. Only a kind that takes `--tp` is asked."""
+        raise NotImplementedError
+
     def trial_batches(
         self, workload: ProfiledWorkload, device: "torch.device"
     ) -> BatchSource | None:

@@ -3,19 +3,23 @@
 import hashlib
 import itertools
 import json
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import Linear, Module
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from elastic.common.errors import InputError
 from elastic.common.plugins import import_extra
 from elastic.profiler.recipe import Recipe
 from elastic.profiler.settings import Settings
-from elastic.profiler.workloads import WorkloadFactory, refuse_options
-from elastic.profiles.measurements import ProfiledWorkload
+from elastic.profiler.workloads import WorkloadFactory, refuse_options, tensor_parallel
+from elastic.profiles.measurements import LoraTargets, ProfiledWorkload
 
 _USUAL_SEQ_LEN = 512
 _LEARNING_RATE = 1e-5
@@ -27,7 +31,7 @@ class LanguageModel(WorkloadFactory):
     `source` is a model on the Hub, a folder with a config.json, or an architecture such as `llama`.
     """
 
-    packages = ("transformers",)
+    packages: tuple[str, ...] = ("transformers",)
 
     def __init__(self, source: str, settings: Settings) -> None:
         refuse_options(settings, "data_root", "download", "image_size", "loader_workers")
@@ -50,7 +54,17 @@ class LanguageModel(WorkloadFactory):
         text.use_cache = False
         self.seq_len = settings.seq_len or min(_USUAL_SEQ_LEN, most if most > 0 else _USUAL_SEQ_LEN)
         self.config, self.auto_class = config, _auto_class(transformers, config, source)
+        self._plan = tensor_parallel.plan_for(text, settings.tp, source) if settings.tp > 1 else {}
+        if settings.lora_rank:
+            import_extra("hf", "peft", "--lora")
+            self.packages = (*self.packages, "peft")
+        variants = (
+            settings.lora_rank and f"-lora{settings.lora_rank}",
+            settings.checkpointing != "none" and f"-{settings.checkpointing}-checkpointing",
+            settings.tp > 1 and f"-tp{settings.tp}",
+        )
         self.name = f"{Path(source).resolve().name}-seq{self.seq_len}"
+        self.name += "".join(str(variant) for variant in variants if variant)
         definition = json.dumps(config.to_diff_dict(), sort_keys=True, default=str)
         self.fields = {
             "model": f"hf:{source}",
@@ -58,6 +72,10 @@ class LanguageModel(WorkloadFactory):
             "synthetic_data": True,
             "seq_len": self.seq_len,
             "definition_digest": hashlib.sha256(definition.encode()).hexdigest()[:12],
+            "tp": settings.tp,
+            "checkpointing": settings.checkpointing,
+            "lora_rank": settings.lora_rank,
+            "lora_targets": settings.lora_targets if settings.lora_rank else None,
         }
 
     def recipe(self, workload: ProfiledWorkload, device: torch.device) -> Recipe:
@@ -65,8 +83,14 @@ class LanguageModel(WorkloadFactory):
         vocabulary = self.config.get_text_config().vocab_size
 
         def model() -> Any:
-            # Weights stay in fp32, whatever the checkpoint's were: --precision is autocast.
-            return builder.from_config(self.config, dtype=torch.float32)
+            # Whatever the checkpoint's were, weights are in fp32 under autocast.
+            dtype = torch.bfloat16 if workload.precision == "pure-bf16" else torch.float32
+            built = builder.from_config(self.config, dtype=dtype)
+            if workload.checkpointing != "none":
+                _checkpoint_layers(built, is_selective=workload.checkpointing == "selective")
+            if workload.lora_rank:
+                _add_lora(built, workload.lora_rank, workload.lora_targets)
+            return built
 
         def batches(local_batch: int) -> Iterator[torch.Tensor]:
             shape = local_batch, self.seq_len
@@ -81,9 +105,50 @@ class LanguageModel(WorkloadFactory):
             model=model,
             batches=batches,
             loss=loss,
-            optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=_LEARNING_RATE),
+            optimizer=_adamw,
             tokens_per_sample=self.seq_len,
         )
+
+    def split_layers(self, model: Module, mesh: Any) -> None:
+        tensor_parallel.split_layers(model, self._plan, mesh)
+
+
+def _adamw(model: Module) -> torch.optim.AdamW:
+    """AdamW with a group for each device mesh, since its batched kernels cannot mix them."""
+    by_mesh = defaultdict(list)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            by_mesh[getattr(weight, "device_mesh", None)].append(weight)
+    return torch.optim.AdamW([{"params": group} for group in by_mesh.values()], lr=_LEARNING_RATE)
+
+
+def _checkpoint_layers(model: Any, *, is_selective: bool) -> None:
+    options: dict[str, Any] = {"use_reentrant": False}
+    if is_selective:
+        kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+
+
+def _add_lora(model: Any, rank: int, targets: LoraTargets | None) -> None:
+    """Freeze the model, and give adapters to its linear layers or to those of its attention."""
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D
+
+    modules = dict(model.named_modules())
+    attention = tuple(
+        f"{name}." for name, one in modules.items() if "Attention" in type(one).__name__
+    )
+    layers = {
+        name: layer
+        for name, layer in modules.items()
+        if isinstance(layer, Linear | Conv1D)
+        and layer is not model.get_output_embeddings()
+        and (targets == "all" or name.startswith(attention))
+    }
+    is_transposed = any(isinstance(layer, Conv1D) for layer in layers.values())  # as in GPT-2
+    config = LoraConfig(r=rank, target_modules=list(layers), fan_in_fan_out=is_transposed)
+    inject_adapter_in_model(config, model)
 
 
 def _auto_class(transformers: Any, config: Any, source: str) -> str:

@@ -26,7 +26,8 @@ OBSERVED_FIELDS = ("precision", "channels_last", "strategy", "loader_workers", "
 """The fields of `ProfiledWorkload` that a script chooses, and that only running it shows."""
 _DATA_OPTIONS = ("dataset", "data_root", "download", "image_size", "seq_len")
 _FACTORY_OPTIONS = ("dataset", "data_root", "seq_len", "image_size")
-_PLACEHOLDER = re.compile(r"\{(batch|global_batch|gpus_per_node|nodes)\}")
+# `${batch}` is Hydra's own, or a shell's.
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(batch|global_batch|gpus|gpus_per_node|nodes)\}")
 _PYTHON = re.compile(r"python[\d.]*")
 _LAUNCHERS = re.compile(
     r"torchrun|accelerate|deepspeed|srun|mpirun|torch\.distributed\.(run|launch)"
@@ -120,7 +121,8 @@ class Script:
                 "--, give the script and its arguments, as in: -- train.py --batch {batch}"
             )
         self.target, self._arguments = target, arguments
-        self.takes_batch = any("{batch}" in word or "{global_batch}" in word for word in arguments)
+        placeholders = {name for word in arguments for name in _PLACEHOLDER.findall(word)}
+        self.takes_batch = bool(placeholders & {"batch", "global_batch"})
         self.writable = [Path(folder).resolve() for folder in settings.allow_writes]
         """The folders that the script may really change."""
         self.allows_subprocesses = settings.allow_subprocesses
@@ -139,6 +141,7 @@ class Script:
         values = {
             "batch": config.local_batch,
             "global_batch": config.global_batch,
+            "gpus": config.gpus,
             "gpus_per_node": math.ceil(config.gpus_per_node),
             "nodes": config.nodes,
         }

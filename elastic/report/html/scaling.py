@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.common.files import StrPath
-from elastic.common.formatting import figure, format_duration, format_short_duration
+from elastic.common.formatting import figure, format_duration, format_short_duration, percent
 from elastic.common.tables import Floats
 from elastic.fit import Advice, Choice, Estimate, advise
-from elastic.fit.advice import powers_of_two
+from elastic.fit.advice import powers_of_two, usual_counts
 from elastic.fit.alternatives import Speed
 from elastic.fit.choices import SUPPORTED_BASES
 from elastic.profiles import Profile
-from elastic.profiles.batching import fewest_nodes
+from elastic.profiles.batching import fewest_nodes, is_whole_replicas, replicas_on
 from elastic.profiles.measurements import MAX_GPUS, MergedPoint, device_count
 from elastic.profiles.parallel import ParallelConfig
 from elastic.report import advice as wording
@@ -37,6 +38,7 @@ _BASIS_MEANINGS = {
     "measured": "that very run was timed",
     "interpolated": "it lies between runs that were timed",
     "extrapolated": "it lies beyond those that were timed",
+    "emulated": "one rank was timed by itself, and its communication is predicted",
     "transferred": "it is carried over from the same workload on another GPU type",
     "assumed": "its communication comes from a model of the network",
 }
@@ -54,9 +56,8 @@ def write_fit_report(
     """
     answer, sections, assumptions = list[str](), list[Section](), list[str]()
     for profile in profiles:
-        measured = max(profile.coverage.max_gpus, 1)
-        most = min(MAX_GPUS, max(_LEAST_MAX_GPUS, _TIMES_MEASURED * measured))
-        advice = advise(profile, gpus=[profile.min_gpus, measured, *powers_of_two(most)])
+        most = min(MAX_GPUS, max(_LEAST_MAX_GPUS, _TIMES_MEASURED * profile.coverage.max_gpus))
+        advice = advise(profile, gpus=usual_counts(profile, most))
         doubts = [*profile.diagnostics, *wording.cpu_doubts(profile.name, profile.device)]
         if {choice.basis for choice in advice.choices[1:]} == {"assumed"}:
             doubts.append(Diagnostic("report.assumed_network", DOUBT, name=profile.name))
@@ -110,7 +111,7 @@ def _assumptions(profile: Profile) -> Iterator[Diagnostic]:
 def _headline(advice: Advice) -> str:
     """The speed-up at the largest count within the measurements, or else at the second count."""
     first, *rest = advice.choices
-    within = [choice for choice in rest if choice.basis in ("measured", "interpolated")]
+    within = [choice for choice in rest if choice.basis in ("measured", "interpolated", "emulated")]
     choice = within[-1] if within else next(iter(rest), first)
     gain = choice.speedup.times(1 / first.speedup.value)
     return (
@@ -132,6 +133,7 @@ def _speed_table(profile: Profile, advice: Advice) -> Section:
             **wording.speedup_cells(choice),
             "step time": with_interval(step_s, format_short_duration),
             "samples/s": with_interval(rate, figure),
+            "MFU": percent(choice.mfu, 0),
             "nodes": f"{choice.nodes:,}",
             "local batch": wording.local_batch_text(choice),
         }
@@ -239,8 +241,9 @@ def _curve_sections(profile: Profile, advice: Advice) -> Iterator[Section]:
     fitted, points = profile.without_points(), profile.points
     yield _throughput_section(fitted, points, advice.choices[-1].gpus)
     yield _step_time_section(fitted, points)
-    if len(points) > 2:
-        yield _residuals_section(fitted, points)
+    measured = [point for point in points if point.basis == "measured"]
+    if len(measured) > 2:
+        yield _residuals_section(fitted, measured)
 
 
 def _throughput_section(fitted: Profile, points: Sequence[MergedPoint], max_gpus: int) -> Section:
@@ -254,6 +257,8 @@ def _throughput_section(fitted: Profile, points: Sequence[MergedPoint], max_gpus
     spaced = np.geomspace(fitted.min_gpus, max_gpus, _CURVE_POINTS).round()
     powers = [count for count in powers_of_two(max_gpus) if count >= fitted.min_gpus]
     gpus = np.unique([*spaced, *powers, *(p.gpus for p in packed)])
+    gpus = gpus[is_whole_replicas(gpus, fitted.replica_gpus)]
+    replicas = replicas_on(gpus, fitted.replica_gpus)
     devices = device_count(2, fitted.device).removeprefix("2 ")
     unit = "tokens" if fitted.tokens_per_sample else "samples"
     per_sample = fitted.tokens_per_sample or 1
@@ -261,14 +266,15 @@ def _throughput_section(fitted: Profile, points: Sequence[MergedPoint], max_gpus
     series: list[Series] = []
     for index, batch in enumerate(batches):
         step = fitted.predict(gpus, np.ceil(gpus / per_node), batch)
-        rates = gpus * batch * per_sample / np.array([step.step_time, step.high, step.low])
+        rates = replicas * batch * per_sample / np.array([step.step_time, step.high, step.low])
         own = [p for p in packed if p.local_batch == batch]
-        dots = [(p.gpus, p.config.global_batch * per_sample / p.step_time) for p in own]
+        dots = [Dot(p.gpus, p.config.global_batch * per_sample / p.step_time, p.basis) for p in own]
         labels = f"local batch {batch:,}", f"{devices}: %{{x:,}}", f"{unit}/s"
         series += _curve(index, gpus, rates, step.basis.tolist(), dots, labels)
     caption, shapes = f"{_key(packed)} Nodes of {per_node} are filled in turn.", []
     if max_gpus > measured_gpus:
-        caption += " The grey part is past the most that were measured."
+        done = "measured or emulated" if fitted.emulated_points else "measured"
+        caption += f" The grey part is past the most that were {done}."
         style = {"fillcolor": faded(charts.GREY, 0.1), "layer": "below", "line": {"width": 0}}
         extent = {"x0": max(measured_gpus, 1), "x1": max_gpus, "yref": "paper", "y0": 0, "y1": 1}
         shapes.append({"type": "rect", **style, **extent})
@@ -293,7 +299,7 @@ def _step_time_section(fitted: Profile, points: Sequence[MergedPoint]) -> Sectio
         step = fitted.predict(gpus, nodes, batches)
         times_ms = 1e3 * np.array([step.step_time, step.low, step.high])
         own = [p for p in points if (p.gpus, p.nodes) == (gpus, nodes)]
-        dots = [(p.local_batch, 1e3 * p.step_time) for p in own]
+        dots = [Dot(p.local_batch, 1e3 * p.step_time, p.basis) for p in own]
         labels = device_count(gpus, fitted.device, nodes), "local batch %{x:,.0f}", "ms a step"
         visible = True if index < len(shown) else "legendonly"
         for one in _curve(index, batches, times_ms, step.basis.tolist(), dots, labels):
@@ -326,7 +332,17 @@ def _residuals_section(fitted: Profile, points: Sequence[MergedPoint]) -> Sectio
 
 def _key(points: Sequence[MergedPoint]) -> str:
     lines = "Lines are predicted, and bands are their 90% intervals."
-    return f"Dots are measured. {lines}" if points else lines
+    dots = {"measured": "Dots are measured.", "emulated": "Rings are emulated."}
+    bases = {point.basis for point in points}
+    return " ".join([*(text for basis, text in dots.items() if basis in bases), lines])
+
+
+class Dot(NamedTuple):
+    """One of a profile's points, as a chart shows it."""
+
+    x: float
+    y: float
+    basis: str
 
 
 def _curve(
@@ -334,7 +350,7 @@ def _curve(
     x: ArrayLike,
     predicted: Floats,
     bases: Sequence[str],
-    measured: Sequence[tuple[float, float]],
+    dots: Sequence[Dot],
     labels: tuple[str, str, str],
 ) -> list[Series]:
     """A band, a line and dots, in the colour of this `index` and under one name in the legend.
@@ -350,7 +366,11 @@ def _curve(
     ]
     curve = line(name, x, value, colour, text=notes)
     curve |= charts.hover(x_hover, f"predicted: %{{y:,.4~r}} {unit}", "%{text}")
-    dots_x, dots_y = np.reshape(measured, (-1, 2)).T
-    dots = line(name, dots_x, dots_y, colour, mode="markers", showlegend=False)
-    dots |= charts.hover(x_hover, f"measured: %{{y:,.4~r}} {unit}")
-    return [one | {"legendgroup": name} for one in (charts.band(x, low, high, colour), curve, dots)]
+    series = [charts.band(x, low, high, colour), curve]
+    for basis in dict.fromkeys(dot.basis for dot in dots):
+        dots_x, dots_y = np.array([(dot.x, dot.y) for dot in dots if dot.basis == basis]).T
+        markers = line(name, dots_x, dots_y, colour, mode="markers", showlegend=False)
+        if basis == "emulated":
+            markers["marker"] = markers.get("marker", {}) | {"symbol": "circle-open"}
+        series.append(markers | charts.hover(x_hover, f"{basis}: %{{y:,.4~r}} {unit}"))
+    return [one | {"legendgroup": name} for one in series]

@@ -4,7 +4,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
-from elastic.profiles.batching import fewest_nodes
+from elastic.profiles.batching import fewest_nodes, round_up_to_replicas
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.replanning import apply, pinned_jobs
@@ -82,6 +82,7 @@ def _sparse_options(scaling: Scaling, gpus_per_node: int) -> tuple[Option, ...]:
     while gpus < request.max_gpus:
         counts.add(gpus)
         gpus += 2 ** max(0, gpus.bit_length() - 3)
+        gpus = round_up_to_replicas(gpus, scaling.limits.replica_gpus)
     return scaling.options_on(tuple((n, fewest_nodes(n, gpus_per_node)) for n in sorted(counts)))
 
 

@@ -149,7 +149,8 @@ class _BestSpeeds:
         key = truth.profile.name, pool, gpus, request.min_batch, request.max_batch, own_batch
         if key not in self._sample_s:
             batches = np.arange(request.min_batch, request.max_batch + 1)
-            batches = batches[is_runnable(batches, np.array(gpus), limits.local_range_on(gpus))]
+            local_range, replica_gpus = limits.local_range_on(gpus), limits.replica_gpus
+            batches = batches[is_runnable(batches, np.array(gpus), local_range, replica_gpus)]
             if own_batch:
                 batches = np.append(batches, own_batch)
             times = partial(self._least_times_s, truth, pool)

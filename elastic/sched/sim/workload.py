@@ -20,7 +20,7 @@ from elastic.clusters.spec import ClusterSpec, Pool
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath
 from elastic.common.tables import Bools, Floats, Ints
-from elastic.profiles.batching import fewest_nodes
+from elastic.profiles.batching import fewest_nodes, replicas_on, round_up_to_replicas
 from elastic.profiles.profile import Profile
 from elastic.sched.limits import Limits, Request
 from elastic.sched.sim.truth import GroundTruth, TrueThroughput, TruthTable
@@ -146,7 +146,8 @@ class KindFactory:
         table = self._table_named(profile.name) if self._table_named else None
         noise, per_node, most_gpus = profile.noise, pool.gpus_per_node, min(pool.gpus, most_gpus)
         requests = [_complete_request(one, base.name, profile, most_gpus) for one in logged]
-        limits = [Limits(one, profile.local_range, profile.batch_limits) for one in requests]
+        memory = profile.local_range, profile.batch_limits
+        limits = [Limits(one, *memory, profile.replica_gpus) for one in requests]
         assumed = Assumed(
             profile.inside_node is not None,
             profile.across_nodes is not None,
@@ -205,7 +206,8 @@ def restart_delay_of(profile: Profile, given_s: float | None) -> float:
 
 def _complete_batch(logged: LoggedRequest, profile: Profile) -> int:
     """The logged batch, or else the one within its range that comes nearest to filling its GPUs."""
-    full = logged.gpus * int(profile.local_range_on(logged.gpus)[1])
+    replicas = int(replicas_on(logged.gpus, profile.replica_gpus))
+    full = replicas * int(profile.local_range_on(logged.gpus)[1])
     return logged.batch or max(logged.min_batch, min(full, logged.max_batch or full))
 
 
@@ -215,10 +217,14 @@ def _complete_request(logged: LoggedRequest, name: str, profile: Profile, most: 
     if is_rigid:
         return Request(name, gpus, batch, gpus, gpus, batch, batch)
     max_batch, least_local = max_batch or batch, int(profile.local_range_on(gpus)[0])
-    # On more GPUs than this, even the largest batch splits below the profile's range.
-    usable_gpus = max_batch if least_local == 1 else (max_batch - 1) // (least_local - 1)
-    min_gpus = min(gpus, max(min_gpus, profile.min_gpus))
-    max_gpus = max(gpus, min(max_gpus or most, most, usable_gpus))
+    # On more replicas than this, even the largest batch splits below the profile's range.
+    replicas = max_batch if least_local == 1 else (max_batch - 1) // (least_local - 1)
+    size = profile.replica_gpus
+    min_gpus = round_up_to_replicas(max(min_gpus, profile.min_gpus), size)
+    max_gpus = min(max_gpus or most, most, replicas * size)
+    if max_gpus > size:
+        max_gpus -= max_gpus % size
+    min_gpus, max_gpus = min(gpus, min_gpus), max(gpus, max_gpus)
     return Request(name, gpus, batch, min_gpus, max_gpus, min_batch or batch, max_batch)
 
 

@@ -84,10 +84,13 @@ class ThroughputModel:
         if layouts not in self._candidates:
             request, (gpus, nodes) = self.request, np.array(layouts).T[:, :, None]
             batch_range = request.min_batch, request.max_batch
-            batches = batching.candidate_batches(gpus[:, 0], batch_range, self.limits.local_range)
+            replica_gpus = self.limits.replica_gpus
+            replicas = batching.replicas_on(gpus[:, 0], replica_gpus)
+            batches = batching.candidate_batches(replicas, batch_range, self.limits.local_range)
             if request.min_batch < request.max_batch:
                 batches = np.hstack([batches, np.full_like(gpus, request.batch)])
-            is_allowed = batching.is_runnable(batches, gpus, self.limits.local_range_on(gpus))
+            local_range = self.limits.local_range_on(gpus)
+            is_allowed = batching.is_runnable(batches, gpus, local_range, replica_gpus)
             is_allowed |= (gpus == request.gpus) & (batches == request.batch)
             rates = self._profile.throughput(gpus, nodes, batches)
             self._candidates[layouts] = batches, np.where(is_allowed, rates, 0.0)

@@ -240,9 +240,11 @@ class JobState:
         return table.free_until_s(start_s, self.counts[option], end_s) >= end_s
 
     def _find_options(self, gpus_per_node: int) -> list[Option]:
-        """Options on powers of two, which fill nodes with no gaps and are what gets measured."""
+        """Options on powers of two replicas, which fill nodes and are what gets measured."""
         request, room_on_first_nodes = self.job.request, list(accumulate(self._node_room))
-        counts = {2**power for power in range(request.max_gpus.bit_length())}
+        replica_gpus = self.job.limits.replica_gpus
+        replicas = max(1, request.max_gpus // replica_gpus)
+        counts = {replica_gpus * 2**power for power in range(replicas.bit_length())}
         layouts = []
         for gpus in sorted(counts | {request.min_gpus, request.gpus, request.max_gpus}):
             if gpus == self._scattered[0]:

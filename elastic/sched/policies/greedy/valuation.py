@@ -24,7 +24,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from elastic.profiles.batching import fewest_nodes
+from elastic.profiles.batching import fewest_nodes, round_up_to_replicas
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.greedy.heap import HeapEntry
@@ -58,8 +58,13 @@ class SpeedupCurve:
         """The curve of a job in this pool."""
         request, gain = scaling.limits.request, parameters.least_layout_gain
         least, most, per_node = request.min_gpus, request.max_gpus, cluster.gpus_per_node
+        replica_gpus = scaling.limits.replica_gpus
         layouts = _candidate_layouts(
-            least, request.gpus, most, cluster.most_gpus, per_node, parameters.count_ratio
+            (least, request.gpus, most),
+            cluster.most_gpus,
+            per_node,
+            parameters.count_ratio,
+            replica_gpus,
         )
         curve, unit, start = SpeedupCurve(scaling, layouts, gain), scaling.one_gpu_goodput, 0
         curve.batches, curve.goodputs = scaling.best_batches(layouts)
@@ -110,25 +115,33 @@ def _slowness(option: Option) -> float:
 
 @lru_cache(maxsize=4096)
 def _candidate_layouts(
-    least: int, requested: int, most: int, pool_gpus: int, per_node: int, count_ratio: float
+    asked: tuple[int, int, int],
+    pool_gpus: int,
+    per_node: int,
+    count_ratio: float,
+    replica_gpus: int,
 ) -> Layouts:
     """Counts of GPUs that thin out as they grow, each on its fewest nodes and on some more.
 
     More nodes are what a fragmented pool has to offer, and on some networks they are faster.
+    `asked` is the job's least, requested and largest count.
     """
+    least, requested, most = asked
     counts, gpus = {requested, most, min(most, max(least, per_node))}, least
     while gpus < most:
         counts.add(gpus)
         gpus = max(gpus + 1, int(gpus * count_ratio))
         if gpus >= 2 * per_node:
             gpus = fewest_nodes(gpus, per_node) * per_node
+        gpus = round_up_to_replicas(gpus, replica_gpus)
     pool_nodes = fewest_nodes(pool_gpus, per_node)
     layouts = set()
     for gpus in counts:
         fewest = fewest_nodes(gpus, per_node)
         spreads = [fewest, fewest + 1, fewest + 2, 3 * fewest // 2]
         spreads += [2 * fewest, 2 * fewest + 2, 3 * fewest, 4 * fewest]
-        layouts |= {(gpus, min(nodes, gpus, pool_nodes)) for nodes in spreads}
+        most_nodes = min(max(fewest, gpus // replica_gpus), pool_nodes)  # no replica is split
+        layouts |= {(gpus, min(nodes, most_nodes)) for nodes in spreads}
     return tuple(sorted(layouts))
 
 
