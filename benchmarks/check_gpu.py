@@ -25,7 +25,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / "wheels"
 LIMIT_S, BUNDLED_LIMIT_S = 590, 3600
-STEPS = ("doctor", "commands", "overhead", "tests")
+STEPS = ("doctor", "commands", "overhead", "emulation", "tests")
 PYTHON = (sys.executable,)
 ELASTIC = (*PYTHON, "-m", "elastic")
 
@@ -147,6 +147,25 @@ def three_commands(checker, gpus):
         checker.run("elastic replay", [*ELASTIC, "replay", ROOT / "examples/trace.csv"], 30)
 
 
+def emulation(checker):
+    def judge(_):
+        saved = json.loads((checker.folder / "profiles/emulated.measurements.json").read_text())
+        if len(saved["points"]) < 2:
+            return "a count could not be emulated"
+        few, many = saved["points"]
+        if not many["peak_memory_bytes"] < few["peak_memory_bytes"]:
+            return "64 ranks needed as much memory each as 8"
+        gathers = [one for one in many["collectives"] if one["kind"] == "all_gather"]
+        if not any(one["needed_s"] > one["start_s"] for one in gathers):
+            return "no all-gather was seen to overlap with compute"
+        return None
+
+    profile = [*ELASTIC, "profile", "--name", "emulated", "--emulate-gpus", "8,64", "--budget", 20]
+    script = ROOT / "benchmarks/parallel_script.py"
+    profile += ["--batch-sizes", 256, "--", script, "fsdp", "{batch}"]
+    checker.run("8 and 64 emulated GPUs", profile, 90, judge)
+
+
 def check(checker, steps):
     if shutil.which("nvidia-smi"):
         checker.run("nvidia-smi", ["nvidia-smi"], 30)
@@ -160,6 +179,8 @@ def check(checker, steps):
     if gpus and "overhead" in steps:
         benchmark = [*PYTHON, ROOT / "benchmarks/profiler_overhead.py", "--pairs", 3]
         checker.run("overhead of at most 2%", [*benchmark, "--at-most", 1.02], 150)
+    if gpus and "emulation" in steps:
+        emulation(checker)
     if gpus and "tests" in steps:
         pytest = [*PYTHON, "-m", "pytest", "-v", "--durations=0", "-p", "no:cacheprovider"]
         checker.run("GPU tests", [*pytest, *sorted(ROOT.glob("tests/*/test_gpu*.py")), "-m", "gpu"])

@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from network_bandwidth import linked_namespaces, profile_over
@@ -25,7 +27,9 @@ RECIPES = {"ddp": [], "fsdp": ["--strategy", "fsdp"], "tp": ["--tp", "2"]}
 
 def profile_here(folder, name, options):
     command = [sys.executable, "-m", "elastic", "profile", "--profiles", folder, "--name", name]
-    subprocess.run([*command, *COMMON, *options], check=True, capture_output=True)
+    done = subprocess.run([*command, *COMMON, *options], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
     return point_of(folder, name)
 
 
@@ -61,7 +65,10 @@ def compare_time(folder, workload, mbit_per_s):
         real = ["--profiles", folder, "--name", "real", "--gpus", "2", "--nodes", "2"]
         profile_over(names, [*real, *COMMON, *workload])
     network = ["--gpus-per-node", "1", "--network", folder / "real.measurements.json"]
-    emulated = profile_here(folder, "emulated", ["--emulate-gpus", "2", *network, *workload])
+    # Two at once, since the real ranks share this machine's cores and caches, as GPUs would not.
+    emulate = partial(profile_here, folder, options=["--emulate-gpus", "2", *network, *workload])
+    with ThreadPoolExecutor(2) as pool:
+        emulated, _ = pool.map(emulate, ["emulated", "beside"])
     return emulated, point_of(folder, "real")
 
 

@@ -1,8 +1,10 @@
 """Held-out error of step time: ours beside the additive and Pollux forms, on the same splits."""
 
 import argparse
+import itertools
 import time
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 from baseline_models import additive, columns, pollux
@@ -13,6 +15,7 @@ from elastic.fit import fit
 from elastic.fit.all_reduce import curve_error, curves_of
 from elastic.fit.nccl import parse_nccl_log
 from elastic.profiles import Measurements
+from elastic.profiles.collectives import TimedKind
 
 
 def others(table, train):
@@ -79,13 +82,15 @@ def report_speed(table):
 
 
 def report_network(folder):
-    for kind, pattern in (("across nodes", "h100-N10_*"), ("inside a node", "h100-N1_*")):
+    places = {"across nodes": "h100-N10_*", "inside a node": "h100-N1_*"}
+    for kind, (where, pattern) in itertools.product(get_args(TimedKind), places.items()):
         curves = []
         for path in sorted(folder.glob(pattern)):
-            curves += curves_of(parse_nccl_log(path, path.read_text()).timings, path.stem)
+            log = parse_nccl_log(path, path.read_text(), [kind])
+            curves += curves_of(log.timings, path.stem, kind)
         errors = {c.source: curve_error(c, [o for o in curves if o is not c]) for c in curves}
         each = ", ".join(f"{name} {error:.1%}" for name, error in errors.items())
-        print(f"Network model {kind}, each log left out: {each}")
+        print(f"Network model, {kind} {where}, each log left out: {each}")
 
 
 def main():

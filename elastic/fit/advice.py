@@ -108,7 +108,7 @@ class Advice(Diagnosed):
     """The one point that would show whether a choice beyond the measurements is better."""
     tips: list[Tip] = field(default_factory=list)
     goal: str = ""
-    """What was asked of the run, as in "meets the deadline of 7 d"."""
+    """What was asked of the run, as in "meets the deadline of 12 h"."""
     overhead_share: float | None = None
     """The share of each time that is for validation and checkpoints. None if they are left out."""
 

@@ -326,7 +326,7 @@ class LayoutSweep:
         saved, layout = self._file.measurements, self._layout
         if layout.real.gpus == 1 or not self._points() or not saved.gradient_bytes:
             return
-        is_split = self.may_be_sharded() or any(point.layout for point in self._points())
+        is_split = self.may_be_sharded() or any(point.tp > 1 for point in self._points())
         sizes = grid.message_sizes_bytes(saved.gradient_bytes, self._cuda, is_split)
         for kind, timings in saved.timed_collectives.items():
             if kind != "all_reduce" and not is_split:

@@ -150,7 +150,7 @@ def _what_to_measure(advice: Advice) -> list[str]:
         f"{device_count(rival.gpus, advice.device)} might {would}, in "
         f"{with_interval(rival.time_s, format_duration)}, but that is {rival.basis}. To settle it, "
         f"measure {device_count(point.gpus, advice.device, point.nodes)} at local batch "
-        f"{point.local_batch:,}, or emulate that on one (profile --emulate-gpus {point.gpus})."
+        f"{point.local_batch:,}. One GPU can emulate that (profile --emulate-gpus {point.gpus})."
     ]
 
 

@@ -149,7 +149,8 @@ def test_no_count_beyond_the_evidence_is_recommended_or_called_superlinear(rows)
 def test_what_might_meet_a_deadline_comes_with_the_measurement_that_would_settle_it(elastic):
     ProfileStore("profiles").save(profile_of(linear(0.01, (1, 2))))
     said = elastic("advise", "p", "--samples", 3.6e6, "--deadline", "2.4h", "--gpus", "1,2,8").out
-    assert "Use 2 GPUs at batch 128: none within the measurements meets the deadline" in said
+    assert said.startswith("No run within the measurements meets the deadline of 144 min. 8 GPUs")
+    assert "The nearest is 2 GPUs at batch 128." in said
     assert "8 GPUs might meet the goal" in said
     assert "To settle it, measure 8 GPUs at local batch 64." in said
 

@@ -170,7 +170,7 @@ def test_impossible_configurations_are_refused():
 def test_a_saved_profile_predicts_exactly_the_same():
     profile = fit(measurements(sample(pollux_form, noise=0.03)))
     profile.save("toy.json")
-    assert json.loads(Path("toy.json").read_text())["format_version"] == 4
+    assert json.loads(Path("toy.json").read_text())["format_version"] == 5
     loaded = Profile.load("toy.json")
     assert loaded == profile
     assert loaded.predict(*GRID.T).high.tolist() == profile.predict(*GRID.T).high.tolist()

@@ -66,6 +66,23 @@ def test_a_log_of_something_else_is_refused(text, message):
         parse_nccl_log(Path("nccl.log"), text)
 
 
+def test_a_sharded_model_takes_the_all_gather_of_a_log_that_has_one(write):
+    text = log(8, 1, 200, name="all_reduce_perf")
+    text += log(8, 1, 100, name="all_gather_perf", op="none", ratio=7 / 8)
+    options = {"parameters": 1e9, "networks": [write("node.log", text)]}
+    plain, sharded = (fit(measurements(ONE_GPU), strategy=s, **options) for s in ("ddp", "fsdp"))
+    assert plain.step_time(8, 1, 16) == pytest.approx(0.1 + 2 * 7 / 8 * 4 / 200, rel=1e-3)
+    assert sharded.step_time(8, 1, 16) == pytest.approx(0.1 + 3 * 7 / 8 * 4 / 100, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("columns", "kind"), [({"op": "", "root": ""}, "all_gather"), ({}, "reduce_scatter")]
+)
+def test_a_log_with_no_name_shows_its_collective_by_its_columns(columns, kind):
+    found = parse_nccl_log(Path("nccl.log"), log(8, 1, 30, ratio=7 / 8, **columns), [kind])
+    assert [one.busbw_gb_per_s for one in found.timings] == pytest.approx([30] * 3, rel=1e-3)
+
+
 def test_one_gpu_times_and_logs_predict_other_counts(write):
     logs = [write("node.log", log(8, 1, 200)), write("net.log", log(16, 2, 10))]
     profile = fit(measurements(ONE_GPU), networks=logs, parameters=25e6)

@@ -90,6 +90,17 @@ def test_a_language_model_trains():
     assert point.tokens_per_s == pytest.approx(512 * point.samples_per_s)
 
 
+def test_a_model_that_does_not_fit_one_gpu_is_emulated_on_it():
+    pytest.importorskip("transformers")
+    # Its weights, gradients and optimizer state take 108 GB.
+    settings = {"model": "hf:llama", "dataset": None, "gpus": None, "precision": half()}
+    saved = on_one_gpu(**settings, strategy="fsdp", emulate_gpus=[64], batch_sizes=[1])
+    (point,) = saved.points
+    assert saved.sharding.state_bytes / 64 < point.peak_memory_bytes < 16e9
+    assert point.mfu is None or 0 < point.mfu < 0.8
+    assert sum(one.needed_s > one.start_s for one in point.collectives) > 32
+
+
 def test_power_agrees_with_nvidia_smi():
     card, square = f"GPU-{torch.cuda.get_device_properties(0).uuid}", torch.randn(8192, 8192).cuda()
     query = ["nvidia-smi", "-i", card, "--query-gpu=power.draw", "--format=csv,noheader,nounits"]

@@ -167,7 +167,7 @@ def test_slurms_environment():
     ],
 )
 def test_layouts(allocated, gpus, nodes, expected):
-    assert layouts_for(*allocated, gpus, nodes) == expected
+    assert [(one.gpus, one.nodes) for one in layouts_for(*allocated, gpus, nodes)] == expected
 
 
 def test_ranks_are_spread_evenly():

@@ -17,7 +17,7 @@ from elastic.common import files
 from elastic.fit import fit
 from elastic.profiler import Recorder, machine
 from elastic.profiler.measurement_file import MeasurementFile
-from elastic.profiler.recording import timer
+from elastic.profiler.recording import points, timer
 from elastic.profiles import Measurements, Point, ProfileStore
 
 SAVED = "profiles/m.measurements.json"
@@ -68,6 +68,25 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """The profiler's clock, which moves only when a test moves it."""
+    clock = SimpleNamespace(now_s=0.0)
+    monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
+    return clock
+
+
+def taking(spans_s, clock):
+    """A model whose forward passes take these times, one after another."""
+    model = Mean()
+
+    def spend(*_):
+        clock.now_s += next(spans_s)
+
+    model.register_forward_pre_hook(spend)
+    return model
+
+
 def noise_rows():
     return np.loadtxt("profiles/m.noise.csv", delimiter=",", skiprows=1, ndmin=2)
 
@@ -104,46 +123,43 @@ def test_a_resumed_run_adds_its_own_phases():
     assert noise_rows()[:, 0].tolist() == [0.1, 0.2, 0.3, 0.4]
 
 
-def test_steps_are_timed_apart_from_the_passes_that_only_accumulate(monkeypatch):
+def test_steps_are_timed_apart_from_the_passes_that_only_accumulate(clock):
     # After a slow warm-up, two passes of 1 s lead to one of 3 s.
     spans_s = itertools.chain([0, 9, 9], [9] * 9, itertools.cycle([1, 1, 3]))
-    marks_s = itertools.accumulate(spans_s)
-    monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))
-    train(Mean(), 40, 3, timed_steps=20, gpus=4, tokens_per_sample=3).close()
+    train(taking(spans_s, clock), 40, 3, timed_steps=20, gpus=4, tokens_per_sample=3).close()
     saved = Measurements.load(SAVED)
     (point,) = saved.points
-    assert (point.step_times, point.sync_time, point.tokens_per_s) == ((3,) * 20, 2, 64)
+    assert (point.step_times, point.sync_time, point.step_time) == ((3,) * 20, 2, 3)
+    assert point.tokens_per_s == pytest.approx(4 * 16 * 3 * 3 / 5)
     assert fit(saved).throughput(4, 1, 4 * 16 * 3) == pytest.approx(4 * 16 * 3 / 5)
 
 
 @pytest.mark.parametrize("passes", [1, 4, 8])
 @pytest.mark.parametrize("steps", [60, 1000])
 @pytest.mark.parametrize("pause_s", [0, 7])
-def test_bursts_from_loaders_count_and_a_stray_pause_does_not(monkeypatch, passes, steps, pause_s):
+def test_bursts_from_loaders_count_and_a_stray_pause_does_not(
+    monkeypatch, clock, passes, steps, pause_s
+):
     loaders = Loaders(8, batch_s=1.0)
     loaders.train(30.0)  # a first step long enough for them to fill their queues
     spans_s = (
         loaders.train(0.04 + (pause_s if at == 45 * passes else 0)) for at in itertools.count()
     )
-    marks_s = itertools.accumulate(spans_s)
-    monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))
     monkeypatch.setattr(
         multiprocessing, "active_children", lambda: [SimpleNamespace(daemon=True)] * 8
     )
-    train(Mean(), steps, passes).close()
+    train(taking(spans_s, clock), steps, passes).close()
     (point,) = Measurements.load(SAVED).points
     assert point.samples_per_s == pytest.approx(16 / 0.125, rel=0.05)
 
 
 @pytest.mark.parametrize(("period", "pause_s"), [(70, 0), (120, 0), (25, 0.7)])
-def test_a_rare_stall_revises_the_point_as_the_run_goes_on(monkeypatch, period, pause_s):
+def test_a_rare_stall_revises_the_point_as_the_run_goes_on(clock, period, pause_s):
     spans_s = (
         0.02 + (period / 100 if at % period == 9 else 0) + (pause_s if at == 60 else 0)
         for at in range(9999)
     )
-    marks_s = itertools.accumulate(spans_s)
-    monkeypatch.setattr(machine.RankDevice, "mark", lambda _: next(marks_s))
-    train(Mean(), 400).close()
+    train(taking(spans_s, clock), 400).close()
     (point,) = Measurements.load(SAVED).points
     assert (point.step_time, len(point.step_times)) == (pytest.approx(0.03, rel=0.07), 100)
 
@@ -209,9 +225,10 @@ def test_fsdp1_is_known_and_its_runs_form_one_curve(write, monkeypatch):
     script = write("train.py", f"STORE = {str(Path('store').resolve())!r}" + FSDP1)
     told = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert "cannot estimate the noise scale under FSDP" in told.stderr
-    for name, parameters in {"views": 63, "flat": 66}.items():
+    for name, trainable in {"views": 63, "flat": 66}.items():
         saved = Measurements.load(f"profiles/{name}.measurements.json")
-        assert (saved.parameters, saved.sharding.traffic_bytes) == (parameters, 6 * parameters)
+        assert (saved.parameters, saved.trainable_parameters) == (66, trainable)
+        assert saved.sharding.traffic_bytes == 4 * 66 + 2 * trainable
         assert [point.gpus for point in saved.points] == [2, 1]
     saved = Measurements.load("profiles/whole.measurements.json")
     assert (saved.parameters, saved.sharding) == (66, None)
@@ -240,7 +257,7 @@ def test_a_gpu_is_never_waited_for_while_training(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", Event)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
     steps, is_passed = (
-        timer.LoopTimer(torch.ones(1, requires_grad=True), torch.device("cuda", 0), 5),
+        timer.LoopTimer(torch.ones(1, requires_grad=True), torch.device("cuda", 0), 1, 5),
         False,
     )
     assert not any(steps.step(True) for _ in range(100))
@@ -303,7 +320,7 @@ def recorded(batch, on="a card"):
 
 def add(batch, on="a card", parameters=5):
     model = Measurements(name="m", parameters=parameters, points=())
-    return timer.add_point(ProfileStore(), model, recorded(batch, on))
+    return points.add_point(ProfileStore(), model, recorded(batch, on))
 
 
 def test_jobs_that_write_at_once_lose_no_point():
@@ -400,18 +417,13 @@ def test_the_trainer_callback():
 
 
 @pytest.mark.parametrize(("has_loader", "data_s"), [(True, 0.03), (False, None)])
-def test_the_wait_for_a_loader_is_measured_and_any_other_is_unknown(
-    monkeypatch, has_loader, data_s
-):
-    clock = SimpleNamespace(now_s=0.0)
-    monkeypatch.setattr(machine, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
-
+def test_the_wait_for_a_loader_is_measured_and_any_other_is_unknown(clock, has_loader, data_s):
     def read(samples):
         clock.now_s += 0.03
         return torch.ones(len(samples), 3)
 
     loader = torch.utils.data.DataLoader(range(400), 8, collate_fn=read)
-    methods = type(iter(loader)).__next__, type(loader).__iter__
+    methods = type(iter(loader)).__next__, type(loader).__iter__, torch.autograd.backward
     model = torch.nn.Linear(3, 1)
     optimizer = torch.optim.SGD(model.parameters())
     with Recorder("m", optimizer, 8) as recorder:
@@ -423,4 +435,104 @@ def test_the_wait_for_a_loader_is_measured_and_any_other_is_unknown(
     (point,) = Measurements.load(SAVED).points
     expected = 0.04, data_s, data_s and 0.01
     assert (point.step_time, point.data_time, point.compute_time) == pytest.approx(expected)
-    assert (type(iter(loader)).__next__, type(loader).__iter__) == methods
+    assert (type(iter(loader)).__next__, type(loader).__iter__, torch.autograd.backward) == methods
+
+
+class SlowSGD(torch.optim.SGD):
+    """Its step takes 0.3 s, half of that after its parent's has ended."""
+
+    def step(self):
+        self.clock.now_s += 0.15
+        super().step()
+        self.clock.now_s += 0.15
+
+
+def record(clock, batches, local_batch=8, *, steps_a_batch=1, stepping=lambda at: True, **options):
+    """Record a loop in which a pass takes 0.1 s, and return its file."""
+    model = torch.nn.Linear(1, 1)
+    torch.optim.SGD(model.parameters())  # so that the parent's step has hooks of its own
+    optimizer = SlowSGD(model.parameters())
+    optimizer.clock, is_loader = clock, isinstance(batches, torch.utils.data.DataLoader)
+    with Recorder("m", optimizer, local_batch, **options) as recorder:
+        for at, batch in enumerate(batches):
+            for _ in range(steps_a_batch):
+                clock.now_s += 0.1
+                model(torch.ones(1)).backward()
+                if stepping(at):
+                    optimizer.step()
+            recorder.step(None if is_loader else batch)
+    return Measurements.load(SAVED)
+
+
+def loader_of(sizes, **options):
+    starts = np.cumsum([0, *sizes]).tolist()
+    draws = [list(range(*ends)) for ends in itertools.pairwise(starts)]
+    return torch.utils.data.DataLoader(torch.ones(starts[-1], 1), batch_sampler=draws, **options)
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_uneven_batches_are_counted(clock, has_loader):
+    loader = loader_of([4, 60] * 31)
+    saved = record(clock, loader if has_loader else list(loader), local_batch=4, timed_steps=30)
+    (point,) = saved.points
+    assert (point.local_batch, point.samples_per_s) == pytest.approx((32, 32 / 0.4), rel=0.04)
+    assert saved.epoch_samples == (64 * 31 if has_loader else None)
+
+
+def test_padding_is_not_counted_as_tokens(clock):
+    def padded(rows):
+        mask = torch.arange(10) < torch.tensor([[10], [2]])
+        return {"input_ids": mask * 7, "attention_mask": mask}
+
+    saved = record(clock, loader_of([2] * 40, collate_fn=padded), local_batch=2)
+    (point,) = saved.points
+    assert (saved.tokens_per_sample, point.padding_share) == pytest.approx((6, 0.4))
+    assert point.tokens_per_s == pytest.approx(12 / 0.4)
+
+
+def test_several_steps_on_a_batch_count_it_once(clock):
+    (point,) = record(clock, loader_of([8] * 40), steps_a_batch=3).points
+    assert (point.step_time, point.samples_per_s) == pytest.approx((1.2, 8 / 1.2))
+
+
+def test_a_skipped_step_is_not_taken_for_accumulation(clock):
+    (point,) = record(clock, loader_of([8] * 200), stepping=lambda at: at % 4 != 3).points
+    assert (point.passes, point.step_time) == (1, pytest.approx(0.1 + 0.3 * 3 / 4, rel=0.01))
+
+
+@pytest.mark.parametrize("passes", [1, 4])
+def test_accumulation_pays_for_the_optimizer_once(clock, passes):
+    saved = record(clock, loader_of([8] * 80), stepping=lambda at: at % passes == passes - 1)
+    (point,) = saved.points
+    assert (point.step_time, point.optimizer_time) == pytest.approx((0.4, 0.3))
+    assert fit(saved).throughput(1, 1, 8 * 32) == pytest.approx(8 * 32 / (32 * 0.1 + 0.3))
+
+
+def test_gpus_that_share_a_batch_count_it_once(clock):
+    (point,) = record(clock, loader_of([8] * 40), gpus=8, tp=4).points
+    assert (point.tp, point.samples_per_s) == (4, pytest.approx(2 * 8 / 0.4))
+
+
+@pytest.mark.parametrize(("stage", "name", "traffic"), [(1, "zero1", 8), (3, "fsdp", 400 + 8 + 4)])
+def test_deepspeeds_zero_is_recognised_with_its_frozen_weights(stage, name, traffic):
+    class DeepSpeedEngine(torch.nn.Module):
+        dp_world_size, device = 1, "cpu"
+
+        def zero_optimization_stage(self):
+            return stage
+
+    engine = DeepSpeedEngine()
+    engine.module = torch.nn.Linear(1, 1)
+    engine.module.frozen = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+    engine.module.frozen.ds_numel = 100
+    flat = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    engine.optimizer = SimpleNamespace(optimizer=flat)
+    with Recorder("m", engine.optimizer, 8) as recorder:
+        for _ in range(12):
+            engine.module(torch.ones(1)).backward()
+            flat.step()
+            recorder.step()
+    engine.optimizer = None
+    saved = Measurements.load(SAVED)
+    assert (saved.parameters, saved.trainable_parameters, saved.gradient_bytes) == (102, 2, 8)
+    assert (saved.sharding.stage, saved.sharding.traffic_bytes) == (name, traffic)

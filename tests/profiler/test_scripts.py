@@ -166,6 +166,7 @@ def test_running_out_of_memory_or_crashing_costs_one_point(profiled):
         ("--allow-writes absent -- train.py", "absent is not a folder"),
         ("--model resnet18 --allow-subprocesses", "are for a script"),
         ("--batch-sizes 8 -- train.py", "Put {batch} among its arguments"),
+        ("--batch-sizes 8 -- train.py name=run-${batch}", "Put {batch} among its arguments"),
         ("--precision bf16 -- train.py", "--precision is for the script itself"),
     ],
 )
@@ -177,11 +178,13 @@ def test_a_wrong_command_is_refused_at_once(elastic, write, words, phrase):
 def test_placeholders_are_filled_in_and_arguments_are_not_stored(write):
     write("train.py", "")
     words = "python3 train.py {batch}/{global_batch} {gpus_per_node}x{nodes} {other} --key=secret"
+    words += " {gpus}-${batch}"
     script = Script(Settings(script=words.split()))
     assert script.arguments_for(ParallelConfig(8, 2, 16)) == [
         "16/128",
         "4x2",
         "{other}",
         "--key=secret",
+        "8-${batch}",
     ]
     assert "secret" not in str(script.fields)

@@ -24,6 +24,7 @@ FOLDER = Path(__file__).parent / "simulated_gpus"
 PROFILE = ("profile", "--model", "resnet50", "--dataset", "food101")
 SAVED = Path("profiles/resnet50-food101.measurements.json")
 GIVEN = {
+    "name": "Simulated GPU",
     "watts": [400],
     "driver_cuda": 13_000,
     "occupied": [],
@@ -110,6 +111,23 @@ def test_the_three_commands_recover_what_the_gpus_were_given(on_gpus, elastic, w
         assert choice["speedup"]["value"] == pytest.approx(speedup, rel=0.05)
     outcome = elastic("replay", ROOT / "examples/trace.csv", "--json").json
     assert outcome["jobs_by_profile"] == {profile.name: outcome["completed"]}
+
+
+def test_one_gpu_emulates_many_and_shows_its_mfu(on_gpus):
+    options = "--emulate-gpus", 64, "--batch-sizes", "64,310", "--network", "ethernet-10g"
+    found = on_gpus(*PROFILE, *options, name="Simulated H100")
+    assert found.returncode == 0, found.stderr
+    assert found.stdout.startswith("Emulated: resnet50")
+    saved = Measurements.load(SAVED)
+    (point,) = saved.points
+    all_reduce_s = 6e-4 + 2 * 63 / 64 * saved.gradient_bytes / 1e9
+    assert (point.compute_time, point.sync_time) == pytest.approx((0.072, all_reduce_s), rel=1e-3)
+    assert (point.peak_memory_bytes, point.power_w) == (10**9 + 64 * 5 * 10**7, None)
+    assert [(f.local_batch, f.kind, f.basis) for f in saved.failures] == [
+        (310, "out_of_memory", "emulated")
+    ]
+    flops = 2 * (2 * 3 * 256 + 3 * 256 * 101)  # the first layer's input needs no gradient
+    assert point.mfu == pytest.approx(64 * flops / point.step_time / 989e12)
 
 
 OWN = """

@@ -14,9 +14,10 @@ from elastic import InputError
 from elastic.profiler import Recipe, Settings
 from elastic.profiler.launch.failures import user_traceback
 from elastic.profiler.preflight import resolve
-from elastic.profiler.timing.batches import map_tensors
+from elastic.profiler.timing.survey import StepSurvey
 from elastic.profiler.timing.weights import time_checkpoint
-from elastic.profiler.worker.trainer import Fsdp, Trainer
+from elastic.profiler.worker.strategies import Fsdp
+from elastic.profiler.worker.trainer import Trainer, map_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 
@@ -52,15 +53,16 @@ def trained(**settings):
     resolved = resolve(Settings(device="cpu", **settings))
     workload = resolved.setup.workload
     recipe = resolved.factory.recipe(workload, CPU)
-    trainer = Trainer(recipe, workload, CPU)
+    trainer = Trainer(recipe, workload, CPU, resolved.factory.split_layers)
     trainer.begin_point(compiled=False)
     batches = trainer.stream(recipe.batches, 2)
     before = copy.deepcopy(trainer.checkpoint())
     for _ in range(4):
-        trainer.step(batches.take())
+        trainer.run_pass(batches.take())
+        trainer.update()
     after = trainer.checkpoint()
     assert all(tensor.isfinite().all() for tensor in after)
-    assert not torch.equal(before[0], after[0])
+    assert not all(map(torch.equal, before, after))
     return resolved, trainer
 
 
@@ -75,6 +77,55 @@ def test_language_models_train_from_a_configuration_alone(kind, strategy, precis
     if strategy == "fsdp":
         # Gathered in bf16, once or twice, and reduced in fp32.
         assert 0.75 < facts.sharding.traffic_bytes / facts.gradient_bytes < 1
+
+
+LLAMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 50}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+# In a layer: q and o, then k and v, then the MLP's three.
+LAYER_WEIGHTS = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48
+
+
+@pytest.mark.parametrize(
+    ("targets", "sides"), [("attention", 2 * 64 + 2 * 48), ("all", 2 * 64 + 2 * 48 + 3 * 80)]
+)
+def test_lora_has_gradients_for_its_adapters_alone_and_gathers_every_weight(targets, sides):
+    transformers.LlamaConfig(**LLAMA).save_pretrained("mine")
+    options = {"lora_rank": 2, "lora_targets": targets, "precision": "pure-bf16"}
+    resolved, trainer = trained(model="hf:mine", seq_len=8, strategy="fsdp", **options)
+    facts, adapters = trainer.model_facts(), 2 * 2 * sides
+    frozen = 2 * LAYER_WEIGHTS + 2 * 50 * 32 + 5 * 32
+    assert (facts.parameters, facts.trainable_parameters) == (frozen + adapters, adapters)
+    assert (facts.gradient_bytes, resolved.factory.name) == (2 * adapters, "mine-seq8-lora2")
+    assert facts.sharding.gathered_bytes == 2 * (frozen + adapters)
+
+
+@pytest.mark.parametrize("checkpointing", ["none", "selective", "full"])
+def test_model_flops_are_palms_whatever_is_computed_again(checkpointing):
+    transformers.LlamaConfig(**LLAMA).save_pretrained("mine")
+    _, trainer = trained(model="hf:mine", seq_len=8, checkpointing=checkpointing)
+    layer, runs = trainer.strategy.model.model.layers[0].mlp, []
+    layer.register_forward_pre_hook(lambda *_: runs.append(1))
+    with StepSurvey(lambda: False).watching() as survey:
+        trainer.run_pass(torch.ones(3, 8, dtype=torch.long))
+    a_token = 6 * (2 * LAYER_WEIGHTS + 50 * 32) + 12 * 2 * 32 * 8
+    assert survey.flops == pytest.approx(3 * 8 * a_token, rel=1e-3)
+    assert len(runs) == (1 if checkpointing == "none" else 2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "resnet18", "lora_rank": 4}, "--lora is for --model hf:NAME"),
+        ({"model": "hf:gpt2", "tp": 2}, "no plan for tensor parallelism"),
+        ({"model": "hf:llama", "tp": 3}, "does not divide the num_attention_heads"),
+        ({"model": "hf:llama", "tp": 4, "emulate_gpus": [6]}, "6 is not a multiple of --tp 4"),
+        ({"model": "hf:llama", "emulate_gpus": [10**6]}, "from 2 to 16,384"),
+        ({"model": "hf:llama", "emulate_gpus": [8], "networks": ["nvlink"]}, "neither a file"),
+    ],
+)
+def test_a_recipe_that_cannot_exist_is_refused_before_any_worker_starts(settings, message):
+    with pytest.raises(InputError, match=message):
+        resolve(Settings(device="cpu", **settings))
 
 
 def test_an_architecture_needs_no_download(monkeypatch):
@@ -164,13 +215,13 @@ class Tied(torch.nn.Module):
 def test_fsdp_keeps_buffers_and_ties_and_counts_its_traffic(tiny):
     workload = resolve(Settings(model="tiny.py:build", device="cpu")).setup.workload
     recipe = Recipe(model=Tied, batches=print, loss=print)
-    sharded = Fsdp(recipe, workload, CPU)
+    sharded = Fsdp(recipe, workload, CPU, None)
     sharded.wrapped(torch.ones(1, 4)).sum().backward()
     assert sharded.model.order.tolist() == [3, 2, 1, 0]
     assert len(list(sharded.model.parameters())) == 2
     # The tied weight is gathered once and the middle one twice; both are reduced. Each is 64 B.
     assert sharded.traffic_bytes == (3 + 2) * 64 / 2
-    assert Fsdp(replace(recipe, blocks=()), workload, CPU).traffic_bytes == 2 * 64
+    assert Fsdp(replace(recipe, blocks=()), workload, CPU, None).traffic_bytes == 2 * 64
 
 
 def test_a_checkpoint_comes_back_whole_and_leaves_no_file():

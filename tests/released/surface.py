@@ -127,7 +127,7 @@ def command_surface(command=None, name="elastic"):
 
 
 def _values(option, command):
-    choices = re.search(r"\w+(\|\w+)+", option.get_help_record(typer.Context(command))[0])
+    choices = re.search(r"\w[\w-]*(\|[\w-]+)+", option.get_help_record(typer.Context(command))[0])
     return "" if option.is_flag else choices[0].replace("|", " ") if choices else "VALUE"
 
 

@@ -32,6 +32,13 @@ KIND_BY_OPERATOR: dict[str, CollectiveKind] = {
     "recv_": "send",
     "recv_any_source_": "send",
 }
+_FUNCTIONAL_KINDS: tuple[CollectiveKind, ...] = (
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "broadcast",
+)
 
 
 class CollectiveCall(NamedTuple):
@@ -54,11 +61,36 @@ class CollectiveCall(NamedTuple):
 
 def read_call(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CollectiveCall:
     """Read the arguments of an operator that is named in `KIND_BY_OPERATOR`."""
-    schema = operator._schema.arguments
-    arguments = {one.name: one.default_value for one in schema}
-    arguments |= dict(zip(arguments, args, strict=False)) | dict(kwargs)
+    arguments = _by_name(operator, args, kwargs)
     buffers = args[: list(arguments).index("process_group")]
     group = dist.ProcessGroup.unbox(arguments["process_group"])
     ranks = tuple(dist.get_process_group_ranks(group))
     outputs, inputs = list(tensors_in(buffers[0])), list(tensors_in(buffers[-1]))
     return CollectiveCall(KIND_BY_OPERATOR[operator._opname], outputs, inputs, ranks, arguments)
+
+
+def read_any_call(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+) -> CollectiveCall | None:
+    """Read a call of any operator, or return None if it is no collective.
+
+    DTensors use functional collectives, which call those of `c10d` where a dispatch mode is blind.
+    """
+    if operator.namespace == "c10d" and operator._opname in KIND_BY_OPERATOR:
+        return read_call(operator, args, kwargs)
+    if operator.namespace != "_c10d_functional":
+        return None
+    if not (kind := next(filter(operator._opname.startswith, _FUNCTIONAL_KINDS), None)):
+        return None
+    arguments = _by_name(operator, args, kwargs)
+    if isinstance(group := arguments["group_name"], str):
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined,arg-type]
+    ranks = tuple(dist.get_process_group_ranks(group))
+    return CollectiveCall(
+        kind, list(tensors_in(result)), list(tensors_in(args[0])), ranks, arguments
+    )
+
+
+def _by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = {one.name: one.default_value for one in operator._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)

@@ -83,12 +83,14 @@ def _trailing_padding(rows: Tensor) -> Tensor:
     """The positions at the ends of the rows that hold the pad token.
 
     That token is the one with the longest run at the end of a row. There is none if that run is
-    short, as in text, or is a whole row, as in made-up data.
+    short, or the token is as common elsewhere, as in text. Nor is a whole row of made-up data.
     """
     runs = (rows == rows[:, -1:]).flip(1).cumprod(1).sum(1)
     longest, row = runs.max(0, keepdim=True)
     is_padded = (longest >= _LEAST_PADDING_RUN) & (longest < rows.shape[1])
-    return (runs * (rows[:, -1] == rows[row, -1]) * is_padded).sum()
+    is_pad = rows == rows[row, -1]
+    trailing = (runs * is_pad[:, -1]).sum()
+    return (trailing * (is_padded & (2 * trailing > is_pad.sum()))).sum()
 
 
 def _named_tensor(batch: Any, keys: tuple[str, ...]) -> Tensor | None:

@@ -28,7 +28,7 @@ from elastic.profiles.collectives import Collective, CollectiveKind
 
 _KEY = torch._C.DispatchKey.BackendSelect  # the last before a device's own kernel, and unused here
 _MOST_COUNTERS = 1024
-_RECEIVED_SCALE = 0.02
+_RECEIVED_SCALE, _LEAST_PLAUSIBLE = 0.02, 1e-4
 
 
 @dataclass(eq=False)
@@ -131,12 +131,23 @@ def _fill(operator: str, call: CollectiveCall) -> None:
                     tensor.mul_(len(call.ranks))
     elif operator.startswith("recv") or (call.kind == "broadcast" and call.arguments["root_rank"]):
         for tensor in call.outputs:
-            if tensor.is_floating_point():
-                tensor.normal_(std=_RECEIVED_SCALE)
+            _fill_received(tensor, is_broadcast=call.kind == "broadcast")
     elif call.kind in ("all_gather", "reduce_scatter", "all_to_all") and call.inputs:
         # Either each input has as many outputs in a row, or each output as many inputs.
         for index, output in enumerate(call.outputs):
             _tile(output, call.inputs[index * len(call.inputs) // len(call.outputs)])
+
+
+def _fill_received(tensor: Tensor, *, is_broadcast: bool) -> None:
+    """Make up what another rank sent. This rank's own values stay, where they are plausible."""
+    if tensor.is_floating_point():
+        is_plausible = (tensor.abs() > _LEAST_PLAUSIBLE) & (tensor.abs() < 1 / _LEAST_PLAUSIBLE)
+        tensor.copy_(tensor.where(is_plausible, _RECEIVED_SCALE * torch.randn_like(tensor)))
+    elif not is_broadcast:
+        raise RuntimeError(
+            "an emulated rank cannot be sent integers or objects, as the stage of a pipeline is. "
+            "Measure it on real GPUs, without --emulate-gpus"
+        )
 
 
 def _tile(output: Tensor, source: Tensor) -> None:

@@ -126,7 +126,7 @@ class PointTimer(RoundTimer, ABC):
             yield from self._time_accumulation(_ACCUMULATING_SHARE * request.allowance_s)
 
     def _survey(self) -> Steps[None]:
-        with StepSurvey(self._is_in_forward) as survey:
+        with StepSurvey(self._is_in_forward).watching() as survey:
             (step,) = (yield from self.time_round("counting FLOPs", 1)).steps
         self._history.pop()  # it was slowed
         self.seen, self.surveyed_passes = survey.collectives, max(1, step.passes)

@@ -83,7 +83,8 @@ class Work(NamedTuple):
 
     @property
     def tokens_per_sample(self) -> float | None:
-        return self.tokens / self.samples if self.tokens else None
+        tokens = self.tokens if self.padding_share else self.positions
+        return tokens / self.samples if tokens else None
 
     @property
     def padding_share(self) -> float | None:

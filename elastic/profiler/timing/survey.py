@@ -1,14 +1,20 @@
 """Looking at every operator of one step, to count its model FLOPs and to list its collectives."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 from torch.utils.flop_counter import flop_registry
 
-from elastic.profiler.timing.collectives import KIND_BY_OPERATOR, read_call
+from elastic.profiler.timing.collectives import read_any_call
 from elastic.profiles.collectives import CollectiveKind
 
 _aten = torch.ops.aten
@@ -36,7 +42,7 @@ class SeenCollective(NamedTuple):
 
 
 class StepSurvey(TorchDispatchMode):
-    """While it is entered, counts FLOPs by `FlopCounterMode`'s formulas, and notes collectives.
+    """While `watching`, counts FLOPs by `FlopCounterMode`'s formulas, and notes collectives.
 
     It slows the step, and a compiled model cannot run under it. Unlike `FlopCounterMode`, it leaves
     out what checkpointing computes again, and counts only this rank's part of a DTensor's work.
@@ -50,14 +56,22 @@ class StepSurvey(TorchDispatchMode):
         self.collectives: list[SeenCollective] = []
         self._is_in_forward = is_in_forward
 
+    @contextmanager
+    def watching(self) -> Iterator[Self]:
+        """Enter this mode beneath the script's own, which it may enter or leave meanwhile."""
+        _set_modes([self, *_get_current_dispatch_mode_stack()])
+        try:
+            yield self
+        finally:
+            _set_modes([mode for mode in _get_current_dispatch_mode_stack() if mode is not self])
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented  # which brings the operator back here, on the local tensors
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         packet = getattr(func, "overloadpacket", func)
-        if func.namespace == "c10d" and func._opname in KIND_BY_OPERATOR:
-            call = read_call(func, args, kwargs)
+        if call := read_any_call(func, args, kwargs, result):
             is_of_activations = self._is_in_forward() and any(one.ndim > 1 for one in call.inputs)
             seen = SeenCollective(call.kind, call.size_bytes, call.ranks, is_of_activations)
             self.collectives.append(seen)
@@ -66,6 +80,13 @@ class StepSurvey(TorchDispatchMode):
             is_fused_backward = "attention" in name and "backward" in name
             self.flops += flops * (_ATTENTION_BACKWARD_SHARE if is_fused_backward else 1)
         return result
+
+
+def _set_modes(modes: Sequence[TorchDispatchMode]) -> None:
+    for _ in _get_current_dispatch_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def _is_model_work(args: Any) -> bool:

@@ -91,6 +91,8 @@ class ScriptLoaders(LoaderMonitor):
         """The processes of the loader that gave the latest batch."""
         self.dimensions: set[int] = set()
         """The sizes of all dimensions of the tensors in the first batches."""
+        self.was_asked = False
+        """Whether the script has asked for a batch since this was cleared, even past the end."""
         self._inputs = inputs
         self._is_inspecting, self._must_drain = True, False
         self._running: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -112,6 +114,7 @@ class ScriptLoaders(LoaderMonitor):
     def fetch(self, real: Callable[[Any], Any], source: Any) -> Any:
         if isinstance(source, DataLoader) or not self.is_training():
             return real(source)
+        self.was_asked = True
         try:
             batch = real(source)
         except StopIteration:
@@ -154,15 +157,19 @@ class ScriptBatches:
     @property
     def has_new(self) -> bool:
         """Whether the script has moved on to another batch since `take`."""
-        return self._loaders.has_batches if self._loaders.is_in_use else bool(self._inputs.new)
+        if self._loaders.is_in_use:  # a batch that was fetched early waits for the next request
+            return self._loaders.has_batches and self._loaders.was_asked
+        return bool(self._inputs.new)
 
     def take(self, passes: int) -> list[BatchSize]:
         """The new batches of a step that has just ended, after so many backward passes."""
         passes, uses_loader = max(1, passes), self._loaders.is_in_use
         # A model may be run twice for one pass, as on the two of a pair.
         given, self._inputs.new = self._inputs.new[:passes], []
-        batches = given
-        if uses_loader:
+        batches, was_asked, self._loaders.was_asked = given, self._loaders.was_asked, False
+        if uses_loader and not was_asked:
+            batches = []
+        elif uses_loader:
             batches = self._as_trained(self._loaders.take(passes, self._asked), given)
         elif len(given) > 1 and sum(one.samples for one in given) == self._asked:
             batches = [BatchSize(*map(sum, zip(*given, strict=True)))]  # it was cut into chunks

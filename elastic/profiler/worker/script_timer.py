@@ -60,7 +60,7 @@ class ScriptTimer(PointTimer):
         self._model_parts = 1.0
         # A step is usually one of the first optimizer's. But all that share a batch are one step.
         self._joins_repeats = False
-        self._new_batches = self._repeats = 0
+        self._new_batches = self._repeats = self._repeated_passes = 0
 
     @property
     def has_enough_steps(self) -> bool:
@@ -79,8 +79,10 @@ class ScriptTimer(PointTimer):
         if optimizer is not self._first_optimizer or (has_passes and not self.step.pass_ends):
             return False
         if self.steps and not self._ends_a_step():
+            self._repeated_passes = len(self.step.pass_ends)
             return False
-        self.step.batches = self._batches.take(len(self.step.pass_ends))
+        self.step.batches = self._batches.take(len(self.step.pass_ends) - self._repeated_passes)
+        self._repeated_passes = 0
         self.steps += 1
         if self.steps == 1:
             self._after_first_step()
@@ -283,7 +285,8 @@ class ScriptTimer(PointTimer):
     def _facts(self, local_batch: int, scale: float) -> ModelFacts:
         """The model's size and its data's, and the fields of the workload that the script chose."""
         model, work = self._model, self.all_work()
-        facts = model.facts(self.ranks.gpus, self._model_parts, self.seen, self.surveyed_passes)
+        seen = self.seen if self.layout.replica_gpus == 1 else ()
+        facts = model.facts(self.ranks.gpus, self._model_parts, seen, self.surveyed_passes)
         tokens = work.tokens_per_sample and work.tokens_per_sample / scale
         batches = [batch for step in self._history for batch in step.batches]
         lengths = {batch.positions / float(batch.samples) for batch in batches}

@@ -90,6 +90,9 @@ class LanguageModel(WorkloadFactory):
                 _checkpoint_layers(built, is_selective=workload.checkpointing == "selective")
             if workload.lora_rank:
                 _add_lora(built, workload.lora_rank, workload.lora_targets)
+                for weight in built.parameters():  # peft makes its adapters in fp32
+                    if weight.requires_grad:
+                        weight.data = weight.data.to(dtype)
             return built
 
         def batches(local_batch: int) -> Iterator[torch.Tensor]:
@@ -127,7 +130,9 @@ def _checkpoint_layers(model: Any, *, is_selective: bool) -> None:
     if is_selective:
         kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
         options["context_fn"] = partial(create_selective_checkpoint_contexts, kept)
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+    # Transformers has renamed it.
+    enable = getattr(model, "activation_checkpointing_enable", None)
+    (enable or model.gradient_checkpointing_enable)(options)
 
 
 def _add_lora(model: Any, rank: int, targets: LoraTargets | None) -> None:

@@ -42,6 +42,8 @@ def spend(time_s):
 
 
 def all_reduce_s(size_bytes):
+    if dist.group.WORLD._get_backend(torch.device("cpu")).name() == "fake":
+        return 0.0
     ranks = dist.get_world_size()
     return 1e-5 + 2 * (ranks - 1) / ranks * size_bytes / given.bus_bytes_per_s
 
@@ -138,7 +140,7 @@ class Small(torch.nn.Sequential):
 
 def properties(index):
     return SimpleNamespace(
-        name="Simulated GPU",
+        name=given.name,
         total_memory=given.memory_bytes,
         uuid=f"simulated-{index}",
         major=9,
