@@ -25,7 +25,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / "wheels"
 LIMIT_S, BUNDLED_LIMIT_S = 590, 3600
-STEPS = ("doctor", "commands", "overhead", "emulation", "tests")
+STEPS = ("doctor", "commands", "overhead", "memory", "emulation", "tests")
 PYTHON = (sys.executable,)
 ELASTIC = (*PYTHON, "-m", "elastic")
 
@@ -179,6 +179,9 @@ def check(checker, steps):
     if gpus and "overhead" in steps:
         benchmark = [*PYTHON, ROOT / "benchmarks/profiler_overhead.py", "--pairs", 3]
         checker.run("overhead of at most 2%", [*benchmark, "--at-most", 1.02], 150)
+    if gpus and "memory" in steps and all(map(is_installed, ("transformers", "peft"))):
+        benchmark = [*PYTHON, ROOT / "benchmarks/estimate_memory.py", "--device", "cuda"]
+        checker.run("estimated memory within 5%", [*benchmark, "--at-most", 0.05], 60)
     if gpus and "emulation" in steps:
         emulation(checker)
     if gpus and "tests" in steps:

@@ -15,6 +15,7 @@ from elastic.commands import (
     cluster,
     compare,
     doctor,
+    estimate,
     fit,
     generate,
     inspect,
@@ -39,6 +40,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
+    estimate.estimate,
     doctor.doctor,
     profile.profile,
     fit.fit,

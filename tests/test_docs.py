@@ -17,6 +17,7 @@ PUBLIC = [
     *(
         f"elastic.{m}"
         for m in (
+            "estimate",
             "profiler",
             "profiles",
             "fit",

@@ -48,6 +48,9 @@ EpochSamples = Annotated[
 TokensPerSample = Annotated[
     float | None, Option(show_default="as measured", help="A sample's tokens, without padding.")
 ]
+LoraTargets = Annotated[
+    Literal["attention", "all"], Option(help="The linear layers that get adapters.")
+]
 Profiles = Annotated[Path, Option(metavar="DIR", help="The folder of measurements and profiles.")]
 ProfileName = Annotated[str, Argument(metavar="NAME", help="Your own profile, or a bundled one.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]

@@ -41,9 +41,7 @@ def profile(
     lora: Annotated[
         int | None, Option(metavar="RANK", help="For hf:NAME: train LoRA adapters only.")
     ] = None,
-    lora_targets: Annotated[
-        Literal["attention", "all"], Option(help="The linear layers that get adapters.")
-    ] = "attention",
+    lora_targets: options.LoraTargets = "attention",
     checkpointing: Annotated[
         Literal["none", "selective", "full"],
         Option(help="For hf:NAME: compute activations again, in place of keeping them."),

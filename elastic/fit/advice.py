@@ -51,17 +51,18 @@ class Goal(NamedTuple):
 
     def shortfall(self, choice: Choice) -> float:
         """The shortfall of a choice as it is predicted."""
-        return self._shortfall(choice.time_s.value, choice.cost.value, choice.efficiency.value)
+        return self.shortfall_of(choice.time_s.value, choice.cost.value, choice.efficiency.value)
 
     def shortfall_at_worst(self, choice: Choice) -> float:
         """The shortfall of a choice whose time and cost are at the high ends of their intervals."""
-        return self._shortfall(choice.time_s.high, choice.cost.high, choice.efficiency.value)
+        return self.shortfall_of(choice.time_s.high, choice.cost.high, choice.efficiency.value)
 
     def shortfall_at_best(self, choice: Choice) -> float:
         """The shortfall of a choice at the good end of each of its intervals."""
-        return self._shortfall(choice.time_s.low, choice.cost.low, choice.efficiency.high)
+        return self.shortfall_of(choice.time_s.low, choice.cost.low, choice.efficiency.high)
 
-    def _shortfall(self, time_s: float, cost: float, efficiency: float) -> float:
+    def shortfall_of(self, time_s: float, cost: float, efficiency: float = 1.0) -> float:
+        """The shortfall of a run with these figures."""
         return max(
             time_s / self.deadline_s if self.deadline_s else 0,
             cost / self.budget if self.budget else 0,
@@ -260,7 +261,7 @@ def usual_counts(profile: Profile, most: int) -> list[int]:
     most, size = max(most, profile.coverage.max_gpus_across_nodes), profile.replica_gpus
     counts = {profile.min_gpus, profile.supported_gpus}
     counts |= {size * replicas for replicas in powers_of_two(most // size)}
-    counts |= {p.gpus for p in profile.points if p.gpus < size or p.basis == "emulated"}
+    counts |= {p.gpus for p in profile.points if p.gpus < size or p.basis != "measured"}
     return sorted(count for count in counts if count >= profile.min_gpus)
 
 

@@ -14,9 +14,9 @@ from elastic.profiles.profile import Profile
 
 Bound: TypeAlias = Literal["compute", "communication", "data loading"]
 
-SUPPORTED_BASES = ("measured", "interpolated", "emulated", "transferred")
+SUPPORTED_BASES = ("measured", "interpolated", "emulated", "estimated", "transferred")
 """The bases on which a count may be recommended."""
-RESTS_ON_A_LINK = ("emulated", "transferred", "assumed")
+RESTS_ON_A_LINK = ("emulated", "estimated", "transferred", "assumed")
 """The bases whose communication comes from the network model, as the profile's assumptions say."""
 _DATA_BOUND_SHARE = 0.2
 # A power of two must beat a measured local batch by this, and any other batch must beat that.
@@ -217,7 +217,7 @@ def basis_of(profile: Profile, run: TrainingRun) -> str:
 def _capped_time_s(profile: Profile, run: TrainingRun, baseline: TrainingRun) -> Estimate:
     """The run's time, raised so that it is no more efficient than 100%, or than a measured run."""
     gpus, min_gpus = run.config.gpus, profile.min_gpus
-    if gpus == min_gpus or {run.basis, baseline.basis} <= {"measured", "emulated"}:
+    if gpus == min_gpus or {run.basis, baseline.basis} <= {"measured", "emulated", "estimated"}:
         return run.time_s
     max_efficiency = 1.0
     if run.basis in SUPPORTED_BASES:

@@ -57,7 +57,7 @@ class CollectiveCosts:
         scale = merged.step_time / usual_s  # not 1 if the batches were uneven
         range_s = scale * quick_s, scale * slow_s * _SLOWEST_RANK
         return merged.model_copy(
-            update={"replica_sync_time": scale * within_s, "network_range_s": range_s}
+            update={"replica_sync_time": scale * within_s, "predicted_range_s": range_s}
         )
 
     def sources(self, points: Sequence[Point]) -> list[str]:
@@ -79,7 +79,9 @@ class CollectiveCosts:
             link, per_node = self._link(one), point.config.gpus_per_node
             gpus = per_node * one.nodes if one.nodes > 1 else one.gpus
             error = float(link.error_factor(ParallelConfig(gpus, one.nodes, 1).flattened())[0])
-            times_s[key] = link.collective_s(one, per_node) * error**errors
+            group = ParallelConfig(one.gpus, one.nodes, 1).flattened()
+            (time_s,) = link.collective_s(one.kind, one.size_bytes, group, per_node)
+            times_s[key] = float(time_s) * error**errors
         return exposed_s(collectives, [times_s[key] for key in keys])
 
     def _link(self, collective: Collective) -> Link:

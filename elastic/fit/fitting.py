@@ -268,7 +268,8 @@ def fit_files(
     """Fit files of measurements and save their profiles, as `elastic fit` does.
 
     Nothing is saved unless every file can be fitted. `gpus_per_node` and `values` are as in
-    `elastic.profiles.read_measurements`. Other arguments that are not listed are as in `fit`.
+    `elastic.profiles.read_measurements`. `parameters`, `strategy`, `min_gpus`, `gpu`,
+    `epoch_samples`, `tokens_per_sample` and `flops_per_sample` are as in `fit`.
 
     Args:
         files: Measurement files or tables. The default is every measurement file in `profiles`.

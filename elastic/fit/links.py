@@ -10,7 +10,7 @@ from elastic.common.files import StrPath, open_text
 from elastic.fit.all_reduce import AllReduceCurve, curves_of, link_from
 from elastic.fit.nccl import parse_nccl_log
 from elastic.fit.nccl.json_report import is_json_report
-from elastic.profiles.collectives import TimedKind
+from elastic.profiles.collectives import CollectiveKind, TimedKind
 from elastic.profiles.link import Link
 from elastic.profiles.measurements import Coverage, Measurements
 from elastic.profiles.predictors import Transfer
@@ -97,6 +97,11 @@ _GATHER_PRESETS = {
 _DEFAULT_BUSBW: dict[float, float] = {1: _DEFAULT_GB_PER_S, 8: _DEFAULT_GB_PER_S}
 DEFAULT_INSIDE = _link("a PCIe-class link of 10 GB/s", 2e-5, _DEFAULT_BUSBW, _DEFAULT_ERROR_FACTOR)
 _DEFAULT_ACROSS = PRESETS["ethernet-25g"].model_copy(update={"doubt": _DEFAULT_ERROR_FACTOR})
+
+
+def preset_link(name: str, kind: CollectiveKind) -> Link:
+    """A preset's link for one kind of collective."""
+    return PRESETS[name] if kind == "all_reduce" else _GATHER_PRESETS.get(name, PRESETS[name])
 
 
 @dataclass(frozen=True)
@@ -194,13 +199,13 @@ def read_networks(
 
     From each file, the first of these `kinds` of collective that it times is taken.
     """
-    named_links = PRESETS if kinds[0] == "all_reduce" else PRESETS | _GATHER_PRESETS
     curves, presets, notes = list[AllReduceCurve](), dict[str, Link](), list[Diagnostic]()
     for network in dict.fromkeys(networks):
         path, name = Path(network), str(network).lower()
         if path.exists():
             curves += _read_curves(path, size_bytes or 0, kinds, notes)
-        elif link := named_links.get(name):
+        elif name in PRESETS:
+            link = preset_link(name, kinds[0])
             where = INSIDE if name in _INSIDE_PRESETS else ACROSS
             if presets.setdefault(where, link) is not link:
                 raise InputError(f"{option} names two presets for runs {where}. Drop one.")

@@ -84,8 +84,10 @@ def require_transferable(
     profiles: Sequence[Profile], coverage: Coverage, *, is_emulated: bool
 ) -> None:
     """Raise unless the new measurements, and the profiles to learn from, are data-parallel runs."""
-    if is_emulated or any(one.emulated_points for one in profiles):
-        raise InputError("--like learns from real runs, and some of these are emulated. Drop it.")
+    if is_emulated or any(one.predicted_points for one in profiles):
+        raise InputError(
+            "--like learns from real runs, and some of these are emulated or estimated. Drop it."
+        )
     if coverage.replica_gpus > 1 or any(one.replica_gpus > 1 for one in profiles):
         raise InputError(
             "--like is for data parallelism, and in some of these runs GPUs share a batch. Drop "

@@ -45,7 +45,7 @@ class WorkloadFacts:
             precision=workload.precision if workload else None,
             strategy=profile.sharding.stage if profile.sharding else strategy,
             device=profile.device,
-            hardware=setup.hardware.device_name if setup else None,
+            hardware=setup.hardware.device_name if setup else profile.gpu_type,
             synthetic_data=workload.synthetic_data if workload else None,
             trainable_parameters=None if trainable == profile.parameters else trainable,
             layout=largest.layout if largest else None,

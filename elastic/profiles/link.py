@@ -1,13 +1,14 @@
 """The network model: a collective's time, from a link's latency and bus bandwidth."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from elastic.common.tables import Floats
-from elastic.profiles.collectives import Collective, all_reduces_in
+from elastic.profiles.collectives import CollectiveKind, all_reduces_in
 from elastic.profiles.documents import Record, is_increasing
 from elastic.profiles.equations import ring_factor
 from elastic.profiles.parallel import Numbers, ParallelConfig
@@ -106,22 +107,30 @@ class Link(BandwidthTable):
         transfer_s = ring_factor(ranks) * size_bytes / busbw_bytes_per_s
         return self.latency_s * hops(ranks, is_ring=self.is_ring) + transfer_s
 
-    def collective_s(self, collective: Collective, gpus_per_node: float) -> float:
-        """The time of one collective, in a job that has so many GPUs on each of its nodes.
+    def collective_s(
+        self,
+        kind: CollectiveKind,
+        size_bytes: Numbers,
+        group: ParallelConfig,
+        gpus_per_node: Numbers,
+    ) -> Numbers:
+        """The time of a collective over each row's `group`, in a job with so many GPUs on a node.
 
         The job's other groups run theirs at the same time. Across nodes, they share the bandwidth.
         """
-        kind, ranks, nodes = collective.kind, collective.gpus, collective.nodes
-        size_bytes, config = float(collective.size_bytes), ParallelConfig(ranks, nodes, 1)
-        if nodes > 1:
-            # An all-to-all has no ring, so each GPU's bytes leave the node by themselves.
-            senders = 1 if kind == "all_to_all" else config.gpus_per_node
-            size_bytes *= max(1, gpus_per_node / senders)
-            config = ParallelConfig(gpus_per_node * nodes, nodes, 1)
+        ranks, is_across = group.gpus, group.nodes > 1
+        # An all-to-all has no ring, so each GPU's bytes leave the node by themselves.
+        senders = 1 if kind == "all_to_all" else group.gpus_per_node
+        size_bytes = size_bytes * np.where(is_across, np.maximum(1, gpus_per_node / senders), 1)
         if kind in ("broadcast", "reduce", "send"):  # the whole buffer crosses each link
-            size_bytes *= ranks / (ranks - 1)
-        time_s = self.all_reduce_s(size_bytes, config.flattened(), ranks)
-        return all_reduces_in(kind) * float(time_s[0])
+            size_bytes = size_bytes * ranks / np.maximum(ranks - 1, 1)
+        job = replace(group, gpus=np.where(is_across, gpus_per_node * group.nodes, ranks))
+        return all_reduces_in(kind) * self.all_reduce_s(size_bytes, job, ranks)
+
+    def faster_by(self, factor: float) -> Self:
+        """A link with the same latency, and so many times the bandwidth."""
+        busbw = tuple(factor * gb_per_s for gb_per_s in self.busbw_gb_per_s)
+        return self.model_copy(update={"busbw_gb_per_s": busbw, "by_nodes": ()})
 
     def error_factor(self, config: ParallelConfig) -> Numbers:
         """The factor by which `all_reduce_s` may be wrong, which grows outside the tables."""

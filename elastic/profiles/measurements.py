@@ -21,7 +21,7 @@ Device: TypeAlias = Literal["cuda", "cpu"]
 Precision: TypeAlias = Literal["default", "fp32", "tf32", "bf16", "pure-bf16", "fp16"]
 Strategy: TypeAlias = Literal["ddp", "fsdp"]
 LoraTargets: TypeAlias = Literal["attention", "all"]
-PointBasis: TypeAlias = Literal["measured", "emulated"]
+PointBasis: TypeAlias = Literal["measured", "emulated", "estimated"]
 FailureKind: TypeAlias = Literal["out_of_memory", "crash", "hang"]
 Count: TypeAlias = Annotated[int, Field(ge=1, le=10**9)]
 
@@ -190,6 +190,8 @@ class Point(RunRecord):
     def _check(self) -> Self:
         if self.nodes > self.gpus:
             raise ValueError("there are more nodes than gpus")
+        if self.basis == "estimated":
+            raise ValueError("an estimate is not a measurement")
         if (self.sync_time or 0) >= self.step_time:
             raise ValueError("sync_time must be less than step_time")
         if (self.optimizer_time or 0) + (self.sync_time or 0) >= self.step_time:
@@ -355,8 +357,8 @@ class MergedPoint(RunRecord):
     """The passes that were accumulated in each of the measured steps."""
     replica_sync_time: NonNegativeFloat | None = None
     """If emulated: the communication inside a replica. It is not in `sync_time`."""
-    network_range_s: tuple[PositiveFloat, PositiveFloat] | None = None
-    """If emulated: the step time on the quickest and the slowest network that is likely."""
+    predicted_range_s: tuple[PositiveFloat, PositiveFloat] | None = None
+    """If emulated or estimated: the quickest and the slowest step time that is likely."""
     peak_memory_bytes: NonNegativeFloat | None = None
     power_w: NonNegativeFloat | None = None
     repeats: Count = 1

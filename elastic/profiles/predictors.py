@@ -38,7 +38,7 @@ class Prediction:
         low: The quick end of its 90% interval, in seconds.
         high: The slow end of that interval.
         basis: What each time rests on: `measured`, `interpolated`, `extrapolated`, `emulated`,
-            `transferred` or `assumed`.
+            `estimated`, `transferred` or `assumed`.
     """
 
     step_time: Floats
@@ -169,11 +169,12 @@ class AssumedLinkPredictor:
 
 
 @dataclass(frozen=True, eq=False)
-class EmulatedPredictor:
-    """Another predictor's times, marked and less sure wherever they rest on emulated points."""
+class UnmeasuredPredictor:
+    """Another predictor's times, marked and less sure where their points were not measured."""
 
     inner: StepTimePredictor
-    emulated: Sequence[MergedPoint]
+    points: Sequence[MergedPoint]
+    """The points that were emulated, or those that were estimated."""
     real_coverage: Coverage | None
     """How far the points reach that ran on all of their GPUs, if there are any."""
 
@@ -181,20 +182,20 @@ class EmulatedPredictor:
         return self.inner.times_s(config)
 
     def predict(self, config: ParallelConfig) -> Prediction:
-        base = self.inner.predict(config)
-        is_emulated = np.ones(len(config.gpus), bool)
+        base, mark = self.inner.predict(config), self.points[0].basis
+        is_marked = np.ones(len(config.gpus), bool)
         if self.real_coverage:
-            is_emulated = ~self.real_coverage.contains(config) | (base.basis == "emulated")
-        # The doubt about the network is that of the nearest emulated point.
-        known = ParallelConfig.stack([point.config for point in self.emulated])
+            is_marked = ~self.real_coverage.contains(config) | (base.basis == mark)
+        # The doubt is that of the nearest point.
+        known = ParallelConfig.stack([point.config for point in self.points])
         distance = np.abs(np.log(np.divide.outer(config.gpus, known.gpus)))
         distance += np.abs(np.log(np.divide.outer(config.local_batch, known.local_batch)))
         distance += np.not_equal.outer(config.nodes > 1, known.nodes > 1) * _OTHER_LINK_DISTANCE
-        ranges = [np.divide(np.array(p.network_range_s), p.step_time) for p in self.emulated]
-        added = np.log(ranges)[distance.argmin(axis=1)].T * is_emulated
+        ranges = [np.divide(np.array(p.predicted_range_s), p.step_time) for p in self.points]
+        added = np.log(ranges)[distance.argmin(axis=1)].T * is_marked
         own = np.log([base.step_time / base.low, base.high / base.step_time])
         below, above = np.exp(np.hypot(added, own))
-        basis = np.where(is_emulated & (base.basis == "interpolated"), "emulated", base.basis)
+        basis = np.where(is_marked & (base.basis == "interpolated"), mark, base.basis)
         return Prediction(base.step_time, base.step_time / below, base.step_time * above, basis)
 
 

@@ -162,14 +162,19 @@ class Profile(Document):
         return self.coverage.replica_gpus
 
     @cached_property
-    def emulated_points(self) -> list[MergedPoint]:
-        """The points of which only one rank ran."""
-        return [point for point in self.points if point.basis == "emulated"]
+    def predicted_points(self) -> list[MergedPoint]:
+        """The points of which only one rank ran, or that were only estimated."""
+        return [point for point in self.points if point.basis != "measured"]
+
+    @property
+    def is_estimated(self) -> bool:
+        """Whether `elastic estimate` made it, so that nothing in it was measured."""
+        return any(point.basis == "estimated" for point in self.predicted_points)
 
     @property
     def measured_gpus(self) -> int:
-        """The most GPUs that really ran together. It is 0 if every point is emulated."""
-        coverage = self.real_coverage if self.emulated_points else self.coverage
+        """The most GPUs that really ran together. It is 0 if no point was measured."""
+        coverage = self.real_coverage if self.predicted_points else self.coverage
         return coverage.max_gpus if coverage else 0
 
     @property
@@ -181,7 +186,9 @@ class Profile(Document):
     def diagnostics(self) -> list[Diagnostic]:
         """The doubts that should stand beside any answer that rests on this profile."""
         name, found = self.name, []
-        if self.validation and self.is_poor:
+        if self.is_estimated:
+            found.append(Diagnostic("profiles.estimated", DOUBT, name=name))
+        elif self.validation and self.is_poor:
             figures = {"error": self.validation.mean_error, "is_validated": bool(self.validated)}
             found.append(Diagnostic("profiles.poor_fit", DOUBT, name=name, **figures))
         elif not self.validated:
@@ -234,8 +241,8 @@ class Profile(Document):
         if self.packing:
             model = None if across else self.model
             predictor = predictors.PackedPredictor(predictor, self.packing, model)
-        if emulated := self.emulated_points:
-            predictor = predictors.EmulatedPredictor(predictor, emulated, self.real_coverage)
+        if predicted := self.predicted_points:
+            predictor = predictors.UnmeasuredPredictor(predictor, predicted, self.real_coverage)
         return predictor
 
     def step_time(self, gpus: ArrayLike, nodes: ArrayLike, local_batch: ArrayLike) -> Floats:

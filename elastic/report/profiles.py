@@ -43,7 +43,7 @@ def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
     """Print a row for each profile, which is given with whether it is bundled."""
     rows = []
     for profile, is_bundled in profiles:
-        error = "too few points"
+        error = "unknown" if profile.is_estimated else "too few points"
         if check := profile.validated:
             error = ("poor: " if check.is_poor else "") + percent(check.mean_error)
         row = {
@@ -59,9 +59,11 @@ def print_listing(profiles: list[tuple[Profile, bool]]) -> None:
 
 
 def _reach_in_words(profile: Profile) -> str:
-    """The most GPUs of any point, marked if only one of them ran."""
+    """The most GPUs of any point, marked if they did not all run."""
     most = device_count(profile.coverage.max_gpus, profile.device)
-    return most if profile.measured_gpus == profile.coverage.max_gpus else f"{most} (emulated)"
+    if profile.measured_gpus == profile.coverage.max_gpus:
+        return most
+    return f"{most} ({profile.predicted_points[0].basis})"
 
 
 def print_profile(profile: Profile) -> None:
@@ -70,7 +72,7 @@ def print_profile(profile: Profile) -> None:
     coverage, (least, most) = profile.coverage, profile.local_range
     facts = [
         f"Source: {profile.source}; fitted by {profile.fitted_by}",
-        f"{'Its points go' if profile.emulated_points else 'Measured'} up to "
+        f"{'Its points go' if profile.predicted_points else 'Measured'} up to "
         f"{_reach_in_words(profile)}, on {counted(coverage.max_nodes, 'node')}, at local batches "
         f"{least} to {most}",
     ]
@@ -104,6 +106,8 @@ def origin_of(profile: Profile) -> str:
 
 def accuracy_of(profile: Profile) -> str:
     """A sentence or two on a profile's cross-validated error."""
+    if profile.is_estimated:
+        return "Nothing was measured, so the intervals are those of the estimator."
     if not (check := profile.validated):
         return (
             "Cross-validated error: unknown. There are too few points to validate, which takes "
@@ -115,7 +119,7 @@ def accuracy_of(profile: Profile) -> str:
     )
     if profile.transfer:
         text += " That is of the measured points, and not of what is transferred."
-    if profile.emulated_points:
+    if profile.predicted_points:
         text += " That is of the curve through the points, and not of the predicted communication."
     return text
 
@@ -148,7 +152,7 @@ def _print_points(profile: Profile) -> None:
     shown = evenly_spaced(points, _POINTS_SHOWN)
     fitted_s = profile.model.times_s(ParallelConfig.stack([point.config for point in shown]))
     has_waits = any(point.data_time is not None for point in shown)
-    has_emulated = bool(profile.emulated_points)
+    has_predicted = bool(profile.predicted_points)
     rows = []
     for point, step_s, busy_s in zip(shown, *fitted_s, strict=True):
         # The fit has one time for compute and waiting, from which the measured wait is taken.
@@ -160,8 +164,8 @@ def _print_points(profile: Profile) -> None:
             devices_heading(profile.device): str(point.gpus),
             "nodes": str(point.nodes),
             "local\nbatch": str(point.local_batch),
-            "basis": point.basis if has_emulated else "",
-            "step" if has_emulated else "measured\nstep": format_short_duration(point.step_time),
+            "basis": point.basis if has_predicted else "",
+            "step" if has_predicted else "measured\nstep": format_short_duration(point.step_time),
             "MFU": percent(profile.mfu(point.config.global_batch / point.step_time, point.gpus), 0),
             "fitted\nstep": format_short_duration(step_s),
             "fitted\ncompute": compute,
@@ -192,7 +196,8 @@ def _other_findings(profile: Profile) -> Iterator[str]:
         traffic = size(sharding.traffic_bytes)
         name, each = STRATEGY_NAMES[sharding.stage], "step" if sharding.stage == "zero1" else "pass"
         yield f"{name}{state} moves as much in each {each} as an all-reduce of {traffic}."
-    if times_s := [p.optimizer_time for p in profile.points if p.optimizer_time is not None]:
+    times_s = [p.optimizer_time for p in profile.points if p.optimizer_time is not None]
+    if times_s and not profile.is_estimated:  # whose figure holds a pipeline's bubble too
         usual = format_short_duration(median(times_s))
         yield f"The optimizer takes about {usual} a step, which accumulation pays only once."
     if profile.min_gpus > 1:

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from elastic.profiles.collectives import Collective, exposed_s
 from elastic.profiles.gpu_types import gpu_type_of
 from elastic.profiles.link import Link
+from elastic.profiles.parallel import ParallelConfig
 
 
-def at(start_s, needed_s, kind="all_reduce", **fields):
-    fields = {"size_bytes": 8 * 10**9, "gpus": 8} | fields
-    return Collective(kind=kind, start_s=start_s, needed_s=needed_s, **fields)
+def at(start_s, needed_s):
+    return Collective(kind="all_reduce", size_bytes=1, gpus=8, start_s=start_s, needed_s=needed_s)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,8 @@ def test_each_collective_pays_its_latencies_and_its_bytes(kind, group, is_ring, 
     link = Link(
         source="", latency_s=1, is_ring=is_ring, gpus_per_node=[8], busbw_gb_per_s=[80], doubt=1
     )
-    assert link.collective_s(at(0, 0, kind, **group), gpus_per_node=8) == pytest.approx(expected_s)
+    rows = ParallelConfig(**{"gpus": 8, "nodes": 1, "local_batch": 1} | group).flattened()
+    assert link.collective_s(kind, 8e9, rows, gpus_per_node=8) == pytest.approx([expected_s])
 
 
 @pytest.mark.parametrize(

@@ -136,3 +136,15 @@ def test_size_marks_the_chosen_point_on_the_waste_curve(elastic, write, opened):
     assert (sum(peaks.y), chosen.x) == (10, (100,))
     assert chosen.y[0] == waste_pct[100] == min(curve.y) == pytest.approx(100 / 14, rel=1e-4)
     assert waste_pct[400] == 100 * 27 / 40
+
+
+def test_an_estimate_draws_cost_against_time_and_the_memorys_parts(elastic, write, opened):
+    config = write("<img src=x>/config.json", '{"model_type": "llama"}')
+    options = "--gpu", "h100", "l40s", "--deadline", "1d", "--report", "e.html", "--json"
+    best = elastic("estimate", config, *options).json["layouts"][0]
+    assert opened("e.html").inner_text("h1") == "Estimate: <img src=x>"
+    cost, memory = charts_in("e.html")
+    (ring,) = [series for series in cost.data if series.name == "recommended"]
+    assert ring.y[0] == pytest.approx(best["cost"]["value"], rel=1e-5)
+    held_gb = sum(series.x[0] for series in memory.data if series.type == "bar")
+    assert held_gb == pytest.approx(best["peak_memory_bytes"] / 1e9, rel=1e-5)

@@ -87,7 +87,7 @@ class LanguageModel(WorkloadFactory):
             dtype = torch.bfloat16 if workload.precision == "pure-bf16" else torch.float32
             built = builder.from_config(self.config, dtype=dtype)
             if workload.checkpointing != "none":
-                _checkpoint_layers(built, is_selective=workload.checkpointing == "selective")
+                checkpoint_layers(built, is_selective=workload.checkpointing == "selective")
             if workload.lora_rank:
                 _add_lora(built, workload.lora_rank, workload.lora_targets)
                 for weight in built.parameters():  # peft makes its adapters in fp32
@@ -125,7 +125,8 @@ def _adamw(model: Module) -> torch.optim.AdamW:
     return torch.optim.AdamW([{"params": group} for group in by_mesh.values()], lr=_LEARNING_RATE)
 
 
-def _checkpoint_layers(model: Any, *, is_selective: bool) -> None:
+def checkpoint_layers(model: Any, *, is_selective: bool) -> None:
+    """Make a Transformers model compute its layers again in the backward pass."""
     options: dict[str, Any] = {"use_reentrant": False}
     if is_selective:
         kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]

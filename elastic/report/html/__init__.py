@@ -3,6 +3,7 @@
 from elastic.report.html.alternatives import write_advice_between_report, write_side_by_side_report
 from elastic.report.html.audit import write_audit_report
 from elastic.report.html.comparison import write_cluster_comparison_report, write_comparison_report
+from elastic.report.html.estimate import write_estimate_report
 from elastic.report.html.leaderboard import write_bench_report
 from elastic.report.html.replay import write_replay_report
 from elastic.report.html.scaling import write_advice_report, write_fit_report
@@ -15,6 +16,7 @@ __all__ = [
     "write_bench_report",
     "write_cluster_comparison_report",
     "write_comparison_report",
+    "write_estimate_report",
     "write_fit_report",
     "write_replay_report",
     "write_side_by_side_report",

@@ -9,7 +9,7 @@ from elastic.report.advice import with_interval
 from elastic.report.html import charts
 from elastic.report.html.charts import INK, axis_from_zero, chart, log_axis
 from elastic.report.html.page import Page, Section, write_page
-from elastic.report.html.scaling import count_labels, estimate_series
+from elastic.report.html.scaling import estimate_series
 
 _KEY = "A hollow point lies beyond what was measured. Whiskers are 90% intervals."
 
@@ -68,7 +68,7 @@ def write_advice_between_report(
         ]
         times, costs = [c.time_s.value / unit_s for c in choices], [c.cost for c in choices]
         dots = estimate_series(advice.profile, index, times, costs, choices, hovers)
-        series.append(dots | count_labels(choices))
+        series.append(dots | charts.count_labels([c.gpus for c in choices]))
         all_times += times
     ring = charts.ring("recommended", best.time_s.value / unit_s, best.cost.value, INK, size=20)
     series.append(ring | {"hoverinfo": "skip"})

@@ -193,6 +193,12 @@ def rule(name: str, across: ArrayLike, level: float) -> Series:
     return dashed | {"hoverinfo": "name"}
 
 
+def count_labels(counts: Iterable[int]) -> Series:
+    """The attributes that label each point of a series with a count, as of its GPUs."""
+    style = {"mode": "lines+markers+text", "textposition": "top left", "cliponaxis": False}
+    return style | {"text": [f"{count:,} " for count in counts]}
+
+
 def hover(*lines: str) -> dict[str, str]:
     """A series' tooltip, with its name above these lines and not beside them, to fit a phone."""
     return {"hovertemplate": "<br>".join(["%{fullData.name}", *lines]) + "<extra></extra>"}

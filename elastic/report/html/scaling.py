@@ -39,6 +39,7 @@ _BASIS_MEANINGS = {
     "interpolated": "it lies between runs that were timed",
     "extrapolated": "it lies beyond those that were timed",
     "emulated": "one rank was timed by itself, and its communication is predicted",
+    "estimated": "it is worked out from the model's configuration, and nothing was timed",
     "transferred": "it is carried over from the same workload on another GPU type",
     "assumed": "its communication comes from a model of the network",
 }
@@ -111,7 +112,7 @@ def _assumptions(profile: Profile) -> Iterator[Diagnostic]:
 def _headline(advice: Advice) -> str:
     """The speed-up at the largest count within the measurements, or else at the second count."""
     first, *rest = advice.choices
-    within = [choice for choice in rest if choice.basis in ("measured", "interpolated", "emulated")]
+    within = [choice for choice in rest if choice.basis in set(SUPPORTED_BASES) - {"transferred"}]
     choice = within[-1] if within else next(iter(rest), first)
     gain = choice.speedup.times(1 / first.speedup.value)
     return (
@@ -190,7 +191,10 @@ def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
         hovers.append(text + (time if is_priced else f" times {one}'s"))
     dots = estimate_series("predicted", 0, speedup[0], costs, choices, hovers)
     dots.update(hoverinfo="text", error_x=charts.error_bars(*speedup, color=faded(COLOURS[0], 0.4)))
-    series, cost_title = [dots | count_labels(choices)], f"cost, as a multiple of {one}'s"
+    series, cost_title = (
+        [dots | charts.count_labels([one.gpus for one in choices])],
+        f"cost, as a multiple of {one}'s",
+    )
     if is_priced:
         x, y = advice.chosen.speedup.value, advice.chosen.cost.value
         ring = charts.ring("recommended", x, y, COLOURS[5], size=20, line={"width": 3})
@@ -224,12 +228,6 @@ def estimate_series(
     series = line(name, x, value, colour, mode="lines+markers", marker=marker)
     whiskers = charts.error_bars(value, low, high, color=faded(colour, 0.4))
     return series | {"hovertext": hovers, "hoverinfo": "text+name", "error_y": whiskers}
-
-
-def count_labels(choices: Sequence[Choice]) -> Series:
-    """The attributes that label each point of a series with its choice's count of GPUs."""
-    style = {"mode": "lines+markers+text", "textposition": "top left", "cliponaxis": False}
-    return style | {"text": [f"{choice.gpus:,} " for choice in choices]}
 
 
 def _run_hover(choice: Choice, device: str | None) -> str:
@@ -273,7 +271,7 @@ def _throughput_section(fitted: Profile, points: Sequence[MergedPoint], max_gpus
         series += _curve(index, gpus, rates, step.basis.tolist(), dots, labels)
     caption, shapes = f"{_key(packed)} Nodes of {per_node} are filled in turn.", []
     if max_gpus > measured_gpus:
-        done = "measured or emulated" if fitted.emulated_points else "measured"
+        done = " or ".join(sorted({point.basis for point in points}, reverse=True)) or "measured"
         caption += f" The grey part is past the most that were {done}."
         style = {"fillcolor": faded(charts.GREY, 0.1), "layer": "below", "line": {"width": 0}}
         extent = {"x0": max(measured_gpus, 1), "x1": max_gpus, "yref": "paper", "y0": 0, "y1": 1}
@@ -332,9 +330,9 @@ def _residuals_section(fitted: Profile, points: Sequence[MergedPoint]) -> Sectio
 
 def _key(points: Sequence[MergedPoint]) -> str:
     lines = "Lines are predicted, and bands are their 90% intervals."
-    dots = {"measured": "Dots are measured.", "emulated": "Rings are emulated."}
-    bases = {point.basis for point in points}
-    return " ".join([*(text for basis, text in dots.items() if basis in bases), lines])
+    bases = sorted({point.basis for point in points}, reverse=True)
+    dots = [f"{'Dots' if basis == 'measured' else 'Rings'} are {basis}." for basis in bases]
+    return " ".join([*dots, lines])
 
 
 class Dot(NamedTuple):
@@ -370,7 +368,7 @@ def _curve(
     for basis in dict.fromkeys(dot.basis for dot in dots):
         dots_x, dots_y = np.array([(dot.x, dot.y) for dot in dots if dot.basis == basis]).T
         markers = line(name, dots_x, dots_y, colour, mode="markers", showlegend=False)
-        if basis == "emulated":
+        if basis != "measured":
             markers["marker"] = markers.get("marker", {}) | {"symbol": "circle-open"}
         series.append(markers | charts.hover(x_hover, f"{basis}: %{{y:,.4~r}} {unit}"))
     return [one | {"legendgroup": name} for one in series]
