@@ -22,7 +22,7 @@ SIMPY = [sys.executable, str(Path(__file__).resolve().with_name("simpy_fifo.py")
 REPLAY = [sys.executable, "-m", "elastic", "replay", "--json"]
 COMPARE = [sys.executable, "-m", "elastic", "compare", "--json", "--workers", 2]
 CROWDED_GPUS = 16_384
-PARTS = ["simpy", "compare", "tiresias", "limits", "growth"]
+PARTS = ["simpy", "compare", "tiresias", "limits", "hosts", "growth"]
 
 
 def measure(*command):
@@ -93,6 +93,20 @@ def with_limits(folder, limits):
     return log, "--cluster", cluster, "--elastic-share", 0
 
 
+def with_hosts(philly, folder):
+    """Philly's jobs on 192 nodes, with CPUs and memory. One in twenty takes twice its share."""
+    random, log, cluster = Random(0), folder / "hosts.csv", folder / "hosts.toml"
+    lines = ["submit_time,run_time,gpu_num,cpus,memory_gb"]
+    for job in rows(philly):
+        gpus = int(job["gpu_num"])
+        share = gpus * (2 if gpus <= 4 and random.random() < 0.05 else random.choice((0.5, 1)))
+        lines.append(f"{job['submit_time']},{job['run_time']},{gpus},{8 * share},{64 * share}")
+    log.write_text("\n".join(lines))
+    sizes = "nodes = 192\ngpus_per_node = 8\ncpus_per_node = 64\nmemory_gb_per_node = 512"
+    cluster.write_text(f'[[pools]]\nname = "all"\n{sizes}')
+    return log, "--cluster", cluster
+
+
 def pollux_arguments(upstream, folder):
     facts = {model: prepare(upstream, model, folder) for model in POLLUX_MODELS}
     with (folder / "pollux.csv").open("w") as stream:
@@ -151,6 +165,18 @@ def main():
                 print(
                     f"{policy}: 5,000 limits take {many_s / few_s:.1f}× the time of 50 "
                     f"({many_s:.1f} s)",
+                    flush=True,
+                )
+        if "hosts" in options.part:
+            simpy_s, hosts = measure(*SIMPY, philly, 1536)[0], with_hosts(philly, folder)
+            for policy in ("fifo", "slurm", "greedy"):
+                alone_s, hosts_s = (
+                    measure(*REPLAY, *where, "--policy", policy, *bundled)[0]
+                    for where in ((philly, "--gpus", 1536), hosts)
+                )
+                print(
+                    f"{policy}: CPUs and memory take {hosts_s / alone_s:.1f}× the time of GPUs "
+                    f"alone, which take {alone_s / simpy_s:.1f}× SimPy's ({alone_s:.1f} s)",
                     flush=True,
                 )
         if "growth" in options.part:

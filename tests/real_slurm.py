@@ -17,6 +17,22 @@ from elastic.traces import read_trace
 MANUAL = Path(__file__).parents[1] / "docs"
 ACCOUNTS = {"bio": "GrpTRES=gres/gpu=4", "nlp": "", "vision": ""}
 SHAPES = [(1, 1)] * 4 + [(1, 2)] * 3 + [(1, 4)] * 2 + [(2, 2), (2, 4)]
+SCAVENGER = """\
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+PartitionName=scavenger Nodes=gpu[0-3] PriorityTier=0 DefMemPerCPU=100"""
+BUSY_ACCOUNTS = {"bio": "MaxJobs=1", "fluids": "", "nlp": "", "course": ""}
+BUSY_JOBS = [
+    {"account": "fluids", "partition": "gpu", "gres": "gpu:1", "cpus-per-task": 28},
+    {"account": "fluids", "partition": "gpu", "gres": "gpu:1", "cpus-per-task": 28},
+    {"account": "bio", "partition": "gpu", "gres": "gpu:1", "cpus-per-task": 4, "qos": "sweep"},
+    {"account": "bio", "partition": "gpu", "gres": "gpu:1", "cpus-per-task": 4, "qos": "sweep"},
+    {"account": "nlp", "partition": "gpu", "gres": "gpu:2", "cpus-per-task": 8},
+    {"account": "nlp", "partition": "gpu", "gres": "gpu:4", "cpus-per-task": 16},
+    {"account": "nlp", "partition": "scavenger", "gres": "gpu:1", "cpus-per-task": 4},
+    {"account": "nlp", "partition": "scavenger", "gres": "gpu:2", "cpus-per-task": 8},
+]
+COURSE_JOB = {"account": "course", "partition": "gpu", "gres": "gpu:1", "reservation": "course"}
 
 
 def run_jobs(folder, jobs, *, gap_s, longest_s, cycle_s, seed=0):
@@ -37,24 +53,67 @@ def run_jobs(folder, jobs, *, gap_s, longest_s, cycle_s, seed=0):
                 "output": "/dev/null",
                 "wrap": f"sleep {run_s}",
             }
-            done = slurm.run("sbatch", *(f"--{name}={value}" for name, value in options.items()))
-            assert not done.returncode, done.stderr
-        while slurm.run("squeue", "--noheader").stdout or _unrecorded(slurm):
-            time.sleep(2)
-        for command in _documented_exports():
-            subprocess.run(["bash", "-c", command], env=slurm.env, cwd=folder, check=True)
+            _submit(slurm, options)
+        _export_when_done(slurm, folder)
+
+
+def run_busy_site(folder, jobs, *, gap_s, longest_s, cycle_s, seed=0):
+    """On four nodes that are short of CPUs, with a scavenger, a reservation and a QOS."""
+    draw, span_s = random.Random(seed), jobs * gap_s
+    settings = f"SchedulerParameters=bf_interval={cycle_s}\n{SCAVENGER}"
+    site = {"gpus": {"a100": 4}, "partitions": {"gpu": 4}, "accounts": BUSY_ACCOUNTS}
+    with slurm_cluster(**site, settings=settings) as slurm:
+        # The reservation is of whole minutes, as time limits are.
+        minutes, opens_s = max(1, round(span_s / 180)), round(span_s / 3)
+        course = f"StartTime=now+{opens_s} Duration={minutes} Nodes=gpu3 Accounts=course"
+        for command in (
+            "sacctmgr -i add qos sweep set MaxJobsPU=4",
+            "sacctmgr -i modify account bio set QOS+=sweep",
+            f"scontrol create reservation ReservationName=course {course}",
+        ):
+            assert not slurm.run(*command.split()).returncode
+        began = time.monotonic()
+        for _ in range(jobs):
+            time.sleep(draw.expovariate(1 / gap_s))
+            run_s, options = draw.randint(longest_s // 4, longest_s), draw.choice(BUSY_JOBS)
+            # Only so early that it surely ends inside, since Slurm holds it for good otherwise.
+            if draw.random() < 0.3 and -15 < time.monotonic() - began - opens_s < 60 * minutes - 75:
+                options = COURSE_JOB
+            _submit(slurm, options | {"time": 1, "output": "/dev/null", "wrap": f"sleep {run_s}"})
+        _export_when_done(slurm, folder)
+
+
+def _submit(slurm, options):
+    done = slurm.run("sbatch", *(f"--{name}={value}" for name, value in options.items()))
+    assert not done.returncode, done.stderr
+
+
+def _export_when_done(slurm, folder):
+    """Run the manual's own script."""
+    while slurm.run("squeue", "--noheader").stdout or _unrecorded(slurm):
+        time.sleep(2)
+    (script,) = re.findall(r"```bash\n(.*?)```", (MANUAL / "clusters.md").read_text(), re.S)
+    command = ["sh", "-ec", script, "export.sh", "now-1days", "now+1days"]
+    subprocess.run(command, env=slurm.env, cwd=folder, check=True)
 
 
 def _unrecorded(slurm):
     return "RUNNING" in slurm.run("sacct", "--allocations", "--starttime=now-1days").stdout
 
 
-def _documented_exports():
-    text = (MANUAL / "logs.md").read_text() + (MANUAL / "clusters.md").read_text()
-    commands = re.findall(
-        r"^\$ ((?:TZ=UTC )?(?:sacct|sinfo|scontrol).*)", text.replace("\\\n", ""), re.M
-    )
-    return [re.sub(r"--starttime \S+ --endtime \S+", "--starttime now-1days", c) for c in commands]
+def exported(folder):
+    """The log and the cluster."""
+    trace = read_trace(folder / "jobs.txt.gz")
+    files = {"sinfo": folder / "sinfo.txt", "config": folder / "config.txt"}
+    return trace, describe_cluster(trace, sacctmgr=[folder / "sacctmgr.txt"], **files)
+
+
+def waits_by_partition(trace, spec):
+    """Each partition's mean wait for a first start: in the log, and in the replay."""
+    found = replay(trace, "slurm", cluster=spec, restart_delay_s=0)
+    simulated_s, partitions = found.jobs.start_time - trace.submit_time, np.array(trace.partition)
+    rows = {name: (partitions == name) & np.isfinite(simulated_s) for name in sorted({*partitions})}
+    return {n: (trace.logged_wait_s[r].mean(), simulated_s[r].mean()) for n, r in rows.items()}
 
 
 def replayed(folder, policy="slurm", jitter_seed=None):
@@ -62,9 +121,7 @@ def replayed(folder, policy="slurm", jitter_seed=None):
 
     With a `jitter_seed`, the "log" is a replay in which each job ran up to a second more or less.
     """
-    trace = read_trace(folder / "jobs.txt.gz")
-    files = {"sinfo": folder / "sinfo.txt", "config": folder / "config.txt"}
-    spec = describe_cluster(trace, sacctmgr=[folder / "assoc.txt", folder / "qos.txt"], **files)
+    trace, spec = exported(folder)
     if jitter_seed is not None:
         run_s = trace.duration + np.random.default_rng(jitter_seed).uniform(-1, 1, len(trace))
         other = replay(replace(trace, duration=run_s), policy, cluster=spec, restart_delay_s=0)

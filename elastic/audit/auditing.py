@@ -14,6 +14,7 @@ from elastic.audit.proposals import NewType, Proposal, with_prices
 from elastic.clusters.describing import check_size
 from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.history import Holds, LoggedRuns, with_holds
+from elastic.clusters.log_rows import with_shard_sizes, with_unstarted_jobs
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, WARNING, Diagnostic
@@ -28,6 +29,7 @@ from elastic.compare.what_if import WhatIfs, about_what_ifs
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, CachingStore
 from elastic.sched import PolicyChoice
+from elastic.sched.sim.diagnostics import about_site_rules
 from elastic.sched.sim.inspection import logged_wait_s
 from elastic.traces.reader import nothing_to_replay
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
@@ -79,16 +81,18 @@ def audit(
         raise nothing_to_replay(trace)
     store = CachingStore(profiles)
     today = baseline.todays_cluster(trace.in_window(), cluster, gpus, gpus_per_node, store, "even")
+    trace = with_shard_sizes(trace, today.spec)
     eligibility = PoolEligibility.of(trace, today.spec)
     today = today._replace(spec=with_prices(today.spec, prices or {}, eligibility))
 
-    jobs = _jobs_and_waits(trace, today, eligibility)
+    jobs = _jobs_and_waits(trace, today)
     found = _count(jobs, today, holds)
     rows = np.flatnonzero(eligibility.runs(trace))
     if not tries_changes or found.cluster is None or not rows.size:
         return found
 
-    replayed = replace(jobs, trace=with_holds(trace.in_window(), holds, today.spec), rows=rows)
+    held = with_holds(trace.in_window(), holds, today.spec)
+    replayed = replace(jobs, trace=held, rows=rows, eligibility=eligibility)
     ranker = ranking.Ranker(replayed, is_large=len(jobs.rows) >= LARGE_LOG_JOBS)
     proposals = ranker.proposals(buy_gpus, new_types)
     slurm = PolicyChoice.of("slurm")
@@ -100,11 +104,11 @@ def audit(
         return _with_failures(found, [FailedReplay("Any change", str(error).removesuffix("."))])
 
 
-def _jobs_and_waits(
-    trace: Trace, today: TodaysCluster, eligibility: PoolEligibility
-) -> AuditedJobs:
-    """The jobs that ran on GPUs, with the causes of their waits if the log has their starts."""
-    rows, runs, waits = np.flatnonzero(trace.runs_on(ANY_CLUSTER_GPUS)), LoggedRuns.of(trace), None
+def _jobs_and_waits(trace: Trace, today: TodaysCluster) -> AuditedJobs:
+    """The jobs that ran on GPUs or waited for them, and why, if the log has their starts."""
+    trace, waits = with_unstarted_jobs(trace), None
+    rows, runs = np.flatnonzero(trace.runs_on(ANY_CLUSTER_GPUS)), LoggedRuns.of(trace)
+    eligibility = PoolEligibility.of(trace, today.spec)
     if runs.covers_most_jobs():
         waits = explain_waits(runs, today.spec, eligibility, rows, today.seen_sizes)
     return AuditedJobs(trace, rows, runs, today.spec, eligibility, waits)
@@ -120,7 +124,7 @@ def _count(jobs: AuditedJobs, today: TodaysCluster, holds: Holds) -> Audit:
     notes += [*counting.about_missing_values(jobs), *jobs.eligibility.warnings(today.spec)]
     return Audit(
         source=trace.source,
-        jobs=len(trace),
+        jobs=len(trace) - int(trace.is_earlier_run().sum()),
         skipped=len(trace) - len(jobs.rows),
         skipped_by_reason=trace.skipped_by_reason(),
         epoch_s=trace.epoch_s,
@@ -166,14 +170,14 @@ def _try_changes(
     what_ifs.measure(one.config for one in proposals)
     if error := what_ifs.baseline_failure():
         return _with_failures(found, [FailedReplay("Today's cluster", error)])
-    check = baseline.check_baseline(trace, rows, spec, what_ifs.todays_queue_s())
+    check = baseline.check_baseline(trace, rows, spec, what_ifs.todays_result())
     replayed = [one for one in proposals if one.config not in what_ifs.failures()]
     found = replace(
         found,
         baseline_check=check,
         baseline=what_ifs.times(what_ifs.today),
         scatter_s=what_ifs.scatter_s(),
-        changes=ranker.rank(what_ifs, replayed),
+        changes=ranker.rank(what_ifs, replayed, check),
     )
     if not found.why_not_retire():
         found = replace(found, retirements=ranker.retirements(what_ifs))
@@ -188,6 +192,7 @@ def _try_changes(
     notes = [*baseline.about_mismatch(check, "slurm"), *found.diagnostics]
     if check.matches is None:
         notes.insert(0, baseline.UNCHECKED)
+    notes += about_site_rules(trace, spec)
     notes += [*about_what_ifs(trace, rows, found.holds, check.held_share), *ranker.about_untried()]
     for config, _ in replayed:
         if config.elastic_share:  # a doubtful profile bears on this one change alone

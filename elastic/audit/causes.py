@@ -10,7 +10,8 @@ import numpy as np
 from elastic.audit.findings import LimitWait
 from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.history import LoggedRuns
-from elastic.clusters.spec import ClusterSpec, LimitIndex
+from elastic.clusters.limits import LimitIndex
+from elastic.clusters.spec import ClusterSpec
 from elastic.common.tables import Floats, Ints
 from elastic.traces.steps import Steps
 

@@ -53,7 +53,7 @@ class AuditedJobs:
     @cached_property
     def gpu_hours(self) -> Floats:
         """The GPU-hours that each job held."""
-        hours: Floats = (self.trace.gpus * self.trace.duration)[self.rows] / 3600
+        hours: Floats = (self.trace.cards() * self.trace.duration)[self.rows] / 3600
         return hours
 
     @cached_property
@@ -131,7 +131,8 @@ def gpu_hours_by_state(jobs: AuditedJobs) -> dict[str, float] | None:
 def groups(jobs: AuditedJobs) -> Iterator[JobGroup]:
     """The groups of each kind. Sizes come in order, and others by their falling total wait."""
     for grouping in groupings_of(jobs.trace):
-        counts, by_cause = grouping.sums(jobs.rows), jobs.wait_s_by_cause(grouping)
+        is_last_run = ~jobs.trace.is_earlier_run()[jobs.rows]
+        counts, by_cause = grouping.sums(jobs.rows[is_last_run]), jobs.wait_s_by_cause(grouping)
         hours, waited_s = jobs.totals(grouping, jobs.gpu_hours), jobs.totals(grouping, jobs.wait_s)
         wait_shares = waited_s / (total(jobs.wait_s) or 1)
         usage = np.array([hours, jobs.avg_wait_s(grouping), wait_shares])
@@ -170,7 +171,7 @@ def over_time(jobs: AuditedJobs) -> Iterator[LogPeriod]:
     untimed_hours = np.where(np.isin(rows, runs.rows[is_timed]), 0, jobs.gpu_hours)
     hours = np.where(counts > 0, jobs.totals(periods, untimed_hours), 0)
     if is_timed.any():
-        hours = np.nan_to_num(hours) + runs.held(is_timed).means(edges_s) * np.diff(edges_s) / 3600
+        hours = np.nan_to_num(hours) + runs.cards(is_timed).means(edges_s) * np.diff(edges_s) / 3600
     waits = nan_as_none(jobs.avg_wait_s(periods)), jobs.wait_s_by_cause(periods)
     starts_s, ends_s = edges_s[:-1].tolist(), edges_s[1:].tolist()
     return map(LogPeriod, starts_s, ends_s, counts.tolist(), *waits, nan_as_none(hours))
@@ -215,8 +216,11 @@ def _pool_use(jobs: AuditedJobs, name: str, pools: Sequence[int], ran_there: Boo
     last_s = runs.start_s.max() if runs.start_s.max() > first_s else runs.end_s.max()
     period_s = np.array([first_s, max(last_s, first_s + 1)])
     held, hours = runs.held(ran_there), np.ptp(period_s) / 3600
-    in_service = runs.in_service(jobs.spec, pools).means(period_s)[0]
-    unheld = max(in_service - held.means(period_s)[0], 0)
+    in_service = sum(
+        runs.in_service(jobs.spec, [at]).means(period_s)[0] * jobs.spec.pools[at].card_share
+        for at in pools
+    )
+    unheld = max(in_service - runs.cards(ran_there).means(period_s)[0], 0)
     gpus, peak = sum(jobs.spec.pools[at].gpus for at in pools), int(held.peak(OVERLAP_S))
     return PoolUse(name, gpus, peak, float(in_service * hours), float(unheld * hours))
 
@@ -231,6 +235,7 @@ def _held_idle(jobs: AuditedJobs) -> HeldIdle | None:
 
 def _time_limit_use(jobs: AuditedJobs) -> TimeLimitUse | None:
     used = (jobs.trace.duration / jobs.trace.amounts("time_limit"))[jobs.rows]
+    used = used[np.isnan(jobs.trace.amounts("unstarted_wait_s")[jobs.rows])]
     known = used[used >= 0]
     if not known.size:
         return None

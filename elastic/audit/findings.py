@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from elastic.clusters.history import Holds
+from elastic.clusters.limits import Limit
 from elastic.clusters.privacy import Aliases
-from elastic.clusters.spec import Limit
 from elastic.common.diagnostics import Diagnosed, Severity, sentences
 from elastic.compare import BaselineCheck
 from elastic.compare.what_if import GroupEffect, JobTimes
@@ -177,7 +177,7 @@ class FailedReplay:
 
 @dataclass(frozen=True, kw_only=True)
 class Audit(Diagnosed):
-    """What `audit` found. Every counted figure is over the jobs that ran on GPUs."""
+    """What `audit` found. Every counted figure is over the jobs that had or sought GPUs."""
 
     source: str
     """Where the log came from."""
@@ -240,6 +240,7 @@ class Audit(Diagnosed):
         reasons = {
             "the replay could not be checked against the log": self.baseline_check.matches is None,
             "the replay does not match the log": not self.baseline_check.matches,
+            "the replay misses some jobs' waits": bool(self.baseline_check.missed),
             "inferred holds fix waits that fewer GPUs might lengthen": self.holds == "inferred",
             "the pools' sizes are a guess": self.is_split_guessed,
         }

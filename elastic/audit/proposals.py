@@ -10,7 +10,8 @@ import numpy as np
 from elastic.audit.counting import AuditedJobs
 from elastic.audit.findings import Remedy
 from elastic.clusters.eligibility import PoolEligibility
-from elastic.clusters.spec import ANY, ClusterSpec, Limit, Pool
+from elastic.clusters.limits import ANY, Limit
+from elastic.clusters.spec import ClusterSpec, Pool
 from elastic.common.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.common.errors import InputError, require_positive, suggest
 from elastic.common.formatting import counted, format_duration
@@ -92,24 +93,30 @@ def _sacctmgr_line(
 
 
 def overflow(spec: ClusterSpec, index: int, spare_gpus: Sequence[float]) -> Iterator[Proposal]:
-    """Let one pool's jobs use the pool with the most `spare_gpus` that is no slower, if any is."""
+    """Let one pool's jobs use the pool with the most `spare_gpus` that is no lesser, if any is."""
     pool, pools = spec.pools[index], list(spec.pools)
     others = [
         at
         for at, other in enumerate(pools)
-        if at != index and other.speed >= pool.speed and other.name not in pool.overflow
+        if at != index and other.name not in pool.overflow
+        if other.speed >= pool.speed and other.card_share >= pool.card_share
     ]
     if not others:
         return
     other = pools[max(others, key=lambda at: spare_gpus[at])]
     pools[index] = replace(pool, overflow=(*pool.overflow, other.name))
-    partitions, setting = [pool.partitions[0], other.partitions[0]], None
+    partitions, setting = [_own_partition(pool, other), _own_partition(other, pool)], None
     if partitions[0] != partitions[1] and ANY not in partitions:
         setting = changes.partitions_line(partitions)
     action = f"Let the jobs of {pool.name} overflow to {other.name}"
     caveat = _overflow_caveat(pool, other)
     remedy = Remedy("overflow", pool.name, action, setting=setting, caveat=caveat)
     yield Proposal(what_if(replace(spec, pools=tuple(pools))), remedy)
+
+
+def _own_partition(pool: Pool, other: Pool) -> str:
+    """A partition of the pool's: one that the other lacks, if there is any."""
+    return min(pool.partitions, key=other.partitions.__contains__)
 
 
 def _overflow_caveat(pool: Pool, other: Pool) -> str:
@@ -268,7 +275,8 @@ def _purchase(
 
 def monthly_cost(pool: Pool, gpus: int) -> float:
     """What so many of a pool's GPUs cost a month, at its price or else at the assumed one."""
-    return gpus * MONTH_H * (PRICE_PER_GPU_HOUR if pool.price is None else pool.price)
+    price = PRICE_PER_GPU_HOUR if pool.price is None else pool.price
+    return gpus * pool.card_share * MONTH_H * price
 
 
 def with_prices(

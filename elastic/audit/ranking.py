@@ -12,10 +12,11 @@ from elastic.audit import proposals
 from elastic.audit.counting import AuditedJobs
 from elastic.audit.findings import Remedy, Retirement
 from elastic.audit.proposals import NewType, Proposal, monthly_cost
-from elastic.clusters.spec import LimitIndex
+from elastic.clusters.limits import LimitIndex
 from elastic.common.defaults import MONTH_H
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.tables import Floats
+from elastic.compare.baseline import BaselineCheck
 from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed, what_if, winners_and_losers
 from elastic.sched.sim.config import ReplayConfig
 
@@ -52,7 +53,10 @@ class Ranker:
         longest_s = np.fmax.reduce(jobs.trace.duration[jobs.rows], initial=1)
         self._span_h = float(max(np.ptp(jobs.trace.submit_time[jobs.rows]), longest_s)) / 3600
         self._pool_gpus = np.array([pool.gpus for pool in jobs.spec.pools])
-        self._mean_demand = self._by_pool(np.nan_to_num(jobs.gpu_hours)) / self._span_h
+        self._mean_demand = (
+            self._by_pool(np.nan_to_num(jobs.gpu_hours / jobs.trace.card_shares()[jobs.rows]))
+            / self._span_h
+        )
 
     def proposals(self, buy_gpus: Sequence[int], new_types: Sequence[NewType]) -> list[Proposal]:
         """The changes to replay, for the limits and pools that cause the most waiting."""
@@ -77,14 +81,16 @@ class Ranker:
             if count > most:
                 yield Diagnostic("audit.untried", ASSUMPTION, count=count, what=what, most=most)
 
-    def rank(self, what_ifs: WhatIfs, replayed: Sequence[Proposal]) -> list[Remedy]:
+    def rank(
+        self, what_ifs: WhatIfs, replayed: Sequence[Proposal], check: BaselineCheck
+    ) -> list[Remedy]:
         """The changes with their figures, by falling gain. Of two alike, the cheaper is first."""
-        remedies = [self._with_figures(what_ifs, proposal) for proposal in replayed]
+        remedies = [self._with_figures(what_ifs, proposal, check) for proposal in replayed]
         return sorted(remedies, key=lambda one: (one.avg_wait_s, one.monthly_cost))
 
-    def _with_figures(self, what_ifs: WhatIfs, proposal: Proposal) -> Remedy:
+    def _with_figures(self, what_ifs: WhatIfs, proposal: Proposal, check: BaselineCheck) -> Remedy:
         today, times = what_ifs.times(what_ifs.today), what_ifs.times(proposal.config)
-        winners, losers = winners_and_losers(what_ifs.effects(proposal.config))
+        winners, losers = winners_and_losers(what_ifs.effects(proposal.config), check)
         gain_s = today.avg_wait_s - times.avg_wait_s
         saved_h = (today.avg_jct_s - times.avg_jct_s) * len(self.jobs.rows) / 3600
         spent = proposal.remedy.monthly_cost * self._span_h / MONTH_H

@@ -2,6 +2,7 @@
 
 import textwrap
 import tomllib
+from collections import Counter
 from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from pathlib import Path
@@ -10,13 +11,24 @@ from typing import Annotated, Any, TextIO
 import tomli_w
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from elastic.clusters.spec import ClusterSpec, Labels, Limit, Outage, Pool
+from elastic.clusters.limits import Labels, Limit, SlurmLimit
+from elastic.clusters.spec import (
+    USUAL_TIER,
+    ClusterSpec,
+    Outage,
+    Partition,
+    Pool,
+    PreemptMode,
+    Qos,
+    Reservation,
+)
 from elastic.common.errors import InputError, suggest
 from elastic.common.files import StrPath, open_text, shown
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sites.slurm.settings import SlurmSettings
 
 _MAX_POOLS = 256
+_OPTIONAL_POOL_KEYS = ("cpus_per_node", "memory_gb_per_node", "shards_per_gpu", "price")
 _HEADER = (
     "A cluster, for the --cluster of elastic audit, replay and compare. Correct what you know."
 )
@@ -24,6 +36,9 @@ _HOW_INFERRED = {
     "pools": "Inferred from the most GPUs that the log shows in use. The real pool may be larger.",
     "limits": "Inferred: these jobs never held more, and waited at that level beside idle GPUs.",
     "outages": "Inferred: nothing ran, although jobs waited.",
+    "partitions": "Inferred: some of these jobs were preempted.",
+    "qos": "Inferred from which jobs were preempted, and which started in their place.",
+    "reservations": "Inferred from where its jobs ran, and from when no others ran there.",
 }
 
 
@@ -55,6 +70,7 @@ _Name = Annotated[str, Field(min_length=1)]
 _Names = Annotated[list[_Name], BeforeValidator(_as_names), Field(min_length=1)]
 _Size = Annotated[int, Field(ge=1, le=MAX_GPUS), BeforeValidator(_as_count)]
 _Bound = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_as_count)]
+_Preempt = Annotated[PreemptMode, BeforeValidator(lambda value: str(value).lower())]
 _Moment = Annotated[datetime | float, BeforeValidator(_as_moment)]
 
 
@@ -78,6 +94,25 @@ class _PoolTable(_Table):
     speed: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
     price: Annotated[float, Field(ge=0, le=1e9)] | None = None
     overflow: _Names | None = None
+    cpus_per_node: _Size | None = None
+    memory_gb_per_node: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
+    shards_per_gpu: _Size | None = None
+
+
+class _PartitionTable(_Table):
+    """The keys under `[[partitions]]`."""
+
+    name: _Name
+    priority_tier: _Bound = USUAL_TIER
+    preempt: _Preempt | None = None
+
+
+class _QosTable(_Table):
+    """The keys under `[[qos]]`."""
+
+    name: _Name
+    preempts: _Names | None = None
+    preempt: _Preempt = "cancel"
 
 
 class _LimitTable(_Table):
@@ -91,15 +126,23 @@ class _LimitTable(_Table):
     max_gpus: _Bound | None = None
     max_jobs: _Bound | None = None
     max_gpus_per_job: _Bound | None = None
+    slurm_limit: SlurmLimit | None = None
+    partition_qos: str = ""
 
 
 class _OutageTable(_Table):
-    """The keys under `[[outages]]`."""
+    """The keys under `[[outages]]` and `[[drains]]`."""
 
     start: _Moment
     end: _Moment
     pool: str | None = None
     nodes: _Size | list[int] | None = None
+
+
+class _ReservationTable(_OutageTable):
+    """The keys under `[[reservations]]`."""
+
+    name: _Name
 
 
 class _ClusterFile(BaseModel):
@@ -110,6 +153,11 @@ class _ClusterFile(BaseModel):
     pools: Annotated[list[_PoolTable], Field(min_length=1, max_length=_MAX_POOLS)]
     limits: list[_LimitTable] = []
     outages: list[_OutageTable] = []
+    partitions: list[_PartitionTable] = []
+    qos: list[_QosTable] = []
+    reservations: list[_ReservationTable] = []
+    drains: list[_OutageTable] = []
+    name: str = ""
     slurm: SlurmSettings = SlurmSettings()
 
 
@@ -117,6 +165,10 @@ _TABLES: dict[str, type[BaseModel]] = {
     "pools": _PoolTable,
     "limits": _LimitTable,
     "outages": _OutageTable,
+    "partitions": _PartitionTable,
+    "qos": _QosTable,
+    "reservations": _ReservationTable,
+    "drains": _OutageTable,
     "slurm": SlurmSettings,
 }
 
@@ -183,7 +235,24 @@ def _spec_of(file: _ClusterFile) -> ClusterSpec:
     outages = [_read_outage(f"[[outages]] {n}", one, spec) for n, one in enumerate(file.outages, 1)]
     limits = [_read_limit(f"[[limits]] {n}", table) for n, table in enumerate(file.limits, 1)]
     slurm = file.slurm.model_dump(exclude_unset=True)
-    return ClusterSpec(pools, tuple(outages), tuple(limits), slurm)
+    drains = [_read_outage(f"[[drains]] {n}", one, spec) for n, one in enumerate(file.drains, 1)]
+    for kind, tables in (("partitions", file.partitions), ("qos", file.qos)):
+        counts = Counter(table.name.casefold() for table in tables)
+        if twice := [name for name, count in counts.items() if count > 1]:
+            raise InputError(f"[[{kind}]], key name: {twice[0]} is there twice. Delete one.")
+    return ClusterSpec(
+        pools,
+        tuple(outages),
+        tuple(limits),
+        slurm,
+        partitions=tuple(
+            Partition(t.name, t.priority_tier, t.preempt, t.inferred) for t in file.partitions
+        ),
+        qos=tuple(Qos(t.name, tuple(t.preempts or ()), t.preempt, t.inferred) for t in file.qos),
+        reservations=_read_reservations(file.reservations, spec),
+        drains=tuple(drains),
+        name=file.name,
+    )
 
 
 def _read_pool(where: str, table: _PoolTable) -> Pool:
@@ -193,7 +262,8 @@ def _read_pool(where: str, table: _PoolTable) -> Pool:
         raise InputError(f"{where}, key gpus: only the last node may have fewer. Correct nodes.")
     partitions, overflow = tuple(table.partitions or [table.name]), tuple(table.overflow or ())
     pool = Pool(table.name, gpus, table.gpus_per_node, table.gpu_type, partitions, table.speed)
-    return replace(pool, price=table.price, is_inferred=table.inferred, overflow=overflow)
+    optional = {key: getattr(table, key) for key in _OPTIONAL_POOL_KEYS}
+    return replace(pool, is_inferred=table.inferred, overflow=overflow, **optional)
 
 
 def _read_limit(where: str, table: _LimitTable) -> Limit:
@@ -203,7 +273,7 @@ def _read_limit(where: str, table: _LimitTable) -> Limit:
     bounds = table.max_gpus, table.max_jobs, table.max_gpus_per_job
     if bounds == (None, None, None):
         raise InputError(f"{where}: it sets no bound. Add max_gpus or max_jobs.")
-    return Limit(on, *bounds, table.inferred)
+    return Limit(on, *bounds, table.inferred, table.slurm_limit, table.partition_qos)
 
 
 def _read_outage(where: str, table: _OutageTable, spec: ClusterSpec) -> Outage:
@@ -231,6 +301,24 @@ def _read_outage(where: str, table: _OutageTable, spec: ClusterSpec) -> Outage:
     return Outage(start_s, end_s, tuple(sorted(set(nodes))), is_dated, table.inferred)
 
 
+def _read_reservations(
+    tables: list[_ReservationTable], spec: ClusterSpec
+) -> tuple[Reservation, ...]:
+    """A count of nodes takes the first ones that no earlier table has reserved for that time."""
+    found: list[Reservation] = []
+    for number, table in enumerate(tables, 1):
+        where = f"[[reservations]] {number}"
+        period = _read_outage(where, table, spec)
+        if isinstance(table.nodes, int):
+            allowed = _read_outage(where, table.model_copy(update={"nodes": None}), spec).nodes
+            rivals = [r for r in found if r.start_s < period.end_s and period.start_s < r.end_s]
+            taken = {node for rival in rivals for node in rival.nodes}
+            nodes = sorted(allowed, key=taken.__contains__)[: table.nodes]
+            period = replace(period, nodes=tuple(sorted(nodes)))
+        found.append(Reservation(**vars(period), name=table.name))
+    return tuple(found)
+
+
 def _seconds(moment: datetime | float) -> float:
     return moment.timestamp() if isinstance(moment, datetime) else moment
 
@@ -243,9 +331,11 @@ def write_cluster(spec: ClusterSpec, stream: TextIO) -> None:
         stream: An open text stream to write to.
     """
     blocks = [_comment(text) for text in (_HEADER, *spec.notes)]
+    if spec.name:
+        blocks.append(f"name = {_toml(spec.name)}\n")
     for kind, tables in _tables_of(spec).items():
         for table in tables:
-            comment = _comment(_HOW_INFERRED[kind]) if table.get("inferred") else ""
+            comment = _comment(_HOW_INFERRED.get(kind, "")) if table.get("inferred") else ""
             lines = "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
             blocks.append(f"{comment}[[{kind}]]\n{lines}")
     if spec.slurm:
@@ -257,23 +347,35 @@ def write_cluster(spec: ClusterSpec, stream: TextIO) -> None:
 def cluster_summary(spec: ClusterSpec) -> dict[str, Any]:
     """The content of a cluster's file, as JSON can hold it."""
     tables = _tables_of(spec)
-    for outage in tables["outages"]:
-        if isinstance(outage["start"], datetime):
-            outage.update(start=outage["start"].isoformat(), end=outage["end"].isoformat())
-    return tables | {"slurm": dict(spec.slurm)}
+    for period in (table for kind in tables.values() for table in kind):
+        if isinstance(period.get("start"), datetime):
+            period.update(start=period["start"].isoformat(), end=period["end"].isoformat())
+    return tables | {"slurm": dict(spec.slurm), "name": spec.name or None}
 
 
 def _tables_of(spec: ClusterSpec) -> dict[str, list[dict[str, Any]]]:
-    """The file's pools, limits and outages, without the keys that have their defaults."""
+    """The file's tables, without the keys that have their defaults."""
     node_count = len(spec.node_sizes())
-    return {
+    tables = {
         "pools": [_table(pool, _pool_keys(pool)) for pool in spec.pools],
+        "partitions": [_table(one, _partition_keys(one)) for one in spec.partitions],
+        "qos": [_table(one, _qos_keys(one)) for one in spec.qos],
         "limits": [_table(limit, _limit_keys(limit)) for limit in spec.limits],
-        "outages": [_table(outage, _outage_keys(outage, node_count)) for outage in spec.outages],
     }
+    for kind in ("outages", "reservations", "drains"):
+        tables[kind] = [_table(one, _outage_keys(one, node_count)) for one in getattr(spec, kind)]
+    return tables
 
 
-def _table(part: Pool | Limit | Outage, keys: dict[str, Any]) -> dict[str, Any]:
+def _partition_keys(partition: Partition) -> dict[str, Any]:
+    return {key: getattr(partition, key) for key in ("name", "priority_tier", "preempt")}
+
+
+def _qos_keys(qos: Qos) -> dict[str, Any]:
+    return {"name": qos.name, "preempts": list(qos.preempts) or None, "preempt": qos.preempt}
+
+
+def _table(part: Pool | Partition | Qos | Limit | Outage, keys: dict[str, Any]) -> dict[str, Any]:
     keys = keys | {"inferred": part.is_inferred or None}
     return {key: value for key, value in keys.items() if value is not None}
 
@@ -287,20 +389,27 @@ def _pool_keys(pool: Pool) -> dict[str, Any]:
         "gpus": pool.gpus if pool.gpus % pool.gpus_per_node else None,
         "partitions": None if pool.partitions == (pool.name,) else list(pool.partitions),
         "speed": None if pool.speed == 1 else pool.speed,
-        "price": pool.price,
+        **{key: getattr(pool, key) for key in _OPTIONAL_POOL_KEYS},
         "overflow": list(pool.overflow) or None,
     }
 
 
 def _limit_keys(limit: Limit) -> dict[str, Any]:
     on = {label: list(names) if len(names) > 1 else names[0] for label, names in limit.on.items()}
-    return on | {key: getattr(limit, key) for key in ("max_gpus", "max_jobs", "max_gpus_per_job")}
+    keys = "max_gpus", "max_jobs", "max_gpus_per_job", "slurm_limit"
+    return (
+        on
+        | {key: getattr(limit, key) for key in keys}
+        | {"partition_qos": limit.partition_qos or None}
+    )
 
 
 def _outage_keys(outage: Outage, node_count: int) -> dict[str, Any]:
     keys: dict[str, Any] = {"start": outage.start_s, "end": outage.end_s}
     if outage.is_dated:
         keys = {key: datetime.fromtimestamp(time_s, UTC) for key, time_s in keys.items()}
+    if isinstance(outage, Reservation):
+        keys = {"name": outage.name} | keys
     return keys | {"nodes": None if len(outage.nodes) == node_count else list(outage.nodes)}
 
 

@@ -19,6 +19,9 @@ from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
 Holds: TypeAlias = Literal["logged", "inferred", "none"]
 OVERLAP_S = 1.0  # a log's whole seconds can make one job start before the last has ended
+# A ceiling is passed for under the first share of the time, and is neared for over the second.
+_ODD_SHARE, _OFTEN_SHARE, _NEAR_SHARE = 0.01, 0.2, 0.03
+_MIN_CEILING_GPUS = 16  # a few long jobs hold a level too
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,12 @@ class LoggedRuns:
         """Whether over half of the log's jobs have a start, so that it shows the cluster's use."""
         return 2 * len(self) > int(self.trace.runs_on(ANY_CLUSTER_GPUS).sum())
 
+    def cards(self, jobs: Ints | Bools | slice = slice(None)) -> Steps:
+        """The whole cards that these jobs held over time."""
+        return Steps.summing(
+            self.start_s[jobs], self.end_s[jobs], self.trace.cards()[self.rows][jobs]
+        )
+
     def jobs_by(self, label: str) -> dict[str, Ints]:
         """The jobs of each name under a label such as `account`. Letter case is ignored."""
         names, jobs = self.trace.texts(label), dict[str, list[int]]()
@@ -71,10 +80,21 @@ class LoggedRuns:
         one_job = 1 if counts_jobs else self.gpus[jobs].max(initial=0)
         return int(max(self.held(jobs, counts_jobs=counts_jobs).peak(OVERLAP_S), one_job))
 
+    def usual_peak(self, jobs: Ints | Bools) -> int:
+        """Their `peak`, but for a few odd hours far above a ceiling that they often met."""
+        held = self.held(jobs)
+        lengths_s, ceiling = np.diff(held.times_s), held.peak(_ODD_SHARE * np.ptp(held.times_s))
+        near_s = lengths_s @ (np.abs(held.levels - ceiling) <= _NEAR_SHARE * ceiling)
+        if near_s < _OFTEN_SHARE * lengths_s.sum() or ceiling < _MIN_CEILING_GPUS:
+            return self.peak(jobs)
+        is_odd = held.levels > (1 + _NEAR_SHARE) * ceiling
+        usual = Steps(held.times_s, np.where(is_odd, 0, held.levels)).peak(OVERLAP_S)
+        return int(max(usual, self.gpus[jobs].max()))
+
     def peak_nodes(self, jobs: Ints | Bools, gpus_per_node: int) -> int:
-        """The nodes that hold these jobs' peak, and at least as many as any one of them had."""
+        """The nodes that hold these jobs' usual peak, and at least as many as any one had."""
         widest = np.nan_to_num(self.trace.amounts("nodes")[self.rows[jobs]]).max(initial=0)
-        return max(math.ceil(self.peak(jobs) / gpus_per_node), int(widest))
+        return max(math.ceil(self.usual_peak(jobs) / gpus_per_node), int(widest))
 
     def peak_pool_sizes(self, spec: ClusterSpec) -> list[int]:
         """The GPUs of each pool that the log shows in use, in whole nodes."""
@@ -86,11 +106,11 @@ class LoggedRuns:
         return sizes
 
     def in_service(self, spec: ClusterSpec, pools: Iterable[int]) -> Steps:
-        """The GPUs of these pools that no outage took, over the whole log."""
+        """The GPUs of these pools that no outage or drain took, over the whole log."""
         sizes, ranges = spec.node_sizes(), spec.node_ranges()
         nodes = {node for pool in pools for node in ranges[pool]}
         spans = [(self.ready_s.min(), self.end_s.max(), sum(sizes[node] for node in nodes))]
-        for outage in spec.outages:
+        for outage in (*spec.outages, *spec.drains):
             lost_gpus = sum(sizes[node] for node in nodes.intersection(outage.nodes))
             spans.append((outage.start_s, outage.end_s, -lost_gpus))
         return Steps.summing(*np.array(spans, float).T)

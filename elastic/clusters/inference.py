@@ -1,16 +1,18 @@
-"""Inferring a cluster's pools, limits and outages from what its log shows."""
+"""Inferring a cluster's pools, limits, outages and preemption from what its log shows."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from elastic.clusters.history import OVERLAP_S, LoggedRuns
-from elastic.clusters.spec import ANY, ClusterSpec, Limit, Outage, Pool
+from elastic.clusters.limits import ANY, Limit
+from elastic.clusters.spec import ClusterSpec, Outage, Partition, Pool, PreemptMode, Qos
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.tables import Floats, Ints
+from elastic.sites.slurm import states
 from elastic.traces.steps import Steps
 
 _MAX_POOLS = 64
@@ -24,6 +26,9 @@ _SCHEDULER_DELAY_S = 120.0  # a scheduler may take this long to use GPUs that ha
 _MIN_RELEASES = 3
 _MIN_EXPLAINED_SHARE = 0.6  # of the time that a group's jobs waited beside idle GPUs
 _MIN_ALIKE_LIMITS = 3
+
+_MIN_PREEMPTIONS, _MIN_PREEMPTED_SHARE = 3, 0.005  # of a partition's or a QOS's jobs
+_SPARED_JOBS = 10  # so many preemptions that were to be expected, and did not happen, show a rule
 
 _MIN_OUTAGE_S = 3600
 _MIN_JOBS_PER_OUTAGE = 50
@@ -41,7 +46,7 @@ class _Group(NamedTuple):
 def infer_pools(runs: LoggedRuns, gpus: int | None, gpus_per_node: int | None) -> tuple[Pool, ...]:
     """A pool for each type of GPU, and for each set of its partitions that share their GPUs.
 
-    Each is as large as its busiest moment, in whole nodes. Given `gpus`, they add up to that.
+    Each is as large as the most that it held, in whole nodes. Given `gpus`, they add up to that.
     """
     by_type = _by_type_and_partition(runs)
     groups = [group for of_type in by_type for group in _merge_sharing(runs, of_type)]
@@ -127,7 +132,7 @@ def _pool_of(
 ) -> Pool:
     """The pool that just holds a group, named by its type and, if need be, its partitions."""
     is_alone = len(groups) == 1
-    total_gpus = gpus if is_alone and gpus else runs.peak(group.jobs)
+    total_gpus = gpus if is_alone and gpus else runs.usual_peak(group.jobs)
     per_node = per_node or _node_size(runs, group.jobs, total_gpus)
     size = runs.peak_nodes(group.jobs, per_node) * per_node
     partitions = sorted(set(filter(None, group.partitions)))
@@ -206,7 +211,8 @@ def infer_limits(runs: LoggedRuns, spec: ClusterSpec) -> tuple[Limit, ...]:
             if list(bounds.values()).count(top) >= _MIN_ALIKE_LIMITS:
                 bounds = {ANY: top} | {name: most for name, most in bounds.items() if most != top}
             for name, most in bounds.items():
-                limits.append(Limit({label: (name,)}, **{key: most}, is_inferred=True))
+                bound: dict[str, Any] = {key: most}
+                limits.append(Limit({label: (name,)}, **bound, is_inferred=True))
     return tuple(limits)
 
 
@@ -283,3 +289,34 @@ def infer_outages(runs: LoggedRuns, spec: ClusterSpec) -> Iterator[Outage]:
     nodes = tuple(range(len(spec.node_sizes())))
     for start_s, end_s in zip((ends_s - down_s).round(3).tolist(), ends_s.tolist(), strict=True):
         yield Outage(start_s, end_s, nodes, is_inferred=True)
+
+
+def infer_preemption(runs: LoggedRuns) -> tuple[tuple[Partition, ...], tuple[Qos, ...]]:
+    """The partitions whose jobs were preempted; or their QOSs, where others there never were."""
+    trace = runs.trace
+    is_preempted = trace.in_state(states.PREEMPTED)[runs.rows]
+    is_requeued = trace.is_earlier_run()[runs.rows]
+    by_qos, partitions, victims = runs.jobs_by("qos"), [], dict[str, PreemptMode]()
+
+    def mode_of(jobs: Ints) -> PreemptMode | None:
+        preempted = jobs[is_preempted[jobs]]
+        if len(preempted) < max(_MIN_PREEMPTIONS, _MIN_PREEMPTED_SHARE * len(jobs)):
+            return None
+        return "requeue" if 2 * is_requeued[preempted].sum() > len(preempted) else "cancel"
+
+    by_partition = runs.jobs_by("partition")
+    for name, jobs in by_partition.items():
+        own_qos = {qos: np.intersect1d(jobs, own) for qos, own in by_qos.items() if qos}
+        modes = {qos: mode for qos, own in own_qos.items() if (mode := mode_of(own))}
+        hit = np.concatenate([jobs[:0], *(own_qos[qos] for qos in modes)])
+        expected = is_preempted[hit].sum() / max(len(hit), 1) * (len(jobs) - len(hit))
+        if modes and (expected >= _SPARED_JOBS or len(by_partition) == 1):
+            victims |= modes
+        elif name and len(by_partition) > 1 and (mode := mode_of(jobs)):
+            partitions.append(Partition(name, 0, mode, is_inferred=True))
+    others = [name for name in by_qos if name and name not in victims] if victims else []
+    qos = [Qos(name, (), mode, is_inferred=True) for name, mode in victims.items() if others]
+    return tuple(partitions), (
+        *qos,
+        *(Qos(name, tuple(victims), is_inferred=True) for name in others),
+    )

@@ -8,7 +8,8 @@ from functools import cached_property
 from itertools import count, product
 from string import ascii_uppercase
 
-from elastic.clusters.spec import ANY, ClusterSpec, Limit
+from elastic.clusters.limits import ANY, Limit
+from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import Diagnostic
 from elastic.traces.trace import Trace
 
@@ -54,8 +55,14 @@ class Aliases:
         return self._masked_names.sub(lambda found: self._masks[found[0].casefold()], text)
 
     def in_diagnostics(self, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
-        """Copies of the diagnostics, with `in_text` applied to their figures."""
-        return [one.with_text(self.in_text) for one in diagnostics]
+        """Copies of the diagnostics, with `in_text` applied to their figures, and no user named."""
+
+        def masked(figure: str) -> str:
+            by, _, name = figure.partition(" ")
+            is_a_user = by == "user" and name in self._letters
+            return f"user {self._letters[name]}" if is_a_user else self.in_text(figure)
+
+        return [one.with_text(masked) for one in diagnostics]
 
     def in_paths(self, text: str) -> str:
         """A file's path or a command line, masked as by `in_text`, and users' own names too."""
@@ -130,12 +137,15 @@ class Aliases:
 
     def _labels(self) -> Iterator[str]:
         """Every name but the users'. The log's come first, so no cluster file renumbers them."""
-        for by in ("account", "partition", "qos"):
+        for by in ("account", "partition", "qos", "reservation"):
             for names in dict.fromkeys(getattr(self._trace, by) or ()):
                 yield from names.split(",")
         for cluster in self._clusters:
             for pool in cluster.pools:
                 yield from (*pool.partitions, pool.name)
+            yield from (one.name for one in cluster.partitions)
+            yield from (one.name for one in cluster.qos)
+            yield from (one.name for one in cluster.reservations)
         for limit in self.limits:
             for by, names in limit.on.items():
                 if by != "user":

@@ -1,16 +1,18 @@
 """A cluster as a value: what it has and what it allows, whoever is using it."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import heapify, heapreplace
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from elastic.common.formatting import counted
+from elastic.clusters.limits import ANY, Labels, Limit
+from elastic.sites.slurm.tres import card_share
 
-ANY = "*"
+PreemptMode: TypeAlias = Literal["cancel", "requeue"]
+USUAL_TIER = 1
+_MILLI, _MB_PER_GB = 1000, 1024
 
 
 class Resources(NamedTuple):
@@ -23,10 +25,20 @@ class Resources(NamedTuple):
     cpus: int | None = None
     memory_gb: float | None = None
 
-    def fits_in(self, available: "Resources") -> bool:
-        """Whether none of these amounts is known to be more than what is available."""
-        amounts = zip(self, available, strict=True)
-        return all(need is None or have is None or need <= have for need, have in amounts)
+    @property
+    def millicpus(self) -> int:
+        """Its CPUs in thousandths, which are 0 if they are not known. Whole numbers never drift."""
+        return (self.cpus or 0) * _MILLI
+
+    @property
+    def memory_mb(self) -> int:
+        """Its memory, which is 0 if it is not known."""
+        return round((self.memory_gb or 0) * _MB_PER_GB)
+
+    def per_gpu(self, nodes: int) -> tuple[int, int]:
+        """The `millicpus` and `memory_mb` for each GPU of a job on so many nodes, or with 0 any."""
+        gpus = nodes * math.ceil(self.gpus / nodes) if nodes else max(self.gpus, 1)
+        return self.millicpus // gpus, self.memory_mb // gpus
 
     def per_node(self, nodes: int) -> "Resources":
         """The largest share of one node, when these are split evenly between so many."""
@@ -35,23 +47,6 @@ class Resources(NamedTuple):
             None if self.cpus is None else math.ceil(self.cpus / nodes),
             None if self.memory_gb is None else self.memory_gb / nodes,
         )
-
-
-class Labels(NamedTuple):
-    """Whose a job is, and where it asked to run. Each is "" if it is not known."""
-
-    user: str = ""
-    account: str = ""
-    qos: str = ""
-    partition: str = ""
-    """Several partitions are joined by commas."""
-    gpu_type: str = ""
-
-    def names(self, label: str) -> list[str]:
-        """The names that the job has for one label, in lower case, since Slurm ignores case."""
-        value: str = getattr(self, label).casefold()
-        names = value.split(",") if label == "partition" else [value]
-        return [name.strip() for name in names if name.strip()]
 
 
 @dataclass(frozen=True)
@@ -65,9 +60,12 @@ class Pool:
         gpu_type: The type that jobs ask for it by. With "", it takes jobs of any type.
         partitions: The partitions that it serves, or `("*",)` for all.
         speed: Its speed against the other pools, for jobs with no profile on its type.
-        price: The price of a GPU-hour, if that is known.
+        price: The price of an hour of a whole card, if that is known.
         is_inferred: Whether it was inferred from a log.
         overflow: The other pools that its jobs may use when it has no room, whatever their type.
+        cpus_per_node: The CPUs of each node. With None, CPUs hold no job back.
+        memory_gb_per_node: Likewise for memory, in Slurm's gigabytes of 1,024 MB.
+        shards_per_gpu: The shards, or units of MPS, that each GPU is divided into.
     """
 
     name: str
@@ -79,6 +77,19 @@ class Pool:
     price: float | None = None
     is_inferred: bool = False
     overflow: tuple[str, ...] = ()
+    cpus_per_node: int | None = None
+    memory_gb_per_node: float | None = None
+    shards_per_gpu: int | None = None
+
+    @property
+    def node(self) -> Resources:
+        """What a whole node has."""
+        return Resources(self.gpus_per_node, self.cpus_per_node, self.memory_gb_per_node)
+
+    @property
+    def card_share(self) -> float:
+        """The part of a card that each of its GPUs is, which is below 1 for MIG slices."""
+        return card_share(self.gpu_type)
 
     @property
     def nodes(self) -> int:
@@ -98,106 +109,59 @@ class Pool:
         wanted, own = labels.names("partition"), {name.casefold() for name in self.partitions}
         return not wanted or not own.isdisjoint([ANY, *wanted])
 
+    def usable_gpus(self, needs: Resources, nodes: int = 0) -> tuple[int, int]:
+        """The GPUs that have enough CPUs and memory for such a job: on a node, and in all."""
+        per_node, amounts = self.gpus_per_node, (self.node.millicpus, self.node.memory_mb)
+        for need, amount in zip(needs.per_gpu(nodes), amounts, strict=True):
+            if need and amount:
+                per_node = min(per_node, amount // need)
+        whole_nodes, last_gpus = divmod(self.gpus, self.gpus_per_node)
+        return per_node, whole_nodes * per_node + min(last_gpus, per_node)
+
     def holds(self, needs: Resources, nodes: int = 0) -> bool:
         """Whether a job fits when the pool is idle: evenly on so many nodes, or with 0 on any."""
-        if not needs.fits_in(Resources(self.gpus)):
-            return False
-        if not nodes:
-            return True
-        share = needs.per_node(nodes)
+        per_node, total = self.usable_gpus(needs, nodes)
+        if needs.gpus > total or not nodes:
+            return needs.gpus <= total
+        share = math.ceil(needs.gpus / nodes)
         usable_nodes, last_gpus = divmod(self.gpus, self.gpus_per_node)
-        if share.fits_in(Resources(last_gpus)):
+        if share <= last_gpus:
             usable_nodes += 1
-        return nodes <= usable_nodes and share.fits_in(Resources(self.gpus_per_node))
+        return nodes <= usable_nodes and share <= per_node
 
 
 @dataclass(frozen=True)
-class Limit:
-    """A bound on the running jobs that have certain labels.
+class Partition:
+    """How the jobs of one partition rank against others that may use the same nodes.
 
     Attributes:
-        on: The names for each label, such as `{"account": ("bio",)}`. A job must match every
-            label. Several names share the limit, and under `*` each name has its own.
-        max_gpus: The most GPUs that those jobs may hold together.
-        max_jobs: The most of them that may run at once.
-        max_gpus_per_job: The most GPUs that each may hold.
+        name: As in the log.
+        priority_tier: A higher tier starts first, and may preempt.
+        preempt: What becomes of its jobs when a higher tier needs their GPUs. With None, they stay.
         is_inferred: Whether it was inferred from a log.
     """
 
-    on: Mapping[str, tuple[str, ...]]
-    max_gpus: int | None = None
-    max_jobs: int | None = None
-    max_gpus_per_job: int | None = None
+    name: str
+    priority_tier: int = USUAL_TIER
+    preempt: PreemptMode | None = None
     is_inferred: bool = False
 
-    def share_of(self, labels: Labels) -> tuple[str, ...] | None:
-        """A job's names for the labels that are `*`, which tell its share of the limit from others.
 
-        Returns None if the limit does not cover the job.
-        """
-        share = []
-        for label, names in self.on.items():
-            own = labels.names(label)
-            if ANY in names and own:
-                share.append(own[0])
-            elif not {name.casefold() for name in names}.intersection(own):
-                return None
-        return tuple(share)
+@dataclass(frozen=True)
+class Qos:
+    """How the jobs of one QOS preempt others, and are preempted.
 
-    def __str__(self) -> str:
-        bounds = []
-        if self.max_gpus is not None:
-            bounds.append(counted(self.max_gpus, "GPU"))
-        if self.max_jobs is not None:
-            bounds.append(counted(self.max_jobs, "job"))
-        if self.max_gpus_per_job is not None:
-            bounds.append(f"{counted(self.max_gpus_per_job, 'GPU')} a job")
-        owners = [
-            f"each {label}" if ANY in names else f"{label} {' + '.join(names)}"
-            for label, names in self.on.items()
-        ]
-        return f"{' and '.join(bounds)} for {' with '.join(owners)}"
+    Attributes:
+        name: As in the log.
+        preempts: The QOSs whose jobs its own may preempt.
+        preempt: What becomes of its own jobs when another QOS preempts them.
+        is_inferred: Whether it was inferred from a log.
+    """
 
-
-class LimitIndex:
-    """Finds the limits on a job by its labels, without trying each of thousands."""
-
-    def __init__(self, limits: Sequence[Limit]) -> None:
-        self._limits = limits
-        self._for_everyone: list[int] = []
-        self._by_name: dict[tuple[str, str], list[int]] = defaultdict(list)
-        named = [_named_labels(limit) for limit in limits]
-        uses = Counter(key for labels in named for keys in labels for key in keys)
-        for at, labels in enumerate(named):
-            # A job must match every label of a limit, so the rarest one is enough to file it by.
-            rarest = min(labels, key=lambda keys: sum(map(uses.__getitem__, keys)), default=())
-            for key in rarest:
-                self._by_name[key].append(at)
-            if not labels:
-                self._for_everyone.append(at)
-
-    def shares_of(self, labels: Labels) -> list[tuple[int, tuple[str, ...]]]:
-        """The index of each limit on a job with these labels, and its `Limit.share_of` them."""
-        candidates = set(self._for_everyone)
-        for label in Labels._fields:
-            for name in labels.names(label):
-                candidates.update(self._by_name.get((label, name), ()))
-        shares = [(at, self._limits[at].share_of(labels)) for at in sorted(candidates)]
-        return [(at, share) for at, share in shares if share is not None]
-
-    def most_gpus_for(self, labels: Labels, cluster_gpus: int) -> int:
-        """The GPUs that the limits let one job with these labels hold, with no other running."""
-        limits = [self._limits[at] for at, _ in self.shares_of(labels)]
-        if any(limit.max_jobs == 0 for limit in limits):
-            return 0
-        bounds = [bound for one in limits for bound in (one.max_gpus, one.max_gpus_per_job)]
-        return min([cluster_gpus, *(bound for bound in bounds if bound is not None)])
-
-
-def _named_labels(limit: Limit) -> list[set[tuple[str, str]]]:
-    """For each label of a limit that is not `*`: the pairs of that label and one of its names."""
-    named = {label: names for label, names in limit.on.items() if ANY not in names}
-    return [{(label, name.casefold()) for name in names} for label, names in named.items()]
+    name: str
+    preempts: tuple[str, ...] = ()
+    preempt: PreemptMode = "cancel"
+    is_inferred: bool = False
 
 
 @dataclass(frozen=True)
@@ -219,6 +183,13 @@ class Outage:
     is_inferred: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Reservation(Outage):
+    """A time for which only the jobs that give its `name` may use some nodes."""
+
+    name: str
+
+
 @dataclass(frozen=True)
 class ClusterSpec:
     """A description of a cluster, as a cluster file holds it.
@@ -229,6 +200,11 @@ class ClusterSpec:
         limits: The bounds on what users, accounts and others may hold.
         slurm: The site's own values for the parameters of the `slurm` policy.
         notes: Where the description came from, and what could not be told.
+        partitions: Those that have a tier of their own, or whose jobs may be preempted.
+        qos: Those that preempt, or are preempted.
+        reservations: When which nodes are kept for the jobs that name them.
+        drains: When which nodes start no job. Unlike an outage, a drain lets jobs finish.
+        name: What Slurm's database calls the cluster, if that is known.
     """
 
     pools: tuple[Pool, ...]
@@ -236,6 +212,11 @@ class ClusterSpec:
     limits: tuple[Limit, ...] = field(default=(), hash=False)
     slurm: Mapping[str, Any] = field(default_factory=dict, hash=False)
     notes: tuple[str, ...] = ()
+    partitions: tuple[Partition, ...] = ()
+    qos: tuple[Qos, ...] = ()
+    reservations: tuple[Reservation, ...] = ()
+    drains: tuple[Outage, ...] = ()
+    name: str = ""
 
     @classmethod
     def uniform(cls, gpus: int, gpus_per_node: int) -> Self:
@@ -246,6 +227,24 @@ class ClusterSpec:
     def gpus(self) -> int:
         """The GPUs of all its pools."""
         return sum(pool.gpus for pool in self.pools)
+
+    @property
+    def cards(self) -> float:
+        """Its GPUs in whole cards, which are fewer if some are MIG slices."""
+        return sum(pool.gpus * pool.card_share for pool in self.pools)
+
+    @property
+    def periods(self) -> tuple[Outage, ...]:
+        """Its outages, reservations and drains."""
+        return *self.outages, *self.reservations, *self.drains
+
+    def with_periods(self, change: Callable[[Any], Any]) -> Self:
+        """A copy with each of its `periods` changed. One that is left with no nodes is dropped."""
+        fields: dict[str, Any] = {
+            kind: tuple(one for one in map(change, getattr(self, kind)) if one.nodes)
+            for kind in ("outages", "reservations", "drains")
+        }
+        return replace(self, **fields)
 
     @property
     def gpus_per_node(self) -> int:
@@ -267,12 +266,13 @@ class ClusterSpec:
         return [range(first, stop) for first, stop in pairwise(firsts)]
 
     def of_pool(self, index: int) -> "ClusterSpec":
-        """One pool and its outages as a cluster of their own, with its nodes numbered from 0."""
-        own, outages = self.node_ranges()[index], []
-        for outage in self.outages:
-            if nodes := tuple(node - own.start for node in outage.nodes if node in own):
-                outages.append(replace(outage, nodes=nodes))
-        return ClusterSpec((self.pools[index],), tuple(outages))
+        """One pool and its periods as a cluster of their own, with its nodes numbered from 0."""
+        own = self.node_ranges()[index]
+
+        def within(period: Outage) -> Outage:
+            return replace(period, nodes=tuple(n - own.start for n in period.nodes if n in own))
+
+        return replace(self, pools=(self.pools[index],), limits=(), slurm={}).with_periods(within)
 
     def resized(self, gpus: int, floors: Sequence[int] = ()) -> Self:
         """A copy with so many GPUs in all, shared between the pools as now, in whole nodes.
@@ -307,12 +307,16 @@ class ClusterSpec:
         pools = (replace(pool, gpus=size) for pool, size in zip(self.pools, sizes, strict=True))
         spec = replace(self, pools=tuple(pools))
 
-        def moved(nodes: set[int]) -> tuple[int, ...]:
-            kept: list[int] = []
-            for old, new in zip(self.node_ranges(), spec.node_ranges(), strict=True):
-                pairs = zip(old, new, strict=False)
-                kept += new if nodes.issuperset(old) else [to for at, to in pairs if at in nodes]
-            return tuple(kept)
+        ranges = list(zip(self.node_ranges(), spec.node_ranges(), strict=True))
 
-        outages = tuple(replace(one, nodes=moved(set(one.nodes))) for one in self.outages)
-        return replace(spec, outages=outages)
+        def moved(period: Outage) -> Outage:
+            nodes, kept = set(period.nodes), list[int]()
+            for old, new in ranges:
+                # A drain or a reservation is of certain nodes, and does not grow with their pool.
+                if nodes.issuperset(old) and period in self.outages:
+                    kept += new
+                else:
+                    kept += [to for at, to in zip(old, new, strict=False) if at in nodes]
+            return replace(period, nodes=tuple(kept))
+
+        return spec.with_periods(moved)

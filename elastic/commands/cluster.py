@@ -17,13 +17,23 @@ def cluster(
         Path | None, Option(metavar="FILE", show_default="standard output", help="Write it here.")
     ] = None,
     sinfo: Annotated[
-        Path | None, Option(metavar="FILE", help="The output of sinfo -N -o '%N %P %G'.")
+        Path | None, Option(metavar="FILE", help="The output of sinfo -N -o '%N %P %G %c %m'.")
     ] = None,
     sacctmgr: Annotated[
         list[Path] | None,
-        Option(metavar="FILE", help="Of sacctmgr -P show assoc, or show qos. Repeatable."),
+        Option(
+            metavar="FILE", help="Of sacctmgr -P show assoc, qos, event or reservation. Repeatable."
+        ),
     ] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="Of scontrol show config.")] = None,
+    config: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE", help="Of scontrol show config, partition or reservation. Repeatable."
+        ),
+    ] = None,
+    cluster_name: Annotated[
+        str | None, Option(show_default="as in --config", help="Where sacctmgr lists several.")
+    ] = None,
     gpus: options.GpusInPools = None,
     gpus_per_node: Annotated[int | None, Option(show_default="from the log")] = None,
     profiles: options.Profiles = options.PROFILES,
@@ -46,6 +56,8 @@ def cluster(
         sinfo=sinfo,
         sacctmgr=sacctmgr or (),
         config=config,
+        cluster_name=cluster_name,
+        timezone=source.timezone,
     )
     eligibility = PoolEligibility.of(trace, spec)
     warnings = [*trace.warnings, *spec.notes, *sentences(eligibility.warnings(spec))]

@@ -59,8 +59,12 @@ class LogSource:
         Option(metavar="[MODEL=]COUNT", help="A job's work, if the log gives none. Repeatable."),
     ] = None
     include_running: Annotated[
-        bool, Option("--include-running", help="Replay unfinished jobs as far as they got.")
-    ] = False
+        bool,
+        Option(
+            "--include-running/--no-include-running",
+            help="Count unfinished jobs as far as they got.",
+        ),
+    ] = True
     gaps: Annotated[
         str | None,
         Option(metavar="COLUMN", help="Holds the time since the job before, not a submit time."),

@@ -42,16 +42,25 @@ def shown(path: Path) -> str:
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open a UTF-8 file, compressed or not, as a stream that can seek. `-` is standard input."""
+def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+    """Open a UTF-8 file, compressed or not, as a stream that can seek. `-` is standard input.
+
+    `errors` is as in `open`.
+    """
     will_read(path)
     try:
-        yield io.TextIOWrapper(io.BytesIO(_read_bytes(path)), encoding="utf-8-sig", newline="")
+        content = io.BytesIO(_read_bytes(path))
+        yield io.TextIOWrapper(content, encoding="utf-8-sig", errors=errors, newline="")
     except UnicodeDecodeError:
-        raise InputError(
-            f"{shown(path)}: not UTF-8 text. Save it as plain text in UTF-8. It may be compressed "
-            "with gzip, bzip2, xz or zstd, but not be a workbook or a zip archive."
-        ) from None
+        raise not_utf8(shown(path)) from None
+
+
+def not_utf8(source: str) -> InputError:
+    """The error for a file that is not text, or is in another encoding."""
+    return InputError(
+        f"{source}: not UTF-8 text. Save it as plain text in UTF-8. It may be compressed with "
+        "gzip, bzip2, xz or zstd, but not be a workbook or a zip archive."
+    )
 
 
 def peek(stream: TextIO) -> str:

@@ -1,7 +1,7 @@
 """Policies or clusters side by side on one log, over sizes, seeds and what it leaves unsaid."""
 
 from elastic.common.sweep import Execution
-from elastic.compare.baseline import BaselineCheck
+from elastic.compare.baseline import BaselineCheck, GroupCheck
 from elastic.compare.comparing import compare
 from elastic.compare.comparison import Change, Comparison, Result, Scenario, Smallest
 from elastic.compare.what_if import ClusterComparison, compare_clusters
@@ -12,6 +12,7 @@ __all__ = [
     "ClusterComparison",
     "Comparison",
     "Execution",
+    "GroupCheck",
     "Result",
     "Scenario",
     "Smallest",

@@ -1,6 +1,6 @@
 """The baseline of a comparison: today's cluster, and whether a replay on it matches the log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +9,14 @@ import numpy as np
 from elastic.clusters.describing import describe_cluster, on_trace_clock, with_dates
 from elastic.clusters.file import cluster_summary
 from elastic.clusters.history import OVERLAP_S, LoggedRuns, held_share
+from elastic.clusters.log_rows import as_replayed
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.diagnostics import ASSUMPTION, CRITICAL, DOUBT, WARNING, Diagnostic
 from elastic.common.files import StrPath
+from elastic.common.formatting import format_duration
 from elastic.common.tables import Ints
+from elastic.compare.runner import checked_groupings
 from elastic.profiles.store import ProfileStore
 from elastic.sched.sim.inspection import size_for_demand
 from elastic.sched.sim.replaying import cluster_for
@@ -24,6 +27,10 @@ from elastic.traces.trace import Trace
 UNCHECKED = Diagnostic("compare.unchecked", DOUBT)
 # The replay misses the log if their mean waits differ by more than all three of these.
 _TOLERATED_WAIT_SHARE, _TOLERATED_S, _TOLERATED_JCT_SHARE = 1 / 3, 60.0, 0.02
+# A group misses if its waits differ by this factor, and by a notable share of the overall wait.
+_TOLERATED_GROUP_FACTOR, _NOTABLE_SHARE = 2.0, 0.25
+_MIN_GROUP_JOBS, _MIN_GROUP_SHARE = 20, 0.05
+_MOST_MISSED_SHARE = {"partition": 0.1, "size": 0.5}  # of the jobs, for the whole to match
 _MIN_SEEN_SHARE = 0.8  # of the cluster's GPUs. If the log shows fewer in use, its size is in doubt
 _SACCT_FIELDS = {
     "eligible_time": "Eligible",
@@ -84,6 +91,26 @@ def todays_cluster(
 
 
 @dataclass(frozen=True)
+class GroupCheck:
+    """Whether the jobs of one partition, or of one size, wait in the replay as they really did."""
+
+    by: str
+    """`partition` or `size`."""
+    name: str
+    jobs: int
+    logged_wait_s: float
+    simulated_wait_s: float
+    matches: bool
+
+    def __str__(self) -> str:
+        who = (
+            f"the partition {self.name}" if self.by == "partition" else f"jobs of {self.name} GPUs"
+        )
+        waits = map(format_duration, (self.simulated_wait_s, self.logged_wait_s))
+        return "{} ({} against a real {})".format(who.replace(" 1 GPUs", " 1 GPU"), *waits)
+
+
+@dataclass(frozen=True)
 class BaselineCheck:
     """Whether jobs wait in a replay of today's cluster as they really did.
 
@@ -91,8 +118,10 @@ class BaselineCheck:
         logged_wait_s: The mean time from submission to start, in the log.
         simulated_wait_s: The same in the replay.
         held_share: The share of the logged wait that the replay is given, and does not predict.
-        matches: Whether the two waits agree. None if the log has no waits.
+        matches: Whether the two waits agree, and the groups that miss have few of the jobs. None
+            if the log has no waits.
         cause: If they do not, the likely reason and what to supply.
+        groups: The check of each partition and each size that matters.
     """
 
     logged_wait_s: float | None
@@ -100,29 +129,92 @@ class BaselineCheck:
     held_share: float | None = None
     matches: bool | None = None
     cause: str | None = None
+    groups: tuple[GroupCheck, ...] = ()
+
+    @property
+    def missed(self) -> list[GroupCheck]:
+        """The groups whose waits the replay does not give. No claim is made about them."""
+        return [group for group in self.groups if not group.matches]
+
+    def misses(self, by: str, name: str) -> bool:
+        """Whether this is one of those groups."""
+        return any((group.by, group.name) == (by, name) for group in self.missed)
 
 
 def check_baseline(
-    trace: Trace, rows: Ints, spec: ClusterSpec, simulated_s: float | None
+    trace: Trace, rows: Ints, spec: ClusterSpec, result: Mapping[str, Any] | None
 ) -> BaselineCheck:
-    """Set a replay's mean wait against the logged one of the same rows, and explain any miss."""
+    """Set a replay's waits against the logged ones of the same rows, and explain any miss.
+
+    `result` is that replay's, from the runner.
+    """
+    trace = as_replayed(trace, spec)
+    rows = rows[trace.has_work()[rows]]
     wait_s = trace.amounts("logged_wait_s")[rows]
-    if simulated_s is None or np.isnan(wait_s).all():
+    simulated_s = result["metrics"]["avg_queue_s"] if result else None
+    if not result or simulated_s is None or np.isnan(wait_s).all():
         return BaselineCheck(None, simulated_s)
     logged_s = float(np.nanmean(wait_s))
-    jct_s = logged_s + np.nan_to_num(trace.duration[rows]).mean()
-    tolerated_s = max(_TOLERATED_WAIT_SHARE * logged_s, _TOLERATED_S, _TOLERATED_JCT_SHARE * jct_s)
-    matches = bool(abs(simulated_s - logged_s) <= tolerated_s)
-    explain = _why_too_short if simulated_s < logged_s else _why_too_long
-    cause = None if matches else str(explain(LoggedRuns.of(trace), spec))
-    return BaselineCheck(logged_s, simulated_s, held_share(trace, rows), matches, cause)
+    least_s = max(
+        _TOLERATED_S, _TOLERATED_JCT_SHARE * (logged_s + np.nan_to_num(trace.duration[rows]).mean())
+    )
+    is_near = bool(abs(simulated_s - logged_s) <= max(_TOLERATED_WAIT_SHARE * logged_s, least_s))
+    groups = tuple(
+        _check_groups(trace, rows, result["queue_s"], max(least_s, _NOTABLE_SHARE * logged_s))
+    )
+
+    missed = [group for group in groups if not group.matches]
+    missed_jobs = {
+        by: sum(group.jobs for group in missed if group.by == by) for by in _MOST_MISSED_SHARE
+    }
+    are_few = all(missed_jobs[by] <= share * len(rows) for by, share in _MOST_MISSED_SHARE.items())
+    cause = None
+    if not is_near:
+        explain = _why_too_short if simulated_s < logged_s else _why_too_long
+        cause = str(explain(LoggedRuns.of(trace), spec))
+    elif not are_few:
+        cause = str(Diagnostic("compare.wrong_jobs_wait", CRITICAL, groups=list(map(str, missed))))
+    return BaselineCheck(
+        logged_s, simulated_s, held_share(trace, rows), is_near and are_few, cause, groups
+    )
+
+
+def _check_groups(
+    trace: Trace, rows: Ints, simulated_s: Mapping[str, list[float | None]], least_s: float
+) -> Iterator[GroupCheck]:
+    """Check each group that has enough jobs, and a notable share of all the jobs or GPU-hours."""
+    rows = rows[np.isfinite(trace.amounts("logged_wait_s")[rows])]
+    work = np.nan_to_num(trace.cards() * trace.duration)[rows]
+    for grouping in checked_groupings(trace):
+        counts, waited_s = (
+            grouping.sums(rows),
+            grouping.sums(rows, trace.amounts("logged_wait_s")[rows]),
+        )
+        shares = np.maximum(counts / len(rows), grouping.sums(rows, work) / (work.sum() or 1))
+        for at in np.flatnonzero(
+            (counts >= _MIN_GROUP_JOBS) & (shares >= _MIN_GROUP_SHARE) & (counts < len(rows))
+        ):
+            logged_s, replayed_s = float(waited_s[at] / counts[at]), simulated_s[grouping.by][at]
+            if replayed_s is not None:
+                shorter_s, longer_s = sorted((logged_s, replayed_s))
+                matches = longer_s <= max(_TOLERATED_GROUP_FACTOR * shorter_s, shorter_s + least_s)
+                yield GroupCheck(
+                    grouping.by,
+                    grouping.names[at],
+                    int(counts[at]),
+                    logged_s,
+                    replayed_s,
+                    bool(matches),
+                )
 
 
 def about_mismatch(check: BaselineCheck, policy: str) -> Iterator[Diagnostic]:
-    """The warning that opens an answer whose baseline, under `policy`, misses the log."""
+    """The warning that opens an answer whose baseline, under `policy`, misses any waits."""
     if check.matches is False:
         waits_s = {"logged_s": check.logged_wait_s, "simulated_s": check.simulated_wait_s}
         yield Diagnostic("compare.mismatch", CRITICAL, policy=policy, cause=check.cause, **waits_s)
+    elif check.missed:
+        yield Diagnostic("compare.groups_missed", DOUBT, groups=list(map(str, check.missed)))
 
 
 def _why_too_short(runs: LoggedRuns, spec: ClusterSpec) -> Diagnostic:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -297,12 +297,12 @@ def _load_profiles(
     return profile_doubts(profile for one in assignments for profile in one.in_use())
 
 
-def _measure_today(grid: ReplayGrid, cautious: list[Scenario]) -> float | None:
-    """Replay today's cluster in the scenarios that set targets, and give the baseline's wait."""
+def _measure_today(grid: ReplayGrid, cautious: list[Scenario]) -> Any:
+    """Replay today's cluster in the scenarios that set targets, and give the baseline's result."""
     central = grid.scenarios[0]
     grid.plan(grid.cells(grid.scenarios))
     grid.measure(grid.cells([one for one in grid.scenarios if one in (central, *cautious)]))
-    return grid.today(grid.baseline, central).metrics["avg_queue_s"]
+    return grid.main_run(grid.baseline)
 
 
 def _diagnostics(

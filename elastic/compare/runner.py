@@ -11,14 +11,14 @@ import numpy as np
 from elastic.common.diagnostics import ANY_ASSUMPTION
 from elastic.common.errors import InputError
 from elastic.common.sweep import Execution, Sweep, digest_of
-from elastic.common.tables import Ints
+from elastic.common.tables import Ints, nan_as_none, zero_as_nan
 from elastic.profiles.store import CachingStore
 from elastic.sched import PolicyChoice, PolicyError
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sched.sim.metrics import JobResults, completion_quantiles_s
 from elastic.sched.sim.replaying import simulate, workload_of
 from elastic.traces import Trace
-from elastic.traces.trace import Grouping
+from elastic.traces.trace import Grouping, grouping_by, grouping_by_size
 
 LARGE_LOG_JOBS = 20_000  # in so many jobs, random draws even out within one seed
 
@@ -112,12 +112,30 @@ def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
         "assumptions": [asdict(one) for one in outcome.select(*ANY_ASSUMPTION)],
         "elastic_gpu_hours_share": outcome.elastic_gpu_hours_share,
     }
+    if inputs.trace.logged_wait_s is not None:
+        result["queue_s"] = _queue_s_by_group(inputs.trace, outcome.jobs)
     if outcome.timeline:
         result["timeline"] = asdict(outcome.timeline)
         result["jct_quantiles_s"] = completion_quantiles_s(outcome.jobs)
     if inputs.rows is not None:
         result |= _times_of(outcome.jobs, inputs.rows, inputs.groupings)
     return result
+
+
+def checked_groupings(trace: Trace) -> list[Grouping]:
+    """The groupings in which a baseline is checked: by partition, if any, and by size."""
+    by_partition = [grouping_by(trace, "partition")] if trace.partition else []
+    return [*by_partition, grouping_by_size(trace.gpus)]
+
+
+def _queue_s_by_group(trace: Trace, jobs: JobResults) -> dict[str, list[float | None]]:
+    """Each group's mean wait for its first start, over the jobs whose logged wait is known."""
+    queue_s, means_s = jobs.start_time - jobs.submit_time, {}
+    rows = np.flatnonzero(np.isfinite(queue_s + trace.amounts("logged_wait_s")))
+    for grouping in checked_groupings(trace):
+        counts = zero_as_nan(grouping.sums(rows))
+        means_s[grouping.by] = nan_as_none(grouping.sums(rows, queue_s[rows]) / counts)
+    return means_s
 
 
 def _times_of(jobs: JobResults, rows: Ints, groupings: Sequence[Grouping]) -> dict[str, Any]:

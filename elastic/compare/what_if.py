@@ -71,10 +71,13 @@ def is_noticed(change_s: float, today_wait_s: float, scatter_s: float = 0.0) -> 
 
 
 def winners_and_losers(
-    effects: Sequence[GroupEffect],
+    effects: Sequence[GroupEffect], check: BaselineCheck
 ) -> tuple[list[GroupEffect], list[GroupEffect]]:
-    """The groups that notice a gain, and those that notice a loss, each with the largest first."""
-    noticed = [one for one in effects if one.is_noticed]
+    """The groups that notice a gain, and those that notice a loss, each with the largest first.
+
+    One whose waits today's replay misses is neither.
+    """
+    noticed = [one for one in effects if one.is_noticed and not check.misses(one.by, one.name)]
     winners = [one for one in noticed if one.jct_change_s < 0]
     return winners, [one for one in reversed(noticed) if one.jct_change_s > 0]
 
@@ -129,6 +132,7 @@ class WhatIfs:
     ) -> None:
         store = CachingStore(profiles)
         assign_profiles(trace, store, 0, "even", cluster.gpu_types)  # so that workers find them all
+        rows = rows[~trace.is_earlier_run()[rows]]
         self._rows, self._groupings = rows, groupings_of(trace)
         policies = {"today": policy, "greedy": PolicyChoice.of("greedy")}
         inputs = ReplayInputs(trace, store, policies, rows, self._groupings)
@@ -156,9 +160,9 @@ class WhatIfs:
         errors = map(self.failures().get, (self.today, *self._jittered))
         return next(filter(None, errors), None)
 
-    def todays_queue_s(self) -> Any:
-        """The average time that all of today's jobs wait for their first start."""
-        return self.sweep.results[self.today]["metrics"]["avg_queue_s"]
+    def todays_result(self) -> Any:
+        """The runner's result for today's cluster."""
+        return self.sweep.results[self.today]
 
     def doubts(self, config: ReplayConfig) -> list[Diagnostic]:
         """The doubts about the profiles that a replay used."""
@@ -306,11 +310,13 @@ def compare_clusters(
     price, results = price_per_gpu_hour or PRICE_PER_GPU_HOUR, []
     for at, name in enumerate(_names([today, *proposed])):
         pools = specs[at].pools
-        cost = MONTH_H * sum(p.gpus * (price if p.price is None else p.price) for p in pools)
+        cost = MONTH_H * sum(
+            p.gpus * p.card_share * (price if p.price is None else p.price) for p in pools
+        )
         times, refused = what_ifs.times(configs[at]), on_each[at].refused_by_reason()
         groups = what_ifs.effects(configs[at]) if at > 0 else []
         results.append(ClusterResult(name, specs[at].gpus, cost, times, refused, groups))
-    check = check_baseline(trace, todays_rows, specs[0], what_ifs.todays_queue_s())
+    check = check_baseline(trace, todays_rows, specs[0], what_ifs.todays_result())
     notes = [*about_mismatch(check, choice.name), *trace.diagnostics, *dict.fromkeys(warnings)]
     notes += about_what_ifs(trace, rows, holds, check.held_share)
     if price_per_gpu_hour is None and any(p.price is None for spec in specs for p in spec.pools):

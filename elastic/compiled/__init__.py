@@ -18,6 +18,8 @@ LIBRARY = "elastic.compiled.core"
 # A compiled class cannot be subclassed or patched, so `Cluster` and the policies are not here.
 # Those that a policy can reach are marked `serializable`, so that it may deep-copy them.
 MODULES = (
+    "elastic.sched.closures",
+    "elastic.sched.hosts",
     "elastic.sched.job",
     "elastic.sched.placement",
     "elastic.sched.policies.deadline.planning",
@@ -26,6 +28,7 @@ MODULES = (
     "elastic.sched.policies.greedy.life_table",
     "elastic.sched.policies.greedy.placement",
     "elastic.sched.policies.greedy.valuation",
+    "elastic.sched.policies.slurm.fair_share",
     "elastic.sched.policies.slurm.pending",
     "elastic.sched.policies.slurm.reservations",
     "elastic.sched.policies.slurm.scheduler",
@@ -33,6 +36,7 @@ MODULES = (
     "elastic.sched.queue",
     "elastic.sched.quotas",
     "elastic.sched.state",
+    "elastic.sched.sim.cpu_jobs",
     "elastic.sched.sim.engine",
     "elastic.sched.sim.progress",
     "elastic.sched.sim.submissions",

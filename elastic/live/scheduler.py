@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from statistics import median
 
-from elastic.clusters.spec import Labels
+from elastic.clusters.limits import Labels
 from elastic.live.admission import JobAdmission, stated_restart_s
 from elastic.live.records import Attempt, JobRecord, RunInfo
 from elastic.sched.constraints import JobConstraints

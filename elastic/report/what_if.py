@@ -79,14 +79,15 @@ def answer(found: ClusterComparison) -> list[str]:
     """The sentences that open a comparison of clusters: what each proposal does, and any doubt."""
     said = sentences(found.select(CRITICAL))
     for proposal in found.proposals:
-        said += _about_proposal(proposal, found.today, found.scatter_s)
+        said += _about_proposal(proposal, found)
     said += cautions(major_warnings(found, found.skipped_by_reason, found.jobs))
     if found.baseline_check.matches is None:
         said += cautions([UNCHECKED])
     return said
 
 
-def _about_proposal(new: ClusterResult, today: ClusterResult, scatter_s: float) -> Iterator[str]:
+def _about_proposal(new: ClusterResult, found: ClusterComparison) -> Iterator[str]:
+    today, scatter_s = found.today, found.scatter_s
     before_s, after_s = today.times.avg_wait_s, new.times.avg_wait_s
     before, after = format_duration(before_s), format_duration(after_s)
     said = f"With {new.name}, the average wait goes from {before} to {after}"
@@ -100,7 +101,8 @@ def _about_proposal(new: ClusterResult, today: ClusterResult, scatter_s: float) 
     if 0 < abs(after_s - before_s) <= scatter_s:
         scatter = about_scatter(scatter_s)
         yield from cautions([Diagnostic("report.maybe_chance", WARNING, scatter=scatter)])
-    winners, losers = (first_groups(own, 3) or "no group" for own in winners_and_losers(new.groups))
+    sides = winners_and_losers(new.groups, found.baseline_check)
+    winners, losers = (first_groups(own, 3) or "no group" for own in sides)
     yield f"Who gains: {winners}. Who loses: {losers}."
     yield from cautions(
         Diagnostic("report.refused_jobs", WARNING, cluster=new.name, jobs=count, reason=why)

@@ -5,7 +5,9 @@ from numbers import Integral
 from operator import attrgetter, index
 from typing import Any, TypeAlias
 
+from elastic.sched.closures import Closures
 from elastic.sched.decision import PolicyError
+from elastic.sched.hosts import Hosts
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.queue import Queue
@@ -31,6 +33,8 @@ class Cluster:
         most_gpus: The GPUs with every node in service.
         gpus_per_node: The GPUs of a whole node.
         has_limits: Whether `most_for` can hold any job back.
+        has_node_rules: Whether `room_for` can be less than the free GPUs.
+        has_tiers: Whether some jobs may start before others, or preempt them.
         admission: `queue`, or `drop` if a new job that gets no GPU at once is gone.
         learn: The scope of learning. Under `job`, learn nothing of one job from another.
         restart_delay_s: The restart delay of a job with none of its own.
@@ -61,6 +65,8 @@ class Cluster:
     """Nodes that have gone out of service."""
     nodes_joined: Sequence[int] = _read_only("_queue.nodes_joined")
     """Nodes that have come back into service."""
+    has_new_room: bool = _read_only("_queue.has_new_room")
+    """Whether CPUs have come free or nodes have opened, with no job of the policy's ending."""
 
     def __init__(
         self,
@@ -76,6 +82,7 @@ class Cluster:
         self.spec = state.spec
         self.most_gpus, self.gpus_per_node = self.spec.gpus, self.spec.gpus_per_node
         self.has_limits, self.admission, self.learn = state.has_limits, state.admission, state.learn
+        self.has_node_rules, self.has_tiers = state.has_node_rules, state.has_tiers
         self.restart_delay_s, self.interval_s = restart_delay_s, interval_s
 
     @property
@@ -107,6 +114,11 @@ class Cluster:
     def most_for(self, job: Job) -> int:
         """The GPUs that the cluster's limits let a job hold now."""
         return self._state.most_gpus_for(job)
+
+    def room_for(self, job: Job, gpus: int) -> int:
+        """Of so many GPUs, how many are free, open to a job, and have its CPUs and memory."""
+        room = self._state.room_for(job, gpus) if self.has_node_rules else self.free_gpus
+        return min(room, gpus)
 
     def gpu_seconds(self, job: Job) -> float:
         """The GPU-seconds that a job has had so far, restarts included."""
@@ -185,11 +197,36 @@ class Cluster:
 
     # For the policies that see every pool and limit. See `Policy.pool_router`.
 
-    def start(self, job: Job, pool: int, *, reason: str, avoid: Collection[int] = ()) -> bool:
-        """Start a waiting job on the GPUs and nodes that it asked for, if this pool has them."""
+    def start(
+        self,
+        job: Job,
+        pool: int,
+        *,
+        reason: str,
+        avoid: Collection[int] = (),
+        may_preempt: bool = True,
+    ) -> bool:
+        """Start a waiting job on the GPUs and nodes that it asked for, if this pool has them.
+
+        If need be, and if the cluster's rules allow, it preempts lower jobs. They show as `evicted`
+        or `departed` in the next round, which comes at once.
+        """
         if job not in self._queue.jobs:
             raise self._not_in_queue(job)
-        return self._state.start(job, pool, job.constraints.nodes, avoid, reason)
+        return self._state.start(job, pool, job.constraints.nodes, avoid, reason, may_preempt)
+
+    @property
+    def has_preempted(self) -> bool:
+        """Whether a start in this round has preempted any job."""
+        return bool(self._state.displaced)
+
+    def hosts_in(self, pool: int) -> Hosts | None:
+        """The free CPUs and memory of a pool's nodes, if it counts any. Only read them."""
+        return self._state.pools[pool].hosts
+
+    def closures_in(self, pool: int) -> Closures | None:
+        """A pool's reservations and drains, if it has any. They are only to be read."""
+        return self._state.pools[pool].closures
 
     def scaling_in(self, job: Job, pool: int) -> Scaling:
         """How fast a job is believed to run now, in one of the pools that may take it."""
@@ -204,8 +241,8 @@ class Cluster:
         return self._state.pools[pool].free.by_node.copy()
 
     def quotas_of(self, job: Job) -> tuple[Quota, ...]:
-        """The quotas that a job comes under."""
-        return self._state.quotas.of(job)
+        """The quotas that a job counts towards."""
+        return self._state.quotas.charged_to(job)
 
     def blocking_quota(self, job: Job) -> Quota | None:
         """A quota that has no room for a waiting job's request, if there is one."""

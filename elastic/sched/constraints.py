@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from elastic.clusters.spec import Labels, Resources
+from elastic.clusters.limits import Labels
+from elastic.clusters.spec import Resources
+from elastic.clusters.tiers import Tier
 from elastic.sched.throughput.scaling import Scaling
 
 
@@ -34,6 +36,13 @@ class JobConstraints(NamedTuple):
     """What it needs on each node, if every policy must give it the count that it asked for."""
     gang: str = ""
     """An ID that the parts of a heterogeneous job share, since they start together."""
+    millicpus: int = 0
+    memory_mb: int = 0
+    """What it needs beside each GPU. They are 0 where the log or the cluster lacks them."""
+    card_share: float = 1.0
+    """The part of a card that it takes. A job with less than a whole one has a single GPU."""
+    reservation: str = ""
+    tier: Tier = Tier()
 
     @property
     def pools(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from elastic.sched.limits import Limits, Request
 from elastic.sched.placement import Placement
 from elastic.sched.throughput.scaling import Scaling
 
-Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped", "declined"]
+Ending: TypeAlias = Literal["finished", "failed", "cancelled", "dropped", "declined", "preempted"]
 
 
 class Job:

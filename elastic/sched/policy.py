@@ -30,9 +30,9 @@ class Policy(ABC):
     default_holds: ClassVar[Literal["logged", "none"]] = "none"
     """Whether, without `--holds`, each job is held until its Eligible time in the log."""
     pool_router: ClassVar[type[PoolRouter] | None] = PoolRouter
-    """What gives each pool's instance its jobs, where the cluster has several pools or limits.
+    """What gives each pool's instance its jobs, on a cluster with several pools, limits or tiers.
 
-    With None, one instance sees every pool and every job, and must mind the limits itself.
+    With None, one instance sees every pool and every job, and must mind limits and tiers itself.
     """
 
     @abstractmethod
@@ -57,7 +57,9 @@ def connect(
     if policy.knows_lengths:
         setting["work_left"] = work_left
     has_pools = len(state.pools) > 1
-    if policy.pool_router and (has_pools or state.has_limits):
+    if policy.pool_router and (
+        has_pools or state.has_limits or state.has_tiers or state.shares_cards
+    ):
         others = [make_policy() if make_policy else _copy(policy) for _ in state.pools[1:]]
         return policy.pool_router(state, [policy, *others], **setting).schedule
     view = AllPoolsView(state, **setting) if has_pools else Cluster(state, **setting)

@@ -33,6 +33,7 @@ class Queue:
         self.rescaled: list[Job] = []
         self.nodes_lost: list[int] = []
         self.nodes_joined: list[int] = []
+        self.has_new_room = False
         self._arrivals = 0
 
     @property
@@ -103,10 +104,12 @@ class Queue:
         self.submitted, self.arrived, self.departed = [], [], []
         if self._has_rare_events():
             self.evicted, self.rescaled, self.nodes_lost, self.nodes_joined = [], [], [], []
+            self.has_new_room = False
         return rejected
 
     def _has_rare_events(self) -> bool:
-        return bool(self.evicted or self.rescaled or self.nodes_lost or self.nodes_joined)
+        has_node_events = self.has_new_room or bool(self.nodes_lost or self.nodes_joined)
+        return has_node_events or bool(self.evicted or self.rescaled)
 
     def _arrive(self, job: Job) -> None:
         if job.index != self._arrivals:

@@ -5,7 +5,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
-from elastic.clusters.spec import Labels, Limit, LimitIndex
+from elastic.clusters.limits import Labels, Limit, LimitIndex, Share
 from elastic.sched.job import Job
 
 UNLIMITED: Final = 2**40
@@ -31,21 +31,32 @@ class Quotas:
 
     def __init__(self, limits: Sequence[Limit]) -> None:
         self._limits, self._index = limits, LimitIndex(limits)
-        self._by_share: dict[tuple[int, tuple[str, ...]], Quota] = {}
+        self._by_share: dict[Share, Quota] = {}
         self._by_labels: dict[Labels, tuple[Quota, ...]] = {}
+        self._charged_by_labels: dict[Labels, tuple[Quota, ...]] = {}
         self._charged_gpus: dict[Job, int] = {}
         self._reserved: set[Job] = set()
 
     def of(self, job: Job) -> tuple[Quota, ...]:
-        """The quotas that a job comes under."""
+        """The quotas that bind a job."""
         labels = job.constraints.labels
         if (quotas := self._by_labels.get(labels)) is None:
-            shares = self._index.shares_of(labels)
-            for share in shares:
-                if share not in self._by_share:
-                    self._by_share[share] = Quota(self._limits[share[0]])
-            quotas = self._by_labels[labels] = tuple([self._by_share[share] for share in shares])
+            quotas = self._by_labels[labels] = self._quotas_for(self._index.shares_of(labels))
         return quotas
+
+    def charged_to(self, job: Job) -> tuple[Quota, ...]:
+        """The quotas that a job counts towards, even those that an earlier limit overrides."""
+        labels = job.constraints.labels
+        if (quotas := self._charged_by_labels.get(labels)) is None:
+            shares = self._index.charged_shares_of(labels)
+            quotas = self._charged_by_labels[labels] = self._quotas_for(shares)
+        return quotas
+
+    def _quotas_for(self, shares: list[Share]) -> tuple[Quota, ...]:
+        for share in shares:
+            if share not in self._by_share:
+                self._by_share[share] = Quota(self._limits[share[0]])
+        return tuple([self._by_share[share] for share in shares])
 
     def most_gpus_for(self, job: Job) -> int:
         """The GPUs that a job may hold now. That is never under what is reserved for it."""
@@ -53,7 +64,7 @@ class Quotas:
         for quota in self.of(job):
             left = charged + quota.gpus_left if charged or quota.jobs_left > 0 else 0
             most = min(most, min(left, quota.gpus_per_job))
-        return max(most, job.request.gpus) if job in self._reserved else most
+        return max(most, job.request.gpus) if job in self._reserved else max(most, charged)
 
     def blocking(self, job: Job) -> Quota | None:
         """A quota with no room for a waiting job's request, even if grown jobs gave way."""
@@ -76,7 +87,7 @@ class Quotas:
         before = self._charged_gpus.pop(job, 0)
         if gpus:
             self._charged_gpus[job] = gpus
-        for quota in self.of(job):
+        for quota in self.charged_to(job):
             quota.gpus_left -= gpus - before
             if gpus and not before:
                 quota.jobs_left -= 1

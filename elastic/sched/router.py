@@ -1,4 +1,4 @@
-"""Running a policy that knows only one pool, on a cluster with several pools or with limits."""
+"""Running a policy that knows only one pool, on a cluster with several pools, limits or tiers."""
 
 import math
 from collections import defaultdict, deque
@@ -12,6 +12,7 @@ from elastic.sched.job import Job
 from elastic.sched.queue import Queue
 from elastic.sched.quotas import Quota
 from elastic.sched.state import ClusterState
+from elastic.sched.tier_gate import TierGate
 
 _MOST_CANDIDATES = 50  # waiting jobs that are considered for another pool, in one round
 
@@ -60,6 +61,9 @@ class PoolRouter:
         """The jobs that wait in one pool, and are free to use another."""
         self._declined: dict[Job, str] = {}
         """The jobs that one pool has declined, and that the others have yet to be offered."""
+        self._slices: dict[Job, None] = {}
+        """The jobs that wait in a pool for part of a card."""
+        self._gate = TierGate(state, self) if state.has_tiers else None
 
     def schedule(self) -> None:
         """Run one round of the whole cluster, which may take several rounds of each pool."""
@@ -68,14 +72,20 @@ class PoolRouter:
         self._admit(cluster.arrived)
         for job in cluster.departed:
             self._offer_freed_quotas(job)
+        if self._gate:
+            self._gate.start_higher_tiers()
         self.run_pools(is_tick=self._is_ticking)
+        if self._gate:
+            self._gate.release_held_back()
+        while self._slices and self._share_cards():
+            self.run_pools()
         while self._declined:
             self._try_other_pools(*self._declined.popitem())
         if cluster.admission == "queue":
             self.rebalance()
         else:
             for job in cluster.arrived:
-                if not job.gpus and job in self._routed:
+                if not job.gpus and (job in self._routed or (self._gate and self._gate.holds(job))):
                     self.release(job)
         wake_s = min(pool.queue.wake_s for pool in self.pools)
         if cluster.now_s < wake_s < math.inf:
@@ -112,14 +122,20 @@ class PoolRouter:
         pool.queue.submit(job)
         pool.requested_gpus += job.request.gpus
         self._routed.add(job)
-        self._update_movable(job)
+        if self._gate:
+            self._gate.note_routed(job, 1)
+        self._note_waiting(job)
 
     def release(self, job: Job) -> None:
         """Forget a job that has ended or was turned away, and free its share of the limits."""
         if job in self._routed:
-            self._unroute(job)
+            self.unroute(job)
+        else:
+            self.pools[job.pool].queue.has_new_room |= self._state.has_node_rules
+            if self._gate:
+                self._gate.forget(job)
         self._quotas.release(job)
-        for quota in self._quotas.of(job):
+        for quota in self._quotas.charged_to(job):
             self._unblocked_groups += self._groups_blocked_by.pop(quota, ())
 
     # What a subclass may call.
@@ -128,15 +144,43 @@ class PoolRouter:
         """Stop a job if it is running, and put it in another pool's queue."""
         if job.gpus:
             self._state.preempt(job, "waits for another type of GPU")
-        self._unroute(job)
+        self.unroute(job)
         # Its old pool's policy must see it depart while it is still the job that it knew.
         self._run_pool(self.pools[job.pool])
         self.route(job, index)
+
+    def unroute(self, job: Job) -> None:
+        """Take a job that holds no GPUs out of its pool's queue."""
+        if self._gate:
+            self._gate.note_routed(job, -1)
+        pool = self.pools[job.pool]
+        if job in pool.queue.jobs:
+            pool.queue.remove(job)
+        pool.requested_gpus -= job.request.gpus
+        self._routed.remove(job)
+        self._movable.pop(job, None)
+        self._slices.pop(job, None)
+
+    def start_directly(self, job: Job, reason: str) -> None:
+        """Start a waiting job as it asked, where it has room, without its pool's policy."""
+        self.unroute(job)
+        self._run_pool(self.pools[job.pool])
+        nodes = job.constraints.nodes if job.constraints.node_share else 0
+        if not self._state.start(job, job.pool, nodes, (), reason, False):
+            self.route(job, job.pool)
 
     def run_pools(self, *, is_tick: bool = False) -> None:
         """Give a round to each pool's policy that is due one."""
         for pool in self.pools:
             self._run_pool(pool, is_tick=is_tick)
+
+    def run_pool(self, index: int) -> None:
+        """Give one pool's policy a round, if it is due one."""
+        self._run_pool(self.pools[index])
+
+    def is_routed(self, job: Job) -> bool:
+        """Whether a job is in a pool's queue."""
+        return job in self._routed
 
     def _run_pool(self, pool: PoolScheduler, *, is_tick: bool = False) -> None:
         queue = pool.queue
@@ -148,32 +192,49 @@ class PoolRouter:
                 if reason is None:
                     self.release(job)
                 else:
-                    self._unroute(job)
+                    self.unroute(job)
                     self._declined[job] = reason
             for job in self._state.date_changes():
-                self._update_movable(job)
+                self._note_waiting(job)
 
-    def _update_movable(self, job: Job) -> None:
+    def _note_waiting(self, job: Job) -> None:
+        """Keep the lists of waiting jobs up to date with whether this one waits."""
+        if job not in self._routed:
+            return
+        if self._gate:
+            self._gate.note_waiting(job, is_waiting=not job.gpus)
         if job.gpus:
             self._movable.pop(job, None)
-        elif job in self._routed and self.moves_while_waiting(job):
+            self._slices.pop(job, None)
+            return
+        if self.moves_while_waiting(job):
             self._movable[job] = None
+        if job.constraints.card_share < 1:
+            self._slices[job] = None
 
-    def _unroute(self, job: Job) -> None:
-        pool = self.pools[job.pool]
-        if job in pool.queue.jobs:
-            pool.queue.remove(job)
-        pool.requested_gpus -= job.request.gpus
-        self._routed.remove(job)
-        self._movable.pop(job, None)
+    def _share_cards(self) -> bool:
+        """Put waiting jobs on cards with room to share, which no policy counts. True if any."""
+        has_started = False
+        for job in list(islice(self._slices, _MOST_CANDIDATES)):
+            if job in self._slices and self._state.pools[job.pool].has_shared_room(job):
+                self.start_directly(job, "it shares a card")
+                has_started |= job.gpus > 0
+        return has_started
 
     def _forward_events(self) -> None:
         cluster = self.cluster
         for job in cluster.departed:
             self.release(job)
         for job in cluster.evicted:
-            self.pools[job.pool].queue.evicted.append(job)
-            self._update_movable(job)
+            if job not in self._routed:  # a higher tier preempted it, or it was started directly
+                self.pools[job.pool].queue.has_new_room = True
+                (self._gate.offer if self._gate else self.route)(job, job.pool)
+            else:
+                self.pools[job.pool].queue.evicted.append(job)
+                self._note_waiting(job)
+        if cluster.has_new_room:
+            for pool in self.pools:
+                pool.queue.has_new_room = True
         for job in cluster.rescaled:
             self.pools[job.pool].queue.note_rescaled(job)
         for index, node in map(self._state.locate, cluster.nodes_lost):
@@ -199,7 +260,7 @@ class PoolRouter:
             if not (job := group.popleft()).ending:
                 index = self.choose_pool(job)
                 self._reserve(job)
-                self.route(job, index)
+                (self._gate.offer if self._gate else self.route)(job, index)
             if group:
                 heappush(heads, (group[0].index, group))
 
@@ -215,7 +276,7 @@ class PoolRouter:
 
     def _offer_freed_quotas(self, departed: Job) -> None:
         """Have the running jobs that shared a limit with a departed one looked at again."""
-        for quota in self._quotas.of(departed):
+        for quota in self._quotas.charged_to(departed):
             if quota.gpus_left > 0:
                 for job in quota.holders:
                     if 0 < job.gpus < job.request.max_gpus:

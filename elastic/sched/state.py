@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from mypy_extensions import mypyc_attr
 
 from elastic.clusters.spec import ClusterSpec
+from elastic.sched.closures import bitmap_of
 from elastic.sched.decision import Decision, PolicyError
 from elastic.sched.job import Ending, Job
 from elastic.sched.placement import Placement
@@ -62,6 +63,7 @@ class ClusterState:
         *,
         admission: Admission = "queue",
         learn: LearningScope | None = None,
+        shares_cards: bool = False,
     ) -> None:
         self.spec, self.admission, self.learn = spec, admission, learn
         self.now_s = 0.0
@@ -69,7 +71,16 @@ class ClusterState:
         self.pools = [PoolState(spec, index) for index in range(len(spec.pools))]
         self.quotas = Quotas(spec.limits)
         self.has_limits = bool(spec.limits)
+        self.has_tiers = bool(spec.partitions or spec.qos or spec.reservations)
+        has_rules = any(p.hosts is not None or p.closures is not None for p in self.pools)
+        self.shares_cards = shares_cards
+        self.has_node_rules = has_rules or self.has_tiers or shares_cards
+        """Whether a placement is a matter of more than which GPUs are free."""
         self.declined_calls = 0
+        self.displaced: dict[Job, None] = {}
+        """The jobs that others have preempted in this round. They cannot start again within it."""
+        self.cancelled: list[Job] = []
+        """Those that the last round preempted for good. The driver must `end` them."""
         self._pool_of_node = [at for at, nodes in enumerate(spec.node_ranges()) for _ in nodes]
         self._estimators = SpeedEstimators() if learn else None
         self._past_gpu_seconds: dict[Job, float] = {}
@@ -77,7 +88,7 @@ class ClusterState:
         self._changes: dict[Job, Change] = {}
         """Of the jobs that this round has touched."""
         self._has_declined = False
-        """Whether a call was declined in this round, after which the policy may miscount GPUs."""
+        """Whether the policy may miscount GPUs: after a declined call, or under any node rules."""
 
     # What a driver tells it, between rounds.
 
@@ -155,6 +166,30 @@ class ClusterState:
         self.pools[index].restore_node(local)
         self.queue.note_node_joined(node)
 
+    def update_closures(self, time_s: float) -> list[Change]:
+        """Begin and end the reservations and drains that are due. Returns the jobs evicted."""
+        evictions: list[Change] = []
+        self.queue.has_new_room = True
+        for index, pool in enumerate(self.pools):
+            if pool.closures is None:
+                continue
+            pool.closures.advance(time_s)
+            for begun in [one for one in pool.closures.reservations if one.start_s == time_s]:
+                for job in self.queue.jobs:
+                    held = bitmap_of([node for node, _ in job.placement])
+                    is_inside = job.pool == index and held & begun.nodes
+                    if is_inside and not job.constraints.reservation:
+                        evictions.append(Change(job, f"its node is reserved for {begun.name}"))
+                        self.evict(job, time_s)
+        return evictions
+
+    def free_cpus(self, pool: int, node: int, millicpus: int, memory_mb: int) -> None:
+        """Free what a job with no GPU held on a node."""
+        hosts = self.pools[pool].hosts
+        assert hosts is not None
+        hosts.add_on(node, millicpus, memory_mb)
+        self.queue.has_new_room = True
+
     def resize(self, gpus: int, time_s: float) -> None:
         """Resize a cluster of one pool, up to its full size. No job is evicted."""
         self.pools[0].resize(gpus)
@@ -166,7 +201,7 @@ class ClusterState:
         Its changes show at once, but count only at the end, so one that it undoes is free.
         """
         queue, resizable = self.queue, self.pools[0]
-        self.now_s, queue.wake_s, self._has_declined = now_s, math.inf, False
+        self.now_s, queue.wake_s, self._has_declined = now_s, math.inf, self.has_node_rules
         if resizable.surplus:
             resizable.reclaim_surplus()
         schedule()
@@ -177,6 +212,8 @@ class ClusterState:
             self._mark_ended(job, "dropped" if reason is None else "declined")
             if reason is not None:
                 changes.append(Change(job, reason))
+        if self.displaced:
+            self._settle_displaced(changes)
         return changes
 
     def decision(self, change: Change, time_s: float) -> Decision:
@@ -196,6 +233,8 @@ class ClusterState:
         if self.has_limits or self._has_declined or not job.constraints.is_elastic:
             if self._is_forbidden(job, gpus, batch, moves):
                 return self._decline_call()
+            if moves and self.has_node_rules and not job.constraints.node_share:
+                return self._move_where_allowed(job, gpus, batch, nodes or 0, reason)
             if moves and (job.constraints.node_share or self._nodes_closed_to(job, job.pool)):
                 return self._start_where_allowed(job, reason)
             if self._has_declined and nodes is not None and not free.can_spread(gpus, nodes):
@@ -232,24 +271,31 @@ class ClusterState:
                     f"Job {job.job_id} cannot have {count} GPUs on node {node}: "
                     "they are not free, or there is no such node."
                 )
-        if moves and not self._is_allowed_placement(job, placement):
+        is_allowed = not moves or self._is_allowed_placement(job, placement)
+        if not is_allowed and (job.constraints.node_share or not self.has_node_rules):
             return self._start_where_allowed(job, reason)
         self._check(job, gpus, batch)
+        if moves and not (is_allowed and self._swap(job, placement)):
+            if job.constraints.node_share:
+                return self._start_where_allowed(job, reason)
+            return self._move_where_allowed(job, gpus, batch, 0, reason)
         self._record(job, reason)
-        free.release(job.placement)
-        free.take(placement)
         self._place(job, gpus, placement)
         _set_batch(job, batch)
         return True
 
-    def start(self, job: Job, pool: int, nodes: int, avoid: Collection[int], reason: str) -> bool:
+    def start(
+        self,
+        job: Job,
+        pool: int,
+        nodes: int,
+        avoid: Collection[int],
+        reason: str,
+        may_preempt: bool,
+    ) -> bool:
         """Try to start a waiting job as it asked, on none of the nodes in `avoid`."""
         gpus = job.request.gpus
-        if job.gpus or pool not in job.constraints.pools or gpus > self.most_gpus_for(job):
-            return False
-        if closed := self._nodes_closed_to(job, pool):
-            avoid = [*avoid, *closed]
-        if not (placement := self.pools[pool].take_as_requested(gpus, nodes, avoid)):
+        if not (placement := self._take_request(job, pool, nodes, avoid, may_preempt)):
             return False
         self._record(job, reason)
         self.assign_pool(job, pool)
@@ -257,12 +303,26 @@ class ClusterState:
         _set_batch(job, job.request.batch)
         return True
 
+    def make_room(self, job: Job, pool: int, may_preempt: bool) -> list[Job] | None:
+        """See that a waiting job could start as it asked. Returns the jobs preempted, or None."""
+        before = len(self.displaced)
+        nodes = job.constraints.nodes if job.constraints.node_share else 0
+        if not (placement := self._take_request(job, pool, nodes, (), may_preempt)):
+            return None
+        self.pools[pool].release(job, placement)
+        return list(self.displaced)[before:]
+
+    def room_for(self, job: Job, enough: int) -> int:
+        """The free GPUs of its pool that are open to a job, and have its CPUs and memory."""
+        return self.pools[job.pool].room_for(job, self._nodes_closed_to(job, job.pool), enough)
+
     def preempt(self, job: Job, reason: str) -> bool:
         """Take all of a job's GPUs, unless it cannot be paused."""
         if self._is_immovable(job):
             return self._decline_call()
         self._record(job, reason)
-        self.pools[job.pool].free.release(job.placement)
+        if job.gpus:
+            self.pools[job.pool].release(job, job.placement)
         self._place(job, 0, ())
         return True
 
@@ -312,8 +372,8 @@ class ClusterState:
     def _is_forbidden(self, job: Job, gpus: int, batch: int, moves: bool) -> bool:
         """Whether a rule forbids this call, which a policy for a plain cluster cannot know."""
         if not job.limits.allows(gpus, batch):
-            return self.has_limits or not job.constraints.is_elastic
-        if moves and self._is_immovable(job):
+            return self.has_limits or self.has_node_rules or not job.constraints.is_elastic
+        if (moves and self._is_immovable(job)) or (self.displaced and job in self.displaced):
             return True
         if gpus <= job.gpus:
             return False
@@ -325,18 +385,28 @@ class ClusterState:
         return not job.constraints.is_pausable and min(job.gpus, self.gpus_before_round(job)) > 0
 
     def _nodes_closed_to(self, job: Job, pool: int) -> list[int]:
-        """A job that cannot pause does not start where its time limit reaches into an outage."""
-        constraints = job.constraints
-        if constraints.is_pausable or constraints.time_limit_s is None or not self.spec.outages:
+        """The nodes that are reserved or drained.
+
+        A job that cannot pause is also kept from those that will be reserved or out of service
+        within its time limit.
+        """
+        constraints, state, now_s = job.constraints, self.pools[pool], self.now_s
+        if not self.spec.outages and state.closures is None:
             return []
-        run_s = job.restart_delay_s + constraints.time_limit_s * constraints.time_ratio(pool)
-        return self.pools[pool].nodes_closing(self.now_s, self.now_s + run_s)
+        if constraints.is_pausable or constraints.time_limit_s is None:
+            return state.closed_nodes(job, now_s, now_s)
+        run_s = constraints.time_limit_s * constraints.time_ratio(pool)
+        end_s = now_s + job.restart_delay_s + run_s
+        return state.nodes_closing(now_s, end_s) + state.closed_nodes(job, now_s, end_s)
 
     def _is_allowed_placement(self, job: Job, placement: Placement) -> bool:
         if share := job.constraints.node_share:
             is_even = all(gpus in (share.gpus - 1, share.gpus) for _, gpus in placement)
             if len(placement) != job.constraints.nodes or not is_even:
                 return False
+        change = self._changes.get(job)
+        if change is not None and (change.pool, change.placement) == (job.pool, placement):
+            return True  # it stays where it was, as it may on a drained node
         closed = self._nodes_closed_to(job, job.pool)
         return not closed or set(closed).isdisjoint([node for node, _ in placement])
 
@@ -344,9 +414,63 @@ class ClusterState:
         """Start a job on nodes that the rules choose, whichever the policy had in mind."""
         self._check(job, job.request.gpus, job.request.batch)
         nodes = job.constraints.nodes if job.constraints.node_share else 0
-        if job.gpus or self.start(job, job.pool, nodes, (), reason):
+        if job.gpus or self.start(job, job.pool, nodes, (), reason, False):
             return True
         return self._decline_call()
+
+    def _move_where_allowed(self, job: Job, gpus: int, batch: int, nodes: int, reason: str) -> bool:
+        """Give a job GPUs that have its CPUs and memory: on so many nodes, or else on any."""
+        pool, avoid = self.pools[job.pool], self._nodes_closed_to(job, job.pool)
+        if job.gpus:
+            pool.release(job, job.placement)
+        if not (placement := pool.take_for(job, gpus, nodes, avoid, evenly=False)):
+            if job.gpus:
+                pool.take_exactly(job, job.placement)
+            return self._decline_call()
+        self._record(job, reason)
+        self._place(job, gpus, placement)
+        _set_batch(job, batch)
+        return True
+
+    def _swap(self, job: Job, placement: Placement) -> bool:
+        """Take these GPUs in place of those that a job holds, if their CPUs and memory are free."""
+        pool = self.pools[job.pool]
+        if job.gpus:
+            pool.release(job, job.placement)
+        is_taken = pool.take_exactly(job, placement)
+        if job.gpus and not is_taken:
+            pool.take_exactly(job, job.placement)
+        return is_taken
+
+    def _take_request(
+        self, job: Job, pool: int, nodes: int, avoid: Collection[int], may_preempt: bool
+    ) -> Placement:
+        """Take what a waiting job asked for. Any jobs that this preempts join `displaced`."""
+        gpus, state = job.request.gpus, self.pools[pool]
+        if job.gpus or pool not in job.constraints.pools or gpus > self.most_gpus_for(job):
+            return ()
+        if self.displaced and job in self.displaced:
+            return ()
+        if closed := self._nodes_closed_to(job, pool):
+            avoid = [*avoid, *closed]
+        placement = state.take_for(job, gpus, nodes, avoid)
+        if not placement and may_preempt and state.preemptible:
+            placement, victims = state.take_by_preempting(job, nodes, avoid)
+            for victim in victims:
+                self._record(victim, f"job {job.job_id} preempts it")
+                self._place(victim, 0, ())
+                self.displaced[victim] = None
+        return placement
+
+    def _settle_displaced(self, changes: list[Change]) -> None:
+        """Cancel or requeue the jobs that this round has preempted, and ask for another round."""
+        had_run = {change.job for change in changes}
+        for job in self.displaced:
+            if job in had_run and job.constraints.tier.preempt == "cancel":
+                self.cancelled.append(job)
+            elif not job.ending:
+                self.queue.evicted.append(job)
+        self.displaced, self.queue.wake_s = {}, self.now_s
 
     def _decline_call(self) -> bool:
         self.declined_calls += 1
@@ -392,7 +516,7 @@ class ClusterState:
     def _vacate(self, job: Job, time_s: float) -> float:
         """Free a running job's GPUs between rounds. Returns the GPU-seconds of that placement."""
         gpu_seconds = job.gpus * (time_s - job.placed_s)
-        self.pools[job.pool].free.release(job.placement)
+        self.pools[job.pool].release(job, job.placement)
         self._place(job, 0, ())
         _set_placed_s(job, time_s)
         return gpu_seconds

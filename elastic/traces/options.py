@@ -61,6 +61,11 @@ SPELLINGS = {
     "account": ("project",),
     "qos": (),
     "nodes": ("num_nodes", "node_num", "n_nodes", "nnodes", "node_count"),
+    "cpus": ("num_cpus", "cpu_num", "n_cpus", "cpu_count"),
+    "memory_gb": ("mem_gb",),
+    "card_share": (),
+    "reservation": (),
+    "node_list": (),
     "time_limit": (
         *("requested_time", "req_time", "requested_walltime", "walltime_requested"),
         *("walltime_limit", "wall_time"),
@@ -91,7 +96,7 @@ class LogOptions:
         timezone: The zone of the dates that name none, as `Europe/Berlin`. By default it is UTC.
         model: The profile of a model's jobs, by the model's name, which may hold `*` and `?`.
         samples: The work of a model's jobs where the log gives none, by such a name.
-        include_running: Whether to replay unfinished jobs, for as long as they have run.
+        include_running: Whether unfinished jobs count, for as long as they had run.
         gaps: The column that holds each job's time since the one before, in place of submit times.
         gpu_tres: The type of GPU, or "", by each id that counts GPUs in Slurm's database.
 
@@ -106,7 +111,7 @@ class LogOptions:
     timezone: str | None = None
     model: Mapping[str, str] = field(default_factory=dict)
     samples: Mapping[str, float] = field(default_factory=dict)
-    include_running: bool = False
+    include_running: bool = True
     gaps: str | None = None
     gpu_tres: Mapping[int, str] = field(default_factory=dict)
 

@@ -4,6 +4,7 @@ A reader in `formats/` splits the file into cells. Its times are parsed, then ea
 found, and this module checks the other columns and builds the `Trace`.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from itertools import compress
 from pathlib import Path
@@ -15,22 +16,24 @@ import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING
 from elastic.common.errors import InputError
-from elastic.common.files import StrPath, open_text, shown
+from elastic.common.files import StrPath, not_utf8, open_text, shown
 from elastic.common.tables import Bools, Floats, Ints, Table, zero_as_nan
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log, LogFile
 from elastic.traces.options import SPELLINGS, LogOptions, match_models
 from elastic.traces.times import GAP_HEADING, MAX_TIME_S, TimeReader, Times, column_unit_s
 from elastic.traces.trace import OPTIONAL_TEXTS, Trace
-from elastic.traces.work import read_work
+from elastic.traces.work import first_runs, read_work
 
 _WHOLE_GPU_MILLI = 1000
-_MATERIAL_SHARE = 0.05  # of the GPU-hours, above which partial GPUs get a warning
+_MATERIAL_SHARE = 0.05  # of the GPU-hours, above which shards get a warning
 # An export's start is inferred only if this many jobs are missing before it, over this much of it.
 _MIN_MISSING_JOBS, _MIN_LEAD_SHARE = 10, 0.05
 _NO_TIME_LIMIT = {"unlimited", "partition_limit", "invalid", "infinite", "inf", "-", "-1"}
 _MAX_TIME_LIMIT_S = 10 * 365 * 86_400  # databases write "no limit" as their largest number
 _OVERRUN_GRACE_S = 300
+_MAX_AMOUNT = 1e9
+_ESCAPED_BYTE = re.compile(r"\\x[89a-f][0-9a-f]")
 
 
 def read_trace(path: StrPath, options: LogOptions | None = None) -> Trace:
@@ -47,9 +50,15 @@ def read_trace(path: StrPath, options: LogOptions | None = None) -> Trace:
         InputError: The log is wrong or ambiguous, or has no job that can be replayed.
     """
     path, options = Path(path), options or LogOptions()
-    with open_text(path) as stream:
+    # A job's name may be any bytes. As escapes, names that differ stay different.
+    with open_text(path, errors="backslashreplace") as stream:
         log = read_log(LogFile(shown(path), stream, options))
-    return _build_trace(log, options)
+    try:
+        return _build_trace(log, options)
+    except InputError as error:
+        if _ESCAPED_BYTE.search(str(error)):  # in a number or a date
+            raise not_utf8(shown(path)) from None
+        raise
 
 
 def trace_from_columns(**columns: Iterable[object]) -> Trace:
@@ -74,7 +83,7 @@ def nothing_to_replay(
     """The error for a trace whose jobs are all `skipped`, with a `fix` or the usual one for why."""
     skipped = skipped or trace.skipped_by_reason()
     fixes = {
-        STILL_RUNNING: "To replay unfinished jobs as far as they got, give --include-running.",
+        STILL_RUNNING: "To replay unfinished jobs as far as they got, drop --no-include-running.",
         "no GPU": f"No job that ran has a GPU. {no_gpu_fix}",
         "larger than the cluster": "Raise --gpus.",
         "over a limit by itself": "Raise the limits in the --cluster file.",
@@ -102,11 +111,19 @@ def _build_trace(log: Log, options: LogOptions) -> Trace:
         window_start_s = _export_start_s(log, times.submit_s, end_s[~np.isnan(end_s)])
     gpus, batch = _gpus(log, work.usable), table.counts("batch", default=0)
     if log.card_share is not None:
-        _note_partial_gpus(log, log.card_share, np.nan_to_num(work.duration_s) * gpus)
+        _note_shards(log, np.isnan(log.card_share), np.nan_to_num(work.duration_s) * gpus)
+        if (log.card_share < 1).any():
+            optional_columns["card_share"] = log.card_share
+    if work.unstarted_wait_s is not None:
+        optional_columns["unstarted_wait_s"] = work.unstarted_wait_s
+    first_run = first_runs(log, times, work.usable) if log.is_export else None
     min_gpus, max_gpus = _bounds(table, "gpus", gpus)
     min_batch, max_batch = _bounds(table, "batch", batch)
     job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
-    if repeats := work.usable.sum() - len(set(compress(job_ids, work.usable.tolist()))):
+    is_job = work.usable
+    if first_run is not None:
+        is_job = is_job & (first_run == np.arange(len(table)))
+    if repeats := is_job.sum() - len(set(compress(job_ids, is_job.tolist()))):
         log.note("traces.repeated_ids", NOTICE, rows=repeats)
 
     trace = Trace(
@@ -131,6 +148,7 @@ def _build_trace(log: Log, options: LogOptions) -> Trace:
         logged_wait_s=None if np.isnan(times.wait_s).all() else times.wait_s,
         epoch_s=times.epoch_s,
         window_start_s=window_start_s,
+        first_run=first_run,
         **optional_columns,
         **log.trace_fields,
     )
@@ -209,15 +227,12 @@ def _gpus(log: Log, usable: Bools) -> Ints:
     return table.counts("gpus", least=0, default=0)
 
 
-def _note_partial_gpus(log: Log, card_share: Floats, gpu_s: Floats) -> None:
-    """Say that MIG slices and shards count as whole GPUs, as a warning if they do much work."""
-    is_slice, is_shard = (gpu_s > 0) & (card_share < 1), (gpu_s > 0) & np.isnan(card_share)
-    card_hours = gpu_s[is_slice] @ card_share[is_slice] / 3600
-    for code, rows in (("traces.mig_slices", is_slice), ("traces.gpu_shards", is_shard)):
-        if held_s := gpu_s[rows].sum():
-            severity = WARNING if held_s > _MATERIAL_SHARE * gpu_s.sum() else ASSUMPTION
-            gpu_hours = held_s / 3600
-            log.note(code, severity, jobs=rows.sum(), gpu_hours=gpu_hours, card_hours=card_hours)
+def _note_shards(log: Log, has_shards: Bools, gpu_s: Floats) -> None:
+    """Say that shards count as whole GPUs, as a warning if they do much work."""
+    if held_s := gpu_s[has_shards].sum():
+        severity = WARNING if held_s > _MATERIAL_SHARE * gpu_s.sum() else ASSUMPTION
+        jobs = (has_shards & (gpu_s > 0)).sum()
+        log.note("traces.gpu_shards", severity, jobs=jobs, gpu_hours=held_s / 3600)
 
 
 def _bounds(table: Table, column: str, asked: Ints) -> tuple[Ints, Ints]:
@@ -262,6 +277,9 @@ def _optional_columns(
 
     parsers: dict[str, Callable[[], Floats]] = {
         "nodes": lambda: zero_as_nan(table.counts("nodes", least=0, default=0)),
+        "cpus": lambda: _amounts(table, "cpus"),
+        "memory_gb": lambda: _amounts(table, "memory_gb"),
+        "card_share": lambda: _card_shares(table),
         "time_limit": lambda: _time_limits_s(table, unit_s("time_limit"), duration_s),
         "restart_delay": lambda: _restart_delays_s(table, unit_s("restart_delay")),
         "elastic": lambda: table.flags("elastic"),
@@ -279,6 +297,19 @@ def _optional_columns(
             log.note("traces.unused_column", WARNING, column=labels[name], error=str(error))
     columns: dict[str, Any] = {name: cells for name, cells in texts.items() if any(cells)}
     return columns | {name: one for name, one in numbers.items() if not np.isnan(one).all()}
+
+
+def _amounts(table: Table, column: str) -> Floats:
+    """A column of CPUs or of memory, with NaN for none."""
+    amounts = table.non_negative(column, optional=True)
+    table.reject(amounts > _MAX_AMOUNT, column, "is more than any cluster has. Correct it.")
+    return np.where(amounts > 0, amounts, np.nan)
+
+
+def _card_shares(table: Table) -> Floats:
+    shares = table.non_negative("card_share", optional=True)
+    table.reject((shares == 0) | (shares > 1), "card_share", "is no part of a card. Correct it.")
+    return shares
 
 
 def _time_limits_s(table: Table, unit_s: float | None, duration_s: Floats) -> Floats:

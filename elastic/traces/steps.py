@@ -51,13 +51,14 @@ class Steps(NamedTuple):
         return np.asarray(through_s - before_s)
 
     def percentile(self, percent: float) -> int:
-        """A percentile of the level, over the time that it is above zero."""
+        """A percentile of the level, over the time that it is above zero, rounded up."""
         lengths_s = np.diff(self.times_s)
-        is_busy = (self.levels > 0) & (lengths_s > 0)
+        is_busy = (self.levels > 1e-6) & (lengths_s > 0)
         if not is_busy.any():
             return 0
         levels, weights = self.levels[is_busy], lengths_s[is_busy]
-        return int(np.percentile(levels, percent, weights=weights, method="inverted_cdf"))
+        level = np.percentile(levels, percent, weights=weights, method="inverted_cdf")
+        return int(np.ceil(level - 1e-6))
 
     def peak(self, least_s: float = 0.0) -> float:
         """The highest level that is reached or passed for more than `least_s` in all."""

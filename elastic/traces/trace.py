@@ -9,10 +9,20 @@ import numpy as np
 from elastic.common.diagnostics import Diagnosed
 from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.measurements import MAX_GPUS
+from elastic.sites.slurm.states import canonical_name
 
 ANY_CLUSTER_GPUS = 2**62
 """The size of a cluster that no job is too large for."""
-OPTIONAL_TEXTS = ("job_name", "state", "partition", "gpu_type", "account", "qos")
+OPTIONAL_TEXTS = (
+    "job_name",
+    "state",
+    "partition",
+    "gpu_type",
+    "account",
+    "qos",
+    "reservation",
+    "node_list",
+)
 """The columns of text that are None in a trace where no job has them."""
 _HEAD_START_S = 1e-3
 
@@ -65,7 +75,21 @@ class Trace(Diagnosed):
     gpu_type: list[str] | None = None
     account: list[str] | None = None
     qos: list[str] | None = None
+    reservation: list[str] | None = None
+    node_list: list[str] | None = None
+    """The nodes that each job ran on, in Slurm's short form."""
     nodes: Floats | None = None
+    cpus: Floats | None = None
+    memory_gb: Floats | None = None
+    """Like `cpus`, over all of a job's nodes."""
+    card_share: Floats | None = None
+    """The part of a whole card that each of a job's GPUs is. NaN is a whole one."""
+    shards: Floats | None = None
+    """The shards or units of MPS that a job has on each node. Only its cluster knows their size."""
+    unstarted_wait_s: Floats | None = None
+    """How long a job that never started had waited, when it was cancelled or the log ended."""
+    first_run: Ints | None = None
+    """For each row, the row of its job's first run. It is another row only for a requeued job."""
     time_limit: Floats | None = None
     eligible_time: Floats | None = None
     restart_delay: Floats | None = None
@@ -87,6 +111,28 @@ class Trace(Diagnosed):
         """The column of numbers with this name, which is all NaN if the trace lacks it."""
         values: Floats | None = getattr(self, column)
         return np.full(len(self), np.nan) if values is None else values
+
+    def card_shares(self) -> Floats:
+        """The part of a whole card that each of a job's GPUs is, which is 1 if that is unknown."""
+        return np.nan_to_num(self.amounts("card_share"), nan=1.0)
+
+    def cards(self) -> Floats:
+        """Each job's GPUs in whole cards."""
+        return self.gpus * self.card_shares()
+
+    def in_state(self, state: str) -> Bools:
+        """Whether each job ended in this state of Slurm's, however the log spells it."""
+        spellings = {text for text in set(self.state or ()) if canonical_name(text) == state}
+        return np.array([text in spellings for text in self.texts("state")], bool)
+
+    def is_earlier_run(self) -> Bools:
+        """Whether each row is a run of a requeued job that has a later one."""
+        is_earlier = np.zeros(len(self), bool)
+        if self.first_run is not None:
+            start_s = self.submit_time + self.amounts("logged_wait_s")
+            order = np.lexsort([start_s, self.first_run])
+            is_earlier[order[:-1]] = np.diff(self.first_run[order]) == 0
+        return is_earlier
 
     def ready_s(self) -> Floats:
         """When each job was first allowed to run."""
@@ -164,7 +210,7 @@ class Grouping(NamedTuple):
 def groupings_of(trace: Trace) -> list[Grouping]:
     """A grouping by each of the usual columns that the log fills, and one by size."""
     columns = [column for column in _GROUP_COLUMNS if any(trace.texts(column))]
-    return [*(grouping_by(trace, column) for column in columns), _grouping_by_size(trace.gpus)]
+    return [*(grouping_by(trace, column) for column in columns), grouping_by_size(trace.gpus)]
 
 
 def grouping_by(trace: Trace, column: str) -> Grouping:
@@ -180,7 +226,7 @@ def grouping_by(trace: Trace, column: str) -> Grouping:
     return Grouping(column, names, np.array([group_of_text[text] for text in texts], np.int64))
 
 
-def _grouping_by_size(gpus: Ints) -> Grouping:
+def grouping_by_size(gpus: Ints) -> Grouping:
     """Group jobs by their GPUs: 1, 2, 3 to 4, 5 to 8, and so on."""
     powers = np.ceil(np.log2(np.maximum(gpus, 1))).astype(np.int64)
     names = ["1", "2", *(f"{2**power + 1}-{2 ** (power + 1)}" for power in range(1, powers.max()))]

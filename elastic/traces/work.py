@@ -12,7 +12,7 @@ import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING
 from elastic.common.errors import InputError
-from elastic.common.tables import Bools, Floats, Table
+from elastic.common.tables import Bools, Floats, Ints, Table
 from elastic.sites.slurm import states
 from elastic.traces.formats.log import (
     INCOMPLETE,
@@ -47,6 +47,8 @@ class Work(NamedTuple):
     """By reason, the rows whose work is not known. No row has two reasons."""
     usable: Bools
     """The rows that are not left out."""
+    unstarted_wait_s: Floats | None
+    """How long each job that never started had waited, if any had."""
 
 
 def read_work(log: Log, times: Times, options: LogOptions) -> Work:
@@ -77,8 +79,11 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
         unfinished |= started & ~ended & no_work
 
     included = unfinished & ~never_started
+    # A running job's run time so far shows when the log was made.
+    so_far_s = np.where(included, times.start_s + duration_s, np.nan)
+    last_s = np.fmax.reduce(np.r_[times.submit_s, times.start_s, times.end_s, so_far_s])
+    included &= started | ~no_work
     if options.include_running and included.any():
-        last_s = np.nanmax([times.submit_s, times.start_s, times.end_s])
         duration_s = np.where(included & no_work, last_s - times.start_s, duration_s)
         no_work &= np.isnan(duration_s)
         unfinished &= ~included
@@ -98,7 +103,28 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
     left_out, usable = split_by_first_reason(reasons, len(table))
     _reject_no_work(table, no_work & usable, options)
     duration_s, samples = np.where(usable, duration_s, np.nan), np.where(usable, samples, np.nan)
-    return Work(duration_s, samples, left_out, usable)
+    gave_up_s = np.where(waiting, last_s, np.fmax(times.end_s, times.start_s))
+    wait_s = np.where(left_out.get(NEVER_STARTED, False), gave_up_s - times.submit_s, np.nan)
+    unstarted_wait_s = np.where(wait_s > 0, wait_s, np.nan) if (wait_s > 0).any() else None
+    return Work(duration_s, samples, left_out, usable, unstarted_wait_s)
+
+
+def first_runs(log: Log, times: Times, usable: Bools) -> Ints | None:
+    """For each row, the row of its job's first run. None if no job of the log ran again."""
+    table = log.table
+    keys = list(zip(table.text("cluster"), table.text("job_id"), strict=True))
+    may_run_again = [state.upper() in states.MAY_RUN_AGAIN for state in table.text("state")]
+    requeued = set(compress(keys, may_run_again))
+    if not requeued or "job_id" not in table:
+        return None
+    first, open_runs = np.arange(len(table)), dict[tuple[str, str], int]()
+    has_run = usable & ~np.isnan(times.start_s)
+    rows = [row for row, key in enumerate(keys) if key in requeued and has_run[row]]
+    for row in sorted(rows, key=lambda row: times.start_s[row]):
+        first[row] = open_runs.pop(keys[row], row)
+        if may_run_again[row]:
+            open_runs[keys[row]] = first[row]
+    return first if (first != np.arange(len(table))).any() else None
 
 
 def _in_state(table: Table, names: tuple[str, ...]) -> Bools:

@@ -167,9 +167,10 @@ def test_slurms_own_output(elastic, write):
         ("", 8, ("gpu",)),
     ]
     assert tomllib.loads(text)["limits"] == [
-        {"account": ["life", "bio"], "max_gpus": 16},
-        {"account": "bio", "user": "ann", "max_jobs": 2},
-        {"qos": "normal", "user": "*", "gpu_type": "a100", "max_gpus": 4},
+        {"account": ["life", "bio"], "max_gpus": 16, "slurm_limit": "GrpTRES"},
+        {"account": "bio", "user": "ann", "max_jobs": 2, "slurm_limit": "MaxJobs"},
+        {"qos": "normal", "user": "*", "gpu_type": "a100", "max_gpus": 4}
+        | {"slurm_limit": "MaxTRESPerUser"},
     ]
     assert spec.slurm == {
         "priority_weight_fairshare": 1000,
@@ -177,4 +178,5 @@ def test_slurms_own_output(elastic, write):
         "batch_sched_delay_s": 3,
         "bf_window_s": 2 * 86_400,
         "shares": {"root": 1, "life": 5, "bio": 1},
+        "parents": {"bio": "life"},
     }

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from real_slurm import replayed, run_jobs
+from real_slurm import exported, replayed, run_busy_site, run_jobs, waits_by_partition
 
-from elastic.clusters import ClusterSpec, Outage, Pool
+from elastic.clusters import ClusterSpec, Outage, Partition, Pool
 from elastic.sched import replay
 from elastic.traces import read_trace, trace_from_columns
 
@@ -115,3 +115,18 @@ def test_against_a_real_slurm(tmp_path):
     assert logged_s > 5
     assert simulated_s == pytest.approx(logged_s, rel=0.35)
     assert np.median(off_s) <= 10
+
+
+@pytest.mark.slow
+def test_against_a_real_slurm_with_few_cpus_and_a_scavenger(tmp_path):
+    run_busy_site(tmp_path, 36, gap_s=0.5, longest_s=12, cycle_s=2)
+    trace, spec = exported(tmp_path)
+    assert (spec.pools[0].cpus_per_node, spec.partitions) == (
+        32,
+        (Partition("scavenger", 0, "cancel"),),
+    )
+    assert [(one.name, one.nodes) for one in spec.reservations] == [("course", (3,))]
+    assert {one.slurm_limit for one in spec.limits} == {"MaxJobs", "MaxJobsPerUser"}
+    for logged_s, simulated_s in waits_by_partition(trace, spec).values():
+        assert logged_s > 5
+        assert simulated_s == pytest.approx(logged_s, rel=0.5)

@@ -4,16 +4,17 @@ import random
 
 import pytest
 
-from elastic.clusters.spec import ANY, Labels, Limit, LimitIndex, Pool, Resources
+from elastic.clusters.limits import ANY, Labels, Limit, LimitIndex
+from elastic.clusters.spec import Pool, Resources
 
 
 def test_an_amount_that_is_not_known_holds_nothing_back():
-    share = Resources(6, cpus=50, memory_gb=300).per_node(4)
-    assert share == Resources(2, 13, 75)
-    assert share.fits_in(Resources(2))
-    assert Resources(2).fits_in(Resources(2, cpus=1, memory_gb=1))
-    assert not share.fits_in(Resources(8, cpus=12))
-    assert not share.fits_in(Resources(8, memory_gb=64))
+    assert Resources(6, cpus=50, memory_gb=300).per_node(4) == Resources(2, 13, 75)
+    job = Resources(2, cpus=13, memory_gb=75)
+    assert Pool("gpu", 8, 8).holds(job)
+    assert Pool("gpu", 8, 8, cpus_per_node=1, memory_gb_per_node=1).holds(Resources(2))
+    assert not Pool("gpu", 8, 8, cpus_per_node=12).holds(job)
+    assert not Pool("gpu", 8, 8, memory_gb_per_node=64).holds(job)
 
 
 @pytest.mark.parametrize(

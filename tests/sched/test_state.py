@@ -19,7 +19,8 @@ from hypothesis.stateful import (
 )
 from users_policies import OwnQueue, Scanning
 
-from elastic.clusters.spec import ANY, ClusterSpec, Labels, Limit, Outage, Pool, Resources
+from elastic.clusters.limits import ANY, Labels, Limit
+from elastic.clusters.spec import ClusterSpec, Outage, Pool, Resources
 from elastic.sched import Cluster, Job, Policy, PolicyError, Request, Scaling
 from elastic.sched.constraints import JobConstraints, PoolSpeed
 from elastic.sched.limits import Limits

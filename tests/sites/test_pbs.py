@@ -56,13 +56,33 @@ def test_each_run_is_a_job(write, ending):
         ("2[0].head", 0, 100, 5, ""),
         ("3.head", 5, 4, 3, "FAILED"),
         ("4.head", 0, 7, 6, ""),
+        ("7.head", 50, 5050, 1, "RUNNING"),
     ]
-    assert trace.skipped_by_reason() == {"never started": 2, "still running": 1, "no GPU": 1}
+    assert trace.skipped_by_reason() == {"never started": 2, "no GPU": 1}
     assert (trace.account[1], trace.partition[1], trace.time_limit[1]) == (
         "bio lab",
         "gpu",
         172_800,
     )
+
+
+def gpu_hours(elastic, write, *records):
+    found = elastic("inspect", write("log", "".join(records)), "--json").json
+    return found["usable"], found["gpu_hours"]
+
+
+def test_a_rerun_that_is_logged_twice_counts_once(elastic, write):
+    rerun = record("R", 1, "Resource_List.ngpus=2", ctime=0, start=0, end=3600)
+    ended = record("E", 1, "Resource_List.ngpus=2", ctime=0, start=7200, end=10_800)
+    assert gpu_hours(elastic, write, rerun, rerun, ended) == (1, 4)
+
+
+def test_a_kill_after_the_walltime_is_a_timeout(write):
+    more = "Resource_List.ngpus=1 Resource_List.walltime=01:00:00 Exit_status=271 "
+    used = "resources_used.walltime=01:00:40"
+    log = record("E", 1, more + used, ctime=0, start=0, end=3640)
+    log += record("E", 2, more + "resources_used.walltime=00:10:00", ctime=0, start=0, end=600)
+    assert read_trace(write("log", log)).state == ["TIMEOUT", "CANCELLED"]
 
 
 def test_any_attribute_can_be_counted(elastic, write):

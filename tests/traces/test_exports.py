@@ -40,8 +40,8 @@ def inspect(elastic, write):
         ("extra-fields.swf", [], 2, 6),
         ("k-suffix.txt", ["--column", "gpus=NNodes"], 3, 2568),
         ("bar-in-submitline.txt", [], 2, 8),
-        ("numeric-tres.csv", ["--gpu-tres", 1001], 1, 2),
-        ("numeric-tres.csv", ["--column", "gpus=nodes_alloc"], 1, 1),
+        ("numeric-tres.csv", ["--gpu-tres", 1001], 2, 4),
+        ("numeric-tres.csv", ["--column", "gpus=nodes_alloc"], 2, 2),
         ("pbs.log", [], 1, 4),
     ],
 )
@@ -63,16 +63,15 @@ def test_a_suspension_shows_without_its_field_but_a_clock_change_is_none(inspect
 
 
 @pytest.mark.parametrize(
-    ("tres", "counted", "cards"),
+    ("tres", "cards"),
     [
-        ("gres/gpu:a100_1g.10gb=7,gres/gpu=7", "7.0", "1.0"),
-        ("gres/gpu:3g.40gb=7", "7.0", "3.0"),
-        ("gres/gpu:nvidia_a30_2g.12gb=2,gres/gpu=2", "2.0", "1.0"),
+        ("gres/gpu:a100_1g.10gb=7,gres/gpu=7", 1),
+        ("gres/gpu:3g.40gb=7", 3),
+        ("gres/gpu:nvidia_a30_2g.12gb=2,gres/gpu=2", 1),
     ],
 )
-def test_mig_slices_are_told_in_whole_cards(inspect, tres, counted, cards):
-    (warning,) = inspect(HEADER + row(1, 0, 0, 1, tres))["warnings"]
-    assert f"{counted} GPU-hours are such. In whole cards, they come to {cards}." in warning
+def test_mig_slices_count_as_their_share_of_a_card(inspect, tres, cards):
+    assert inspect(HEADER + row(1, 0, 0, 1, tres))["gpu_hours"] == pytest.approx(cards)
 
 
 def test_jobs_on_shards_and_mps_are_kept(inspect):
@@ -125,9 +124,9 @@ def test_truncated_exports_join_into_the_whole_in_any_order(write, seed):
     assert len(rows) == 20
 
 
-def test_a_requeued_job_keeps_each_run(inspect):
+def test_a_requeued_job_is_one_job_with_all_its_hours(inspect):
     found = inspect(HEADER + row(1, 0, 0, 1, state="REQUEUED") + row(1, 0, 1, 3))
-    assert (found["usable"], found["gpu_hours"]) == (2, 24)
+    assert (found["usable"], found["gpu_hours"]) == (1, 24)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -165,7 +164,7 @@ def test_a_row_cut_short_is_not_taken_for_a_name(elastic, write, cut):
 def test_numbered_resources_need_their_number(elastic):
     assert elastic("inspect", CASES / "numeric-tres.csv").refused("--gpu-tres 1001")
     trace = read_trace(CASES / "numeric-tres.csv", LogOptions(gpu_tres={1001: "volta"}))
-    assert trace.skipped_by_reason() == {"never started": 1, "still running": 1}
+    assert trace.skipped_by_reason() == {"never started": 1}
     assert (trace.gpu_type[0], trace.time_limit[0], trace.state[0]) == ("volta", 3600, "COMPLETED")
 
 

@@ -123,13 +123,14 @@ huge,64,1000,Succeeded,9,19,9
 
 
 def test_rows_left_out_are_counted_and_listed(elastic, write):
-    found = elastic("replay", write("log", PODS), "--gpus", 8, "--json", "--jobs-out", "out").json
+    options = "--gpus", 8, "--no-include-running", "--json", "--jobs-out", "out"
+    found = elastic("replay", write("log", PODS), *options).json
     reasons = ["never started", "still running", "no GPU", "larger than the cluster"]
     assert found["skipped_by_reason"] == dict.fromkeys(reasons, 1)
     assert any("A share of a GPU (1 job)" in said for said in found["assumptions"])
     statuses = [line.split(",")[4] for line in Path("out").read_text().splitlines()[1:]]
     assert statuses == ["completed"] * 2 + ["skipped"] * 4
-    assert jobs("log", include_running=True) == [(0, 90, 2), (5, 20, 1), (8, 200, 1), (9, 10, 64)]
+    assert jobs("log") == [(0, 90, 2), (5, 20, 1), (8, 200, 1), (9, 10, 64)]
 
 
 def test_half_a_gpu_is_one(write):
@@ -154,13 +155,9 @@ def test_philly_jobs_sum_their_attempts(write):
         for at, tried in enumerate(attempts)
     ]
     log = write("log", json.dumps(content))
-    assert jobs(log) == [(0, 90, 4)]
-    assert read_trace(log).skipped_by_reason(8) == {
-        "never started": 2,
-        "incomplete record": 1,
-        "still running": 1,
-    }
-    assert jobs(log, include_running=True) == [(0, 90, 4), (0, 65, 2)]
+    assert jobs(log) == [(0, 90, 4), (0, 65, 2)]
+    assert read_trace(log).skipped_by_reason(8) == {"never started": 2, "incomplete record": 1}
+    assert jobs(log, include_running=False) == [(0, 90, 4)]
     with pytest.raises(InputError, match="never started: 1"):
         read_trace(write("log", json.dumps(content[1:2])))
 

@@ -21,6 +21,7 @@ ROWS = f"""\
 15|prep|ann|COMPLETED|{DAY}09:59:00|{DAY}10:04:00|{DAY}10:04:30|00:00:30|cpu=4,mem=8G
 """
 LOG = FIELDS.replace(",", "|") + "\n" + ROWS
+FINISHED_ONLY = LogOptions(include_running=False)
 
 
 def ran(trace):
@@ -44,21 +45,21 @@ def ran(trace):
 def test_jobs_count_once_and_the_rest_by_reason(elastic, write, text, options):
     write("log", text)
     found = elastic("replay", "log", "--policy", "fifo", "--restart-delay", 0, "--json", *options)
-    assert found.json["skipped_by_reason"] == {"never started": 3, "still running": 1, "no GPU": 1}
-    assert (found.json["jobs"], found.json["completed"], found.json["skipped"]) == (7, 2, 5)
-    assert found.json["gpu_hours"] == pytest.approx(2 * 25 + 4 / 6)
+    assert found.json["skipped_by_reason"] == {"never started": 3, "no GPU": 1}
+    assert (found.json["jobs"], found.json["completed"], found.json["skipped"]) == (7, 3, 4)
+    assert found.json["gpu_hours"] == pytest.approx(2 * 25 + 4 / 6 + 1 / 2)
     assert "Skipped 3 of 7 jobs: never started" in found.err
     assert any("2 types (a100, v100)" in said for said in found.json["assumptions"])
 
 
 def test_run_times_and_waits(write):
     trace = read_trace(write("log", LOG))
-    assert ran(trace) == [("10", 60, 90_000, 2), ("11_1", 120, 600, 4)]
+    assert ran(trace) == [("10", 60, 90_000, 2), ("11_1", 120, 600, 4), ("14", 300, 1800, 1)]
     assert trace.logged_wait_s[:2].tolist() == [300, 0]
 
 
 def test_options_choose_other_fields(write):
-    told = LogOptions(column={"model": "JobName", "submit_time": "start"}, include_running=True)
+    told = LogOptions(column={"model": "JobName", "submit_time": "start"})
     trace = read_trace(write("log", LOG), told)
     assert trace.model[:2] == ["train", '"a|b']
     assert ran(trace) == [("10", 240, 90_000, 2), ("11_1", 0, 600, 4), ("14", 180, 1800, 1)]
@@ -92,8 +93,8 @@ def test_exports_that_overlap_count_a_job_once_as_it_ended(write):
 def test_epoch_times(write):
     text = "JobIDRaw|Submit|Start|End|AllocTRES\n7|1709287200|1709287260|1709287360|gres/gpu=1\n"
     trace = read_trace(write("log", text + "8|1709287300|1709287300|Unknown|gres/gpu=1\n"))
-    assert ran(trace) == [("7", 1709287200, 100, 1)]
-    assert trace.skipped_by_reason(8) == {"still running": 1}
+    assert ran(trace) == [("7", 1709287200, 100, 1), ("8", 1709287300, 60, 1)]
+    assert read_trace("log", FINISHED_ONLY).skipped_by_reason(8) == {"still running": 1}
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_epoch_times(write):
         (ROWS, [], ["no header", "9 fields", "--columns"]),
         (ROWS, ["--columns", "JobID,Submit"], ["names 2 fields", "has 9"]),
         (LOG.replace("Submit", "Eligible"), [], ["no column submit_time", "submit_time=Start"]),
-        (LOG.replace("gres/gpu", "gres/nic"), [], ["no GPU: 3", "--column gpus=NCPUS"]),
+        (LOG.replace("gres/gpu", "gres/nic"), [], ["no GPU: 4", "--column gpus=NCPUS"]),
         ("JobID   JobName\n------- -------\n1       train\n", [], ["--parsable2"]),
         (LOG.splitlines()[0], [], ["no rows"]),
     ],
@@ -133,14 +134,14 @@ def test_json_of_old_and_new_releases(write):
         json_job(4, ["PENDING"], 0, 0, 0),
     ]
     trace = read_trace(write("log", json.dumps({"jobs": jobs}, indent=2)))
-    assert ran(trace) == [("1", 1.7e9, 90, 2), ("2", 1.7e9, 5, 2)]
-    assert trace.skipped_by_reason(8) == {"never started": 1, "still running": 1}
+    assert ran(trace) == [("1", 1.7e9, 90, 2), ("2", 1.7e9, 5, 2), ("3", 1.7e9, 40, 2)]
+    assert trace.skipped_by_reason(8) == {"never started": 1}
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"jobs": [json_job(1, "RUNNING", 1_700_000_000, 0, 9)]}, "--include-running"),
+        ({"jobs": [json_job(1, "RUNNING", 1_700_000_000, 0, 9)]}, "--no-include-running"),
         ({"jobs": [{"job_id": 1, "time": {"submission": "soon"}}]}, "job 1, field time.submission"),
         ({"jobs": []}, "no rows"),
         ({"nodes": []}, "neither from `sacct --json`"),
@@ -148,6 +149,6 @@ def test_json_of_old_and_new_releases(write):
 )
 def test_json_that_cannot_be_replayed(write, content, message):
     with pytest.raises(InputError, match=message):
-        read_trace(write("log", json.dumps(content)))
+        read_trace(write("log", json.dumps(content)), FINISHED_ONLY)
     with pytest.raises(InputError, match="truncated"):
         read_trace(write("log", json.dumps(content)[:-1]))

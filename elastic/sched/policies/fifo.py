@@ -28,7 +28,7 @@ class Fifo(Policy):
         for job in cluster.departed:
             # One that moved to another pool goes now. Ended ones go when they are reached, which
             # saves a search of the queue.
-            if not job.ending:
+            if not job.ending and job in queue:
                 queue.remove(job)
         queue += cluster.arrived
         for job in cluster.evicted:

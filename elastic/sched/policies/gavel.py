@@ -54,7 +54,7 @@ class Gavel(Policy):
                 capacity[self._running[job]] += job.gpus
         is_turn_over = cluster.now_s >= self._turn_end_s
         has_choice = len(capacity) > 1 or not all(job.gpus for job in jobs)
-        if has_choice and (is_turn_over or cluster.free_gpus):
+        if has_choice and (is_turn_over or cluster.free_gpus or cluster.has_tiers):
             order = self._by_priority(jobs, capacity)
             if is_turn_over:
                 order = [*self._end_turn(order, capacity, cluster).items(), *order]
@@ -92,8 +92,9 @@ class Gavel(Policy):
             for pool, share in enumerate(self._shares[demand].tolist()):
                 if speed := demand.speeds[pool]:
                     priority = share / (self._received_s[job][pool] + 1)
-                    ranked.append((-priority, -speed, job.index, pool, job))
-        return [(job, pool) for _, _, _, pool, job in sorted(ranked)]
+                    tier = job.constraints.tier.precedence
+                    ranked.append((-tier, -priority, -speed, job.index, pool, job))
+        return [(job, pool) for *_, pool, job in sorted(ranked)]
 
     def _end_turn(
         self, order: list[tuple[Job, int]], capacity: list[int], cluster: Cluster

@@ -59,7 +59,9 @@ def apply(cluster: Cluster, chosen: Mapping[Job, Option], reason: str) -> None:
         cluster.preempt(job, reason=reason)
     for job in sorted(moving, key=lambda job: -chosen[job].gpus):
         option = _within_limits(cluster, job, chosen[job])
-        cluster.run(job, option.gpus, option.batch, reason=reason)
+        if not cluster.run(job, option.gpus, option.batch, reason=reason):
+            option = _within(job, option, cluster.room_for(job, option.gpus))
+            cluster.run(job, option.gpus, option.batch, reason=reason)
     update_batches(cluster, chosen)
 
 
@@ -72,9 +74,13 @@ def update_batches(cluster: Cluster, chosen: Mapping[Job, Option]) -> None:
 
 def _within_limits(cluster: Cluster, job: Job, wanted: Option) -> Option:
     """The wanted option, or else the fastest that the cluster's limits allow the job."""
-    most_gpus = cluster.most_for(job)
+    return _within(job, wanted, cluster.most_for(job))
+
+
+def _within(job: Job, wanted: Option, most_gpus: int) -> Option:
+    """The wanted option if it has at most so many GPUs, or else the fastest that has, if any."""
     if wanted.gpus <= most_gpus:
         return wanted
     scaling = job.scaling.at_fixed_batch if wanted.batch == job.request.batch else job.scaling
     allowed = [option for option in scaling.options if option.gpus <= most_gpus]
-    return max(allowed, key=attrgetter("goodput"))
+    return max(allowed, key=attrgetter("goodput"), default=wanted)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from elastic.clusters.cpu_jobs import cpu_jobs_by_pools
 from elastic.clusters.describing import cluster_assumptions
 from elastic.clusters.history import Holds
 from elastic.clusters.spec import ClusterSpec
@@ -14,6 +15,7 @@ from elastic.sched.policy import Policy
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sched.sim.progress import REPORT_NOISE
 from elastic.sched.sim.workload import Arrivals
+from elastic.sites.slurm.states import PREEMPTED
 from elastic.traces.assignment import MIN_ELASTIC_S
 from elastic.traces.trace import Trace
 
@@ -67,6 +69,18 @@ def about_cluster(trace: Trace, spec: ClusterSpec, *, is_described: bool) -> Ite
         yield Diagnostic("sim.one_pool", KEY_ASSUMPTION, count=len(types), types=types)
 
 
+def about_site_rules(trace: Trace, spec: ClusterSpec) -> Iterator[Diagnostic]:
+    """What is assumed of the jobs that have no GPU, and of those that were preempted."""
+    if jobs := sum(map(len, cpu_jobs_by_pools(trace, spec).values())):
+        yield Diagnostic("sim.cpu_jobs", ASSUMPTION, jobs=jobs)
+    if jobs := (trace.in_state(PREEMPTED) & trace.has_work()).sum():
+        yield Diagnostic("sim.preempted_runs", ASSUMPTION, jobs=jobs)
+    if trace.first_run is not None:
+        yield Diagnostic(
+            "sim.requeued_jobs", ASSUMPTION, jobs=len(set(trace.first_run[trace.is_earlier_run()]))
+        )
+
+
 def about_elasticity(arrivals: Arrivals, config: ReplayConfig) -> Iterator[Diagnostic]:
     """How the elastic jobs were chosen, unless every job is elastic."""
     if arrivals.is_rigid is not None:
@@ -99,7 +113,7 @@ def about_holds(holds: Holds, held_share: float | None) -> Iterator[Diagnostic]:
 
 def about_lost_work(trace: Trace, replayed: Bools) -> Iterator[Diagnostic]:
     """A warning about the GPU-hours of jobs that are not replayed, or a notice if they are few."""
-    gpu_s = np.nan_to_num(trace.gpus * trace.duration)
+    gpu_s = np.nan_to_num(trace.cards() * trace.duration)
     if lost_s := gpu_s[~replayed].sum():
         share = lost_s / gpu_s.sum()
         severity = WARNING if round(share, 3) >= _NOTABLE_LOST_SHARE else NOTICE

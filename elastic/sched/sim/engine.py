@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Final
 
+from elastic.clusters.cpu_jobs import cpu_jobs_by_pools
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.formatting import counted
 from elastic.sched.decision import Decision, PolicyError
-from elastic.sched.job import Job
+from elastic.sched.job import Ending, Job
 from elastic.sched.policy import Policy, connect
 from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.cpu_jobs import CpuJobs
 from elastic.sched.sim.progress import SAME_TIME_S, Progress, StepReports
 from elastic.sched.sim.submissions import Submissions
 from elastic.sched.sim.workload import Arrivals
@@ -46,12 +48,21 @@ class Engine:
         self.gpu_seconds = [0.0] * count
         self.restarts = [0] * count
         self.waited_s = [0.0] * count
+        self.is_cancelled = [False] * count
+        """Whether each job was preempted for good, at its `finish_s`."""
         self.declined = 0
         """The count of jobs that the policy turned away."""
         self.holdings = array("d") if config.timeline else None
         """Four numbers for each placement that has ended: the job's key, start, end and GPUs."""
 
-        self.state = ClusterState(spec, admission=config.admission, learn=config.learn)
+        shares_cards = bool((arrivals.card_shares(spec) < 1).any())
+        self.state = ClusterState(
+            spec, admission=config.admission, learn=config.learn, shares_cards=shares_cards
+        )
+        rows_by_pools = cpu_jobs_by_pools(arrivals.trace, spec)
+        self._cpu_jobs: CpuJobs | None = None
+        if rows_by_pools:
+            self._cpu_jobs = CpuJobs(arrivals.trace, rows_by_pools, self.state)
         self._progress = Progress(arrivals, self.state)
         self._submissions = Submissions(arrivals, self.state, config, on_progress)
         self._reports = StepReports(self.state, config.seed) if config.learn else None
@@ -74,6 +85,9 @@ class Engine:
         self._outage_events = sorted(events, key=lambda event: (-event[0], event[1]))
         """The latest first: a time, +1 if an outage starts or -1 if it ends, and its nodes."""
         self._outages_by_node = Counter[int]()
+        closures = *spec.reservations, *spec.drains
+        times_s = {time_s for one in closures for time_s in (one.start_s, one.end_s)}
+        self._closure_times_s: list[float] = sorted(times_s, reverse=True)
 
     def run(self, pause_s: float = math.inf) -> None:
         """Simulate to the end, or through every event up to `pause_s`. A later call goes on."""
@@ -89,8 +103,13 @@ class Engine:
                 now_s = self._next_tick_s(now_s)
 
             until_s = now_s + SAME_TIME_S
+            if self._cpu_jobs is not None:
+                self._cpu_jobs.advance(now_s - SAME_TIME_S)
             self._apply_outages(until_s)
             self._finish_jobs(now_s)
+            if self._cpu_jobs is not None:
+                self._cpu_jobs.start_waiting(now_s)
+                self._cpu_jobs.advance(until_s)
             now_s = self._submissions.submit_due(now_s, until_s)
             self._progress.enter_phases(now_s)
             if self._reports is not None:
@@ -101,6 +120,10 @@ class Engine:
                 self._apply_changes(changes, now_s)
                 if self._progress.next_finish_s() != math.inf:
                     self._idle_rounds = 0
+                while self.state.cancelled:
+                    job = self.state.cancelled.pop()
+                    self.is_cancelled[job.key] = True
+                    self._end(job, now_s, "preempted")
 
     # For a caller that pauses the simulation, as the autoscaling benchmark does.
 
@@ -140,6 +163,11 @@ class Engine:
         event_s = min(event_s, self._submissions.next_eligible_s())
         if self._outage_events:
             event_s = min(event_s, self._outage_events[-1][0])
+        if self._closure_times_s:
+            event_s = min(event_s, self._closure_times_s[-1])
+        # CPU-only jobs matter at their own moments only to a job that waits.
+        if self._cpu_jobs is not None and len(self.state.queue.jobs) > self._progress.running:
+            event_s = min(event_s, self._cpu_jobs.next_event_s())
         if self._wakes_on_phases:
             event_s = min(event_s, self._progress.next_phase_end_s())
         if self._reports is not None:
@@ -158,7 +186,8 @@ class Engine:
 
     def _check_not_stuck(self, next_event_s: float) -> None:
         """Raise if the policy will get no further round, or has had many and started nothing."""
-        self._idle_rounds += 1
+        if self._cpu_jobs is None or self._cpu_jobs.next_event_s() == math.inf:
+            self._idle_rounds += 1
         has_next_round = next_event_s != math.inf or self._runs_every_tick
         if not has_next_round or self._idle_rounds > _MOST_IDLE_ROUNDS:
             raise PolicyError(
@@ -179,7 +208,14 @@ class Engine:
         return tick * self._interval_s
 
     def _apply_outages(self, until_s: float) -> None:
-        """Start and end the outages that are due. A node is back once all of its own have ended."""
+        """Start and end the outages, reservations and drains that are due.
+
+        A node is back once all of its own outages have ended.
+        """
+        while self._closure_times_s and self._closure_times_s[-1] <= until_s:
+            time_s = self._closure_times_s.pop()
+            self._finish_jobs(time_s)
+            self._apply_changes(self.state.update_closures(time_s), time_s)
         while self._outage_events and self._outage_events[-1][0] <= until_s:
             time_s, change, nodes = self._outage_events.pop()
             self._finish_jobs(time_s)
@@ -196,10 +232,13 @@ class Engine:
             job, finish_s = self._progress.pop_finished(), min(due_s, now_s)
             if self.holdings is not None:
                 self.holdings.extend((job.key, job.placed_s, finish_s, job.gpus))
-            self.finish_s[job.key] = finish_s
-            self.gpu_seconds[job.key] = gpu_seconds = self.state.end(job, finish_s)
-            self._finished_gpu_seconds += gpu_seconds
-            self._submissions.release_dependents(job, finish_s)
+            self._end(job, finish_s, "finished")
+
+    def _end(self, job: Job, time_s: float, ending: Ending) -> None:
+        self.finish_s[job.key] = time_s
+        self.gpu_seconds[job.key] = gpu_seconds = self.state.end(job, time_s, ending)
+        self._finished_gpu_seconds += gpu_seconds
+        self._submissions.release_dependents(job, time_s)
 
     def _apply_changes(self, changes: list[Change], now_s: float) -> None:
         """Work out the changed jobs' new finishes, and record and log the changes."""

@@ -20,7 +20,7 @@ from elastic.common.diagnostics import (
     Diagnostic,
 )
 from elastic.common.files import StrPath
-from elastic.common.tables import Floats, Ints
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.batching import fewest_nodes
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore
@@ -58,7 +58,7 @@ class Inspection(Diagnosed):
 
     Attributes:
         source: Where the log came from.
-        jobs: The rows of the log.
+        jobs: The jobs of the log. A requeued one counts once, with the hours of all its runs.
         usable: The jobs that can be replayed.
         skipped: The jobs that cannot, such as those that asked for no GPU.
         skipped_by_reason: How many were skipped for each reason.
@@ -114,7 +114,9 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
     rows, length_s = arrivals.rows, arrivals.length_s
     if not len(rows):
         raise nothing_to_replay(trace, skipped=trace.skipped_by_reason(MAX_GPUS))
+    is_job, earlier_runs = ~trace.is_earlier_run()[rows], int(trace.is_earlier_run().sum())
     gpus, submit_s, demand = trace.gpus[rows], trace.submit_time[rows], demand_of(arrivals)
+    cards = trace.cards()[rows]
     mean_demand = float(demand.levels @ np.diff(demand.times_s) / (np.ptp(demand.times_s) or 1))
     demand_percentiles = {key: demand.percentile(percent) for key, percent in _PERCENTILES.items()}
     notes = [*trace.diagnostics, *assignment.select(*ANY_WARNING)]
@@ -129,18 +131,18 @@ def inspect_trace(trace: Trace, *, profiles: StrPath = DEFAULT_DIRECTORY) -> Ins
     models = Counter(trace.profile[row] or trace.model[row] for row in rows.tolist())
     return Inspection(
         source=trace.source,
-        jobs=len(trace),
-        usable=len(rows),
-        skipped=len(trace) - len(rows),
+        jobs=len(trace) - earlier_runs,
+        usable=int(is_job.sum()),
+        skipped=len(trace) - earlier_runs - int(is_job.sum()),
         skipped_by_reason=trace.skipped_by_reason(MAX_GPUS),
         users=len({trace.user[row] for row in rows.tolist()} - {""}),
         first_submit=first_submit,
         span_s=float(submit_s[-1] - submit_s[0]),
-        gpu_hours=float(gpus @ length_s) / 3600,
+        gpu_hours=float(cards @ length_s) / 3600,
         demand_gpus={"mean": mean_demand, **demand_percentiles},
         duration_s=_spread(length_s),
         logged_wait_s=logged_wait_s(trace, rows),
-        sizes=_size_classes(gpus, length_s),
+        sizes=_size_classes(gpus, cards, length_s, is_job),
         burstiness=burstiness_of(in_window_s if in_window_s.size else submit_s),
         jobs_by_model={model: count for model, count in models.most_common() if model},
         diagnostics=notes,
@@ -160,14 +162,19 @@ def _spread(values: Floats) -> Spread:
     return {"mean": float(values.mean()), **dict(zip(_PERCENTILES, percentiles, strict=True))}
 
 
-def _size_classes(gpus: Ints, length_s: Floats) -> list[SizeClass]:
+def _size_classes(gpus: Ints, cards: Floats, length_s: Floats, is_job: Bools) -> list[SizeClass]:
     """Class the jobs by the power of two that their GPUs round up to."""
     powers, classes = np.ceil(np.log2(gpus)), []
     for power in np.unique(powers):
         counts, lengths_s = gpus[powers == power], length_s[powers == power]
-        gpu_hours, median_s = float(counts @ lengths_s) / 3600, float(np.median(lengths_s))
+        gpu_hours, median_s = (
+            float(cards[powers == power] @ lengths_s) / 3600,
+            float(np.median(lengths_s)),
+        )
         least, most = int(counts.min()), int(counts.max())
-        classes.append(SizeClass(least, most, len(counts), gpu_hours, median_s))
+        classes.append(
+            SizeClass(least, most, int(is_job[powers == power].sum()), gpu_hours, median_s)
+        )
     return classes
 
 
@@ -176,7 +183,7 @@ def demand_of(arrivals: Arrivals) -> Steps:
     trace, rows = arrivals.trace.in_window(), arrivals.rows
     starts_s, run_s = trace.ready_s()[rows], trace.duration[rows]
     ends_s = starts_s + np.where(np.isnan(run_s), arrivals.length_s, run_s)
-    return Steps.summing(starts_s, ends_s, trace.gpus[rows].astype(float))
+    return Steps.summing(starts_s, ends_s, trace.cards()[rows])
 
 
 def size_for_demand(

@@ -31,10 +31,11 @@ class JobResults:
 
     Attributes:
         job_id: The job's ID in the trace.
-        status: `completed`; `dropped` if it was turned away; or `skipped` if it was not replayed.
+        status: `completed`; `preempted` if a higher tier cancelled it; `dropped` if it was turned
+            away; or `skipped` if it was not replayed.
         submit_time: When it was submitted.
         start_time: When it first got GPUs.
-        finish_time: When its work was done.
+        finish_time: When its work was done, or it was cancelled.
         gpu_seconds: The GPUs that it held, times the time that it held them, restarts included.
         restarts: Its placements after the first.
         length_s: Its run time on the GPUs and batch that it asked for.
@@ -73,16 +74,17 @@ class JobResults:
 
         finish_s, length_s = by_row(engine.finish_s), by_row(arrivals.length_s)
         is_skipped, is_unfinished = np.isnan(length_s), np.isnan(finish_s)
+        endings = [is_skipped, is_unfinished, by_row(engine.is_cancelled, 0.0) > 0]
         return cls(
             job_id=trace.job_id,
-            status=np.select([is_skipped, is_unfinished], ["skipped", "dropped"], "completed"),
+            status=np.select(endings, ["skipped", "dropped", "preempted"], "completed"),
             submit_time=trace.submit_time,
             start_time=by_row(engine.start_s),
             finish_time=finish_s,
-            gpu_seconds=by_row(engine.gpu_seconds, 0.0),
+            gpu_seconds=by_row(engine.gpu_seconds, 0.0) * trace.card_shares(),
             restarts=by_row(engine.restarts, 0.0).astype(np.int64),
             length_s=length_s,
-            one_gpu_length_s=by_row(arrivals.one_gpu_length_s()),
+            one_gpu_length_s=by_row(arrivals.one_gpu_length_s()) * trace.card_shares(),
             deadline=trace.deadline,
             waited_s=by_row(engine.waited_s, 0.0),
             user=trace.user,
@@ -96,10 +98,10 @@ class Metrics:
     """The figures that sum up a replay or a live run.
 
     Times are in seconds. Averages and percentiles are over the completed jobs, and are None if
-    there are none.
+    there are none. Those of waits also take in the `preempted` jobs.
 
     Attributes:
-        jobs: The rows of the trace, which are `completed` + `dropped` + `skipped`.
+        jobs: The rows of the trace, which are `completed` + `preempted` + `dropped` + `skipped`.
         completed: The jobs that finished their work.
         dropped: The jobs that were turned away, by the policy or under `admission="drop"`.
         skipped: The jobs that were not replayed, such as those larger than the cluster.
@@ -109,7 +111,7 @@ class Metrics:
         gpu_hours: The GPUs held, times the time that they were held, restarts included.
         utilisation: That, over the cluster's GPUs times the makespan.
         sjs_efficiency: The completed jobs' run times on one GPU, over the GPU time that was held.
-        drop_ratio: `dropped` over `completed` + `dropped`.
+        drop_ratio: `dropped` over all the jobs that were not skipped.
         restarts: The placements after each job's first.
         p50_slowdown, p95_slowdown, p99_slowdown, max_slowdown: A job's completion time over its
             run time as it asked, which counts as at least 10 s.
@@ -118,6 +120,7 @@ class Metrics:
         deadlines_met: The jobs that finished by their deadlines.
         avg_wait_s, p99_wait_s: All the time that a job held no GPU, with its pauses.
         declined: Of the dropped jobs, those that the policy turned away, as `deadline` does.
+        preempted: The jobs that a higher tier cancelled.
     """
 
     jobs: int
@@ -145,14 +148,16 @@ class Metrics:
     avg_wait_s: float | None
     p99_wait_s: float | None
     declined: int
+    preempted: int = 0
 
 
-def measure(jobs: JobResults, gpus: int, declined: int) -> Metrics:
+def measure(jobs: JobResults, gpus: float, declined: int) -> Metrics:
     """Sum up the jobs of a cluster of so many GPUs, of which the policy `declined` so many."""
     done, arrived = jobs.status == "completed", jobs.status != "skipped"
-    completed, dropped = int(done.sum()), int((arrived & ~done).sum())
+    ran = done | (jobs.status == "preempted")
+    completed, ended, dropped = int(done.sum()), int(ran.sum()), int((arrived & ~ran).sum())
     jct_s = (jobs.finish_time - jobs.submit_time)[done]
-    queue_s = (jobs.start_time - jobs.submit_time)[done]
+    queue_s = (jobs.start_time - jobs.submit_time)[ran]
     slowdown = jct_s / np.maximum(jobs.length_s[done], _SHORTEST_JOB_S)
     gpu_seconds = float(jobs.gpu_seconds.sum())
     makespan_s = 0.0
@@ -162,17 +167,17 @@ def measure(jobs: JobResults, gpus: int, declined: int) -> Metrics:
         jobs=len(jobs.job_id),
         completed=completed,
         dropped=dropped,
-        skipped=len(jobs.job_id) - completed - dropped,
+        skipped=len(jobs.job_id) - ended - dropped,
         avg_jct_s=_ratio(jct_s.sum(), completed),
         p50_jct_s=_percentile(jct_s, 50),
         p99_jct_s=_percentile(jct_s, 99),
-        avg_queue_s=_ratio(queue_s.sum(), completed),
+        avg_queue_s=_ratio(queue_s.sum(), ended),
         p99_queue_s=_percentile(queue_s, 99),
         makespan_s=makespan_s,
         gpu_hours=gpu_seconds / 3600,
         utilisation=_ratio(gpu_seconds, gpus * makespan_s),
         sjs_efficiency=_ratio(jobs.one_gpu_length_s[done].sum(), gpu_seconds),
-        drop_ratio=_ratio(dropped, completed + dropped) or 0.0,
+        drop_ratio=_ratio(dropped, ended + dropped) or 0.0,
         restarts=int(jobs.restarts.sum()),
         p50_slowdown=_percentile(slowdown, 50),
         p95_slowdown=_percentile(slowdown, 95),
@@ -180,10 +185,11 @@ def measure(jobs: JobResults, gpus: int, declined: int) -> Metrics:
         max_slowdown=_percentile(slowdown, 100),
         worst_job=jobs.job_id[np.flatnonzero(done)[slowdown.argmax()]] if completed else None,
         deadlines=int((arrived & ~np.isnan(jobs.deadline)).sum()),
-        deadlines_met=int((jobs.finish_time <= jobs.deadline + SAME_TIME_S).sum()),
-        avg_wait_s=_ratio(jobs.waited_s[done].sum(), completed),
-        p99_wait_s=_percentile(jobs.waited_s[done], 99),
+        deadlines_met=int((done & (jobs.finish_time <= jobs.deadline + SAME_TIME_S)).sum()),
+        avg_wait_s=_ratio(jobs.waited_s[ran].sum(), ended),
+        p99_wait_s=_percentile(jobs.waited_s[ran], 99),
         declined=declined,
+        preempted=ended - completed,
     )
 
 

@@ -61,6 +61,11 @@ class Progress:
         self.phase_ends: list[tuple[float, float, int, RunSegment]] = []
         """A heap by time, then by finish, and then by serial number."""
 
+    @property
+    def running(self) -> int:
+        """The count of jobs that hold GPUs."""
+        return len(self._segments)
+
     def update(self, job: Job, now_s: float, has_moved: bool) -> None:
         """Follow a change of a job's placement, which costs a restart, or of its batch alone."""
         resume_s = now_s + job.restart_delay_s

@@ -10,6 +10,7 @@ from elastic.clusters.describing import on_trace_clock
 from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.file import read_cluster
 from elastic.clusters.history import Holds, held_share, with_holds
+from elastic.clusters.log_rows import as_replayed
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import GPUS_PER_NODE
@@ -196,7 +197,7 @@ def workload_of(trace: Trace, config: ReplayConfig, store: ProfileStore) -> Work
         if gpus is None:
             gpus, size_note = size_for_demand(trace, assignment, config.gpus_per_node)
         spec = ClusterSpec.uniform(gpus, config.gpus_per_node)
-    trace = with_holds(trace, config.holds or "none", spec)
+    trace = with_holds(as_replayed(trace, spec), config.holds or "none", spec)
     guesses = config.elastic_jobs == "likely"
     is_rigid = rigid_rows(trace, config.elastic_share, config.seed, guesses=guesses)
     if is_rigid is not None and not config.delays_rigid_jobs:
@@ -248,7 +249,7 @@ def simulate(
         interval_s=config.interval_s,
         admission=config.admission,
         seed=config.seed,
-        metrics=measure(jobs, spec.gpus, engine.declined),
+        metrics=measure(jobs, spec.cards, engine.declined),
         jobs=jobs,
         skipped_by_reason=arrivals.eligibility.skipped_by_reason(trace),
         jobs_by_profile=dict(sorted(zip(names, counts, strict=True))),
@@ -318,6 +319,7 @@ def _diagnostics(
     yield from diagnostics.about_jobs(arrivals, assignment.in_use(), policy)
     yield from profile_doubts(assignment.in_use())
     yield from arrivals.eligibility.warnings(spec)
+    yield from diagnostics.about_site_rules(trace, spec)
     yield from diagnostics.about_lost_work(trace, arrivals.eligibility.runs(trace))
     if assignment.is_drawn and config.mix == "even" and policy.resizes_jobs:
         yield from diagnostics.about_even_mix(store.assignable_names())

@@ -8,7 +8,9 @@ from typing import Final
 
 import numpy as np
 
-from elastic.common.tables import nan_as_none
+from elastic.clusters.spec import ClusterSpec
+from elastic.clusters.tiers import tiers_of
+from elastic.common.tables import Floats, nan_as_none
 from elastic.sched.constraints import UNCONSTRAINED, JobConstraints, PoolSpeed
 from elastic.sched.job import Job
 from elastic.sched.sim.config import ReplayConfig
@@ -31,7 +33,7 @@ class Submissions:
         on_progress: Callable[[int, int], None] | None,
     ) -> None:
         self._state = state
-        self._jobs = _make_jobs(arrivals, config, on_progress)
+        self._jobs = _make_jobs(arrivals, state.spec, config, on_progress)
         self.next_submit_s, self._next_ready_s, self._next_job = next(self._jobs)
         self._holds: list[tuple[float, int, Job]] = []
         """A heap of when each held job becomes eligible, its key, and the job."""
@@ -103,7 +105,10 @@ class _Dependencies:
 
 
 def _make_jobs(
-    arrivals: Arrivals, config: ReplayConfig, on_progress: Callable[[int, int], None] | None
+    arrivals: Arrivals,
+    spec: ClusterSpec,
+    config: ReplayConfig,
+    on_progress: Callable[[int, int], None] | None,
 ) -> Iterator[tuple[float, float, Job | None]]:
     """Each job, after its times of submission and of becoming eligible; and at last None.
 
@@ -116,11 +121,11 @@ def _make_jobs(
     columns = zip(
         rows.data,
         trace.submit_time[rows].data,
-        trace.ready_s()[rows].data,
+        _ready_s(arrivals, spec).data,
         nan_as_none(trace.deadline[rows]),
         arrivals.restart_delay_s().data,
         arrivals.kind_of_job.data,
-        _constraints_of_jobs(arrivals, config),
+        _constraints_of_jobs(arrivals, spec, config),
         strict=True,
     )
     for key, (row, submit_s, eligible_s, deadline_s, delay_s, kind, rules) in enumerate(columns):
@@ -132,7 +137,23 @@ def _make_jobs(
     yield math.inf, math.inf, None
 
 
-def _constraints_of_jobs(arrivals: Arrivals, config: ReplayConfig) -> list[JobConstraints]:
+def _ready_s(arrivals: Arrivals, spec: ClusterSpec) -> Floats:
+    """When each job may first run. One that names a reservation is held until that begins."""
+    ready_s: Floats = arrivals.trace.ready_s()[arrivals.rows]
+    if spec.reservations and (eligibility := arrivals.eligibility):
+        names = np.array([one.reservation for one in eligibility.job_classes])[
+            eligibility.of_row[arrivals.rows]
+        ]
+        asked_s = ready_s.copy()
+        for one in sorted(spec.reservations, key=lambda one: -one.start_s):
+            waits = (names == one.name.casefold()) & (asked_s < one.end_s)
+            ready_s[waits] = np.maximum(asked_s[waits], one.start_s)
+    return ready_s
+
+
+def _constraints_of_jobs(
+    arrivals: Arrivals, spec: ClusterSpec, config: ReplayConfig
+) -> list[JobConstraints]:
     """Each job's constraints, in order of arrival. Like jobs share one instance."""
     trace, rows, eligibility = arrivals.trace, arrivals.rows, arrivals.eligibility
     if eligibility is None:
@@ -145,14 +166,20 @@ def _constraints_of_jobs(arrivals: Arrivals, config: ReplayConfig) -> list[JobCo
     job_classes, kinds = eligibility.of_row[rows].tolist(), arrivals.kind_of_job.tolist()
     are_elastic = arrivals.is_elastic().tolist()
 
-    shared: dict[tuple[int, int, float | None, bool], JobConstraints] = {}
+    tiers, card_shares = (
+        tiers_of([(one.labels, one.reservation) for one in eligibility.job_classes], spec),
+        arrivals.card_shares(spec).tolist(),
+    )
+    shared: dict[tuple[int, int, float | None, bool, float], JobConstraints] = {}
     constraints = []
-    for index, kind, limit_s, is_elastic in zip(
-        job_classes, kinds, limits_s, are_elastic, strict=True
+    for index, kind, limit_s, is_elastic, card_share in zip(
+        job_classes, kinds, limits_s, are_elastic, card_shares, strict=True
     ):
-        key = index, kind if speeds[kind] else 0, limit_s, is_elastic
+        key = index, kind if speeds[kind] else 0, limit_s, is_elastic, card_share
         if (found := shared.get(key)) is None:
-            job_class, is_pausable = eligibility.job_classes[index], config.pausable or is_elastic
+            job_class = eligibility.job_classes[index]
+            is_pausable = (config.pausable or is_elastic) and card_share == 1
+            millicpus, memory_mb = job_class.needs.per_gpu(job_class.nodes)
             keeps_nodes = config.cluster is not None and job_class.nodes > 0 and not is_pausable
             share = job_class.needs.per_node(job_class.nodes) if keeps_nodes else None
             found = shared[key] = JobConstraints(
@@ -163,6 +190,12 @@ def _constraints_of_jobs(arrivals: Arrivals, config: ReplayConfig) -> list[JobCo
                 is_elastic,
                 is_pausable,
                 share,
+                "",
+                millicpus,
+                memory_mb,
+                card_share,
+                job_class.reservation,
+                tiers[index],
             )
         constraints.append(found)
     if "+" in "".join(trace.job_id):  # a quick test for Slurm's heterogeneous jobs

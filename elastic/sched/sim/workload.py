@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from elastic.clusters.eligibility import PoolEligibility
+from elastic.clusters.log_rows import has_own_slices
 from elastic.clusters.spec import ClusterSpec, Pool
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath
@@ -253,6 +254,15 @@ class Arrivals:
         """Whether each job may be resized."""
         return np.ones(len(self.rows), bool) if self.is_rigid is None else ~self.is_rigid[self.rows]
 
+    def card_shares(self, spec: ClusterSpec) -> Floats:
+        """The part of a GPU of its pool that each job takes. In a pool of slices, that is 1."""
+        if self.trace.card_share is None:
+            return np.ones(len(self.rows))
+        is_part = (
+            (self.trace.card_share < 1) & (self.trace.gpus == 1) & ~has_own_slices(self.trace, spec)
+        )
+        return np.where(is_part, self.trace.card_share, 1)[self.rows]
+
     def one_gpu_length_s(self) -> Floats:
         """Each job's run time on one GPU, at its best allowed batch."""
         ratios = [
@@ -270,7 +280,7 @@ class Arrivals:
         """The elastic jobs' share of the GPU-hours that all the jobs ask for."""
         if self.is_rigid is None:
             return 1.0
-        gpu_seconds = self.length_s * self.trace.gpus[self.rows]
+        gpu_seconds = self.length_s * self.trace.cards()[self.rows]
         return float(gpu_seconds[self.is_elastic()].sum() / (gpu_seconds.sum() or 1))
 
 
@@ -282,7 +292,7 @@ def rigid_rows(
     Of the jobs that could be elastic, `elastic_share` are drawn to be. With one seed, those of a
     smaller share are among those of a larger. `guesses` lets states and names rule jobs out.
     """
-    is_rigid = ~could_be_elastic(trace, guesses=guesses)
+    is_rigid = ~could_be_elastic(trace, guesses=guesses) | (trace.amounts("card_share") < 1)
     if elastic_share < 1:
         is_rigid |= uniform_per_job(trace, seed, "elastic") >= elastic_share
     return is_rigid if is_rigid.any() else None

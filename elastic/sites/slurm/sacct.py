@@ -26,6 +26,7 @@ JOB_LOG_FIELDS = {
     "duration": ("ElapsedRaw", "Elapsed"),
     "time_limit": ("TimelimitRaw",),
     "nodes": ("NNodes", "AllocNodes", "nodes_alloc"),
+    "cpus": ("NCPUS", "AllocCPUS"),
     **dict.fromkeys(("suspended", "cluster", *GPU_FIELDS, *USAGE_FIELDS, "NTasks"), ()),
     "AllocTRES": ("tres_alloc",),
     "ReqTRES": ("tres_req",),
@@ -43,8 +44,14 @@ def recognises(header: Sequence[str]) -> bool:
     return bool(names & _UNIQUE_FIELDS) or len(names & _COMMON_FIELDS) >= 4
 
 
-def refuse_fixed_width(source: str, top: str) -> None:
-    """Refuse a file that starts with sacct's default table, whose header is underlined."""
+def refuse_other_forms(source: str, top: str) -> None:
+    """Refuse sacct's default table, whose header is underlined, or one with a long delimiter."""
+    found = re.match(r"\s*JobID(?:Raw)?([^\w\s\"']{2,5})[A-Za-z]+\1[A-Za-z]", top, re.I)
+    if found and found[1].strip(",;"):
+        raise InputError(
+            f"{source}: its fields are separated by {found[1]}, which is several characters. Run "
+            "sacct again without --delimiter, or replace that with |."
+        )
     if re.search(r"\A\s*\w[\w +]*\r?\n-{3,}( +-{3,})+ *\r?\n", top):
         raise InputError(
             f"{source}: this is a table padded for the screen, which cuts long values short. "
@@ -59,6 +66,7 @@ def read_rows(source: str, stream: TextIO, found: layout.TableLayout, headings: 
     if found.separator != "|" or first_line.startswith('"'):
         table = layout.read_rows(source, stream, found, headings)
         _restore_step_ids(table)
+        _drop_points_from_ids(table)
     else:
         layout.refuse_too_long(source, stream)
         splitter = _RowSplitter(
@@ -110,6 +118,15 @@ def owners(ids: Sequence[str]) -> tuple[list[bool], Ints]:
             owner_rows.append(row)
     is_job = [owner == row for row, owner in enumerate(owner_rows)]
     return is_job, (np.cumsum(is_job) - 1)[owner_rows]
+
+
+def _drop_points_from_ids(table: Table) -> None:
+    """Undo a program's writing of every id as a decimal, such as 100.0 for the job 100."""
+    ids = table.columns.get("JobID") or table.columns.get("job_id") or []
+    # A job's first step has such an id too, but has no user.
+    are_jobs = all(table.text("user")) or table.labels.get("job_id") == "id_job"
+    if are_jobs and all(re.fullmatch(r"\d+\.0", name.strip()) for name in ids):
+        ids[:] = [name.strip().removesuffix(".0") for name in ids]
 
 
 def _restore_step_ids(table: Table) -> None:

@@ -21,7 +21,7 @@ _HEADER = (
     *("JobID", "JobName", "User", "Account", "Partition", "State", "Submit", "Eligible"),
     *("Start", "End", "ElapsedRaw", "AllocTRES", "ReqTRES", "NCPUS", "NNodes"),
     *("NTasks", "TotalCPU", "MaxRSS", "MaxDiskWrite", "TRESUsageInMax", "TRESUsageInTot"),
-    *("ExitCode", "Suspended", "TimelimitRaw", "QOS"),
+    *("ExitCode", "Suspended", "TimelimitRaw", "QOS", "NodeList", "Reservation"),
 )
 
 
@@ -164,6 +164,12 @@ class _Step(JsonEntry):
         }
 
 
+class _Reservation(JsonEntry):
+    """A job's `reservation`."""
+
+    name: str | None = None
+
+
 class _SacctJob(JsonEntry):
     """One of the export's `jobs`, without its steps, which are slow to validate."""
 
@@ -173,6 +179,8 @@ class _SacctJob(JsonEntry):
     account: str | None = None
     partition: str | None = None
     qos: str | None = None
+    nodes: str | None = None
+    reservation: _Reservation = _Reservation()
     state: _State = _State()
     time: _Times
     tres: _Resources = _Resources()
@@ -194,6 +202,8 @@ class _SacctJob(JsonEntry):
             "Suspended": time.suspended,
             "TimelimitRaw": time.limit if time.limit and time.limit > 0 else None,
             "QOS": self.qos,
+            "NodeList": self.nodes,
+            "Reservation": self.reservation.name,
             "AllocTRES": _tres_text(held),
             "ReqTRES": _tres_text(_counts(self.tres.requested)),
             "NCPUS": held.get("cpu"),

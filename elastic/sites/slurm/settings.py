@@ -18,6 +18,8 @@ class SlurmSettings(BaseModel):
     """Whether SchedulerType is sched/backfill, and not sched/builtin."""
     batch_sched_delay_s: _Time = 0.0
     """Slurm's default is 3, which matters only to jobs of seconds. With 0, jobs start at once."""
+    requeue_delay_s: _Time = 0.0
+    """How long a preempted job must wait to be eligible again. A real Slurm's is two minutes."""
     bf_interval_s: _Time = 30.0
     bf_window_s: _Time = _DAY_S
     bf_max_job_test: Annotated[int, Field(ge=1, le=10**6)] = 500
@@ -31,5 +33,7 @@ class SlurmSettings(BaseModel):
     """With 0, past usage never decays."""
     priority_calc_period_s: _Time = 300.0
     shares: dict[str, _Weight] = {}
-    """The fair shares of each account. One that is not listed has 1."""
+    """The fair shares of each account, and of each user as `account/user`. The default is 1."""
+    parents: dict[str, str] = {}
+    """The account above each one that is not just below the root."""
     qos_priorities: dict[str, _Weight] = {}

@@ -5,26 +5,38 @@ Each parser takes the saved `text`, and the name `source` by which its errors ca
 
 import re
 from collections.abc import Iterator
-from itertools import product
-from typing import NamedTuple
+from contextlib import suppress
+from datetime import datetime, tzinfo
+from typing import NamedTuple, TypeAlias
 
 from elastic.common.errors import InputError
 from elastic.common.tables.headings import plain
 from elastic.sites.slurm import tres
+from elastic.sites.slurm.hostlist import MAX_NODES, expand_hostlist
 
-SINFO = "sinfo --Node --format '%N %P %G'"
-_MAX_NODES = 10**6
+Row: TypeAlias = dict[str, str]
+"""A row of a table, or a record of `key=value` pairs, by its keys in lower case."""
+
+SINFO = "sinfo --Node --format '%N %P %G %c %m'"
+_MB_PER_GB = 1024
+_GRES = re.compile(r"\(null\)|[\w/-]+:\S*")
+_RECORD = re.compile(r"^[ \t]*(?:Partition|Reservation)Name=.*(?:\n[ \t]+\w+=.*)*", re.M | re.I)
 _SACCTMGR_SYNONYMS = {
     "parname": "parentname",
     "fairshare": "share",
+    "timestart": "start",
+    "timeend": "end",
+    "nodename": "nodes",
+    "nodenames": "nodes",
+    "nodelist": "nodes",
     "maxtrespu": "maxtresperuser",
     "maxtrespa": "maxtresperaccount",
     "maxjobspu": "maxjobsperuser",
     "maxjobspa": "maxjobsperaccount",
 }
-_SACCTMGR_NAMES = {"account", "name", "user"}
-_SACCTMGR_SETTINGS = {"grptres", "grpjobs", "maxtres", "maxjobs", "priority"}
-_SACCTMGR_SETTINGS |= set(_SACCTMGR_SYNONYMS.values())
+_SACCTMGR_NAMES = {"account", "name", "user", "nodes"}
+_SACCTMGR_SETTINGS = {"grptres", "grpjobs", "maxtres", "maxjobs", "priority", "preempt"}
+_SACCTMGR_SETTINGS |= set(_SACCTMGR_SYNONYMS.values()) - _SACCTMGR_NAMES
 
 
 class GpuNode(NamedTuple):
@@ -34,50 +46,62 @@ class GpuNode(NamedTuple):
     partition: str
     gpu_type: str
     gpus: int
+    shards: int
+    """The shards, or units of MPS, of all those GPUs."""
+    cpus: int | None
+    memory_gb: float | None
 
 
 def gpu_nodes(source: str, text: str) -> Iterator[GpuNode]:
-    """Parse the output of sinfo. Without a header, its fields are those of the command `SINFO`."""
-    positions, count = [0, 1, 2], 0
+    """Parse the output of sinfo. Without a header, its fields are in the order of `SINFO`."""
+    header, count = list[str](), 0
     for number, line in enumerate(text.splitlines(), 1):
         cells = [cell.strip() for cell in line.split("|" if "|" in line else None)]
-        names = list(map(plain, cells))
-        if "partition" in names:
-            fields = ["nodelist" if "nodelist" in names else "hostnames", "partition", "gres"]
-            if not set(fields) <= set(names):
+        names = ["nodelist" if name == "hostnames" else name for name in map(plain, cells)]
+        if "partition" in names or "nodelist" in names:
+            if not {"nodelist", "gres"} <= set(names):
                 raise InputError(f"{source}: it lacks NODELIST or GRES. Run `{SINFO}`.")
-            positions = list(map(names.index, fields))
-        elif len(cells) > max(positions):
-            hostlist, partition, gres = (cells[position] for position in positions)
-            if gres.count("(") != gres.count(")") or gres.endswith(("+", ":")):
-                raise InputError(f"{source}, line {number}: the GRES is cut short. Run `{SINFO}`.")
-            by_type = tres.gpus_by_type(re.sub(r"\([^)]*\)|:no_consume", "", gres))
-            for host in _expand_hostlist(hostlist) if by_type else ():
-                count += 1
-                if count > _MAX_NODES:
-                    raise InputError(f"{source}: over the limit of {_MAX_NODES:,} nodes.")
-                for gpu_type, gpus in by_type.items():
-                    yield GpuNode(host, partition.rstrip("*"), gpu_type, gpus)
+            header = names
+            continue
+        row = dict(zip(header or _fields_by_look(cells), cells, strict=False))
+        gres = row.get("gres", "")
+        if gres.count("(") != gres.count(")") or gres.endswith(("+", ":")):
+            raise InputError(f"{source}, line {number}: the GRES is cut short. Run `{SINFO}`.")
+        gres = re.sub(r"\([^)]*\)|:no_consume", "", gres)
+        by_type, partition = tres.gpus_by_type(gres), row.get("partition", "").rstrip("*")
+        shards = tres.parse_gpus(gres, "shard")[0] or tres.parse_gpus(gres, "mps")[0]
+        # A line for several nodes gives the least that any has, as in 64+.
+        sizes = {key: row.get(key, "").rstrip("+") for key in ("cpus", "memory")}
+        cpus, memory_mb = count_in(sizes, "cpus") or None, count_in(sizes, "memory") or 0
+        memory_gb = memory_mb / _MB_PER_GB if memory_mb > 1 else None  # 1 is Slurm's "not set"
+        for host in expand_hostlist(row.get("nodelist", "")) if by_type else ():
+            count += 1
+            if count > MAX_NODES:
+                raise InputError(f"{source}: over the limit of {MAX_NODES:,} nodes.")
+            for gpu_type, gpus in by_type.items():
+                own_shards = shards * gpus // sum(by_type.values())
+                yield GpuNode(host, partition, gpu_type, gpus, own_shards, cpus, memory_gb)
 
 
-def _expand_hostlist(hostlist: str) -> Iterator[str]:
-    """Yield each name in a hostlist: `gpu[01-02,7],big` has gpu01, gpu02, gpu7 and big."""
-    for name in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
-        parts = re.split(r"\[([^\]]*)\]", name)  # those at odd positions were in brackets
-        choices = [_expand_ranges(part) if at % 2 else [part] for at, part in enumerate(parts)]
-        yield from map("".join, product(*choices))
+def _fields_by_look(cells: list[str]) -> list[str]:
+    """The fields of a line of sinfo that has no header. The partition, CPUs and memory may lack."""
+    has_partition = len(cells) > 1 and not _GRES.fullmatch(cells[1])
+    fields = ["nodelist", "partition", "gres"] if has_partition else ["nodelist", "gres"]
+    sizes = cells[len(fields) :]
+    has_sizes = len(sizes) == 2 and all(size.rstrip("+").isdecimal() for size in sizes)
+    return [*fields, "cpus", "memory"] if has_sizes else fields
 
 
-def _expand_ranges(ranges: str) -> Iterator[str]:
-    for first, last in re.findall(r"(\d{1,9})(?:-(\d{1,9}))?", ranges):
-        for number in range(int(first), int(last or first) + 1)[: _MAX_NODES + 1]:
-            yield str(number).zfill(len(first))
+def count_in(row: Row, field: str) -> int | None:
+    """A field as a whole number, or None if it is absent or is anything else."""
+    text = row.get(field, "")
+    return int(text) if text.isascii() and text.isdecimal() and len(text) < 12 else None
 
 
-def sacctmgr_rows(source: str, text: str) -> Iterator[dict[str, str]]:
+def sacctmgr_rows(source: str, text: str) -> Iterator[Row]:
     """Parse one or more of sacctmgr's tables into rows, keyed by their normalised headings."""
     lines = [line for line in text.splitlines() if line.strip()]
-    header, spans = list[str](), list[slice]()
+    header, spans, roots = list[str](), list[slice](), 0
     for line, below in zip(lines, [*lines[1:], ""], strict=True):
         if re.fullmatch(r"[- ]+", line):
             continue
@@ -86,31 +110,55 @@ def sacctmgr_rows(source: str, text: str) -> Iterator[dict[str, str]]:
         cells = [line[span] for span in spans] if spans and "|" not in line else line.split("|")
         names = [_SACCTMGR_SYNONYMS.get(name, name) for name in map(plain, cells)]
         if _SACCTMGR_NAMES & set(names) and _SACCTMGR_SETTINGS & set(names):
-            header = names
+            header, roots = names, 0
         elif header:
             row = dict(zip(header, map(str.strip, cells), strict=False))
             if any(
                 row.get(name, "").endswith("+") for name in _SACCTMGR_NAMES | _SACCTMGR_SETTINGS
             ):
                 raise InputError(f"{source}: a value is cut short. Run sacctmgr with --parsable2.")
+            if row.get("account") == "root" and row.get("user") == "" and "cluster" not in row:
+                roots += 1
+            if roots > 1:
+                raise InputError(
+                    f"{source}: it has the associations of several clusters, and does not say "
+                    "whose each is. Add Cluster to its format, or give sacctmgr cluster=NAME."
+                )
             yield row
     if not header:
         raise InputError(
             f"{source}: there is no header with Account or Name, and a limit such as GrpTRES. "
-            "Save `sacctmgr --parsable2 show assoc` or `show qos`, with its header."
+            "Save `sacctmgr --parsable2 show assoc`, `qos`, `event` or `reservation`, "
+            "with its header."
         )
 
 
-def parse_config(source: str, text: str) -> dict[str, str]:
-    """Parse Slurm's configuration, by its keys in lower case. Each SchedulerParameter is a key."""
-    pairs = re.findall(r"^[ \t]*(\w+)[ \t]*=[ \t]*([^#\r\n]*)", text, re.M)
+def parse_config(source: str, text: str) -> tuple[Row, list[Row]]:
+    """Parse Slurm's configuration, and any records of partitions and reservations among it.
+
+    Each SchedulerParameter is a key of the configuration.
+    """
+    text = re.sub(r"#.*|\\\r?\n|\r", "", text)
+    records = [
+        {key.lower(): value.strip('"') for key, value in re.findall(r"(\w+)=(\S*)", record)}
+        for record in _RECORD.findall(text)
+    ]
+    pairs = re.findall(r"^[ \t]*(\w+)[ \t]*=[ \t]*(.*)", _RECORD.sub("", text), re.M)
     config = {key.lower(): value.strip() for key, value in pairs}
-    if not any(key.startswith(("scheduler", "priority")) for key in config):
+    if not (records or any(key.startswith(("scheduler", "priority", "preempt")) for key in config)):
         raise InputError(
             f"{source}: it has no Scheduler or Priority keys. Save `scontrol show config`."
         )
     parameters = config.get("schedulerparameters", "").lower()
-    return config | dict(re.findall(r"(\w+)=(-?\w+)", parameters))
+    return config | dict(re.findall(r"(\w+)=(-?\w+)", parameters)), records
+
+
+def parse_moment_s(text: str, zone: tzinfo) -> float | None:
+    """A date of Slurm's in seconds since 1970. None if it is `Unknown`, or anything else."""
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(text)
+        return moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
+    return float(text) if re.fullmatch(r"[0-9]{9,11}", text) else None
 
 
 def parse_time_s(time: str) -> float | None:

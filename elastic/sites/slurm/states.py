@@ -2,9 +2,12 @@
 
 COMPLETED, FAILED, TIMEOUT, OUT_OF_MEMORY = "COMPLETED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY"
 PENDING, RUNNING, REQUEUED = "PENDING", "RUNNING", "REQUEUED"
+PREEMPTED = "PREEMPTED"
 CANCELLED = "CANCELLED"
 """In a log, this state may be followed by ` by` and a user's id."""
-MAY_RUN_AGAIN = (REQUEUED, "RESIZING", "PREEMPTED", "NODE_FAIL")
+PAUSED = "PAUSED"
+"""Not one of Slurm's: a part of a run that ended when PBS suspended the job."""
+MAY_RUN_AGAIN = (REQUEUED, PAUSED, "RESIZING", PREEMPTED, "NODE_FAIL")
 """The states after which a job may have another run under the same id."""
 UNFINISHED = (FAILED, TIMEOUT, CANCELLED, OUT_OF_MEMORY, "NODE_FAIL", "BOOT_FAIL", "DEADLINE")
 """The states of a job that ended without finishing its work."""

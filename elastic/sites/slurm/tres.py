@@ -14,6 +14,8 @@ GPU_FIELDS = ("AllocTRES", "AllocGRES", "ReqTRES", "ReqGRES")
 _COUNT = r"\d{1,12}(?:\.\d\d?)?[KM]|\d{1,12}"
 _GRES = re.compile(rf"(?:gres[/:])?(gpu|shard|mps)(?::([^=]+?))??[=:]({_COUNT})(?:\(.*)?", re.I)
 _NODES = re.compile(rf"(?:^|,)\s*node=({_COUNT})", re.I)
+_CPUS = re.compile(rf"(?:^|,)\s*cpu=({_COUNT})", re.I)
+_MEMORY = re.compile(r"(?:^|,)\s*mem=(\d{1,12}(?:\.\d{1,9})?)([KMGTP]?)", re.I)
 _MIG_PROFILE = re.compile(r"(?<![a-z\d])([1-7])g[._](\d{1,3})gb", re.I)
 _TRES_ID = re.compile(r"(?:^|,)\s*(\d{1,9})=")
 _NAMES_BY_ID = {1: "cpu", 2: "mem", 4: "node"}
@@ -29,6 +31,8 @@ class JobGpus(NamedTuple):
     types: tuple[str, ...] = ()
     card_share: float = 1.0
     """The part of a whole card that each is, or NaN for a share whose size only the site knows."""
+    shards: float = np.nan
+    """That share, in shards or units of MPS on each node."""
 
 
 def expand_count(count: str) -> str:
@@ -42,6 +46,15 @@ def node_count(resources: str) -> str:
     """The count of nodes in a list of TRES, or "" if it has none."""
     found = _NODES.search(resources)
     return expand_count(found[1]) if found else ""
+
+
+def cpus_and_memory_gb(resources: str) -> tuple[str, str]:
+    """The CPUs and the memory in a list of TRES, each as a number or else as ""."""
+    cpus, memory = _CPUS.search(resources), _MEMORY.search(resources)
+    memory_gb = memory and float(memory[1]) * 1024.0 ** (
+        "KMGTP".index(memory[2].upper() or "M") - 2
+    )
+    return expand_count(cpus[1]) if cpus else "", str(memory_gb or "")
 
 
 def parse_gpus(resources: str, gres: str = "gpu") -> tuple[int, tuple[str, ...]]:
@@ -64,14 +77,14 @@ def job_gpus(field: str, resources: str, nodes: str) -> JobGpus:
     count, types = parse_gpus(resources)
     if count:
         by_type = stated_counts(resources)
-        cards_short = sum(n * (1 - _card_share(gpu_type)) for gpu_type, n in by_type.items())
+        cards_short = sum(n * (1 - card_share(gpu_type)) for gpu_type, n in by_type.items())
         # ReqGRES counts the GPUs of one node, and the others the whole job's.
         total = count * nodes_held if field == "ReqGRES" else count
         return JobGpus(total, types, 1 - cards_short / count)
     for gres in ("shard", "mps"):  # either is a part of one GPU on each node
         count, types = parse_gpus(resources, gres)
         if count:
-            return JobGpus(nodes_held, types, np.nan)
+            return JobGpus(nodes_held, types, np.nan, count / nodes_held)
     return JobGpus()
 
 
@@ -81,7 +94,7 @@ def stated_counts(resources: str, gres: str = "gpu") -> dict[str, int]:
     return {one[2] or "": int(expand_count(one[3])) for one in found if one[1].lower() == gres}
 
 
-def _card_share(gpu_type: str) -> float:
+def card_share(gpu_type: str) -> float:
     """The part of a card that a GPU of this type is: 3/7 for the MIG slice 3g.40gb."""
     if not (mig := _MIG_PROFILE.search(gpu_type)):
         return 1.0

@@ -127,7 +127,7 @@ class _Reader:
             if is_json(top):
                 return self._read_sacct_json(source, stream.read())
 
-            sacct.refuse_fixed_width(source, top)
+            sacct.refuse_other_forms(source, top)
             layout = find_layout(source, stream, self._known_headings, self.columns)
             if snakemake.recognises(layout.header):
                 table = read_rows(source, stream, layout, snakemake.headings(self.column))

@@ -10,7 +10,7 @@ import numpy as np
 
 from elastic.common.diagnostics import Diagnostic, Severity
 from elastic.common.errors import InputError
-from elastic.common.files import is_json, parse_json, peek
+from elastic.common.files import is_json, not_utf8, parse_json, peek
 from elastic.common.tables import Bools, Floats, Table
 from elastic.common.tables.layout import TableLayout, find_layout, read_rows
 from elastic.sites.slurm.sacct import JOB_LOG_FIELDS
@@ -21,6 +21,7 @@ NEVER_STARTED = "never started"
 STILL_RUNNING = "still running"
 INCOMPLETE = "incomplete record"
 
+_SNIFFED_CHARACTERS = 32  # in which UTF-16, a workbook or an archive shows a zero byte
 WAITING_STATES = ("pending", "queued", "waiting", "held")
 RUNNING_STATES = ("running", "suspended")
 SACCT_SPELLINGS = {**SPELLINGS, **JOB_LOG_FIELDS}
@@ -41,6 +42,8 @@ class LogFile:
     def __init__(self, source: str, stream: TextIO, options: LogOptions) -> None:
         self.source, self.stream, self.options = source, stream, options
         self.top = peek(stream)
+        if "\0" in self.top[:_SNIFFED_CHARACTERS]:
+            raise not_utf8(source)
 
     @cached_property
     def json(self) -> Any:

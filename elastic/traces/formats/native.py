@@ -13,7 +13,15 @@ from elastic.traces.trace import OPTIONAL_TEXTS, Trace
 
 _TEXTS = ("job_id", "user", "profile", "model", *OPTIONAL_TEXTS)
 _NUMBERS = ("submit_time", "duration", "samples", "deadline", "gpus")
-_OPTIONAL_NUMBERS = ("nodes", "time_limit", "eligible_time", "restart_delay")
+_OPTIONAL_NUMBERS = (
+    "nodes",
+    "time_limit",
+    "eligible_time",
+    "restart_delay",
+    "cpus",
+    "memory_gb",
+    "card_share",
+)
 _OPTIONAL_COUNTS = ("batch", "min_gpus", "max_gpus", "min_batch", "max_batch")
 
 

@@ -11,6 +11,7 @@ _SPELLINGS = {
     "gpus": ("Resource_List.ngpus",),
     "gpu_type": ("Resource_List.gpu_type",),
     "time_limit": ("Resource_List.walltime",),
+    "cpus": ("Resource_List.ncpus",),
     "partition": ("queue",),
     # Not `nodes`: Resource_List.nodect counts chunks, and several may share a node.
 }
@@ -25,6 +26,6 @@ def recognises(file: LogFile) -> bool:
 
 
 def read(file: LogFile) -> Log:
-    """Each run that ended or was requeued is a job, and so is each that is still open."""
+    """A row for each run that ended, was requeued or was suspended, and for each open job."""
     table = pbs.read_rows(file.source, file.stream, file.options.headings(_SPELLINGS))
     return Log(table, units_s={"time_limit": 1.0}, is_export=True, no_gpu_fix=_NO_GPU_FIX)

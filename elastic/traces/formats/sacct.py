@@ -31,7 +31,7 @@ def recognises(file: LogFile) -> bool:
         from elastic.sites.slurm import sacct_json  # its models are slow to build
 
         return sacct_json.recognises(file.json)
-    sacct.refuse_fixed_width(file.source, file.top)
+    sacct.refuse_other_forms(file.source, file.top)
     return sacct.recognises(file.layout.header)
 
 
@@ -65,6 +65,7 @@ def read(file: LogFile) -> Log:
         nodes = list(map(cache(tres.node_count), table.text("AllocTRES")))
         log.table = table.derived("nodes", "AllocTRES", nodes)
     _count_gpus(log)
+    _count_cpus_and_memory(log)
     if any(field in rows for field in sacct.USAGE_FIELDS):
         _read_gpu_use(log, rows)
     return log
@@ -84,7 +85,12 @@ def _read_rows(file: LogFile) -> Table:
 def _decode_numbers(table: Table, options: LogOptions) -> None:
     """Write out the counts that sacct shortened, and the states and TRES that are given by id."""
     cells = table.columns
-    decoders = {"gpus": tres.expand_count, "nodes": tres.expand_count, "state": states.decode}
+    decoders = {
+        "gpus": tres.expand_count,
+        "nodes": tres.expand_count,
+        "cpus": tres.expand_count,
+        "state": states.decode,
+    }
     for column in decoders.keys() & cells.keys():
         cells[column] = list(map(cache(decoders[column]), table.text(column)))
     fields = [field for field in ("AllocTRES", "ReqTRES") if field in table]
@@ -141,9 +147,23 @@ def _count_gpus(log: Log) -> None:
     jobs = list(map(count_and_gpus, table.text("nodes"), *map(table.text, fields)))
     log.table = table.derived("gpus", fields[0], [count for count, _ in jobs])
     log.card_share = np.array([gpus.card_share for _, gpus in jobs], float)
+    if np.isnan(log.card_share).any():
+        log.trace_fields["shards"] = np.array([gpus.shards for _, gpus in jobs], float)
     if "gpu_type" not in table:
         types = [gpus.types[0] if len(gpus.types) == 1 else "" for _, gpus in jobs]
         log.table = log.table.derived("gpu_type", "gpus", types)
+
+
+def _count_cpus_and_memory(log: Log) -> None:
+    """Fill in each job's CPUs and memory from its TRES, where no column of their own gives them."""
+    table = log.table
+    if not (fields := [field for field in ("AllocTRES", "ReqTRES") if field in table]):
+        return
+    pairs = zip(table.text("AllocTRES"), table.text("ReqTRES"), strict=True)
+    amounts = list(map(cache(tres.cpus_and_memory_gb), (held or asked for held, asked in pairs)))
+    for at, column in enumerate(("cpus", "memory_gb")):
+        if column not in table:
+            log.table = log.table.derived(column, fields[0], [own[at] for own in amounts])
 
 
 def _read_gpu_use(log: Log, rows: Table) -> None:

@@ -63,6 +63,11 @@ class GreedyRouter(PoolRouter):
             self._states[job] = self._states[job].in_new_pool(self._gpu_speeds[job][index])
             self._allocators[index].add(self._states[job])
 
+    def unroute(self, job: Job) -> None:
+        if job in self._states and job in self.pools[job.pool].queue.arrived:
+            self._allocators[job.pool].remove(job)  # which will not hear that it came or went
+        super().unroute(job)
+
     def release(self, job: Job) -> None:
         super().release(job)
         if job in self._states:
@@ -77,10 +82,12 @@ class GreedyRouter(PoolRouter):
         super().rebalance()
         if self.cluster.learn:
             for job in filter(self._states.__contains__, self.cluster.rescaled):
-                self._revise_gpu_speeds(job)
+                if self.is_routed(job):
+                    self._revise_gpu_speeds(job)
         considered = list(islice(self._states, self._parameters.most_considered))
         for job in considered:
             self._states[job] = self._states.pop(job)
+        considered = list(filter(self.is_routed, considered))
         for _ in range(self._parameters.most_moves):
             if not (moves := [move for move in self._gains(considered) if move[0] > 0]):
                 break
@@ -94,6 +101,11 @@ class GreedyRouter(PoolRouter):
     def _gains(self, jobs: list[Job]) -> Iterator[tuple[float, Job, int]]:
         """What all jobs together would gain, if each of these went to each of its other pools."""
         for job in jobs:
+            if self._allocators[job.pool].is_stranded(job):
+                for index in self._gpu_speeds[job]:
+                    if index != job.pool and self._state.make_room(job, index, False) is not None:
+                        yield math.inf, job, index
+                continue
             utility = self._states[job].utility
             here = utility.stop_utility
             if utility.held:

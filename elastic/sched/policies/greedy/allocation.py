@@ -16,7 +16,12 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.greedy.heap import Heap
 from elastic.sched.policies.greedy.parameters import GreedyParameters
-from elastic.sched.policies.greedy.placement import Placer, UnpausableJobs, follow_best_batch
+from elastic.sched.policies.greedy.placement import (
+    Placer,
+    StrandedJobs,
+    UnpausableJobs,
+    follow_best_batch,
+)
 from elastic.sched.policies.greedy.valuation import JobState, Valuer
 
 _Book: TypeAlias = Heap[JobState]
@@ -266,6 +271,7 @@ class Allocator:
         self._placer = Placer(self._states, self.market.outbid, parameters)
         self._reviews: Heap[JobState] = Heap()
         self._now_s = 0.0
+        self._stranded = StrandedJobs(parameters.most_recalled) if cluster.has_node_rules else None
         self._has_limits, self._learns = cluster.has_limits, cluster.learn is not None
 
     def run_round(self, cluster: Cluster) -> None:
@@ -303,7 +309,13 @@ class Allocator:
         state.review.leave()
         if not job.constraints.is_pausable:
             self._unpausable.remove(job)
+        if self._stranded is not None:
+            self._stranded.remove(job)
         return state
+
+    def is_stranded(self, job: Job) -> bool:
+        """Whether a job has left the market, since the free GPUs are of no use to it."""
+        return self._stranded is not None and self._stranded.has(job)
 
     def set_gpu_speed(self, state: JobState, gpu_speed: float, cluster: Cluster) -> None:
         """Revalue a job between rounds, because this pool's GPUs have proved faster or slower."""
@@ -343,6 +355,9 @@ class Allocator:
         if self._unpausable.sidelined:
             for job in self._unpausable.recall(cluster):
                 self._revalue(states[job], cluster)
+        if self._stranded is not None:
+            for job in self._stranded.recall(cluster):
+                self._revalue(states[job], cluster)
         while reviews.lowest <= self._now_s:
             state = reviews.first()
             self._revalue(state, cluster, is_changed=self._learns)
@@ -355,9 +370,10 @@ class Allocator:
 
     def _revalue(self, state: JobState, cluster: Cluster, is_changed: bool = True) -> None:
         job = state.job
-        if not job.constraints.is_pausable and (
-            job.gpus or self._unpausable.sidelines(job, cluster)
-        ):
+        is_out = self._stranded is not None and self._stranded.holds(job, cluster)
+        if not (is_out or job.constraints.is_pausable):
+            is_out = job.gpus > 0 or self._unpausable.sidelines(job, cluster)
+        if is_out:
             state.leave_market()
             state.review.leave()
             state.has_traded = False
@@ -382,11 +398,16 @@ class Allocator:
                     traded.append(self._states[job])
                     old_placements.append(old)
         for at, state in enumerate(traded):
+            has_won = state.gpus > 0
             if state.gpus and state.job.constraints.is_pausable:
                 if self._has_limits:
                     state.gpus = min(state.gpus, cluster.most_for(state.job))
+                if self._stranded is not None:
+                    state.gpus = cluster.room_for(state.job, state.gpus)
                 if moved := self._placer.place(state, old_placements[at], cluster):
                     self._revalue(moved, cluster)
+            if has_won and self._stranded is not None and not state.job.gpus:
+                self._stranded.add(state.job)
             self._revalue(state, cluster)
 
 

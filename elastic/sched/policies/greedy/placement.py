@@ -1,6 +1,7 @@
 """Which nodes each job gets, once trading has settled how many GPUs."""
 
 from bisect import bisect_left, bisect_right
+from itertools import islice
 
 from mypy_extensions import mypyc_attr
 
@@ -241,6 +242,63 @@ class UnpausableJobs:
             nodes += count_by_room[level]
             room += count_by_room[level] * level
         return nodes >= count and room >= gpus
+
+
+@mypyc_attr(serializable=True)
+class StrandedJobs:
+    """The waiting jobs that do not bid, since the free GPUs lack their CPUs or are closed."""
+
+    def __init__(self, most_recalled: int) -> None:
+        self._most_recalled = most_recalled
+        self._by_need: dict[tuple[object, ...], dict[Job, None]] = {}
+
+    def has(self, job: Job) -> bool:
+        """Whether a job has been found to be stranded."""
+        return job in self._by_need.get(_need_of(job), ())
+
+    def holds(self, job: Job, cluster: Cluster) -> bool:
+        """Whether a job is stranded. One that has enough free GPUs and no room becomes so."""
+        if job.gpus:
+            return False
+        if self.has(job):
+            return True
+        if cluster.free_gpus < job.request.min_gpus or _has_room(job, cluster):
+            return False
+        self.add(job)
+        return True
+
+    def add(self, job: Job) -> None:
+        """Keep a job from bidding until the next round, and for as long as it has no room."""
+        self._by_need.setdefault(_need_of(job), {})[job] = None
+
+    def remove(self, job: Job) -> None:
+        """Forget a job, if it is stranded."""
+        if self._by_need:
+            self._by_need.get(_need_of(job), {}).pop(job, None)
+
+    def recall(self, cluster: Cluster) -> list[Job]:
+        """Take back some of the jobs that now have room, and return them."""
+        recalled: list[Job] = []
+        for need, jobs in list(self._by_need.items()) if cluster.free_gpus else ():
+            if not jobs:
+                del self._by_need[need]
+            elif _has_room(next(iter(jobs)), cluster):
+                recalled += islice(jobs, self._most_recalled)
+        for job in recalled:
+            self.remove(job)
+        return recalled
+
+
+def _need_of(job: Job) -> tuple[object, ...]:
+    """What decides whether a job has room. A coming reservation goes by time limits."""
+    rules = job.constraints
+    host = rules.millicpus, rules.memory_mb, rules.reservation
+    time_limit_s = None if rules.is_pausable else rules.time_limit_s
+    return job.request.min_gpus, _shape_of(job), host, time_limit_s
+
+
+def _has_room(job: Job, cluster: Cluster) -> bool:
+    return cluster.room_for(job, job.request.min_gpus) == job.request.min_gpus
 
 
 def _shape_of(job: Job) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """A model of how Slurm schedules: a priority, a main pass, and backfilling on time limits.
 
-`pending` keeps the waiting jobs in order, `scheduler` has the two passes over them, and
-`reservations` has the plans that backfilling makes.
+`pending` keeps the waiting jobs in order, with the help of `fair_share`; `scheduler` has the two
+passes over them; and `reservations` has the plans that backfilling makes.
 """
 
 from pydantic import ValidationError
@@ -32,6 +32,7 @@ class Slurm(Policy):
         *,
         backfill: bool | None = None,
         batch_sched_delay_s: float | None = None,
+        requeue_delay_s: float | None = None,
         bf_interval_s: float | None = None,
         bf_window_s: float | None = None,
         bf_max_job_test: int | None = None,

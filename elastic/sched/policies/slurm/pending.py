@@ -7,16 +7,15 @@ from typing import Final, TypeAlias
 
 from mypy_extensions import mypyc_attr
 
-from elastic.clusters.spec import Labels
+from elastic.clusters.limits import Labels
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
+from elastic.sched.policies.slurm.fair_share import FairShare
 from elastic.sched.quotas import Quota
 from elastic.sites.slurm.settings import SlurmSettings
 
 _Group: TypeAlias = tuple[Labels, int]
 """The labels and the GPUs of some jobs, which the limits therefore treat alike."""
-_Association: TypeAlias = tuple[str, str]
-"""An account and a user."""
 
 _EXTRA_UNPARKED: Final = 32  # jobs of a group, beyond those that now fit its limits
 
@@ -38,6 +37,13 @@ class PendingJob:
             job.restart_delay_s + constraints.time_ratio(pool) * time_limit_s for pool in self.pools
         ]
         self.longest_run_s: float = max(self._run_s)
+        self.precedence: int = constraints.tier.precedence
+        self.victims: int = constraints.tier.victims
+        self.reservation: str = constraints.reservation
+        self.needs_free_gpus = not self.victims and constraints.card_share == 1
+        """Whether it cannot start without so many free, by preempting or by sharing a card."""
+        self.taken_gpus: int = self.gpus
+        """The free GPUs that it took as it started, which are none if it joined a shared card."""
         self.priority = 0.0
         self.other_parts: list[PendingJob] = []
         self.is_gone = False
@@ -52,7 +58,7 @@ class PendingJob:
 
 @mypyc_attr(serializable=True)
 class PendingQueue:
-    """The waiting jobs, by priority and then by age.
+    """The waiting jobs, by tier, by priority and then by age.
 
     A job that a limit blocks reserves nothing. So it is **parked** outside the queue, and is looked
     at again only when a job under the same limit ends.
@@ -158,48 +164,8 @@ class PendingQueue:
         return bool(self._groups_to_recheck)
 
 
-@mypyc_attr(serializable=True)
-class FairShare:
-    """Fair Tree: accounts are ranked by their usage for their shares, and then each one's users."""
-
-    def __init__(self, settings: SlurmSettings) -> None:
-        self._half_life_s: float = settings.priority_decay_half_life_s
-        self._shares = {name.casefold(): share for name, share in settings.shares.items()}
-        self._usage: dict[_Association, tuple[float, float, int]] = {}
-        """The decayed GPU-seconds up to some time, that time, and the GPUs held since."""
-        self._factors: dict[_Association, float] = {}
-
-    def factor(self, job: Job) -> float:
-        """The fair-share factor of a job's owner, which is 1 for the least served."""
-        return self._factors.get(_association(job), 1.0)
-
-    def record_usage(self, job: Job, gpus: int, now_s: float) -> None:
-        """Record that a job's owner now holds so many more GPUs, or fewer."""
-        owner = _association(job)
-        used, since_s, held = self._usage.get(owner, (0.0, now_s, 0))
-        self._usage[owner] = used + held * (now_s - since_s), now_s, held + gpus
-
-    def recalculate(self, now_s: float, passed_s: float) -> None:
-        """Decay all usage by the time that has passed, and rank the owners again."""
-        decay = math.pow(0.5, passed_s / self._half_life_s) if self._half_life_s else 1.0
-        by_account: dict[str, float] = defaultdict(float)
-        for (account, user), (used, since_s, held) in self._usage.items():
-            used = (used + held * (now_s - since_s)) * decay
-            self._usage[account, user] = used, now_s, held
-            by_account[account] += used / (self._shares.get(account, 1.0) or 1e-9)
-        scores = {owner: (by_account[owner[0]], usage[0]) for owner, usage in self._usage.items()}
-        ranks: dict[tuple[float, float], int] = {}
-        for rank, score in enumerate(sorted(scores.values())):
-            ranks.setdefault(score, rank)  # equal scores share the best of their ranks
-        self._factors = {owner: 1 - ranks[score] / len(scores) for owner, score in scores.items()}
-
-
-def _association(job: Job) -> _Association:
-    return job.constraints.labels.account.casefold(), job.user
-
-
-def _rank(pending: PendingJob) -> tuple[float, float, int]:
-    return -pending.priority, pending.job.submit_s, pending.job.key
+def _rank(pending: PendingJob) -> tuple[int, float, float, int]:
+    return -pending.precedence, -pending.priority, pending.job.submit_s, pending.job.key
 
 
 def _seniority(pending: PendingJob) -> tuple[float, int]:

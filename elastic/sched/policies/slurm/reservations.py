@@ -1,7 +1,7 @@
 """A backfill cycle's plan of one pool: what will be free when, and what has been reserved.
 
-There are two kinds of plan, with the same methods. To both, a job is so many `gpus`, on so many
-`nodes` or with 0 on any, for `run_s`.
+There are two kinds of plan, with the same methods. Both are asked about a pending job that would
+run for `run_s`.
 """
 
 import math
@@ -12,10 +12,16 @@ from typing import Final, TypeAlias
 from mypy_extensions import mypyc_attr
 
 from elastic.clusters.spec import Outage
+from elastic.sched.closures import Closures, bitmap_of, nodes_in
+from elastic.sched.hosts import Hosts
 from elastic.sched.placement import Placement
+from elastic.sched.policies.slurm.pending import PendingJob
 
-Release: TypeAlias = tuple[float, int, int, Placement]
-"""When some GPUs are due back, the key of the job that holds them, their count, and where."""
+Release: TypeAlias = tuple[float, int, int, Placement, int, int, int]
+"""When some GPUs are due back; the key of the job that holds them; their count and where; the
+millicpus and MB that go with each; and the bit of that job's tier."""
+_Need: TypeAlias = tuple[int, int, int, int]
+"""A job's GPUs on a node, the millicpus and MB for each, and the tiers that it may preempt."""
 
 _OVERDUE_S: Final = 1e-3  # GPUs that should be back by now, and are not, are expected so soon
 
@@ -31,7 +37,7 @@ class Downtime:
         self.is_whole_pool = len(self.nodes) >= len(node_sizes)
         placement = tuple([(node, node_sizes[node]) for node in self.nodes])
         self.gpus: int = sum([gpus for _, gpus in placement])
-        self.release: Release = self.end_s, -1, self.gpus, placement
+        self.release: Release = self.end_s, -1, self.gpus, placement, 0, 0, 0
 
 
 @mypyc_attr(serializable=True)
@@ -42,7 +48,7 @@ class GpuPlan:
         self._now_s = now_s
         self._times_s, self._free = [now_s], [free_gpus]
         """The GPUs that are free from each of these times to the next."""
-        for due_s, _, gpus, _ in releases:
+        for due_s, _, gpus, _, _, _, _ in releases:
             free_gpus += gpus
             due_s = max(due_s, now_s + _OVERDUE_S)
             if due_s > self._times_s[-1]:
@@ -55,8 +61,9 @@ class GpuPlan:
         self._last_search: dict[int, tuple[float, float]] = {}
         """By GPUs: the run time last searched for, and a time that no such job can start before."""
 
-    def fits_now(self, gpus: int, nodes: int, run_s: float) -> bool:
+    def fits_now(self, pending: PendingJob, run_s: float) -> bool:
         """Whether a job can start now without delaying anything that is reserved."""
+        gpus = pending.gpus
         if gpus != self._watched_gpus:
             self._watched_gpus, self._shortage_s = gpus, math.inf
             for slot, free in enumerate(self._free):
@@ -65,8 +72,9 @@ class GpuPlan:
                     break
         return self._shortage_s > self._now_s and self._shortage_s >= self._now_s + run_s
 
-    def earliest_s(self, gpus: int, nodes: int, run_s: float, latest_s: float) -> float:
+    def earliest_s(self, pending: PendingJob, run_s: float, latest_s: float) -> float:
         """A job's earliest start. Infinity if that is later than `latest_s`."""
+        gpus = pending.gpus
         times_s, free, start_s, first = self._times_s, self._free, math.inf, 0
         if gpus in self._last_search:
             last_run_s, not_before_s = self._last_search[gpus]
@@ -83,8 +91,11 @@ class GpuPlan:
         self._last_search[gpus] = run_s, min(start_s, latest_s)
         return start_s
 
-    def reserve(self, gpus: int, nodes: int, start_s: float, run_s: float) -> None:
+    def reserve(self, pending: PendingJob, start_s: float, run_s: float) -> None:
         """Reserve a job's GPUs, from a start that `earliest_s` gave."""
+        self._take(pending.gpus, start_s, run_s)
+
+    def _take(self, gpus: int, start_s: float, run_s: float) -> None:
         free, is_watching = self._free, True
         for slot in range(self._split_at(start_s), self._split_at(start_s + run_s)):
             free[slot] = left = free[slot] - gpus
@@ -93,7 +104,7 @@ class GpuPlan:
 
     def reserve_downtime(self, downtime: Downtime) -> None:
         """Reserve the nodes of an outage that is yet to begin."""
-        self.reserve(downtime.gpus, 0, downtime.start_s, downtime.end_s - downtime.start_s)
+        self._take(downtime.gpus, downtime.start_s, downtime.end_s - downtime.start_s)
 
     def nodes_to_avoid(self, run_s: float) -> list[int]:
         """The nodes that a job which starts now must keep off."""
@@ -101,8 +112,7 @@ class GpuPlan:
 
     def note_started(self, release: Release) -> None:
         """Record that a job has just started, and holds its GPUs until this release."""
-        due_s, _, gpus, _ = release
-        self.reserve(gpus, 0, self._now_s, max(due_s - self._now_s, _OVERDUE_S))
+        self._take(release[2], self._now_s, max(release[0] - self._now_s, _OVERDUE_S))
 
     def _split_at(self, time_s: float) -> int:
         """Make a slot begin at this time, and return that slot."""
@@ -115,29 +125,42 @@ class GpuPlan:
 
 @mypyc_attr(serializable=True)
 class NodePlan:
-    """A plan by node, for a pool whose jobs ask for counts of nodes. See `GpuPlan` for its methods.
+    """A plan by node, for a pool in which the nodes matter. See `GpuPlan` for its methods.
 
-    As in Slurm, a reservation takes whole nodes, however few of their GPUs the job needs. A set of
-    nodes is a bitmap: an integer with a bit for each.
+    As in Slurm, a reservation takes whole nodes, however few of their GPUs the job needs, and what
+    a job may preempt counts as free to it. A set of nodes is a bitmap, with a bit for each.
     """
 
     def __init__(
-        self, now_s: float, free: list[int], releases: list[Release], gpus_per_node: int
+        self,
+        now_s: float,
+        free: list[int],
+        releases: list[Release],
+        gpus_per_node: int,
+        hosts: Hosts | None,
+        closures: Closures | None,
     ) -> None:
         self._now_s, self._free, self._releases = now_s, free, releases.copy()
-        self._gpus_per_node = gpus_per_node
+        self._gpus_per_node, self._hosts, self._closures = gpus_per_node, hosts, closures
         self._reservations: list[tuple[float, float, int]] = []
         """Each one's start, end and nodes."""
-        self._free_now_cache: dict[int, int] = {}
-        self._free_from_cache: dict[int, list[tuple[float, int]]] = {}
+        self._free_now_cache: dict[_Need, int] = {}
+        self._free_from_cache: dict[_Need, list[tuple[float, int]]] = {}
 
-    def fits_now(self, gpus: int, nodes: int, run_s: float) -> bool:
-        count, share = self._shape(gpus, nodes)
-        return (self._free_now(share) & ~self._reserved(self._now_s, run_s)).bit_count() >= count
+    def fits_now(self, pending: PendingJob, run_s: float) -> bool:
+        count, need = self._shape(pending)
+        free = self._free_now(need)
+        return (
+            free.bit_count() >= count
+            and (free & ~self._closed(pending, self._now_s, run_s)).bit_count() >= count
+        )
 
-    def earliest_s(self, gpus: int, nodes: int, run_s: float, latest_s: float) -> float:
-        count, share = self._shape(gpus, nodes)
-        events = self._free_from(share) + [(end_s, 0) for _, end_s, _ in self._reservations]
+    def earliest_s(self, pending: PendingJob, run_s: float, latest_s: float) -> float:
+        count, need = self._shape(pending)
+        events = self._free_from(need) + [(end_s, 0) for _, end_s, _ in self._reservations]
+        if self._closures is not None:
+            opening_s = self._closures.opening_times_s(pending.reservation, latest_s)
+            events += [(time_s, 0) for time_s in opening_s if time_s > self._now_s]
         events.sort()
         free = 0
         for time_s, freed in events:
@@ -146,42 +169,47 @@ class NodePlan:
             free |= freed
             if free.bit_count() < count:
                 continue
-            if (free & ~self._reserved(time_s, run_s)).bit_count() >= count:
+            if (free & ~self._closed(pending, time_s, run_s)).bit_count() >= count:
                 return time_s
         return math.inf
 
-    def reserve(self, gpus: int, nodes: int, start_s: float, run_s: float) -> None:
-        count, share = self._shape(gpus, nodes)
+    def reserve(self, pending: PendingJob, start_s: float, run_s: float) -> None:
+        count, need = self._shape(pending)
         usable = chosen = 0
-        for time_s, freed in self._free_from(share):
+        for time_s, freed in self._free_from(need):
             if time_s <= start_s:
                 usable |= freed
-        usable &= ~self._reserved(start_s, run_s)
+        usable &= ~self._closed(pending, start_s, run_s)
         for _ in range(count):
             chosen |= usable & -usable  # the lowest numbered
             usable &= ~chosen
         self._reservations.append((start_s, start_s + run_s, chosen))
 
     def reserve_downtime(self, downtime: Downtime) -> None:
-        nodes = sum([1 << node for node in downtime.nodes])
-        self._reservations.append((downtime.start_s, downtime.end_s, nodes))
+        self._reservations.append((downtime.start_s, downtime.end_s, bitmap_of(downtime.nodes)))
 
     def nodes_to_avoid(self, run_s: float) -> list[int]:
-        reserved = self._reserved(self._now_s, run_s)
-        return [node for node, free in enumerate(self._free) if free and reserved >> node & 1]
+        return nodes_in(self._reserved(self._now_s, run_s))
 
     def note_started(self, release: Release) -> None:
-        _, _, _, placement = release
-        for node, gpus in placement:
+        for node, gpus in release[3]:
             self._free[node] -= gpus
         insort(self._releases, release)
         self._free_now_cache.clear()
         self._free_from_cache.clear()
 
-    def _shape(self, gpus: int, nodes: int) -> tuple[int, int]:
-        """A job's count of nodes, and the GPUs that it needs on each."""
-        count = nodes or -(-gpus // self._gpus_per_node)
-        return count, -(-gpus // count)
+    def _shape(self, pending: PendingJob) -> tuple[int, _Need]:
+        """A job's count of nodes, and what it needs on each."""
+        count = pending.nodes or -(-pending.gpus // self._gpus_per_node)
+        rules = pending.job.constraints
+        return count, (-(-pending.gpus // count), rules.millicpus, rules.memory_mb, pending.victims)
+
+    def _closed(self, pending: PendingJob, start_s: float, run_s: float) -> int:
+        """The nodes that a job may not have for this run, by this plan or by the site's own."""
+        closed = self._reserved(start_s, run_s)
+        if self._closures is not None:
+            closed |= self._closures.closed_to(pending.reservation, start_s, start_s + run_s)
+        return closed
 
     def _reserved(self, start_s: float, run_s: float) -> int:
         """The nodes that are reserved at any time during this run."""
@@ -191,25 +219,72 @@ class NodePlan:
                 reserved |= nodes
         return reserved
 
-    def _free_now(self, gpus: int) -> int:
-        """The nodes that have so many GPUs free now."""
-        if gpus not in self._free_now_cache:
-            bits = [1 << node for node, free in enumerate(self._free) if free >= gpus]
-            self._free_now_cache[gpus] = sum(bits)
-        return self._free_now_cache[gpus]
+    def _free_now(self, need: _Need) -> int:
+        """The nodes that have room for a job now."""
+        if need not in self._free_now_cache:
+            if need[3]:
+                events = self._free_from(need)
+                nodes = sum([freed for time_s, freed in events if time_s == self._now_s])
+            else:
+                nodes = _Room(self._free, self._hosts, need).nodes_with_room()
+            self._free_now_cache[need] = nodes
+        return self._free_now_cache[need]
 
-    def _free_from(self, gpus: int) -> list[tuple[float, int]]:
-        """Times in order, each with the nodes that first have so many GPUs free then."""
-        if gpus not in self._free_from_cache:
-            free, events = self._free.copy(), [(self._now_s, self._free_now(gpus))]
-            for due_s, _, _, placement in self._releases:
-                nodes = 0
-                for node, released in placement:
-                    before = free[node]
-                    free[node] = before + released
-                    if before < gpus <= before + released:
-                        nodes |= 1 << node
-                if nodes:
-                    events.append((max(due_s, self._now_s + _OVERDUE_S), nodes))
-            self._free_from_cache[gpus] = events
-        return self._free_from_cache[gpus]
+    def _free_from(self, need: _Need) -> list[tuple[float, int]]:
+        """Times in order, each with the nodes that first have room for a job then."""
+        if need not in self._free_from_cache:
+            room, victims = _Room(self._free, self._hosts, need), need[3]
+            room.copy_amounts()
+            for release in self._releases if victims else ():
+                if release[6] & victims:
+                    room.add(release)
+            events = [(self._now_s, room.nodes_with_room())]
+            for release in self._releases:
+                if not release[6] & victims and (nodes := room.add(release)):
+                    events.append((max(release[0], self._now_s + _OVERDUE_S), nodes))
+            self._free_from_cache[need] = events
+        return self._free_from_cache[need]
+
+
+@mypyc_attr(serializable=True)
+class _Room:
+    """What is free on each node, as jobs give it back, and which nodes that opens to one job."""
+
+    def __init__(self, gpus: list[int], hosts: Hosts | None, need: _Need) -> None:
+        self._share, self._cpu_need, self._memory_need, _ = need
+        self._gpus = gpus
+        self._has_hosts = hosts is not None
+        self._millicpus: list[int] = [] if hosts is None else hosts.millicpus
+        self._memory_mb: list[int] = [] if hosts is None else hosts.memory_mb
+
+    def copy_amounts(self) -> None:
+        """Work on copies from now on. It must be called before `add`."""
+        self._gpus, self._millicpus = self._gpus.copy(), self._millicpus.copy()
+        self._memory_mb = self._memory_mb.copy()
+
+    def nodes_with_room(self) -> int:
+        """The bitmap of the nodes that have room."""
+        return sum([1 << node for node in range(len(self._gpus)) if self._has_room(node)])
+
+    def add(self, release: Release) -> int:
+        """Give back what a job holds, and return the nodes that first have room then."""
+        _, _, _, placement, millicpus, memory_mb, _ = release
+        opened = 0
+        for node, gpus in placement:
+            had_room = self._has_room(node)
+            self._gpus[node] += gpus
+            if self._has_hosts:
+                self._millicpus[node] += gpus * millicpus
+                self._memory_mb[node] += gpus * memory_mb
+            if not had_room and self._has_room(node):
+                opened |= 1 << node
+        return opened
+
+    def _has_room(self, node: int) -> bool:
+        share = self._share
+        if self._gpus[node] < share or not self._has_hosts:
+            return self._gpus[node] >= share
+        return (
+            share * self._cpu_need <= self._millicpus[node]
+            and share * self._memory_need <= self._memory_mb[node]
+        )

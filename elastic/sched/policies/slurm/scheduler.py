@@ -6,6 +6,7 @@ from typing import Final
 
 from mypy_extensions import mypyc_attr
 
+from elastic.sched.closures import nodes_in
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.slurm.pending import PendingJob, PendingQueue
@@ -30,15 +31,18 @@ class Scheduler:
         self._pending: dict[Job, PendingJob] = {}
         self._running: dict[Job, tuple[int, Release]] = {}
         """Each running job's pool, and its entry in that pool's `_releases`."""
-        self._pool_count = len(cluster.spec.pools)
+        self._pool_count, self._has_tiers = len(cluster.spec.pools), bool(cluster.has_tiers)
         # These have an entry for each pool.
         self._releases: list[list[Release]] = []
         self._downtimes: list[list[Downtime]] = []
-        self._plans_by_node = [False] * self._pool_count
+        self._closures = [cluster.closures_in(pool) for pool in range(self._pool_count)]
+        self._plans_by_node = [cluster.has_tiers or one is not None for one in self._closures]
         for pool in range(self._pool_count):
             spec = cluster.spec.of_pool(pool)
             self._releases.append([])
             self._downtimes.append([Downtime(outage, spec.node_sizes()) for outage in spec.outages])
+        self._requeued: list[tuple[float, Job]] = []
+        """The evicted jobs that are not yet eligible again, each after the time when it will be."""
         self._needs_backfill = False
         self._cycle = 0
         self._plans: dict[int, GpuPlan | NodePlan] = {}
@@ -50,8 +54,9 @@ class Scheduler:
         for job in [*cluster.departed, *cluster.evicted]:
             self._forget(job)
             self._queue.note_limits_freed(job, cluster)
-        if cluster.arrived or cluster.evicted:
-            self._enqueue([*cluster.evicted, *cluster.arrived])
+        requeued = self._requeue_due() if cluster.evicted or self._requeued else []
+        if cluster.arrived or requeued:
+            self._enqueue([*requeued, *cluster.arrived])
         self._queue.recalculate(self._now_s)
 
         is_pass_due = self._timer.is_pass_due(cluster)
@@ -59,8 +64,9 @@ class Scheduler:
             has_more_parked = self._queue.unpark(cluster)
             is_pass_due = self._main_pass() and has_more_parked
 
-        may_fit = any(not j.gpus and j.request.gpus <= cluster.free_gpus for j in cluster.arrived)
-        if may_fit or cluster.departed or cluster.evicted or cluster.nodes_joined:
+        may_fit = any(not job.gpus and self._may_fit(job) for job in cluster.arrived)
+        has_freed = cluster.departed or cluster.evicted or cluster.nodes_joined
+        if may_fit or has_freed or cluster.has_new_room or requeued:
             self._needs_backfill = self._settings.backfill
         if cluster.admission == "drop":
             if self._needs_backfill:
@@ -70,6 +76,19 @@ class Scheduler:
                     self._forget(job)
         elif self._timer.is_backfill_due(cluster, self._needs_backfill and bool(self._queue.jobs)):
             self._backfill()
+
+    def _requeue_due(self) -> list[Job]:
+        """Hold the jobs that were just evicted, and return those whose hold is over."""
+        due_s = self._now_s + self._settings.requeue_delay_s
+        self._requeued += [(due_s, job) for job in self._cluster.evicted]
+        due = [job for time_s, job in self._requeued if time_s <= self._now_s]
+        del self._requeued[: len(due)]
+        if self._requeued:
+            self._cluster.wake_at(self._requeued[0][0])
+        return [job for job in due if not job.ending]
+
+    def _may_fit(self, job: Job) -> bool:
+        return job.request.gpus <= self._cluster.free_gpus or not self._pending[job].needs_free_gpus
 
     def _enqueue(self, jobs: list[Job]) -> None:
         first_parts: dict[str, PendingJob] = {}
@@ -89,9 +108,9 @@ class Scheduler:
 
     def _forget(self, job: Job) -> None:
         if job in self._running:
-            pool, (due_s, key, gpus, _) = self._running.pop(job)
-            del self._releases[pool][bisect_left(self._releases[pool], (due_s, key))]
-            self._queue.record_usage(job, -gpus, self._now_s)
+            pool, release = self._running.pop(job)
+            del self._releases[pool][bisect_left(self._releases[pool], release[:2])]
+            self._queue.record_usage(job, -job.request.gpus, self._now_s)
         elif pending := self._pending.pop(job, None):
             pending.is_gone = True
             self._queue.jobs = [other for other in self._queue.jobs if other is not pending]
@@ -117,8 +136,9 @@ class Scheduler:
             else:
                 parts = [pending, *pending.other_parts]
                 self._split_if_stuck(pending)
-                # A job that is too large for the nodes in service holds no other back.
-                if sum([part.gpus for part in parts]) <= self._cluster.gpus:
+                # One that waits for its reservation, or for nodes to return, holds no other back.
+                has_nodes = sum([one.gpus for one in parts]) <= self._cluster.gpus
+                if has_nodes and not pending.reservation:
                     for part in (pending, *pending.other_parts):
                         closed_pools.update(part.pools)
                 place += 1
@@ -139,13 +159,28 @@ class Scheduler:
         """Start all the parts of a job, or none. Returns whether they started."""
         parts = [first, *[part for part in first.other_parts if not part.is_gone]]
         for place, part in enumerate(parts):
-            if not self._start_part(part, closed_pools, is_backfill):
+            # It preempts only where no pool has room, and never for a part that may be undone.
+            may_preempt = part.victims != 0 and len(parts) == 1
+            if not (
+                self._start_part(part, closed_pools, is_backfill, False)
+                or (may_preempt and self._start_part(part, closed_pools, is_backfill, True))
+            ):
                 for started in parts[:place]:
                     self._cluster.preempt(started.job, reason="its other parts cannot start")
                 return False
         for part in parts:
-            job, pool = part.job, part.job.pool
-            release: Release = self._now_s + part.run_s_in(pool), job.key, part.gpus, job.placement
+            job, pool, rules = part.job, part.job.pool, part.job.constraints
+            due_s = self._now_s + part.run_s_in(pool)
+            held = job.placement if part.taken_gpus else ()
+            release: Release = (
+                due_s,
+                job.key,
+                part.taken_gpus,
+                held,
+                rules.millicpus,
+                rules.memory_mb,
+                rules.tier.bit,
+            )
             insort(self._releases[pool], release)
             self._running[job] = pool, release
             del self._pending[job]
@@ -155,25 +190,36 @@ class Scheduler:
             self._queue.record_usage(job, part.gpus, self._now_s)
         return True
 
-    def _start_part(self, pending: PendingJob, closed_pools: set[int], is_backfill: bool) -> bool:
+    def _start_part(
+        self, pending: PendingJob, closed_pools: set[int], is_backfill: bool, may_preempt: bool
+    ) -> bool:
         """Start a job in its first pool with room, off the nodes that it would hold too long."""
         for pool in pending.pools:
-            if pool in closed_pools or pending.gpus > self._cluster.free_gpus_in(pool):
+            free_gpus = self._cluster.free_gpus_in(pool)
+            if pool in closed_pools or (pending.gpus > free_gpus and pending.needs_free_gpus):
                 continue
             run_s, reason = pending.run_s_in(pool), "highest in priority"
             avoid: list[int] = []
             if is_backfill:
-                if not self._plan(pool).fits_now(pending.gpus, pending.nodes, run_s):
+                if not self._plan(pool).fits_now(pending, run_s):
                     continue
                 avoid = self._plan(pool).nodes_to_avoid(run_s)
                 reason = "backfilled, since it delays no job of higher priority"
+            if (closures := self._closures[pool]) is not None:
+                avoid += nodes_in(
+                    closures.closed_to(pending.reservation, self._now_s, self._now_s + run_s)
+                )
             for downtime in self._downtimes[pool]:
                 if self._now_s < downtime.start_s < self._now_s + run_s:
                     if downtime.is_whole_pool:
                         break
                     avoid += downtime.nodes
             else:
-                if self._cluster.start(pending.job, pool, reason=reason, avoid=avoid):
+                if self._cluster.start(
+                    pending.job, pool, reason=reason, avoid=avoid, may_preempt=may_preempt
+                ):
+                    if pending.job.constraints.card_share < 1:
+                        pending.taken_gpus = max(0, free_gpus - self._cluster.free_gpus_in(pool))
                     return True
         return False
 
@@ -185,14 +231,19 @@ class Scheduler:
         Slurm reserves the earliest start for every job in turn. The plans are thrown away
         afterwards, so here a job gets its reservation only if that could stop a later one.
         """
+        if self._has_preempted():
+            return
         self._needs_backfill, self._plans = False, {}
         self._cycle += 1
         tested, free_gpus = self._jobs_to_test(), self._free_gpus()
         reserved, any_started = 0, False  # the jobs before `reserved` have their reservations
         for place, pending in enumerate(tested):
             pools = pending.pools
-            if pending.gpus > (free_gpus[pools[0]] if len(pools) == 1 else max(free_gpus)):
+            most_free = free_gpus[pools[0]] if len(pools) == 1 else max(free_gpus)
+            if pending.gpus > most_free and not pending.victims:
                 continue
+            if any_started and self._has_preempted():
+                break
             self._timer.note_backfill(self._now_s)
             end_s = math.inf if pending.other_parts else self._now_s + pending.longest_run_s
             while self._fits_now(pending):
@@ -210,6 +261,10 @@ class Scheduler:
         if any_started:
             self._queue.jobs[: len(tested)] = [pending for pending in tested if not pending.is_gone]
 
+    def _has_preempted(self) -> bool:
+        """If so, plans are wrong until the next round, which comes at once, names the victims."""
+        return self._has_tiers and self._cluster.has_preempted
+
     def _jobs_to_test(self) -> list[PendingJob]:
         """The first `bf_max_job_test` jobs that no limit blocks."""
         queue, place = self._queue, 0
@@ -226,7 +281,7 @@ class Scheduler:
 
     def _fits_now(self, pending: PendingJob) -> bool:
         for pool in pending.pools:
-            if self._plan(pool).fits_now(pending.gpus, pending.nodes, pending.run_s_in(pool)):
+            if self._plan(pool).fits_now(pending, pending.run_s_in(pool)):
                 return True
         return False
 
@@ -251,13 +306,13 @@ class Scheduler:
                 best_s, best_pool = start_s, pool
         if best_pool >= 0:
             run_s = pending.run_s_in(best_pool)
-            self._plan(best_pool).reserve(pending.gpus, pending.nodes, best_s, run_s)
+            self._plan(best_pool).reserve(pending, best_s, run_s)
         for part in pending.other_parts:
             self._reserve(part)
 
     def _earliest_s(self, pending: PendingJob, pool: int, latest_s: float) -> float:
         run_s = pending.run_s_in(pool)
-        return self._plan(pool).earliest_s(pending.gpus, pending.nodes, run_s, latest_s)
+        return self._plan(pool).earliest_s(pending, run_s, latest_s)
 
     def _plan(self, pool: int) -> GpuPlan | NodePlan:
         """This cycle's plan of a pool, which is made when it is first needed."""
@@ -268,7 +323,14 @@ class Scheduler:
                     releases = sorted([*releases, downtime.release])
             if self._plans_by_node[pool]:
                 size = cluster.spec.pools[pool].gpus_per_node
-                self._plans[pool] = NodePlan(now_s, cluster.free_by_node_in(pool), releases, size)
+                self._plans[pool] = NodePlan(
+                    now_s,
+                    cluster.free_by_node_in(pool),
+                    releases,
+                    size,
+                    cluster.hosts_in(pool),
+                    self._closures[pool],
+                )
             else:
                 self._plans[pool] = GpuPlan(now_s, cluster.free_gpus_in(pool), releases)
             for downtime in self._downtimes[pool]:

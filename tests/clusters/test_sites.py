@@ -1,0 +1,182 @@
+"""What `elastic cluster` makes of a site's exports, and of its log alone."""
+
+import random
+from dataclasses import replace
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from elastic import InputError
+from elastic.audit import audit
+from elastic.clusters import ClusterSpec, Partition, Pool, describe_cluster, read_cluster
+from elastic.compare import Execution, compare_clusters
+from elastic.sched import replay
+from elastic.traces import read_trace, trace_from_columns
+
+HEADER = "JobID|User|Account|QOS|Partition|State|Submit|Start|End|AllocTRES|NodeList|Reservation\n"
+SINFO = "NODELIST PARTITION GRES CPUS MEMORY\ng1 gpu* gpu:a100:4 64 524288\n"
+ASSOC = "Cluster|Account|User|GrpTRES|MaxJobs\n"
+
+
+def at(hours):
+    return (datetime(2026, 3, 2) + timedelta(hours=hours)).isoformat()
+
+
+def job(number, submit, start, end, tres="gres/gpu=1", **told):
+    cells = {"user": "ann", "account": "bio", "qos": "normal", "partition": "gpu"}
+    cells |= {"state": "COMPLETED", "submit": at(submit), "start": at(start), "end": at(end)}
+    cells |= {"tres": tres, "nodes": "g1", "reservation": ""}
+    return "|".join([str(number), *(cells | told).values()]) + "\n"
+
+
+@pytest.fixture
+def site(write):
+    def describe(jobs, sinfo=SINFO, sacctmgr=None, config=None, **options):
+        trace = read_trace(write("jobs.txt", HEADER + "".join(jobs)))
+        files = {"sinfo": sinfo and write("sinfo", sinfo), "config": config and write("c", config)}
+        tables = [write("sacctmgr", sacctmgr)] if sacctmgr else []
+        return trace, describe_cluster(trace, sacctmgr=tables, **files, **options)
+
+    return describe
+
+
+def starts_h(trace, spec):
+    found = replay(trace, "slurm:batch_sched_delay_s=0", cluster=spec, restart_delay_s=0)
+    return (found.jobs.start_time / 3600).tolist()
+
+
+THREE = [job(number, 0, 0, 1) for number in (1, 2, 3)]
+
+
+def test_a_qos_limit_replaces_the_associations(site):
+    assoc = ASSOC + "a|bio|ann||1\n"
+    assert starts_h(*site(THREE, sacctmgr=assoc)) == [0, 1, 2]
+    assert starts_h(*site(THREE, sacctmgr=assoc + "Name|MaxJobsPU\nnormal|2\n")) == [0, 0, 1]
+
+
+def test_max_jobs_is_each_users_and_grp_jobs_is_shared(site):
+    jobs = [job(1, 0, 0, 1), job(2, 0, 0, 1, user="bob")]
+    assert starts_h(*site(jobs, sacctmgr="Account|User|MaxJobs\nbio||1\n")) == [0, 0]
+    assert starts_h(*site(jobs, sacctmgr="Account|User|GrpJobs\nbio||1\n")) == [0, 1]
+
+
+def test_only_one_clusters_limits_are_read(site):
+    assoc = ASSOC + "a|bio||gres/gpu=2|\nb|bio||gres/gpu=1|\n"
+    with pytest.raises(InputError, match="several clusters: a, b"):
+        site(THREE, sacctmgr=assoc)
+    assert starts_h(*site(THREE, sacctmgr=assoc, cluster_name="A")) == [0, 0, 1]
+    config = "ClusterName = b\nSchedulerType = sched/backfill\n"
+    assert starts_h(*site(THREE, sacctmgr=assoc, config=config)) == [0, 1, 2]
+
+
+def test_events_are_drains_and_reservations_have_their_nodes(site):
+    tables = f"Cluster|NodeName|TimeStart|TimeEnd|State\na|g1|{at(-1)}|{at(2)}|DRAIN\n"
+    tables += f"Cluster|Name|TimeStart|TimeEnd|NodeName\na|course|{at(2)}|{at(5)}|g[1-2]\n"
+    jobs = [job(1, 0, 5, 6), job(2, 0, 2, 3, reservation="course")]
+    assert starts_h(*site(jobs, sacctmgr=tables)) == [5, 2]
+
+
+def test_tiers_are_read_and_what_is_not_modelled_is_named(site):
+    config = "PreemptType = preempt/partition_prio\nPreemptMode = REQUEUE\n"
+    config += "TopologyPlugin = topology/tree\nPartitionName=gpu PriorityTier=5\n"
+    config += "PartitionName=spare PriorityTier=1 GraceTime=120\n"
+    _, spec = site(THREE, config=config)
+    assert spec.partitions == (Partition("gpu", 5), Partition("spare", 1, "requeue"))
+    assert "TopologyPlugin=topology/tree, GraceTime" in spec.notes[0]
+
+
+def test_a_misspelt_limit_gets_the_nearest_name_but_a_page_names_no_user(site, elastic, write):
+    site([job(1, 0, 0, 1, user="zwicky")])
+    limit = '[[limits]]\nuser = "zwiky"\nmax_gpus = 1\n'
+    write("c.toml", '[[pools]]\nname = "gpu"\nnodes = 1\ngpus_per_node = 4\n' + limit)
+    found = elastic(
+        "audit", "jobs.txt", "--cluster", "c.toml", "--no-changes", "--report", "p.html"
+    )
+    assert "Is user zwicky meant?" in " ".join((found.out + found.err).split())
+    assert "zwi" not in Path("p.html").read_text()
+
+
+def test_nodes_tiers_and_cpus_are_inferred_and_survive_the_file(site, elastic, write):
+    jobs = []
+    for day in range(0, 240, 24):
+        whole = {"tres": "cpu=64,mem=512G,gres/gpu=4,node=1"}
+        spare = {"partition": "spare", "state": "PREEMPTED", **whole}
+        jobs += [
+            job(day + 1, day, day, day + 1, **spare),
+            job(day + 2, day, day, day + 2, nodes="g2", **whole),
+            job(day + 4, day + 2, day + 2, day + 9, "cpu=64,mem=512G,gres/gpu=1", nodes="g2"),
+            job(day + 3, day + 1, day + 1, day + 3, **whole),
+        ]
+    _, spec = site(jobs, sinfo=None)
+    assert {pool.node for pool in spec.pools} == {(4, 64, 512)}
+    assert spec.gpus == 8
+    assert [(one.name, one.preempt) for one in spec.partitions if one.preempt] == [
+        ("spare", "cancel")
+    ]
+    stored = read_cluster(write("c.toml", elastic("cluster", "jobs.txt").out))
+    assert (stored.pools, stored.partitions) == (spec.pools, spec.partitions)
+
+
+def test_a_few_odd_hours_do_not_size_a_cluster():
+    hours = np.arange(2000)
+    trace = trace_from_columns(
+        submit_time=[*(3600 * hours), 7200],
+        wait_time=[0] * 2001,
+        duration=[3600] * 2001,
+        gpus=[64] * 2000 + [16],
+    )
+    assert describe_cluster(trace, gpus_per_node=8).gpus == 64
+
+
+def test_a_job_that_gave_up_has_waited(write):
+    gave_up = job(2, 0, 9, 10, tres="", state="CANCELLED").replace(at(9), "None")
+    log = HEADER + job(1, 0, 0, 12, "gres/gpu=4") + gave_up
+    assert audit(read_trace(write("log", log)), tries_changes=False).wait_s["mean"] == 5 * 3600
+
+
+ONE_POOL = ClusterSpec((Pool("all", 16, 4),))
+
+
+def logged_under(spec, seed=0, count=1500):
+    """A busy log in which one user of six submits half of the jobs."""
+    draw = random.Random(seed)
+    users = draw.choices("abcdef", [5, 1, 1, 1, 1, 1], k=count)
+    trace = trace_from_columns(
+        submit_time=sorted(draw.randrange(count * 2000) for _ in users),
+        duration=[draw.randint(600, 15_000) for _ in users],
+        time_limit=[15_000] * count,
+        gpus=[4] * count,
+        user=users,
+        partition=["bulk" if user == "a" else "gpu" for user in users]
+        if spec.partitions
+        else [""] * count,
+    )
+    found = replay(trace, "slurm", cluster=spec, restart_delay_s=0)
+    return replace(trace, logged_wait_s=found.jobs.start_time - trace.submit_time)
+
+
+def test_priorities_are_learned_only_where_age_does_not_explain_the_order():
+    assert describe_cluster(logged_under(ONE_POOL), gpus=16).slurm == {}
+    trace = logged_under(replace(ONE_POOL, slurm={"priority_weight_fairshare": 1000}))
+    spec = describe_cluster(trace, gpus=16, gpus_per_node=4)
+    assert spec.slurm["priority_weight_fairshare"] > 0
+    found, is_light = (
+        replay(trace, "slurm", cluster=spec, restart_delay_s=0),
+        np.array(trace.user) != "a",
+    )
+    light_s = (found.jobs.start_time - trace.submit_time)[is_light].mean()
+    assert light_s == pytest.approx(trace.logged_wait_s[is_light].mean(), rel=0.25)
+
+
+def test_a_right_mean_is_no_match_if_the_wrong_jobs_wait():
+    tiered = replace(ONE_POOL, partitions=(Partition("gpu", 2),))
+    trace, alone = logged_under(tiered, count=600), Execution(workers=1)
+    check = compare_clusters(trace, ONE_POOL, ONE_POOL.resized(20), execution=alone).baseline_check
+    assert check.simulated_wait_s == pytest.approx(check.logged_wait_s, rel=0.2)
+    assert check.matches is False
+    assert "gpu" in [group.name for group in check.missed]
+    assert compare_clusters(
+        trace, tiered, tiered.resized(20), execution=alone
+    ).baseline_check.matches
