@@ -141,7 +141,8 @@ class ReplayGrid:
             metrics["sjs_efficiency"] = one_gpu_hours / metrics["gpu_hours"]
         del metrics["worst_job"]
         metrics["cost"] = metrics["gpu_hours"] * self.price_per_gpu_hour
-        metrics["cluster_cost"] = gpus * metrics["makespan_s"] / 3600 * self.price_per_gpu_hour
+        cards = self.base.cluster.resized(gpus).cards if self.base.cluster else gpus
+        metrics["cluster_cost"] = cards * metrics["makespan_s"] / 3600 * self.price_per_gpu_hour
         return metrics
 
 

@@ -76,6 +76,7 @@ def metrics_grid(outcome: Outcome) -> Grid:
         ("Jobs", f"{m.jobs:,}", ""),
         ("  completed", f"{m.completed:,}", ""),
         *((f"  {how}", f"{n:,}", "") for how, n in _unfinished(outcome).items()),
+        ("  preempted and cancelled", f"{m.preempted:,}" if m.preempted else "", ""),
         ("  dropped", f"{m.dropped:,}", ""),
         ("    of those, declined", f"{m.declined:,}" if m.declined else "", ""),
         *((f"  skipped: {why}", f"{n:,}", "") for why, n in outcome.skipped_by_reason.items()),

@@ -11,7 +11,7 @@ import pytest
 from elastic import InputError
 from elastic.audit import audit
 from elastic.clusters import ClusterSpec, Partition, Pool, describe_cluster, read_cluster
-from elastic.compare import Execution, compare_clusters
+from elastic.compare import Execution, compare, compare_clusters
 from elastic.sched import replay
 from elastic.traces import read_trace, trace_from_columns
 
@@ -130,10 +130,21 @@ def test_a_few_odd_hours_do_not_size_a_cluster():
     assert describe_cluster(trace, gpus_per_node=8).gpus == 64
 
 
+def test_slices_are_priced_as_their_share_of_a_card():
+    trace = trace_from_columns(submit_time=[0], duration=[3600], gpus=[7], gpu_type=["1g.10gb"])
+    spec = ClusterSpec((Pool("slices", 14, 7, "1g.10gb"),))
+    found = compare(
+        trace, ["fifo", "slurm"], cluster=spec, price_per_gpu_hour=3, execution=Execution(workers=1)
+    )
+    today = next(one.metrics for one in found.results if one.gpus == 14)
+    assert (today["cost"], today["cluster_cost"]) == pytest.approx((3, 6), rel=0.02)
+
+
 def test_a_job_that_gave_up_has_waited(write):
     gave_up = job(2, 0, 9, 10, tres="", state="CANCELLED").replace(at(9), "None")
     log = HEADER + job(1, 0, 0, 12, "gres/gpu=4") + gave_up
-    assert audit(read_trace(write("log", log)), tries_changes=False).wait_s["mean"] == 5 * 3600
+    found = audit(read_trace(write("log", log)), tries_changes=False)
+    assert found.logged_wait_s["mean"] == 5 * 3600
 
 
 ONE_POOL = ClusterSpec((Pool("all", 16, 4),))
