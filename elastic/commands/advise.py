@@ -46,7 +46,7 @@ def advise(
         Option(metavar="[NAME=]MONEY", show_default="2", help="Of a GPU-hour. Repeatable."),
     ] = None,
     gpu_watts: Annotated[
-        float | None, Option(show_default="as measured, or 300", help="One GPU's power.")
+        float | None, Option(show_default="as measured, or its type's", help="One GPU's power.")
     ] = None,
     report: options.Report = None,
     profiles: options.Profiles = options.PROFILES,

@@ -51,9 +51,6 @@ def estimate(
     fused_loss: Annotated[
         bool, Option("--fused-loss", help="The logits are never held whole, as with Liger.")
     ] = False,
-    fused_optimizer: Annotated[
-        bool, Option("--fused-optimizer", help="AdamW steps in place, with no temporary copy.")
-    ] = False,
     lora: Annotated[int | None, Option(metavar="RANK", help="Train LoRA adapters only.")] = None,
     lora_targets: options.LoraTargets = "attention",
     base_bits: Annotated[int, Option(help="Of each frozen weight under --lora: 4 is QLoRA.")] = 16,
@@ -89,6 +86,8 @@ def estimate(
             "Name a model, as in `elastic estimate hf:llama --gpu h100`, or give --runs."
         )
 
+    if counts := [word for word in more_types or () if word.isdigit()]:
+        raise InputError(f"{counts[0]} is no type of GPU. Join counts with commas: --gpus 8,16.")
     options.check_outputs(report=report)
     path = None if name is None else _claim_profile(profiles, name)
     found = estimating.estimate(
@@ -104,7 +103,6 @@ def estimate(
         stack=stack,
         precision=precision,
         fused_loss=fused_loss,
-        fused_optimizer=fused_optimizer,
         lora_rank=lora,
         lora_targets=lora_targets,
         base_bits=base_bits,
@@ -116,9 +114,12 @@ def estimate(
     options.save_report(context, report, "write_estimate_report", found)
     if as_json:
         terminal.warn(*found.warnings, *found.doubts)
+    if name and path and found.layouts:  # first, in case the output is cut short by a pipe
+        estimating.to_profile(found, name).save(path)
     terminal.print_result(found, print_estimate, as_json=as_json)
     if name and path:
-        estimating.to_profile(found, name).save(path)
+        if not found.layouts:
+            raise InputError(f"No layout fits, so there is no profile to save as {name}.")
         terminal.tell(f"Saved {path}")
 
 

@@ -15,6 +15,7 @@ from elastic.profiles.collectives import CollectiveKind
 from elastic.profiles.parallel import Numbers
 
 _PLAIN_MATMULS = 6  # in a layer: four for attention, and two for its MLP
+_ROUTED_MLPS = 3  # grouped experts, with their routing and sorting, launch as much as so many MLPs
 _FLASH_BACKWARD = 2.5  # times the forward pass's FLOPs, since it computes the scores again
 
 
@@ -94,8 +95,12 @@ def _layer_counts(runs: Runs) -> dict[str, Numbers]:
     matrices = shape.attention_matrices + shape.mlp_matrices * shape.active_experts
     widths = sum(shape.hidden + (sum(sides) - shape.hidden) / tp for sides in matrices)
     operand_bytes = 2 * tokens * widths + 2 * shape.layer_weights / tp
-    if stack.base_bits < 16:  # each use first writes the weights out in 16 bits
-        operand_bytes += (runs.layer_weight_bytes + 2 * shape.layer_weights) / tp
+    # Each use of a quantised weight first writes it out in 16 bits.
+    operand_bytes += (stack.base_bits / 8 + 2) * runs.quantised_layer_weights / tp
+    flops = products * 2 * tokens * shape.active_layer_weights / tp
+    if runs.merges_adapters:  # the merged weights are written out, and have a gradient
+        operand_bytes += 6 * shape.experts * shape.mlp_weights / tp
+        flops += 2 * tokens * shape.active_experts * shape.mlp_weights / tp
     gradient_bytes = 2 * runs.gradient_element_bytes * runs.trained_layer_weights / tp
 
     is_flash = stack.attention == "flash"
@@ -111,7 +116,8 @@ def _layer_counts(runs: Runs) -> dict[str, Numbers]:
     is_in_python = stack.kernels == "eager" and shape.norm != "layer"
     mlp_width = shape.ffn * shape.active_experts * (len(shape.mlp_matrices) - 1)
     adapted = runs.lora_matrices(shape.active_experts)
-    matmuls = len(shape.attention_matrices) + shape.experts * len(shape.mlp_matrices)
+    mlps = _ROUTED_MLPS if runs.has_grouped_experts else shape.experts
+    matmuls = len(shape.attention_matrices) + mlps * len(shape.mlp_matrices)
 
     # Attention and the MLP each all-reduce once a way. Sequence parallelism splits that in two,
     # and gathers each block's input again for its weights' gradient.
@@ -122,7 +128,7 @@ def _layer_counts(runs: Runs) -> dict[str, Numbers]:
         collectives = 2 * collectives + 2
         each_s = collective_s(runs, "all_gather", activation_bytes, group)
     return {
-        "matmul_flops_s": products * 2 * tokens * shape.active_layer_weights / tp * flop_s,
+        "matmul_flops_s": flops * flop_s,
         "matmul_bytes_s": (products * operand_bytes + gradient_bytes) * byte_s,
         "matmuls": products * matmuls,
         "attention_flops_s": 4 * shape.head_dim * scores * flop_s,

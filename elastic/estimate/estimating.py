@@ -42,7 +42,6 @@ def estimate(
     stack: Framework | None = None,
     precision: Precision = "bf16",
     fused_loss: bool = False,
-    fused_optimizer: bool = False,
     lora_rank: int | None = None,
     lora_targets: LoraTargets = "attention",
     base_bits: int = 16,
@@ -69,7 +68,6 @@ def estimate(
             torchtitan for layouts that split the model.
         precision: `bf16` has fp32 master weights, and `pure-bf16` has none.
         fused_loss: Whether the logits are never held whole, as with Liger's kernels.
-        fused_optimizer: Whether AdamW is the fused one, which needs no temporary copy.
         lora_rank: Train only LoRA adapters of this rank.
         lora_targets: The matrices that get adapters: those of `attention`, or `all`.
         base_bits: The bits of each frozen weight: 4 for QLoRA.
@@ -105,14 +103,21 @@ def estimate(
     recipe = Stack(
         precision=precision,
         fused_loss=fused_loss,
-        fused_optimizer=fused_optimizer,
+        fused_optimizer=True,
+        grouped_experts=True,
         lora_rank=lora_rank or 0,
         lora_targets=lora_targets,
         base_bits=base_bits,
     )
     read = read_model(model)
     seq_len = _seq_len(read, seq_len, notes)
-    batch = batch or _usual_batch(tokens, seq_len, gpus, notes)
+    if batch is None:
+        batch = _usual_batch(tokens, seq_len, gpus, notes)
+    elif seq_len * batch > tokens and batch <= _MOST_BATCH:
+        raise InputError(
+            f"One step of {batch:,} sequences has {batch * seq_len:,} tokens, which is more than "
+            f"the work of {tokens:,.0f}. --batch counts sequences. Lower it, or raise --tokens."
+        )
     job = Job(read, recipe, _frameworks(read, recipe, stack), seq_len, batch)
     _check(job, servers, gpus)
     estimator = Estimator()
@@ -228,6 +233,8 @@ def _check(job: Job, servers: list[GpuType], counts: Sequence[int] | None) -> No
     for option, (value, most) in limits.items():
         if value > most:
             raise InputError(f"{option} must be at most {most:,}.")
+    if stack.lora_targets != "attention" and not stack.lora_rank:
+        raise InputError("--lora-targets needs --lora RANK.")
     if stack.base_bits < 16 and not stack.lora_rank:
         raise InputError("Quantised weights cannot be trained. Add --lora RANK to --base-bits.")
     if stack.lora_rank and job.frameworks != ("transformers",):
@@ -252,8 +259,6 @@ def _remedies(job: Job, gpu: GpuType, count: int, estimator: Estimator) -> Itera
 
     stack = job.stack
     if job.frameworks != ("megatron",):
-        if fits(replace(job, stack=replace(stack, fused_optimizer=True))):
-            yield Remedy("fused_optimizer")
         if fits(replace(job, stack=replace(stack, fused_loss=True))):
             yield Remedy("fused_loss")
         if gpu.has_bf16 and fits(replace(job, stack=replace(stack, precision="pure-bf16"))):
@@ -274,6 +279,8 @@ def _notes_on(job: Job, layouts: list[Layout]) -> Iterator[Diagnostic]:
     yield Diagnostic("estimate.steps_only", ASSUMPTION)
     if job.model.shape.experts > 1:
         yield Diagnostic("estimate.experts", ASSUMPTION)
+        if job.stack.base_bits < 16:
+            yield Diagnostic("estimate.unquantised_experts", KEY_ASSUMPTION)
     if not layouts:
         return
     best, gpu = layouts[0], layouts[0].gpu

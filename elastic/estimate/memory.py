@@ -91,6 +91,8 @@ def _moments(runs: Runs, constants: Constants, *, is_last_stage: bool) -> Iterat
     copies = constants.memory.fused_backward_copies if is_fused else _EAGER_BACKWARD_COPIES
     widths = shape.ffn / config.tp + shape.hidden / runs.residual_split
     working = recomputed + copies * 2 * tokens * widths + _score_gradients(runs)
+    if runs.merges_adapters:  # the merged weights' gradient
+        working = working + 2 * shape.experts * shape.mlp_weights / config.tp
     logits = _logits(runs, constants) * (is_last_stage | (config.pp == 1))
     # FSDP1 holds each frozen layer's input, and its gradient, until the backward pass ends.
     is_held = stack.lora_rank and config.sharding == "fsdp"
@@ -183,6 +185,8 @@ def _layer_activations(runs: Runs, constants: Constants) -> tuple[Numbers, Numbe
     if runs.is_like_megatron:
         without_scores *= constants.memory.own_layer_activations
     whole = without_scores + tokens * scores / tp
+    if runs.merges_adapters:
+        whole = whole + 2 * shape.experts * shape.mlp_weights / tp
     if config.checkpointing == "none":
         return whole, whole
     if config.checkpointing == "full":

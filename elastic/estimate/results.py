@@ -91,7 +91,7 @@ class Layout:
 class Remedy(NamedTuple):
     """A change that would make a job fit, by itself."""
 
-    kind: Literal["gpus", "fused_optimizer", "fused_loss", "pure_bf16", "seq_len", "lora", "qlora"]
+    kind: Literal["gpus", "fused_loss", "pure_bf16", "seq_len", "lora", "qlora"]
     value: int | None = None
     """The count of GPUs, the length, or LoRA's rank."""
 

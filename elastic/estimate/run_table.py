@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from elastic.common.diagnostics import Diagnostic
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.common.errors import suggest
 from elastic.common.files import StrPath
 from elastic.common.tables import Bools, Floats, Ints, Table, read_table
@@ -26,6 +26,7 @@ _SWITCHES = (
     "sequence_parallel",
     "fused_loss",
     "fused_optimizer",
+    "grouped_experts",
     "qk_norm",
     "capped_logits",
 )
@@ -108,7 +109,11 @@ def read_run_table(path: StrPath, gpu_types: dict[str, GpuType]) -> RunTable:
     table.reject(peak_bytes < 1e6, "peak_memory_bytes", "is under a megabyte. Give it in bytes.")
     ran_out = columns["status"] == "oom"
     step_s[ran_out] = peak_bytes[ran_out] = np.nan
-    return RunTable(table.source, groups, step_s, peak_bytes, ran_out, table.warnings)
+    used = {heading.strip().lower() for heading in table.labels.values()} | {"model", ""}
+    notes = list(table.warnings)
+    if unused := [cell.strip() for cell in table.header if cell.strip().lower() not in used]:
+        notes.append(Diagnostic("estimate.unused_columns", WARNING, names=unused))
+    return RunTable(table.source, groups, step_s, peak_bytes, ran_out, notes)
 
 
 def run_columns(runs: Runs, row: int) -> dict[str, Any]:

@@ -113,6 +113,8 @@ class Stack:
     """Whether the logits are never held whole."""
     fused_optimizer: bool = False
     """Whether AdamW steps in place. PyTorch's default form makes one more copy of the weights."""
+    grouped_experts: bool = False
+    """Whether a layer's experts are one tensor and one product, as from Transformers 5 on."""
     sequence_parallel: bool = False
     """Whether tensor parallelism also divides the norms and the residual stream."""
     precision: Precision = "bf16"
@@ -158,22 +160,46 @@ class Runs:
         shape, stack = self.shape, self.stack
         if not stack.lora_rank:
             return []
-        mlp = shape.mlp_matrices * experts if stack.lora_targets == "all" else []
-        return shape.attention_matrices + mlp
+        if self.merges_adapters or stack.lora_targets == "attention":
+            return shape.attention_matrices
+        return shape.attention_matrices + shape.mlp_matrices * experts
+
+    @property
+    def has_grouped_experts(self) -> bool:
+        return self.stack.grouped_experts and self.shape.experts > 1
+
+    @property
+    def merges_adapters(self) -> bool:
+        """Whether each pass adds the experts' adapters to a copy of their weights, as peft does."""
+        stack = self.stack
+        return self.has_grouped_experts and stack.lora_rank > 0 and stack.lora_targets == "all"
 
     @property
     def trained_layer_weights(self) -> int:
         """The weights of a layer that have gradients."""
-        if self.stack.lora_rank:
-            return self.stack.lora_rank * sum(map(sum, self.lora_matrices(self.shape.experts)))
-        return self.shape.layer_weights
+        shape = self.shape
+        if not self.stack.lora_rank:
+            return shape.layer_weights
+        widths = sum(map(sum, self.lora_matrices(shape.experts)))
+        if self.merges_adapters:  # the gate and the up projection share one of twice the rank
+            widths += shape.experts * (3 * shape.hidden + 5 * shape.ffn)
+        return self.stack.lora_rank * widths
 
     @property
     def layer_weight_bytes(self) -> float:
         """A layer's weights as they are computed with and gathered: in 16 bits, or quantised."""
+        plain_weights = self.shape.layer_weights - self.quantised_layer_weights
+        quantised_bytes = self.stack.base_bits / 8 + 4 / 64  # with a scale for each 64
+        return 2.0 * plain_weights + quantised_bytes * self.quantised_layer_weights
+
+    @property
+    def quantised_layer_weights(self) -> int:
+        """The weights of a layer that have fewer than 16 bits. Grouped experts never do."""
         if self.stack.base_bits == 16:
-            return 2.0 * self.shape.layer_weights
-        return (self.stack.base_bits / 8 + 4 / 64) * self.shape.layer_weights  # a scale for each 64
+            return 0
+        return (
+            self.shape.attention_weights if self.has_grouped_experts else self.shape.layer_weights
+        )
 
     @property
     def gradient_element_bytes(self) -> int:

@@ -19,6 +19,7 @@ from elastic.fit.planning import Configuration
 from elastic.fit.tips import Tip, TipFinder
 from elastic.fit.work import with_work_sizes, work_samples
 from elastic.profiles.batching import fewest_nodes
+from elastic.profiles.gpu_types import gpu_type_of
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import Profile
 
@@ -159,7 +160,7 @@ def advise(
         min_batch: The least global batch.
         max_batch: The largest global batch.
         price_per_gpu_hour: The price behind each cost. The default is 2.
-        gpu_watts: One GPU's power. The default is as measured, or 300.
+        gpu_watts: One GPU's power. The default is as measured, or its type's limit, or 300.
         deadline_s: The time within which the run must end.
         budget: The most that the run may cost.
         min_efficiency: The least speed-up for each GPU. With no goal at all, it is 0.7.
@@ -197,7 +198,8 @@ def advise(
     if price_per_gpu_hour is None:
         notes.append(ASSUMED_PRICE)
     if not (gpu_watts or profile.device == "cpu" or any(p.power_w for p in profile.points)):
-        gpu_watts = _DEFAULT_WATTS
+        known_type = gpu_type_of(profile.gpu_type or "")
+        gpu_watts = known_type.watts if known_type else _DEFAULT_WATTS
         notes.append(Diagnostic("fit.assumed_power", ASSUMPTION, watts=gpu_watts))
     if gpus_per_node is None:
         gpus_per_node = profile.coverage.likely_gpus_per_node

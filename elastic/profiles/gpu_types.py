@@ -101,4 +101,7 @@ def require_gpu_type(
     """The type that the user names in an option. Raises `InputError` if it is not known."""
     if gpu_type := gpu_type_of(name, known):
         return gpu_type
-    raise InputError(f"{option} {name} is not a known type. {suggest(name, known or gpu_types())}")
+    known = known or gpu_types()
+    if kinds := [one for one in known if one.startswith(f"{name.lower()}-")]:
+        raise InputError(f"{option} {name} comes in several kinds. Give {' or '.join(kinds)}.")
+    raise InputError(f"{option} {name} is not a known type. {suggest(name, known)}")

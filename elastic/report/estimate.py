@@ -224,7 +224,6 @@ def misfit_in_words(misfit: Misfit) -> str:
 def _remedy_in_words(remedy: Remedy) -> str:
     words = {
         "gpus": "--gpus {}",
-        "fused_optimizer": "--fused-optimizer",
         "fused_loss": "--fused-loss",
         "pure_bf16": "--precision pure-bf16",
         "seq_len": "--seq-len {}",

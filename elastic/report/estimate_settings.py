@@ -74,11 +74,10 @@ def _training_arguments(layout: Layout) -> list[str]:
         "gradient_accumulation_steps": config.accumulation,
         _half_precision(layout): stack.precision == "bf16",
         "gradient_checkpointing": config.checkpointing == "full",
+        "optim": "adamw_torch_fused",
     }
     if stack.fused_loss:
         arguments["use_liger_kernel"] = True
-    if stack.fused_optimizer:
-        arguments["optim"] = "adamw_torch_fused"
     if config.syncs_every_pass and config.accumulation > 1:  # or each GPU holds whole gradients
         arguments["accelerator_config"] = {
             "gradient_accumulation_kwargs": {"sync_each_batch": True}
@@ -143,6 +142,8 @@ def _for_megatron(layout: Layout) -> Snippet:
     ]
     if config.tp > 1:
         lines.append("--sequence-parallel")
+    if layout.run.has_grouped_experts:
+        lines.append("--moe-grouped-gemm")
     if config.replicas > 1:
         lines.append("--overlap-grad-reduce")
     if config.sharding == "zero1":
@@ -167,9 +168,10 @@ def confirming_command(model: Model, layout: Layout) -> Snippet:
         title = f"To confirm it, on one {layout.gpu.name}:"
 
     has_recipe = config.pp == 1 and config.sharding in ("none", "fsdp") and stack.kernels == "eager"
-    has_extras = stack.fused_loss or stack.fused_optimizer or stack.base_bits < 16
+    has_extras = stack.fused_loss or stack.base_bits < 16
     if not has_recipe or has_extras or _needs_flash_attention(layout):
-        return Snippet(title, [shlex.join(map(str, [*words, "--", "train.py"]))])
+        script = "-- train.py --per_device_train_batch_size {batch}"
+        return Snippet(title, [f"{shlex.join(map(str, words))} {script}"])
     precision: str = stack.precision
     if not layout.gpu.has_bf16:
         precision = "fp16"

@@ -18,6 +18,7 @@ from elastic.common.diagnostics import ASSUMPTION, NOTICE, WARNING
 from elastic.common.errors import InputError
 from elastic.common.files import StrPath, not_utf8, open_text, shown
 from elastic.common.tables import Bools, Floats, Ints, Table, zero_as_nan
+from elastic.sites.slurm.tres import card_share
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log, LogFile
 from elastic.traces.options import SPELLINGS, LogOptions, match_models
@@ -295,6 +296,10 @@ def _optional_columns(
             if name in options.column:
                 raise
             log.note("traces.unused_column", WARNING, column=labels[name], error=str(error))
+    if "card_share" not in numbers and log.card_share is None and "gpu_type" in texts:
+        shares = {name: card_share(name) for name in set(texts["gpu_type"])}
+        if any(share < 1 for share in shares.values()):
+            numbers["card_share"] = np.array([shares[name] for name in texts["gpu_type"]])
     columns: dict[str, Any] = {name: cells for name, cells in texts.items() if any(cells)}
     return columns | {name: one for name, one in numbers.items() if not np.isnan(one).all()}
 

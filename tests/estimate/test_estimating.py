@@ -74,17 +74,18 @@ def test_a_missed_deadline_is_the_headline(elastic):
 
 
 def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(elastic):
-    found = elastic("estimate", *OPTIONS, "--gpus", 2, "--json").json
+    two_small = *OPTIONS[:2], "a100-40gb", *OPTIONS[3:], "--gpus", 2
+    found = elastic("estimate", *two_small, "--json").json
     (misfit,) = found["misfits"]
     assert (found["layouts"], found["meets_goal"], misfit["fits"]) == ([], False, False)
-    assert misfit["peak_memory_bytes"] == pytest.approx(20 * 8.03e9 / 2, rel=0.01)
+    assert misfit["peak_memory_bytes"] == pytest.approx(18 * 8.03e9 / 2, rel=0.05)
 
-    text = elastic("estimate", *OPTIONS, "--gpus", 2).out
-    assert text.startswith("llama-8b is estimated not to fit on 2 h100-80gb GPUs.")
+    text = elastic("estimate", *two_small).out
+    assert text.startswith("llama-8b is estimated not to fit on 2 a100-40gb GPUs.")
     remedies = text.partition("It would fit with ")[2].partition(".\n")[0].split(", or with ")
-    assert remedies == ["--gpus 4", "--fused-optimizer", "--precision pure-bf16", "--lora 16"]
+    assert remedies == ["--gpus 4", "--precision pure-bf16", "--lora 16"]
     for remedy in remedies:
-        assert elastic("estimate", *OPTIONS, "--gpus", 2, *remedy.split(), "--json").json["layouts"]
+        assert elastic("estimate", *two_small, *remedy.split(), "--json").json["layouts"]
 
 
 def test_a_batch_that_is_not_given_suits_the_counts_that_are():
@@ -101,7 +102,7 @@ def test_a_batch_that_is_not_given_suits_the_counts_that_are():
     [
         ("hf:gpt2", "Name a type of GPU"),
         ("--gpu h100", "Name a model"),
-        ("hf:gpt2 --gpu a100", "Did you mean"),
+        ("hf:gpt2 --gpu a100", "a100-40gb or a100-80gb"),
         ("absent --gpu h100", "no such file"),
         ("hf:gpt2 --gpu h100 --seq-len 2048", "positions for 1,024 tokens"),
         ("hf:bert --gpu h100 --gpus 8 --batch 12", "cannot be divided evenly"),
@@ -261,3 +262,8 @@ def test_the_confirming_command_runs(elastic, write):
         2,
         "emulated",
     )
+
+
+def test_a_batch_that_was_given_in_tokens_is_refused(elastic):
+    found = elastic("estimate", LLAMA_8B, "--gpu", "h100", "--batch", 4194304)
+    assert "--batch counts sequences" in " ".join(found.err.split())

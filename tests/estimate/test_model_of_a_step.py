@@ -160,3 +160,22 @@ def test_memory_is_that_of_the_tensors_that_a_real_llama_holds(case, monkeypatch
     from estimate_memory import CASES, ratio
 
     assert ratio("llama", CASES[case]) == pytest.approx(1, abs=0.03)
+
+
+EXPERTS = {"experts": 64, "active_experts": 2, "gated_mlp": 1, "ffn": 512, "grouped_experts": 1}
+
+
+def test_qlora_leaves_grouped_experts_in_16_bits():
+    found = estimates_of(EXPERTS | {"seq_len": 1, "lora_rank": 8, "base_bits": 4})
+    layer_bytes = 4 * 2048**2 * (0.5 + 4 / 64) + 2 * 64 * 3 * 2048 * 512 + 4 * 4 * 8 * 2 * 2048
+    assert found.memory_parts.weights[0] == 24 * layer_bytes + 2 * 2 * TABLE_WEIGHTS
+
+
+def test_grouped_experts_are_not_launched_one_by_one():
+    grouped_s, apart_s = estimates_of(EXPERTS, EXPERTS | {"grouped_experts": 0}).step_time
+    assert grouped_s < apart_s / 2
+
+
+def test_a_column_that_is_ignored_is_named():
+    found = estimate_runs(run_table({"grad_accum": 8, "model": "mine"}))
+    assert [one for one in found.warnings if "are ignored: grad_accum." in one]

@@ -122,7 +122,9 @@ def _adamw(model: Module) -> torch.optim.AdamW:
     for weight in model.parameters():
         if weight.requires_grad:
             by_mesh[getattr(weight, "device_mesh", None)].append(weight)
-    return torch.optim.AdamW([{"params": group} for group in by_mesh.values()], lr=_LEARNING_RATE)
+    groups = [{"params": group} for group in by_mesh.values()]
+    is_on_gpu = next(model.parameters()).is_cuda  # where the Trainer and torchtitan fuse it too
+    return torch.optim.AdamW(groups, lr=_LEARNING_RATE, fused=is_on_gpu or None)
 
 
 def checkpoint_layers(model: Any, *, is_selective: bool) -> None:
