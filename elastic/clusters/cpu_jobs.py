@@ -1,8 +1,10 @@
-"""Which of a log's jobs have no GPU, and yet take CPUs and memory on nodes that have some."""
+"""Which of a log's jobs have no GPU, and yet share nodes or limits with those that do."""
+
+from functools import cache
 
 import numpy as np
 
-from elastic.clusters.limits import Labels
+from elastic.clusters.limits import Labels, LimitIndex
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.tables import Ints
 from elastic.sites.slurm.hostlist import expand_hostlist
@@ -41,6 +43,21 @@ def cpu_jobs_by_pools(trace: Trace, spec: ClusterSpec) -> dict[tuple[int, ...], 
         is_gpu_partition = name.casefold() in named or (trace.gpus[own] > 0).any()
         if trace.node_list or (is_gpu_partition and _could_have_run_on(trace, rows, spec, pools)):
             found[pools] = np.r_[found.get(pools, rows[:0]), rows]
+    return found
+
+
+def cpu_jobs_under_limits(trace: Trace, spec: ClusterSpec) -> dict[Labels, list[int]]:
+    """The rows of the CPU-only jobs that count towards a limit on running jobs, by their labels."""
+    limits = [limit for limit in spec.limits if limit.counts_cpu_jobs]
+    rows = np.flatnonzero(trace.has_work() & (trace.gpus == 0) & (trace.duration > 0))
+    if not (limits and rows.size):
+        return {}
+    shares_of, found = cache(LimitIndex(limits).charged_shares_of), dict[Labels, list[int]]()
+    columns = list(map(trace.texts, Labels._fields))
+    for row in rows.tolist():
+        labels = Labels(*(column[row] for column in columns))
+        if shares_of(labels):
+            found.setdefault(labels, []).append(row)
     return found
 
 

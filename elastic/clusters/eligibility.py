@@ -127,7 +127,11 @@ def _about_unused_limits(limits: Sequence[Limit], labels: set[Labels]) -> Iterat
     """The limits that cover no job of the log, each with the log's nearest name if it has one."""
     index = LimitIndex(limits)
     used = {at for one in labels for at, _ in index.charged_shares_of(one)}
-    unused = [limit for at, limit in enumerate(limits) if at not in used]
+    # A partition's QOS is in use, even if no job names it.
+    attached = {(limit.partition_qos,) for limit in limits}
+    unused = [
+        one for at, one in enumerate(limits) if at not in used and one.on.get("qos") not in attached
+    ]
     if not unused:
         return
     logged = {by: {name for one in labels for name in one.names(by)} for by in Labels._fields}

@@ -11,7 +11,7 @@ from elastic.clusters.history import OVERLAP_S, LoggedRuns
 from elastic.clusters.limits import ANY, Limit
 from elastic.clusters.spec import ClusterSpec, Outage, Partition, Pool, PreemptMode, Qos
 from elastic.common.defaults import GPUS_PER_NODE
-from elastic.common.tables import Floats, Ints
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.sites.slurm import states
 from elastic.traces.steps import Steps
 
@@ -28,6 +28,7 @@ _MIN_EXPLAINED_SHARE = 0.6  # of the time that a group's jobs waited beside idle
 _MIN_ALIKE_LIMITS = 3
 
 _MIN_PREEMPTIONS, _MIN_PREEMPTED_SHARE = 3, 0.005  # of a partition's or a QOS's jobs
+_MIN_EXCESS_SHARE = 0.3  # of the requeued runs, beyond the share of others that end so
 _SPARED_JOBS = 10  # so many preemptions that were to be expected, and did not happen, show a rule
 
 _MIN_OUTAGE_S = 3600
@@ -291,10 +292,24 @@ def infer_outages(runs: LoggedRuns, spec: ClusterSpec) -> Iterator[Outage]:
         yield Outage(start_s, end_s, nodes, is_inferred=True)
 
 
+def _requeued_for_others(runs: LoggedRuns) -> Bools:
+    """Which runs were requeued just as a new job started, if that happened too often for chance."""
+    is_requeued = runs.trace.in_state(states.REQUEUED)[runs.rows]
+    if is_requeued.all() or not is_requeued.any():
+        return np.zeros(len(runs), bool)
+    is_prompt = runs.start_s - runs.ready_s <= _SCHEDULER_DELAY_S
+    starts_s = np.r_[np.sort(runs.start_s[is_prompt]), np.inf]
+    next_s = starts_s[np.searchsorted(starts_s, runs.end_s - OVERLAP_S)]
+    gave_way = next_s - runs.end_s <= _SCHEDULER_DELAY_S
+    excess = gave_way[is_requeued].mean() - gave_way[~is_requeued].mean()
+    found: Bools = is_requeued & gave_way & (excess > _MIN_EXCESS_SHARE)
+    return found
+
+
 def infer_preemption(runs: LoggedRuns) -> tuple[tuple[Partition, ...], tuple[Qos, ...]]:
     """The partitions whose jobs were preempted; or their QOSs, where others there never were."""
     trace = runs.trace
-    is_preempted = trace.in_state(states.PREEMPTED)[runs.rows]
+    is_preempted = trace.in_state(states.PREEMPTED)[runs.rows] | _requeued_for_others(runs)
     is_requeued = trace.is_earlier_run()[runs.rows]
     by_qos, partitions, victims = runs.jobs_by("qos"), [], dict[str, PreemptMode]()
 

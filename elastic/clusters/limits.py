@@ -65,6 +65,11 @@ class Limit:
     partition_qos: str = ""
 
     @property
+    def counts_cpu_jobs(self) -> bool:
+        """Whether jobs with no GPU use it up. One that was inferred rests on GPU jobs alone."""
+        return self.max_jobs is not None and not self.is_inferred
+
+    @property
     def slurm_order(self) -> int:
         """Its place in Slurm's order: a partition's QOS, the job's QOS, and then associations."""
         return 0 if self.partition_qos else 1 if "qos" in self.on else 2

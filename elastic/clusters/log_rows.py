@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import cache
 from statistics import median_low
 
 import numpy as np
 
 from elastic.clusters.limits import Labels
 from elastic.clusters.spec import ClusterSpec
-from elastic.common.diagnostics import ASSUMPTION, Diagnostic
+from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
 from elastic.common.tables import Bools
 from elastic.traces.trace import Trace
 
@@ -18,7 +19,7 @@ EARLIER_RUN = "an earlier run of a requeued job"
 def as_replayed(trace: Trace, spec: ClusterSpec) -> Trace:
     """A copy in which a requeued job has one row, and parts of cards are counted in cards."""
     trace = with_shard_sizes(trace, spec)
-    return _in_whole_cards(_with_runs_joined(trace, spec), spec)
+    return _within_one_pool(_in_whole_cards(_with_runs_joined(trace, spec), spec), spec)
 
 
 def with_shard_sizes(trace: Trace, spec: ClusterSpec) -> Trace:
@@ -93,10 +94,39 @@ def _in_whole_cards(trace: Trace, spec: ClusterSpec) -> Trace:
     return replace(trace, gpus=gpus, card_share=np.where(gpus > 0, cards / np.maximum(gpus, 1), 1))
 
 
+def _within_one_pool(trace: Trace, spec: ClusterSpec) -> Trace:
+    """A copy in which a job that ran across like pools fills the largest, for as many GPU-hours."""
+    has_run_widely = (trace.amounts("nodes") > 1) & (trace.amounts("logged_wait_s") >= 0)
+    rows = np.flatnonzero(has_run_widely & (trace.gpus > min(pool.gpus for pool in spec.pools)))
+    if len(spec.pools) == 1 or not rows.size:
+        return trace
+    shares, partitions, types = np.ones(len(trace)), *map(trace.texts, ("partition", "gpu_type"))
+    serving = cache(lambda labels: [pool for pool in spec.pools if pool.serves(labels)])
+    for row in rows.tolist():
+        pools = serving(Labels(partition=partitions[row], gpu_type=types[row]))
+        sizes = [pool.gpus for pool in pools]
+        are_alike = len({pool.gpu_type.casefold() for pool in pools}) == 1
+        if are_alike and max(sizes) < trace.gpus[row] <= sum(sizes):
+            shares[row] = max(sizes) / trace.gpus[row]
+    if not (jobs := (shares < 1).sum()):
+        return trace
+    return replace(
+        trace,
+        gpus=np.rint(trace.gpus * shares).astype(np.int64),
+        nodes=np.ceil(trace.amounts("nodes") * shares - 1e-9),
+        cpus=None if trace.cpus is None else trace.cpus * shares,
+        memory_gb=None if trace.memory_gb is None else trace.memory_gb * shares,
+        duration=trace.duration / shares,
+        time_limit=None if trace.time_limit is None else trace.time_limit / shares,
+        diagnostics=[*trace.diagnostics, Diagnostic("clusters.wide_jobs", WARNING, jobs=jobs)],
+    )
+
+
 def _with_runs_joined(trace: Trace, spec: ClusterSpec) -> Trace:
     """A copy in which a requeued job's last row stands for it, from its first submission on.
 
-    Where the cluster requeues such jobs, the replay makes the earlier runs by itself.
+    Where the cluster requeues such jobs, the replay makes the earlier runs by itself. A job begins
+    again each time, unless its last run is shorter than an earlier one, which shows checkpoints.
     """
     is_earlier = trace.is_earlier_run() & trace.has_work()
     if trace.first_run is None or not is_earlier.any():
@@ -104,7 +134,11 @@ def _with_runs_joined(trace: Trace, spec: ClusterSpec) -> Trace:
     first, is_last = trace.first_run, ~trace.is_earlier_run()
     all_runs_s = np.bincount(first, np.nan_to_num(trace.duration), len(trace))[first]
     is_joined = is_last & (first != np.arange(len(trace)))
-    is_joined_whole = is_joined & ~_is_requeued_by(spec, trace)
+    longest_s = np.zeros(len(trace))
+    np.fmax.at(longest_s, first, trace.duration)
+    is_requeued = is_joined & _is_requeued_by(spec, trace)
+    begins_again = is_requeued & (trace.duration >= longest_s[first])
+    is_joined_whole = is_joined & ~begins_again
     duration = np.where(is_joined_whole, all_runs_s, np.where(is_earlier, np.nan, trace.duration))
     origin = np.where(is_joined, first, np.arange(len(trace)))
     return replace(
@@ -113,6 +147,10 @@ def _with_runs_joined(trace: Trace, spec: ClusterSpec) -> Trace:
         eligible_time=None if trace.eligible_time is None else trace.eligible_time[origin],
         logged_wait_s=trace.amounts("logged_wait_s")[origin],
         duration=duration,
+        elastic=np.where(begins_again, 0, trace.amounts("elastic"))
+        if begins_again.any()
+        else trace.elastic,
+        has_checkpoints=is_requeued & ~begins_again,
         left_out={**trace.left_out, EARLIER_RUN: is_earlier},
     )
 

@@ -24,6 +24,7 @@ _LASTING_S = 60.0  # an uneven split over nodes, or a job's cleanup, may pass a 
 # A partition lacks some nodes only if so many of its jobs would have been expected on them.
 _MIN_EXPECTED_JOBS = 20
 _SMALL_NODE_SHARE = 0.2  # of the log, for which a node must be full to show that it is smaller
+_LEAST_FOR_A_GPU = {"cpus": 2, "memory_gb": 8}  # no server has less
 _MIN_STRANDED_SHARE = 0.01  # of the nodes' time, for their CPUs or memory to count
 
 
@@ -169,8 +170,12 @@ class NodeLog:
             for usage, held in zip(usages, helds, strict=True):
                 has_idle_gpu = usage.held(gpus).levels <= gpus_per_node - 1
                 is_short = held.levels + min(usual_need, size / gpus_per_node) > size * (1 + 1e-9)
-                stranded_s += np.diff(held.times_s) @ (has_idle_gpu & is_short)
-            if stranded_s > _MIN_STRANDED_SHARE * self._span_s * len(nodes):
+                # A node that has as many jobs as it ever does may be at a limit on their count.
+                jobs = Steps.summing(usage.start_s, usage.end_s, np.ones(len(usage.rows)))
+                could_take_more = jobs.levels < max(jobs.peak(_LASTING_S), 2)
+                stranded_s += np.diff(held.times_s) @ (has_idle_gpu & is_short & could_take_more)
+            is_plausible = size >= _LEAST_FOR_A_GPU[column] * gpus_per_node
+            if is_plausible and stranded_s > _MIN_STRANDED_SHARE * self._span_s * len(nodes):
                 sizes[key] = math.ceil(size - 1e-6)
         return sizes
 

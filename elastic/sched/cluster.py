@@ -244,6 +244,11 @@ class Cluster:
         """The quotas that a job counts towards."""
         return self._state.quotas.charged_to(job)
 
+    @property
+    def freed_quotas(self) -> Sequence[Quota]:
+        """The quotas that jobs with no GPU have given back. `has_new_room` is then true."""
+        return self._state.freed_quotas
+
     def blocking_quota(self, job: Job) -> Quota | None:
         """A quota that has no room for a waiting job's request, if there is one."""
         return self._state.quotas.blocking(job)

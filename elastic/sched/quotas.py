@@ -21,6 +21,7 @@ class Quota:
         """What would be left if no job had grown beyond its request."""
         self.jobs_left = UNLIMITED if limit.max_jobs is None else limit.max_jobs
         self.gpus_per_job = UNLIMITED if limit.max_gpus_per_job is None else limit.max_gpus_per_job
+        self.counts_cpu_jobs = limit.counts_cpu_jobs
         self.holders: dict[Job, None] = {}
         """The jobs that are charged to it."""
 
@@ -46,7 +47,10 @@ class Quotas:
 
     def charged_to(self, job: Job) -> tuple[Quota, ...]:
         """The quotas that a job counts towards, even those that an earlier limit overrides."""
-        labels = job.constraints.labels
+        return self.charged_for(job.constraints.labels)
+
+    def charged_for(self, labels: Labels) -> tuple[Quota, ...]:
+        """The quotas that a job with these labels counts towards."""
         if (quotas := self._charged_by_labels.get(labels)) is None:
             shares = self._index.charged_shares_of(labels)
             quotas = self._charged_by_labels[labels] = self._quotas_for(shares)

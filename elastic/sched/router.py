@@ -235,6 +235,8 @@ class PoolRouter:
         if cluster.has_new_room:
             for pool in self.pools:
                 pool.queue.has_new_room = True
+            for quota in cluster.freed_quotas:
+                self._unblocked_groups += self._groups_blocked_by.pop(quota, ())
         for job in cluster.rescaled:
             self.pools[job.pool].queue.note_rescaled(job)
         for index, node in map(self._state.locate, cluster.nodes_lost):

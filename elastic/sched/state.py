@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from mypy_extensions import mypyc_attr
 
+from elastic.clusters.limits import Labels
 from elastic.clusters.spec import ClusterSpec
 from elastic.sched.closures import bitmap_of
 from elastic.sched.decision import Decision, PolicyError
@@ -13,7 +14,7 @@ from elastic.sched.job import Ending, Job
 from elastic.sched.placement import Placement
 from elastic.sched.pool import PoolState
 from elastic.sched.queue import Queue
-from elastic.sched.quotas import UNLIMITED, Quotas
+from elastic.sched.quotas import UNLIMITED, Quota, Quotas
 from elastic.sched.throughput.learning import LearningScope, SpeedEstimators
 from elastic.sched.throughput.scaling import Scaling
 
@@ -81,6 +82,8 @@ class ClusterState:
         """The jobs that others have preempted in this round. They cannot start again within it."""
         self.cancelled: list[Job] = []
         """Those that the last round preempted for good. The driver must `end` them."""
+        self.freed_quotas: list[Quota] = []
+        """Those that jobs with no GPU have given back since the last round."""
         self._pool_of_node = [at for at, nodes in enumerate(spec.node_ranges()) for _ in nodes]
         self._estimators = SpeedEstimators() if learn else None
         self._past_gpu_seconds: dict[Job, float] = {}
@@ -190,6 +193,15 @@ class ClusterState:
         hosts.add_on(node, millicpus, memory_mb)
         self.queue.has_new_room = True
 
+    def count_cpu_job(self, labels: Labels, has_started: bool) -> None:
+        """Record, for the limits on running jobs, that a job with no GPU has started or ended."""
+        for quota in self.quotas.charged_for(labels):
+            if quota.counts_cpu_jobs:
+                quota.jobs_left += -1 if has_started else 1
+                if quota.jobs_left == 1 and not has_started:
+                    self.freed_quotas.append(quota)
+                    self.queue.has_new_room = True
+
     def resize(self, gpus: int, time_s: float) -> None:
         """Resize a cluster of one pool, up to its full size. No job is evicted."""
         self.pools[0].resize(gpus)
@@ -205,6 +217,8 @@ class ClusterState:
         if resizable.surplus:
             resizable.reclaim_surplus()
         schedule()
+        if self.freed_quotas:
+            self.freed_quotas = []
         changes = self._commit() if self._changes else []
         if resizable.surplus:
             resizable.reclaim_surplus()

@@ -90,6 +90,8 @@ class Trace(Diagnosed):
     """How long a job that never started had waited, when it was cancelled or the log ended."""
     first_run: Ints | None = None
     """For each row, the row of its job's first run. It is another row only for a requeued job."""
+    has_checkpoints: Bools | None = None
+    """Whether each job is known to keep its progress when it is preempted."""
     time_limit: Floats | None = None
     eligible_time: Floats | None = None
     restart_delay: Floats | None = None

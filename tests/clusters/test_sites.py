@@ -62,6 +62,43 @@ def test_max_jobs_is_each_users_and_grp_jobs_is_shared(site):
     assert starts_h(*site(jobs, sacctmgr="Account|User|GrpJobs\nbio||1\n")) == [0, 1]
 
 
+@pytest.mark.parametrize("policy", ["slurm:batch_sched_delay_s=0", "fifo", "gavel"])
+def test_a_job_with_no_gpu_counts_towards_max_jobs(policy, site):
+    jobs = [job(1, 0, 0, 3, "cpu=4", partition="cpu", nodes="c1"), job(2, 1, 3, 4)]
+    trace, spec = site(jobs, sacctmgr="Account|User|MaxJobs\nbio||1\n")
+    assert replay(trace, policy, cluster=spec).jobs.start_time[1] == pytest.approx(
+        3 * 3600, abs=400
+    )
+
+
+@pytest.mark.parametrize("last_run_h", [1, 3])
+@pytest.mark.parametrize("elastic_share", [0, 1])
+def test_a_requeued_job_is_one_job_with_the_hours_of_all_its_runs(last_run_h, elastic_share, site):
+    whole = {"tres": "gres/gpu=4", "partition": "spare"}
+    jobs = [job(1, 0, 0, 2, state="REQUEUED", **whole), job(2, 2, 2, 3, "gres/gpu=4")]
+    trace, _ = site([*jobs, job(1, 2, 3, 3 + last_run_h, **whole)], sinfo=None)
+    spec = ClusterSpec((Pool("all", 4, 4),), partitions=(Partition("spare", 0, "requeue"),))
+    found = replay(trace, "slurm", cluster=spec, restart_delay_s=0, elastic_share=elastic_share)
+    assert (found.metrics.jobs, found.metrics.skipped, found.metrics.restarts) == (2, 0, 1)
+    assert found.metrics.gpu_hours == pytest.approx(4 * (3 + last_run_h), rel=0.01)
+
+
+def test_a_job_that_ran_across_two_pools_keeps_its_hours(site):
+    sinfo = "NODELIST PARTITION GRES\ng1 lab gpu:4\ng1 spare gpu:4\ng2 spare gpu:4\n"
+    wide = job(1, 0, 0, 1, "gres/gpu=8,node=2", partition="spare", nodes="g[1-2]")
+    trace, spec = site([wide], sinfo=sinfo)
+    assert replay(trace, "slurm", cluster=spec, restart_delay_s=0).metrics.gpu_hours == 8
+
+
+def test_a_limit_on_jobs_is_not_taken_for_a_want_of_cpus(site):
+    jobs = []
+    for day in range(0, 240, 24):
+        for at, (start, gpus) in enumerate([(0, 1), (0, 1), (5, 2), (5, 2)]):
+            tres = f"cpu=2,mem=8G,gres/gpu={gpus}"
+            jobs.append(job(day + at + 1, day, day + start, day + start + 5, tres))
+    assert site(jobs, sinfo=None)[1].pools[0].node == (4, None, None)
+
+
 def test_only_one_clusters_limits_are_read(site):
     assoc = ASSOC + "a|bio||gres/gpu=2|\nb|bio||gres/gpu=1|\n"
     with pytest.raises(InputError, match="several clusters: a, b"):

@@ -1,4 +1,4 @@
-"""The CPU-only jobs that share GPU nodes. They are load on those nodes, and no policy sees them."""
+"""The CPU-only jobs that share GPU nodes or limits. They are load, and no policy sees them."""
 
 import math
 from heapq import heappop, heappush
@@ -7,6 +7,7 @@ from typing import Final, TypeAlias
 import numpy as np
 from mypy_extensions import mypyc_attr
 
+from elastic.clusters.limits import Labels
 from elastic.clusters.spec import Resources
 from elastic.common.tables import Ints
 from elastic.sched.state import ClusterState
@@ -23,7 +24,11 @@ class CpuJobs:
     """Starts each job when the log says that it started, or else as soon as a node has room."""
 
     def __init__(
-        self, trace: Trace, rows_by_pools: dict[tuple[int, ...], Ints], state: ClusterState
+        self,
+        trace: Trace,
+        rows_by_pools: dict[tuple[int, ...], Ints],
+        rows_under_limits: dict[Labels, list[int]],
+        state: ClusterState,
     ) -> None:
         self._state = state
         due_s = np.fmax(trace.ready_s(), trace.submit_time + trace.amounts("logged_wait_s"))
@@ -41,18 +46,31 @@ class CpuJobs:
                     share = whole.millicpus // count, whole.memory_mb // count
                     self._coming += [(start_s, run_s, share[0], share[1], pools)] * count
         self._coming.sort(reverse=True)
+        self._counted: list[tuple[float, bool, Labels]] = []
+        """When jobs start or end under their limits, which is as logged. The latest is first."""
+        for labels, own in rows_under_limits.items():
+            for start_s, run_s in np.array([due_s[own], trace.duration[own]]).T.tolist():
+                self._counted += [(start_s, True, labels), (start_s + run_s, False, labels)]
+        self._counted.sort(reverse=True)
         self._waiting: list[_Part] = []
         self._running: list[tuple[float, int, int, int, int]] = []
         """A heap of each part's end, pool, node, millicpus and MB."""
 
     def next_event_s(self) -> float:
         """When the next part is due to start or to end. Infinity if none is."""
+        counted_s = self._counted[-1][0] if self._counted else math.inf
+        return min(counted_s, self._next_part_s())
+
+    def _next_part_s(self) -> float:
         start_s = self._coming[-1][0] if self._coming else math.inf
         return min(start_s, self._running[0][0]) if self._running else start_s
 
     def advance(self, until_s: float) -> None:
         """Start and end parts up to this time, each at its own moment."""
-        while (now_s := self.next_event_s()) <= until_s:
+        while self._counted and self._counted[-1][0] <= until_s:
+            _, has_started, labels = self._counted.pop()
+            self._state.count_cpu_job(labels, has_started)
+        while (now_s := self._next_part_s()) <= until_s:
             if self._running and self._running[0][0] == now_s:
                 _, pool, node, millicpus, memory_mb = heappop(self._running)
                 self._state.free_cpus(pool, node, millicpus, memory_mb)

@@ -89,7 +89,7 @@ def about_elasticity(arrivals: Arrivals, config: ReplayConfig) -> Iterator[Diagn
             "sim.elastic_jobs",
             ASSUMPTION,
             work_share=arrivals.elastic_work_share(),
-            has_column=trace.elastic is not None,
+            has_column=trace.elastic is not None and trace.first_run is None,
             is_guessed=config.elastic_jobs == "likely" and bool(trace.state or trace.job_name),
             minutes=MIN_ELASTIC_S // 60,
             is_drawn=config.elastic_share < 1,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Final
 
-from elastic.clusters.cpu_jobs import cpu_jobs_by_pools
+from elastic.clusters.cpu_jobs import cpu_jobs_by_pools, cpu_jobs_under_limits
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.formatting import counted
 from elastic.sched.decision import Decision, PolicyError
@@ -61,8 +61,9 @@ class Engine:
         )
         rows_by_pools = cpu_jobs_by_pools(arrivals.trace, spec)
         self._cpu_jobs: CpuJobs | None = None
-        if rows_by_pools:
-            self._cpu_jobs = CpuJobs(arrivals.trace, rows_by_pools, self.state)
+        under_limits = cpu_jobs_under_limits(arrivals.trace, spec)
+        if rows_by_pools or under_limits:
+            self._cpu_jobs = CpuJobs(arrivals.trace, rows_by_pools, under_limits, self.state)
         self._progress = Progress(arrivals, self.state)
         self._submissions = Submissions(arrivals, self.state, config, on_progress)
         self._reports = StepReports(self.state, config.seed) if config.learn else None

@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from elastic.clusters.log_rows import EARLIER_RUN
 from elastic.common.files import StrPath, atomic_writer
 from elastic.common.tables import Floats, Ints, write_table
 from elastic.sched.decision import Decision
@@ -32,7 +34,8 @@ class JobResults:
     Attributes:
         job_id: The job's ID in the trace.
         status: `completed`; `preempted` if a higher tier cancelled it; `dropped` if it was turned
-            away; or `skipped` if it was not replayed.
+            away; or `skipped` if it was not replayed. The earlier rows of a requeued job are
+            `requeued`, and its last row has its results.
         submit_time: When it was submitted.
         start_time: When it first got GPUs.
         finish_time: When its work was done, or it was cancelled.
@@ -74,10 +77,11 @@ class JobResults:
 
         finish_s, length_s = by_row(engine.finish_s), by_row(arrivals.length_s)
         is_skipped, is_unfinished = np.isnan(length_s), np.isnan(finish_s)
-        endings = [is_skipped, is_unfinished, by_row(engine.is_cancelled, 0.0) > 0]
+        is_requeued = trace.left_out.get(EARLIER_RUN, np.zeros(len(trace), bool))
+        endings = [is_requeued, is_skipped, is_unfinished, by_row(engine.is_cancelled, 0.0) > 0]
         return cls(
             job_id=trace.job_id,
-            status=np.select(endings, ["skipped", "dropped", "preempted"], "completed"),
+            status=np.select(endings, ["requeued", "skipped", "dropped", "preempted"], "completed"),
             submit_time=trace.submit_time,
             start_time=by_row(engine.start_s),
             finish_time=finish_s,
@@ -101,7 +105,7 @@ class Metrics:
     there are none. Those of waits also take in the `preempted` jobs.
 
     Attributes:
-        jobs: The rows of the trace, which are `completed` + `preempted` + `dropped` + `skipped`.
+        jobs: The jobs of the trace, which are `completed` + `preempted` + `dropped` + `skipped`.
         completed: The jobs that finished their work.
         dropped: The jobs that were turned away, by the policy or under `admission="drop"`.
         skipped: The jobs that were not replayed, such as those larger than the cluster.
@@ -153,7 +157,7 @@ class Metrics:
 
 def measure(jobs: JobResults, gpus: float, declined: int) -> Metrics:
     """Sum up the jobs of a cluster of so many GPUs, of which the policy `declined` so many."""
-    done, arrived = jobs.status == "completed", jobs.status != "skipped"
+    done, arrived = jobs.status == "completed", ~np.isnan(jobs.length_s)
     ran = done | (jobs.status == "preempted")
     completed, ended, dropped = int(done.sum()), int(ran.sum()), int((arrived & ~ran).sum())
     jct_s = (jobs.finish_time - jobs.submit_time)[done]
@@ -164,10 +168,10 @@ def measure(jobs: JobResults, gpus: float, declined: int) -> Metrics:
     if completed:
         makespan_s = float(jobs.finish_time[done].max() - jobs.submit_time[arrived].min())
     return Metrics(
-        jobs=len(jobs.job_id),
+        jobs=int((jobs.status != "requeued").sum()),
         completed=completed,
         dropped=dropped,
-        skipped=len(jobs.job_id) - ended - dropped,
+        skipped=int((jobs.status == "skipped").sum()),
         avg_jct_s=_ratio(jct_s.sum(), completed),
         p50_jct_s=_percentile(jct_s, 50),
         p99_jct_s=_percentile(jct_s, 99),
@@ -226,8 +230,12 @@ def write_jobs(jobs: JobResults, path: StrPath) -> None:
     """
     columns = {name: getattr(jobs, name).tolist() for name in _COLUMNS}
     columns |= {name: getattr(jobs, name) or [""] * len(jobs.job_id) for name in _LABELS}
+    is_job = (jobs.status != "requeued").tolist()
+    cells = {
+        name: compress(one, is_job) for name, one in {"job_id": jobs.job_id, **columns}.items()
+    }
     with atomic_writer(Path(path)) as stream:
-        write_table(stream, {"job_id": jobs.job_id, **columns})
+        write_table(stream, cells)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from elastic.clusters.describing import on_trace_clock
 from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.file import read_cluster
 from elastic.clusters.history import Holds, held_share, with_holds
-from elastic.clusters.log_rows import as_replayed
+from elastic.clusters.log_rows import EARLIER_RUN, as_replayed
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import GPUS_PER_NODE
@@ -240,6 +240,8 @@ def simulate(
         assignment.profile_index[rows], minlength=len(assignment.profiles)
     ).tolist()
     names = [profile.name for profile in assignment.profiles]
+    skipped = arrivals.eligibility.skipped_by_reason(trace)
+    skipped.pop(EARLIER_RUN, None)
     waits = logged_wait_s(trace, rows)
     return Outcome(
         policy=name,
@@ -251,7 +253,7 @@ def simulate(
         seed=config.seed,
         metrics=measure(jobs, spec.cards, engine.declined),
         jobs=jobs,
-        skipped_by_reason=arrivals.eligibility.skipped_by_reason(trace),
+        skipped_by_reason=skipped,
         jobs_by_profile=dict(sorted(zip(names, counts, strict=True))),
         diagnostics=notes,
         elastic_share=config.elastic_share,

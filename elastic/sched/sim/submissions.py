@@ -164,21 +164,30 @@ def _constraints_of_jobs(
     # A logged job may outlast its limit by the time that it takes to kill. A replayed one may not.
     limits_s = nan_as_none(np.maximum(trace.amounts("time_limit")[rows] * ratios, longest_s))
     job_classes, kinds = eligibility.of_row[rows].tolist(), arrivals.kind_of_job.tolist()
-    are_elastic = arrivals.is_elastic().tolist()
+    is_elastic = arrivals.is_elastic()
+    can_pause = is_elastic | config.pausable
+    if trace.has_checkpoints is not None:
+        can_pause |= trace.has_checkpoints[rows]
 
     tiers, card_shares = (
         tiers_of([(one.labels, one.reservation) for one in eligibility.job_classes], spec),
         arrivals.card_shares(spec).tolist(),
     )
-    shared: dict[tuple[int, int, float | None, bool, float], JobConstraints] = {}
+    shared: dict[tuple[int, int, float | None, bool, bool, float], JobConstraints] = {}
     constraints = []
-    for index, kind, limit_s, is_elastic, card_share in zip(
-        job_classes, kinds, limits_s, are_elastic, card_shares, strict=True
+    for index, kind, limit_s, resizes, pauses, card_share in zip(
+        job_classes,
+        kinds,
+        limits_s,
+        is_elastic.tolist(),
+        can_pause.tolist(),
+        card_shares,
+        strict=True,
     ):
-        key = index, kind if speeds[kind] else 0, limit_s, is_elastic, card_share
+        key = index, kind if speeds[kind] else 0, limit_s, resizes, pauses, card_share
         if (found := shared.get(key)) is None:
             job_class = eligibility.job_classes[index]
-            is_pausable = (config.pausable or is_elastic) and card_share == 1
+            is_pausable = pauses and card_share == 1
             millicpus, memory_mb = job_class.needs.per_gpu(job_class.nodes)
             keeps_nodes = config.cluster is not None and job_class.nodes > 0 and not is_pausable
             share = job_class.needs.per_node(job_class.nodes) if keeps_nodes else None
@@ -187,7 +196,7 @@ def _constraints_of_jobs(
                 speeds[kind],
                 job_class.nodes,
                 limit_s,
-                is_elastic,
+                resizes,
                 is_pausable,
                 share,
                 "",

@@ -3,6 +3,7 @@
 import math
 from bisect import insort
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Final, TypeAlias
 
 from mypy_extensions import mypyc_attr
@@ -135,10 +136,10 @@ class PendingQueue:
             self._groups_to_recheck.append(group)
         insort(self._parked[group], pending, key=_seniority)
 
-    def note_limits_freed(self, job: Job, cluster: Cluster) -> None:
-        """Have `unpark` look at the jobs that this ended or evicted one's limits blocked."""
+    def note_limits_freed(self, quotas: Sequence[Quota]) -> None:
+        """Have `unpark` look at the jobs that these quotas blocked."""
         if self._parked:
-            for quota in cluster.quotas_of(job):
+            for quota in quotas:
                 self._groups_to_recheck += self._groups_blocked_by.pop(quota, [])
 
     def unpark(self, cluster: Cluster) -> bool:

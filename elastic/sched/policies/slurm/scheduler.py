@@ -32,6 +32,7 @@ class Scheduler:
         self._running: dict[Job, tuple[int, Release]] = {}
         """Each running job's pool, and its entry in that pool's `_releases`."""
         self._pool_count, self._has_tiers = len(cluster.spec.pools), bool(cluster.has_tiers)
+        self._has_limits = bool(cluster.has_limits)
         # These have an entry for each pool.
         self._releases: list[list[Release]] = []
         self._downtimes: list[list[Downtime]] = []
@@ -53,7 +54,10 @@ class Scheduler:
         self._cluster, self._now_s = cluster, cluster.now_s
         for job in [*cluster.departed, *cluster.evicted]:
             self._forget(job)
-            self._queue.note_limits_freed(job, cluster)
+            if self._has_limits:
+                self._queue.note_limits_freed(cluster.quotas_of(job))
+        if self._has_limits:
+            self._queue.note_limits_freed(cluster.freed_quotas)
         requeued = self._requeue_due() if cluster.evicted or self._requeued else []
         if cluster.arrived or requeued:
             self._enqueue([*requeued, *cluster.arrived])
