@@ -83,6 +83,45 @@ def run_busy_site(folder, jobs, *, gap_s, longest_s, cycle_s, seed=0):
         _export_when_done(slurm, folder)
 
 
+CROWDING_JOBS = {
+    "limit": {"account": "bio", "gres": "gpu:1", "cpus-per-task": 4},
+    "stranding": {"account": "fluids", "gres": "gpu:1", "cpus-per-task": 28},
+    "node": {"account": "nlp", "gres": "gpu:2", "cpus-per-task": 8},
+}
+USUAL_JOB = {"account": "nlp", "gres": "gpu:1", "cpus-per-task": 2}
+
+
+def run_crowded_site(folder, cause, seed, advice=None):
+    """Forty jobs that wait for a cause in `CROWDING_JOBS`; or the same after an audit's advice."""
+    draw, nodes = random.Random(seed), 1 if cause == "node" else 2
+    if advice:
+        nodes += advice.gpus // 4
+    accounts = {"bio": "GrpTRES=gres/gpu=2", "fluids": "", "nlp": ""}
+    site = {"gpus": {"a100": 4}, "partitions": {"gpu": nodes}, "accounts": accounts}
+    with slurm_cluster(**site, settings="SchedulerParameters=bf_interval=10") as slurm:
+        if advice and advice.setting:
+            apply_setting(slurm, advice.setting)
+        for _ in range(40):
+            time.sleep(draw.expovariate(1 / 3))
+            options = CROWDING_JOBS[cause] if draw.random() < 0.75 else USUAL_JOB
+            script = {"time": 1, "output": "/dev/null", "wrap": f"sleep {draw.randint(15, 45)}"}
+            _submit(slurm, options | script)
+        _export_when_done(slurm, folder)
+
+
+def apply_setting(slurm, setting):
+    """Do with an audit's lines what it says to do."""
+    if setting.startswith("function"):
+        config = Path(slurm.env["SLURM_CONF"])
+        config.with_name("job_submit.lua").write_text(setting)
+        config.write_text(config.read_text() + "JobSubmitPlugins=lua\n")
+        setting = "scontrol reconfigure"
+    done = subprocess.run(
+        ["sh", "-ec", setting], env=slurm.env, input="y\n", text=True, capture_output=True
+    )
+    assert not done.returncode, done.stdout + done.stderr
+
+
 def _submit(slurm, options):
     done = slurm.run("sbatch", *(f"--{name}={value}" for name, value in options.items()))
     assert not done.returncode, done.stderr

@@ -1,20 +1,29 @@
-"""The figures of an audit that are counted from the log: by group, over time, and of waste."""
+"""The figures of an audit that are counted from the log: by group, and over time."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from elastic.audit.causes import CAUSES, Waits
-from elastic.audit.findings import HeldIdle, JobGroup, LogPeriod, PoolUse, TimeLimitUse, Waste
+from elastic.audit.findings import GroupShift, JobGroup, LogPeriod, PreviousPeriod
+from elastic.audit.period import Period
 from elastic.clusters.eligibility import PoolEligibility
-from elastic.clusters.history import OVERLAP_S, LoggedRuns
+from elastic.clusters.history import LoggedRuns
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.tables import Bools, Floats, Ints, nan_as_none
+from elastic.sched.sim.inspection import logged_wait_s
 from elastic.sites.slurm import states
-from elastic.traces.trace import Grouping, Trace, grouping_by, groupings_of
+from elastic.traces.trace import (
+    ANY_CLUSTER_GPUS,
+    Grouping,
+    Trace,
+    grouping_by,
+    grouping_by_size,
+    groupings_of,
+)
 
 _DAY_S = 86_400
 _FIRST_MONDAY_S = 4 * _DAY_S  # since 1970
@@ -44,6 +53,8 @@ class AuditedJobs:
 
     trace: Trace
     rows: Ints
+    """The jobs that were submitted within the period, or held GPUs in it."""
+    period: Period
     runs: LoggedRuns
     spec: ClusterSpec
     eligibility: PoolEligibility
@@ -52,14 +63,19 @@ class AuditedJobs:
 
     @cached_property
     def gpu_hours(self) -> Floats:
-        """The GPU-hours that each job held."""
-        hours: Floats = (self.trace.cards() * self.trace.duration)[self.rows] / 3600
+        """The GPU-hours that each job held within the period."""
+        hours: Floats = (self.trace.cards() * self.period.run_s(self.trace))[self.rows] / 3600
         return hours
 
     @cached_property
+    def is_own(self) -> Bools:
+        """Whether each job is one of the period's own, which counts its wait."""
+        return self.period.has_jobs(self.trace)[self.rows]
+
+    @cached_property
     def wait_s(self) -> Floats:
-        """Each job's logged wait."""
-        return self.trace.amounts("logged_wait_s")[self.rows]
+        """Each of the period's own jobs' logged wait."""
+        return np.where(self.is_own, self.trace.amounts("logged_wait_s")[self.rows], np.nan)
 
     @cached_property
     def states(self) -> Grouping | None:
@@ -74,14 +90,19 @@ class AuditedJobs:
 
     @cached_property
     def unfinished_gpu_hours(self) -> Floats:
-        """Each job's GPU-hours if it failed, timed out or was cancelled, and otherwise 0."""
+        """Each job's GPU-hours if it did not finish, 0 if it did, and NaN if that is unknown."""
         if self.states is None:
             return np.full(len(self.rows), np.nan)
-        is_unfinished = np.isin(self.states.names, states.UNFINISHED)
-        if not (is_unfinished.any() or np.isin(self.states.names, states.OTHERS).all()):
-            return np.full(len(self.rows), np.nan)  # the log has its own word for a failure
-        hours: Floats = self.gpu_hours * is_unfinished[self.states.of_row[self.rows]]
+        shares = dict.fromkeys(states.OTHERS, 0.0) | dict.fromkeys(states.UNFINISHED, 1.0)
+        by_state = np.array([shares.get(name, np.nan) for name in self.states.names])
+        hours: Floats = self.gpu_hours * by_state[self.states.of_row[self.rows]]
         return hours
+
+    def unfinished_totals(self, grouping: Grouping) -> Floats:
+        """Each group's unfinished GPU-hours. Beside a state that is unknown, none is not 0."""
+        hours = self.totals(grouping, self.unfinished_gpu_hours)
+        unknown = grouping.sums(self.rows, np.isnan(self.unfinished_gpu_hours).astype(float))
+        return np.where((hours == 0) & (unknown > 0), np.nan, hours)
 
     @cached_property
     def busy_share(self) -> Floats:
@@ -89,7 +110,9 @@ class AuditedJobs:
         busy = self.trace.amounts("gpu_busy_share")[self.rows]
         types = grouping_by(self.trace, "gpu_type")
         is_readable = types.sums(self.rows, np.nan_to_num(busy)) > 0
-        return np.where(is_readable[types.of_row[self.rows]], busy, np.nan)
+        busy = np.where(is_readable[types.of_row[self.rows]], busy, np.nan)
+        monitored = self.trace.amounts("gpu_util")[self.rows]
+        return np.where(np.isnan(monitored), busy, monitored)
 
     @property
     def idle_gpu_hours(self) -> Floats:
@@ -131,16 +154,16 @@ def gpu_hours_by_state(jobs: AuditedJobs) -> dict[str, float] | None:
 def groups(jobs: AuditedJobs) -> Iterator[JobGroup]:
     """The groups of each kind. Sizes come in order, and others by their falling total wait."""
     for grouping in groupings_of(jobs.trace):
-        is_last_run = ~jobs.trace.is_earlier_run()[jobs.rows]
-        counts, by_cause = grouping.sums(jobs.rows[is_last_run]), jobs.wait_s_by_cause(grouping)
+        is_job = jobs.is_own & ~jobs.trace.is_earlier_run()[jobs.rows]
+        counts, by_cause = grouping.sums(jobs.rows[is_job]), jobs.wait_s_by_cause(grouping)
         hours, waited_s = jobs.totals(grouping, jobs.gpu_hours), jobs.totals(grouping, jobs.wait_s)
         wait_shares = waited_s / (total(jobs.wait_s) or 1)
         usage = np.array([hours, jobs.avg_wait_s(grouping), wait_shares])
-        unfinished = nan_as_none(jobs.totals(grouping, jobs.unfinished_gpu_hours))
+        unfinished = nan_as_none(jobs.unfinished_totals(grouping))
         idle = nan_as_none(jobs.totals(grouping, jobs.idle_gpu_hours))
         order = np.lexsort(-np.nan_to_num([hours, waited_s]))
         for at in sorted(order) if grouping.by == "size" else order:
-            if counts[at]:
+            if counts[at] or hours[at] > 0:
                 name, count, cause = grouping.names[at], int(counts[at]), _main_cause(by_cause[at])
                 held, wait_s, share = nan_as_none(usage[:, at])
                 yield JobGroup(
@@ -155,21 +178,22 @@ def _main_cause(wait_s_by_cause: dict[str, float] | None) -> str | None:
 
 
 def over_time(jobs: AuditedJobs) -> Iterator[LogPeriod]:
-    """Equal periods that span every run. A job from before an export counts as it begins."""
-    trace, runs, rows = jobs.trace, jobs.runs, jobs.rows
-    window_s = -np.inf if trace.window_start_s is None else trace.window_start_s
-    submit_s = np.fmax(trace.submit_time, window_s)
+    """Equal parts of the audit's period. A job from before that counts as it begins."""
+    trace, rows, clip = jobs.trace, jobs.rows, jobs.period.clip
+    runs = replace(jobs.runs, start_s=clip(jobs.runs.start_s), end_s=clip(jobs.runs.end_s))
+    submit_s = clip(trace.submit_time)
     is_timed = np.isin(runs.rows, rows) & runs.covers_most_jobs()
     times_s = np.r_[submit_s[rows], runs.start_s[is_timed], runs.end_s[is_timed]]
     span_s = max(np.ptp(submit_s[rows]), np.ptp(times_s) / _MAX_OVERHANG)
-    edges_s = _period_edges_s(times_s.min(), times_s.max(), span_s, trace.epoch_s)
+    last_s = max(min(times_s.max(), jobs.period.end_s - 1), submit_s[rows].max())
+    edges_s = _period_edges_s(times_s.min(), last_s, span_s, trace.epoch_s)
     period_of_row = np.searchsorted(edges_s, submit_s, "right") - 1
     periods = Grouping("time", [""] * (len(edges_s) - 1), period_of_row)
-    counts = periods.sums(rows).astype(int)
+    counts = periods.sums(rows[jobs.is_own]).astype(int)
 
     # A job's GPU-hours count where it ran if that is known, and otherwise where it was submitted.
     untimed_hours = np.where(np.isin(rows, runs.rows[is_timed]), 0, jobs.gpu_hours)
-    hours = np.where(counts > 0, jobs.totals(periods, untimed_hours), 0)
+    hours = np.where(periods.sums(rows) > 0, jobs.totals(periods, untimed_hours), 0)
     if is_timed.any():
         hours = np.nan_to_num(hours) + runs.cards(is_timed).means(edges_s) * np.diff(edges_s) / 3600
     waits = nan_as_none(jobs.avg_wait_s(periods)), jobs.wait_s_by_cause(periods)
@@ -188,59 +212,39 @@ def _period_edges_s(first_s: float, last_s: float, span_s: float, epoch_s: float
     return edges_s
 
 
-def waste(jobs: AuditedJobs) -> Waste:
-    """The GPU-hours that gave no result, and how far time limits mislead the scheduler."""
-    cluster, pools = None, []
-    if jobs.runs.covers_most_jobs():
-        cluster = _pool_use(jobs, "all", range(len(jobs.spec.pools)), np.ones(len(jobs.runs), bool))
-        classes, class_of_job = (
-            jobs.eligibility.job_classes,
-            jobs.eligibility.of_row[jobs.runs.rows],
-        )
-        has_one_pool = np.array([len(one.pools) == 1 for one in classes])[class_of_job]
-        for at, pool in enumerate(jobs.spec.pools):
-            may_use = np.array([at in one.pools for one in classes])[class_of_job]
-            if has_one_pool[may_use].all():  # or else the log does not show which jobs ran there
-                pools.append(_pool_use(jobs, pool.name, [at], may_use))
-    unfinished = total(jobs.unfinished_gpu_hours)
-    return Waste(unfinished, _held_idle(jobs), cluster, pools, _time_limit_use(jobs))
-
-
-def _pool_use(jobs: AuditedJobs, name: str, pools: Sequence[int], ran_there: Bools) -> PoolUse:
-    """How far some pools were used, up to the last start.
-
-    After that the cluster only seems to empty, since the log lacks the next jobs.
-    """
-    runs, window_s = jobs.runs, jobs.trace.window_start_s
-    first_s = runs.ready_s.min() if window_s is None else window_s
-    last_s = runs.start_s.max() if runs.start_s.max() > first_s else runs.end_s.max()
-    period_s = np.array([first_s, max(last_s, first_s + 1)])
-    held, hours = runs.held(ran_there), np.ptp(period_s) / 3600
-    in_service = sum(
-        runs.in_service(jobs.spec, [at]).means(period_s)[0] * jobs.spec.pools[at].card_share
-        for at in pools
+def previous_period(jobs: AuditedJobs, before: Period) -> PreviousPeriod:
+    """The figures of the period before, and how each account's, or else each user's, differ."""
+    trace, grouping = jobs.trace, owners_of(jobs.trace)
+    earlier = replace(jobs, rows=rows_in(trace, before), period=before, waits=None)
+    hours, earlier_hours = (
+        np.nan_to_num(one.totals(grouping, one.gpu_hours)) for one in (jobs, earlier)
     )
-    unheld = max(in_service - runs.cards(ran_there).means(period_s)[0], 0)
-    gpus, peak = sum(jobs.spec.pools[at].gpus for at in pools), int(held.peak(OVERLAP_S))
-    return PoolUse(name, gpus, peak, float(in_service * hours), float(unheld * hours))
+    waits_s = [nan_as_none(one.avg_wait_s(grouping)) for one in (jobs, earlier)]
+    columns = grouping.names, hours.tolist(), earlier_hours.tolist(), *waits_s
+    shifts = [
+        GroupShift(grouping.by, *row) for row in zip(*columns, strict=True) if row[1] or row[2]
+    ]
+    own = earlier.rows[earlier.is_own]
+    return PreviousPeriod(
+        before.start_s,
+        before.end_s,
+        int((~trace.is_earlier_run()[own]).sum()),
+        total(earlier.gpu_hours),
+        logged_wait_s(trace, own),
+        sorted(shifts, key=lambda one: -abs(one.gpu_hours - one.previous_gpu_hours)),
+    )
 
 
-def _held_idle(jobs: AuditedJobs) -> HeldIdle | None:
-    if (idle_hours := total(jobs.idle_gpu_hours)) is None:
-        return None
-    measured_hours = float(jobs.gpu_hours[jobs.busy_share >= 0].sum())
-    unused_hours = jobs.gpu_hours[jobs.busy_share == 0]
-    return HeldIdle(measured_hours, idle_hours, len(unused_hours), float(unused_hours.sum()))
+def rows_in(trace: Trace, period: Period) -> Ints:
+    """The jobs with GPUs that were submitted within a period, or ran in it."""
+    is_inside = period.has_jobs(trace) | (period.run_s(trace) > 0)
+    return np.flatnonzero(is_inside & trace.runs_on(ANY_CLUSTER_GPUS))
 
 
-def _time_limit_use(jobs: AuditedJobs) -> TimeLimitUse | None:
-    used = (jobs.trace.duration / jobs.trace.amounts("time_limit"))[jobs.rows]
-    used = used[np.isnan(jobs.trace.amounts("unstarted_wait_s")[jobs.rows])]
-    known = used[used >= 0]
-    if not known.size:
-        return None
-    by_tenth = np.bincount(np.minimum(10 * known, 9).astype(int), minlength=10).tolist()
-    return TimeLimitUse(known.size, used.size - known.size, float(np.median(known)), by_tenth)
+def owners_of(trace: Trace) -> Grouping:
+    """The jobs by account, or else by the next best thing that the log has."""
+    filled = (by for by in ("account", "user", "partition") if len(set(trace.texts(by))) > 1)
+    return grouping_by(trace, by) if (by := next(filled, None)) else grouping_by_size(trace.gpus)
 
 
 def missing_fields(jobs: AuditedJobs) -> dict[str, str]:
@@ -249,6 +253,8 @@ def missing_fields(jobs: AuditedJobs) -> dict[str, str]:
     for column, (field, tells) in _SACCT_FIELDS.items():
         values = getattr(jobs.trace, column)
         is_array = isinstance(values, np.ndarray)
+        if column == "gpu_busy_share" and jobs.trace.gpu_util is not None:
+            continue
         if np.isnan(values[jobs.rows]).all() if is_array else not any(values or ()):
             missing[field] = tells
     return missing

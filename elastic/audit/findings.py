@@ -58,7 +58,7 @@ class LimitWait:
 
 @dataclass(frozen=True)
 class HeldIdle:
-    """GPUs that jobs held and did not use. It is a lower bound, since `gres/gpuutil` is a peak."""
+    """GPUs that jobs held and did not use."""
 
     measured_gpu_hours: float
     """The GPU-hours of the jobs that have a reading."""
@@ -66,6 +66,21 @@ class HeldIdle:
     unused_jobs: int
     """How many jobs never used a GPU at all."""
     unused_gpu_hours: float
+    is_lower_bound: bool
+    """Whether any reading is Slurm's `gres/gpuutil`, which is a job's peak and not its mean."""
+
+
+@dataclass(frozen=True)
+class Stranding:
+    """Idle GPUs that no usual job could use, since one group's jobs had their CPUs or memory."""
+
+    by: str
+    """The kind of group: the first of `account`, `user` and `partition` that the log has."""
+    name: str
+    gpu_hours: float
+    cpus_per_gpu: float | None
+    """What the jobs at fault took for each of their own GPUs. None if they had none."""
+    memory_gb_per_gpu: float | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +117,8 @@ class Waste:
         cluster: How much of the cluster no job held.
         pools: The same for each pool of which the log shows which jobs ran there.
         time_limits: The jobs' run times against their limits.
+        unknown_state_gpu_hours: The GPU-hours of jobs whose state is not one that is recognised.
+        stranded: The groups that stranded GPUs, by falling GPU-hours.
     """
 
     unfinished_gpu_hours: float | None
@@ -109,6 +126,77 @@ class Waste:
     cluster: PoolUse | None
     pools: list[PoolUse]
     time_limits: TimeLimitUse | None
+    unknown_state_gpu_hours: float
+    stranded: list[Stranding]
+
+
+@dataclass(frozen=True)
+class GroupShift:
+    """One group's use and waits, in the audit's period and in the one before."""
+
+    by: str
+    name: str
+    gpu_hours: float
+    previous_gpu_hours: float
+    avg_wait_s: float | None
+    previous_avg_wait_s: float | None
+
+
+@dataclass(frozen=True)
+class PreviousPeriod:
+    """The period before the audit's, with the groups whose GPU-hours changed most first."""
+
+    start_s: float
+    end_s: float
+    jobs: int
+    gpu_hours: float | None
+    logged_wait_s: dict[str, float] | None
+    shifts: list[GroupShift]
+
+
+@dataclass(frozen=True)
+class WaitRange:
+    """A figure of the waits: its mean over several draws of the demand, and its least and most."""
+
+    mean_s: float
+    low_s: float
+    high_s: float
+
+
+@dataclass(frozen=True)
+class Purchase:
+    """GPUs to buy, by pool, with what they cost and the target's figure that they would give."""
+
+    gpus_by_pool: dict[str, int]
+    monthly_cost: float
+    wait: WaitRange
+
+
+@dataclass(frozen=True)
+class Growth:
+    """The waits if demand grows, and what to buy. All are predicted.
+
+    Attributes:
+        share: By how much the GPU-hours that are asked for grow.
+        draws: How many times the added demand was drawn.
+        target: The figure that is to be kept: `avg_wait_s`, or a percentile such as `p90_wait_s`.
+        target_s: The most that it may be.
+        is_target_todays: Whether that is what it is today.
+        today_s: That figure today.
+        wait: That figure at the grown demand, on today's cluster.
+        avg_wait: The average wait then.
+        purchase: The cheapest that meets the target. None if none is needed, or none was found.
+    """
+
+    share: float
+    draws: int
+    target: str
+    target_s: float
+    is_target_todays: bool
+    today_s: float
+    wait: WaitRange
+    avg_wait: WaitRange
+    purchase: Purchase | None
 
 
 @dataclass(frozen=True)
@@ -116,12 +204,16 @@ class Remedy:
     """One change to the cluster, and what a replay with only that change showed.
 
     Attributes:
-        kind: `limit`, `overflow`, `time_limits`, `gpus` or `elastic`.
+        kind: `limit`, `cpus_per_gpu`, `memory_per_gpu`, `overflow`, `scavenger`, `reservation`,
+            `time_limits`, `gpus` or `elastic`.
         subject: The account, pool or partitions that it is about, or `all`.
         action: The change, in words.
         avg_wait_s: The average wait with the change. `avg_jct_s` and `gpu_hours` are with it too.
         gain: The share of the baseline's average wait that it takes away.
-        is_clear: Whether the gain is large enough to notice, and more than chance.
+        judged_wait_s: The average wait with the change, but for the audit's `set_aside` groups.
+        is_clear: Whether that gain is large enough to notice, is more than chance, rests on a
+            replay that matches the log, and is not one user's at a heavy cost to others.
+        is_harsh: Whether it makes many other jobs wait much longer.
         gpus: The GPUs that it adds.
         monthly_cost: What those cost a month.
         hours_saved_per_1000: How much sooner jobs finish in all, for each 1,000 units of money.
@@ -129,7 +221,7 @@ class Remedy:
         caveat: What to know before making the change.
         limit: The limit that it changes, as that is today.
         winners: The groups whose jobs finish noticeably sooner, with the largest gain first.
-        losers: The groups whose jobs finish noticeably later, with the largest loss first.
+        losers: All the groups whose jobs finish noticeably later, with the largest loss first.
     """
 
     kind: str
@@ -137,7 +229,9 @@ class Remedy:
     action: str
     avg_wait_s: float = 0.0
     gain: float | None = None
+    judged_wait_s: float = 0.0
     is_clear: bool = False
+    is_harsh: bool = False
     avg_jct_s: float = 0.0
     gpu_hours: float = 0.0
     gpus: int = 0
@@ -182,12 +276,16 @@ class Audit(Diagnosed):
     source: str
     """Where the log came from."""
     jobs: int
-    """All of the log's jobs, including those that were `skipped`."""
+    """All of the period's jobs, including those that were `skipped`."""
     skipped: int
     skipped_by_reason: dict[str, int]
     epoch_s: float | None
     """The zero of the log's clock, in seconds since 1970, if the log has dates."""
+    start_s: float
+    """When the period begins, on that clock."""
+    end_s: float
     gpu_hours: float | None
+    """Those that were held within the period, by any job."""
     logged_wait_s: dict[str, float] | None
     """The mean and percentiles of the waits."""
     wait_shares: dict[str, float] | None
@@ -198,6 +296,9 @@ class Audit(Diagnosed):
     over_time: list[LogPeriod]
     gpu_hours_by_state: dict[str, float] | None
     waste: Waste
+    previous: PreviousPeriod | None
+    """None unless a period was given, and the log covers the one before it."""
+    currency: str
     cluster: dict[str, Any] | None
     """Today's cluster, with a cluster file's keys and a `basis`: file, inferred or uniform."""
     is_size_assumed: bool
@@ -210,8 +311,13 @@ class Audit(Diagnosed):
     """The replay of today's cluster, which `changes` are set against. None if none was made."""
     scatter_s: float | None = None
     """How far the baseline's average wait moves by chance."""
+    set_aside: list[str] = field(default_factory=list)
+    """The partitions or QOSs whose gains count for nothing: scavengers, and those that miss."""
+    judged_wait_s: float | None = None
+    """The baseline's average wait, but for those."""
     changes: list[Remedy] = field(default_factory=list)
-    """Every change that was replayed, by falling gain."""
+    """Every change that was replayed, the most advisable first."""
+    growth: Growth | None = None
     retirements: list[Retirement] = field(default_factory=list)
     missing_fields: dict[str, str]
     """The fields of sacct that the log lacks, and what each would tell."""
@@ -231,9 +337,8 @@ class Audit(Diagnosed):
         return sentences(self.select(Severity.CRITICAL, Severity.DOUBT))
 
     def recommended(self) -> list[Remedy]:
-        """The changes with a clear gain, unless the replay misses the log."""
-        is_trusted = self.baseline_check.matches is not False
-        return [one for one in self.changes if one.is_clear and is_trusted]
+        """The changes with a clear gain."""
+        return [one for one in self.changes if one.is_clear]
 
     def why_not_retire(self) -> str | None:
         """Why the replay cannot show which nodes are spare, if it cannot."""

@@ -1,7 +1,8 @@
-"""The changes that an audit can try: to limits, overflow, time limits, GPUs and the scheduler."""
+"""The changes that an audit can try: to limits, sharing, requests and the scheduler."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,13 +12,9 @@ from elastic.audit.counting import AuditedJobs
 from elastic.audit.findings import Remedy
 from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.limits import ANY, Limit
-from elastic.clusters.spec import ClusterSpec, Pool
-from elastic.common.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
-from elastic.common.errors import InputError, require_positive, suggest
+from elastic.clusters.spec import ClusterSpec, Partition, Pool
 from elastic.common.formatting import counted, format_duration
 from elastic.compare.what_if import what_if
-from elastic.profiles.batching import fewest_nodes
-from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sites.slurm import changes
 from elastic.traces.trace import Trace, grouping_by
@@ -26,7 +23,9 @@ CHECK_INFERRED = (
     "The limit is inferred from the log. First check that it exists, and whether it is set on an "
     "association or on a QOS."
 )
+_SHARED_QOS = "A QOS is shared by every cluster in Slurm's database."
 _ELASTIC_SHARE = 0.2
+_MIN_CAPPED_SHARE = 0.005  # of the GPU-hours, for a cap to be worth a replay
 _MIN_TIME_LIMIT_S = 900
 _MIN_LOWERED_SHARE = 0.1  # of the jobs, for a change to time limits to be worth a replay
 
@@ -56,13 +55,26 @@ def raised_limit(spec: ClusterSpec, index: int, usual_qos: str) -> Iterator[Prop
     bounds = {"max_gpus": limit.max_gpus, "max_jobs": limit.max_jobs}
     doubled: dict[str, Any] = {key: 2 * most for key, most in bounds.items() if most is not None}
     for verb, raised in (("Double", doubled), ("Lift", dict.fromkeys(doubled))):
-        limits = (*spec.limits[:index], replace(limit, **raised), *spec.limits[index + 1 :])
-        setting, caveat = _sacctmgr_line(limit, raised, usual_qos)
+        limits = [replace(one, **raised) if _is_same(one, limit) else one for one in spec.limits]
+        setting, caveat = _sacctmgr_line(limit, raised, usual_qos, spec.name)
         if limit.is_inferred:
             caveat = CHECK_INFERRED
         action = f"{verb} the limit of {limit_name(limit)}"
-        remedy = Remedy("limit", owner_of(limit), action, setting=setting, caveat=caveat)
-        yield Proposal(what_if(replace(spec, limits=limits)), replace(remedy, limit=limit))
+        remedy = Remedy(
+            "limit", owner_of(limit), action, setting=setting, caveat=caveat, limit=limit
+        )
+        yield Proposal(what_if(replace(spec, limits=tuple(limits))), remedy)
+
+
+def _is_same(one: Limit, other: Limit) -> bool:
+    """Whether two limits are one setting, as a QOS's is for its jobs and for its partition's."""
+    if not (one.slurm_kind and _qos_of(one)):
+        return one is other
+    return (one.slurm_kind, _qos_of(one)) == (other.slurm_kind, _qos_of(other))
+
+
+def _qos_of(limit: Limit) -> str:
+    return limit.partition_qos or limit.on.get("qos", ("",))[0]
 
 
 def limit_name(limit: Limit) -> str:
@@ -77,23 +89,30 @@ def owner_of(limit: Limit) -> str:
 
 
 def _sacctmgr_line(
-    limit: Limit, bounds: dict[str, int | None], usual_qos: str
+    limit: Limit, bounds: dict[str, int | None], usual_qos: str, cluster: str
 ) -> tuple[str | None, str | None]:
     """The command that gives a limit these bounds, if there is one, and what it assumes."""
-    shared = {label for label, names in limit.on.items() if len(names) > 1}
-    on = {label: names[0] for label, names in limit.on.items()}
-    line = changes.limit_line(on, bounds, usual_qos)
+    scope = dict(limit.on)
+    if limit.partition_qos:
+        scope["qos"] = (limit.partition_qos,)
+        scope.pop("partition", None)
+    shared = {label for label, names in scope.items() if len(names) > 1}
+    on = {label: names[0] for label, names in scope.items()}
+    line = changes.limit_line(on, bounds, usual_qos, limit.slurm_limit, cluster)
     if line is None or shared - {"account"}:
         return None, None
-    if shared:  # accounts share a limit by having a parent, which `elastic cluster` lists first
+    if shared and not limit.slurm_limit:
         return line, "The line takes the first of these accounts for the parent of the others."
     if list(on.values()) == [ANY]:
-        return line, "The line takes the limit to be set on the log's usual QOS."
-    return line, None
+        return line, f"The line takes the limit to be set on the log's usual QOS. {_SHARED_QOS}"
+    return line, _SHARED_QOS if "qos" in on else None
 
 
-def overflow(spec: ClusterSpec, index: int, spare_gpus: Sequence[float]) -> Iterator[Proposal]:
-    """Let one pool's jobs use the pool with the most `spare_gpus` that is no lesser, if any is."""
+def sharing(spec: ClusterSpec, index: int, spare_gpus: Sequence[float]) -> Iterator[Proposal]:
+    """Let one pool's jobs use the pool with the most `spare_gpus` that is no lesser, if any is.
+
+    They may do so as equals, or only until that pool's own jobs need it.
+    """
     pool, pools = spec.pools[index], list(spec.pools)
     others = [
         at
@@ -105,13 +124,41 @@ def overflow(spec: ClusterSpec, index: int, spare_gpus: Sequence[float]) -> Iter
         return
     other = pools[max(others, key=lambda at: spare_gpus[at])]
     pools[index] = replace(pool, overflow=(*pool.overflow, other.name))
+    shared = replace(spec, pools=tuple(pools))
     partitions, setting = [_own_partition(pool, other), _own_partition(other, pool)], None
     if partitions[0] != partitions[1] and ANY not in partitions:
         setting = changes.partitions_line(partitions)
     action = f"Let the jobs of {pool.name} overflow to {other.name}"
     caveat = _overflow_caveat(pool, other)
-    remedy = Remedy("overflow", pool.name, action, setting=setting, caveat=caveat)
-    yield Proposal(what_if(replace(spec, pools=tuple(pools))), remedy)
+    yield Proposal(
+        what_if(shared), Remedy("overflow", pool.name, action, setting=setting, caveat=caveat)
+    )
+    if pool.gpu_type.casefold() == other.gpu_type.casefold():
+        yield from _scavenging(shared, pool, other)
+
+
+def _scavenging(spec: ClusterSpec, pool: Pool, owned: Pool) -> Iterator[Proposal]:
+    """Have the owners of a pool preempt the jobs that overflow to it from another."""
+    guests = [name for name in pool.partitions if name not in owned.partitions]
+    owners = [name for name in owned.partitions if name not in pool.partitions]
+    if not (guests and owners) or ANY in guests + owners:
+        return
+    # The owners never use the guests' pool, so only a job that has overflowed can be preempted.
+    tiers = {name.casefold(): Partition(name) for name in guests + owners}
+    tiers |= {one.name.casefold(): one for one in spec.partitions}
+    top = 1 + max(one.priority_tier for one in tiers.values())
+    for name in guests:
+        tiers[name.casefold()] = replace(tiers[name.casefold()], preempt="requeue")
+    for name in owners:
+        tiers[name.casefold()] = replace(tiers[name.casefold()], priority_tier=top)
+    action = f"Let the jobs of {pool.name} borrow {owned.name}'s nodes until its owners need them"
+    caveat = (
+        "Users must name both partitions, and a job that is preempted begins again. slurm.conf "
+        "needs PreemptType=preempt/partition_prio and a PreemptMode, and the new partition too."
+    )
+    setting = changes.scavenger_lines(guests[0], owners)
+    remedy = Remedy("scavenger", pool.name, action, setting=setting, caveat=caveat)
+    yield Proposal(what_if(replace(spec, partitions=tuple(tiers.values()))), remedy)
 
 
 def _own_partition(pool: Pool, other: Pool) -> str:
@@ -127,6 +174,65 @@ def _overflow_caveat(pool: Pool, other: Pool) -> str:
         f"Jobs must ask for GPUs of no type. It assumes that they fit the memory of {other.name}, "
         f"and run {times}as fast there."
     )
+
+
+def no_reservation(jobs: AuditedJobs) -> Iterator[Proposal]:
+    """Do without the largest reservation that jobs used. One that none used is for maintenance."""
+    spec, node_s = jobs.spec, Counter[str]()
+    used = {one.reservation for one in jobs.eligibility.job_classes}
+    for one in spec.reservations:
+        if one.name.casefold() in used:
+            node_s[one.name] += len(one.nodes) * round(one.end_s - one.start_s)
+    for name, _ in node_s.most_common(1):
+        kept = tuple(one for one in spec.reservations if one.name != name)
+        caveat = "Its own jobs then queue with the rest, so ask its owners if they can."
+        remedy = Remedy("reservation", name, f"Do without the reservation {name}", caveat=caveat)
+        yield Proposal(what_if(replace(spec, reservations=kept)), remedy)
+
+
+@dataclass(frozen=True)
+class _CapPerGpu:
+    """An edit that cuts the CPUs and memory of one pool's jobs to so much for each GPU."""
+
+    pool: int
+    cpus: int | None
+    memory_gb: int | None
+
+    def __call__(self, trace: Trace, spec: ClusterSpec) -> Trace:
+        eligibility = PoolEligibility.of(trace, spec)
+        may_use = np.array([self.pool in one.pools for one in eligibility.job_classes])
+        gpus = np.where(may_use[eligibility.of_row] & (trace.gpus > 0), trace.gpus, np.inf)
+        cpus = np.minimum(trace.amounts("cpus"), gpus * (self.cpus or np.inf))
+        memory_gb = np.minimum(trace.amounts("memory_gb"), gpus * (self.memory_gb or np.inf))
+        return replace(trace, cpus=cpus, memory_gb=memory_gb)
+
+
+def cap_per_gpu(jobs: AuditedJobs, index: int) -> Iterator[Proposal]:
+    """Cap the CPUs or the memory of a pool's jobs at their GPUs' share of a node."""
+    pool, trace, rows = jobs.spec.pools[index], jobs.trace, jobs.rows
+    share = [int((size or 0) // pool.gpus_per_node) or None for size in pool.node[1:]]
+    capped, hours = _CapPerGpu(index, *share)(trace, jobs.spec), np.nan_to_num(jobs.gpu_hours)
+    are_cut = [(capped.amounts(name) < trace.amounts(name))[rows] for name in ("cpus", "memory_gb")]
+    cpus, memory_gb = (
+        most if hours @ is_cut > _MIN_CAPPED_SHARE * hours.sum() else None
+        for most, is_cut in zip(share, are_cut, strict=True)
+    )
+    if not (cpus or memory_gb):
+        return
+    caps = [counted(cpus, "CPU") if cpus else "", f"{memory_gb:,} GB" if memory_gb else ""]
+    where = f" on {pool.name}" if len(jobs.spec.pools) > 1 else ""
+    action = f"Cap jobs{where} at {' and '.join(filter(None, caps))} for each GPU"
+    is_cut = (are_cut[0] & bool(cpus)) | (are_cut[1] & bool(memory_gb))
+    caveat = (
+        f"It assumes that the {counted(int(is_cut.sum()), 'job')} that asked for more would run as "
+        "fast with less, so ask their owners first. Save the lines as job_submit.lua beside "
+        "slurm.conf, which needs JobSubmitPlugins=lua."
+    )
+    is_everywhere = len(jobs.spec.pools) == 1 or ANY in pool.partitions
+    setting = changes.cap_script(cpus, memory_gb, () if is_everywhere else pool.partitions)
+    kind = "cpus_per_gpu" if cpus else "memory_per_gpu"
+    remedy = Remedy(kind, pool.name, action, setting=setting, caveat=caveat)
+    yield Proposal(what_if(jobs.spec, _CapPerGpu(index, cpus, memory_gb)), remedy)
 
 
 @dataclass(frozen=True)
@@ -191,130 +297,3 @@ def _longest_runs_h(jobs: AuditedJobs) -> Iterator[tuple[str, int]]:
         hours = math.ceil(np.fmax.reduce(run_s[own], initial=0) / 3600)
         if name and "," not in name and hours and (limit_s[own] > 3600 * hours).any():
             yield name, hours
-
-
-@dataclass(frozen=True)
-class NewType:
-    """A type of GPU that the cluster does not have, for an audit to try buying.
-
-    Args:
-        name: What the audit calls it. No pool, type or partition may have that name already.
-        speed: How fast jobs run on it, against a pool of speed 1.
-        price: The price of a GPU-hour.
-        gpus_per_node: The GPUs of each of its nodes.
-
-    Raises:
-        InputError: The name is empty, or a figure is out of range.
-    """
-
-    name: str
-    speed: float
-    price: float
-    gpus_per_node: int = GPUS_PER_NODE
-
-    def __post_init__(self) -> None:
-        require_positive(f"--new-type {self.name}: price", self.price)
-        if not (self.name and 1e-3 <= self.speed <= 1e3 and 1 <= self.gpus_per_node <= MAX_GPUS):
-            raise InputError(
-                f"--new-type {self.name} needs a name, a speed from 0.001 to 1,000, and at least "
-                "one GPU a node."
-            )
-
-
-def purchases(
-    spec: ClusterSpec, pools: Sequence[int], buy_gpus: Sequence[int], new_types: Sequence[NewType]
-) -> Iterator[Proposal]:
-    """Add each count of `buy_gpus`, in whole nodes, to each of these pools or as each new type."""
-    for at in pools:
-        pool, sizes = spec.pools[at], [one.gpus for one in spec.pools]
-        where = f" to {pool.name}" if len(sizes) > 1 or new_types else ""
-        for gpus in _purchase_sizes(spec, buy_gpus, pool.gpus_per_node):
-            sizes[at] = pool.gpus + gpus
-            yield _purchase(spec.with_sizes(sizes), pool, gpus, where)
-    taken = {name.casefold() for p in spec.pools for name in (p.name, p.gpu_type, *p.partitions)}
-    for new in new_types:
-        name, per_node = new.name, new.gpus_per_node
-        if name.casefold() in taken:
-            raise InputError(f"--new-type {name}: the cluster has that already. Use --price.")
-        caveat = (
-            f"It assumes that any job may overflow to {name}, and runs there at the speed given, "
-            f"{new.speed:g}. Part of the gain is from that sharing."
-        )
-        for gpus in _purchase_sizes(spec, buy_gpus, per_node):
-            pool = Pool(name, gpus, per_node, name, (name,), new.speed, new.price)
-            yield _purchase(_with_shared_pool(spec, pool), pool, gpus, f" of {name}", caveat)
-
-
-def _purchase_sizes(spec: ClusterSpec, buy_gpus: Sequence[int], gpus_per_node: int) -> list[int]:
-    """The GPUs of each purchase to try, in whole nodes."""
-    if not buy_gpus:  # a large one, of a third of the cluster or more, and a quarter of that
-        nodes = 2 ** max(0, math.ceil(math.log2(spec.gpus / 3 / spec.gpus_per_node)))
-        buy_gpus = [max(1, nodes // 4) * spec.gpus_per_node, nodes * spec.gpus_per_node]
-    sizes = {fewest_nodes(gpus, gpus_per_node) * gpus_per_node for gpus in buy_gpus}
-    return sorted(gpus for gpus in sizes if spec.gpus + gpus <= MAX_GPUS)
-
-
-def _with_shared_pool(spec: ClusterSpec, new: Pool) -> ClusterSpec:
-    """A copy with a pool that all others overflow to. An outage of every node takes it too."""
-    pools = [replace(pool, overflow=(*pool.overflow, new.name)) for pool in spec.pools]
-    old_nodes = len(spec.node_sizes())
-    every = tuple(range(old_nodes + new.nodes))
-    outages = [replace(o, nodes=every) if len(o.nodes) == old_nodes else o for o in spec.outages]
-    return replace(spec, pools=(*pools, new), outages=tuple(outages))
-
-
-def _purchase(
-    spec: ClusterSpec, pool: Pool, gpus: int, where: str, caveat: str | None = None
-) -> Proposal:
-    """The proposal to add GPUs to a pool. `spec` is the cluster that has them."""
-    action = f"Add {counted(gpus, 'GPU')} ({counted(gpus // pool.gpus_per_node, 'node')}){where}"
-    cost = monthly_cost(pool, gpus)
-    remedy = Remedy("gpus", pool.name, action, gpus=gpus, monthly_cost=cost, caveat=caveat)
-    return Proposal(what_if(spec), remedy)
-
-
-def monthly_cost(pool: Pool, gpus: int) -> float:
-    """What so many of a pool's GPUs cost a month, at its price or else at the assumed one."""
-    price = PRICE_PER_GPU_HOUR if pool.price is None else pool.price
-    return gpus * pool.card_share * MONTH_H * price
-
-
-def with_prices(
-    spec: ClusterSpec, prices: Mapping[str, float], eligibility: PoolEligibility
-) -> ClusterSpec:
-    """A copy whose pools have `prices`, by pool, type or partition. `*` is for those with none."""
-    given = {name.casefold(): price for name, price in prices.items()}
-    partitions = [set(map(str.casefold, pool.partitions)) for pool in spec.pools]
-    # A pool that serves any partition lists none, so the log's own are added.
-    for job in eligibility.job_classes:
-        if len(asked := job.labels.names("partition")) == 1:
-            for at in job.pools:
-                partitions[at].update(asked)
-    pool_names = {name.casefold() for p in spec.pools for name in (p.name, p.gpu_type) if name}
-    known = pool_names.union(*partitions) - {ANY}
-    for name, price in given.items():
-        require_positive("--price", price)
-        if name != ANY and name not in known:
-            hint = suggest(name, known)
-            raise InputError(
-                f"--price {name}=: no pool, GPU type or partition has that name. {hint}"
-            )
-    pools = [
-        replace(pool, price=_price_of(pool, own - pool_names - {ANY}, given))
-        for pool, own in zip(spec.pools, partitions, strict=True)
-    ]
-    return replace(spec, pools=tuple(pools))
-
-
-def _price_of(pool: Pool, partitions: set[str], given: dict[str, float]) -> float | None:
-    """The price given for a pool's name, or its type, or its partitions; or else its own."""
-    for name in (pool.name.casefold(), pool.gpu_type.casefold()):
-        if name in given:
-            return given[name]
-    priced = sorted(partitions.intersection(given))
-    if len({given[name] for name in priced}) > 1:
-        names = " and ".join(priced)
-        raise InputError(f"--price: {names} share the GPUs of {pool.name}. Give one price.")
-    if priced:
-        return given[priced[0]]
-    return given.get(ANY) if pool.price is None else pool.price

@@ -1,6 +1,5 @@
-"""Choosing the changes that are worth a replay, ranking them, and finding nodes to retire."""
+"""Judging each change's replay, and ranking the changes by their gain and by who pays for it."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -8,190 +7,159 @@ from typing import NamedTuple
 
 import numpy as np
 
-from elastic.audit import proposals
 from elastic.audit.counting import AuditedJobs
-from elastic.audit.findings import Remedy, Retirement
-from elastic.audit.proposals import NewType, Proposal, monthly_cost
-from elastic.clusters.limits import LimitIndex
+from elastic.audit.findings import Remedy
+from elastic.audit.proposals import Proposal
+from elastic.clusters.tiers import tiers_of
 from elastic.common.defaults import MONTH_H
-from elastic.common.diagnostics import ASSUMPTION, Diagnostic
-from elastic.common.tables import Floats
+from elastic.common.tables import Bools
 from elastic.compare.baseline import BaselineCheck
-from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed, what_if, winners_and_losers
+from elastic.compare.what_if import GroupEffect, WhatIfs, is_noticed, winners_and_losers
 from elastic.sched.sim.config import ReplayConfig
+from elastic.traces.trace import grouping_by
 
-_MIN_LIMIT_SHARE = 0.01  # of the logged wait, for a change to a limit to be worth a replay
-_MAX_NAMED = 5  # winners, and losers, of each kind of group
-_BEARABLE_S, _BEARABLE_SHARE = 600.0, 0.1  # the wait that a retirement may add for any one group
-
-
-class _Budget(NamedTuple):
-    """How many changes of each kind are tried, which bounds the count of replays."""
-
-    limits: int
-    pools: int
-    overflows: int
-    bisections: int
+_MAX_WINNERS = 5  # of each kind of group
+_MIN_PROTECTED_SHARE = 0.1  # of the jobs. With fewer, those that they preempt are no scavengers
+# A change is harsh if so many of the jobs are in groups whose wait doubles, and grows by so much.
+_HARSH_JOB_SHARE, _HARSH_S = 0.05, 1800.0
+# Another change leads if it gains this share as much: at half of a harsh one's harm, or for less.
+_GENTLER_GAIN_SHARE, _CHEAPER_GAIN_SHARE = 0.75, 0.85
+_ONE_USERS_SHARE = 0.8  # of all that the winners gain
+ONE_USER_GAINS = "Nearly all of the gain is one user's, and many others pay for it."
 
 
-_USUAL_BUDGET = _Budget(limits=8, pools=8, overflows=4, bisections=5)
-_LARGE_LOG_BUDGET = _Budget(limits=3, pools=4, overflows=2, bisections=2)
+def is_scavenger(jobs: AuditedJobs) -> Bools:
+    """Whether each row of the log is a job that only takes what others leave, and is preempted."""
+    classes = jobs.eligibility.job_classes
+    tiers = tiers_of([(one.labels, one.reservation) for one in classes], jobs.spec)
+    is_preemptible = np.array([bool(tier.preempt) for tier in tiers])[jobs.eligibility.of_row]
+    has_others = (~is_preemptible[jobs.rows]).mean() >= _MIN_PROTECTED_SHARE
+    found: Bools = is_preemptible & has_others
+    return found
 
 
-class Ranker:
-    """Chooses the changes to try, and judges their replays.
+class _Judged(NamedTuple):
+    remedy: Remedy
+    gain_s: float
+    """Of the average job that is not set aside."""
+    harm_s: float
+    """The delay to all the jobs that it hurts badly, in all."""
+
+    @property
+    def burden(self) -> tuple[float, bool]:
+        """A key that sorts changes from the easiest to make."""
+        return self.remedy.monthly_cost, self.remedy.kind == "elastic"
+
+
+class Judge:
+    """Sets the replay of each change against today's.
+
+    A gain counts for nothing in a scavenger's partition or QOS, whose jobs are meant to wait, nor
+    in a partition whose waits today's replay misses. Those groups are **set aside**.
 
     Args:
         jobs: The jobs that are replayed.
-        is_large: Whether the log is so large that fewer changes are tried.
+        what_ifs: Their replays, which have been made.
+        check: That of today's replay against the log.
+        span_h: How long the log lasts.
     """
 
-    def __init__(self, jobs: AuditedJobs, is_large: bool) -> None:
-        self.jobs, self._spec = jobs, jobs.spec
-        self._budget = _LARGE_LOG_BUDGET if is_large else _USUAL_BUDGET
-        # The log lasts from the first submission to the last, or for its longest run.
-        longest_s = np.fmax.reduce(jobs.trace.duration[jobs.rows], initial=1)
-        self._span_h = float(max(np.ptp(jobs.trace.submit_time[jobs.rows]), longest_s)) / 3600
-        self._pool_gpus = np.array([pool.gpus for pool in jobs.spec.pools])
-        self._mean_demand = (
-            self._by_pool(np.nan_to_num(jobs.gpu_hours / jobs.trace.card_shares()[jobs.rows]))
-            / self._span_h
-        )
+    def __init__(
+        self, jobs: AuditedJobs, what_ifs: WhatIfs, check: BaselineCheck, span_h: float
+    ) -> None:
+        self._jobs, self._what_ifs, self._check, self._span_h = jobs, what_ifs, check, span_h
+        self._by, self.set_aside = "partition", list[str]()
+        is_protected = ~is_scavenger(jobs)[jobs.rows]
+        for by in ("qos", "partition"):
+            grouping = grouping_by(jobs.trace, by)
+            counts, protected = grouping.sums(jobs.rows), grouping.sums(jobs.rows[is_protected])
+            if (scavengers := np.flatnonzero((counts > 0) & (protected == 0))).size:
+                self._by, self.set_aside = by, [grouping.names[at] for at in scavengers]
+        if self._by == "partition" and check.matches:
+            missed = (one.name for one in check.missed if one.by == "partition")
+            self.set_aside += [name for name in missed if name not in self.set_aside]
+        self.today_wait_s, self._scatter_s = self._wait_and_scatter_s(what_ifs.today)
 
-    def proposals(self, buy_gpus: Sequence[int], new_types: Sequence[NewType]) -> list[Proposal]:
-        """The changes to replay, for the limits and pools that cause the most waiting."""
-        spec, budget, crowded = self._spec, self._budget, self._pools_by_crowding()
-        qos_counts = Counter(filter(None, self.jobs.trace.qos or ()))
-        usual_qos = qos_counts.most_common(1)[0][0] if qos_counts else "normal"
-        chosen = [proposals.elastic_scheduling(spec)]  # first, since it takes the longest
-        for at in self._binding_limits()[: budget.limits]:
-            chosen += proposals.raised_limit(spec, at, usual_qos)
-        for at in crowded[: budget.overflows]:
-            chosen += proposals.overflow(spec, at, (self._pool_gpus - self._mean_demand).tolist())
-        chosen += proposals.tighter_time_limits(self.jobs)
-        chosen += proposals.purchases(spec, sorted(crowded[: budget.pools]), buy_gpus, new_types)
-        return chosen
+    def rank(self, replayed: Sequence[Proposal]) -> list[Remedy]:
+        """The changes with their figures. The clear gains lead, from the most advisable."""
+        judged = sorted(map(self._judge, replayed), key=lambda one: (-one.gain_s, one.burden))
+        clear, ranked = [one for one in judged if one.remedy.is_clear], []
+        while clear:
+            ranked.append(self._most_advisable(clear))
+            clear.remove(ranked[-1])
+        rest = [one for one in judged if not one.remedy.is_clear]
+        return [one.remedy for one in ranked + sorted(rest, key=lambda one: one.remedy.is_harsh)]
 
-    def about_untried(self) -> Iterator[Diagnostic]:
-        """A note if there were too many limits or pools to replay a change to each."""
-        for what, count, most in (
-            ("limits that bind", len(self._binding_limits()), self._budget.limits),
-            ("pools", len(self._spec.pools), self._budget.pools),
-        ):
-            if count > most:
-                yield Diagnostic("audit.untried", ASSUMPTION, count=count, what=what, most=most)
+    def _most_advisable(self, by_gain: list[_Judged]) -> _Judged:
+        """The change with the most gain, unless a gentler or a cheaper one has nearly as much."""
+        best = by_gain[0]
+        if best.remedy.is_harsh:
+            near = [one for one in by_gain if one.gain_s >= _GENTLER_GAIN_SHARE * best.gain_s]
+            gentle = [one for one in near if not one.remedy.is_harsh]
+            best = (gentle or [one for one in near if 2 * one.harm_s <= best.harm_s] or [best])[0]
+        least_s = min(_CHEAPER_GAIN_SHARE * best.gain_s, best.gain_s - self._scatter_s)
+        tied = [
+            one
+            for one in by_gain
+            if one.gain_s >= least_s and (one.harm_s <= best.harm_s or not one.remedy.is_harsh)
+        ]
+        return min(tied, key=lambda one: (one.burden, one is not best))
 
-    def rank(
-        self, what_ifs: WhatIfs, replayed: Sequence[Proposal], check: BaselineCheck
-    ) -> list[Remedy]:
-        """The changes with their figures, by falling gain. Of two alike, the cheaper is first."""
-        remedies = [self._with_figures(what_ifs, proposal, check) for proposal in replayed]
-        return sorted(remedies, key=lambda one: (one.avg_wait_s, one.monthly_cost))
-
-    def _with_figures(self, what_ifs: WhatIfs, proposal: Proposal, check: BaselineCheck) -> Remedy:
-        today, times = what_ifs.times(what_ifs.today), what_ifs.times(proposal.config)
-        winners, losers = winners_and_losers(what_ifs.effects(proposal.config), check)
-        gain_s = today.avg_wait_s - times.avg_wait_s
-        saved_h = (today.avg_jct_s - times.avg_jct_s) * len(self.jobs.rows) / 3600
-        spent = proposal.remedy.monthly_cost * self._span_h / MONTH_H
-        return replace(
-            proposal.remedy,
+    def _judge(self, proposal: Proposal) -> _Judged:
+        what_ifs, (config, remedy), count = self._what_ifs, proposal, len(self._jobs.rows)
+        today, times = what_ifs.times(what_ifs.today), what_ifs.times(config)
+        winners, losers = winners_and_losers(what_ifs.effects(config), self._check)
+        wait_s, _ = self._wait_and_scatter_s(config)
+        gain_s, hurt = self.today_wait_s - wait_s, _badly_hurt(losers)
+        is_harsh = sum(one.jobs for one in hurt) >= _HARSH_JOB_SHARE * count
+        is_clear = is_noticed(max(gain_s, 0), self.today_wait_s, self._scatter_s)
+        if is_clear and is_harsh and _is_one_users(winners):
+            is_clear, remedy = False, replace(remedy, caveat=ONE_USER_GAINS)
+        saved_h = (today.avg_jct_s - times.avg_jct_s) * count / 3600
+        spent = remedy.monthly_cost * self._span_h / MONTH_H
+        remedy = replace(
+            remedy,
             avg_wait_s=times.avg_wait_s,
-            gain=gain_s / today.avg_wait_s if today.avg_wait_s else None,
-            is_clear=is_noticed(max(gain_s, 0), today.avg_wait_s, what_ifs.scatter_s()),
+            judged_wait_s=wait_s,
+            gain=1 - times.avg_wait_s / today.avg_wait_s if today.avg_wait_s else None,
+            is_clear=is_clear and self._check.matches is not False,
+            is_harsh=is_harsh,
             avg_jct_s=times.avg_jct_s,
             gpu_hours=times.gpu_hours,
             hours_saved_per_1000=1000 * saved_h / spent if spent else None,
             winners=tuple(_first_of_each_kind(winners)),
-            losers=tuple(_first_of_each_kind(losers)),
+            losers=tuple(losers),
+        )
+        return _Judged(remedy, gain_s, sum(one.jobs * one.jct_change_s for one in hurt))
+
+    def _wait_and_scatter_s(self, config: ReplayConfig) -> tuple[float, float]:
+        """A replay's average wait, and how far chance moves that, but for what is set aside."""
+        if not self.set_aside:
+            return self._what_ifs.times(config).avg_wait_s, self._what_ifs.scatter_s()
+        effects = self._what_ifs.effects(config)
+        kept = [one for one in effects if one.by == self._by and one.name not in self.set_aside]
+        jobs = sum(one.jobs for one in kept) or 1
+        return (
+            sum(one.jobs * one.avg_wait_s for one in kept) / jobs,
+            sum(one.jobs * one.scatter_s for one in kept) / jobs,
         )
 
-    def retirements(self, what_ifs: WhatIfs) -> list[Retirement]:
-        """The nodes that each of the least crowded pools could lose by itself, by bisection."""
-        pools, floors = self._spec.pools, self.jobs.eligibility.floors(self.jobs.trace, self._spec)
-        needed_gpus = np.maximum(floors, self._mean_demand)
-        roomiest = self._pools_by_crowding()[::-1][: self._budget.pools]
-        # For each pool, a count of nodes that is known to be enough, and one known to be too few.
-        enough = {at: pools[at].nodes for at in roomiest}
-        too_few = {at: math.ceil(needed_gpus[at] / pools[at].gpus_per_node) - 1 for at in enough}
-        for _ in range(self._budget.bisections):
-            tries = {at: (n + too_few[at]) // 2 for at, n in enough.items() if n - too_few[at] > 1}
-            what_ifs.measure(self._cut_to(at, nodes) for at, nodes in tries.items())
-            for at, nodes in tries.items():
-                if _is_harmless(what_ifs, self._cut_to(at, nodes)):
-                    enough[at] = nodes
-                else:
-                    too_few[at] = nodes
-        found = []
-        for at, nodes in enough.items():
-            if nodes < (pool := pools[at]).nodes:
-                gpus = pool.gpus - nodes * pool.gpus_per_node
-                wait_s = what_ifs.times(self._cut_to(at, nodes)).avg_wait_s
-                saving = monthly_cost(pool, gpus)
-                found.append(Retirement(pool.name, pool.nodes - nodes, gpus, wait_s, saving))
-        return sorted(found, key=lambda one: -one.monthly_saving)
 
-    def _cut_to(self, pool: int, nodes: int) -> ReplayConfig:
-        """The replay in which one pool has only so many nodes."""
-        sizes = self._pool_gpus.tolist()
-        sizes[pool] = nodes * self._spec.pools[pool].gpus_per_node
-        return what_if(self._spec.with_sizes(sizes))
+def _badly_hurt(losers: Sequence[GroupEffect]) -> list[GroupEffect]:
+    """The groups that wait much longer. Kinds overlap, so they are of the kind with most jobs."""
+    hurt = [one for one in losers if one.jct_change_s > max(_HARSH_S, one.today_wait_s)]
+    by_kind = [[one for one in hurt if one.by == by] for by in ("user", "account", "partition")]
+    return max(by_kind, key=lambda own: sum(one.jobs for one in own))
 
-    def _binding_limits(self) -> list[int]:
-        """The indices of the limits worth raising, by falling wait or, with no starts, by work."""
-        waits, limits = self.jobs.waits, self._spec.limits
-        if waits:
-            weights, least = waits.by_limit_s, _MIN_LIMIT_SHARE * waits.by_cause_s.sum()
-        else:
-            weights, least, index = np.zeros(len(limits)), 0.0, LimitIndex(limits)
-            by_class = self._by_class(np.nan_to_num(self.jobs.gpu_hours, nan=1))
-            for job, hours in zip(self.jobs.eligibility.job_classes, by_class, strict=True):
-                weights[[at for at, _ in index.shares_of(job.labels)]] += hours
-        binding = [at for at in np.argsort(-weights, kind="stable").tolist() if weights[at] > least]
-        return [at for at in binding if limits[at].max_gpus or limits[at].max_jobs]
 
-    def _pools_by_crowding(self) -> list[int]:
-        """The indices of the pools, by their jobs' falling wait for GPUs or, with none, by load."""
-        crowding = self._mean_demand / self._pool_gpus
-        if self.jobs.waits:
-            crowding = self._by_pool(self.jobs.waits.for_gpus_s()[self.jobs.rows])
-        return sorted(range(len(crowding)), key=lambda at: -crowding[at])
-
-    def _by_class(self, values: Floats) -> Floats:
-        """The total of the jobs' values for each `JobClass`."""
-        class_of_job = self.jobs.eligibility.of_row[self.jobs.rows]
-        return np.bincount(class_of_job, values, len(self.jobs.eligibility.job_classes)).astype(
-            float
-        )
-
-    def _by_pool(self, values: Floats) -> Floats:
-        """The total of the jobs' values for each pool. A job's pools share it by their sizes."""
-        by_pools, sums = Counter[tuple[int, ...]](), np.zeros(len(self._pool_gpus))
-        for job, value in zip(
-            self.jobs.eligibility.job_classes, self._by_class(values), strict=True
-        ):
-            by_pools[job.pools] += value
-        for pools, value in by_pools.items():
-            sizes = self._pool_gpus[list(pools)]
-            sums[list(pools)] += value * sizes / (sizes.sum() or 1)
-        return sums
+def _is_one_users(winners: Sequence[GroupEffect]) -> bool:
+    gains_s = [-one.jobs * one.jct_change_s for one in winners if one.by == "user"]
+    return bool(gains_s) and max(gains_s) >= _ONE_USERS_SHARE * sum(gains_s)
 
 
 def _first_of_each_kind(effects: Iterable[GroupEffect]) -> Iterator[GroupEffect]:
     counts = Counter[str]()
     for effect in effects:
         counts[effect.by] += 1
-        if counts[effect.by] <= _MAX_NAMED:
+        if counts[effect.by] <= _MAX_WINNERS:
             yield effect
-
-
-def _is_harmless(what_ifs: WhatIfs, config: ReplayConfig) -> bool:
-    """Whether a replay delays jobs too little to notice, and no group but a user's by much."""
-    if config in what_ifs.failures():
-        return False
-    today, then = what_ifs.times(what_ifs.today), what_ifs.times(config)
-    return not is_noticed(max(then.avg_jct_s - today.avg_jct_s, 0), today.avg_wait_s) and all(
-        one.jct_change_s <= max(_BEARABLE_S, _BEARABLE_SHARE * one.today_wait_s)
-        for one in what_ifs.effects(config)
-        if one.by != "user"
-    )

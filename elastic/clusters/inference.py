@@ -26,6 +26,7 @@ _SCHEDULER_DELAY_S = 120.0  # a scheduler may take this long to use GPUs that ha
 _MIN_RELEASES = 3
 _MIN_EXPLAINED_SHARE = 0.6  # of the time that a group's jobs waited beside idle GPUs
 _MIN_ALIKE_LIMITS = 3
+_ONE_USERS_SHARE = 0.95
 
 _MIN_PREEMPTIONS, _MIN_PREEMPTED_SHARE = 3, 0.005  # of a partition's or a QOS's jobs
 _MIN_EXCESS_SHARE = 0.3  # of the requeued runs, beyond the share of others that end so
@@ -203,18 +204,38 @@ def infer_limits(runs: LoggedRuns, spec: ClusterSpec) -> tuple[Limit, ...]:
     passed, is taken to be everyone's.
     """
     test, limits = _PlateauTest(runs, spec), list[Limit]()
+    users = np.unique(runs.trace.user, return_inverse=True)[1][runs.rows]
     for label in ("account", "qos", "user"):
         groups = {name: jobs for name, jobs in runs.jobs_by(label).items() if name}
         for key, counts_jobs in (("max_gpus", False), ("max_jobs", True)):
             peaks = {name: runs.peak(own, counts_jobs=counts_jobs) for name, own in groups.items()}
-            bounds = {n: p for n, p in peaks.items() if test.is_limit(groups[n], p, counts_jobs)}
+            bounds = {
+                name: peak
+                for name, peak in peaks.items()
+                if label == "user"
+                or not _is_one_users_peak(runs, groups[name], peak, users, counts_jobs)
+                if test.is_limit(groups[name], peak, counts_jobs)
+            }
             top = max(peaks.values(), default=0)
-            if list(bounds.values()).count(top) >= _MIN_ALIKE_LIMITS:
+            # A limit on one user that no other passed is likelier a QOS's than that user's own.
+            least_alike = 1 if label == "user" and len(groups) > 1 else _MIN_ALIKE_LIMITS
+            if list(bounds.values()).count(top) >= least_alike:
                 bounds = {ANY: top} | {name: most for name, most in bounds.items() if most != top}
             for name, most in bounds.items():
                 bound: dict[str, Any] = {key: most}
                 limits.append(Limit({label: (name,)}, **bound, is_inferred=True))
     return tuple(limits)
+
+
+def _is_one_users_peak(
+    runs: LoggedRuns, jobs: Ints, peak: int, users: Ints, counts_jobs: bool
+) -> bool:
+    """Whether one user bore nearly all of a group's waiting, and reached its peak alone."""
+    waited_s = np.bincount(users[jobs], (runs.start_s - runs.ready_s)[jobs])
+    is_theirs = users == waited_s.argmax()
+    if is_theirs.all() or waited_s.max() < _ONE_USERS_SHARE * waited_s.sum():
+        return False
+    return runs.peak(is_theirs, counts_jobs=counts_jobs) == peak
 
 
 class _PlateauTest:

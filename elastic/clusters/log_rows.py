@@ -136,7 +136,7 @@ def _with_runs_joined(trace: Trace, spec: ClusterSpec) -> Trace:
     is_joined = is_last & (first != np.arange(len(trace)))
     longest_s = np.zeros(len(trace))
     np.fmax.at(longest_s, first, trace.duration)
-    is_requeued = is_joined & _is_requeued_by(spec, trace)
+    is_requeued = is_joined & is_requeued_by(spec, trace)
     begins_again = is_requeued & (trace.duration >= longest_s[first])
     is_joined_whole = is_joined & ~begins_again
     duration = np.where(is_joined_whole, all_runs_s, np.where(is_earlier, np.nan, trace.duration))
@@ -155,7 +155,7 @@ def _with_runs_joined(trace: Trace, spec: ClusterSpec) -> Trace:
     )
 
 
-def _is_requeued_by(spec: ClusterSpec, trace: Trace) -> Bools:
+def is_requeued_by(spec: ClusterSpec, trace: Trace) -> Bools:
     """Whether each job is of a partition or a QOS that the cluster preempts and requeues."""
     is_requeued = np.zeros(len(trace), bool)
     for column, rules in (("partition", spec.partitions), ("qos", spec.qos)):

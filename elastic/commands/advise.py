@@ -45,6 +45,7 @@ def advise(
         list[str] | None,
         Option(metavar="[NAME=]MONEY", show_default="2", help="Of a GPU-hour. Repeatable."),
     ] = None,
+    currency: options.Currency = "USD",
     gpu_watts: Annotated[
         float | None, Option(show_default="as measured, or its type's", help="One GPU's power.")
     ] = None,
@@ -82,6 +83,7 @@ def advise(
         "gpu_watts": gpu_watts,
         "deadline_s": None if deadline is None else options.parse_seconds("--deadline", deadline),
         "budget": budget,
+        "currency": currency,
         "min_efficiency": min_efficiency,
     }
 

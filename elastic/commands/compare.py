@@ -57,7 +57,7 @@ def compare(
     elastic_share: Annotated[
         str,
         Option(metavar="SHARE,...", help="Of the jobs that could be elastic. The first leads."),
-    ] = "1,0.5,0.2",
+    ] = "0.5,1,0.2",
     elastic_jobs: options.ElasticJobs = "likely",
     pausable: options.Pausable = False,
     mix: Annotated[
@@ -84,6 +84,7 @@ def compare(
     price: Annotated[
         float | None, Option(metavar="MONEY", show_default="2", help="Of a GPU-hour.")
     ] = None,
+    currency: options.Currency = "USD",
     workers: options.Workers = None,
     dask: options.Dask = None,
     journal: options.Journal = None,
@@ -117,6 +118,7 @@ def compare(
                 price_per_gpu_hour=price,
                 profiles=profiles,
                 execution=where,
+                currency=currency,
             )
         else:
             writer, print_text = "write_comparison_report", print_comparison
@@ -146,6 +148,7 @@ def compare(
                 holds=holds,
                 pausable=pausable,
                 elastic_jobs=elastic_jobs,
+                currency=currency,
             )
     # In the terminal, the answer itself has the doubts, and opens with a baseline that misses.
     warnings = [*found.warnings, *found.doubts] if as_json else found.select(NOTICE, WARNING)

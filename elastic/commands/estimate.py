@@ -41,6 +41,7 @@ def estimate(
         list[str] | None,
         Option(metavar="[TYPE=]MONEY", show_default="2", help="Of a GPU-hour. Repeatable."),
     ] = None,
+    currency: options.Currency = "USD",
     stack: Annotated[
         Literal["transformers", "torchtitan", "megatron"] | None,
         Option(show_default="transformers, or torchtitan to split the model"),
@@ -100,6 +101,7 @@ def estimate(
         deadline_s=deadline,
         budget=budget,
         prices=options.parse_prices(price, "h100=3"),
+        currency=currency,
         stack=stack,
         precision=precision,
         fused_loss=fused_loss,

@@ -74,8 +74,8 @@ class LogSource:
         Option(metavar="ID[=TYPE]", help="The number of gres/gpu in Slurm's database. Repeatable."),
     ] = None
 
-    def read(self, profiles: Path) -> "Trace":
-        """Read the log. `profiles` is the folder in which those that `--model` names must be."""
+    def read(self, profiles: Path, other: Path | None = None) -> "Trace":
+        """Read the log, or another like it. `profiles` holds those that `--model` names."""
         from elastic.profiles import ProfileStore
         from elastic.traces import LogOptions, read_trace
 
@@ -100,7 +100,7 @@ class LogSource:
             gaps=self.gaps,
             gpu_tres=dict(map(_parse_gpu_tres, self.gpu_tres or ())),
         )
-        return read_trace(self.log, log_options)
+        return read_trace(other or self.log, log_options)
 
     def read_and_warn(self, profiles: Path) -> "Trace":
         """Read the log, and print its warnings and assumptions, where no result will hold them."""
@@ -138,7 +138,10 @@ def reads_a_log(option: Any = None) -> Callable[[Command], Command]:
 
         # Typer takes a command's flags from its signature.
         own = [p for p in inspect.signature(command).parameters.values() if p.name != "source"]
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *fields.values())]
+        log, *flags = fields.values()
+        # As an argument, the log comes before any of the command's own.
+        ordered = [*own, log, *flags] if option else [log, *own, *flags]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in ordered]
         vars(with_source)["__signature__"] = inspect.Signature(parameters)
         with_source.__annotations__ = {p.name: p.annotation for p in parameters}
         return with_source

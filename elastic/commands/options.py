@@ -60,6 +60,7 @@ Report = Annotated[
 UserNames = Annotated[
     bool, Option("--user-names", help="Name users on the page, where letters stand for them.")
 ]
+Currency = Annotated[str, Option(metavar="CODE", help="That of prices and costs, as EUR.")]
 Columns = Annotated[
     str | None, Option(metavar="A,B,C", help="The fields of a file with no header, in order.")
 ]

@@ -13,7 +13,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.formatting import counted, first_few, format_duration
 
 MESSAGES = Path(__file__).parents[1] / "report" / "messages"
@@ -96,9 +95,6 @@ def _frozen(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
     return value.item() if hasattr(value, "item") else value  # a NumPy scalar
-
-
-ASSUMED_PRICE = Diagnostic("common.assumed_price", ASSUMPTION, price=PRICE_PER_GPU_HOUR)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -67,13 +67,6 @@ def change(share: float | None) -> str:
     return "0%" if text in ("+0%", "-0%") else text
 
 
-def money(dollars: float) -> str:
-    """An estimated sum, to three significant digits or to the cent: `$12,300` or `$0.45`."""
-    if dollars < 9.995:
-        return f"${max(dollars, 0.01):.2f}"
-    return f"${float(f'{dollars:.3g}'):,.0f}"
-
-
 def size(size_bytes: float | None) -> str:
     """A number of bytes in the largest decimal unit that it fills, as `1.50 GB`."""
     if size_bytes is None:

@@ -16,7 +16,6 @@ from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
     ANY_WARNING,
-    ASSUMED_PRICE,
     ASSUMPTION,
     NOTICE,
     Diagnostic,
@@ -24,6 +23,7 @@ from elastic.common.diagnostics import (
 )
 from elastic.common.errors import InputError, require_positive, suggest
 from elastic.common.files import StrPath
+from elastic.common.money import DOLLARS, assumed_price, require_currency
 from elastic.common.plugins import with_distinct_names
 from elastic.common.sweep import Execution
 from elastic.common.tables import Ints
@@ -64,7 +64,7 @@ def compare(
     gpus: int | Sequence[int] | None = None,
     gpus_per_node: int | None = None,
     seeds: int | None = None,
-    elastic_shares: Sequence[float] = (1.0, 0.5, 0.2),
+    elastic_shares: Sequence[float] = (0.5, 1.0, 0.2),
     mixes: Sequence[str] = ("even", "best", "worst"),
     restart_delays_s: Sequence[float | None] = (None, 300.0),
     interval_s: float = 0.0,
@@ -79,6 +79,7 @@ def compare(
     holds: Holds = "logged",
     pausable: bool = False,
     elastic_jobs: ElasticJobs = "likely",
+    currency: str = DOLLARS,
 ) -> Comparison:
     """Replay a log under each policy, and find the smallest cluster on which each meets a target.
 
@@ -108,6 +109,7 @@ def compare(
         holds: Until when each job may not run: `logged`, `inferred` or `none`.
         pausable: Whether jobs that are not elastic may still be paused and moved.
         elastic_jobs: Which jobs are suitable for resizing: the `likely` ones, or `all`.
+        currency: That of the price, as a code such as `EUR`.
 
     Returns:
         Every result, each policy's changes against the baseline, and its smallest cluster.
@@ -120,6 +122,7 @@ def compare(
     base = ReplayConfig(interval_s=interval_s, admission=admission, elastic_jobs=elastic_jobs)
     _check_settings(base, asked_sizes, elastic_shares, mixes, restart_delays_s, holds)
     _check_options(seeds, target, target_s, price_per_gpu_hour)
+    require_currency(currency)
     check_size(None, gpus_per_node)
     chosen = _policies_by_name(baseline, policies)
     names, price = list(chosen), price_per_gpu_hour or PRICE_PER_GPU_HOUR
@@ -150,10 +153,11 @@ def compare(
         capacity = CapacitySearch(grid, target, target_s, log.min_gpus)
         smallest = capacity.run(cautious) if search else []
         grid.measure(grid.cells(scenarios))
+        relaxed = grid.relaxed_changes()
 
     notes = list(_diagnostics(log, grid, check, asked_sizes, holds))
     if price_per_gpu_hour is None:
-        notes.append(ASSUMED_PRICE)
+        notes.append(assumed_price(currency))
     main_runs = {name: grid.main_run(name) for name in names}
     return Comparison(
         source=trace.source,
@@ -169,10 +173,12 @@ def compare(
         gpus_per_node=spec.gpus_per_node,
         seeds=seeds,
         price_per_gpu_hour=price,
+        currency=currency,
         target=target,
         scenarios=scenarios,
         cautious=cautious,
         changes={name: grid.changes(name) for name in names[1:]},
+        relaxed_changes=relaxed,
         smallest=smallest,
         results=sorted(
             grid.results.values(),

@@ -121,6 +121,7 @@ class Comparison(Diagnosed):
     gpus_per_node: int
     seeds: int
     price_per_gpu_hour: float
+    currency: str
     target: str
     scenarios: list[Scenario]
     """All the scenarios, with the central one first."""
@@ -128,6 +129,8 @@ class Comparison(Diagnosed):
     """The scenarios that are the least favourable to elastic scheduling."""
     changes: dict[str, dict[str, Change]]
     """By policy and metric, on today's cluster. A metric that is 0 in the baseline has none."""
+    relaxed_changes: dict[str, float]
+    """The baseline's change in average completion time with no `limits`, or no `stranding`."""
     smallest: list[Smallest]
     """Each policy's in the central scenario, and then in the cautious one that needs the most."""
     results: list[Result]

@@ -75,6 +75,25 @@ class ReplayGrid:
         cell = Cell(policy, self.today_gpus, self.scenarios[0])
         return self.sweep.results[self._configs(cell)[0]]
 
+    def relaxed_changes(self) -> dict[str, float]:
+        """How the baseline's average completion time changes without each kind of rule."""
+        config = self._configs(Cell(self.baseline, self.today_gpus, self.scenarios[0]))[0]
+        if (spec := config.cluster) is None:
+            return {}
+        pools = tuple(replace(p, cpus_per_node=None, memory_gb_per_node=None) for p in spec.pools)
+        relaxed = {"limits": replace(spec, limits=()), "stranding": replace(spec, pools=pools)}
+        configs = {
+            name: replace(config, cluster=one, timeline=False)
+            for name, one in relaxed.items()
+            if one != spec
+        }
+        self.sweep.run(configs.values())
+        today_s = self.sweep.results[config]["metrics"]["avg_jct_s"]
+        times_s = {
+            name: self.sweep.results[one]["metrics"]["avg_jct_s"] for name, one in configs.items()
+        }
+        return {name: change_of(time_s, today_s) or 0.0 for name, time_s in times_s.items()}
+
     def changes(self, policy: str) -> dict[str, Change]:
         """How a policy changes each metric on today's cluster, over all scenarios and seeds."""
         pairs = [(self.today(policy, s), self.today(self.baseline, s)) for s in self.scenarios]

@@ -43,6 +43,8 @@ class ReplayInputs:
     rows: Ints | None = None
     """If given, each result also has the times of these jobs, in all and by each grouping."""
     groupings: Sequence[Grouping] = ()
+    target_rows: Ints | None = None
+    """If given, each result also has the mean and every percentile of these jobs' waits."""
 
     def digest_of(self, task: Task) -> str | None:
         """A digest of only the inputs that a task uses, so a new policy keeps the others' runs."""
@@ -52,7 +54,12 @@ class ReplayInputs:
     @cached_property
     def _digests(self) -> dict[str, str | None]:
         digest = hashlib.sha256(ascii((self.trace.assumptions, self.store.digest())).encode())
-        for column in (*vars(self.trace).values(), self.trace.has_work(), self.rows):
+        for column in (
+            *vars(self.trace).values(),
+            self.trace.has_work(),
+            self.rows,
+            self.target_rows,
+        ):
             if isinstance(column, np.ndarray):
                 digest.update(column.tobytes())
             elif isinstance(column, list):
@@ -112,13 +119,17 @@ def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
         "assumptions": [asdict(one) for one in outcome.select(*ANY_ASSUMPTION)],
         "elastic_gpu_hours_share": outcome.elastic_gpu_hours_share,
     }
-    if inputs.trace.logged_wait_s is not None:
+    if inputs.trace.logged_wait_s is not None and len(outcome.jobs.job_id) == len(inputs.trace):
         result["queue_s"] = _queue_s_by_group(inputs.trace, outcome.jobs)
     if outcome.timeline:
         result["timeline"] = asdict(outcome.timeline)
         result["jct_quantiles_s"] = completion_quantiles_s(outcome.jobs)
     if inputs.rows is not None:
         result |= _times_of(outcome.jobs, inputs.rows, inputs.groupings)
+    if inputs.target_rows is not None:
+        wait_s = outcome.jobs.waited_s[inputs.target_rows]
+        result["avg_wait_s"] = float(wait_s.mean())
+        result["wait_percentiles_s"] = np.percentile(wait_s, range(100)).tolist()
     return result
 
 

@@ -7,14 +7,16 @@ from typing import Any, get_args
 
 import numpy as np
 
+from elastic.clusters.differences import differences
 from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.history import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.defaults import MONTH_H, PRICE_PER_GPU_HOUR
-from elastic.common.diagnostics import ASSUMED_PRICE, ASSUMPTION, DOUBT, Diagnosed, Diagnostic
+from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnosed, Diagnostic
 from elastic.common.errors import ElasticError, InputError, require_known, require_positive
 from elastic.common.files import StrPath
+from elastic.common.money import DOLLARS, assumed_price, require_currency
 from elastic.common.sweep import Execution
 from elastic.common.tables import Floats, Ints
 from elastic.compare.baseline import BaselineCheck, about_mismatch, check_baseline
@@ -119,6 +121,7 @@ class WhatIfs:
         policy: Today's policy.
         profiles: The folder of profiles.
         execution: Where the replays are made.
+        target_rows: The jobs of whose waits `target_wait_s` speaks, if it will be asked.
     """
 
     def __init__(
@@ -129,17 +132,18 @@ class WhatIfs:
         policy: PolicyChoice,
         profiles: StrPath,
         execution: Execution | None,
+        target_rows: Ints | None = None,
     ) -> None:
         store = CachingStore(profiles)
         assign_profiles(trace, store, 0, "even", cluster.gpu_types)  # so that workers find them all
         rows = rows[~trace.is_earlier_run()[rows]]
         self._rows, self._groupings = rows, groupings_of(trace)
         policies = {"today": policy, "greedy": PolicyChoice.of("greedy")}
-        inputs = ReplayInputs(trace, store, policies, rows, self._groupings)
+        inputs = ReplayInputs(trace, store, policies, rows, self._groupings, target_rows)
         self.sweep = replay_runner(inputs, execution, survives_failures=True)
         self.today = what_if(cluster)
-        self._is_large = len(rows) >= LARGE_LOG_JOBS
-        seeds = range(1 if self._is_large else 6)
+        self.is_large = len(rows) >= LARGE_LOG_JOBS
+        seeds = range(1 if self.is_large else 6)
         self._jittered = [what_if(cluster, _JitterRunTimes(seed)) for seed in seeds]
 
     def measure(self, configs: Iterable[ReplayConfig]) -> None:
@@ -173,6 +177,16 @@ class WhatIfs:
         """A replay's figures over all the jobs that are compared."""
         return JobTimes(*self._mean(config, "times").tolist())
 
+    def target_wait_s(self, config: ReplayConfig, figure: str) -> float:
+        """A replay's `avg_wait_s`, or a percentile such as `p90_wait_s`, over the target's jobs."""
+        result = self.sweep.results[config]
+        if "error" in result:
+            raise ElasticError(result["error"])
+        name = figure.removesuffix("_wait_s")
+        return float(
+            result[figure] if name == "avg" else result["wait_percentiles_s"][int(name[1:])]
+        )
+
     def scatter_s(self) -> float:
         """How far today's average wait moves by chance."""
         return float(self._scatter("times")[0])
@@ -191,7 +205,7 @@ class WhatIfs:
         return sorted(effects, key=lambda one: one.jobs * one.jct_change_s)
 
     def _by_seed(self, config: ReplayConfig) -> list[ReplayConfig]:
-        seeds = 3 if config.elastic_share and not self._is_large else 1
+        seeds = 3 if config.elastic_share and not self.is_large else 1
         return [replace(config, seed=seed) for seed in range(seeds)]
 
     def _mean(self, config: ReplayConfig, key: str) -> Floats:
@@ -227,6 +241,8 @@ class ClusterResult:
     """How many of the jobs that run today never could here, by the reason."""
     groups: list[GroupEffect]
     """What it does to each group, against today. Those that gain the most come first."""
+    differences: list[str]
+    """How its file differs from today's, in words."""
 
 
 @dataclass(frozen=True)
@@ -245,6 +261,7 @@ class ClusterComparison(Diagnosed):
     scatter_s: float
     """How far today's average wait moves by chance."""
     proposals: list[ClusterResult]
+    currency: str
     aliases: Aliases = field(compare=False, repr=False)
     """What a page shows in place of users' names."""
 
@@ -262,6 +279,7 @@ def compare_clusters(
     price_per_gpu_hour: float | None = None,
     profiles: StrPath = DEFAULT_DIRECTORY,
     execution: Execution | None = None,
+    currency: str = DOLLARS,
 ) -> ClusterComparison:
     """Replay a log's jobs, as they asked, on today's cluster and on each proposed one.
 
@@ -274,6 +292,7 @@ def compare_clusters(
         price_per_gpu_hour: The price for pools that have none. By default 2 is assumed.
         profiles: The folder of profiles.
         execution: Where the replays are made, and whether they are kept.
+        currency: That of the prices, as a code such as `EUR`.
 
     Returns:
         Each cluster's waits and cost, and which groups of jobs gain or lose by it.
@@ -284,6 +303,7 @@ def compare_clusters(
     """
     require_known("--holds", holds, get_args(Holds))
     require_positive("--price", price_per_gpu_hour)
+    require_currency(currency)
     if not proposed:
         raise InputError("There is no cluster to compare with today's. Give a second --cluster.")
     trace, choice = trace.in_window(), PolicyChoice.of(policy)
@@ -315,12 +335,13 @@ def compare_clusters(
         )
         times, refused = what_ifs.times(configs[at]), on_each[at].refused_by_reason()
         groups = what_ifs.effects(configs[at]) if at > 0 else []
-        results.append(ClusterResult(name, specs[at].gpus, cost, times, refused, groups))
+        changed = list(differences(specs[0], specs[at]))
+        results.append(ClusterResult(name, specs[at].gpus, cost, times, refused, groups, changed))
     check = check_baseline(trace, todays_rows, specs[0], what_ifs.todays_result())
     notes = [*about_mismatch(check, choice.name), *trace.diagnostics, *dict.fromkeys(warnings)]
     notes += about_what_ifs(trace, rows, holds, check.held_share)
     if price_per_gpu_hour is None and any(p.price is None for spec in specs for p in spec.pools):
-        notes.append(ASSUMED_PRICE)
+        notes.append(assumed_price(currency))
     return ClusterComparison(
         source=trace.source,
         jobs=len(trace),
@@ -331,6 +352,7 @@ def compare_clusters(
         today=results[0],
         scatter_s=what_ifs.scatter_s(),
         proposals=results[1:],
+        currency=currency,
         diagnostics=notes,
         aliases=Aliases(trace, specs),
     )

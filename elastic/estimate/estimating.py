@@ -9,6 +9,7 @@ from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, KEY_ASSUMPTION, WARNING, Diagnostic
 from elastic.common.errors import InputError, require_known, require_positive
 from elastic.common.files import StrPath
+from elastic.common.money import DOLLARS, exact_money, require_currency
 from elastic.estimate.architectures import Model, read_model
 from elastic.estimate.calibration import calibrate
 from elastic.estimate.estimator import Estimator
@@ -39,6 +40,7 @@ def estimate(
     deadline_s: float | None = None,
     budget: float | None = None,
     prices: Mapping[str, float] | None = None,
+    currency: str = DOLLARS,
     stack: Framework | None = None,
     precision: Precision = "bf16",
     fused_loss: bool = False,
@@ -64,6 +66,7 @@ def estimate(
         deadline_s: The time within which the run must end.
         budget: The most that the run may cost.
         prices: The price of a GPU-hour by type, with `*` for any other. The default is 2.
+        currency: That of the prices and the budget, as a code such as `EUR`.
         stack: `transformers`, `torchtitan` or `megatron`. The default is Transformers, and
             torchtitan for layouts that split the model.
         precision: `bf16` has fp32 master weights, and `pure-bf16` has none.
@@ -89,13 +92,14 @@ def estimate(
     )
     for option, amount in amounts.items():
         require_positive(option, amount)
+    require_currency(currency)
     notes: list[Diagnostic] = []
     known, names = read_gpu_types(gpu_types), [gpu] if isinstance(gpu, str) else gpu
     types = {one.name: one for one in (require_gpu_type(name, known) for name in names)}
     servers = [one.in_server(gpus_per_node, network_gbps) for one in types.values()]
     if not servers:
         raise InputError("Name a type of GPU, as in --gpu h100.")
-    price_by_type = _prices(prices or {}, servers, known, notes)
+    price_by_type = _prices(prices or {}, servers, known, currency, notes)
 
     if tokens is None:
         tokens = _USUAL_TOKENS
@@ -153,6 +157,7 @@ def estimate(
         tokens=tokens,
         steps=steps,
         prices=price_by_type,
+        currency=currency,
         goal=goal,
         layouts=layouts,
         misfits=misfits,
@@ -165,6 +170,7 @@ def _prices(
     given: Mapping[str, float],
     servers: list[GpuType],
     known: dict[str, GpuType],
+    currency: str,
     notes: list[Diagnostic],
 ) -> dict[str, float]:
     """The price of each type that is compared. Assumptions are added to `notes`."""
@@ -178,7 +184,9 @@ def _prices(
     usual = by_type.get("*", PRICE_PER_GPU_HOUR)
     if "*" not in by_type and (unpriced := [name for name in names if name not in by_type]):
         code = "estimate.unpriced_types" if len(names) > 1 else "estimate.assumed_price"
-        notes.append(Diagnostic(code, KEY_ASSUMPTION, names=unpriced, price=usual))
+        notes.append(
+            Diagnostic(code, KEY_ASSUMPTION, names=unpriced, price=exact_money(usual, currency))
+        )
     return {name: by_type.get(name, usual) for name in names}
 
 

@@ -113,6 +113,7 @@ class TrainingEstimate(Diagnosed):
     steps: int
     prices: dict[str, float]
     """The price of a GPU-hour, by type."""
+    currency: str
     goal: Goal
     layouts: list[Layout]
     """The best few that fit on each count, with the recommended one first. It may be empty."""
@@ -150,6 +151,7 @@ class TrainingEstimate(Diagnosed):
             "tokens": self.tokens,
             "steps": self.steps,
             "prices": self.prices,
+            "currency": self.currency,
             "meets_goal": self.meets_goal,
             "layouts": [layout.summary(model.name) for layout in self.layouts],
             "misfits": misfits,

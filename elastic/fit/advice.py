@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
-    ASSUMED_PRICE,
     ASSUMPTION,
     KEY_ASSUMPTION,
     Diagnosed,
@@ -14,6 +13,7 @@ from elastic.common.diagnostics import (
 )
 from elastic.common.errors import InputError, require_positive
 from elastic.common.formatting import format_exact_duration
+from elastic.common.money import DOLLARS, assumed_price, exact_money, require_currency
 from elastic.fit.choices import RESTS_ON_A_LINK, Choice, Estimate, TrainingRun, best_run, to_choice
 from elastic.fit.planning import Configuration
 from elastic.fit.tips import Tip, TipFinder
@@ -70,11 +70,11 @@ class Goal(NamedTuple):
             (self.min_efficiency or 0) / efficiency,
         )
 
-    def in_words(self) -> str:
+    def in_words(self, currency: str) -> str:
         """The goal as what a run does, such as "meets the deadline of 12 h"."""
         clauses = (
             self.deadline_s and f"meets the deadline of {format_exact_duration(self.deadline_s)}",
-            self.budget and f"stays within the budget of {self.budget:g}",
+            self.budget and f"stays within the budget of {exact_money(self.budget, currency)}",
             self.min_efficiency and f"is at least {self.min_efficiency:.0%} efficient",
         )
         return " and ".join(clause for clause in clauses if clause)
@@ -113,6 +113,7 @@ class Advice(Diagnosed):
     """What was asked of the run, as in "meets the deadline of 12 h"."""
     overhead_share: float | None = None
     """The share of each time that is for validation and checkpoints. None if they are left out."""
+    currency: str = DOLLARS
 
     @property
     def chosen(self) -> Choice:
@@ -144,6 +145,7 @@ def advise(
     epoch_samples: float | None = None,
     tokens_per_sample: float | None = None,
     overhead_share: float | None = None,
+    currency: str = DOLLARS,
 ) -> Advice:
     """Find the best batch at each GPU count, and recommend one count.
 
@@ -169,6 +171,7 @@ def advise(
         tokens_per_sample: The mean tokens in a sample, in place of the profile's.
         overhead_share: The share of the whole run's time that validation and checkpoints take.
             By default they are left out.
+        currency: That of the price and the budget, as a code such as `EUR`.
 
     Returns:
         A `Choice` for each count, the recommendation, and tips.
@@ -176,6 +179,7 @@ def advise(
     Raises:
         InputError: If an argument is impossible, or no allowed batch can run.
     """
+    require_currency(currency)
     amounts = (
         {"--samples": samples, "--epochs": epochs, "--gpus": min(gpus) if gpus else None}
         | {"--gpus-per-node": gpus_per_node, "--min-batch": min_batch, "--max-batch": max_batch}
@@ -196,7 +200,7 @@ def advise(
     work = samples / (1 - (overhead_share or 0))
     price = price_per_gpu_hour or PRICE_PER_GPU_HOUR
     if price_per_gpu_hour is None:
-        notes.append(ASSUMED_PRICE)
+        notes.append(assumed_price(currency))
     if not (gpu_watts or profile.device == "cpu" or any(p.power_w for p in profile.points)):
         known_type = gpu_type_of(profile.gpu_type or "")
         gpu_watts = known_type.watts if known_type else _DEFAULT_WATTS
@@ -241,7 +245,7 @@ def advise(
     )
 
     goal = Goal(deadline_s, budget, min_efficiency).or_default()
-    chosen, recommendation = _recommend(choices, goal)
+    chosen, recommendation = _recommend(choices, goal, currency)
     return Advice(
         profile=profile.name,
         device=profile.device,
@@ -253,7 +257,8 @@ def advise(
         diagnostics=notes + profile.diagnostics,
         to_measure=_worth_measuring(choices, chosen, goal),
         tips=TipFinder(profile, chosen, work).find(choices, others),
-        goal=goal.in_words(),
+        goal=goal.in_words(currency),
+        currency=currency,
         overhead_share=overhead_share,
     )
 
@@ -288,7 +293,9 @@ def powers_of_two(most: int) -> list[int]:
     return [2**power for power in range(most.bit_length())]
 
 
-def _recommend(choices: Sequence[Choice], goal: Goal) -> tuple[Choice, Recommendation]:
+def _recommend(
+    choices: Sequence[Choice], goal: Goal, currency: str
+) -> tuple[Choice, Recommendation]:
     """The best choice for a goal, among those that measurements support if there are any."""
     allowed = [choice for choice in choices if choice.is_supported] or choices
     where = " within the measurements" if len(allowed) < len(choices) else ""
@@ -296,12 +303,13 @@ def _recommend(choices: Sequence[Choice], goal: Goal) -> tuple[Choice, Recommend
     meeting = safe or [choice for choice in allowed if goal.shortfall(choice) <= 1]
     if meeting:
         best = min(meeting, key=lambda choice: goal.objective(choice).value)
-        reason = f"the {'cheapest' if goal.deadline_s else 'fastest'}{where} that {goal.in_words()}"
+        quality = "cheapest" if goal.deadline_s else "fastest"
+        reason = f"the {quality}{where} that {goal.in_words(currency)}"
         if goal.deadline_s or goal.budget:
             reason += f", {'even at' if safe else 'but not at'} the slow end of its interval"
     else:
         best = min(allowed, key=goal.shortfall)
-        reason = f"none{where} {goal.in_words()}; this is nearest"
+        reason = f"none{where} {goal.in_words(currency)}; this is nearest"
     return best, Recommendation(best.gpus, best.batch, bool(meeting), reason)
 
 

@@ -14,6 +14,7 @@ from elastic.common.diagnostics import (
     merged,
 )
 from elastic.common.formatting import figure, format_duration, percent
+from elastic.common.money import exact_money, is_price_assumed, money
 from elastic.fit import Advice, AdviceBetween, Choice, Estimate, SideBySide
 from elastic.fit.advice import HELPFUL_SPEEDUP
 from elastic.fit.choices import SUPPORTED_BASES
@@ -52,6 +53,11 @@ def with_interval(estimate: Estimate | None, spell: Callable[[float], str]) -> s
     return value if estimate.low == estimate.high else f"{value} ({low}-{high})"
 
 
+def cost_in_words(cost: Estimate, currency: str) -> str:
+    """A cost with its interval, as in `$1,640 ($1,340-$2,010)`."""
+    return with_interval(cost, lambda amount: money(amount, currency))
+
+
 def cpu_doubts(name: str, device: str | None) -> Iterator[Diagnostic]:
     """A doubt about the profile of this name, if it was measured on CPU workers."""
     if device == "cpu":
@@ -63,7 +69,7 @@ def cpu_doubts(name: str, device: str | None) -> Iterator[Diagnostic]:
 
 def print_advice(advice: Advice) -> None:
     """Print the recommendation, the tables of all the counts, the tips and the assumptions."""
-    terminal.say_with_headline(advice_answer(advice))
+    terminal.say_answer(advice_answer(advice))
     for grid in advice_grids(advice):
         terminal.print_table(grid)
     terminal.say(ADVICE_CAPTION)
@@ -74,18 +80,19 @@ def print_advice(advice: Advice) -> None:
 def advice_answer(advice: Advice) -> list[str]:
     """The sentences that lead: what to use, the doubts about that, and whether more GPUs help."""
     pick, chosen = advice.recommendation, advice.chosen
-    run = f"{device_count(pick.gpus, advice.device)} at batch {pick.batch:,}"
+    run, outcome = device_count(pick.gpus, advice.device), _outcome(advice)
     mfu = f", at an MFU of {percent(chosen.mfu, 0)}" if chosen.mfu else ""
     prediction = (
-        f"That is predicted to take {format_duration(chosen.time_s.value)} for "
-        f"{advice.samples:,.0f} samples{mfu} (basis: {chosen.basis}). "
+        f"That is for {advice.samples:,.0f} samples{mfu} (basis: {chosen.basis}). "
         + _bottleneck_in_words(chosen)
     )
     doubts = cautions(_doubts_about(advice))
     if pick.meets_goal:
-        sentences = [f"Use {run}: {pick.reason}.", *doubts, prediction, *_what_to_measure(advice)]
+        why = f"At batch {pick.batch:,}, it is {pick.reason}."
+        sentences = [f"Use {run}. {outcome}", *doubts, why, prediction, *_what_to_measure(advice)]
     else:
-        sentences = [_missed_goal(advice), *doubts, f"The nearest is {run}. {prediction}"]
+        nearest = f"The nearest is {run} at batch {pick.batch:,}. {outcome} {prediction}"
+        sentences = [_missed_goal(advice), *doubts, *_what_might_meet_the_goal(advice), nearest]
     sentences.append(_overhead_in_words(advice))
     supported = [choice for choice in advice.choices if choice.is_supported]
     enough = next((c for c in supported if c.gpus == advice.stops_helping_at), None)
@@ -106,7 +113,22 @@ def _missed_goal(advice: Advice) -> str:
     """The headline when no supported run meets the goal: that, and what might."""
     has_others = advice.chosen.is_supported and not all(c.is_supported for c in advice.choices)
     where = "within the measurements" if has_others else "that was compared"
-    return " ".join([f"No run {where} {advice.goal}.", *_what_might_meet_the_goal(advice)])
+    might = "It needs less work, a larger batch, or faster hardware."
+    if point := advice.to_measure:
+        might = (
+            f"{device_count(point.gpus, advice.device)} might meet the goal, but were not tried."
+        )
+    return f"No run {where} {advice.goal}. {might}"
+
+
+def _outcome(advice: Advice) -> str:
+    """A sentence with the chosen run's time and cost."""
+    time, cost = (
+        format_duration(advice.chosen.time_s.value),
+        money(advice.chosen.cost.value, advice.currency),
+    )
+    assumed = " at an assumed price" if is_price_assumed(advice) else ""
+    return f"That is predicted to take {time}, and to cost {cost}{assumed}."
 
 
 def _what_might_meet_the_goal(advice: Advice) -> list[str]:
@@ -118,7 +140,7 @@ def _what_might_meet_the_goal(advice: Advice) -> list[str]:
     return [
         f"On up to {most}, the quickest is predicted to take "
         f"{format_duration(quickest.time_s.value)} on {quickest.gpus:,}, and the cheapest to cost "
-        f"{figure(cheapest.cost.value)}. It needs less work, a larger batch, or faster hardware."
+        f"{money(cheapest.cost.value, advice.currency)}."
     ]
 
 
@@ -199,7 +221,7 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
         }
         cost = {
             "time": with_interval(choice.time_s, format_duration),
-            "cost": with_interval(choice.cost, figure),
+            "cost": cost_in_words(choice.cost, advice.currency),
             "energy, kWh": with_interval(choice.energy_kwh, figure),
             "tokens/s": figure(choice.tokens_per_s),
             "MFU": percent(choice.mfu, 0),
@@ -233,7 +255,7 @@ def speedup_cells(choice: Choice) -> dict[str, str]:
 
 def print_side_by_side(found: SideBySide) -> None:
     """Print how much faster each profile is than the first, and the tables behind that."""
-    terminal.say(*side_by_side_answer(found), style="bold")
+    terminal.say_answer(side_by_side_answer(found))
     terminal.print_table(facts_grid(found.profiles))
     terminal.print_table(speed_grid(found))
     terminal.say(SPEEDS_CAPTION)
@@ -259,7 +281,7 @@ def _against_first(found: SideBySide, other: WorkloadFacts) -> Iterator[str]:
     for gpus in sorted({shared[0], shared[-1]}) if shared else [min(ratios)]:
         text = (
             f"On {device_count(gpus, other.device)}, {other.name} is predicted to be "
-            f"{with_interval(ratios[gpus], '{:.2f}'.format)} times as fast as {first}."
+            f"{ratios[gpus].value:.2f} times as fast as {first}."
         )
         if ratios[gpus].low <= 1 <= ratios[gpus].high:
             text += " The intervals do not separate them."
@@ -309,7 +331,7 @@ def _mixed_devices_heading(profiles: Sequence[WorkloadFacts]) -> str:
 
 def print_advice_between(found: AdviceBetween) -> None:
     """Print which profile to use, the table of all their choices, tips and assumptions."""
-    terminal.say_with_headline(advice_between_answer(found))
+    terminal.say_answer(advice_between_answer(found))
     terminal.print_table(choices_grid(found))
     terminal.say(ADVICE_CAPTION)
     terminal.print_table(facts_grid(found.profiles))
@@ -322,28 +344,26 @@ def advice_between_answer(found: AdviceBetween) -> list[str]:
     pick, best = found.recommendation, found.best
     devices = device_count(pick.gpus, best.device)
     run = f"{pick.profile}, on {devices} at batch {pick.batch:,}"
-    sentences = [f"Use {run}: {pick.reason}."]
+    why = f"At batch {pick.batch:,}, it is {pick.reason}."
+    sentences = [f"Use {pick.profile}, on {devices}. {_outcome(best)}", why]
     if not pick.meets_goal:
         hopeful = [one for one in found.advice if one.to_measure]
         might = [f"With {one.profile}, {_what_to_measure(one)[0]}" for one in hopeful[:1]]
         missed = f"No profile has a run within its measurements that {best.goal}."
-        sentences = [" ".join([missed, *might]), f"The nearest is {run}."]
+        sentences = [missed, *might, f"The nearest is {run}."]
     if pick.is_clear:
-        sentences.append("The intervals separate it from the other profiles' choices.")
+        sentences.append("It is surely the better choice, even at the ends of the intervals.")
     else:
-        sentences.append(
-            f"The intervals do not separate it from {' or '.join(pick.too_close)}, which may be "
-            "as good. Measuring both at their chosen counts would narrow them."
-        )
+        sentences += cautions([Diagnostic("report.too_close", DOUBT, names=pick.too_close)])
     on_cpu = [doubt for one in found.advice for doubt in cpu_doubts(one.profile, one.device)]
     doubts = [*found.select(WARNING), *found.select(DOUBT), *_doubts_about(best)]
     sentences += cautions(doubts + on_cpu)
     for advice in sorted(found.advice, key=lambda one: one is not best):
-        chosen, price = advice.chosen, advice.price_per_gpu_hour
+        chosen, price = advice.chosen, exact_money(advice.price_per_gpu_hour, advice.currency)
         text = (
             f"{advice.profile} on {device_count(chosen.gpus, advice.device)} is predicted to take "
             f"{with_interval(chosen.time_s, format_duration)} for {advice.samples:,.0f} samples, "
-            f"and to cost {with_interval(chosen.cost, figure)} at {price:g} a GPU-hour."
+            f"and to cost {cost_in_words(chosen.cost, advice.currency)} at {price} a GPU-hour."
         )
         if not advice.recommendation.meets_goal:
             text += " It misses the goal."
@@ -360,7 +380,7 @@ def choices_grid(found: AdviceBetween) -> Grid:
             heading: f"{_mark_of(advice) if choice is best else ''}{choice.gpus:,}",
             "batch": f"{choice.batch:,}",
             "time": with_interval(choice.time_s, format_duration),
-            "cost": with_interval(choice.cost, figure),
+            "cost": cost_in_words(choice.cost, advice.currency),
             "MFU": percent(choice.mfu, 0),
             "basis": choice.basis,
         }

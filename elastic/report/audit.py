@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
-from elastic.audit import Audit, JobGroup, Remedy
+from elastic.audit import Audit, JobGroup, PreviousPeriod, Remedy
 from elastic.audit.proposals import limit_name
 from elastic.common.diagnostics import ASSUMPTION
-from elastic.common.formatting import change, figure, format_duration, percent
+from elastic.common.formatting import change, counted, figure, format_duration, percent
+from elastic.common.money import money
+from elastic.compare.comparison import change_of
 from elastic.report import audit_wording as wording
 from elastic.report import terminal
 from elastic.report.grid import Grid
@@ -18,13 +20,20 @@ _MIN_SHARE = 0.0005  # of the wait, for a cause to have a row
 
 def print_audit(found: Audit) -> None:
     """Print an audit's answer, and then the tables and notes behind it."""
-    terminal.say(*wording.answer(found), style="bold")
+    terminal.say_answer(wording.answer(found))
     terminal.say("", wording.basis_of(found))
+    if found.changes:
+        _print_changes(found)
+    if found.growth:
+        _print_title("More demand")
+        terminal.say(*wording.about_growth(found))
     if found.wait_shares:
         _print_title("Why jobs waited")
         terminal.print_table(causes_grid(found))
-    if found.changes:
-        _print_changes(found)
+    if found.previous:
+        _print_title("Against the period before")
+        terminal.say(about_previous(found, found.previous))
+        terminal.print_table(shifts_grid(found, found.previous, _MAX_GROUPS))
     _print_title("Who waits, and who holds the GPUs")
     for grid in group_grids(found, _MAX_GROUPS):
         terminal.print_table(grid)
@@ -38,13 +47,10 @@ def _print_changes(found: Audit) -> None:
     _print_title("What would help")
     terminal.say(*wording.about_ranking(found))
     terminal.print_table(changes_grid(found, with_groups=False))
-    for number, remedy in enumerate(wording.clear_gains(found), 1):
-        notes = wording.who_loses(remedy), *wording.notes_on(found, remedy)
-        terminal.say(f"{number}. {' '.join(notes)}")
-        if remedy.setting and remedy in found.recommended():
-            for line in remedy.setting.splitlines():
-                terminal.say(f"     {line}")
-    terminal.say(*wording.about_small_gains(found))
+    for number, remedy in enumerate(found.recommended(), 1):
+        terminal.say(f"{number}. {' '.join(wording.notes_on(found, remedy))}")
+        terminal.say(*(f"     {line}" for line in (remedy.setting or "").splitlines()))
+    terminal.say(*wording.about_other_changes(found))
     _print_title("What to buy")
     terminal.say(wording.about_buying(found))
     terminal.print_table(purchases_grid(found))
@@ -75,12 +81,12 @@ def changes_grid(found: Audit, *, with_groups: bool) -> Grid:
     listed = [one for one in found.changes if one.is_clear or one.kind != "gpus"]
     rows = [
         [
-            f"{number}. {one.action}",
+            f"{number}. {one.action}" if one.is_clear else one.action,
             first_groups(one.winners, 1) if with_groups else "",
             (first_groups(one.losers, 1) or "no group") if with_groups else "",
-            *_wait_cells(one),
+            *_wait_cells(found, one),
             sooner_or_later(one.avg_jct_s - found.baseline.avg_jct_s) if found.baseline else "",
-            figure(one.monthly_cost) if one.monthly_cost else "none",
+            money(one.monthly_cost, found.currency) if one.monthly_cost else "none",
         ]
         for number, one in enumerate(listed, 1)
     ]
@@ -94,21 +100,48 @@ def purchases_grid(found: Audit) -> Grid:
     for one in sorted(purchases, key=lambda one: -(one.hours_saved_per_1000 or 0)):
         saved = "" if one.hours_saved_per_1000 is None else f"{one.hours_saved_per_1000:z,.1f}"
         is_clear = "yes" if one.is_clear else "no"
-        rows.append([one.action, figure(one.monthly_cost), *_wait_cells(one), saved, is_clear])
+        cost = money(one.monthly_cost, found.currency)
+        rows.append([one.action, cost, *_wait_cells(found, one), saved, is_clear])
     headers = ["purchase", "cost a\nmonth", "average\nwait", "against\ntoday"]
-    headers += ["job-hours saved\nfor each 1,000\nunits of money", "a clear\ngain"]
+    headers += [f"job-hours saved\nfor each {money(1000, found.currency)}", "a clear\ngain"]
     return Grid(headers, rows, left=1)
 
 
-def _wait_cells(remedy: Remedy) -> list[str]:
+def _wait_cells(found: Audit, remedy: Remedy) -> list[str]:
     """The average wait with a change, and how that compares with today's."""
-    return [format_duration(remedy.avg_wait_s), "" if remedy.gain is None else change(-remedy.gain)]
+    wait_s = remedy.judged_wait_s
+    return [format_duration(wait_s), change(change_of(wait_s, found.judged_wait_s))]
+
+
+def about_previous(found: Audit, before: PreviousPeriod) -> str:
+    """Which period the audit's is set against."""
+    when = wording.period_in_words(found, before.start_s, before.end_s)
+    return f"That was {when}, with {counted(before.jobs, 'job')}. The largest changes come first."
+
+
+def shifts_grid(found: Audit, before: PreviousPeriod, max_rows: int) -> Grid:
+    """The GPU-hours and the waits of both periods: in all, and of the groups that changed most."""
+
+    def row(name: str, then: float | None, now: float | None, *waits_s: float | None) -> list[str]:
+        moved = "" if then is None or now is None else f"{now - then:+z,.0f}"
+        return [name, figure(then), figure(now), moved, *map(format_duration, waits_s)]
+
+    means_s = (
+        (waits_s or {}).get("mean") for waits_s in (before.logged_wait_s, found.logged_wait_s)
+    )
+    rows = [row("(all)", before.gpu_hours, found.gpu_hours, *means_s)]
+    for one in before.shifts[:max_rows]:
+        waits_s = one.previous_avg_wait_s, one.avg_wait_s
+        rows.append(row(one.name or "(none)", one.previous_gpu_hours, one.gpu_hours, *waits_s))
+    kind = GROUP_KINDS[before.shifts[0].by] if before.shifts else ""
+    headers = ["GPU-hours\nbefore", "GPU-hours\nnow", "change", "wait\nbefore", "wait\nnow"]
+    return Grid([kind, *headers], rows, left=1)
 
 
 def group_grids(found: Audit, max_rows: int) -> Iterator[Grid]:
     """A table for each kind of group of which there are several, unless it repeats another."""
     headers = ["mostly waited", "jobs", "average\nwait", "of all\nwaiting", "GPU-hours"]
-    headers += ["failed, timed\nout, cancelled", "held but idle,\nat least"]
+    headers += ["failed, timed\nout, cancelled", "held\nbut idle"]
     shown = []
     for by, title in GROUP_KINDS.items():
         groups = [one for one in found.groups if one.by == by]

@@ -1,35 +1,48 @@
 """What an audit found, in sentences, which the terminal and the page both show."""
 
+import math
+import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
-from elastic.audit import Audit, Remedy
-from elastic.audit.findings import LogPeriod
+from elastic.audit import Audit, Growth, Remedy
+from elastic.audit.findings import LogPeriod, Stranding, WaitRange
+from elastic.audit.period import moment_in_words
 from elastic.audit.proposals import limit_name
-from elastic.common.diagnostics import ASSUMED_PRICE, CRITICAL, sentences
+from elastic.audit.ranking import ONE_USER_GAINS
+from elastic.common.diagnostics import WARNING, Diagnostic
 from elastic.common.formatting import change, counted, figure, first_few, format_duration, percent
+from elastic.common.money import assumed_price, is_price_assumed, money
 from elastic.compare.comparison import change_of
 from elastic.compare.what_if import NOTICED_S
-from elastic.report.cautions import cautions, major_assumptions, major_warnings
+from elastic.report.cautions import cautions, major_assumptions, major_warnings, mismatch_causes
 from elastic.report.verdict import jobs_of_log, left_out_of_log
 from elastic.report.what_if import about_scatter, first_groups, group_name
 from elastic.sites.slurm import states
 
 CAUSE_NAMES = {
+    "preempted": "requeued after preemption",
     "not_eligible": "not yet eligible",
     "limit": "at a limit",
     "outage": "in an outage",
-    "idle_in_pool": "GPUs idle in the pool",
+    "reserved": "idle GPUs were reserved",
+    "stranded": "idle GPUs lacked CPUs or memory",
+    "fragmented": "idle GPUs were in pieces",
+    "kept_for_larger": "idle GPUs were kept for a larger job",
+    "idle_in_pool": "unexplained",
     "idle_elsewhere": "GPUs idle in other pools",
     "full": "the cluster was full",
     "unknown": "not known",
 }
 _BECAUSE = {
+    "preempted": "they had been preempted, and were queueing again",
     "not_eligible": "they were not yet eligible, as for a dependency or a hold",
     "limit": "they were at a limit",
     "outage": "their nodes were down",
-    "idle_in_pool": "enough GPUs stood idle in their own pool: in pieces, kept for a job ahead, or "
-    "barred by a rule that is not known here",
+    "reserved": "the idle GPUs were reserved",
+    "stranded": "the idle GPUs were stranded, since other jobs had their CPUs or memory",
+    "fragmented": "the idle GPUs were in pieces, on too many nodes",
+    "kept_for_larger": "the idle GPUs were kept for a larger job ahead",
+    "idle_in_pool": "enough GPUs stood idle, and the log does not explain why they were not used",
     "idle_elsewhere": "their own pool was full, and enough GPUs stood idle in others",
     "full": "the cluster was full",
     "unknown": "the log does not show why",
@@ -39,21 +52,29 @@ _SLIGHT_SHARE = 0.01
 
 
 def answer(found: Audit) -> list[str]:
-    """The sentences that open an audit: why jobs waited, what would help, and what was wasted."""
-    is_trusted, said = found.baseline_check.matches is not False, []
-    if not is_trusted:
-        said += sentences(found.select(CRITICAL))
-        said.append(
-            "Until the replay matches the log, no change is recommended, and the ranking holds "
-            "only for the replay. What follows here is counted from the log itself."
-        )
-    said += [*_about_holds(found), *_why_jobs_waited(found)]
-    if is_trusted:
-        said += _what_would_help(found)
+    """An audit's verdict, its doubts from the gravest, and then the sentences that bear it out."""
+    best = next(iter(found.recommended()), None)
+    doubts = [*mismatch_causes(found), *_about_holds(found)]
+    if best and best.is_harsh and not found.growth:
+        doubts.append(Diagnostic("report.others_pay", WARNING, groups=first_groups(best.losers, 1)))
+    doubts += [
+        *major_warnings(found, found.skipped_by_reason, found.jobs),
+        *major_assumptions(found),
+    ]
+
+    said = [*_why_jobs_waited(found), *_other_changes(found), *_since_last_period(found)]
     if wasted := " ".join(_shares_wasted(found)):
         said.append(wasted)
-    major = [*major_warnings(found, found.skipped_by_reason, found.jobs), *major_assumptions(found)]
-    return [*said, *cautions(major)]
+    if found.baseline_check.matches is False:
+        verdict = "The replay does not match the log. So no change is recommended."
+    elif found.growth:
+        verdict = _growth_verdict(found, found.growth)
+        said[:0] = [*about_growth(found)[:1], _advice(found)]
+    elif found.baseline:
+        verdict = _advice(found)
+    else:
+        verdict = said.pop(0)
+    return [verdict, *cautions(doubts), *said]
 
 
 def _held_share(found: Audit) -> float:
@@ -62,15 +83,13 @@ def _held_share(found: Audit) -> float:
     return share if share >= _NOTABLE_SHARE else 0
 
 
-def _about_holds(found: Audit) -> Iterator[str]:
+def _about_holds(found: Audit) -> Iterator[Diagnostic]:
     if held := _held_share(found):
-        source, doubt = "the log's eligible times", ""
-        if found.holds == "inferred":
-            source, doubt = "--holds inferred", ", though a change might really shorten it"
-        yield (
-            f"The replay takes {percent(held, 0)} of the logged wait as given, from {source}. "
-            f"No gain can be predicted on that part{doubt}."
-        )
+        is_inferred = found.holds == "inferred"
+        yield Diagnostic("report.held_wait", WARNING, share=held, is_inferred=is_inferred)
+
+
+# Why jobs waited.
 
 
 def causes_by_share(found: Audit) -> list[tuple[str, float]]:
@@ -82,10 +101,7 @@ def _why_jobs_waited(found: Audit) -> Iterator[str]:
     if (waits_s := found.logged_wait_s) is None:
         yield "The log has no starts, so it does not say how long jobs waited, or why."
         return
-    waited = (
-        f"Jobs waited {format_duration(waits_s['mean'])} on average, and one in a hundred "
-        f"{format_duration(waits_s['p99'])} or more."
-    )
+    waited = f"Jobs waited {format_duration(waits_s['mean'])} on average."
     if not found.wait_shares:
         yield waited if waits_s["max"] else "No job waited."
         return
@@ -94,7 +110,10 @@ def _why_jobs_waited(found: Audit) -> Iterator[str]:
     for cause, share in others[:2]:
         if share >= _NOTABLE_SHARE:
             yield f"For {percent(share, 0)}, {_because(found, cause)}."
-    yield from _who_waited_most(found)
+    if found.wait_shares["stranded"] >= _SLIGHT_SHARE and found.waste.stranded:
+        yield f"Who stranded the most: {_stranding_in_words(found.waste.stranded[0])}."
+    slowest = f"One job in a hundred waited {format_duration(waits_s['p99'])} or more."
+    yield " ".join([slowest, *_who_waited_most(found)])
 
 
 def _because(found: Audit, cause: str) -> str:
@@ -102,10 +121,15 @@ def _because(found: Audit, cause: str) -> str:
     if cause != "limit":
         return _BECAUSE[cause]
     top = found.limits[0]
-    if top.share > 0.95 * sum(one.share for one in found.limits):
-        return f"{_BECAUSE[cause]}: {limit_name(top.limit)}"
-    share = f"{percent(top.share, 0)} of the wait"
-    return f"{_BECAUSE[cause]}. The limit of {limit_name(top.limit)} alone caused {share}"
+    is_alone = top.share > 0.95 * sum(one.share for one in found.limits)
+    return f"{_BECAUSE[cause]}{':' if is_alone else ', chiefly that of'} {limit_name(top.limit)}"
+
+
+def _stranding_in_words(one: Stranding) -> str:
+    needs = [f"{one.cpus_per_gpu:,.0f} CPUs"] if one.cpus_per_gpu else []
+    needs += [f"{one.memory_gb_per_gpu:,.0f} GB"] if one.memory_gb_per_gpu else []
+    how = f"by taking {' and '.join(needs)} for each GPU" if needs else "with jobs that have no GPU"
+    return f"{group_name(one.by, one.name)}, {figure(one.gpu_hours)} GPU-hours, {how}"
 
 
 def _who_waited_most(found: Audit) -> Iterator[str]:
@@ -115,123 +139,81 @@ def _who_waited_most(found: Audit) -> Iterator[str]:
         groups = [one for one in found.groups if one.by == "partition"]
     if len(groups) < 2:
         return
-    top, job_share = groups[0], groups[0].jobs / (found.jobs - found.skipped)
+    top, job_share = groups[0], groups[0].jobs / (found.jobs - found.skipped or 1)
     if (top.wait_share or 0) > 1.5 * job_share:
         yield (
             f"{percent(top.wait_share, 0)} of the waiting fell on {group_name(top.by, top.name)}, "
-            f"with {percent(job_share, 0)} of the jobs. They waited "
-            f"{format_duration(top.avg_wait_s)} on average."
+            f"with {percent(job_share, 0)} of the jobs."
         )
 
 
-def clear_gains(found: Audit) -> list[Remedy]:
-    """The changes whose gain in the replay is clear, whether or not that matches the log."""
-    return [one for one in found.changes if one.is_clear]
+# What would help.
 
 
-def _what_would_help(found: Audit) -> Iterator[str]:
-    if found.baseline is None:
-        return
-    if clear_gains(found):
-        # A retirement was replayed with nothing else changed, so it may not hold beside these.
-        yield from _best_changes(found)
-        return
-    if found.baseline.avg_wait_s <= NOTICED_S:
-        yield "In the replay jobs hardly wait, so no change could gain much."
-    elif _held_share(found):
-        yield "On the rest of the wait, no change that was tried gains enough to recommend."
-    else:
-        yield "No change that was tried shortens the wait by much."
-    if found.retirements:
+def _advice(found: Audit) -> str:
+    """The change to make, or that there is none."""
+    assert found.judged_wait_s is not None
+    if found.recommended():
+        return _prediction(found, found.recommended()[0])
+    if found.retirements:  # which were replayed with nothing else changed
         spare = found.retirements[0]
         gpus = f"{counted(spare.gpus, 'GPU')}{_of_pool(found, spare.pool)}"
-        yield f"As things are, {gpus} could be retired with little change in anyone's wait."
+        saving = _a_month(found, spare.pool, spare.monthly_saving)
+        return f"No change shortens the wait by much, and {gpus} could be retired to save {saving}."
+    if found.judged_wait_s <= NOTICED_S:
+        return f"No change is needed. In a replay, jobs{_outside(found)} hardly wait."
+    if one_users := [one for one in found.changes if one.caveat == ONE_USER_GAINS]:
+        limit = one_users[0].limit
+        what = f"the limit of {limit_name(limit)}" if limit else "things"
+        return f"Keep {what} as it is. The waiting falls on one user, and all others would pay."
+    return f"No change that was tried shortens the wait{_outside(found)} by much."
 
 
-def _best_changes(found: Audit) -> Iterator[str]:
-    """The best change of all, the best that costs nothing, and what more GPUs would do."""
-    best = _best_of(found, clear_gains(found))
-    yield f"What would help most: {_prediction(found, best)}"
-    free = next((one for one in clear_gains(found) if one.kind not in ("gpus", "elastic")), best)
-    if free is not best:
-        yield f"Of the changes that need no new GPUs or scheduler: {_prediction(found, free)}"
-    purchases = [one for one in found.changes if one.kind == "gpus"]
-    if not purchases or best.kind == "gpus":
-        return
-    gain, clear = purchases[0].gain or 0, [one for one in purchases if one.is_clear]
-    more = f"up to {max(one.gpus for one in purchases):,} more, of any type that was tried,"
-    if gain >= _NOTABLE_SHARE:
-        yield f"The best purchase: {_prediction(found, _best_of(found, clear or purchases))}"
-    elif gain >= _SLIGHT_SHARE:
-        yield f"More GPUs would help little: {more} cut the wait by {percent(gain, 0)} at best."
-    else:
-        yield f"More GPUs would not help: {more} do not shorten the wait."
-
-
-def _best_of(found: Audit, ranked: list[Remedy]) -> Remedy:
-    """The cheapest of the changes that only chance sets apart from the first."""
-    longest_s = ranked[0].avg_wait_s + (found.scatter_s or 0)
-    tied = [one for one in ranked if one.avg_wait_s <= longest_s]
-    return min(tied, key=lambda one: (one.monthly_cost, one.kind == "elastic"))
+def _outside(found: Audit) -> str:
+    """Words that leave out the groups whose waits count for nothing, if there are any."""
+    return f" outside {first_few(found.set_aside, 2)}" if found.set_aside else ""
 
 
 def _prediction(found: Audit, remedy: Remedy) -> str:
-    """A change, its cost, and what it does to the wait, to follow a colon."""
-    assert found.baseline
-    action = remedy.action[0].lower() + remedy.action[1:]
+    """A change, its cost, and what it does to the wait."""
+    assert found.judged_wait_s
+    action, before_s, after_s = remedy.action, found.judged_wait_s, remedy.judged_wait_s
+    effect = f"from {format_duration(before_s)} to {format_duration(after_s)}"
     if remedy.monthly_cost:
+        action = re.sub(r" \(\d[\d,]* nodes?\)", "", action)
         action += f", for {_a_month(found, remedy.subject, remedy.monthly_cost)}"
-    before, after = format_duration(found.baseline.avg_wait_s), format_duration(remedy.avg_wait_s)
-    effect = f"the average wait falls from {before} to {after} ({change(-(remedy.gain or 0))})"
-    return f"{action}. In a replay, {effect}. {who_loses(remedy)}"
+    if len(re.findall(r"\b\d[\d,.]*\b", action)) > 1:
+        effect = f"by {change(after_s / before_s - 1).removeprefix('-')}"
+    return f"{action}. That is predicted to cut the average wait{_outside(found)} {effect}."
+
+
+def _other_changes(found: Audit) -> Iterator[str]:
+    """The best change that costs nothing, and what more GPUs would do, unless those lead."""
+    if not (clear := found.recommended()):
+        return
+    free = next((one for one in clear if one.kind not in ("gpus", "elastic")), clear[0])
+    if free is not clear[0]:
+        yield f"With no new GPUs or scheduler: {_prediction(found, free)}"
+    purchases = [one for one in found.changes if one.kind == "gpus"]
+    if not purchases or clear[0].kind == "gpus":
+        return
+    if purchases[0].is_clear:
+        yield f"The best purchase: {_prediction(found, purchases[0])}"
+    else:
+        most = max(one.gpus for one in purchases)
+        yield f"More GPUs would help little, even {most:,} more."
 
 
 def _a_month(found: Audit, pool: str, amount: float) -> str:
     """What some of a pool's GPUs cost a month, with a word of warning if its price is assumed."""
     pools = found.cluster["pools"] if found.cluster else []
     is_assumed = any(one["name"] == pool and "price" not in one for one in pools)
-    return f"{figure(amount)} a month{' at an assumed price' if is_assumed else ''}"
+    return f"{money(amount, found.currency)} a month{' at an assumed price' if is_assumed else ''}"
 
 
 def _of_pool(found: Audit, pool: str) -> str:
     """Words that name a pool, unless it is the cluster's only one."""
     return f" of {pool}" if found.cluster and len(found.cluster["pools"]) > 1 else ""
-
-
-def _at_least(found: Audit) -> str:
-    """Words that mark unallocated GPUs as a lower bound, if the cluster may be larger."""
-    return "at least " if found.is_size_assumed else ""
-
-
-def _shares_wasted(found: Audit) -> Iterator[str]:
-    waste = found.waste
-    if waste.unfinished_gpu_hours and found.gpu_hours:
-        share = percent(waste.unfinished_gpu_hours / found.gpu_hours, 0)
-        yield f"{share} of the GPU-hours went to jobs that failed, timed out or were cancelled."
-    if (idle := waste.held_idle) and idle.measured_gpu_hours:
-        share = percent(idle.idle_gpu_hours / idle.measured_gpu_hours, 0)
-        yield f"Where their use was measured, jobs left at least {share} of their GPUs idle."
-    if (whole := waste.cluster) and whole.gpu_hours:
-        share = percent(whole.unheld_gpu_hours / whole.gpu_hours, 0)
-        yield f"On average, {_at_least(found)}{share} of the GPUs were unallocated."
-
-
-def covered_periods(found: Audit) -> list[LogPeriod]:
-    """The periods from the first submission to the last. Outside them, the log lacks other jobs."""
-    with_jobs = [at for at, period in enumerate(found.over_time) if period.jobs]
-    return found.over_time[with_jobs[0] : with_jobs[-1] + 1]
-
-
-def basis_of(found: Audit) -> str:
-    """Which jobs were counted, over what time, and which were left out."""
-    periods = covered_periods(found)
-    first_s, last_s = periods[0].start_s, periods[-1].end_s - 1
-    when = f"over {format_duration(last_s - first_s)}"
-    if found.epoch_s is not None:
-        days = [datetime.fromtimestamp(found.epoch_s + s, UTC).date() for s in (first_s, last_s)]
-        when = f"on {days[0]}" if days[0] == days[1] else f"from {days[0]} to {days[1]}"
-    hours = "" if found.gpu_hours is None else f" They held {figure(found.gpu_hours)} GPU-hours."
-    return f"Counted: {jobs_of_log(found)}, {when}.{hours}{left_out_of_log(found)}"
 
 
 def about_ranking(found: Audit) -> list[str]:
@@ -241,23 +223,31 @@ def about_ranking(found: Audit) -> list[str]:
         "Predicted, by replaying the log with each change. With none, the replay has an average "
         f"wait of {format_duration(check.simulated_wait_s)}"
     )
-    if not check.matches:
-        return [found.doubts[0], f"{method}."]
     logged = f"the log's {format_duration(check.logged_wait_s)}"
-    if held := _held_share(found):
+    if not check.matches:
+        said = [found.doubts[0], f"{method}."]
+    elif held := _held_share(found):
         why = f"holds give it {percent(held, 0)} of the log's wait"
-        return [f"{method}, against {logged}. That proves little, since {why}."]
-    return [f"{method}, which matches {logged}."]
+        said = [f"{method}, against {logged}. That proves little, since {why}."]
+    else:
+        said = [f"{method}, which matches {logged}."]
+    if found.set_aside:
+        said.append(
+            f"Only the wait{_outside(found)} counts, since a scavenger's jobs are meant to wait, "
+            "and no claim is made where the replay misses."
+        )
+    return said
 
 
 def who_loses(remedy: Remedy) -> str:
-    """The groups that a change harms the most, if it harms any."""
-    losers = first_groups(remedy.losers, 2)
+    """The groups that a change harms, if it harms any."""
+    losers = first_groups(remedy.losers, 3)
     return f"Who loses: {losers}." if losers else "No group finishes noticeably later."
 
 
 def notes_on(found: Audit, remedy: Remedy) -> Iterator[str]:
-    """What to know about a change: any effect on the GPU-hours, and its caveat."""
+    """What to know about a change: who loses, any effect on the GPU-hours, and its caveat."""
+    yield who_loses(remedy)
     moved = change_of(remedy.gpu_hours, found.baseline.gpu_hours if found.baseline else None) or 0
     if abs(moved) >= _SLIGHT_SHARE:
         yield f"Jobs hold {percent(abs(moved), 0)} {'more' if moved > 0 else 'fewer'} GPU-hours."
@@ -265,12 +255,15 @@ def notes_on(found: Audit, remedy: Remedy) -> Iterator[str]:
         yield remedy.caveat
 
 
-def about_small_gains(found: Audit) -> Iterator[str]:
-    """From where in the ranking the gains mean nothing, and how much chance alone does."""
-    clear = len(clear_gains(found))
-    if any(one.kind != "gpus" for one in found.changes[clear:]):
-        which = f"From {clear + 1} on, any" if clear else "Any"
-        yield f"{which} cut in the wait is too small to notice, or to tell from chance."
+def about_other_changes(found: Audit) -> Iterator[str]:
+    """Why the changes that are not recommended are not, and how much chance alone does."""
+    if found.baseline_check.matches is False:
+        return
+    for one in found.changes:
+        if one.caveat == ONE_USER_GAINS:
+            yield f"Not advised: {one.action}. {ONE_USER_GAINS} {who_loses(one)}"
+    if any(not (one.is_clear or one.caveat == ONE_USER_GAINS) for one in found.changes):
+        yield "A change with no number gains too little to notice, or to tell from chance."
     if scatter_s := round(found.scatter_s or 0):
         yield about_scatter(scatter_s)
 
@@ -278,10 +271,10 @@ def about_small_gains(found: Audit) -> Iterator[str]:
 def about_buying(found: Audit) -> str:
     """How to read the table of purchases."""
     text = (
-        "By gain for the money: how many hours sooner jobs finish in all, for each 1,000 units of "
-        "money that the new GPUs cost over the log's period."
+        f"By gain for the money: how many hours sooner jobs finish in all, for each "
+        f"{money(1000, found.currency)} that the new GPUs cost over the log's period."
     )
-    return f"{text} {ASSUMED_PRICE}" if ASSUMED_PRICE in found.diagnostics else text
+    return f"{text} {assumed_price(found.currency)}" if is_price_assumed(found) else text
 
 
 def about_retiring(found: Audit) -> list[str]:
@@ -299,6 +292,128 @@ def about_retiring(found: Audit) -> list[str]:
     return [*said, "Each holds only by itself, and not together with any change above."]
 
 
+# A larger demand.
+
+
+def _growth_verdict(found: Audit, growth: Growth) -> str:
+    when = f"With {percent(growth.share, 0)} more demand" if growth.share else "At today's demand"
+    goal = "keep today's waits" if growth.is_target_todays else "meet the target"
+    if purchase := growth.purchase:
+        gpus = counted(sum(purchase.gpus_by_pool.values()), "GPU")
+        cost = _a_month(found, next(iter(purchase.gpus_by_pool)), purchase.monthly_cost)
+        return f"{when}, you are predicted to need {gpus} more to {goal}, for {cost}."
+    if growth.wait.mean_s <= growth.target_s:
+        return f"{when}, today's cluster is predicted to {goal}."
+    return f"{when}, no purchase is predicted to {goal}. A limit or a hold keeps jobs waiting."
+
+
+def figure_name(target: str) -> str:
+    """A figure of the waits in words: `the average wait`, or `the wait of 90% of jobs`."""
+    name = target.removesuffix("_wait_s")
+    return "the average wait" if name == "avg" else f"the longest wait of {name[1:]}% of jobs"
+
+
+def about_growth(found: Audit) -> list[str]:
+    """The waits at the grown demand, and what the purchase would do."""
+    if not (growth := found.growth):
+        return []
+    name = figure_name(growth.target)
+    said = [
+        f"With {percent(growth.share, 0)} more demand and no new GPUs, {name} is predicted to go "
+        f"from {format_duration(growth.today_s)} to {_with_range(growth.wait)}."
+        if growth.share
+        else f"In a replay, {name} is {format_duration(growth.today_s)}."
+    ]
+    if growth.share and growth.target != "avg_wait_s":
+        said.append(f"The average wait would be {_with_range(growth.avg_wait)}.")
+    if purchase := growth.purchase:
+        gpus = [
+            f"{counted(n, 'GPU')}{_of_pool(found, pool)}"
+            for pool, n in purchase.gpus_by_pool.items()
+        ]
+        said.append(
+            f"The cheapest purchase that keeps it within {format_duration(growth.target_s)} is "
+            f"{' and '.join(gpus)}. It would then be {_with_range(purchase.wait)}."
+        )
+    return said
+
+
+def _with_range(wait: WaitRange) -> str:
+    mean, low, high = map(format_duration, (wait.mean_s, wait.low_s, wait.high_s))
+    return mean if low == high else f"{mean} ({low} to {high})"
+
+
+# The period.
+
+
+def covered_periods(found: Audit) -> list[LogPeriod]:
+    """The periods from the first submission to the last. Outside them, the log lacks other jobs."""
+    with_jobs = [at for at, period in enumerate(found.over_time) if period.jobs]
+    return found.over_time[with_jobs[0] : with_jobs[-1] + 1]
+
+
+def period_in_words(found: Audit, start_s: float, end_s: float) -> str:
+    """A period by its first and last days, or by its length if the log has no dates."""
+    if found.epoch_s is None:
+        return f"over {format_duration(end_s - start_s)}"
+    first, last = (moment_in_words(found.epoch_s, s) for s in (start_s, max(start_s, end_s - 1)))
+    return f"on {first}" if first == last else f"from {first} to {last}"
+
+
+def basis_of(found: Audit) -> str:
+    """Which jobs were counted, over what time, and which were left out."""
+    when = period_in_words(found, found.start_s, found.end_s)
+    hours = "" if found.gpu_hours is None else f" {figure(found.gpu_hours)} GPU-hours were held."
+    return f"Counted: {jobs_of_log(found)}, {when}.{hours}{left_out_of_log(found)}"
+
+
+def _since_last_period(found: Audit) -> Iterator[str]:
+    """How the GPU-hours and the wait have changed since the period before, and by whom."""
+    if not (before := found.previous):
+        return
+    changes = []
+    if (moved := change_of(found.gpu_hours, before.gpu_hours)) is not None:
+        hours = f"from {figure(before.gpu_hours)} to {figure(found.gpu_hours)} ({change(moved)})"
+        changes.append(f"the GPU-hours went {hours}")
+    if before.logged_wait_s and found.logged_wait_s:
+        then, now = (
+            format_duration(one["mean"]) for one in (before.logged_wait_s, found.logged_wait_s)
+        )
+        changes.append(f"the average wait went from {then} to {now}")
+    if changes:
+        yield f"Against the period before, {', and '.join(changes)}."
+    if len(before.shifts) > 1:
+        top = before.shifts[0]
+        hours = f"{figure(top.previous_gpu_hours)} to {figure(top.gpu_hours)} GPU-hours"
+        yield f"The largest change was of {group_name(top.by, top.name)}, from {hours}."
+
+
+# Waste.
+
+
+def _at_least(found: Audit) -> str:
+    """Words that mark unallocated GPUs as a lower bound, if the cluster may be larger."""
+    return "at least " if found.is_size_assumed else ""
+
+
+def _shares_wasted(found: Audit) -> Iterator[str]:
+    waste = found.waste
+    if waste.unfinished_gpu_hours and found.gpu_hours:
+        share = percent(waste.unfinished_gpu_hours / found.gpu_hours, 0)
+        if waste.unknown_state_gpu_hours:
+            share = f"At least {share}"
+        yield f"{share} of the GPU-hours went to jobs that failed, timed out or were cancelled."
+    if (idle := waste.held_idle) and idle.measured_gpu_hours:
+        share = percent(idle.idle_gpu_hours / idle.measured_gpu_hours, 0)
+        least = "at least " if idle.is_lower_bound else ""
+        yield f"Where their use was measured, jobs left {least}{share} of their GPUs idle."
+    if (whole := waste.cluster) and whole.gpu_hours:
+        unheld = whole.unheld_gpu_hours / whole.gpu_hours
+        if found.is_size_assumed:  # a lower bound must not be rounded up
+            unheld = math.floor(100 * unheld) / 100
+        yield f"On average, {_at_least(found)}{percent(unheld, 0)} of the GPUs were unallocated."
+
+
 def about_waste(found: Audit) -> Iterator[str]:
     """A note on each kind of waste that the log shows."""
     waste = found.waste
@@ -307,20 +422,30 @@ def about_waste(found: Audit) -> Iterator[str]:
         note = f"GPU-hours by how jobs ended: {first_few(each, 8)}."
         if states.TIMEOUT in by_state:
             note += " A job that timed out may have saved its work."
+        if hours := waste.unknown_state_gpu_hours:
+            note += (
+                f" For {figure(hours)} of them, it is unknown whether the state means a failure."
+            )
         yield note
+    if waste.stranded:
+        each = list(map(_stranding_in_words, waste.stranded[:3]))
+        more = f"; and {len(waste.stranded) - 3:,} more" if len(waste.stranded) > 3 else ""
+        yield f"Stranded, since their nodes had no CPUs or memory left: {'; '.join(each)}{more}."
     if idle := waste.held_idle:
         note = (
-            f"Of the {figure(idle.measured_gpu_hours)} GPU-hours that have a reading, at least "
-            f"{figure(idle.idle_gpu_hours)} were held but idle. Slurm keeps only a job's busiest "
-            "reading, so it may be far more."
+            f"Of the {figure(idle.measured_gpu_hours)} GPU-hours that have a reading, "
+            f"{'at least ' if idle.is_lower_bound else ''}{figure(idle.idle_gpu_hours)} were held "
+            "but idle."
         )
+        if idle.is_lower_bound:
+            note += " Slurm keeps only a job's busiest reading, so it may be far more."
         if idle.unused_jobs:
-            jobs, hours = counted(idle.unused_jobs, "job"), figure(idle.unused_gpu_hours)
-            note += f" {jobs} never used a GPU, and held {hours} GPU-hours."
+            jobs, held = counted(idle.unused_jobs, "job"), figure(idle.unused_gpu_hours)
+            note += f" {jobs} never used a GPU, and held {held} GPU-hours."
         yield note
     if whole := waste.cluster:
         note = (
-            f"Of the {figure(whole.gpu_hours)} GPU-hours in service up to the last job's start, "
+            f"Of the {figure(whole.gpu_hours)} GPU-hours in service, "
             f"{_at_least(found)}{figure(whole.unheld_gpu_hours)} were unallocated. At most "
             f"{whole.peak_gpus:,} of {whole.gpus:,} GPUs were held at once."
         )
@@ -341,5 +466,6 @@ def about_waste(found: Audit) -> Iterator[str]:
 
 def about_missing_fields(found: Audit) -> list[str]:
     """Each field of sacct that the log lacks, and what it would tell."""
-    tips = {"TRESUsageInTot": " Leave out --allocations, since only steps have it."}
+    tip = " Leave out --allocations, since only steps have it. Or give your own with --gpu-util."
+    tips = {"TRESUsageInTot": tip}
     return [f"{name}: {tells}.{tips.get(name, '')}" for name, tells in found.missing_fields.items()]

@@ -1,8 +1,16 @@
 """Where a report shows diagnostics: what could undo an answer stands beside it, as a caution."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from elastic.common.diagnostics import DOUBT, KEY_ASSUMPTION, NOTICE, WARNING, Diagnosed, Diagnostic
+from elastic.common.diagnostics import (
+    CRITICAL,
+    DOUBT,
+    KEY_ASSUMPTION,
+    NOTICE,
+    WARNING,
+    Diagnosed,
+    Diagnostic,
+)
 
 _NOTABLE_SHARE = 0.1
 _NO_GPU = "no GPU"
@@ -20,6 +28,12 @@ def cautions(diagnostics: Iterable[Diagnostic]) -> list[Caution]:
 def major_assumptions(result: Diagnosed) -> list[Diagnostic]:
     """The assumptions that stand beside the answer: the doubts, and then the key assumptions."""
     return result.select(DOUBT) + result.select(KEY_ASSUMPTION)
+
+
+def mismatch_causes(result: Diagnosed) -> list[Diagnostic]:
+    """Why a result's replay misses the log, to follow a verdict that has said that it does."""
+    causes = result.select(CRITICAL)
+    return [Diagnostic("compare.mismatch_cause", CRITICAL, **one.figures) for one in causes]
 
 
 def major_warnings(
@@ -44,3 +58,12 @@ def skip_notices(skipped: Mapping[str, int], jobs: int) -> Iterator[Diagnostic]:
     """A notice for each reason that some of a log's `jobs` were skipped."""
     for why, count in skipped.items():
         yield Diagnostic("report.skipped", NOTICE, count=count, jobs=jobs, reason=why)
+
+
+def split_answer(lines: Sequence[str]) -> tuple[list[str], list[str]]:
+    """An answer's opening, which is its first line and its first caution; and the rest of it."""
+    doubt = next((line for line in lines[1:] if isinstance(line, Caution)), None)
+    rest = [line for line in lines[1:] if line is not doubt]
+    return [*lines[:1], *filter(None, [doubt])], sorted(
+        rest, key=lambda one: isinstance(one, Caution)
+    )

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import astuple
+from functools import partial
 from itertools import compress
 
 from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.formatting import change, figure, format_duration, percent
+from elastic.common.money import money
 from elastic.compare import Comparison, Scenario
 from elastic.report import terminal, verdict
 from elastic.report.grid import Grid
-from elastic.report.verdict import TARGET_NAMES, change_between, money, scenario_phrases, title_of
+from elastic.report.verdict import TARGET_NAMES, change_between, scenario_phrases, title_of
 
 _Format = Callable[[float | None], str]
 _METRIC_ROWS: list[tuple[str, str, _Format]] = [
@@ -19,19 +21,18 @@ _METRIC_ROWS: list[tuple[str, str, _Format]] = [
     ("Waiting, with pauses, average", "avg_wait_s", format_duration),
     ("  99th percentile", "p99_wait_s", format_duration),
     ("GPU-hours held", "gpu_hours", figure),
-    ("Cost of those hours", "cost", money),
-    ("Cost of the cluster, to the last job", "cluster_cost", money),
+    ("  their cost", "cost", money),
     ("SJS efficiency", "sjs_efficiency", figure),
     ("Drop ratio", "drop_ratio", percent),
     ("Fairness: slowdown, 99th percentile", "p99_slowdown", figure),
     ("  worst", "max_slowdown", figure),
 ]
-_METRICS_WITH_RANGE = ("p99_jct_s", "cost", "cluster_cost")
+_METRICS_WITH_RANGE = ("avg_jct_s", "p99_jct_s", "cost")
 
 
 def print_comparison(found: Comparison) -> None:
     """Print the answer of a comparison, and then its tables."""
-    terminal.say(*verdict.verdict(found), style="bold")
+    terminal.say_answer(verdict.verdict(found))
     terminal.say("", verdict.setting_of(found))
     terminal.print_table(metrics_grid(found))
     baseline, target = title_of(found, found.baseline), TARGET_NAMES[found.target]
@@ -52,16 +53,20 @@ def metrics_grid(found: Comparison) -> Grid:
     """Each policy's metrics on today's cluster, in the central scenario."""
     rows = []
     for label, metric, show in _METRIC_ROWS:
+        if show is money:
+            show = partial(money, currency=found.currency)
         rows.append([label, *(_value(found, policy, metric, show) for policy in found.policies)])
         if metric in _METRICS_WITH_RANGE:
-            ranges = [_range(found, policy, metric, show) for policy in found.policies]
+            ranges = ["", *(_range(found, policy, metric, show) for policy in found.policies[1:])]
             indent = "    " if label.startswith(" ") else "  "
             if any(ranges):
                 rows.append([f"{indent}over the assumptions tried", *ranges])
     each = [found.result(policy).metrics for policy in found.policies]
     total = each[0]["deadlines"]
-    met = [f"{one['deadlines_met']:,.0f} of {total:,.0f}" if total else "none set" for one in each]
-    rows += [["Deadlines met", *met], ["Restarts", *(f"{one['restarts']:,.0f}" for one in each)]]
+    met = [f"{one['deadlines_met']:,.0f} of {total:,.0f}" for one in each]
+    if total:
+        rows.append(["Deadlines met", *met])
+    rows += [["Restarts", *(f"{one['restarts']:,.0f}" for one in each)]]
     return Grid(["", *_titles(found)], rows, left=1)
 
 
@@ -112,21 +117,23 @@ def smallest_grid(found: Comparison) -> Grid:
     rows = []
     for one in sorted(found.smallest, key=lambda one: found.policies.index(one.policy)):
         name = "central" if one.scenario == found.scenarios[0] else "cautious"
-        cells = ["none found", "", "", "", "", ""]
+        cells = ["none found", "", "", "", ""]
         if one.gpus:
             ours = found.result(one.policy, one.gpus, one.scenario)
             today = found.result(found.baseline, scenario=one.scenario)
             cells = [
                 f"{one.gpus:,}",
                 change(one.gpus / found.gpus - 1),
-                money(ours.metrics["cluster_cost"]),
-                *(change_between(ours, today, metric) for metric in ("cluster_cost", "p99_jct_s")),
+                money(verdict.monthly_cost(found, ours), found.currency),
+                change_between(ours, today, "p99_jct_s"),
                 "the largest job" if one.is_floor else "",
             ]
-        rows.append([title_of(found, one.policy), name, format_duration(one.target_s), *cells])
-    headers = ["policy", "assumptions", "target", "GPUs", "against\ntoday", "cluster\ncost"]
-    changes = ["change\nin cost", "change for the\nslowest 1%"]
-    return Grid([*headers, *changes, "limited by"], rows, left=2)
+        # Each scenario is set against its own replay of today, which only the central one shows.
+        todays_s = found.result(found.baseline, scenario=one.scenario).metrics[found.target]
+        target = "" if one.target_s == todays_s else format_duration(one.target_s)
+        rows.append([title_of(found, one.policy), name, target, *cells])
+    headers = ["policy", "assumptions", "target", "GPUs", "against\ntoday", "cost a\nmonth"]
+    return Grid([*headers, "change for the\nslowest 1%", "limited by"], rows, left=2)
 
 
 def _titles(found: Comparison) -> list[str]:

@@ -10,15 +10,15 @@ from elastic.common.formatting import (
     counted,
     format_duration,
     format_short_duration,
-    money,
     percent,
     size,
 )
+from elastic.common.money import money
 from elastic.estimate import Layout, Misfit, Remedy, TableEstimate, TrainingEstimate
 from elastic.estimate.ranking import standing, wants_speed
 from elastic.estimate.search import NEAR_TIE
 from elastic.report import terminal
-from elastic.report.advice import with_interval
+from elastic.report.advice import cost_in_words, with_interval
 from elastic.report.cautions import cautions
 from elastic.report.estimate_settings import (
     FRAMEWORK_NAMES,
@@ -45,7 +45,7 @@ _PART_NAMES = {
 
 def print_estimate(found: TrainingEstimate) -> None:
     """Print the recommendation, the other layouts, what does not fit, and the settings."""
-    terminal.say_with_headline(estimate_answer(found))
+    terminal.say_answer(estimate_answer(found))
     if found.layouts:
         best = found.layouts[0]
         terminal.print_table(layouts_grid(found, layouts_to_show(found)))
@@ -81,16 +81,17 @@ def estimate_answer(found: TrainingEstimate) -> list[str]:
         return [f"{model.name} is estimated not to fit on {where}.", work, *doubts]
 
     best = found.layouts[0]
-    outcome = (
-        f"an estimated {with_interval(best.time_s, format_duration)} and "
-        f"{with_interval(best.cost, money)}, at an MFU of {percent(best.mfu, 0)}"
+    time, cost = format_duration(best.time_s.value), money(best.cost.value, found.currency)
+    intervals = (
+        f"With their 90% intervals, that is {with_interval(best.time_s, format_duration)} and "
+        f"{cost_in_words(best.cost, found.currency)}, at an MFU of {percent(best.mfu, 0)}."
     )
     if found.meets_goal:
-        verdict = [f"Use {_gpus_in_words(best)}: {outcome}.", _reason(found)]
+        use = f"Use {_gpus_in_words(best)}. That is estimated to take {time}, and to cost {cost}."
+        verdict = [use, intervals, _reason(found)]
     else:
-        verdict = [
-            f"No layout {found.goal.in_words()}. The nearest is {_gpus_in_words(best)}: {outcome}."
-        ]
+        nearest = f"The nearest is {_gpus_in_words(best)}, in an estimated {time}."
+        verdict = [f"No layout {found.goal.in_words(found.currency)}. {nearest}", intervals]
     layout = (
         f"The layout is {layout_in_words(best)}, with a micro-batch of "
         f"{best.config.local_batch:,} and accumulation of {best.config.accumulation:,}."
@@ -107,7 +108,7 @@ def _reason(found: TrainingEstimate) -> str:
         return f"It is {text}. A --deadline or a --budget would change the choice."
     is_safe = goal.shortfall_of(best.time_s.high, best.cost.high) <= 1
     end = "even at" if is_safe else "but not at"
-    return f"It is {text} that {goal.in_words()}, {end} the slow end of its interval."
+    return f"It is {text} that {goal.in_words(found.currency)}, {end} the slow end of its interval."
 
 
 def _faster_run(found: TrainingEstimate) -> Iterator[str]:
@@ -122,7 +123,8 @@ def _faster_run(found: TrainingEstimate) -> Iterator[str]:
     if fastest.time_s.value < best.time_s.value / 1.5:
         yield (
             f"If you can get them, {_gpus_in_words(fastest)} would take "
-            f"{format_duration(fastest.time_s.value)}, for {money(fastest.cost.value)}."
+            f"{format_duration(fastest.time_s.value)}, for "
+            f"{money(fastest.cost.value, found.currency)}."
         )
 
 
@@ -173,7 +175,7 @@ def layouts_grid(found: TrainingEstimate, layouts: list[Layout]) -> Grid:
             "micro-batch\nx passes": f"{one.config.local_batch:,} x {one.config.accumulation:,}",
             "memory": ("tight, " if one.is_tight else "") + size(one.peak_memory_bytes),
             "time": with_interval(one.time_s, format_duration),
-            "cost": money(one.cost.value),
+            "cost": money(one.cost.value, found.currency),
             "MFU": percent(one.mfu, 0),
         }
         for one in layouts
@@ -246,7 +248,7 @@ def print_table_estimate(found: TableEstimate) -> None:
             lines.append(
                 f"Against {counted(known, 'measured run')}, {what} is {error} off on average."
             )
-    terminal.say_with_headline(lines)
+    terminal.say_answer(lines)
     ends_s = estimates.low, estimates.high
     rows = [
         {

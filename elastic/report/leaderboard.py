@@ -1,13 +1,15 @@
 """The autoscaling benchmark's verdicts and tables, for the terminal and for the HTML page."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from statistics import fmean
 
 from elastic.bench import Entry, Estimate, Leaderboard, Verdict
 from elastic.bench.leaderboard import MIN_WORK_DONE, SIGNIFICANCE_LEVEL
 from elastic.bench.metrics import SLA_TARGET, meets_sla
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
 from elastic.common.formatting import change, counted, figure, format_duration, percent
+from elastic.common.money import money
 from elastic.report import terminal
 from elastic.report.cautions import Caution, cautions, major_assumptions
 from elastic.report.grid import Grid
@@ -15,10 +17,25 @@ from elastic.report.grid import Grid
 COST_CAPTION = (
     f"The cheapest is first, but each point of SLA attainment under {SLA_TARGET:.0%} weighs as 10% "
     "more cost, compounded. In brackets are 95% intervals over the seeds. Any changes are against "
-    "the best rule, paired by seed; p is Wilcoxon's, with Holm's correction among the agents. The "
+    "the best rule, paired by seed. The "
     "clairvoyant knows the future, and is not ranked. Gap closed is an agent's saving, as a share "
     "of the clairvoyant's."
 )
+WINNERS_CAPTION = (
+    "The SLA is the share of jobs that meet their deadlines. The first is set against the best "
+    "rule, or against the runner-up. p is the chance of so large a lead by luck: Wilcoxon's, with "
+    "Holm's correction among the agents."
+)
+_AGENTS = {
+    "fixed": "a rule that keeps one size",
+    "hpa": "a rule that tracks a target utilisation, as Kubernetes does",
+    "spark": "a rule that adds workers while tasks wait and drops idle ones, as Spark does",
+    "planner": "elastic's own, which orders just enough workers for every deadline",
+    "ppo": "a policy that was learned by reinforcement",
+    "random": "picks a size at random",
+    "llm": "asks a language model",
+    "clairvoyant": "knows the future. It shows what could be reached, and is not ranked",
+}
 USES_CAPTION = (
     "Where the worker-hours went. Work is what the jobs would take on one worker each, and width "
     "is what they waste on more. Orders are workers on their way."
@@ -62,7 +79,10 @@ def print_leaderboard(board: Leaderboard) -> None:
     """Print the verdicts and cautions, then the three tables, and then the assumptions."""
     if not board.entries:
         return
-    terminal.say(*verdict_sentences(board), *leaderboard_cautions(board), style="bold")
+    terminal.say_answer(leaderboard_answer(board))
+    terminal.print_table(winners_grid(board))
+    terminal.say(WINNERS_CAPTION)
+    terminal.print_notes("The agents:", agents_in_words(board))
     terminal.say(f"Simulated, on {counted(board.seeds, 'seed')}. {COST_CAPTION}")
     terminal.print_table(cost_grid(board))
     terminal.say(USES_CAPTION)
@@ -72,51 +92,91 @@ def print_leaderboard(board: Leaderboard) -> None:
     terminal.print_notes("Assumed:", board.select(ASSUMPTION))
 
 
-def verdict_sentences(board: Leaderboard) -> list[str]:
-    """A line for each workload, which says who came first, by how much, and how surely."""
-    lines = []
-    for verdict in board.verdicts:
-        entries = {one.agent: one for one in board.entries if one.workload == verdict.workload}
-        lines.append(f"{verdict.workload}: {_describe_verdict(verdict, entries)}")
-    return lines
+def leaderboard_answer(board: Leaderboard) -> list[str]:
+    """The verdict over all the workloads, and the doubts about it."""
+    if not board.verdicts:
+        return ["No agent finished.", *leaderboard_cautions(board)]
+    winners = Counter(verdict.winner for verdict in board.verdicts if verdict.winner)
+    ((agent, count),) = (winners or Counter(one.first for one in board.verdicts)).most_common(1)
+    where = (
+        f"{count} of {len(board.verdicts)} workloads"
+        if board.verdicts[1:]
+        else board.verdicts[0].workload
+    )
+    verdict = (
+        f"{agent} wins on {where}."
+        if winners
+        else f"No agent wins clearly. {agent} is first on {where}."
+    )
+    own = [one for one in board.verdicts if one.first == agent and (one.winner or not winners)]
+    if changes := [one for one in (cost_change(board, one) for one in own) if one is not None]:
+        mean = fmean(changes)
+        cost = (
+            f"{abs(mean):.0%} {'more' if mean > 0 else 'less'} than"
+            if round(mean, 2)
+            else "as much as"
+        )
+        rival = "the best rule" if all(one.rival == one.best_rule for one in own) else "its rival"
+        verdict += f" There it costs {cost} {rival}."
+    if not all(one.meets_sla for one in own):
+        verdict += " But it misses too many deadlines."
+    return [verdict, *leaderboard_cautions(board)]
 
 
-def _describe_verdict(verdict: Verdict, entries: dict[str, Entry]) -> str:
-    def label(agent: str) -> str:
-        return f"{agent} (the best rule)" if agent == verdict.best_rule else agent
+def _entry(board: Leaderboard, workload: str, agent: str) -> Entry:
+    return next(one for one in board.entries if (one.workload, one.agent) == (workload, agent))
 
-    first = entries[verdict.first]
-    sla = f"{'met' if verdict.meets_sla else 'missed'} the SLA, at {_attainment(first)}"
+
+def cost_change(board: Leaderboard, verdict: Verdict) -> float | None:
+    """The first agent's cost on a workload against its rival's, as a share. None with no rival."""
     if verdict.rival is None:
-        return f"only {first.agent} is ranked. It {sla}."
-    rival = entries[verdict.rival]
-    cost = f"cost {_relative_cost(first, rival)} {label(rival.agent)}"
-    if not meets_sla(rival.mean("sla", "attainment")):
-        cost += f", which missed the SLA at {_attainment(rival)}"
+        return None
+    own, rivals = (
+        _entry(board, verdict.workload, agent).mean("cost", "total")
+        for agent in (verdict.first, verdict.rival)
+    )
+    return own / rivals - 1 if rivals else 0.0
+
+
+def winners_grid(board: Leaderboard) -> Grid:
+    """The table of who came first on each workload, by how much, and how surely."""
+    rows = []
+    for verdict in board.verdicts:
+        p, rival = verdict.p, verdict.rival and _entry(board, verdict.workload, verdict.rival)
+        row = {
+            "workload": verdict.workload,
+            "first": verdict.first,
+            "a sure win": _sureness(verdict),
+            "against": verdict.rival or "",
+            "cost": change(cost_change(board, verdict)),
+            "SLA": _attainment(_entry(board, verdict.workload, verdict.first)),
+            "the rival's\nSLA": _attainment(rival) if rival else "",
+            "p": "" if p is None else f"{p:.3f}" if p >= 0.001 else "< 0.001",
+        }
+        rows.append(row)
+    return Grid.of(rows, left=4) if rows else Grid([], [])
+
+
+def _sureness(verdict: Verdict) -> str:
+    if verdict.winner:
+        return "yes"
+    if verdict.rival is None:
+        return "no: it is alone"
     if verdict.p is None:
-        return f"one seed shows no winner. {label(first.agent)} {sla}, and {cost}."
-    p = f"p = {verdict.p:.3f}" if verdict.p >= 0.001 else "p < 0.001"
-    if verdict.p > SIGNIFICANCE_LEVEL:
-        lead = f"is first, but its lead is not significant ({p})"
-    elif verdict.close_second:
-        lead = f"is first. It leads the rules significantly ({p}), but not {verdict.close_second}"
-    else:
-        lead = f"wins by a significant lead ({p})"
-    return f"{label(first.agent)} {lead}. It {sla}, and {cost}."
+        return "no: one seed"
+    return f"not over {verdict.close_second}" if verdict.p <= SIGNIFICANCE_LEVEL else "no"
+
+
+def agents_in_words(board: Leaderboard) -> list[str]:
+    """What each built-in agent of a leaderboard does."""
+    names = dict.fromkeys(entry.agent.partition(":")[0] for entry in entries_and_references(board))
+    return [f"{name}: {_AGENTS[name]}." for name in names if name in _AGENTS]
 
 
 def _attainment(entry: Entry) -> str:
     """An entry's attainment as a percentage. A miss is never rounded up to the target."""
     share = entry.mean("sla", "attainment")
     return percent(share if meets_sla(share) else min(share, SLA_TARGET - 0.001))
-
-
-def _relative_cost(entry: Entry, rival: Entry) -> str:
-    rival_cost = rival.mean("cost", "total")
-    extra = entry.mean("cost", "total") / rival_cost - 1 if rival_cost else 0.0
-    if abs(extra) < 0.005:
-        return "about the same as"
-    return f"{abs(extra):.0%} {'more' if extra > 0 else 'less'} than"
 
 
 def leaderboard_cautions(board: Leaderboard) -> list[Caution]:
@@ -152,24 +212,22 @@ def cost_grid(board: Leaderboard) -> Grid:
     """The table of each agent's cost and attainment, and their changes against the best rule."""
     rows = []
     for entry in entries_and_references(board):
-        against_rule = [""] * 5
+        against_rule = [""] * 3
         if versus := entry.versus:
             against_rule = [
                 _with_interval(versus.cost_change, change),
-                f"{versus.cost_p:.3f}",
                 f"{100 * versus.sla_change.mean:+.1f}",
-                f"{versus.sla_p:.3f}",
                 _gap_closed(entry),
             ]
         own = [
-            _with_interval(entry.axes["cost"]["total"], figure),
+            _with_interval(entry.axes["cost"]["total"], money),
             figure(entry.mean("cost", "worker_hours")),
             _with_interval(entry.axes["sla"]["attainment"], percent),
             _mean(entry.axes["sla"]["p95_jct_s"], format_duration),
         ]
         rows.append([entry.workload, entry.agent, *own, *against_rule])
-    headers = ["workload", "agent", "cost", "worker-\nhours", "SLA", "completion,\n95%"]
-    return Grid([*headers, "cost change", "p", "SLA,\npoints", "p", "gap\nclosed"], rows, left=2)
+    headers = ["workload", "agent", "cost of\na run", "worker-\nhours", "SLA", "completion,\n95%"]
+    return Grid([*headers, "cost change", "SLA,\npoints", "gap\nclosed"], rows, left=2)
 
 
 def uses_grid(board: Leaderboard) -> Grid:

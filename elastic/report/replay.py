@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from elastic.common.diagnostics import ASSUMPTION, KEY_ASSUMPTION, WARNING, Diagnostic
-from elastic.common.formatting import figure, format_duration, percent
+from elastic.common.formatting import counted, figure, format_duration, percent
 from elastic.live.outcome import RunOutcome
 from elastic.profiles.measurements import device_count
 from elastic.report import terminal
@@ -17,13 +17,25 @@ _LEAST_GAP_S = 60
 
 
 def print_outcome(outcome: Outcome) -> None:
-    """Print the setting, the cautions, the table of metrics and the assumptions."""
-    terminal.say(setting_of(outcome), style="bold")
-    terminal.say(*cautions(major_diagnostics(outcome)), style="bold")
+    """Print the verdict, the cautions, the setting, the table of metrics and the assumptions."""
+    terminal.say_answer([*outcome_answer(outcome), setting_of(outcome)])
     terminal.print_table(metrics_grid(outcome))
     if outcome.metrics.worst_job is not None:
         terminal.say(f"Job with the worst slowdown: {outcome.metrics.worst_job}")
     terminal.print_notes("Assumed:", outcome.select(ASSUMPTION))
+
+
+def outcome_answer(outcome: Outcome) -> list[str]:
+    """How long jobs took, and the doubts about that."""
+    m, verdict = outcome.metrics, "No job completed."
+    if m.completed:
+        how = "Under" if isinstance(outcome, RunOutcome) else "In a replay under"
+        verdict = (
+            f"{how} {outcome.policy}, {counted(m.completed, 'job')} completed, in "
+            f"{format_duration(m.avg_jct_s)} on average, of which "
+            f"{format_duration(m.avg_wait_s)} was waiting."
+        )
+    return [verdict, *cautions(major_diagnostics(outcome))]
 
 
 def major_diagnostics(outcome: Outcome) -> Iterator[Diagnostic]:

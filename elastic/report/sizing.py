@@ -1,6 +1,6 @@
 """The sentences and tables of `elastic size`, for the terminal and for its page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from elastic.common.diagnostics import WARNING
 from elastic.common.formatting import counted, figure, first_few, percent
@@ -18,14 +18,16 @@ _NEGLIGIBLE_SHARE = 1e-4
 
 
 def print_sizing(sizing: Sizing) -> None:
-    """Print a verdict and a table for each resource, with the cautions under the first verdict."""
-    for index, allocations in enumerate(by_resource(sizing)):
-        terminal.say_with_headline(verdict(sizing, allocations))
-        if index == 0:
-            terminal.say(*cautions(sizing.select(WARNING)), style="bold")
+    """Print the verdict and the cautions, and then a table for each resource."""
+    terminal.say_answer(sizing_answer(sizing))
+    for allocations in by_resource(sizing):
+        terminal.say("")
+        terminal.say(TITLES[allocations[0].resource], style="bold")
+        terminal.say(*about_waste(sizing, allocations))
         terminal.print_table(allocations_grid(sizing, allocations, _CATEGORIES_SHOWN))
         if (hidden := len(allocations) - 1 - _CATEGORIES_SHOWN) > 0:
             terminal.say(f"Smaller categories, in --json and --emit alone: {hidden:,}.")
+        terminal.say(*about_kills(allocations[: _CATEGORIES_SHOWN + 1]))
         if offers := ladder_offers(allocations[: _CATEGORIES_SHOWN + 1]):
             terminal.print_notes("With --ladder, more tries would waste less:", offers)
             terminal.say("")
@@ -59,20 +61,68 @@ def basis(sizing: Sizing) -> str:
     )
 
 
-def verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
-    """The answer for one resource: a headline, and sentences on what it wastes and saves."""
-    own, resource = without_pool(allocations), allocations[0].resource
+def sizing_answer(sizing: Sizing) -> list[str]:
+    """A line on each resource's sizes and saving, with the cautions under the first."""
+    first, *others = (_verdict(sizing, own) for own in by_resource(sizing))
+    return [first, *cautions(sizing.select(WARNING)), *others]
+
+
+def _verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> str:
+    """What the largest categories should first ask for, and what all of the sizes would save."""
+    own, unit = without_pool(allocations), allocations[0].unit
     if len(own) == 1:
-        tries = ", then ".join(amount(size, own[0].unit) for size in own[0].tries)
-        lines = [f"{TITLES[resource]}: ask for {tries}."]
+        sizes = ", then ".join(amount(size, unit) for size in own[0].tries[:2])
     else:
-        lines = [f"{TITLES[resource]}: sizes for {len(own):,} categories."]
-    if worse := [one.category for one in own if one.worse_than_requested]:
-        which = f" for {first_few(worse)}" if len(own) > 1 else ""
-        lines.append(f"That wastes more than the log's own requests{which}.")
+        each = [f"{amount(one.first_allocation, unit)} for {one.category}" for one in own[:2]]
+        sizes = " and ".join(each) if len(own) == 2 else f"{', '.join(each)}, and the rest as below"
+    verdict = f"{TITLES[own[0].resource]}: ask for {sizes}."
+    if not (total := _total(sizing, own)):
+        return verdict
+    baseline, name = _baseline(total)
+    moved = total.recommended.held / baseline.held - 1 if baseline.held else 0
+    effect = (
+        f"{abs(moved):.0%} {'more' if moved > 0 else 'less'} than"
+        if round(moved, 2)
+        else "as much as"
+    )
+    return f"{verdict} That is predicted to hold {effect} {name}."
+
+
+def _total(sizing: Sizing, own: Sequence[Allocation]) -> Scores | None:
+    """The scores of these categories together, if any has one that means something."""
     parts = [scores for one in own if (scores := _shown_scores(sizing, one))]
     total = total_scores(parts) if parts else None
-    if total is None or total.speedup is None:
+    return total if total and total.speedup is not None else None
+
+
+def _baseline(scores: Scores) -> tuple[Score, str]:
+    """What the advice is set against: the log's requests, or the maximum if some task lacks one."""
+    if scores.requested and scores.requested.count == scores.recommended.count:
+        return scores.requested, "today's requests"
+    return scores.always_maximum, "always asking for the maximum"
+
+
+def about_kills(allocations: Sequence[Allocation]) -> Iterator[str]:
+    """For each category whose first try is a size at which a task was killed, why that pays."""
+    for one in without_pool(allocations):
+        if one.above_kills and one.killed_at:
+            ours = one.in_sample.recommended
+            yield (
+                f"{one.category}: a task was killed at {amount(one.killed_at, one.unit)}, and the "
+                f"first try is {amount(one.first_allocation, one.unit)}. That holds "
+                f"{percent(1 - ours.retry_rate, 0)} of the tasks. With the retries of the rest it "
+                f"wastes {_waste(ours)}, and starting above the kill would waste "
+                f"{_waste(one.above_kills)}. To avoid retries, give --max-retry-rate 0."
+            )
+
+
+def about_waste(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
+    """Sentences on what one resource's sizes waste and save."""
+    own, resource, lines = without_pool(allocations), allocations[0].resource, []
+    if worse := [one.category for one in own if one.worse_than_requested]:
+        which = f" for {first_few(worse)}" if len(own) > 1 else ""
+        lines.append(f"The advice wastes more than the log's own requests{which}.")
+    if not (total := _total(sizing, own)):
         return lines
 
     ours, requested = total.recommended, total.requested
@@ -94,10 +144,8 @@ def verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> list[str]:
 
 
 def _saving(scores: Scores, resource: str) -> str:
-    """What the advice saves against the log's requests, or against the maximum if some lack one."""
-    baseline, name = scores.always_maximum, "the maximum"
-    if scores.requested and scores.requested.count == scores.recommended.count:
-        baseline, name = scores.requested, "those requests"
+    """What the advice saves, in the resource's own unit."""
+    baseline, name = _baseline(scores)
     unit, scale = ("core-hours", 3600) if resource == "cores" else ("GB-hours", 1024 * 3600)
     saved, held = (baseline.held - scores.recommended.held) / scale, baseline.held / scale
     if abs(saved) <= _NEGLIGIBLE_SHARE * held:
@@ -129,6 +177,9 @@ def _cells(sizing: Sizing, one: Allocation) -> dict[str, str]:
         "killed": f"{one.killed:,}" if one.killed else "",
         "too\nlarge": f"{one.too_large:,}" if one.too_large else "",
         f"largest\npeak{unit}": "" if peak is None else amount(round(peak, 2 if peak < 100 else 0)),
+        f"asked for\ntoday{unit}": ""
+        if one.usual_request is None
+        else amount(round(one.usual_request, 2)),
         f"first\ntry{unit}": amount(one.first_allocation),
         f"retry\nat{unit}": retries,
         retried: percent(scores.recommended.retry_rate) if scores else "",

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from elastic.common.diagnostics import Diagnostic
-from elastic.report.cautions import skip_notices
+from elastic.report.cautions import skip_notices, split_answer
 from elastic.report.grid import Grid
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -44,10 +44,12 @@ def say(*lines: str, style: str = "") -> None:
         console().print(plain(line, style), soft_wrap=True)
 
 
-def say_with_headline(lines: Sequence[str]) -> None:
-    """Print lines of the answer on standard output, with the first in bold."""
-    say(lines[0], style="bold")
-    say(*lines[1:])
+def say_answer(lines: Sequence[str]) -> None:
+    """Print an answer: its verdict and its first caution in bold, and below those the rest."""
+    opening, rest = split_answer(lines)
+    say(*opening, style="bold")
+    if rest:
+        say("", *rest)
 
 
 def tell(*lines: str, label: str = "", style: str = "", screen: Console | None = None) -> None:

@@ -1,21 +1,22 @@
 """The answer of a comparison of policies, in sentences."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from elastic.audit import Audit
+from elastic.common.defaults import MONTH_H
 from elastic.common.diagnostics import (
-    ASSUMED_PRICE,
-    CRITICAL,
     KEY_ASSUMPTION,
     WARNING,
     Diagnostic,
-    sentences,
 )
-from elastic.common.formatting import change, counted, figure, format_duration, percent
+from elastic.common.formatting import change, counted, format_duration, percent
+from elastic.common.money import exact_money, is_price_assumed, money
 from elastic.compare import ClusterComparison, Comparison, Result, Scenario, Smallest
 from elastic.compare.comparison import change_of
-from elastic.report.cautions import cautions, major_assumptions, major_warnings
+from elastic.report.cautions import cautions, major_assumptions, major_warnings, mismatch_causes
 from elastic.report.policies import is_elastic
 
 TARGET_NAMES = {
@@ -30,8 +31,10 @@ _MIX_NAMES = {
     "best": "best-scaling profiles",
     "worst": "worst-scaling profiles",
 }
-_NEGLIGIBLE = 0.005  # a share or a sum of money that rounds to zero
-_NOTABLE_SHARE = 0.1
+_SHARE_WORDS = {1: "all", 0.5: "half", 0.25: "a quarter", 0.2: "a fifth", 0.1: "a tenth", 0: "none"}
+_RULE_NAMES = {"limits": "limits", "stranding": "GPUs stranded for want of CPUs or memory"}
+_NEGLIGIBLE = 0.005  # a share that rounds to zero
+_SLIGHT_SHARE, _NOTABLE_SHARE = 0.01, 0.1
 
 
 def best_policy(found: Comparison) -> str:
@@ -85,14 +88,12 @@ def scenario_phrases(scenario: Scenario) -> list[str]:
 
 
 def verdict(found: Comparison) -> list[str]:
-    """The sentences that open a comparison: what the best policy buys, and what could undo that."""
-    policy, is_trusted, said = best_policy(found), found.baseline_check.matches is not False, []
+    """What the best policy buys at each share of elastic jobs, the doubts, and the rest."""
+    policy, is_trusted = best_policy(found), found.baseline_check.matches is not False
+    said = [_gain_by_share(found, policy)]
     if not is_trusted:
-        said += sentences(found.select(CRITICAL))
-        said.append(
-            "Until the replay matches the log, no saving of GPUs is claimed, and the rest holds "
-            "only for the replay."
-        )
+        said.insert(0, "The replay does not match the log. So no gain is claimed.")
+    said += cautions([*mismatch_causes(found), *_risks(found, policy)])
     said += _on_todays_cluster(found, policy)
     if smallest := [one for one in found.smallest if one.policy == policy]:
         said += _on_smallest_cluster(found, *smallest)
@@ -101,52 +102,114 @@ def verdict(found: Comparison) -> list[str]:
     return [*said, *_caveats(found, policy)]
 
 
+def share_scenarios(found: Comparison) -> list[Scenario]:
+    """The scenarios that differ from the central one only in their share, from the largest."""
+    central = found.scenarios[0]
+    own = [s for s in found.scenarios if replace(s, elastic_share=central.elastic_share) == central]
+    return sorted(own, key=lambda scenario: -scenario.elastic_share)
+
+
+def change_in(
+    found: Comparison, policy: str, scenario: Scenario, metric: str = "avg_jct_s"
+) -> float:
+    """A policy's change to a metric in one scenario, on today's cluster."""
+    ours, today = (found.result(one, scenario=scenario) for one in (policy, found.baseline))
+    return change_of(ours.metrics[metric], today.metrics[metric]) or 0.0
+
+
+def share_in_words(share: float) -> str:
+    """A share of the jobs, such as `half` or `30%`."""
+    return _SHARE_WORDS.get(share, percent(share, 0))
+
+
+def sooner_in_words(moved: float) -> str:
+    """A change in the completion time, such as `26% sooner`."""
+    if abs(moved) < _SLIGHT_SHARE:
+        return "no sooner"
+    return f"{percent(abs(moved), 0)} {'later' if moved > 0 else 'sooner'}"
+
+
+def _gain_by_share(found: Comparison, policy: str) -> str:
+    """The verdict: whether jobs finish sooner, at up to three shares of elastic jobs."""
+    scenarios = share_scenarios(found) if is_elastic(policy) else found.scenarios[:1]
+    changes = [change_in(found, policy, scenario) for scenario in scenarios]
+    if min(changes) > -_SLIGHT_SHARE:
+        judgement = "No gain."
+    elif max(changes) > -_SLIGHT_SHARE or found.changes[policy]["avg_jct_s"].high > _SLIGHT_SHARE:
+        judgement = "Not a sure gain."
+    else:
+        judgement = "A gain."
+    clauses: list[str] = []
+    for at in sorted({0, len(scenarios) // 2, len(scenarios) - 1}):
+        clause, share = sooner_in_words(changes[at]), scenarios[at].elastic_share
+        if is_elastic(policy) and (share or clauses):
+            whom = "all" if share == 1 else f"{share_in_words(share)} of the"
+            clause += (
+                f" if {share_in_words(share)} can"
+                if clauses
+                else f" if {whom} suitable jobs can be resized"
+            )
+        clauses.append(clause)
+    listed = f"{', '.join(clauses[:-1])}, and {clauses[-1]}" if clauses[1:] else clauses[0]
+    return f"{judgement} Under {policy}, jobs are predicted to finish {listed}."
+
+
+def _risks(found: Comparison, policy: str) -> Iterator[Diagnostic]:
+    """That jobs may get slower under some assumptions, and that a mere setting may gain more."""
+    for code, metric, least in (
+        ("report.jobs_may_slow", "avg_jct_s", 2 * _SLIGHT_SHARE),
+        ("report.slowest_may_slow", "p99_jct_s", _NOTABLE_SHARE),
+    ):
+        worst = max(found.scenarios, key=partial(change_in, found, policy, metric=metric))
+        if (share := change_in(found, policy, worst, metric)) > least:
+            yield Diagnostic(
+                code, WARNING, share=share, scenario=", ".join(scenario_phrases(worst))
+            )
+    gain = -change_in(found, policy, found.scenarios[0])
+    for rule, moved in found.relaxed_changes.items():
+        if found.baseline_check.matches and -moved > max(gain, _NOTABLE_SHARE):
+            yield Diagnostic(
+                "report.setting_gains_more", WARNING, what=_RULE_NAMES[rule], share=-moved
+            )
+
+
 def _on_todays_cluster(found: Comparison, policy: str) -> Iterator[str]:
     """What a policy does to jobs' times, with the cautions that bear on that."""
     ours, today = found.result(policy).metrics, found.result(found.baseline).metrics
     baseline = title_of(found, found.baseline)
-    yield f"Against {baseline}, {title_of(found, policy)} {_effect(found, policy, 'avg_jct_s')}."
-    yield f"It {_effect(found, policy, 'avg_wait_s')}."
+    share, held = found.scenarios[0].elastic_share, percent(found.elastic_gpu_hours_share, 0)
+    yield (
+        f"In the central case, {share_in_words(share)} of the suitable jobs are elastic, and hold "
+        f"{held} of the GPU-hours. Against {baseline}, {title_of(found, policy)} then "
+        f"{_effect(found, policy, 'avg_jct_s')}. It {_effect(found, policy, 'avg_wait_s')}."
+    )
     if ours["dropped"] or today["dropped"]:
         ratios = {"ours": ours["drop_ratio"], "today": today["drop_ratio"]}
         drops = Diagnostic("report.drop_ratios", WARNING, baseline=baseline, **ratios)
         yield from cautions([drops])
-    share = percent(found.elastic_gpu_hours_share, 0)
-    yield f"In the central case, elastic jobs hold {share} of the GPU-hours."
     yield from cautions(major_assumptions(found))
     yield from cautions(major_warnings(found, found.skipped_by_reason, found.jobs))
     slowest = _effect(found, policy, "p99_jct_s", "completion time")
     yield f"For the slowest 1% of jobs, it {slowest}."
-    if (held := found.baseline_check.held_share or 0) > _NOTABLE_SHARE:
-        yield f"Holds are {percent(held, 0)} of the logged wait. No policy shortens those."
+    if (held_share := found.baseline_check.held_share or 0) > _NOTABLE_SHARE:
+        yield f"Holds are {percent(held_share, 0)} of the logged wait. No policy shortens those."
     if ours["deadlines"]:
         met = f"{ours['deadlines_met']:,.0f} of {ours['deadlines']:,.0f}"
         yield f"It meets {met} deadlines, against {today['deadlines_met']:,.0f}."
 
 
 def _effect(found: Comparison, policy: str, metric: str, name: str = "") -> str:
-    """What a policy does to one of the times, as the predicate of a sentence."""
+    """What a policy does to one of the times in the central case, as a predicate."""
     name, moved = name or TARGET_NAMES[metric], found.changes[policy].get(metric)
     before, after = (
         format_duration(found.result(p).metrics[metric]) for p in (found.baseline, policy)
     )
-    if moved is None and before != after:
-        return f"raises the {name} from 0 to {after}"
-    if moved is None:
+    if before == after:
         return f"leaves the {name} at {after}"
-    low, high = change(moved.low), change(moved.high)
-    central = f"from {before} to {after} ({change(moved.central)})"
-    if low == high:
-        if abs(moved.central) < _NEGLIGIBLE:
-            return f"leaves the {name} at {after}"
-        return f"{'cuts' if moved.central < 0 else 'raises'} the {name} {central}"
-    if moved.high < 0:
-        effect = f"cuts the {name} by {high.lstrip('-')} to {low.lstrip('-')}"
-    elif moved.low > 0:
-        effect = f"raises the {name} by {low.lstrip('+')} to {high.lstrip('+')}"
-    else:
-        effect = f"changes the {name} by {high} to {low}"
-    return f"{effect}, over the assumptions tried. In the central case it goes {central}"
+    if moved is None:
+        return f"raises the {name} from 0 to {after}"
+    verb = "cuts" if moved.central < 0 else "raises"
+    return f"{verb} the {name} from {before} to {after} ({change(moved.central)})"
 
 
 def _on_smallest_cluster(
@@ -174,7 +237,7 @@ def _on_smallest_cluster(
     if harms := ", and ".join(_side_effects(found, central)):
         said += f" But on {central.gpus:,}, {harms}."
     yield said
-    yield from _cluster_cost_in_words(found, central, cautious)
+    yield from _cluster_cost_in_words(found, central)
     if (own := found.smallest[0].gpus) != found.gpus:
         saving = ""
         if own:
@@ -246,69 +309,46 @@ def changes_by_seed(ours: Result, today: Result, metric: str) -> list[float]:
     return [change_of(one[metric], other[metric]) or 0.0 for one, other in pairs]
 
 
-def money(amount: float | None) -> str:
-    """A sum of money with no currency sign. A small one has two decimals."""
-    return f"{amount:.2f}" if amount is not None and 0.1 <= amount < 99.95 else figure(amount)
-
-
 def price_of(comparison: Comparison) -> str:
-    """The comparison's price as a phrase, such as `an assumed 2 a GPU-hour`."""
-    assumed = "an assumed " if ASSUMED_PRICE in comparison.diagnostics else ""
-    return f"{assumed}{comparison.price_per_gpu_hour:g} a GPU-hour"
+    """The comparison's price as a phrase, such as `an assumed $2 a GPU-hour`."""
+    assumed = "an assumed " if is_price_assumed(comparison) else ""
+    return f"{assumed}{exact_money(comparison.price_per_gpu_hour, comparison.currency)} a GPU-hour"
+
+
+def monthly_cost(comparison: Comparison, result: Result) -> float:
+    """What the cluster of a result costs a month."""
+    hours = (result.metrics["makespan_s"] or 0) / 3600
+    return MONTH_H * (result.metrics["cluster_cost"] or 0) / hours if hours else 0.0
 
 
 def _cost_in_words(comparison: Comparison, policy: str) -> list[str]:
-    """What a policy's GPU-hours on today's cluster cost against the baseline's, if it is known."""
-    change = comparison.changes[policy].get("cost")
-    if not change:
+    """What a policy's GPU-hours on today's cluster cost against the baseline's, if they differ."""
+    moved = comparison.changes[policy].get("cost")
+    if not moved or abs(moved.central) < _NEGLIGIBLE:
         return []
-    extras = []  # for each seed of each scenario
-    for scenario in comparison.scenarios:
-        ours = comparison.result(policy, scenario=scenario)
-        baseline = comparison.result(comparison.baseline, scenario=scenario)
-        for our_run, baseline_run in zip(ours.by_seed, baseline.by_seed, strict=True):
-            extras.append((our_run["cost"] or 0) - (baseline_run["cost"] or 0))
-    cost = comparison.result(policy).metrics["cost"] or 0
-    baseline_cost = comparison.result(comparison.baseline).metrics["cost"] or 0
-    hours = "as many"
-    if abs(change.central) >= _NEGLIGIBLE:
-        hours = f"{percent(abs(change.central), 0)} {'more' if change.central > 0 else 'fewer'}"
-    text = (
-        f"On {comparison.gpus:,} GPUs it holds {hours} GPU-hours. At {price_of(comparison)}, they "
-        f"cost {money(cost)} in place of {money(baseline_cost)}."
+    ours, today = (
+        money(comparison.result(one).metrics["cost"], comparison.currency)
+        for one in (policy, comparison.baseline)
     )
-    if change.high - change.low >= _NEGLIGIBLE:
-        low, high = _more_or_less(min(extras)), _more_or_less(max(extras))
-        text += f" Over the assumptions tried, that is from {low} to {high}."
-    return [text]
+    hours = f"{percent(abs(moved.central), 0)} {'more' if moved.central > 0 else 'fewer'}"
+    return [
+        f"It holds {hours} GPU-hours. If you pay by the hour, at {price_of(comparison)}, the log's "
+        f"jobs cost {ours} in place of {today}."
+    ]
 
 
-def _cluster_cost_in_words(
-    comparison: Comparison, central: Smallest, cautious: Smallest | None
-) -> list[str]:
+def _cluster_cost_in_words(comparison: Comparison, smallest: Smallest) -> list[str]:
     """What the smallest cluster that meets the target costs, if its size differs from today's."""
-    if central.gpus in (None, comparison.gpus):
+    if smallest.gpus in (None, comparison.gpus):
         return []
-    cost, difference = _cluster_cost(comparison, central)
-    text = (
-        f"At {price_of(comparison)}, a cluster of {central.gpus:,} costs {cost} until the last job "
-        f"ends. That is {difference} than today's."
+    ours, today = (
+        money(monthly_cost(comparison, result), comparison.currency)
+        for result in (
+            comparison.result(smallest.policy, smallest.gpus),
+            comparison.result(comparison.baseline),
+        )
     )
-    if cautious and cautious.gpus:
-        _, difference = _cluster_cost(comparison, cautious)
-        text += f" Under cautious assumptions, one of {cautious.gpus:,} costs {difference}."
-    return [text]
-
-
-def _cluster_cost(comparison: Comparison, smallest: Smallest) -> tuple[str, str]:
-    """The cost of a smallest cluster, and its difference from today's, both in words."""
-    ours = comparison.result(smallest.policy, smallest.gpus, smallest.scenario)
-    today = comparison.result(comparison.baseline, scenario=smallest.scenario)
-    cost = ours.metrics["cluster_cost"] or 0
-    return money(cost), _more_or_less(cost - (today.metrics["cluster_cost"] or 0))
-
-
-def _more_or_less(extra: float) -> str:
-    if abs(extra) < _NEGLIGIBLE:
-        return "no more"
-    return f"{money(abs(extra))} {'more' if extra > 0 else 'less'}"
+    return [
+        f"At {price_of(comparison)}, {smallest.gpus:,} GPUs cost about {ours} a month, and today's "
+        f"{comparison.gpus:,} cost {today}."
+    ]

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from elastic.common.diagnostics import CRITICAL, WARNING, Diagnostic, sentences
-from elastic.common.formatting import change, counted, figure, format_duration
+from elastic.common.diagnostics import WARNING, Diagnostic
+from elastic.common.formatting import counted, first_few, format_duration
+from elastic.common.money import money
 from elastic.compare.baseline import UNCHECKED
-from elastic.compare.comparison import change_of
 from elastic.compare.what_if import (
     JITTER,
     ClusterComparison,
@@ -15,7 +15,7 @@ from elastic.compare.what_if import (
     winners_and_losers,
 )
 from elastic.report import terminal
-from elastic.report.cautions import cautions, major_warnings
+from elastic.report.cautions import cautions, major_warnings, mismatch_causes
 from elastic.report.grid import Grid
 from elastic.report.verdict import jobs_of_log
 
@@ -27,7 +27,7 @@ GROUP_KINDS = {
     "qos": "QOS",
     "size": "GPUs a job",
 }
-_MAX_GROUPS = 10
+_MAX_GROUPS, _MAX_DIFFERENCES = 10, 8
 
 
 def group_name(by: str, name: str) -> str:
@@ -38,14 +38,16 @@ def group_name(by: str, name: str) -> str:
 
 
 def first_groups(effects: Sequence[GroupEffect], most: int) -> str:
-    """The first few groups and their effects. Kinds overlap, so one is shown: accounts, if any."""
+    """The first few groups, and a count of the rest. Kinds overlap, so only one is shown."""
     preferred = ["account", "partition", "user", *GROUP_KINDS]
     by = min((one.by for one in effects), key=preferred.index, default="")
-    return ", ".join(
+    each = [
         f"{group_name(by, one.name)} ({counted(one.jobs, 'job')}, "
         f"{sooner_or_later(one.jct_change_s)})"
-        for one in [one for one in effects if one.by == by][:most]
-    )
+        for one in effects
+        if one.by == by
+    ]
+    return first_few(each, most)
 
 
 def sooner_or_later(change_s: float) -> str:
@@ -65,7 +67,7 @@ def about_scatter(scatter_s: float) -> str:
 
 def print_cluster_comparison(found: ClusterComparison) -> None:
     """Print the answer of a comparison of clusters, and then its tables."""
-    terminal.say(*answer(found), style="bold")
+    terminal.say_answer(answer(found))
     terminal.say("", basis_of(found))
     terminal.print_table(clusters_grid(found))
     for proposal in found.proposals:
@@ -76,10 +78,15 @@ def print_cluster_comparison(found: ClusterComparison) -> None:
 
 
 def answer(found: ClusterComparison) -> list[str]:
-    """The sentences that open a comparison of clusters: what each proposal does, and any doubt."""
-    said = sentences(found.select(CRITICAL))
-    for proposal in found.proposals:
+    """The verdict on the proposal with the shortest wait, any doubt, and then each proposal."""
+    said: list[str] = []
+    for proposal in sorted(found.proposals, key=lambda one: one.times.avg_wait_s):
         said += _about_proposal(proposal, found)
+    if critical := cautions(mismatch_causes(found)):
+        said[:0] = [
+            "The replay does not match the log. So what follows may not come true.",
+            *critical,
+        ]
     said += cautions(major_warnings(found, found.skipped_by_reason, found.jobs))
     if found.baseline_check.matches is None:
         said += cautions([UNCHECKED])
@@ -90,14 +97,16 @@ def _about_proposal(new: ClusterResult, found: ClusterComparison) -> Iterator[st
     today, scatter_s = found.today, found.scatter_s
     before_s, after_s = today.times.avg_wait_s, new.times.avg_wait_s
     before, after = format_duration(before_s), format_duration(after_s)
-    said = f"With {new.name}, the average wait goes from {before} to {after}"
-    said += f" ({change(change_of(after_s, before_s))})." if before_s else "."
+    said = f"With {new.name}, the average wait is predicted to go from {before} to {after}."
+    if extra := new.monthly_cost - today.monthly_cost:
+        cost = money(abs(extra), found.currency)
+        said += f" It costs {cost} a month {'more' if extra > 0 else 'less'}."
+    yield said
+    listed = first_few(new.differences, _MAX_DIFFERENCES) or "nothing"
+    yield f"What differs from {today.name}: {listed}."
     later_s = new.times.avg_jct_s - today.times.avg_jct_s
     if is_noticed(later_s - after_s + before_s, before_s):  # the run times change too
-        said += f" Jobs finish {sooner_or_later(later_s)}."
-    if extra := new.monthly_cost - today.monthly_cost:
-        said += f" It costs {figure(abs(extra))} a month {'more' if extra > 0 else 'less'}."
-    yield said
+        yield f"Jobs finish {sooner_or_later(later_s)}."
     if 0 < abs(after_s - before_s) <= scatter_s:
         scatter = about_scatter(scatter_s)
         yield from cautions([Diagnostic("report.maybe_chance", WARNING, scatter=scatter)])
@@ -126,7 +135,12 @@ def clusters_grid(found: ClusterComparison) -> Grid:
         name = f"{one.name} (today)" if one is found.today else one.name
         times_s = one.times.avg_wait_s, one.times.p99_wait_s, one.times.avg_jct_s
         rows.append(
-            [name, f"{one.gpus:,}", figure(one.monthly_cost), *map(format_duration, times_s)]
+            [
+                name,
+                f"{one.gpus:,}",
+                money(one.monthly_cost, found.currency),
+                *map(format_duration, times_s),
+            ]
         )
     times = ["average\nwait", "99th-percentile\nwait", "average\ncompletion"]
     return Grid(["cluster", "GPUs", "cost a\nmonth", *times], rows, left=1)

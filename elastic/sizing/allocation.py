@@ -82,6 +82,9 @@ class Allocation:
         one_task_per_node: Whether Slurm saw only one, as when mpirun or torchrun starts the ranks.
         worse_than_requested: Whether the sizes waste more than the log's own requests, on held-out
             tasks or in sample.
+        usual_request: The median of the log's own requests, if it has any.
+        killed_at: The largest size at which a try was killed, if the log says.
+        above_kills: The in-sample score of starting above that, if the first try is not.
     """
 
     category: str
@@ -106,6 +109,9 @@ class Allocation:
     gpus: int | None = None
     part_of: str | None = None
     one_task_per_node: bool = field(default=False, repr=False)
+    usual_request: float | None = None
+    killed_at: float | None = None
+    above_kills: Score | None = None
     worse_than_requested: bool = field(init=False)
 
     def __post_init__(self) -> None:
@@ -160,6 +166,7 @@ def allocate(
     A ladder is offered wherever held-out tasks favour one, and with `use_ladder` it is chosen too.
     """
     measured = tasks.peak[~tasks.is_assumed]
+    requests = tasks.requested[tasks.requested > 0]
     drift = _find_drift(tasks.peak) if check_drift else None
     requested = score_requests(tasks)
     # An assumed peak is taken to fit the largest size, unless the task was killed at that size.
@@ -184,6 +191,20 @@ def allocate(
             chosen, tries = best, ladder.tries
         held_out = Scores(chosen.score(), runs[1].score(), requested)
 
+    killed_at, above_kills = float(tasks.killed_at.max()) or None, None
+    if killed_at and tries[0] <= killed_at < fitted.maximum:
+        safer = tuple(
+            sorted(
+                {
+                    min(rule.size_above(killed_at), fitted.maximum),
+                    *(size for size in tries if size > killed_at),
+                }
+            )
+        )
+        above_kills = simulate(tasks, safer, rule).score()
+        if not rule.mode and above_kills.held <= simulate(tasks, tries, rule).score().held:
+            tries, above_kills = safer, None
+
     always_maximum = simulate(tasks, [fitted.maximum], rule).score()
     return Allocation(
         category=category,
@@ -205,6 +226,9 @@ def allocate(
         held_out=held_out,
         ladder=ladder,
         _tasks=tasks,
+        usual_request=float(np.median(requests)) if requests.size else None,
+        killed_at=killed_at,
+        above_kills=above_kills,
     )
 
 

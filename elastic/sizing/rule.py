@@ -101,6 +101,10 @@ class Rule:
         maximum = self.ceiling if self.node_size else float(histogram.sizes[-1])
         return FittedRule(histogram, self.mode or "waste", maximum, min_first, median, headroom)
 
+    def size_above(self, size: float) -> float:
+        """The next size that may be requested."""
+        return float(self._rounded(np.array([size * (1 + 1e-6)]))[0])
+
     def fallbacks(self, size: float) -> Iterator[float]:
         """What to try in turn if `size` is too small: each larger allowed size, or its doubles."""
         while size < self.ceiling:

@@ -102,7 +102,10 @@ def sample_of(usage: Usage, resource: str, categories: Iterable[Ints]) -> Sample
     held = np.where(is_killed, np.nan_to_num(readings.requested * usage.time_s), 0)
     tasks = Sample(**vars(readings), time_s=time_s, is_assumed=is_killed)
     killed_tries, killed_held = tasks.killed_tries + is_killed, tasks.killed_held + held
-    return replace(tasks, peak=peak, killed_tries=killed_tries, killed_held=killed_held)
+    killed_at = np.fmax(tasks.killed_at, np.where(is_killed, readings.requested, 0))
+    return replace(
+        tasks, peak=peak, killed_tries=killed_tries, killed_held=killed_held, killed_at=killed_at
+    )
 
 
 def without_stray_load(tasks: Sample) -> Sample:

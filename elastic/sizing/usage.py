@@ -69,15 +69,17 @@ class Readings:
     """The number of the task's tries that ran out of this resource."""
     killed_held: Floats
     """What those killed tries held, as request × seconds."""
+    killed_at: Floats
+    """The largest request of those tries, or 0."""
     flag: Ints
 
     @staticmethod
     def of(peak: Floats, requested: Floats | float = np.nan) -> "Readings":
         """Exact readings with no flags or killed tries. A request of zero counts as unknown."""
         requests = np.where(requested > 0, requested, unknown(len(peak)))
-        undercount, killed_tries, killed_held = np.zeros((3, len(peak)))
+        undercount, killed_tries, killed_held, killed_at = np.zeros((4, len(peak)))
         flag = np.full(len(peak), Flag.NONE)
-        return Readings(peak, requests, undercount, killed_tries, killed_held, flag)
+        return Readings(peak, requests, undercount, killed_tries, killed_held, killed_at, flag)
 
     def __getitem__(self, rows: Ints | Bools) -> Self:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})

@@ -3,6 +3,7 @@
 from elastic.traces.calibration import Calibration, calibrate
 from elastic.traces.formats.native import write_trace
 from elastic.traces.generator import generate
+from elastic.traces.joining import join_traces
 from elastic.traces.options import LogOptions
 from elastic.traces.reader import read_trace, trace_from_columns
 from elastic.traces.spec import Spec
@@ -15,6 +16,7 @@ __all__ = [
     "Trace",
     "calibrate",
     "generate",
+    "join_traces",
     "read_trace",
     "trace_from_columns",
     "write_trace",

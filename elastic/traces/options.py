@@ -64,6 +64,10 @@ SPELLINGS = {
     "cpus": ("num_cpus", "cpu_num", "n_cpus", "cpu_count"),
     "memory_gb": ("mem_gb",),
     "card_share": (),
+    "gpu_util": (
+        *("gpu_utilization", "gpu_utilisation", "gpu_util_pct", "gpu_util_percent"),
+        *("avg_gpu_util", "mean_gpu_util", "gpu_util_avg", "gpu_util_mean"),
+    ),
     "reservation": (),
     "node_list": (),
     "time_limit": (

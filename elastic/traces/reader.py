@@ -21,6 +21,7 @@ from elastic.common.tables import Bools, Floats, Ints, Table, zero_as_nan
 from elastic.sites.slurm.tres import card_share
 from elastic.traces.formats import read_log
 from elastic.traces.formats.log import STILL_RUNNING, Log, LogFile
+from elastic.traces.gpu_util import util_shares
 from elastic.traces.options import SPELLINGS, LogOptions, match_models
 from elastic.traces.times import GAP_HEADING, MAX_TIME_S, TimeReader, Times, column_unit_s
 from elastic.traces.trace import OPTIONAL_TEXTS, Trace
@@ -30,6 +31,8 @@ _WHOLE_GPU_MILLI = 1000
 _MATERIAL_SHARE = 0.05  # of the GPU-hours, above which shards get a warning
 # An export's start is inferred only if this many jobs are missing before it, over this much of it.
 _MIN_MISSING_JOBS, _MIN_LEAD_SHARE = 10, 0.05
+_MIN_PERIOD_JOB_TIMES = 20  # an export's period is so many times its median job's stay, or more
+_EVENING_S, _LONG_TAIL_SHARE = 3 * 3600, 0.25
 _NO_TIME_LIMIT = {"unlimited", "partition_limit", "invalid", "infinite", "inf", "-", "-1"}
 _MAX_TIME_LIMIT_S = 10 * 365 * 86_400  # databases write "no limit" as their largest number
 _OVERRUN_GRACE_S = 300
@@ -106,10 +109,11 @@ def _build_trace(log: Log, options: LogOptions) -> Trace:
     is_untimed = work.usable & np.isnan(times.submit_s)
     table.reject(is_untimed, "submit_time", "is not a time. Fill it in, or delete the row.")
     optional_columns = _optional_columns(log, times, work.duration_s, options)
-    window_start_s = None
+    window_start_s = window_end_s = None
     if log.is_export:
         end_s = times.start_s + work.duration_s
         window_start_s = _export_start_s(log, times.submit_s, end_s[~np.isnan(end_s)])
+        window_end_s = _export_end_s(times.submit_s, end_s, window_start_s, times.epoch_s)
     gpus, batch = _gpus(log, work.usable), table.counts("batch", default=0)
     if log.card_share is not None:
         _note_shards(log, np.isnan(log.card_share), np.nan_to_num(work.duration_s) * gpus)
@@ -117,7 +121,11 @@ def _build_trace(log: Log, options: LogOptions) -> Trace:
             optional_columns["card_share"] = log.card_share
     if work.unstarted_wait_s is not None:
         optional_columns["unstarted_wait_s"] = work.unstarted_wait_s
-    first_run = first_runs(log, times, work.usable) if log.is_export else None
+    first_run = None
+    if log.is_export and "job_id" in table:
+        ids = list(zip(table.text("cluster"), table.text("job_id"), strict=True))
+        start_s = np.where(work.usable, times.start_s, np.nan)
+        first_run = first_runs(ids, table.text("state"), start_s)
     min_gpus, max_gpus = _bounds(table, "gpus", gpus)
     min_batch, max_batch = _bounds(table, "batch", batch)
     job_ids = [cell or str(row) for row, cell in enumerate(table.text("job_id"), 1)]
@@ -149,6 +157,7 @@ def _build_trace(log: Log, options: LogOptions) -> Trace:
         logged_wait_s=None if np.isnan(times.wait_s).all() else times.wait_s,
         epoch_s=times.epoch_s,
         window_start_s=window_start_s,
+        window_end_s=window_end_s,
         first_run=first_run,
         **optional_columns,
         **log.trace_fields,
@@ -205,6 +214,24 @@ def _export_start_s(log: Log, submit_s: Floats, end_s: Floats) -> float | None:
         return None
     log.note("traces.export_window", ASSUMPTION, days=lead_s / 86_400, jobs=sum(early_s < start_s))
     return start_s
+
+
+def _export_end_s(
+    submit_s: Floats, end_s: Floats, start_s: float | None, epoch_s: float | None
+) -> float | None:
+    """When an export's period ends, if its jobs ran on for long with no new one submitted.
+
+    An export up to some date ends at midnight. At another time, only a long silence shows it.
+    """
+    first_s, last_s = np.nanmin(submit_s) if start_s is None else start_s, np.nanmax(submit_s)
+    span_s, tail_s = last_s - first_s, np.fmax.reduce(end_s) - last_s
+    is_late = epoch_s is not None and -(epoch_s + last_s) % 86_400 <= _EVENING_S
+    if not 0 < (_MIN_LEAD_SHARE if is_late else _LONG_TAIL_SHARE) * span_s <= tail_s:
+        return None
+    # A burst of submissions that then drains is no period.
+    is_a_period = span_s > np.nanmedian(end_s - submit_s) * _MIN_PERIOD_JOB_TIMES
+    missing_jobs = tail_s / span_s * len(submit_s) / 2
+    return float(last_s) if is_a_period and missing_jobs >= _MIN_MISSING_JOBS else None
 
 
 # What each job asks for.
@@ -281,6 +308,7 @@ def _optional_columns(
         "cpus": lambda: _amounts(table, "cpus"),
         "memory_gb": lambda: _amounts(table, "memory_gb"),
         "card_share": lambda: _card_shares(table),
+        "gpu_util": lambda: util_shares(table),
         "time_limit": lambda: _time_limits_s(table, unit_s("time_limit"), duration_s),
         "restart_delay": lambda: _restart_delays_s(table, unit_s("restart_delay")),
         "elastic": lambda: table.flags("elastic"),

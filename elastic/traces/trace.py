@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,7 @@ OPTIONAL_TEXTS = (
     "node_list",
 )
 """The columns of text that are None in a trace where no job has them."""
+_ROW_REFERENCES = {"first_run", "prerequisites"}
 _HEAD_START_S = 1e-3
 
 
@@ -67,6 +70,8 @@ class Trace(Diagnosed):
     """The size of the cluster, if the log states it."""
     window_start_s: float | None = None
     """When an export's period begins, if some of its jobs were submitted long before."""
+    window_end_s: float | None = None
+    """When it ends, if some of its jobs ran on long after."""
 
     # These columns are None if no job has them.
     job_name: list[str] | None = None
@@ -99,11 +104,85 @@ class Trace(Diagnosed):
     """Whether each job may be resized: 1 for true and 0 for false."""
     gpu_busy_share: Floats | None = None
     """The most that a job can have used of its GPUs, from 0 to 1."""
+    gpu_util: Floats | None = None
+    """The share of its GPUs that a job used on average, by the site's own monitoring."""
     prerequisites: list[list[frozenset[int]]] | None = None
     """For each job, the sets of rows that must all finish before it may start."""
 
     def __len__(self) -> int:
         return len(self.job_id)
+
+    @staticmethod
+    def concatenated(parts: Sequence["Trace"]) -> "Trace":
+        """The rows of all the parts, which are on one clock. The rest is as in the first."""
+        changed: dict[str, Any] = {}
+        for name in {name for part in parts for name in part._columns()} - _ROW_REFERENCES:
+            columns = [getattr(part, name) for part in parts]
+            if isinstance(known := next(one for one in columns if one is not None), np.ndarray):
+                blank = False if known.dtype == bool else np.nan
+                filled = zip(parts, columns, strict=True)
+                changed[name] = np.concatenate(
+                    [np.full(len(part), blank) if one is None else one for part, one in filled]
+                )
+            else:
+                changed[name] = [cell for part in parts for cell in part.texts(name)]
+        changed["left_out"] = {
+            why: np.concatenate([p.left_out.get(why, np.zeros(len(p), bool)) for p in parts])
+            for why in dict.fromkeys(why for part in parts for why in part.left_out)
+        }
+        firsts = list(accumulate(map(len, parts), initial=0))
+        if any(part.first_run is not None for part in parts):
+            own = (np.arange(len(p)) if p.first_run is None else p.first_run for p in parts)
+            changed["first_run"] = np.concatenate(list(map(np.add, own, firsts)))
+        if any(part.prerequisites for part in parts):
+            changed["prerequisites"] = [
+                [frozenset(first + row for row in rows) for rows in sets]
+                for part, first in zip(parts, firsts, strict=False)
+                for sets in part.prerequisites or [[]] * len(part)
+            ]
+        changed["lines"] = [line for part in parts for line in part.lines]
+        notes = [note for part in parts for note in part.diagnostics]
+        return replace(parts[0], **changed, diagnostics=notes)
+
+    def take(self, rows: Ints) -> "Trace":
+        """A copy with only these rows, which are in order. No job waits for one that is gone."""
+        kept = rows.tolist()
+        changed: dict[str, Any] = {
+            name: column[rows] if isinstance(column, np.ndarray) else [column[at] for at in kept]
+            for name, column in self._columns().items()
+        }
+        changed["left_out"] = {why: own[rows] for why, own in self.left_out.items()}
+        changed["lines"] = [self.lines[at] for at in kept]
+        if self.first_run is not None:
+            _, firsts, of_row = np.unique(self.first_run[rows], True, True)
+            changed["first_run"] = firsts[of_row]
+        if self.prerequisites:
+            places = {row: place for place, row in enumerate(kept)}
+            moved = cache(lambda own: frozenset(places[row] for row in own if row in places))
+            changed["prerequisites"] = [list(map(moved, self.prerequisites[at])) for at in kept]
+        return replace(self, **changed)
+
+    def shifted(self, by_s: float | Floats) -> "Trace":
+        """A copy in which the jobs come later, all by one time or each by its own."""
+        moments = ["submit_time", "deadline", "eligible_time"]
+        if np.isscalar(by_s):
+            moments += ["window_start_s", "window_end_s"]
+        times_s = {name: getattr(self, name) for name in moments}
+        return replace(self, **{name: s + by_s for name, s in times_s.items() if s is not None})
+
+    def _columns(self) -> dict[str, Any]:
+        """The fields that have a value for each row, by name."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray | list) and name not in ("lines", "diagnostics")
+        }
+
+    def span_s(self) -> tuple[float, float]:
+        """The time that the log covers: an export's window, or else all of its submissions."""
+        first_s, last_s = np.nanmin(self.submit_time), np.nanmax(self.submit_time)
+        start_s, end_s = self.window_start_s, self.window_end_s
+        return float(first_s if start_s is None else start_s), float(end_s or last_s)
 
     def texts(self, column: str) -> list[str]:
         """The column of text with this name, which is all "" if the trace lacks it."""

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from datetime import datetime
 from functools import cache
 from itertools import compress, pairwise
@@ -29,7 +30,7 @@ from elastic.traces.times import Times
 _ROUNDING_S, _HOUR_S, _DAY_S = 1.0, 3600, 86_400
 _MIN_SUSPENSION_S = 5
 _UNIT_RATIOS = (60, 1e3, 3600, 1e6, 1e9)
-_EXPORT_GAP_S = 60  # one export may end at 23:59:59, and the next start at midnight
+EXPORT_GAP_S = 60  # one export may end at 23:59:59, and the next start at midnight
 _STATED_ZONE = re.compile(r":\d\d(\.\d+)?( ?[AP]M)? ?([+-]\d|Z|UTC|[A-Z]{1,4}T\b)")
 # Between them, these change their clocks on the days that most places do.
 _DAYLIGHT_SAVING_ZONES = (
@@ -109,22 +110,25 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
     return Work(duration_s, samples, left_out, usable, unstarted_wait_s)
 
 
-def first_runs(log: Log, times: Times, usable: Bools) -> Ints | None:
-    """For each row, the row of its job's first run. None if no job of the log ran again."""
-    table = log.table
-    keys = list(zip(table.text("cluster"), table.text("job_id"), strict=True))
-    may_run_again = [state.upper() in states.MAY_RUN_AGAIN for state in table.text("state")]
-    requeued = set(compress(keys, may_run_again))
-    if not requeued or "job_id" not in table:
+def first_runs(ids: Sequence[Hashable], endings: Sequence[str], start_s: Floats) -> Ints | None:
+    """For each row, the row of its job's first run. None if no job of the log ran again.
+
+    Args:
+        ids: Each row's job.
+        endings: The state in which each row ended.
+        start_s: When each row started, or NaN if it did not run.
+    """
+    may_run_again = [state.upper() in states.MAY_RUN_AGAIN for state in endings]
+    requeued = set(compress(ids, may_run_again))
+    if not requeued:
         return None
-    first, open_runs = np.arange(len(table)), dict[tuple[str, str], int]()
-    has_run = usable & ~np.isnan(times.start_s)
-    rows = [row for row, key in enumerate(keys) if key in requeued and has_run[row]]
-    for row in sorted(rows, key=lambda row: times.start_s[row]):
-        first[row] = open_runs.pop(keys[row], row)
+    first, open_runs = np.arange(len(ids)), dict[Hashable, int]()
+    rows = [row for row, key in enumerate(ids) if key in requeued and not np.isnan(start_s[row])]
+    for row in sorted(rows, key=lambda row: start_s[row]):
+        first[row] = open_runs.pop(ids[row], row)
         if may_run_again[row]:
-            open_runs[keys[row]] = first[row]
-    return first if (first != np.arange(len(table))).any() else None
+            open_runs[ids[row]] = first[row]
+    return first if (first != np.arange(len(ids))).any() else None
 
 
 def _in_state(table: Table, names: tuple[str, ...]) -> Bools:
@@ -166,7 +170,7 @@ def _join_split_jobs(table: Table, times: Times, duration_s: Floats) -> Bools:
                 is_same_run = start_s[later] == start_s[earlier]
             else:
                 is_open = state == states.RUNNING and np.isnan(duration_s[earlier])
-                is_same_run = is_open or start_s[later] <= reach_s[earlier] + _EXPORT_GAP_S
+                is_same_run = is_open or start_s[later] <= reach_s[earlier] + EXPORT_GAP_S
             # A job that waited through the first period has no run time there.
             is_repeat[earlier] = is_same_run or not duration_s[earlier] > 0
             if is_same_run and start_s[later] > start_s[earlier]:

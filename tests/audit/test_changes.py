@@ -2,10 +2,12 @@
 
 import getpass
 import shlex
+import time
 from pathlib import Path
 
 import made_up_site
 import pytest
+from real_slurm import apply_setting
 from slurm_cluster import slurm_cluster
 
 from elastic.audit import NewType, audit
@@ -40,7 +42,6 @@ def test_a_limit_is_found_to_be_the_cause_and_gpus_not_to_help(cluster, monkeypa
     assert found.baseline_check.matches
     assert [(one.kind, one.subject) for one in found.changes[:2]] == [("limit", "genomics")] * 2
     assert [one.is_clear for one in found.changes[:3]] == [True, True, False]
-    assert [one.avg_wait_s for one in found.changes] == sorted(c.avg_wait_s for c in found.changes)
     assert {one.subject for one in only(found, "gpus")} == {"a100", "h100"}
     assert max(one.gain for one in only(found, "gpus")) < 0.1
     # The site's own scheduler says what doubling the limit would really do.
@@ -50,7 +51,7 @@ def test_a_limit_is_found_to_be_the_cause_and_gpus_not_to_help(cluster, monkeypa
 
 
 def test_a_limit_doubled_and_lifted_with_who_loses():
-    spec = ClusterSpec((Pool("gpu", 8, 8),), (), (Limit({"account": ("bio",)}, 2),))
+    spec = ClusterSpec((Pool("gpu", 8, 8),), (), (Limit({"account": ("bio",)}, 2),), name="tern")
     found = audited(
         spec,
         gpus=[2, 2, 2, 2, 4],
@@ -58,10 +59,13 @@ def test_a_limit_doubled_and_lifted_with_who_loses():
         wait_time=[0, HOUR, 2 * HOUR, 3 * HOUR, 0],
         account=["bio"] * 4 + ["nlp"],
     )
-    lifted, doubled = only(found, "limit")
+    doubled, lifted = only(found, "limit")  # the gentler leads, since it gains nearly as much
     assert (found.baseline.avg_wait_s, found.baseline_check.matches) == (6 * HOUR / 5, True)
     assert (doubled.avg_wait_s, doubled.losers) == (2 * HOUR / 5, ())
-    assert doubled.setting == "sacctmgr modify account where name='bio' set GrpTRES='gres/gpu=4'"
+    assert (doubled.is_harsh, lifted.is_harsh) == (False, True)
+    assert doubled.setting == (
+        "sacctmgr modify account where name='bio' cluster='tern' set GrpTRES='gres/gpu=4'"
+    )
     assert (lifted.avg_wait_s, lifted.gain) == pytest.approx((HOUR / 5, 5 / 6))
     assert [(g.name, g.jct_change_s) for g in lifted.losers if g.by == "account"] == [("nlp", HOUR)]
     assert [(g.name, g.avg_wait_s) for g in lifted.winners if g.by == "account"] == [("bio", 0)]
@@ -128,7 +132,9 @@ def test_a_baseline_that_misses_the_log_is_said_first_and_nothing_is_recommended
     cluster = write("site.toml", '[[pools]]\nname = "gpu"\nnodes = 4\ngpus_per_node = 8\n')
     arguments = "audit", log, "--cluster", cluster, "--workers", 1
     said, found = elastic(*arguments).out, elastic(*arguments, "--json").json
-    for part in (said, said.partition("What would help\n")[2], found["warnings"][0]):
+    assert said.startswith("The replay does not match the log. So no change is recommended.\n")
+    assert said.splitlines()[1].startswith("Caution: Jobs really waited 2.0 h")
+    for part in (said.partition("What would help\n")[2], found["warnings"][0]):
         assert part.startswith("The replay does not match the log. Jobs really waited 2.0 h")
     assert (found["baseline_check"]["matches"], found["retirements"]) == (False, [])
     assert "no change is recommended" in said
@@ -169,8 +175,8 @@ def test_a_bad_option_is_refused(elastic, options, phrase):
 
 
 def test_a_name_stays_one_word_or_gets_no_line():
-    line = changes.limit_line({"account": "a b;$(date)"}, {"max_jobs": 4}, "normal")
-    assert shlex.split(line)[3:] == ["where", "name=a b;$(date)", "set", "GrpJobs=4"]
+    line = changes.limit_line({"account": "a b;$(date)"}, {"max_jobs": 4}, "normal", None, "c")
+    assert shlex.split(line)[3:] == ["where", "name=a b;$(date)", "cluster=c", "set", "GrpJobs=4"]
     for name in ("it's", "a,root", "a\nb", ""):
         assert changes.limit_line({"account": name}, {"max_jobs": 4}, "normal") is None
     assert changes.max_time_line('a" Nodes="x', 30) is None
@@ -201,3 +207,65 @@ def test_a_real_slurm_takes_the_lines():
         job = "--account=bio --time=1 --output=/dev/null --wrap=true"
         line = changes.partitions_line(["main", "extra"])
         assert "Submitted" in slurm.run("sh", "-c", f"{line} {job}").stdout
+
+
+@pytest.mark.slow
+def test_on_a_real_slurm_a_line_changes_one_limit_of_one_cluster():
+    me, show = getpass.getuser(), "-nP show assoc where account=bio format=Cluster,User,Partition,"
+    with slurm_cluster(gpus={"a100": 4}, accounts={"bio": "MaxJobs=1"}) as slurm:
+
+        def rows(fields):
+            return set(slurm.run("sacctmgr", *(show + fields).split()).stdout.split())
+
+        for command in (
+            "add cluster other",
+            "add account bio cluster=other",
+            f"add user {me} account=bio cluster=test partition=main MaxJobs=3",
+        ):
+            assert not slurm.run("sacctmgr", "-i", *command.split()).returncode
+        on_user = {"user": me, "account": "bio"}
+        apply_setting(slurm, changes.limit_line(on_user, {"max_jobs": 2}, "normal", "MaxJobs"))
+        apply_setting(slurm, changes.limit_line({"account": "bio"}, {"max_gpus": 8}, "", "GrpTRES"))
+        assert rows("MaxJobs,GrpJobs,GrpTRES") == {
+            "test|||1||gres/gpu=8",
+            f"test|{me}||2||",
+            f"test|{me}|main|3||",
+            "other|||||",
+        }
+
+
+@pytest.mark.slow
+def test_on_a_real_slurm_the_cap_cuts_requests_and_owners_get_their_nodes_back():
+    preempting = "PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE"
+    site = {"gpus": {"a100": 4}, "partitions": {"gpu": 1, "lab": 1}, "settings": preempting}
+    with slurm_cluster(**site) as slurm:
+
+        def submitted(options, field):
+            common = "--parsable", "--output=/dev/null", "--wrap=sleep 200"
+            job = slurm.run("sbatch", *options.split(), *common).stdout.strip()
+            return job, slurm.run("squeue", "-h", "-j", job, "-o", field).stdout.strip()
+
+        apply_setting(slurm, changes.cap_script(8, 10, ["gpu"]))
+        for options, expected in {
+            "-p gpu --gres=gpu:1 -c 28 --mem=100G": "8 10G",
+            "-p gpu --gres=gpu:a100:2 -c 28 --mem=5G": "16 5G",
+            "-p gpu --gpus-per-node=2 --ntasks-per-node=2 -c 14 --mem=0": "16 20G",
+            "-p gpu --gpus=1 -c 4 --mem=1G": "4 1G",
+            "-p gpu -c 28 --mem=100G": "28 100G",
+            "-p lab --gres=gpu:1 -c 28 --mem=100G": "28 100G",
+        }.items():
+            assert submitted(f"--hold {options}", "%C %m")[1] == expected, options
+
+        def place_of(job, expected):
+            deadline = time.monotonic() + 60
+            while slurm.run("squeue", "-h", "-j", job, "-o", "%T %N").stdout.strip() != expected:
+                assert time.monotonic() < deadline
+                time.sleep(0.3)
+
+        create, use = changes.scavenger_lines("gpu", ["lab"]).splitlines()
+        apply_setting(slurm, create)
+        place_of(submitted("-p gpu --gres=gpu:4 --mem=1G", "")[0], "RUNNING gpu0")
+        guest, _ = submitted(f"{' '.join(shlex.split(use)[1:])} --gres=gpu:4 --mem=1G", "")
+        place_of(guest, "RUNNING lab0")
+        place_of(submitted("-p lab --gres=gpu:4 --mem=1G", "")[0], "RUNNING lab0")
+        place_of(guest, "PENDING")

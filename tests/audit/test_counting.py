@@ -73,9 +73,9 @@ def test_each_part_of_a_wait_has_its_cause():
         partition=["a", "b", "a", "a"],
     )
     found = counted(trace, cluster=spec)
-    assert found.wait_shares == approx(
+    assert {cause: share for cause, share in found.wait_shares.items() if share} == approx(
         {"not_eligible": 0.1, "limit": 0.2, "full": 0.1, "idle_elsewhere": 0.05}
-        | {"outage": 0.1, "idle_in_pool": 0.45, "unknown": 0}
+        | {"outage": 0.1, "idle_in_pool": 0.45}
     )
     assert [(str(one.limit), one.share) for one in found.limits] == [
         ("4 GPUs for account bio", 0.2)
@@ -124,7 +124,9 @@ def test_causes_are_those_found_second_by_second(seed):
             at_limits[cause] += 1
     trace = trace_from_columns(**{key: [job[key] for job in jobs] for key in jobs[0]})
     found, all_s = counted(trace, cluster=ClusterSpec(pools, (), limits)), seconds.total()
-    assert found.wait_shares == approx({name: seconds[name] / all_s for name in found.wait_shares})
+    shares = dict(found.wait_shares)
+    shares["idle_in_pool"] += shares.pop("kept_for_larger")
+    assert shares == approx({name: seconds[name] / all_s for name in shares})
     assert {limits.index(one.limit): one.share for one in found.limits} == approx(
         {at: at_limits[at] / all_s for at in (0, 1) if at_limits[at]}
     )

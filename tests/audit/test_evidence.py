@@ -74,8 +74,8 @@ def test_inferred_holds_open_the_answer_and_retire_nothing():
     trace = trace_from_columns(**pairs(wait_time=[HOUR] * 12))
     found = audited(trace, gpus=64, holds="inferred")
     assert (found.baseline_check.matches, found.retirements) == (True, [])
-    assert wording.answer(found)[0].startswith("The replay takes 100% of the logged wait as given")
-    assert "No gain can be predicted" in wording.answer(found)[0]
+    assert wording.answer(found)[1].startswith("Caution: The replay takes 100% of the logged wait")
+    assert "No gain can be predicted" in wording.answer(found)[1]
     assert "matches" not in wording.about_ranking(found)[0]
 
 
@@ -95,10 +95,11 @@ def test_no_cause_rests_on_a_guess_of_where_gpus_are():
 
 def test_a_tie_goes_to_the_cheaper_change_and_no_retirement_stands_beside_it():
     found = audited(full_beside_idle(), cluster=ClusterSpec((BUSY, QUIET)))
-    free, bought = (next(c for c in found.changes if c.kind == k) for k in ("overflow", "gpus"))
-    changes = [bought, replace(free, avg_wait_s=bought.avg_wait_s + 20)]
-    for scatter_s, best in ((30, "let the jobs of busy overflow"), (10, "add 8 GPUs")):
-        assert f"help most: {best}" in box(replace(found, changes=changes, scatter_s=scatter_s))
+    assert [(one.kind, one.avg_wait_s) for one in found.changes[:2]] == [
+        ("overflow", 0),
+        ("gpus", 0),
+    ]
+    assert box(found).startswith("Let the jobs of busy overflow")
     assert found.retirements
     assert "retired" not in box(found)
 
@@ -118,7 +119,8 @@ def test_a_replay_that_misses_gives_no_line_for_slurm(capsys, tmp_path):
     spec = ClusterSpec((replace(BUSY, gpus=16),), (), (Limit({"account": ("bio",)}, 8),))
     found = audited(trace, cluster=spec)
     assert found.baseline_check.matches is False
-    assert any(one.is_clear and one.setting for one in found.changes)
+    assert any(one.gain > 0.5 and one.setting for one in found.changes)
+    assert not any(one.is_clear for one in found.changes)
     assert not any("sacctmgr modify" in text for text in shown(found, capsys, tmp_path))
 
 
@@ -153,7 +155,7 @@ def test_a_price_may_name_a_partition():
         found = audit(trace, prices={"Busy": 1.5}, tries_changes=False)
         assert found.cluster["pools"][0]["price"] == 1.5
     said = box(audited(full_beside_idle(), prices={"busy": 1}))
-    assert "for 5,840 a month. " in said
+    assert "for $5,840 a month. " in said
     shared = trace_from_columns(**pairs(partition=["long", "short"] * 6))
     spec = ClusterSpec((replace(BUSY, partitions=("long", "short")),))
     with pytest.raises(InputError, match="long and short share the GPUs"):

@@ -24,7 +24,7 @@ from elastic.bench.leaderboard import AXES, rank_agents
 from elastic.bench.stages import StagedJob, TaskStage, TrainingStage
 from elastic.bench.workloads import FITTED_CLASSES
 from elastic.compare import Execution
-from elastic.report.leaderboard import verdict_sentences
+from elastic.report.leaderboard import leaderboard_answer, winners_grid
 from elastic.traces import trace_from_columns
 
 HERE = Execution(workers=1)
@@ -169,7 +169,8 @@ def ranked(runs_by_agent, reference_runs=()):
 
 
 def said(**runs_by_agent):
-    return verdict_sentences(ranked(runs_by_agent))[0]
+    """The cells of the table of winners, after the workload's."""
+    return list(winners_grid(ranked(runs_by_agent)).rows[0][1:])
 
 
 def test_the_cost_change_is_that_of_the_costs_beside_it():
@@ -185,19 +186,25 @@ def test_abandoning_the_largest_jobs_does_not_win():
 
 def test_the_headline_says_who_won_and_how_surely():
     rule, cheaper = runs(range(10, 20)), [0.8 * cost for cost in range(10, 20)]
-    assert said(spark=rule, ours=runs(cheaper)) == (
-        "w: ours wins by a significant lead (p = 0.002). It met the SLA, at 100.0%, and cost 20% "
-        "less than spark (the best rule)."
-    )
-    assert "It missed the SLA, at 94.0%" in said(spark=rule, ours=runs(cheaper, 0.94))
-    assert "It missed the SLA, at 94.9%" in said(spark=rule, ours=runs(cheaper, 0.94999))
-    assert "spark (the best rule) is first, but its lead is not" in said(spark=rule, hpa=rule)
-    assert "but not twin" in said(spark=rule, ours=runs(cheaper), twin=runs(cheaper))
-    assert "not significant" in said(spark=rule[:3], ours=runs(cheaper[:3]))
-    assert "one seed shows no winner" in said(spark=rule[:1], ours=runs(cheaper[:1]))
-    assert "25% more than ours, which missed the SLA at 80.0%" in said(
-        spark=rule, ours=runs(cheaper, 0.8)
-    )
+    assert leaderboard_answer(ranked({"spark": rule, "ours": runs(cheaper)})) == [
+        "ours wins on w. There it costs 20% less than the best rule."
+    ]
+    assert said(spark=rule, ours=runs(cheaper)) == [
+        "ours",
+        "yes",
+        "spark",
+        "-20%",
+        "100.0%",
+        "100.0%",
+        "0.002",
+    ]
+    assert said(spark=rule, ours=runs(cheaper, 0.94))[4] == "94.0%"
+    assert said(spark=rule, ours=runs(cheaper, 0.94999))[4] == "94.9%"
+    assert said(spark=rule, hpa=rule)[:2] == ["spark", "no"]
+    assert said(spark=rule, ours=runs(cheaper), twin=runs(cheaper))[1] == "not over twin"
+    assert said(spark=rule[:3], ours=runs(cheaper[:3]))[1] == "no"
+    assert said(spark=rule[:1], ours=runs(cheaper[:1]))[1] == "no: one seed"
+    assert said(spark=rule, ours=runs(cheaper, 0.8))[2:6] == ["ours", "+25%", "100.0%", "80.0%"]
 
 
 def test_what_the_first_release_stored_acts_as_it_did(monkeypatch):

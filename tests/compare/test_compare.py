@@ -209,9 +209,8 @@ def test_the_command_leads_with_the_answer(elastic, write, toy_profiles):
     arguments = ["compare", write("log", LOG), "--profiles", toy_profiles, "--workers", 1]
     arguments += ["--gpus", 4, "--gpus-per-node", 4, "--restart-delay", 0, "--elastic-share", "1,0"]
     assert elastic(*arguments).out.splitlines()[0] == (
-        "Against today (slurm), elastic scheduling (greedy) changes the average completion time "
-        "by 0% to -75%, over the assumptions tried. In the central case it goes from 16.7 min to "
-        "4.2 min (-75%)."
+        "Not a sure gain. Under greedy, jobs are predicted to finish 75% sooner if all suitable "
+        "jobs can be resized, and no sooner if none can."
     )
     found = elastic(*arguments, "--json", "--target", "p99_jct=5m", "--policies", "fifo,dp").json
     assert found["policies"] == ["slurm", "fifo", "dp"]
@@ -230,7 +229,7 @@ def test_the_answer_gives_no_credit_that_is_not_due(elastic, write, toy_profiles
     assert "Left out: 1 (larger than the cluster: 1)" in idle.out
     assert "94.1% of the log's GPU-hours" in idle.err
     guessed = elastic(*arguments, "--no-search", "--policies", "greedy-srpt,dp")
-    answer = guessed.out.partition("\n\n")[0]
+    answer = guessed.out.partition("Simulated")[0]
     assert "assumed to have 68 GPUs" in answer
     assert "(dp) " in answer
     dropping = elastic(*arguments, "--no-search", "--admission", "drop", "--gpus", 64)

@@ -43,7 +43,9 @@ def test_winners_and_losers_by_group(compared):
 
 def test_a_purchase_has_its_cost(compared):
     said = compared(POOL.format(2), "--price", 1).out
-    assert "from 5.6 min to 0 s (-100%). It costs 5,840 a month more." in said
+    assert "from 5.6 min to 0 s. It costs $5,840 a month more." in said
+    assert "gpus 8 → 16, the limit of 4 GPUs for account bio removed." in said
+    assert "costs CHF 11,700 a month" in compared(POOL.format(2), "--currency", "chf").out
 
 
 def test_jobs_that_could_no_longer_run_stand_beside_the_answer(compared):

@@ -85,7 +85,9 @@ def test_measured_power_and_waiting_for_data_are_used():
 
 def test_the_command_answers_first_and_gives_json(elastic, toy_profiles):
     command = "advise", "chatty", "--profiles", toy_profiles, "--samples", "3.6e5"
-    assert elastic(*command, "--deadline", "0.4h").out.startswith("Use 4 GPUs at batch 400")
+    assert elastic(
+        *command, "--deadline", "0.4h", "--price", 2, "--currency", "EUR"
+    ).out.startswith("Use 4 GPUs. That is predicted to take 18.8 min, and to cost €2.50.\n")
     assert elastic(*command, "--json").json["choices"][0]["time_s"].keys() == {
         "value",
         "low",
@@ -244,7 +246,7 @@ def test_speeds_side_by_side(elastic, pair):
         speeds[1]["against_first"]["value"],
     ) == pytest.approx((200, 2))
     said = elastic("show", *pair).out
-    assert "On 1 GPU, fast is predicted to be 2.00 (" in said
+    assert "On 1 GPU, fast is predicted to be 2.00 times" in said
     assert all(fact in said for fact in ("1,000,000", "128", "fp32", "A100"))
 
 

@@ -25,7 +25,9 @@ def text_of(path="page.html"):
 
 
 def answer_of(path="page.html"):
-    return html.unescape(re.search(r'"answer">(.*?)</div>', Path(path).read_text(), re.S)[1])
+    """The verdict and its caution, and the rest of the answer, which follows the first chart."""
+    parts = re.findall(r'"(?:answer|more)">(.*?)</div>', Path(path).read_text(), re.S)
+    return html.unescape("".join(parts))
 
 
 @pytest.mark.parametrize("command", [["replay"], ["compare", *QUICK]])
@@ -112,7 +114,7 @@ def test_a_lead_on_few_seeds_is_doubted(elastic):
     for answer in (answer_of(), shown.out.partition("Simulated")[0]):
         assert "Caution: Under ten seeds" in answer
         assert "Caution: The classes were changed" in answer
-        assert "etl: planner is first, but its lead is not significant" in answer
+        assert "No agent wins clearly. planner is first on etl." in answer
 
 
 def test_advice_that_rests_on_an_assumed_network_says_so(elastic):
@@ -129,22 +131,22 @@ def test_a_deadline_is_never_rounded():
     assert list(times) == ["45 s", "1.5 h", "100 min", "5,001 s", "36 h", "2 days"]
 
 
-def test_peaks_that_averages_would_hide_are_named_with_their_holders():
+def test_a_peak_that_averages_would_hide_is_named_with_its_holders():
     # Jobs that never wait; a burst behind a brief, wide job; and a lasting queue behind another.
     rows = [(1e4 * at, 5000, 1) for at in range(600)]
     rows += [(7000, 60, 7), *[(7010, 1, 2)] * 9, (56_000, 1e4, 6), *[(56_010, 1, 4)] * 3]
     submit_s, duration_s, gpus = np.array(rows).T
     trace = trace_from_columns(submit_time=submit_s + 50, duration=duration_s, gpus=gpus)
     timeline = replay(trace, "backfill", gpus=8, restart_delay_s=0, timeline=True).timeline
-    found = [(p["time_s"], p["waiting"], p["holders"][0]["gpus"]) for p in timeline.peaks]
-    assert found == [(7010, 9, 7), (56_010, 3, 6)]
+    peak = timeline.peak
+    assert (peak["time_s"], peak["waiting"], peak["holders"][0]["gpus"]) == (7010, 9, 7)
     assert max(timeline.waiting) < 3 < max(timeline.most_waiting) == 9
-    assert {trace.job_id[600], trace.job_id[610]} <= set(timeline.job_ids)
+    assert trace.job_id[600] in timeline.job_ids
 
 
 def test_jobs_that_start_at_once_make_no_peak():
     trace = trace_from_columns(submit_time=[0, 0, 100], duration=[100, 100, 5], gpus=[4, 4, 8])
-    assert replay(trace, "fifo", gpus=8, restart_delay_s=0, timeline=True).timeline.peaks == []
+    assert replay(trace, "fifo", gpus=8, restart_delay_s=0, timeline=True).timeline.peak is None
 
 
 def test_fit_gives_intervals_past_what_was_measured(elastic):
@@ -180,22 +182,23 @@ def test_a_comparison_gives_money_and_ranges(elastic, write, toy_profiles):
     options = ["--profiles", toy_profiles, "--workers", 1, "--gpus", 4, "--gpus-per-node", 4]
     options += ["--restart-delay", "0,900", "--elastic-share", 1, "--price", 10, "--no-search"]
     shown = elastic("compare", log, *options).out
-    assert "At 10 a GPU-hour, they cost 10.00 in place of 10.00." in shown
-    assert "that is from no more to 7.50 more" in shown
-    assert "slowest 1% of jobs, it cuts the completion time by 60% to 75%" in shown
+    assert re.search(
+        r"their cost +\$10 +\$10 \(0%\)\s+over the assumptions tried +\$10 to \$20", shown
+    )
+    assert "slowest 1% of jobs, it cuts the completion time from 1.0 h to 15.0 min" in shown
 
 
 @pytest.mark.parametrize(
     ("options", "opening"),
     [
-        ("--policy backfill", "Against today (slurm), backfill "),
+        ("--policy backfill", "Against today (slurm), backfill then"),
         ("--policy dp --baseline greedy", "Against elastic scheduling (greedy), elastic sch"),
         ("--elastic-share 0", "Against today (slurm), greedy "),
     ],
 )
 def test_a_policy_is_called_only_what_it_is(elastic, write, options, opening):
     shown = elastic("compare", write("log", LOG), *QUICK, *options.split())
-    assert shown.out.startswith(opening)
+    assert opening in shown.out
 
 
 @pytest.mark.parametrize("command", [["replay"], ["compare", *QUICK]])

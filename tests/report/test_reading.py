@@ -136,7 +136,7 @@ def test_the_charts_over_time_zoom_together(dated, opened):
 
 def test_hovers_give_values_and_dates_in_utc_wherever_they_are_read(dated, opened):
     page = opened(dated, timezone_id="Asia/Tokyo")
-    assert "peaked at 2 jobs, at 2025-03-03 10:00 UTC" in page.inner_text(".answer")
+    assert "peaked at 2 jobs, at 2025-03-03 10:00 UTC" in page.inner_text(".more")
     for where, lines in (
         (
             (0, 0.1, 0.5),

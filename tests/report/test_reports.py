@@ -90,14 +90,14 @@ def test_a_comparison_has_its_answer_and_its_curves(elastic, opened):
     )
     page = opened("c.html")
     assert page.inner_text(".answer p >> nth=0") == found.out.splitlines()[0]
-    capacity, assumptions, completion, queue, *holdings = charts_in("c.html")
+    by_share, capacity, assumptions, completion, queue, *holdings = charts_in("c.html")
     assert [series.name for series in capacity.data] == [
         "today (slurm)",
         "elastic scheduling (greedy)",
         "elastic scheduling (greedy), cautious",
         "target",
     ]
-    assert len(assumptions.data[0].y) == 8
+    assert [len(figure.data[0].y) for figure in (by_share, assumptions)] == [3, 8]
     assert [len(figure.data) for figure in (completion, queue)] == [2, 4]
     assert [sum(one.fill == "toself" for one in figure.data) for figure in holdings] == [40, 40]
 
@@ -131,7 +131,7 @@ def test_size_marks_the_chosen_point_on_the_waste_curve(elastic, write, opened):
     titles = opened("size.html").locator("h2").all_inner_texts()
     assert {f"Memory: {name}" for name in NAMES} <= set(titles)
 
-    peaks, curve, chosen = charts_in("size.html")[0].data
+    peaks, curve, chosen = charts_in("size.html")[1].data
     waste_pct = dict(zip(curve.x, curve.y, strict=True))
     assert (sum(peaks.y), chosen.x) == (10, (100,))
     assert chosen.y[0] == waste_pct[100] == min(curve.y) == pytest.approx(100 / 14, rel=1e-4)

@@ -46,7 +46,7 @@ def test_worse_advice_says_so_wherever_it_is_shown(elastic, write):
     rows = "".join(f"a,{mb},{mb + 100},60\n" for mb in (1000, 2000, 9000) * 10)
     log = write("log.csv", "category,memory,requested_memory,wall_time\n" + rows)
     shown = elastic("size", log, "--report", "page.html")
-    assert shown.out.splitlines()[1] == "That wastes more than the log's own requests."
+    assert shown.out.splitlines()[0].endswith("more than today's requests.")
     assert "worse than today" in shown.err
     assert "worse than today" in Path("page.html").read_text()
     assert elastic("size", log, "--json").json[1]["worse_than_requested"] is True
@@ -72,3 +72,17 @@ def test_advice_is_never_worse_in_silence(tasks, mode):
         for scores in filter(None, (a.in_sample, a.held_out))
     )
     assert any("worse than today" in warning for warning in found.warnings) == is_worse
+
+
+@pytest.mark.parametrize("small", [200, 0])
+def test_a_first_try_under_a_kill_is_explained(small, elastic, write):
+    rows = "a,1000,4096,60,COMPLETED\n" * small + "a,6000,8192,60,COMPLETED\n" * 25
+    header = "category,memory,requested_memory,wall_time,state\n"
+    log = write("log.csv", header + rows + "a,4000,4096,60,OUT_OF_MEMORY\n")
+    found = elastic("size", log, "--json").json[1]
+    assert (found["killed_at"], found["usual_request"]) == (4096, 4096 if small else 8192)
+    elastic("size", log, "--report", "page.html")
+    is_explained = "a task was killed at 4,096 MB" in Path("page.html").read_text()
+    assert is_explained == (found["first_allocation"] <= 4096) == bool(small)
+    if is_explained:
+        assert found["waste_pct"] < found["above_kills"]["waste_pct"]

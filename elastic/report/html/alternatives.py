@@ -2,10 +2,11 @@
 
 from elastic.common.files import StrPath
 from elastic.common.formatting import figure, format_duration
+from elastic.common.money import sign_of
 from elastic.fit import AdviceBetween, SideBySide
 from elastic.profiles.measurements import device_count
 from elastic.report import advice as wording
-from elastic.report.advice import with_interval
+from elastic.report.advice import cost_in_words, with_interval
 from elastic.report.html import charts
 from elastic.report.html.charts import INK, axis_from_zero, chart, log_axis
 from elastic.report.html.page import Page, Section, write_page
@@ -63,7 +64,7 @@ def write_advice_between_report(
         hovers = [
             f"{device_count(c.gpus, advice.device)}, batch {c.batch:,}<br>time: "
             f"{with_interval(c.time_s, format_duration)}<br>"
-            f"cost: {with_interval(c.cost, figure)}<br>basis: {c.basis}"
+            f"cost: {charts.label(cost_in_words(c.cost, advice.currency))}<br>basis: {c.basis}"
             for c in choices
         ]
         times, costs = [c.time_s.value / unit_s for c in choices], [c.cost for c in choices]
@@ -73,7 +74,7 @@ def write_advice_between_report(
     ring = charts.ring("recommended", best.time_s.value / unit_s, best.cost.value, INK, size=20)
     series.append(ring | {"hoverinfo": "skip"})
     x_axis = log_axis(f"time, {unit} (logarithmic)", all_times)
-    plot = chart(series, x_axis, axis_from_zero("cost"))
+    plot = chart(series, x_axis, axis_from_zero(f"cost, {sign_of(found.best.currency)}"))
 
     caption = f"Each label is a count. Left is sooner, and lower is cheaper. {_KEY}"
     sections = [

@@ -1,37 +1,62 @@
 """The page of an audit."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from elastic.audit import Audit
-from elastic.audit.findings import TimeLimitUse
+from elastic.audit import Audit, Growth
+from elastic.audit.findings import TimeLimitUse, WaitRange
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.common.files import StrPath
-from elastic.common.formatting import figure, format_duration
+from elastic.common.formatting import figure, format_duration, percent
 from elastic.report import audit_wording as wording
-from elastic.report.audit import causes_grid, changes_grid, group_grids, purchases_grid
+from elastic.report.audit import (
+    about_previous,
+    causes_grid,
+    changes_grid,
+    group_grids,
+    purchases_grid,
+    shifts_grid,
+)
 from elastic.report.html import charts
-from elastic.report.html.charts import COLOURS, GREY, Chart, Series, TimeAxis, axis, axis_from_zero
+from elastic.report.html.charts import (
+    COLOURS,
+    GREY,
+    Bar,
+    Chart,
+    Series,
+    TimeAxis,
+    axis,
+    axis_from_zero,
+)
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.html.privacy import masked
 
 _MAX_GROUPS = 15
-_CAUSE_COLOURS = dict(
-    zip(wording.CAUSE_NAMES, [*(COLOURS[at] for at in (4, 1, 7, 2, 3, 0)), GREY], strict=True)
-)
+_MAX_BARS = 4
+_CAUSE_COLOURS = {
+    "full": COLOURS[0],
+    "limit": COLOURS[1],
+    "stranded": COLOURS[5],
+    "reserved": COLOURS[6],
+    "not_eligible": COLOURS[4],
+    "outage": COLOURS[7],
+    "idle_elsewhere": COLOURS[3],
+    "kept_for_larger": COLOURS[2],
+    "fragmented": "#c9b800",
+    "preempted": "#882255",
+    "idle_in_pool": GREY,
+    "unknown": "#c9ced6",
+}
 _ABOUT_ALIASES = (
     " Letters stand for users, and numbers such as #1 for what is named after one, unless the "
     "page is made with --user-names."
 )
 _ABOUT_CAUSES = (
-    "Each moment of each wait is given to the first of these that held. Not yet eligible: a "
-    "dependency, a begin time or a hold. At a limit: starting would have passed one. GPUs idle in "
-    "the pool: there were enough, but in pieces, kept for a job ahead, or barred by an unknown "
-    "rule. GPUs idle in other pools: its own was full, but the cluster had enough. Otherwise the "
-    "cluster was full."
+    "Each minute of waiting is blamed on one cause. Unexplained is what is left: enough GPUs stood "
+    "idle in the job's own pool, and the log shows no reason. A rule that is not known here, such "
+    "as a quota, is the likely one."
 )
 
 
@@ -49,11 +74,17 @@ def write_audit_report(
     """
     if not user_names:
         found, command = masked(found, command)
-    sections = []
+    sections = [_growth_section(found, found.growth)] if found.growth else []
+    if found.recommended():
+        sections += _advice_sections(found)
     if found.wait_shares:
-        sections.append(Section("Why jobs waited", _ABOUT_CAUSES, grids=[causes_grid(found)]))
+        drawn, grids = [_causes_chart(found)], [causes_grid(found)]
+        sections.append(Section("Why jobs waited", _ABOUT_CAUSES, drawn, grids))
     if found.changes:
-        sections += _change_sections(found)
+        sections += _ranking_sections(found)
+    if before := found.previous:
+        caption, grids = about_previous(found, before), [shifts_grid(found, before, _MAX_GROUPS)]
+        sections.append(Section("Against the period before", caption, grids=grids))
     sections.append(_over_time_section(found))
     caption = "Those that waited the longest in all come first."
     if not user_names and any(one.by == "user" for one in found.groups):
@@ -72,30 +103,63 @@ def write_audit_report(
     write_page(page, path, command)
 
 
-def _change_sections(found: Audit) -> Iterator[Section]:
-    """The ranking of the changes, the lines that tell Slurm, and the purchases."""
-    numbers_by_note = defaultdict(list)
-    for number, remedy in enumerate(wording.clear_gains(found), 1):
-        for note in wording.notes_on(found, remedy):
-            numbers_by_note[note].append(str(number))
-    notes = [f"{note} ({', '.join(numbers)})" for note, numbers in numbers_by_note.items()]
-    notes += wording.about_small_gains(found)
-    caption = " ".join(wording.about_ranking(found))
-    caption += " In brackets is how much sooner or later a group's average job finishes."
-    ranking = changes_grid(found, with_groups=True)
-    yield Section("What would help", caption, grids=[ranking], notes=notes)
+def _advice_sections(found: Audit) -> Iterator[Section]:
+    """A chart of the changes that are recommended, and then each with its own lines for Slurm."""
+    assert found.judged_wait_s is not None
+    recommended = found.recommended()
+    waits_s = {"Today": found.judged_wait_s}
+    for number, one in enumerate(recommended[: _MAX_BARS - 1], 1):
+        waits_s[f"{number}. {one.action}"] = one.judged_wait_s
+    drawn = _waits_chart({name: WaitRange(s, s, s) for name, s in waits_s.items()}, "average wait")
+    yield Section("What would help", " ".join(wording.about_ranking(found)), [drawn])
+    caption = "These are alternatives, so choose one. None has been run." if recommended[1:] else ""
+    yield Section("The change to make", caption)
+    for number, one in enumerate(recommended, 1):
+        notes, lines = " ".join(wording.notes_on(found, one)), (one.setting or "").splitlines()
+        yield Section(f"{number}. {one.action}", notes, code=lines, is_part=True)
 
-    lines = []
-    for number, remedy in enumerate(found.recommended(), 1):
-        if remedy.setting:
-            lines += [f"# {number}. {remedy.action}", *remedy.setting.splitlines()]
-    if lines:
-        caption = "These are alternatives, so choose among them. None has been run. "
-        caption += "First read the note on each, above."
-        yield Section("How to tell Slurm", caption, code=lines)
 
+def _ranking_sections(found: Audit) -> Iterator[Section]:
+    """Every change that was tried, and the purchases."""
+    caption = "In brackets is how much sooner or later a group's average job finishes."
+    if not found.recommended():
+        caption = " ".join([*wording.about_ranking(found), caption])
+    ranking, notes = changes_grid(found, with_groups=True), list(wording.about_other_changes(found))
+    yield Section("Every change that was tried", caption, grids=[ranking], notes=notes)
     caption, notes = wording.about_buying(found), wording.about_retiring(found)
     yield Section("What to buy", caption, grids=[purchases_grid(found)], notes=notes)
+
+
+def _growth_section(found: Audit, growth: Growth) -> Section:
+    waits = {"Today": WaitRange(*[growth.today_s] * 3)}
+    if growth.share:
+        waits[f"With {percent(growth.share, 0)} more demand"] = growth.wait
+    if purchase := growth.purchase:
+        waits[f"And {sum(purchase.gpus_by_pool.values()):,} more GPUs"] = purchase.wait
+    drawn = _waits_chart(waits, wording.figure_name(growth.target).removeprefix("the "))
+    caption = " ".join(wording.about_growth(found)[1:])
+    if growth.share:
+        caption += f" Whiskers span {growth.draws} draws of the added demand."
+    return Section("More demand", caption, [drawn])
+
+
+def _waits_chart(waits: dict[str, WaitRange], title: str) -> Chart:
+    """A bar for each of some waits, of which the first is today's."""
+    unit, unit_s = charts.time_unit(max(one.high_s for one in waits.values()))
+    rows: list[Bar] = []
+    for name, wait in waits.items():
+        text, ends = format_duration(wait.mean_s), (wait.low_s / unit_s, wait.high_s / unit_s)
+        rows.append(Bar(name, wait.mean_s / unit_s, text, COLOURS[0] if rows else GREY, *ends))
+    return charts.bar_chart(rows, axis(f"{title}, {unit}"))
+
+
+def _causes_chart(found: Audit) -> Chart:
+    rows = [
+        Bar(wording.CAUSE_NAMES[cause], share, percent(share, 0), _CAUSE_COLOURS[cause])
+        for cause, share in wording.causes_by_share(found)[:_MAX_BARS]
+        if round(share, 2)
+    ]
+    return charts.bar_chart(rows, axis("share of all the waiting", tickformat=".0%"))
 
 
 def _over_time_section(found: Audit) -> Section:

@@ -6,9 +6,10 @@ keyword arguments of these functions are Plotly's attributes, and override the d
 
 import html
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from textwrap import wrap
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -24,6 +25,7 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7
 GREY, INK = "#7d8794", "#1c2430"
 LEGEND = {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"}
 _LONGEST_LABEL = 60
+_BAR_LETTERS, _LINE_PX = 36, 17  # which leave room for the figure on a phone
 _SHOW_SECONDS_BELOW_S = 7200
 # Each unit, its seconds, and the span from which it is used.
 _TIME_UNITS = (("days", 86_400, 3e5), ("hours", 3600, 7200), ("minutes", 60, 300))
@@ -179,6 +181,48 @@ def ring(name: str, x: float | str, y: float, colour: str, **marker: Any) -> Ser
 def bars(x: ArrayLike, y: ArrayLike, colour: str, **more: Any) -> Series:
     """Bars of one colour. Either `x` or `y` may be the names of categories."""
     return {"type": "bar", "x": numbers(x), "y": numbers(y), "marker": {"color": colour}, **more}
+
+
+class Bar(NamedTuple):
+    """One row of a `bar_chart`. `low` and `high` are the ends of its whisker, if it has one."""
+
+    name: str
+    value: float
+    text: str
+    colour: str
+    low: float | None = None
+    high: float | None = None
+
+
+def bar_chart(rows: Sequence[Bar], x: Axis) -> Chart:
+    """Level bars, each under its name and its figure, so that no label meets a whisker."""
+    names = [wrap(f"{row.name}:", _BAR_LETTERS, max_lines=3, placeholder="…") for row in rows]
+    # In lines of text, from the top. A bar takes about one and a half.
+    places, values = np.cumsum([len(lines) + 1.5 for lines in names]), [row.value for row in rows]
+    lows = [row.value if row.low is None else row.low for row in rows]
+    highs = [row.value if row.high is None else row.high for row in rows]
+    texts = [
+        f"{'<br>'.join(map(label, lines))} <b>{label(row.text)}</b>"
+        for lines, row in zip(names, rows, strict=True)
+    ]
+    series = bars(values, places, GREY, orientation="h", width=0.9)
+    series |= {"marker": {"color": [row.colour for row in rows]}, "hoverinfo": "text"}
+    series["hovertext"] = [f"{label(row.name, 200)}: {label(row.text)}" for row in rows]
+    if lows != highs:
+        series["error_x"] = error_bars(values, lows, highs, color=INK)
+    style = {"xref": "paper", "x": 0, "xanchor": "left", "yanchor": "bottom", "showarrow": False}
+    style |= {"bgcolor": "#fff", "borderpad": 0, "align": "left"}
+    labels = [
+        style | {"y": y - 0.5, "text": text} for y, text in zip(places.tolist(), texts, strict=True)
+    ]
+    y = {"visible": False, "range": [places[-1] + 0.8, 0.7], "fixedrange": True}
+    layout = {
+        "height": 60 + round(_LINE_PX * places[-1]),
+        "margin": {"l": 12, "r": 16, "t": 8, "b": 50},
+    }
+    return chart(
+        [series], x | {"rangemode": "tozero"}, y, annotations=labels, showlegend=False, **layout
+    )
 
 
 def error_bars(values: ArrayLike, low: ArrayLike, high: ArrayLike, **more: Any) -> dict[str, Any]:

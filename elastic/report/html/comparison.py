@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from textwrap import wrap
 from typing import Any
-
-import numpy as np
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE, Diagnostic
 from elastic.common.files import StrPath
-from elastic.common.formatting import change
+from elastic.common.formatting import format_duration
 from elastic.compare import ClusterComparison, Comparison, Scenario
 from elastic.report import verdict
 from elastic.report.cautions import skip_notices
 from elastic.report.comparison import metrics_grid, scenario_name, smallest_grid
 from elastic.report.html import charts, timelines
-from elastic.report.html.charts import INK, Chart, Series, axis, axis_from_zero, chart, label, line
+from elastic.report.html.charts import INK, Bar, Chart, Series, axis, chart, line
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.html.privacy import masked
 from elastic.report.html.timelines import peak_sections
@@ -23,7 +20,6 @@ from elastic.report.policies import glossary
 from elastic.report.verdict import TARGET_NAMES, best_policy, price_of, scenario_phrases, title_of
 from elastic.report.what_if import answer, basis_of, clusters_grid, effect_grids
 
-_LABEL_WIDTH = 24  # letters
 _MAX_GROUPS = 30
 
 
@@ -43,7 +39,7 @@ def write_comparison_report(
         found, command = masked(found, command)
     colours = {name: charts.colour_of(at) for at, name in enumerate(found.policies[1:])}
     colours[found.baseline] = charts.GREY
-    pair, sections = (found.baseline, best_policy(found)), []
+    pair, sections = (found.baseline, best_policy(found)), [_gain_section(found, colours)]
     if found.smallest or len(found.sizes) > 1:
         sections.append(_capacity_section(found, colours))
     if len(found.scenarios) > 1:
@@ -90,14 +86,13 @@ def _capacity_section(found: Comparison, colours: Mapping[str, str]) -> Section:
     caption = (
         "Each point is the whole log, replayed on a cluster of that size. A policy meets the "
         "target where its curve is at or below the dashed line. The table's changes are against "
-        f"{title_of(found, found.baseline)}. Costs are of the whole cluster until its last job "
-        f"ends, at {price_of(found)}."
+        f"{title_of(found, found.baseline)}. Costs are at {price_of(found)}."
     )
     if found.seeds > 1:
         caption += " In brackets is the range over the seeds."
     for scenario in cautious:
         words = ", ".join(scenario_phrases(scenario))
-        caption += f" The cautious assumptions ({words}) have a target of their own."
+        caption += f" The cautious curve ({words}) is scaled so that today is the same."
     drawn = [_capacity_chart(found, cautious, colours)]
     grids = [smallest_grid(found)] if found.smallest else []
     return Section("How many GPUs does the same work need?", caption, drawn, grids)
@@ -114,9 +109,14 @@ def _capacity_chart(
     unit, unit_s = charts.time_unit(max(today_s, target_s))
 
     series: list[Series] = []
+    scales: dict[Scenario, float] = {}
     for policy, scenario, name in curves:
         results = [r for r in found.results if (r.policy, r.scenario) == (policy, scenario)]
-        times = [(r.metrics[metric] or 0.0) / unit_s for r in results]
+        # A cautious curve is scaled to its own replay of today, so that one line is every target.
+        own_s = found.result(found.baseline, scenario=scenario).metrics[metric]
+        scale = today_s / own_s if own_s and target_s == today_s else 1.0
+        scales[scenario] = scale
+        times = [scale * (r.metrics[metric] or 0.0) / unit_s for r in results]
         curve = line(name, [r.gpus for r in results], times, colours[policy], mode="lines+markers")
         curve["line"]["dash"] = "solid" if scenario == central else "dot"
         hover = charts.hover("on %{x:,} GPUs", f"{TARGET_NAMES[metric]}: %{{y:,.3~r}} {unit}")
@@ -130,12 +130,19 @@ def _capacity_chart(
     by_size = {one.gpus: one for one in reversed(found.smallest) if one.policy == best}
     for gpus, one in by_size.items():
         if gpus and gpus != found.gpus:
-            time_s = found.result(best, gpus, one.scenario).metrics[metric] or 0.0
+            time_s = scales[one.scenario] * (
+                found.result(best, gpus, one.scenario).metrics[metric] or 0.0
+            )
             side = 1 if one.scenario == central else -1
             arrows.append(_arrow(f"{gpus:,}", gpus, time_s / unit_s, colours[best], side))
     # An overloaded cluster's times would flatten the part that matters.
     top = 1.1 * min(highest, 3 * max(today_s, target_s) / unit_s) or 1
-    x = axis("GPUs in the cluster", tickformat=",")
+    # The search may go far past the sizes that anyone would choose between.
+    answers = [found.gpus, *found.sizes, *(one.gpus for one in found.smallest if one.gpus)]
+    margin = 0.12 * (max(answers) - min(answers)) or 0.1 * found.gpus
+    x = axis(
+        "GPUs in the cluster", tickformat=",", range=[min(answers) - margin, max(answers) + margin]
+    )
     y = axis(f"{TARGET_NAMES[metric]}, {unit}", range=[0, max(top, 1.1 * target_s / unit_s)])
     return chart(series, x, y, annotations=arrows, height=420)
 
@@ -147,34 +154,71 @@ def _arrow(text: str, gpus: int, y: float, colour: str, side: int) -> dict[str, 
     return place | style
 
 
-def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
-    """A bar for each policy's change to the average completion time, in each scenario."""
-    wrapped = [wrap(scenario_name(found, scenario), _LABEL_WIDTH) for scenario in found.scenarios]
-    names, series = ["<br>".join(map(label, lines)) for lines in wrapped], []
-    for policy in found.policies[1:]:
-        changes = []
-        for scenario in found.scenarios:
-            ours, today = (found.result(p, scenario=scenario) for p in (policy, found.baseline))
-            changes.append(verdict.changes_by_seed(ours, today, "avg_jct_s"))
-        means, low, high = np.array(changes)[:, 0], np.min(changes, axis=1), np.max(changes, axis=1)
-        name = label(title_of(found, policy))
-        bars = charts.bars(means, names, colours[policy], name=name, orientation="h")
-        bars.update(text=list(map(change, means)), insidetextanchor="start", textangle=0)
-        bars["error_x"] = charts.error_bars(means, low, high, visible=found.seeds > 1)
-        series.append(bars | charts.hover("%{y}", "average completion time: %{text}"))
-    x = axis_from_zero("change", tickformat=".0%")
-    y = axis("", type="category", autorange="reversed", ticklabelstandoff=8)
-    height = 110 + len(names) * max(20 * max(map(len, wrapped)), 26 + 18 * len(series))
+def _gain_section(found: Comparison, colours: Mapping[str, str]) -> Section:
+    """A bar for the best policy's change to the average completion time, at each share."""
+    policy = best_policy(found)
+    rows = [
+        _change_bar(
+            found,
+            policy,
+            one,
+            f"{verdict.share_in_words(one.elastic_share)} elastic".capitalize(),
+            colours,
+        )
+        for one in verdict.share_scenarios(found)
+    ]
     caption = (
-        "A log does not say which jobs could be resized, how they scale, or what a restart costs. "
-        f"The central assumptions are: {', '.join(scenario_phrases(found.scenarios[0]))}. Each "
-        "other row changes what it names. Bars are the change in average completion time against "
-        f"{title_of(found, found.baseline)}, so one to the left is a gain."
+        f"The change in average completion time under {title_of(found, policy)}, against "
+        f"{title_of(found, found.baseline)}. A bar to the left is a gain."
     )
     if found.seeds > 1:
         caption += " Whiskers span the seeds."
-    title = "How much does the answer rest on assumptions?"
-    return Section(title, caption, [chart(series, x, y, height=height)])
+    return Section(
+        "The gain, by how many of the suitable jobs are elastic", caption, [_changes_chart(rows)]
+    )
+
+
+def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
+    """For each policy, a bar for its change to the average completion time in each scenario."""
+    drawn = [
+        _changes_chart(
+            [
+                _change_bar(found, policy, one, scenario_name(found, one), colours)
+                for one in found.scenarios
+            ],
+            title_of(found, policy),
+        )
+        for policy in found.policies[1:]
+    ]
+    caption = (
+        "A log does not say which jobs could be resized, how they scale, or what a restart costs. "
+        f"The central assumptions are: {', '.join(scenario_phrases(found.scenarios[0]))}. Each "
+        "other row changes what it names."
+    )
+    return Section("How much does the answer rest on assumptions?", caption, drawn)
+
+
+def _change_bar(
+    found: Comparison, policy: str, scenario: Scenario, name: str, colours: Mapping[str, str]
+) -> Bar:
+    ours, today = (found.result(one, scenario=scenario) for one in (policy, found.baseline))
+    mean, *by_seed = verdict.changes_by_seed(ours, today, "avg_jct_s")
+    text = verdict.sooner_in_words(mean)
+    return Bar(name, mean, text, colours[policy], min(mean, *by_seed), max(mean, *by_seed))
+
+
+def _changes_chart(rows: list[Bar], title: str = "change in completion time") -> Chart:
+    return charts.bar_chart(rows, axis(title, tickformat="+.0%"))
+
+
+def _clusters_chart(found: ClusterComparison) -> Chart:
+    clusters = found.today, *found.proposals
+    unit, unit_s = charts.time_unit(max(one.times.avg_wait_s for one in clusters))
+    rows: list[Bar] = []
+    for one in clusters:
+        wait_s, colour = one.times.avg_wait_s, charts.COLOURS[0] if rows else charts.GREY
+        rows.append(Bar(one.name, wait_s / unit_s, format_duration(wait_s), colour))
+    return charts.bar_chart(rows, axis(unit))
 
 
 def write_cluster_comparison_report(
@@ -192,10 +236,14 @@ def write_cluster_comparison_report(
     if not user_names:
         found, command = masked(found, command)
     caption = "Those that gain the most time in all come first, and those that lose the most last."
-    sections = [Section("All jobs", grids=[clusters_grid(found)])]
+    sections = [
+        Section("The average wait", charts=[_clusters_chart(found)], grids=[clusters_grid(found)])
+    ]
     for proposal in found.proposals:
         grids = list(effect_grids(proposal.groups, _MAX_GROUPS))
         sections.append(Section(f"With {proposal.name}", caption, grids=grids))
+        if proposal.differences:
+            sections.append(Section("What differs", notes=proposal.differences, is_part=True))
     title = f"A change to the cluster: {Path(found.source).name}"
     notices = [*skip_notices(found.skipped_by_reason, found.jobs), *found.select(NOTICE)]
     page = Page(title, answer(found), basis_of(found), sections, found.assumptions, notices)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.files import StrPath
-from elastic.common.formatting import format_duration, money
+from elastic.common.formatting import format_duration
+from elastic.common.money import sign_of
 from elastic.estimate import Layout, TrainingEstimate
 from elastic.report import estimate as wording
-from elastic.report.advice import with_interval
+from elastic.report.advice import cost_in_words, with_interval
 from elastic.report.html import charts
 from elastic.report.html.charts import INK, Chart, axis, axis_from_zero, chart, log_axis
 from elastic.report.html.page import Page, Section, write_page
@@ -65,7 +66,7 @@ def _cost_chart(found: TrainingEstimate) -> Chart:
         hovers = [
             f"{one.config.gpus:,} GPUs: {wording.layout_in_words(one)}<br>"
             f"time: {with_interval(one.time_s, format_duration)}<br>"
-            f"cost: {with_interval(one.cost, money)}"
+            f"cost: {charts.label(cost_in_words(one.cost, found.currency))}"
             for one in own
         ]
         dots = charts.line(name, times, costs, colour, hovertext=hovers, hoverinfo="text+name")
@@ -85,7 +86,11 @@ def _cost_chart(found: TrainingEstimate) -> Chart:
         series.append(upright | {"hoverinfo": "name"})
     if budget := found.goal.budget:
         series.append(charts.rule("budget", [min(times), max(times)], budget))
-    return chart(series, log_axis(f"time, {unit} (logarithmic)", times), axis_from_zero("cost, $"))
+    return chart(
+        series,
+        log_axis(f"time, {unit} (logarithmic)", times),
+        axis_from_zero(f"cost, {sign_of(found.currency)}"),
+    )
 
 
 def _memory_chart(layouts: list[Layout]) -> Chart:

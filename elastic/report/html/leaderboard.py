@@ -1,15 +1,15 @@
 """The HTML page of an autoscaling benchmark."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from elastic.bench import Entry, Leaderboard
 from elastic.bench.metrics import SLA_TARGET
 from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.files import StrPath
-from elastic.common.formatting import counted
+from elastic.common.formatting import change, counted
 from elastic.report import leaderboard as text
 from elastic.report.html import charts
-from elastic.report.html.charts import Chart, axis, axis_from_zero, chart, line
+from elastic.report.html.charts import Bar, Chart, axis, axis_from_zero, chart, line
 from elastic.report.html.page import Page, Section, write_page
 
 _AGENTS_SHOWN = 2  # in a chart of capacity, until the reader clicks on others
@@ -31,6 +31,8 @@ def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None
     colours = {agent: charts.colour_of(index) for index, agent in enumerate(found.agents)}
     colours |= {entry.agent: charts.GREY for entry in found.references}
     sections = [
+        *_winners_sections(found, colours),
+        Section("The agents", notes=text.agents_in_words(found)),
         Section("Cost and SLA", text.COST_CAPTION, grids=[text.cost_grid(found)]),
         Section("Worker-hours", text.USES_CAPTION, grids=[text.uses_grid(found)]),
     ]
@@ -44,10 +46,9 @@ def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None
             sections.append(Section(f"Workload: {workload}", _CHARTS_CAPTION, plots))
     title = "Responsiveness, oscillation and interpretability"
     sections.append(Section(title, text.BEHAVIOUR_CAPTION, grids=[text.behaviour_grid(found)]))
-    verdicts = text.verdict_sentences(found) or ["No agent finished."]
     page = Page(
         "Autoscaling benchmark",
-        [*verdicts, *text.leaderboard_cautions(found)],
+        text.leaderboard_answer(found),
         f"Simulated, on {counted(found.seeds, 'seed')}. An agent sets the cluster's size as jobs "
         "come and go. SLA attainment is the share of jobs that meet their deadlines.",
         sections,
@@ -56,9 +57,28 @@ def write_bench_report(found: Leaderboard, path: StrPath, *, command: str | None
     write_page(page, path, command)
 
 
+def _winners_sections(board: Leaderboard, colours: Mapping[str, str]) -> Iterator[Section]:
+    """A bar for the first agent's cost on each workload, and the table of those agents."""
+    rows = [
+        Bar(
+            f"{one.workload}, {one.first} against {one.rival}",
+            moved,
+            change(moved),
+            colours[one.first],
+        )
+        for one in board.verdicts
+        if (moved := text.cost_change(board, one)) is not None
+    ]
+    if rows:
+        drawn = charts.bar_chart(rows, axis("change in cost", tickformat=".0%"))
+        yield Section("What the first agent saves", "A bar to the left is a saving.", [drawn])
+    if board.verdicts:
+        yield Section("Who wins", text.WINNERS_CAPTION, grids=[text.winners_grid(board)])
+
+
 def _cost_and_sla_chart(entries: list[Entry], colours: Mapping[str, str]) -> Chart:
     """A point for each agent on one workload, with whiskers for its intervals."""
-    hover = charts.hover("cost of a run: %{x:,.3~r}", "%{y:.1%} of deadlines met")
+    hover = charts.hover("cost of a run: $%{x:,.3~r}", "%{y:.1%} of deadlines met")
     series, highest_cost = [], 0.0
     for entry in entries:
         cost, sla = entry.axes["cost"]["total"], entry.axes["sla"]["attainment"]
@@ -73,7 +93,7 @@ def _cost_and_sla_chart(entries: list[Entry], colours: Mapping[str, str]) -> Cha
         series.append(point | hover)
     series.append(charts.rule(f"{SLA_TARGET:.0%}", [0, 1.05 * highest_cost], SLA_TARGET))
     sla_axis = axis("SLA attainment", tickformat=".0%")
-    return chart(series, axis_from_zero("cost of a run"), sla_axis, height=360)
+    return chart(series, axis_from_zero("cost of a run, $"), sla_axis, height=360)
 
 
 def _capacity_chart(board: Leaderboard, entries: list[Entry], colours: Mapping[str, str]) -> Chart:

@@ -6,7 +6,15 @@ const CONFIG = {
   showTips: false,
   modeBarButtons: [["toImage", "resetScale2d"]],
 };
-const drawn = [];
+const drawn = [], undrawn = [...document.querySelectorAll(".chart")];
+
+function draw(holder) {
+  const chart = JSON.parse(holder.nextElementSibling.textContent);
+  Plotly.newPlot(holder, chart.data, chart.layout, CONFIG);
+  drawn.push(holder);
+  leaveScrolling(holder);
+  if (chart.layout.meta) shareZoom(holder);
+}
 
 // Charts with the same `meta` are on one clock, and keep one range.
 function shareZoom(holder) {
@@ -45,9 +53,19 @@ const names = new ResizeObserver(entries => {
       .map(cell => cell.getBoundingClientRect().width);
     const fits = first + second < MOST_NAMES_SHARE * grid.clientWidth;
     grid.style.setProperty("--first-column", fits ? `${first}px` : "auto");
+    showScrolling(grid);
   }
 });
-document.querySelectorAll(".grid").forEach(grid => names.observe(grid));
+for (const grid of document.querySelectorAll(".grid")) {
+  names.observe(grid);
+  grid.addEventListener("scroll", () => showScrolling(grid), {passive: true});
+}
+
+function showScrolling(grid) {
+  const hidden = grid.scrollWidth - grid.clientWidth;
+  grid.parentElement.classList.toggle("scrolls", hidden > 1);
+  grid.parentElement.classList.toggle("has-more", hidden - grid.scrollLeft > 1);
+}
 
 for (const button of document.querySelectorAll(".code button")) {
   button.addEventListener("click", () => {
@@ -57,7 +75,9 @@ for (const button of document.querySelectorAll(".code button")) {
   });
 }
 
+// Plotly draws before it returns, so a page that is printed at once can still catch up.
 addEventListener("beforeprint", () => {
+  while (undrawn.length) draw(undrawn.shift());
   drawn.forEach(holder => Plotly.update(holder, {}, {width: PAPER_WIDTH_PX}));
 });
 addEventListener("afterprint", () => {
@@ -66,13 +86,9 @@ addEventListener("afterprint", () => {
 
 // One chart a task, so that the page can be read and scrolled while the rest are drawn.
 (async () => {
-  for (const holder of document.querySelectorAll(".chart")) {
+  while (undrawn.length) {
+    draw(undrawn.shift());
     await new Promise(resolve => setTimeout(resolve));
-    const chart = JSON.parse(holder.nextElementSibling.textContent);
-    await Plotly.newPlot(holder, chart.data, chart.layout, CONFIG);
-    drawn.push(holder);
-    leaveScrolling(holder);
-    if (chart.layout.meta) shareZoom(holder);
   }
   document.body.dataset.drawn = "";
 })();

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from elastic import __version__
 from elastic.common.diagnostics import Diagnostic
 from elastic.common.files import StrPath, atomic_writer
-from elastic.report.cautions import Caution
+from elastic.report.cautions import Caution, split_answer
 from elastic.report.grid import Grid
 from elastic.report.html.charts import Chart
 from elastic.report.terminal import printable
@@ -33,15 +33,17 @@ class Section:
     notes: Sequence[str] = ()
     code: Sequence[str] = ()
     """Lines of commands, for the reader to copy."""
+    is_part: bool = False
+    """Whether it is a part of the section before, and so has a smaller title."""
 
 
 @dataclass(frozen=True)
 class Page:
-    """A whole report: the answer first, then the sections, and the caveats at the foot."""
+    """A whole report: its verdict, its first chart, the rest of the answer, and the sections."""
 
     title: str
     answer: Sequence[str]
-    """The paragraphs at the top. Any that is a `Caution` is highlighted."""
+    """The verdict, and then the rest. Only it and the first `Caution` precede the first chart."""
     basis: str
     """What the figures are: simulated, predicted or measured, and of what."""
     sections: Sequence[Section]
@@ -63,7 +65,10 @@ def write_page(page: Page, path: StrPath, command: str | None) -> None:
     templates.globals.update(columns_of=_columns_of, version=__version__, plotly=get_plotlyjs())
     templates.filters["without_home"] = _without_home
     templates.tests["caution"] = lambda line: isinstance(line, Caution)
-    text = templates.get_template("page.html").render(page=page, command=command)
+    opening, rest = split_answer(page.answer)
+    lead = next((section for section in page.sections if section.charts), None)
+    parts = {"opening": opening, "rest": rest, "lead": lead, "command": command}
+    text = templates.get_template("page.html").render(page=page, **parts)
     with atomic_writer(Path(path)) as stream:
         stream.write(text)
 

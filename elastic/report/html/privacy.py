@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from elastic.audit import Audit, JobGroup, Remedy
+from elastic.audit.findings import GroupShift, Stranding
 from elastic.audit.proposals import CHECK_INFERRED, owner_of
+from elastic.audit.ranking import ONE_USER_GAINS
 from elastic.clusters.privacy import Aliases
 from elastic.common.diagnostics import DOUBT
 from elastic.compare import ClusterComparison, Comparison
@@ -13,7 +16,7 @@ from elastic.compare.what_if import GroupEffect
 from elastic.sched import Outcome
 
 _Result = TypeVar("_Result", bound=Audit | Comparison | ClusterComparison | Outcome)
-_Group = TypeVar("_Group", JobGroup, GroupEffect)
+_Group = TypeVar("_Group", JobGroup, GroupEffect, GroupShift, Stranding)
 _LINE_WITHHELD = "Its line for Slurm names a user, so it is only in the terminal's output."
 
 
@@ -36,7 +39,12 @@ def _masked_clusters(found: ClusterComparison) -> ClusterComparison:
     """A comparison of clusters, with aliases in their files' names and in their groups."""
     aliases = found.aliases
     today, *proposals = (
-        replace(one, name=aliases.in_paths(one.name), groups=_renamed(one.groups, aliases))
+        replace(
+            one,
+            name=aliases.in_paths(one.name),
+            groups=_renamed(one.groups, aliases),
+            differences=[aliases.in_text(_with_masked_limits(d, aliases)) for d in one.differences],
+        )
         for one in (found.today, *found.proposals)
     )
     return replace(found, today=today, proposals=proposals)
@@ -50,11 +58,14 @@ def _masked_audit(found: Audit) -> Audit:
         pools = [pool | {"name": aliases.in_text(pool["name"])} for pool in cluster["pools"]]
         cluster = cluster | {"pools": pools}
 
-    def mask_limits(text: str) -> str:
-        for limit in aliases.limits:  # a failed replay's doubt may quote one
-            text = text.replace(str(limit), str(aliases.of_limit(limit)))
-        return text
-
+    previous, growth = found.previous, found.growth
+    if previous:
+        previous = replace(previous, shifts=_renamed(previous.shifts, aliases))
+    if growth and (purchase := growth.purchase):
+        by_pool = {aliases.in_text(pool): gpus for pool, gpus in purchase.gpus_by_pool.items()}
+        growth = replace(growth, purchase=replace(purchase, gpus_by_pool=by_pool))
+    pools_used = [replace(one, name=aliases.in_text(one.name)) for one in waste.pools]
+    mask_limits = partial(_with_masked_limits, aliases=aliases)  # a failed replay may quote one
     notes = [d.with_text(mask_limits) if d.severity is DOUBT else d for d in found.diagnostics]
     return replace(
         found,
@@ -62,10 +73,19 @@ def _masked_audit(found: Audit) -> Audit:
         limits=[replace(one, limit=aliases.of_limit(one.limit)) for one in found.limits],
         changes=[_masked_remedy(one, aliases, one in recommended) for one in found.changes],
         retirements=[replace(one, pool=aliases.in_text(one.pool)) for one in found.retirements],
-        waste=replace(waste, pools=[replace(p, name=aliases.in_text(p.name)) for p in waste.pools]),
+        waste=replace(waste, pools=pools_used, stranded=_renamed(waste.stranded, aliases)),
+        previous=previous,
+        growth=growth,
+        set_aside=list(map(aliases.in_text, found.set_aside)),
         cluster=cluster,
         diagnostics=notes,
     )
+
+
+def _with_masked_limits(text: str, aliases: Aliases) -> str:
+    for limit in aliases.limits:
+        text = text.replace(str(limit), str(aliases.of_limit(limit)))
+    return text
 
 
 def _masked_remedy(remedy: Remedy, aliases: Aliases, is_recommended: bool) -> Remedy:
@@ -77,7 +97,7 @@ def _masked_remedy(remedy: Remedy, aliases: Aliases, is_recommended: bool) -> Re
     # A line with an alias in it would be copied, and would change nothing or the wrong thing.
     if setting and (limit != remedy.limit or aliases.in_text(setting) != setting):
         setting = None
-        if limit and caveat != CHECK_INFERRED:
+        if limit and caveat not in (CHECK_INFERRED, ONE_USER_GAINS):
             caveat = None  # it is about that line
         if is_recommended:
             caveat = f"{caveat or ''} {_LINE_WITHHELD}".strip()

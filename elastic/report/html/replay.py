@@ -4,15 +4,15 @@ from pathlib import Path
 
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.common.files import StrPath
-from elastic.common.formatting import counted, format_duration, percent
+from elastic.common.formatting import percent
 from elastic.live.outcome import RunOutcome
-from elastic.report.cautions import cautions, skip_notices
+from elastic.report.cautions import skip_notices
 from elastic.report.html import charts, timelines
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.html.privacy import masked
-from elastic.report.html.timelines import peak_sections, peaks_in_words
+from elastic.report.html.timelines import peak_in_words, peak_sections
 from elastic.report.policies import glossary
-from elastic.report.replay import major_diagnostics, metrics_grid, setting_of
+from elastic.report.replay import metrics_grid, outcome_answer, setting_of
 from elastic.sched import Outcome
 from elastic.sched.sim.metrics import completion_quantiles_s, quantiles_of
 
@@ -43,21 +43,17 @@ def write_replay_report(
         ]
         how = "Run" if is_live else "Simulated"
         sections += peak_sections(timeline, outcome.gpus, time, f"{how} under {policy}")
-        peaks = peaks_in_words(timeline, outcome.gpus, time)
-    answer = ["No job completed."]
+        if timeline.peak:
+            peaks = [peak_in_words(timeline.peak, outcome.gpus, time)]
+    answer = outcome_answer(outcome)
     if m.completed:
         as_asked_s = quantiles_of(jobs.length_s[jobs.status == "completed"])
         curves = {policy: completion_quantiles_s(jobs), "run time as requested": as_asked_s}
         sections.append(timelines.completion_section(curves, colours))
-        answer = [
-            f"Under {policy}, {counted(m.completed, 'job')} completed, in "
-            f"{format_duration(m.avg_jct_s)} on average, of which "
-            f"{format_duration(m.avg_wait_s)} was waiting.",
-            f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.",
-        ]
+        answer.append(f"The GPUs were held {percent(m.utilisation or 0, 0)} of the time.")
     worst = [] if m.worst_job is None else [f"Job with the worst slowdown: {m.worst_job}"]
     sections.append(Section("Figures", grids=[metrics_grid(outcome)], notes=worst))
-    answer += [*cautions(major_diagnostics(outcome)), *peaks]
+    answer += peaks
     page = Page(
         f"{'Run' if is_live else 'Replay'} of {Path(source).name}",
         answer,

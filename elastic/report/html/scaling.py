@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnostic
 from elastic.common.files import StrPath
 from elastic.common.formatting import figure, format_duration, format_short_duration, percent
+from elastic.common.money import exact_money
 from elastic.common.tables import Floats
 from elastic.fit import Advice, Choice, Estimate, advise
 from elastic.fit.advice import powers_of_two, usual_counts
@@ -21,7 +22,7 @@ from elastic.profiles.batching import fewest_nodes, is_whole_replicas, replicas_
 from elastic.profiles.measurements import MAX_GPUS, MergedPoint, device_count
 from elastic.profiles.parallel import ParallelConfig
 from elastic.report import advice as wording
-from elastic.report.advice import with_interval
+from elastic.report.advice import cost_in_words, with_interval
 from elastic.report.cautions import cautions
 from elastic.report.grid import Grid
 from elastic.report.html import charts
@@ -116,9 +117,8 @@ def _headline(advice: Advice) -> str:
     choice = within[-1] if within else next(iter(rest), first)
     gain = choice.speedup.times(1 / first.speedup.value)
     return (
-        f"{advice.profile} is predicted to train {gain.value:.1f} ({gain.low:.1f} to "
-        f"{gain.high:.1f}) times as fast on {device_count(choice.gpus, advice.device)} as on "
-        f"{first.gpus}, at batch {choice.batch:,} (basis: {choice.basis})."
+        f"{advice.profile} is predicted to train {gain.value:.1f} times as fast on "
+        f"{device_count(choice.gpus, advice.device)} as on {first.gpus} (basis: {choice.basis})."
     )
 
 
@@ -186,7 +186,8 @@ def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
     hovers = []
     for c, cost in zip(choices, costs, strict=True):
         text = f"{_run_hover(c, advice.device)}<br>speed-up: {with_interval(c.speedup, figure)}"
-        text += f"<br>cost: {with_interval(cost, figure)}"
+        spent = cost_in_words(cost, advice.currency) if is_priced else with_interval(cost, figure)
+        text += f"<br>cost: {charts.label(spent)}"
         time = f"<br>time: {with_interval(c.time_s, format_duration)}"
         hovers.append(text + (time if is_priced else f" times {one}'s"))
     dots = estimate_series("predicted", 0, speedup[0], costs, choices, hovers)
@@ -199,7 +200,9 @@ def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
         x, y = advice.chosen.speedup.value, advice.chosen.cost.value
         ring = charts.ring("recommended", x, y, COLOURS[5], size=20, line={"width": 3})
         series.append(ring | {"hoverinfo": "skip"})
-        cost_title = f"cost, at {advice.price_per_gpu_hour:g} an hour each"
+        cost_title = (
+            f"cost, at {exact_money(advice.price_per_gpu_hour, advice.currency)} an hour each"
+        )
 
     caption = f"Each point is predicted, and labelled with its count of {one.removeprefix('1 ')}s. "
     if not all(c.is_supported for c in choices):

@@ -4,18 +4,18 @@ from pathlib import Path
 
 import numpy as np
 
-from elastic.common.diagnostics import NOTICE, WARNING
+from elastic.common.diagnostics import NOTICE
 from elastic.common.files import StrPath
 from elastic.common.formatting import counted
 from elastic.report import sizing as wording
-from elastic.report.cautions import cautions
 from elastic.report.html import charts
-from elastic.report.html.charts import COLOURS, GREY, Chart
+from elastic.report.html.charts import COLOURS, GREY, Bar, Chart
 from elastic.report.html.page import Page, Section, write_page
 from elastic.report.sizing import amount
 from elastic.sizing import Allocation, Sizing
+from elastic.sizing.diagnostics import without_pool
 
-_CATEGORIES_DRAWN = 8
+_CATEGORIES_COMPARED, _CATEGORIES_DRAWN, _NAME_LETTERS = 3, 8, 28
 _CATEGORIES_LISTED = 500
 _BINS = 60
 _TABLE_CAPTION = (
@@ -32,21 +32,39 @@ def write_sizing_report(sizing: Sizing, path: StrPath, *, command: str | None = 
         path: The HTML file to write.
         command: The command line to show at the foot of the page.
     """
-    verdicts, sections = [], []
+    sections = [_sizes_section(wording.by_resource(sizing)[0])]
     for allocations in wording.by_resource(sizing):
         pool, *own = allocations
         title, caption = wording.TITLES[pool.resource], _TABLE_CAPTION if own else ""
-        verdicts.append(" ".join(wording.verdict(sizing, allocations)))
+        caption = " ".join([*wording.about_waste(sizing, allocations), caption])
         grid = wording.allocations_grid(sizing, allocations, _CATEGORIES_LISTED)
         offers = [f"With --ladder, {offer}" for offer in wording.ladder_offers(allocations)]
-        sections.append(Section(title, caption, grids=[grid], notes=offers[:_CATEGORIES_DRAWN]))
+        notes = [
+            *wording.about_kills(allocations[: _CATEGORIES_LISTED + 1]),
+            *offers[:_CATEGORIES_DRAWN],
+        ]
+        sections.append(Section(title, caption, grids=[grid], notes=notes))
         drawn = own if len(own) == 1 else [*own[:_CATEGORIES_DRAWN], pool]
         for one in drawn:
             sections.append(Section(f"{title}: {one.category}", _caption(one), [_chart(one)]))
     title = f"What the tasks of {Path(sizing.source).name or sizing.source} should ask for"
-    answer = [*verdicts[:1], *cautions(sizing.select(WARNING)), *verdicts[1:]]
+    answer = wording.sizing_answer(sizing)
     basis, notices = wording.basis(sizing), sizing.select(NOTICE)
     write_page(Page(title, answer, basis, sections, sizing.assumptions, notices), path, command)
+
+
+def _sizes_section(allocations: list[Allocation]) -> Section:
+    """Bars of what the largest categories ask for today, and of what they should try first."""
+    rows, unit = [], allocations[0].unit
+    for one in without_pool(allocations)[:_CATEGORIES_COMPARED]:
+        name = one.category[:_NAME_LETTERS]
+        if today := one.usual_request:
+            rows.append(Bar(f"{name}, today", today, amount(round(today, 2), unit), GREY))
+        first = one.first_allocation
+        rows.append(Bar(f"{name}, advised", first, amount(first, unit), COLOURS[0]))
+    caption = "The categories that use most: the median of their requests, and their first try."
+    drawn = charts.bar_chart(rows, charts.axis(unit, tickformat=","))
+    return Section(f"{wording.TITLES[allocations[0].resource]} to ask for", caption, [drawn])
 
 
 def _caption(allocation: Allocation) -> str:

@@ -16,8 +16,8 @@ from elastic.sched.sim.timeline import Holder, Peak, Timeline
 
 _SHORTEST_S = 0.001  # a logarithmic axis cannot show 0
 _OTHER_JOBS_COLOUR = "#c9ced6"
-_MOST_IN_A_LEGEND = 12  # with more jobs, the legend has only the largest at each peak
-_LISTED_AT_A_PEAK = 3
+_MOST_IN_A_LEGEND = 12  # with more jobs, the legend has only the largest at the peak
+_LISTED_AT_THE_PEAK = 3
 _LEGEND_LETTERS = 30
 
 
@@ -33,7 +33,7 @@ def holdings_section(timelines: Mapping[str, Timeline], gpus: int, time: TimeAxi
     caption = "Each coloured band is a job, as tall as the GPUs that it holds."
     if first.other_jobs:
         caption += (
-            f" {len(first.job_ids)} jobs have a band each: the largest at the queue's peaks, and "
+            f" {len(first.job_ids)} jobs have a band each: the largest at the queue's peak, and "
             f"those with the most work. The other {first.other_jobs:,} are grey."
         )
     if _is_averaged(first):
@@ -55,15 +55,15 @@ def queue_section(
             hover += " at most, and %{customdata} on average"
         steps = _step_line(name, timeline, timeline.most_waiting, colours[name], time, hover)
         series.append(steps | {"customdata": [*timeline.waiting, timeline.waiting[-1]]})
-        for peak in timeline.peaks:
+        if peak := timeline.peak:
             x, waiting = time.x([peak["time_s"]])[0], peak["waiting"]
             ring = charts.ring(name, x, waiting, colours[name], size=12, line={"width": 2})
             ring.update(showlegend=False, legendgroup=charts.label(name))
-            series.append(ring | charts.hover("a peak: %{y:,} waiting", time.hover))
+            series.append(ring | charts.hover("the peak: %{y:,} waiting", time.hover))
         longest = max(longest, *timeline.most_waiting)
     caption = "Jobs that have been submitted and hold no GPU."
     if any(timeline.peak for timeline in timelines.values()):
-        caption += " Rings mark its peaks."
+        caption += " A ring marks its peak."
     if _is_averaged(first):
         caption += f" Each level is the most in a period of {format_duration(first.edges_s[1])}."
     caption += " The charts over time zoom together."
@@ -96,16 +96,16 @@ def completion_section(
 def _holdings_chart(
     policy: str, timeline: Timeline, gpus: int, time: TimeAxis, colours: Mapping[str, str]
 ) -> Chart:
-    """A stack of each job's GPUs over time, with the cluster's size and the queue's peaks."""
-    edges_s, peaks = np.array(timeline.edges_s), timeline.peaks
+    """A stack of each job's GPUs over time, with the cluster's size and the queue's peak."""
+    edges_s, peak = np.array(timeline.edges_s), timeline.peak
     on_average = ", on average" if _is_averaged(timeline) else ""
     listed = set(timeline.job_ids)
     if len(timeline.job_ids) > _MOST_IN_A_LEGEND:
-        listed = {job["job_id"] for peak in peaks for job in peak["holders"][:_LISTED_AT_A_PEAK]}
+        listed = {job["job_id"] for job in (peak["holders"] if peak else [])[:_LISTED_AT_THE_PEAK]}
     floor, series = np.zeros(len(edges_s) - 1), []
     for run, levels in zip(timeline.runs, timeline.gpus_by_job, strict=True):
         job_id, held = run["job_id"], np.array(levels)
-        name, text = charts.label(f"job {job_id}", _LEGEND_LETTERS), _job_hover(run, peaks, time)
+        name, text = charts.label(f"job {job_id}", _LEGEND_LETTERS), _job_hover(run, peak, time)
         labels = {"name": name, "text": text, "showlegend": job_id in listed}
         series += _band(time, edges_s, floor, held, colours[job_id], labels)
         floor = floor + held
@@ -119,11 +119,10 @@ def _holdings_chart(
     total = _step_line("all jobs", timeline, floor.tolist(), GREY, time, hover)
     series.append(total | {"showlegend": False, "line": total["line"] | {"width": 0.5}})
     series.append(charts.rule(f"the cluster: {gpus:,} GPUs", time.x([0, time.span_s]), gpus))
-    for peak in peaks:
+    if peak:
         x, style = time.x([peak["time_s"]] * 2), {"dash": "dot", "width": 1.5}
         series.append(
-            line("a peak of the queue", x, [0, 1.06 * gpus], INK, line=style)
-            | {"showlegend": peak is peaks[0], "legendgroup": "peaks"}
+            line("the queue's peak", x, [0, 1.06 * gpus], INK, line=style)
             | charts.hover(f"{peak['waiting']:,} waiting", time.hover)
         )
     y = axis_from_zero("GPUs held", range=[0, 1.06 * gpus])
@@ -131,14 +130,12 @@ def _holdings_chart(
     return time.chart(series, y, height=460, legend=legend)
 
 
-def _job_hover(run: Holder, peaks: Sequence[Peak], time: TimeAxis) -> str:
-    """A job's size and times, and what it held at the first peak where it was among the largest."""
+def _job_hover(run: Holder, peak: Peak | None, time: TimeAxis) -> str:
+    """A job's size and times, and what it held at the queue's peak if it was among the largest."""
     lines = [charts.label(f"job {run['job_id']}"), f"GPUs: up to {run['gpus']:,}"]
     lines += [f"from {time.words(run['start_s'])}", f"to {time.words(run['finish_s'])}"]
-    for peak in peaks:
-        if held := [job["gpus"] for job in peak["holders"] if job["job_id"] == run["job_id"]]:
-            lines.append(f"held {held[-1]:,} as {peak['waiting']:,} waited")
-            break
+    if peak and (held := [job for job in peak["holders"] if job["job_id"] == run["job_id"]]):
+        lines.append(f"held {held[-1]['gpus']:,} as {peak['waiting']:,} waited")
     return "<br>".join(lines)
 
 
@@ -177,33 +174,22 @@ def _is_averaged(timeline: Timeline) -> bool:
     return len(periods_s) > 100 and np.allclose(periods_s, periods_s[0], rtol=1e-3)
 
 
-def peaks_in_words(timeline: Timeline, gpus: int, time: TimeAxis) -> list[str]:
-    """Some sentences for each of a timeline's peaks, on a cluster of so many GPUs."""
-    openings = "The queue peaked at", "In the period with the longest queue on average, it reached"
-    return [
-        _peak_in_words(opening, peak, gpus, time)
-        for opening, peak in zip(openings, timeline.peaks, strict=False)
-    ]
-
-
 def peak_sections(timeline: Timeline, gpus: int, time: TimeAxis, how: str) -> list[Section]:
-    """A table of the largest running jobs at each peak. `how` opens each caption."""
-    titles = "at the queue's peak", "in the busiest period"
-    sentences = peaks_in_words(timeline, gpus, time)
-    return [
-        Section(
-            f"Who held the GPUs {title}",
-            f"{how}. {sentence} The table is of that moment, and not averaged.",
-            grids=[_holders_grid(peak, gpus, time)],
-        )
-        for title, sentence, peak in zip(titles, sentences, timeline.peaks, strict=False)
-    ]
+    """A table of the largest running jobs at the queue's peak, if it had one. `how` opens it."""
+    if not (peak := timeline.peak):
+        return []
+    caption = (
+        f"{how}. {peak_in_words(peak, gpus, time)} The table is of that moment, and not averaged."
+    )
+    grids = [_holders_grid(peak, gpus, time)]
+    return [Section("Who held the GPUs at the queue's peak", caption, grids=grids)]
 
 
-def _peak_in_words(opening: str, peak: Peak, gpus: int, time: TimeAxis) -> str:
+def peak_in_words(peak: Peak, gpus: int, time: TimeAxis) -> str:
+    """Some sentences on the queue's peak, on a cluster of so many GPUs."""
     when = time.words(peak["time_s"])
     when = f"{when} after {time.since}" if time.epoch_s is None else f"at {when}"
-    sentence = f"{opening} {counted(peak['waiting'], 'job')}, {when}."
+    sentence = f"The queue peaked at {counted(peak['waiting'], 'job')}, {when}."
     if not peak["holders"]:
         return f"{sentence} No job was running then."
     largest = peak["holders"][0]

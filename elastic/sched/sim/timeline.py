@@ -49,7 +49,7 @@ class Timeline:
     Attributes:
         edges_s: The edges of the periods, in seconds from the first submission.
         job_ids: Up to 60 jobs that are shown one by one, in order of arrival. They are the largest
-            at the queue's peaks, and those with the most work.
+            at the queue's peak, and those with the most work.
         gpus_by_job: For each of `job_ids`, the average GPUs that it held in each period.
         other_jobs: The count of the jobs that are not in `job_ids`.
         other_gpus: The average GPUs that those held together, in each period.
@@ -57,8 +57,6 @@ class Timeline:
         most_waiting: The highest such count in each period.
         runs: For each of `job_ids`, its start, its finish and the most GPUs that it held.
         peak: The moment at which the queue was longest. None if no job waited.
-        sustained_peak: The peak of the period with the longest queue on average. None if the levels
-            are exact, or the same job was the largest at both peaks.
         first_submit_s: The first submission, on the trace's clock.
         epoch_s: The trace's time zero in seconds since 1970, if that is known.
     """
@@ -72,14 +70,8 @@ class Timeline:
     most_waiting: list[float]
     runs: list[Holder]
     peak: Peak | None
-    sustained_peak: Peak | None
     first_submit_s: float
     epoch_s: float | None
-
-    @property
-    def peaks(self) -> list[Peak]:
-        """`peak` and `sustained_peak`, where there are such."""
-        return [peak for peak in (self.peak, self.sustained_peak) if peak]
 
     @property
     def start_epoch_s(self) -> float | None:
@@ -109,14 +101,9 @@ def timeline_of(
     history = _History(jobs, zero_s, rows[placements[:, 0].astype(int)], placements[:, 1:])
     mean_waiting = history.waiting.means(edges_s)
     peak, peak_rows = history.peak(edges_s[0], edges_s[-1])
-    # A burst of submissions may top the queue for a minute, and hide the day that hurt most.
-    busiest = mean_waiting.argmax()
-    sustained_peak, sustained_rows = history.peak(edges_s[busiest], edges_s[busiest + 1])
-    if len(edges_s) <= _MOST_PERIODS or sustained_rows[:1] == peak_rows[:1]:
-        sustained_peak, sustained_rows = None, []
 
     # By the work asked for, so that every policy shows much the same jobs.
-    is_at_peak = np.isin(completed, peak_rows + sustained_rows)
+    is_at_peak = np.isin(completed, peak_rows)
     ranks = np.lexsort((-jobs.one_gpu_length_s[completed], ~is_at_peak))
     shown, others = completed[np.sort(ranks[:_MOST_JOBS])], completed[ranks[_MOST_JOBS:]]
     return Timeline(
@@ -129,7 +116,6 @@ def timeline_of(
         most_waiting=[history.most_waiting(*period) for period in pairwise(edges_s)],
         runs=[history.holder(row, history.most_held_by(row)) for row in shown],
         peak=peak,
-        sustained_peak=sustained_peak,
         first_submit_s=float(zero_s),
         epoch_s=epoch_s,
     )

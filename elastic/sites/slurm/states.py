@@ -11,7 +11,7 @@ MAY_RUN_AGAIN = (REQUEUED, PAUSED, "RESIZING", PREEMPTED, "NODE_FAIL")
 """The states after which a job may have another run under the same id."""
 UNFINISHED = (FAILED, TIMEOUT, CANCELLED, OUT_OF_MEMORY, "NODE_FAIL", "BOOT_FAIL", "DEADLINE")
 """The states of a job that ended without finishing its work."""
-OTHERS = (COMPLETED, PENDING, RUNNING, "SUSPENDED", "UNKNOWN", *MAY_RUN_AGAIN)
+OTHERS = (COMPLETED, PENDING, RUNNING, "SUSPENDED", *MAY_RUN_AGAIN)
 """The other states whose meaning is known."""
 MEMORY_KILL_EXIT_CODES = ("0:9", "0:125")
 """The ExitCode of a job that was killed for memory: by SIGKILL, or by its cgroup."""

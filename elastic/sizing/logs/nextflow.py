@@ -135,6 +135,7 @@ def _merge_tries(usage: Usage, names: Sequence[str], attempts: Floats) -> Usage:
             killed_at_mb[later] = np.fmax(killed_at_mb[later], limit_mb)
     # Limits count page cache too, so a second try often shows less than the first was killed at.
     np.fmax(memory.peak, killed_at_mb + 1, out=memory.peak)
+    np.fmax(memory.killed_at, killed_at_mb, out=memory.killed_at)
     return usage.take(np.flatnonzero(~is_superseded))
 
 

@@ -21,6 +21,7 @@ _OPTIONAL_NUMBERS = (
     "cpus",
     "memory_gb",
     "card_share",
+    "gpu_util",
 )
 _OPTIONAL_COUNTS = ("batch", "min_gpus", "max_gpus", "min_batch", "max_batch")
 

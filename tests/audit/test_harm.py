@@ -1,0 +1,124 @@
+"""Advice that does no harm: who pays, whose waits count, and which limit a line changes."""
+
+from dataclasses import replace
+
+import pytest
+
+from elastic.audit import audit
+from elastic.audit.proposals import raised_limit
+from elastic.clusters import ClusterSpec, Limit, Partition, Pool, Reservation, describe_cluster
+from elastic.compare import Execution
+from elastic.report import audit_wording as wording
+from elastic.sched import replay
+from elastic.traces import trace_from_columns
+
+HOUR, DAY = 3600, 86_400
+
+
+def logged(spec, *kinds, days=10):
+    """A log in which each kind of job comes daily at its `hour`, and waits as under Slurm."""
+    jobs = [
+        {"submit_time": day * DAY + kind.get("hour", 0) * HOUR, "duration": HOUR} | kind
+        for day in range(days)
+        for kind in kinds
+    ]
+    columns = {key: [job.get(key) for job in jobs] for key in set().union(*jobs) - {"hour"}}
+    trace = trace_from_columns(**columns)
+    start_s = replay(trace, "slurm", cluster=spec, restart_delay_s=0).jobs.start_time
+    return replace(trace, logged_wait_s=start_s - trace.submit_time)
+
+
+def audited(spec, *kinds):
+    return audit(logged(spec, *kinds), cluster=spec, buy_gpus=[4], execution=Execution(workers=1))
+
+
+FLOOD = [{"user": "flood", "account": "sweep", "gpus": 1}] * 16
+OTHERS = [{"user": f"u{n}", "account": f"a{n}", "gpus": 1, "hour": 0.1} for n in range(4)]
+CAPPED = ClusterSpec((Pool("gpu", 8, 4),), limits=(Limit({"user": ("*",)}, 4),))
+
+
+def test_a_cap_on_one_flooding_user_is_not_to_be_lifted_and_every_loser_is_counted():
+    found = audited(CAPPED, *FLOOD, *OTHERS)
+    raised = [one for one in found.changes if one.kind == "limit"]
+    assert [(one.gain > 0.2, one.is_harsh, one.is_clear) for one in raised] == [
+        (True, True, False)
+    ] * 2
+    assert found.changes[-2:] == raised
+    assert wording.answer(found)[0].startswith("Keep the limit of 4 GPUs for each user as it is.")
+    assert {one.name for one in raised[0].losers if one.by == "account"} == {"a0", "a1", "a2", "a3"}
+    assert wording.who_loses(raised[0]).endswith(", and 1 more.")
+
+
+def test_a_cap_that_one_user_meets_is_not_inferred_to_be_the_accounts():
+    (limit,) = describe_cluster(logged(CAPPED, *FLOOD, *OTHERS), gpus=8).limits
+    assert (limit.on, limit.max_gpus) == ({"user": ("*",)}, 4)
+
+
+@pytest.mark.parametrize(
+    ("greed", "kind", "cap"),
+    [({"cpus": 64}, "cpus_per_gpu", "16 CPUs"), ({"memory_gb": 500}, "memory_per_gpu", "128 GB")],
+)
+def test_a_cap_frees_stranded_gpus_and_leads_the_purchase(greed, kind, cap):
+    spec = ClusterSpec((Pool("gpu", 4, 4, cpus_per_node=64, memory_gb_per_node=512),))
+    best = audited(spec, *[{"gpus": 1, "cpus": 4, "memory_gb": 8} | greed] * 4).changes[0]
+    assert (best.kind, best.action, best.gain) == (kind, f"Cap jobs at {cap} for each GPU", 1)
+
+
+def test_owners_nodes_are_borrowed_and_not_taken():
+    pools = Pool("gpu", 4, 4, partitions=("gpu",)), Pool("lab", 4, 4, partitions=("lab",))
+    public = {"gpus": 4, "partition": "gpu", "account": "all", "duration": 4 * HOUR}
+    owner = {"gpus": 4, "partition": "lab", "account": "lab", "hour": 9}
+    found = audited(ClusterSpec(pools), *[public] * 6, owner)
+    borrowed, taken = (
+        next(one for one in found.changes if (one.kind, one.subject) == (kind, "gpu"))
+        for kind in ("scavenger", "overflow")
+    )
+    assert (borrowed.is_clear, borrowed.losers) == (True, ())
+    assert "lab" in [one.name for one in taken.losers]
+    assert found.changes.index(borrowed) < found.changes.index(taken)
+
+
+def test_nothing_is_bought_for_a_scavengers_waits():
+    spec = ClusterSpec((Pool("gpu", 4, 4),), partitions=(Partition("spare", 0, "cancel"),))
+    found = audited(spec, {"gpus": 4, "partition": "gpu"}, *[{"gpus": 4, "partition": "spare"}] * 3)
+    (purchase,) = (one for one in found.changes if one.kind == "gpus")
+    assert (purchase.gain > 0.5, found.recommended(), found.set_aside) == (True, [], ["spare"])
+
+
+def test_a_reservation_that_others_wait_beside_is_questioned():
+    course = Reservation(0, 10 * DAY, (1,), name="course")
+    spec = ClusterSpec((Pool("gpu", 8, 4),), reservations=(course,))
+    found = audited(spec, {"gpus": 4}, {"gpus": 4}, {"gpus": 1, "reservation": "course", "hour": 9})
+    assert (found.changes[0].kind, found.changes[0].avg_wait_s) == ("reservation", 0)
+
+
+ANN = {"user": ("ann",), "account": ("bio",)}
+ON_ANN = "user where name='ann' account='bio' partition='\"\"' cluster='tern' set"
+
+
+@pytest.mark.parametrize(
+    ("limit", "doubled", "lifted"),
+    [
+        (Limit(ANN, max_jobs=2, slurm_limit="MaxJobs"), f"{ON_ANN} MaxJobs=4", "MaxJobs=1000000"),
+        (Limit(ANN, max_jobs=2, slurm_limit="GrpJobs"), f"{ON_ANN} GrpJobs=4", "GrpJobs=-1"),
+        (
+            Limit({"user": ("*",), "account": ("bio",)}, max_jobs=2, slurm_limit="MaxJobs"),
+            "account where name='bio' cluster='tern' set MaxJobs=4",
+            "MaxJobs=1000000",
+        ),
+        (
+            Limit(
+                {"partition": ("a", "b"), "user": ("*",)},
+                2,
+                slurm_limit="MaxTRESPerUser",
+                partition_qos="pq",
+            ),
+            "qos where name='pq' set MaxTRESPerUser='gres/gpu=4'",
+            "MaxTRESPerUser='gres/gpu=-1'",
+        ),
+    ],
+)
+def test_a_line_changes_the_very_limit_that_was_read(limit, doubled, lifted):
+    spec = ClusterSpec((Pool("gpu", 8, 4),), limits=(limit,), name="tern")
+    first, second = (one.remedy.setting for one in raised_limit(spec, 0, "normal"))
+    assert (first, second.split()[-1]) == (f"sacctmgr modify {doubled}", lifted)
