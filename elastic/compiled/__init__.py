@@ -29,6 +29,8 @@ MODULES = (
     "elastic.sched.policies.greedy.placement",
     "elastic.sched.policies.greedy.valuation",
     "elastic.sched.policies.slurm.fair_share",
+    "elastic.sched.policies.slurm.lending",
+    "elastic.sched.policies.slurm.loans",
     "elastic.sched.policies.slurm.pending",
     "elastic.sched.policies.slurm.reservations",
     "elastic.sched.policies.slurm.scheduler",

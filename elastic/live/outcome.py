@@ -137,6 +137,7 @@ def _job_results(records: Sequence[JobRecord], info: RunInfo) -> JobResults:
         one_gpu_length_s=length_s * [spec.gpus for spec in specs],
         deadline=np.array([spec.deadline for spec in specs], float),
         waited_s=np.nan_to_num(finish_s - submit_s - run_time_s),
+        is_elastic=np.array([spec.elastic for spec in specs], bool),
         user=[spec.user or "" for spec in specs],
         account=[spec.account or "" for spec in specs],
         partition=[spec.partition or "" for spec in specs],

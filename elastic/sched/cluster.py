@@ -13,7 +13,7 @@ from elastic.sched.placement import Placement
 from elastic.sched.queue import Queue
 from elastic.sched.quotas import Quota
 from elastic.sched.state import ClusterState
-from elastic.sched.throughput.scaling import Scaling
+from elastic.sched.throughput.scaling import Option, Scaling
 
 WorkLeft: TypeAlias = Callable[[Job], tuple[float, float]]
 """Tells a job's remaining samples, and its remaining seconds as it asked in its first pool."""
@@ -215,6 +215,22 @@ class Cluster:
             raise self._not_in_queue(job)
         return self._state.start(job, pool, job.constraints.nodes, avoid, reason, may_preempt)
 
+    def move(self, job: Job, option: Option, *, avoid: Collection[int], reason: str) -> bool:
+        """Run an elastic job as near to this layout as is free, on none of the nodes in `avoid`."""
+        return self._state.move(job, option.gpus, option.nodes, option.batch, avoid, reason)
+
+    def put_back(self, job: Job, placement: Placement, batch: int, *, reason: str) -> bool:
+        """Give an elastic job all or a part of what it has held in this round, if that is free."""
+        return self._state.put_back(job, placement, batch, reason)
+
+    def date_change(self, job: Job) -> None:
+        """Have a job's `placed_s` show a move of this round, as it otherwise does only later."""
+        self._state.date_change(job)
+
+    def of_pool(self, pool: int) -> "Cluster":
+        """A view of one pool's GPUs, with the jobs of all the pools."""
+        return PoolView(self._state, pool, self._queue)
+
     @property
     def has_preempted(self) -> bool:
         """Whether a start in this round has preempted any job."""
@@ -237,8 +253,8 @@ class Cluster:
         return self._state.pools[pool].free.total
 
     def free_by_node_in(self, pool: int) -> list[int]:
-        """The count of free GPUs on each node of a pool."""
-        return self._state.pools[pool].free.by_node.copy()
+        """The count of free GPUs on each node of a pool, as it changes. Only read it."""
+        return self._state.pools[pool].free.by_node
 
     def quotas_of(self, job: Job) -> tuple[Quota, ...]:
         """The quotas that a job counts towards."""
@@ -249,9 +265,9 @@ class Cluster:
         """The quotas that jobs with no GPU have given back. `has_new_room` is then true."""
         return self._state.freed_quotas
 
-    def blocking_quota(self, job: Job) -> Quota | None:
-        """A quota that has no room for a waiting job's request, if there is one."""
-        return self._state.quotas.blocking(job)
+    def quotas_binding(self, job: Job) -> tuple[Quota, ...]:
+        """Those of a job's quotas that it may not exceed."""
+        return self._state.quotas.of(job)
 
     def _remaining(self, job: Job) -> tuple[float, float]:
         if self._work_left is None:

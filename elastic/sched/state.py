@@ -248,7 +248,7 @@ class ClusterState:
             if self._is_forbidden(job, gpus, batch, moves):
                 return self._decline_call()
             if moves and self.has_node_rules and not job.constraints.node_share:
-                return self._move_where_allowed(job, gpus, batch, nodes or 0, reason)
+                return self.move(job, gpus, nodes or 0, batch, (), reason) or self._decline_call()
             if moves and (job.constraints.node_share or self._nodes_closed_to(job, job.pool)):
                 return self._start_where_allowed(job, reason)
             if self._has_declined and nodes is not None and not free.can_spread(gpus, nodes):
@@ -292,7 +292,7 @@ class ClusterState:
         if moves and not (is_allowed and self._swap(job, placement)):
             if job.constraints.node_share:
                 return self._start_where_allowed(job, reason)
-            return self._move_where_allowed(job, gpus, batch, 0, reason)
+            return self.move(job, gpus, 0, batch, (), reason) or self._decline_call()
         self._record(job, reason)
         self._place(job, gpus, placement)
         _set_batch(job, batch)
@@ -315,6 +315,37 @@ class ClusterState:
         self.assign_pool(job, pool)
         self._place(job, gpus, placement)
         _set_batch(job, job.request.batch)
+        return True
+
+    def put_back(self, job: Job, placement: Placement, batch: int, reason: str) -> bool:
+        """Give a job GPUs that it has held in this round, if they are free and limits allow."""
+        gpus = sum([count for _, count in placement])
+        if job in self.displaced or (gpus > job.gpus and gpus > self.most_gpus_for(job)):
+            return False
+        if not gpus:
+            self.preempt(job, reason)
+        elif self._swap(job, placement):
+            self._record(job, reason)
+            self._place(job, gpus, placement)
+        else:
+            return False
+        _set_batch(job, batch)
+        return True
+
+    def move(
+        self, job: Job, gpus: int, nodes: int, batch: int, avoid: Collection[int], reason: str
+    ) -> bool:
+        """Give a job GPUs that have its CPUs and memory: on so many nodes, or else on any."""
+        pool, avoid = self.pools[job.pool], [*avoid, *self._nodes_closed_to(job, job.pool)]
+        if job.gpus:
+            pool.release(job, job.placement)
+        if not (placement := pool.take_for(job, gpus, nodes, avoid, evenly=False)):
+            if job.gpus:
+                pool.take_exactly(job, job.placement)
+            return False
+        self._record(job, reason)
+        self._place(job, gpus, placement)
+        _set_batch(job, batch)
         return True
 
     def make_room(self, job: Job, pool: int, may_preempt: bool) -> list[Job] | None:
@@ -376,10 +407,14 @@ class ClusterState:
 
     def date_changes(self) -> list[Job]:
         """Bring `placed_s` up to date in the middle of a round. Returns the jobs touched so far."""
-        for job, change in self._changes.items():
-            if change.has_moved():
-                _set_placed_s(job, self.now_s)
+        for job in self._changes:
+            self.date_change(job)
         return list(self._changes)
+
+    def date_change(self, job: Job) -> None:
+        """Bring one job's `placed_s` up to date in the middle of a round."""
+        if (change := self._changes.get(job)) is not None and change.has_moved():
+            _set_placed_s(job, self.now_s)
 
     # The cluster's rules.
 
@@ -431,20 +466,6 @@ class ClusterState:
         if job.gpus or self.start(job, job.pool, nodes, (), reason, False):
             return True
         return self._decline_call()
-
-    def _move_where_allowed(self, job: Job, gpus: int, batch: int, nodes: int, reason: str) -> bool:
-        """Give a job GPUs that have its CPUs and memory: on so many nodes, or else on any."""
-        pool, avoid = self.pools[job.pool], self._nodes_closed_to(job, job.pool)
-        if job.gpus:
-            pool.release(job, job.placement)
-        if not (placement := pool.take_for(job, gpus, nodes, avoid, evenly=False)):
-            if job.gpus:
-                pool.take_exactly(job, job.placement)
-            return self._decline_call()
-        self._record(job, reason)
-        self._place(job, gpus, placement)
-        _set_batch(job, batch)
-        return True
 
     def _swap(self, job: Job, placement: Placement) -> bool:
         """Take these GPUs in place of those that a job holds, if their CPUs and memory are free."""

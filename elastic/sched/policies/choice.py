@@ -19,6 +19,7 @@ BUILT_IN = {
     "fifo": "fifo:Fifo",
     "backfill": "backfill:Backfill",
     "slurm": "slurm:Slurm",
+    "slurm-elastic": "slurm_elastic:SlurmElastic",
     "tiresias": "tiresias:Tiresias",
     "optimus": "optimus:Optimus",
     "dp": "dp:Dp",

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from elastic.clusters.log_rows import EARLIER_RUN
 from elastic.common.files import StrPath, atomic_writer
-from elastic.common.tables import Floats, Ints, write_table
+from elastic.common.tables import Bools, Floats, Ints, write_table
 from elastic.sched.decision import Decision
 from elastic.sched.sim.engine import Engine
 from elastic.sched.sim.progress import SAME_TIME_S
@@ -45,6 +45,7 @@ class JobResults:
         one_gpu_length_s: Its run time on one GPU, at its best allowed batch.
         deadline: When it was due, or NaN if it had no deadline.
         waited_s: All the time that it held no GPU: before its start, and while preempted.
+        is_elastic: Whether it could be resized, by a policy that does so.
         user: Who submitted it, or "" where the trace does not say.
         account: Its account. The whole column is None if the trace has no accounts.
         partition: Its partition. The whole column is None if the trace has no partitions.
@@ -61,6 +62,7 @@ class JobResults:
     one_gpu_length_s: Floats
     deadline: Floats
     waited_s: Floats
+    is_elastic: Bools
     user: list[str] | None
     account: list[str] | None
     partition: list[str] | None
@@ -91,6 +93,7 @@ class JobResults:
             one_gpu_length_s=by_row(arrivals.one_gpu_length_s()) * trace.card_shares(),
             deadline=trace.deadline,
             waited_s=by_row(engine.waited_s, 0.0),
+            is_elastic=by_row(arrivals.is_elastic().astype(float), 0.0) > 0,
             user=trace.user,
             account=trace.account,
             partition=trace.partition,
@@ -222,7 +225,7 @@ def write_jobs(jobs: JobResults, path: StrPath) -> None:
     """Write each job's results as a row of a CSV file, as `--jobs-out` does.
 
     The columns are `job_id`, `submit_time`, `start_time`, `finish_time`, `status`, `gpu_seconds`,
-    `restarts`, `user`, `account` and `partition`.
+    `restarts`, `user`, `account`, `partition` and `elastic`.
 
     Args:
         jobs: The `jobs` of an `Outcome`.
@@ -230,6 +233,7 @@ def write_jobs(jobs: JobResults, path: StrPath) -> None:
     """
     columns = {name: getattr(jobs, name).tolist() for name in _COLUMNS}
     columns |= {name: getattr(jobs, name) or [""] * len(jobs.job_id) for name in _LABELS}
+    columns["elastic"] = np.where(jobs.is_elastic, "true", "false").tolist()
     is_job = (jobs.status != "requeued").tolist()
     cells = {
         name: compress(one, is_job) for name, one in {"job_id": jobs.job_id, **columns}.items()

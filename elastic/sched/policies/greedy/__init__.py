@@ -15,7 +15,7 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.policies.greedy.across_pools import GreedyRouter
 from elastic.sched.policies.greedy.allocation import Allocator
 from elastic.sched.policies.greedy.parameters import GreedyParameters
-from elastic.sched.policies.greedy.valuation import JobState
+from elastic.sched.policies.greedy.valuation import JobState, guessed_work_left_s
 from elastic.sched.policy import Policy
 
 _DEFAULTS = GreedyParameters()
@@ -55,9 +55,7 @@ class Greedy(Policy):
             self._allocator = Allocator(cluster, self.parameters, self.work_left_s)
         return self._allocator
 
-    def work_left_s(self, state: JobState, cluster: Cluster) -> float:
-        """A job's work left in one-GPU seconds, guessed from how far its profile's jobs get."""
-        return state.life_table.work_left_s(state.work_bin, state.work_done_s)
+    work_left_s = staticmethod(guessed_work_left_s)
 
 
 class GreedySrpt(Greedy):
@@ -65,6 +63,7 @@ class GreedySrpt(Greedy):
 
     knows_lengths = True
 
-    def work_left_s(self, state: JobState, cluster: Cluster) -> float:
+    @staticmethod
+    def work_left_s(state: JobState, cluster: Cluster) -> float:
         job = state.job
         return cluster.remaining_samples(job) / job.scaling.one_gpu_goodput * state.gpu_speed

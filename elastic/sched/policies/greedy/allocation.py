@@ -51,6 +51,12 @@ class Market:
         self._free_gpus = self._spare_gpus = 0
         self._traded: list[JobState] = []
 
+    @staticmethod
+    def of(cluster: Cluster, parameters: GreedyParameters) -> "Market":
+        """The market of a pool, whose headroom is in whole nodes."""
+        headroom_nodes = int(parameters.headroom * cluster.most_gpus / cluster.gpus_per_node)
+        return Market(headroom_nodes * cluster.gpus_per_node, parameters)
+
     def quote(self, state: JobState) -> None:
         """Enter or replace a job's bid and ask, from its utility curve."""
         utility = state.utility
@@ -261,8 +267,7 @@ class Allocator:
         work_left_s: Callable[[JobState, Cluster], float],
     ) -> None:
         self.parameters = parameters
-        headroom_nodes = int(parameters.headroom * cluster.most_gpus / cluster.gpus_per_node)
-        self.market = Market(headroom_nodes * cluster.gpus_per_node, parameters)
+        self.market = Market.of(cluster, parameters)
         # In a large pool, stopping a job for a newcomer mostly churns: GPUs soon come free.
         start_bonus = max(parameters.start_bonus, self.market.outbid)
         self.valuer = Valuer(cluster, parameters, work_left_s, start_bonus)
@@ -386,7 +391,7 @@ class Allocator:
     def _place(self, traded: list[JobState], cluster: Cluster) -> None:
         """Free these jobs' GPUs, and give each the count that it has won, the weightiest first."""
         if len(traded) > 1:
-            traded.sort(key=_lightness)
+            traded.sort(key=lightness)
         old_placements = [state.job.placement for state in traded]
         for state in traded:
             if state.job.gpus:
@@ -411,5 +416,6 @@ class Allocator:
             self._revalue(state, cluster)
 
 
-def _lightness(state: JobState) -> float:
+def lightness(state: JobState) -> float:
+    """A sort key that puts the weightiest job first."""
     return -state.utility.move_weight

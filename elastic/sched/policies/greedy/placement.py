@@ -31,7 +31,7 @@ class Placer:
         job, utility, parameters, moved = state.job, state.utility, self._parameters, None
         if (at := bisect_right(utility.counts, state.gpus) - 1) < 0:
             return None
-        ideal, best = state.curve.options(at)[0], _best_free_option(state, at, cluster)
+        ideal, best = state.curve.options(at)[0], best_free_option(state, at, cluster)
         one_gpu_goodput = state.curve.scaling.one_gpu_goodput
         lost_goodput = ideal.goodput - (best.goodput if best else 0.0)
         is_fragmented = lost_goodput > parameters.least_defragment_gain * ideal.goodput
@@ -40,7 +40,7 @@ class Placer:
             work_s = min(state.work_left_s, speed * parameters.horizon_s)
             work_s = work_s * lost_goodput / ideal.goodput
             if moved := self._defragment(ideal, state.weight * work_s / self._outbid, cluster):
-                best = _best_free_option(state, at, cluster)
+                best = best_free_option(state, at, cluster)
 
         speedup = best.goodput / one_gpu_goodput if best else 0.0
         may_stay = 0 < utility.held <= state.gpus
@@ -86,7 +86,7 @@ def follow_best_batch(job: Job, cluster: Cluster, least_gain: float) -> None:
             cluster.run(job, best.gpus, best.batch, reason=reason)
 
 
-def _best_free_option(state: JobState, at: int, cluster: Cluster) -> Option | None:
+def best_free_option(state: JobState, at: int, cluster: Cluster) -> Option | None:
     """The fastest layout that is really free, with at most `counts[at]` GPUs."""
     best, goodput, can_spread = None, 0.0, cluster.can_spread
     while at >= 0 and state.curve.options(at)[0].goodput > goodput:

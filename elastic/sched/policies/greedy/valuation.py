@@ -54,8 +54,10 @@ class SpeedupCurve:
         self._options: dict[int, list[Option]] = {}
 
     @staticmethod
-    def of(scaling: Scaling, cluster: Cluster, parameters: GreedyParameters) -> "SpeedupCurve":
-        """The curve of a job in this pool."""
+    def of(
+        scaling: Scaling, cluster: Cluster, parameters: GreedyParameters, least_gpus: int = 0
+    ) -> "SpeedupCurve":
+        """The curve of a job in this pool, from `least_gpus` on."""
         request, gain = scaling.limits.request, parameters.least_layout_gain
         least, most, per_node = request.min_gpus, request.max_gpus, cluster.gpus_per_node
         replica_gpus = scaling.limits.replica_gpus
@@ -75,7 +77,7 @@ class SpeedupCurve:
                 best, stop = max(best, curve.goodputs[stop]), stop + 1
             speedup = (packed if best < gain * packed else best) / unit
             to_beat = gain * curve.speedups[-1] if curve.speedups else 0.0
-            if least <= gpus <= most and speedup > to_beat:
+            if max(least, least_gpus) <= gpus <= most and speedup > to_beat:
                 curve.counts.append(gpus)
                 curve.speedups.append(speedup)
                 curve.spans.append((start, stop))
@@ -309,6 +311,8 @@ class JobState:
         self.job, self.life_table = job, life_table
         self.gpu_speed = gpu_speed
         """The job's speed on one GPU of this pool, over that on an average GPU of all its pools."""
+        self.least_gpus = 0
+        """The GPUs that it never sells."""
         self.speedup = 0.0
         """On its present placement."""
         self.work_done_s, self.work_bin, self.counted_until_s = 0.0, 0, job.submit_s
@@ -349,6 +353,11 @@ class JobState:
         self.ask.leave()
 
 
+def guessed_work_left_s(state: JobState, cluster: Cluster) -> float:
+    """A job's work left in one-GPU seconds, guessed from how far its profile's jobs get."""
+    return state.life_table.work_left_s(state.work_bin, state.work_done_s)
+
+
 @mypyc_attr(serializable=True)
 class Valuer:
     """Works out the weights and the utility curves of one pool's jobs."""
@@ -363,7 +372,7 @@ class Valuer:
         self._parameters, self._work_left_s = parameters, work_left_s
         self._start_bonus = start_bonus
         self._has_limits, self._learns = cluster.has_limits, cluster.learn is not None
-        self._curves: dict[tuple[ThroughputModel, int], SpeedupCurve] = {}
+        self._curves: dict[tuple[ThroughputModel, int, int], SpeedupCurve] = {}
         self._life_tables: dict[object, LifeTable] = {}
         self._unshared_table: LifeTable | None = None
         trust = parameters.trust_in_order
@@ -428,13 +437,14 @@ class Valuer:
             if (slack := restarts_left / parameters.exploring_restarts) > 1:
                 boldness = min(3, 1 + int(math.log(slack, 4)))
                 model = model.optimistic(parameters.optimism_sigmas * boldness)
-        key = model, scaling.stage
+        key = model, scaling.stage, state.least_gpus
         if (curve := self._curves.get(key)) is None:
             if len(self._curves) > _MOST_CACHED_CURVES:
                 self._curves.clear()
             if model is not scaling.model:
                 scaling = scaling.with_model(model)
-            curve = self._curves[key] = SpeedupCurve.of(scaling, cluster, parameters)
+            curve = SpeedupCurve.of(scaling, cluster, parameters, state.least_gpus)
+            self._curves[key] = curve
         return curve
 
     def utility_curve(
@@ -463,6 +473,8 @@ class Valuer:
         # The start bonus is the same in every pool, so it sheds the GPU's speed that `weight` has.
         # The wait bonus grows with congestion as weights do, so that it can always outbid them.
         stop_cost = weight * (self._start_bonus / gpu_speed + speedup * loss / (1 + loss))
+        if state.least_gpus:
+            stop_cost = math.inf
         return UtilityCurve(
             curve,
             held=held,

@@ -1,7 +1,8 @@
 """A model of how Slurm schedules: a priority, a main pass, and backfilling on time limits.
 
 `pending` keeps the waiting jobs in order, with the help of `fair_share`; `scheduler` has the two
-passes over them; and `reservations` has the plans that backfilling makes.
+passes over them; and `reservations` has the plans that backfilling makes. `lending` gives
+idle GPUs to elastic jobs under `slurm-elastic`, and `loans` takes them back.
 """
 
 from pydantic import ValidationError
@@ -55,7 +56,11 @@ class Slurm(Policy):
         self._scheduler: Scheduler | None = None
 
     def schedule(self, cluster: Cluster) -> None:
+        self.scheduler_for(cluster).schedule(cluster)
+
+    def scheduler_for(self, cluster: Cluster) -> Scheduler:
+        """The object that keeps this policy's state, which is made in the first round."""
         if self._scheduler is None:
             settings = SlurmSettings(**{**cluster.spec.slurm, **self._given})
             self._scheduler = Scheduler(cluster, settings)
-        self._scheduler.schedule(cluster)
+        return self._scheduler

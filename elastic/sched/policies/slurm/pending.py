@@ -12,6 +12,7 @@ from elastic.clusters.limits import Labels
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.slurm.fair_share import FairShare
+from elastic.sched.policies.slurm.loans import Loans
 from elastic.sched.quotas import Quota
 from elastic.sites.slurm.settings import SlurmSettings
 
@@ -71,6 +72,7 @@ class PendingQueue:
         self._cluster_gpus: int = cluster.most_gpus
         self._has_limits: bool = cluster.has_limits
         self._fair_share = FairShare(settings) if settings.priority_weight_fairshare else None
+        self.loans = Loans(cluster, self._fair_share)
         self._changes_over_time = bool(settings.priority_weight_age or self._fair_share)
         fixed_weights = settings.priority_weight_job_size + settings.priority_weight_qos
         self._has_priorities = self._changes_over_time or fixed_weights > 0
@@ -123,9 +125,9 @@ class PendingQueue:
         if self._fair_share:
             self._fair_share.record_usage(job, gpus, now_s)
 
-    def is_blocked(self, pending: PendingJob, cluster: Cluster) -> bool:
+    def is_blocked(self, pending: PendingJob) -> bool:
         """Whether a limit keeps a job from starting now."""
-        return self._has_limits and cluster.most_for(pending.job) < pending.gpus
+        return self._has_limits and self.loans.most_for(pending.job) < pending.gpus
 
     def park(self, place: int) -> None:
         """Take the blocked job at this place out of the queue."""
@@ -142,20 +144,20 @@ class PendingQueue:
             for quota in quotas:
                 self._groups_to_recheck += self._groups_blocked_by.pop(quota, [])
 
-    def unpark(self, cluster: Cluster) -> bool:
+    def unpark(self, now_s: float) -> bool:
         """Put back some of the jobs that their limits now allow. Returns whether there are more."""
         if not self._groups_to_recheck:
             return False
         groups, self._groups_to_recheck = self._groups_to_recheck, []
         for group in groups:
             parked = self._parked[group]
-            if quota := cluster.blocking_quota(parked[0].job):
+            if quota := self.loans.blocking_quota(parked[0].job):
                 self._groups_blocked_by[quota].append(group)
                 continue
-            count = cluster.most_for(parked[0].job) // parked[0].gpus + _EXTRA_UNPARKED
+            count = self.loans.most_for(parked[0].job) // parked[0].gpus + _EXTRA_UNPARKED
             for pending in parked[:count]:
                 if not pending.is_gone:
-                    self.prioritise(pending, cluster.now_s)
+                    self.prioritise(pending, now_s)
                     self.insert(pending)
             del parked[:count]
             if parked:

@@ -14,7 +14,9 @@ from mypy_extensions import mypyc_attr
 from elastic.clusters.spec import Outage
 from elastic.sched.closures import Closures, bitmap_of, nodes_in
 from elastic.sched.hosts import Hosts
+from elastic.sched.job import Job
 from elastic.sched.placement import Placement
+from elastic.sched.policies.slurm.loans import Loan
 from elastic.sched.policies.slurm.pending import PendingJob
 
 Release: TypeAlias = tuple[float, int, int, Placement, int, int, int]
@@ -34,7 +36,6 @@ class Downtime:
         self.start_s: float = outage.start_s
         self.end_s: float = outage.end_s
         self.nodes: list[int] = list(outage.nodes)
-        self.is_whole_pool = len(self.nodes) >= len(node_sizes)
         placement = tuple([(node, node_sizes[node]) for node in self.nodes])
         self.gpus: int = sum([gpus for _, gpus in placement])
         self.release: Release = self.end_s, -1, self.gpus, placement, 0, 0, 0
@@ -128,7 +129,8 @@ class NodePlan:
     """A plan by node, for a pool in which the nodes matter. See `GpuPlan` for its methods.
 
     As in Slurm, a reservation takes whole nodes, however few of their GPUs the job needs, and what
-    a job may preempt counts as free to it. A set of nodes is a bitmap, with a bit for each.
+    a job may preempt counts as free to it. A set of nodes is a bitmap, with a bit for each. `free`,
+    `loans` and `hosts` follow the cluster as jobs start.
     """
 
     def __init__(
@@ -136,11 +138,13 @@ class NodePlan:
         now_s: float,
         free: list[int],
         releases: list[Release],
+        loans: dict[Job, Loan],
         gpus_per_node: int,
         hosts: Hosts | None,
         closures: Closures | None,
     ) -> None:
         self._now_s, self._free, self._releases = now_s, free, releases.copy()
+        self._loans = loans
         self._gpus_per_node, self._hosts, self._closures = gpus_per_node, hosts, closures
         self._reservations: list[tuple[float, float, int]] = []
         """Each one's start, end and nodes."""
@@ -192,8 +196,6 @@ class NodePlan:
         return nodes_in(self._reserved(self._now_s, run_s))
 
     def note_started(self, release: Release) -> None:
-        for node, gpus in release[3]:
-            self._free[node] -= gpus
         insort(self._releases, release)
         self._free_now_cache.clear()
         self._free_from_cache.clear()
@@ -226,15 +228,14 @@ class NodePlan:
                 events = self._free_from(need)
                 nodes = sum([freed for time_s, freed in events if time_s == self._now_s])
             else:
-                nodes = _Room(self._free, self._hosts, need).nodes_with_room()
+                nodes = self._room(need, False).nodes_with_room()
             self._free_now_cache[need] = nodes
         return self._free_now_cache[need]
 
     def _free_from(self, need: _Need) -> list[tuple[float, int]]:
         """Times in order, each with the nodes that first have room for a job then."""
         if need not in self._free_from_cache:
-            room, victims = _Room(self._free, self._hosts, need), need[3]
-            room.copy_amounts()
+            room, victims = self._room(need, True), need[3]
             for release in self._releases if victims else ():
                 if release[6] & victims:
                     room.add(release)
@@ -244,6 +245,16 @@ class NodePlan:
                     events.append((max(release[0], self._now_s + _OVERDUE_S), nodes))
             self._free_from_cache[need] = events
         return self._free_from_cache[need]
+
+    def _room(self, need: _Need, will_change: bool) -> "_Room":
+        """What is free now, or only lent."""
+        room = _Room(self._free, self._hosts, need)
+        if will_change or self._loans:
+            room.copy_amounts()
+        for job, loan in self._loans.items():
+            rules = job.constraints
+            room.add((0.0, 0, 0, loan.placement, rules.millicpus, rules.memory_mb, 0))
+        return room
 
 
 @mypyc_attr(serializable=True)

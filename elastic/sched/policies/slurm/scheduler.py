@@ -9,6 +9,7 @@ from mypy_extensions import mypyc_attr
 from elastic.sched.closures import nodes_in
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
+from elastic.sched.policies.slurm.loans import split_placement
 from elastic.sched.policies.slurm.pending import PendingJob, PendingQueue
 from elastic.sched.policies.slurm.reservations import Downtime, GpuPlan, NodePlan, Release
 from elastic.sites.slurm.settings import SlurmSettings
@@ -26,6 +27,9 @@ class Scheduler:
     def __init__(self, cluster: Cluster, settings: SlurmSettings) -> None:
         self._cluster, self._settings, self._now_s = cluster, settings, 0.0
         self._queue, self._timer = PendingQueue(settings, cluster), Timer(settings)
+        self.loans = self._queue.loans
+        self.started: list[Job] = []
+        """The elastic jobs that the last round started."""
         self._max_job_test: int = settings.bf_max_job_test
         self._window_s: float = settings.bf_window_s
         self._pending: dict[Job, PendingJob] = {}
@@ -52,20 +56,24 @@ class Scheduler:
     def schedule(self, cluster: Cluster) -> None:
         """Follow the round's events, and run whichever of the two passes are due."""
         self._cluster, self._now_s = cluster, cluster.now_s
-        for job in [*cluster.departed, *cluster.evicted]:
+        if self.started:
+            self.started = []
+        # A job that has lost only a loan keeps its place in the queue.
+        evicted = [job for job in cluster.evicted if job in self._running]
+        for job in [*cluster.departed, *evicted]:
             self._forget(job)
             if self._has_limits:
                 self._queue.note_limits_freed(cluster.quotas_of(job))
         if self._has_limits:
             self._queue.note_limits_freed(cluster.freed_quotas)
-        requeued = self._requeue_due() if cluster.evicted or self._requeued else []
+        requeued = self._requeue_due(evicted) if evicted or self._requeued else []
         if cluster.arrived or requeued:
             self._enqueue([*requeued, *cluster.arrived])
         self._queue.recalculate(self._now_s)
 
         is_pass_due = self._timer.is_pass_due(cluster)
         while is_pass_due:
-            has_more_parked = self._queue.unpark(cluster)
+            has_more_parked = self._queue.unpark(self._now_s)
             is_pass_due = self._main_pass() and has_more_parked
 
         may_fit = any(not job.gpus and self._may_fit(job) for job in cluster.arrived)
@@ -81,10 +89,10 @@ class Scheduler:
         elif self._timer.is_backfill_due(cluster, self._needs_backfill and bool(self._queue.jobs)):
             self._backfill()
 
-    def _requeue_due(self) -> list[Job]:
+    def _requeue_due(self, evicted: list[Job]) -> list[Job]:
         """Hold the jobs that were just evicted, and return those whose hold is over."""
         due_s = self._now_s + self._settings.requeue_delay_s
-        self._requeued += [(due_s, job) for job in self._cluster.evicted]
+        self._requeued += [(due_s, job) for job in evicted]
         due = [job for time_s, job in self._requeued if time_s <= self._now_s]
         del self._requeued[: len(due)]
         if self._requeued:
@@ -92,13 +100,12 @@ class Scheduler:
         return [job for job in due if not job.ending]
 
     def _may_fit(self, job: Job) -> bool:
-        return job.request.gpus <= self._cluster.free_gpus or not self._pending[job].needs_free_gpus
+        return job.request.gpus <= sum(self._free_gpus()) or not self._pending[job].needs_free_gpus
 
     def _enqueue(self, jobs: list[Job]) -> None:
         first_parts: dict[str, PendingJob] = {}
         for job in jobs:
-            time_limit_s = job.constraints.time_limit_s or self._cluster.remaining_s(job)
-            self._pending[job] = pending = PendingJob(job, time_limit_s, self._now_s)
+            self._pending[job] = pending = PendingJob(job, self._time_limit_s(job), self._now_s)
             self._queue.prioritise(pending, self._now_s)
             self._queue.record_usage(job, 0, self._now_s)  # so that its owner gets a rank
             if pending.nodes:
@@ -109,6 +116,9 @@ class Scheduler:
                 first_parts[gang].other_parts.append(pending)
             else:
                 self._queue.insert(pending)
+
+    def _time_limit_s(self, job: Job) -> float:
+        return job.constraints.time_limit_s or self._cluster.remaining_s(job)
 
     def _forget(self, job: Job) -> None:
         if job in self._running:
@@ -122,6 +132,38 @@ class Scheduler:
                 if not part.is_gone:
                     self._queue.insert(part)
 
+    # For the lender of idle GPUs.
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the passes have seen all that has happened, so that what is free is spare."""
+        return not (self._timer.is_waiting() or self._has_preempted())
+
+    def base_gpus(self, job: Job) -> int:
+        """The GPUs that a job is sure of: its request, once it has been started."""
+        return job.request.gpus if job.gpus and job in self._running else 0
+
+    def rebase(self, job: Job, used_s: float) -> None:
+        """Follow a started job that may have moved, and has used so much of its time limit."""
+        (pool, old), rules = self._running[job], job.constraints
+        due_s = old[0]
+        if job.placed_s == self._now_s:
+            left_s = self._time_limit_s(job) * rules.time_ratio(pool)
+            left_s -= min(used_s, left_s) if rules.time_limit_s else 0.0
+            due_s = self._now_s + job.restart_delay_s + left_s
+        base = split_placement(job.placement, old[2])[0]
+        release: Release = due_s, old[1], old[2], base, old[4], old[5], old[6]
+        del self._releases[pool][bisect_left(self._releases[pool], old[:2])]
+        insort(self._releases[pool], release)
+        self._running[job] = pool, release
+
+    def nodes_closing(self, job: Job) -> list[int]:
+        """The nodes that a started job must not move to, since they close before it is due."""
+        if job not in self._running:
+            return []
+        pool, release = self._running[job]
+        return self._nodes_closing(pool, job.constraints.reservation, release[0])
+
     # The main pass.
 
     def _main_pass(self) -> bool:
@@ -130,7 +172,7 @@ class Scheduler:
         closed_pools: set[int] = set()
         while place < min(len(jobs), self._max_job_test) and len(closed_pools) < self._pool_count:
             pending = jobs[place]
-            if self._queue.is_blocked(pending, self._cluster):
+            if self._queue.is_blocked(pending):
                 self._queue.park(place)
             elif closed_pools.issuperset(pending.pools):
                 place += 1
@@ -188,6 +230,8 @@ class Scheduler:
             insort(self._releases[pool], release)
             self._running[job] = pool, release
             del self._pending[job]
+            if rules.is_elastic:
+                self.started.append(job)
             part.is_gone = True
             if is_backfill:
                 self._plans[pool].note_started(release)
@@ -199,7 +243,7 @@ class Scheduler:
     ) -> bool:
         """Start a job in its first pool with room, off the nodes that it would hold too long."""
         for pool in pending.pools:
-            free_gpus = self._cluster.free_gpus_in(pool)
+            free_gpus = self._free_in(pool)
             if pool in closed_pools or (pending.gpus > free_gpus and pending.needs_free_gpus):
                 continue
             run_s, reason = pending.run_s_in(pool), "highest in priority"
@@ -209,23 +253,24 @@ class Scheduler:
                     continue
                 avoid = self._plan(pool).nodes_to_avoid(run_s)
                 reason = "backfilled, since it delays no job of higher priority"
-            if (closures := self._closures[pool]) is not None:
-                avoid += nodes_in(
-                    closures.closed_to(pending.reservation, self._now_s, self._now_s + run_s)
-                )
-            for downtime in self._downtimes[pool]:
-                if self._now_s < downtime.start_s < self._now_s + run_s:
-                    if downtime.is_whole_pool:
-                        break
-                    avoid += downtime.nodes
-            else:
-                if self._cluster.start(
-                    pending.job, pool, reason=reason, avoid=avoid, may_preempt=may_preempt
-                ):
-                    if pending.job.constraints.card_share < 1:
-                        pending.taken_gpus = max(0, free_gpus - self._cluster.free_gpus_in(pool))
-                    return True
+            closing = self._nodes_closing(pool, pending.reservation, self._now_s + run_s)
+            if closing and len(set(closing)) == self._cluster.spec.pools[pool].nodes:
+                continue
+            if self.loans.start(pending.job, pool, reason, avoid + closing, may_preempt):
+                if pending.job.constraints.card_share < 1:
+                    pending.taken_gpus = max(0, free_gpus - self._free_in(pool))
+                return True
         return False
+
+    def _nodes_closing(self, pool: int, reservation: str, until_s: float) -> list[int]:
+        """The nodes that are reserved for others, or go out of service, before this time."""
+        nodes: list[int] = []
+        if (closures := self._closures[pool]) is not None:
+            nodes += nodes_in(closures.closed_to(reservation, self._now_s, until_s))
+        for downtime in self._downtimes[pool]:
+            if self._now_s < downtime.start_s < until_s:
+                nodes += downtime.nodes
+        return nodes
 
     # The backfill cycle.
 
@@ -274,14 +319,19 @@ class Scheduler:
         queue, place = self._queue, 0
         if self._cluster.has_limits:
             while place < min(len(queue.jobs), self._max_job_test):
-                if queue.is_blocked(queue.jobs[place], self._cluster):
+                if queue.is_blocked(queue.jobs[place]):
                     queue.park(place)
                 else:
                     place += 1
         return queue.jobs[: self._max_job_test]
 
     def _free_gpus(self) -> list[int]:
-        return [self._cluster.free_gpus_in(pool) for pool in range(self._pool_count)]
+        return [self._free_in(pool) for pool in range(self._pool_count)]
+
+    def _free_in(self, pool: int) -> int:
+        """The GPUs of a pool that are free, or only lent."""
+        free_gpus: int = self._cluster.free_gpus_in(pool)
+        return free_gpus + self.loans.gpus_by_pool[pool]
 
     def _fits_now(self, pending: PendingJob) -> bool:
         for pool in pending.pools:
@@ -301,7 +351,7 @@ class Scheduler:
 
     def _reserve(self, pending: PendingJob) -> None:
         """Reserve the earliest start of each part of a job, if that is within `bf_window_s`."""
-        if self._queue.is_blocked(pending, self._cluster):
+        if self._queue.is_blocked(pending):
             return
         best_s, best_pool = self._now_s + self._window_s, -1
         for pool in pending.pools:
@@ -331,12 +381,13 @@ class Scheduler:
                     now_s,
                     cluster.free_by_node_in(pool),
                     releases,
+                    self.loans.by_pool[pool],
                     size,
                     cluster.hosts_in(pool),
                     self._closures[pool],
                 )
             else:
-                self._plans[pool] = GpuPlan(now_s, cluster.free_gpus_in(pool), releases)
+                self._plans[pool] = GpuPlan(now_s, self._free_in(pool), releases)
             for downtime in self._downtimes[pool]:
                 if now_s < downtime.start_s:
                     self._plans[pool].reserve_downtime(downtime)
@@ -381,6 +432,10 @@ class Timer:
         if self._awaits_backfill:
             cluster.wake_at(self._backfill_s)
         return is_needed and not self._awaits_backfill
+
+    def is_waiting(self) -> bool:
+        """Whether a pass or a backfill cycle is needed, and not yet due."""
+        return self._awaits_pass or self._awaits_backfill
 
     def note_backfill(self, now_s: float) -> None:
         """Record that a cycle had a job to try. One that has none does not delay the next."""
