@@ -28,7 +28,7 @@ def trial(folder, cause, seed):
     """The top advice, the wait before it, and the predicted and the real cut."""
     before, spec = logged(folder / f"{cause}-{seed}", cause, seed)
     found = audit(before, cluster=spec, buy_gpus=[4], execution=Execution(workers=1))
-    advice = found.recommended()[0]
+    advice = found.changes[0]
     after, _ = logged(folder / f"{cause}-{seed}-after", cause, seed, advice)
     before_s, after_s = before.logged_wait_s.mean(), after.logged_wait_s.mean()
     return advice.action, before_s, advice.gain, 1 - after_s / before_s

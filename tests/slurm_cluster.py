@@ -114,6 +114,7 @@ def slurm_cluster(*, gpus=None, partitions=None, accounts=None, settings=""):
         wait_for((root / "munge.socket").exists)
         if accounts:
             own = "--no-defaults", f"--datadir={root}/sql", f"--user={getpass.getuser()}"
+            own += (f"--tmpdir={root}",)  # or servers that start together delete each other's files
             assert not cluster.run("mariadb-install-db", *own, "--skip-test-db").returncode
             listen = "--bind-address=127.0.0.1", f"--port={sql_port}", f"--socket={root}/sql.socket"
             start("mariadbd", *own, *listen, "--skip-grant-tables")

@@ -138,7 +138,7 @@ def audit(
             found = _try_changes(found, chooser, proposals, what_ifs)
             if growth is not None and found.baseline:
                 planner = GrowthPlanner(what_ifs, today.spec, growth, target)
-                found = _plan_growth(found, planner, target_s, chooser)
+                found = _plan_growth(found, planner, target_s, chooser, proposals)
             return found
     except WorkerLostError as error:
         return _with_failures(found, [FailedReplay("Any change", str(error).removesuffix("."))])
@@ -283,12 +283,20 @@ def _try_changes(
 
 
 def _plan_growth(
-    found: Audit, planner: GrowthPlanner, target_s: float | None, chooser: Chooser
+    found: Audit,
+    planner: GrowthPlanner,
+    target_s: float | None,
+    chooser: Chooser,
+    proposals: list[Proposal],
 ) -> Audit:
     """Add the waits at a grown demand. A purchase is sought only if the replay can be trusted."""
     pools = chooser.pools_by_crowding()[:_POOLS_TO_GROW]
+    if found.baseline_check.matches is False:
+        pools = []
+    free = found.best_free_change()
+    change = next((config for config, one in proposals if free and one.action == free.action), None)
     try:
-        growth = planner.plan(target_s, [] if found.baseline_check.matches is False else pools)
+        growth = planner.plan(target_s, pools, change)
     except InputError:
         raise
     except ElasticError as error:

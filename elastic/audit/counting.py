@@ -262,8 +262,8 @@ def missing_fields(jobs: AuditedJobs) -> dict[str, str]:
 
 def about_missing_values(jobs: AuditedJobs) -> Iterator[Diagnostic]:
     """What the counted figures omit, because the log does not have it for every job."""
-    for what, values in (("run time", jobs.gpu_hours), ("start", jobs.wait_s)):
-        if 0 < (unknown := int(np.isnan(values).sum())) < len(jobs.rows):
+    for what, values in (("run time", jobs.gpu_hours), ("start", jobs.wait_s[jobs.is_own])):
+        if 0 < (unknown := int(np.isnan(values).sum())) < len(values):
             yield Diagnostic("audit.missing_times", ASSUMPTION, what=what, jobs=unknown)
     if (np.isnan(jobs.busy_share) & (jobs.trace.amounts("gpu_busy_share")[jobs.rows] >= 0)).any():
         yield Diagnostic("audit.unread_gpu_use", ASSUMPTION)

@@ -85,7 +85,7 @@ class Stranding:
 
 @dataclass(frozen=True)
 class PoolUse:
-    """How far a pool or the cluster was used, from the log's start until its last job started."""
+    """How far a pool or the cluster was used, from the log's first submission until its last."""
 
     name: str
     gpus: int
@@ -185,6 +185,7 @@ class Growth:
         today_s: That figure today.
         wait: That figure at the grown demand, on today's cluster.
         avg_wait: The average wait then.
+        wait_with_change: The target's figure then, with the audit's `best_free_change` if any.
         purchase: The cheapest that meets the target. None if none is needed, or none was found.
     """
 
@@ -196,6 +197,7 @@ class Growth:
     today_s: float
     wait: WaitRange
     avg_wait: WaitRange
+    wait_with_change: WaitRange | None
     purchase: Purchase | None
 
 
@@ -339,6 +341,10 @@ class Audit(Diagnosed):
     def recommended(self) -> list[Remedy]:
         """The changes with a clear gain."""
         return [one for one in self.changes if one.is_clear]
+
+    def best_free_change(self) -> Remedy | None:
+        """The first of the recommended changes that needs no new GPUs and no elastic jobs."""
+        return next((c for c in self.recommended() if c.kind not in ("gpus", "elastic")), None)
 
     def why_not_retire(self) -> str | None:
         """Why the replay cannot show which nodes are spare, if it cannot."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
+from typing import TypeAlias
 
 from elastic.audit.findings import Growth, Purchase, WaitRange
 from elastic.audit.purchases import monthly_cost
@@ -13,8 +14,11 @@ from elastic.clusters.spec import ClusterSpec
 from elastic.common.errors import InputError
 from elastic.compare.what_if import NOTICED_S, NOTICED_SHARE, WhatIfs, what_if
 from elastic.profiles.measurements import MAX_GPUS
+from elastic.sched.sim.config import ReplayConfig
 from elastic.traces.growing import grown
 from elastic.traces.trace import Trace
+
+_Edit: TypeAlias = Callable[[Trace, ClusterSpec], Trace]
 
 _MOST_GROWTH = 10.0
 _DRAWS, _LARGE_LOG_DRAWS = 7, 3
@@ -35,12 +39,14 @@ def check_growth(share: float | None, target: str, target_s: float | None) -> No
 
 @dataclass(frozen=True)
 class _GrowDemand:
-    """An edit that adds a share to the demand."""
+    """An edit that adds a share to the demand, after any other edit."""
 
     share: float
     seed: int
+    edit: _Edit | None = None
 
-    def __call__(self, trace: Trace, _: ClusterSpec) -> Trace:
+    def __call__(self, trace: Trace, spec: ClusterSpec) -> Trace:
+        trace = self.edit(trace, spec) if self.edit else trace
         return grown(trace, self.share, self.seed) if self.share else trace
 
 
@@ -60,8 +66,10 @@ class GrowthPlanner:
     share: float
     target: str
 
-    def plan(self, target_s: float | None, crowded_pools: Sequence[int]) -> Growth:
-        """Predict the waits. Then try buying for each of these pools, and for all in proportion."""
+    def plan(
+        self, target_s: float | None, crowded_pools: Sequence[int], change: ReplayConfig | None
+    ) -> Growth:
+        """Predict the waits, with and without a change. Try buying for these pools, and for all."""
         today_s = self.what_ifs.target_wait_s(self.what_ifs.today, self.target)
         limit_s = (
             today_s + max(NOTICED_S, NOTICED_SHARE * today_s) if target_s is None else target_s
@@ -75,6 +83,9 @@ class GrowthPlanner:
                 ways.append((self._with_nodes_everywhere, len(self.spec.node_sizes())))
             found = [self._least_purchase(grow, nodes, limit_s) for grow, nodes in ways]
             purchase = min(filter(None, found), key=lambda one: one.monthly_cost, default=None)
+        with_change = None
+        if change and change.cluster:
+            with_change = self._wait(change.cluster, self.target, change.edit)
         return Growth(
             share=self.share,
             draws=len(self._edits()),
@@ -84,6 +95,7 @@ class GrowthPlanner:
             today_s=today_s,
             wait=wait,
             avg_wait=self._wait(self.spec, "avg_wait_s"),
+            wait_with_change=with_change,
             purchase=purchase,
         )
 
@@ -127,13 +139,13 @@ class GrowthPlanner:
             [p.gpus + round(share * p.nodes) * p.gpus_per_node for p in pools]
         )
 
-    def _edits(self) -> list[_GrowDemand]:
+    def _edits(self, first: _Edit | None = None) -> list[_GrowDemand]:
         draws = _LARGE_LOG_DRAWS if self.what_ifs.is_large else _DRAWS
-        return [_GrowDemand(self.share, seed) for seed in range(draws if self.share else 1)]
+        return [_GrowDemand(self.share, seed, first) for seed in range(draws if self.share else 1)]
 
-    def _wait(self, spec: ClusterSpec, figure: str) -> WaitRange:
+    def _wait(self, spec: ClusterSpec, figure: str, first: _Edit | None = None) -> WaitRange:
         """A figure of the waits on a cluster, over the draws of the demand."""
-        configs = [what_if(spec, edit) for edit in self._edits()]
+        configs = [what_if(spec, edit) for edit in self._edits(first)]
         self.what_ifs.measure(configs)
         waits_s = [self.what_ifs.target_wait_s(config, figure) for config in configs]
         return WaitRange(fmean(waits_s), min(waits_s), max(waits_s))

@@ -50,7 +50,12 @@ class Period:
         first_s, last_s = trace.span_s()
         start_s = first_s if math.isinf(self.start_s) else self.start_s
         end_s = last_s if math.isinf(self.end_s) else self.end_s
-        return min(last_s, end_s) - max(first_s, start_s) >= _MIN_COVERED_SHARE * (end_s - start_s)
+        return bool(np.diff(self.covered_s(trace)).sum() >= _MIN_COVERED_SHARE * (end_s - start_s))
+
+    def covered_s(self, trace: Trace) -> Floats:
+        """A row with the start and the end of each part of it that the log reaches over."""
+        first_s, last_s = trace.span_s()
+        return self.clip(np.r_[first_s, np.ravel(trace.gaps_s), last_s]).reshape(-1, 2)
 
 
 def period_of(trace: Trace, start: Moment | None, end: Moment | None) -> Period:

@@ -225,11 +225,11 @@ def cap_per_gpu(jobs: AuditedJobs, index: int) -> Iterator[Proposal]:
     is_cut = (are_cut[0] & bool(cpus)) | (are_cut[1] & bool(memory_gb))
     caveat = (
         f"It assumes that the {counted(int(is_cut.sum()), 'job')} that asked for more would run as "
-        "fast with less, so ask their owners first. Save the lines as job_submit.lua beside "
-        "slurm.conf, which needs JobSubmitPlugins=lua."
+        "fast with less, so ask their owners first. The lines are a job_submit.lua, to put beside "
+        "slurm.conf with JobSubmitPlugins=lua. If you have one already, add them to it."
     )
-    is_everywhere = len(jobs.spec.pools) == 1 or ANY in pool.partitions
-    setting = changes.cap_script(cpus, memory_gb, () if is_everywhere else pool.partitions)
+    partitions = () if ANY in pool.partitions else pool.partitions
+    setting = changes.cap_script(cpus, memory_gb, pool.gpus_per_node, partitions)
     kind = "cpus_per_gpu" if cpus else "memory_per_gpu"
     remedy = Remedy(kind, pool.name, action, setting=setting, caveat=caveat)
     yield Proposal(what_if(jobs.spec, _CapPerGpu(index, cpus, memory_gb)), remedy)

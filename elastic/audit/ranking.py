@@ -24,6 +24,7 @@ _MIN_PROTECTED_SHARE = 0.1  # of the jobs. With fewer, those that they preempt a
 _HARSH_JOB_SHARE, _HARSH_S = 0.05, 1800.0
 # Another change leads if it gains this share as much: at half of a harsh one's harm, or for less.
 _GENTLER_GAIN_SHARE, _CHEAPER_GAIN_SHARE = 0.75, 0.85
+_LEAST_BOUGHT_SHARE = 0.02  # of the average completion time, for a gain to be worth money
 _ONE_USERS_SHARE = 0.8  # of all that the winners gain
 ONE_USER_GAINS = "Nearly all of the gain is one user's, and many others pay for it."
 
@@ -113,6 +114,8 @@ class Judge:
         gain_s, hurt = self.today_wait_s - wait_s, _badly_hurt(losers)
         is_harsh = sum(one.jobs for one in hurt) >= _HARSH_JOB_SHARE * count
         is_clear = is_noticed(max(gain_s, 0), self.today_wait_s, self._scatter_s)
+        if remedy.monthly_cost and gain_s < _LEAST_BOUGHT_SHARE * today.avg_jct_s:
+            is_clear = False
         if is_clear and is_harsh and _is_one_users(winners):
             is_clear, remedy = False, replace(remedy, caveat=ONE_USER_GAINS)
         saved_h = (today.avg_jct_s - times.avg_jct_s) * count / 3600

@@ -9,6 +9,7 @@ from elastic.audit.counting import AuditedJobs, owners_of, total
 from elastic.audit.findings import HeldIdle, PoolUse, Stranding, TimeLimitUse, Waste
 from elastic.clusters.history import OVERLAP_S
 from elastic.common.tables import Bools, nan_as_none, zero_as_nan
+from elastic.traces.steps import Steps
 from elastic.traces.trace import Grouping
 
 _MIN_STRANDED_SHARE = 0.001  # of the GPU-hours, for a group to be named
@@ -48,24 +49,26 @@ def count_waste(jobs: AuditedJobs, is_size_assumed: bool) -> Waste:
 
 
 def _pool_use(jobs: AuditedJobs, name: str, pools: Sequence[int], ran_there: Bools) -> PoolUse:
-    """How far some pools were used within the period, and up to the last start.
+    """How far some pools were used within the period, for as long as the log has submissions.
 
-    After that the cluster only seems to empty, since the log lacks the next jobs.
+    After the last, the cluster only seems to empty, since the log lacks the next jobs.
     """
-    runs, window_s = jobs.runs, jobs.trace.window_start_s
-    first_s = runs.ready_s.min() if window_s is None else window_s
-    last_s = runs.start_s.max() if runs.start_s.max() > first_s else runs.end_s.max()
-    first_s, last_s = jobs.period.clip(np.array([first_s, last_s]))
-    period_s = np.array([first_s, max(last_s, first_s + 1)])
-    held, hours = runs.held(ran_there), np.ptp(period_s) / 3600
-    held = held._replace(times_s=jobs.period.clip(held.times_s))
+    runs, spans_s = jobs.runs, jobs.period.covered_s(jobs.trace)
+    if not np.ptp(spans_s):  # all were submitted at once
+        last_s = runs.start_s.max() if np.ptp(runs.start_s) else runs.end_s.max()
+        spans_s[-1, -1] += max(last_s - spans_s[0, 0], 1)
+    spans_s = spans_s[spans_s[:, 0] < spans_s[:, 1]]
+
+    def hours(steps: Steps) -> float:
+        return float(sum(steps.means(span_s)[0] * np.ptp(span_s) for span_s in spans_s)) / 3600
+
     in_service = sum(
-        runs.in_service(jobs.spec, [at]).means(period_s)[0] * jobs.spec.pools[at].card_share
-        for at in pools
+        hours(runs.in_service(jobs.spec, [at])) * jobs.spec.pools[at].card_share for at in pools
     )
-    unheld = max(in_service - runs.cards(ran_there).means(period_s)[0], 0)
-    gpus, peak = sum(jobs.spec.pools[at].gpus for at in pools), int(held.peak(OVERLAP_S))
-    return PoolUse(name, gpus, peak, float(in_service * hours), float(unheld * hours))
+    held = runs.held(ran_there)
+    peak = int(held._replace(times_s=jobs.period.clip(held.times_s)).peak(OVERLAP_S))
+    gpus = sum(jobs.spec.pools[at].gpus for at in pools)
+    return PoolUse(name, gpus, peak, in_service, max(in_service - hours(runs.cards(ran_there)), 0))
 
 
 def _held_idle(jobs: AuditedJobs) -> HeldIdle | None:

@@ -24,9 +24,6 @@ def print_audit(found: Audit) -> None:
     terminal.say("", wording.basis_of(found))
     if found.changes:
         _print_changes(found)
-    if found.growth:
-        _print_title("More demand")
-        terminal.say(*wording.about_growth(found))
     if found.wait_shares:
         _print_title("Why jobs waited")
         terminal.print_table(causes_grid(found))

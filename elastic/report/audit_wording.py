@@ -62,14 +62,15 @@ def answer(found: Audit) -> list[str]:
         *major_assumptions(found),
     ]
 
-    said = [*_why_jobs_waited(found), *_other_changes(found), *_since_last_period(found)]
+    said = [who_loses(best)] if best and best.losers and not best.is_harsh else []
+    said += [*_why_jobs_waited(found), *_other_changes(found), *_since_last_period(found)]
     if wasted := " ".join(_shares_wasted(found)):
         said.append(wasted)
     if found.baseline_check.matches is False:
         verdict = "The replay does not match the log. So no change is recommended."
     elif found.growth:
         verdict = _growth_verdict(found, found.growth)
-        said[:0] = [*about_growth(found)[:1], _advice(found)]
+        said[:0] = [*about_growth(found), f"At today's demand: {_advice(found)}"]
     elif found.baseline:
         verdict = _advice(found)
     else:
@@ -183,16 +184,15 @@ def _prediction(found: Audit, remedy: Remedy) -> str:
         action = re.sub(r" \(\d[\d,]* nodes?\)", "", action)
         action += f", for {_a_month(found, remedy.subject, remedy.monthly_cost)}"
     if len(re.findall(r"\b\d[\d,.]*\b", action)) > 1:
-        effect = f"by {change(after_s / before_s - 1).removeprefix('-')}"
+        effect = f"by {format_duration(before_s - after_s)}"
     return f"{action}. That is predicted to cut the average wait{_outside(found)} {effect}."
 
 
 def _other_changes(found: Audit) -> Iterator[str]:
     """The best change that costs nothing, and what more GPUs would do, unless those lead."""
-    if not (clear := found.recommended()):
+    if found.growth or not (clear := found.recommended()):
         return
-    free = next((one for one in clear if one.kind not in ("gpus", "elastic")), clear[0])
-    if free is not clear[0]:
+    if (free := found.best_free_change()) and free is not clear[0]:
         yield f"With no new GPUs or scheduler: {_prediction(found, free)}"
     purchases = [one for one in found.changes if one.kind == "gpus"]
     if not purchases or clear[0].kind == "gpus":
@@ -230,7 +230,7 @@ def about_ranking(found: Audit) -> list[str]:
         why = f"holds give it {percent(held, 0)} of the log's wait"
         said = [f"{method}, against {logged}. That proves little, since {why}."]
     else:
-        said = [f"{method}, which matches {logged}."]
+        said = [f"{method}, which matches {logged} for the same jobs."]
     if found.set_aside:
         said.append(
             f"Only the wait{_outside(found)} counts, since a scavenger's jobs are meant to wait, "
@@ -263,7 +263,7 @@ def about_other_changes(found: Audit) -> Iterator[str]:
         if one.caveat == ONE_USER_GAINS:
             yield f"Not advised: {one.action}. {ONE_USER_GAINS} {who_loses(one)}"
     if any(not (one.is_clear or one.caveat == ONE_USER_GAINS) for one in found.changes):
-        yield "A change with no number gains too little to notice, or to tell from chance."
+        yield "The other changes with no number gain too little to notice, or to tell from chance."
     if scatter_s := round(found.scatter_s or 0):
         yield about_scatter(scatter_s)
 
@@ -298,26 +298,28 @@ def about_retiring(found: Audit) -> list[str]:
 def _growth_verdict(found: Audit, growth: Growth) -> str:
     when = f"With {percent(growth.share, 0)} more demand" if growth.share else "At today's demand"
     goal = "keep today's waits" if growth.is_target_todays else "meet the target"
+    if growth.wait.mean_s <= growth.target_s:
+        return f"{when}, today's cluster is predicted to {goal}."
+    if growth.wait_with_change and growth.wait_with_change.mean_s <= growth.target_s:
+        return f"{when}, one change is predicted to {goal} with no new GPUs."
     if purchase := growth.purchase:
         gpus = counted(sum(purchase.gpus_by_pool.values()), "GPU")
         cost = _a_month(found, next(iter(purchase.gpus_by_pool)), purchase.monthly_cost)
         return f"{when}, you are predicted to need {gpus} more to {goal}, for {cost}."
-    if growth.wait.mean_s <= growth.target_s:
-        return f"{when}, today's cluster is predicted to {goal}."
     return f"{when}, no purchase is predicted to {goal}. A limit or a hold keeps jobs waiting."
 
 
 def figure_name(target: str) -> str:
-    """A figure of the waits in words: `the average wait`, or `the wait of 90% of jobs`."""
+    """A figure of the waits in words: `the average wait`, or `the wait that 90% stay within`."""
     name = target.removesuffix("_wait_s")
-    return "the average wait" if name == "avg" else f"the longest wait of {name[1:]}% of jobs"
+    return "the average wait" if name == "avg" else f"the wait that {name[1:]}% stay within"
 
 
 def about_growth(found: Audit) -> list[str]:
     """The waits at the grown demand, and what the purchase would do."""
     if not (growth := found.growth):
         return []
-    name = figure_name(growth.target)
+    name = figure_name(growth.target) + _outside(found)
     said = [
         f"With {percent(growth.share, 0)} more demand and no new GPUs, {name} is predicted to go "
         f"from {format_duration(growth.today_s)} to {_with_range(growth.wait)}."
@@ -326,14 +328,17 @@ def about_growth(found: Audit) -> list[str]:
     ]
     if growth.share and growth.target != "avg_wait_s":
         said.append(f"The average wait would be {_with_range(growth.avg_wait)}.")
+    if growth.wait_with_change and (free := found.best_free_change()):
+        said.append(f"{free.action}, and {name} would be {_with_range(growth.wait_with_change)}.")
     if purchase := growth.purchase:
         gpus = [
             f"{counted(n, 'GPU')}{_of_pool(found, pool)}"
             for pool, n in purchase.gpus_by_pool.items()
         ]
         said.append(
-            f"The cheapest purchase that keeps it within {format_duration(growth.target_s)} is "
-            f"{' and '.join(gpus)}. It would then be {_with_range(purchase.wait)}."
+            "With no other change, the cheapest purchase that keeps it within "
+                        f"{format_duration(growth.target_s)} is {' and '.join(gpus)}. "
+                        f"It would then be {_with_range(purchase.wait)}."
         )
     return said
 
@@ -406,7 +411,13 @@ def _shares_wasted(found: Audit) -> Iterator[str]:
     if (idle := waste.held_idle) and idle.measured_gpu_hours:
         share = percent(idle.idle_gpu_hours / idle.measured_gpu_hours, 0)
         least = "at least " if idle.is_lower_bound else ""
-        yield f"Where their use was measured, jobs left {least}{share} of their GPUs idle."
+        read = percent(idle.measured_gpu_hours / (found.gpu_hours or math.inf), 0)
+        yield f"In the {read} of GPU-hours that have a reading, {least}{share} were held but idle."
+        accounts = [one for one in found.groups if one.by == "account" and one.held_idle_gpu_hours]
+        if len(accounts) > 1:
+            top = max(accounts, key=lambda one: one.held_idle_gpu_hours or 0)
+            hours = figure(top.held_idle_gpu_hours)
+            yield f"The most were of {group_name(top.by, top.name)}, with {hours} GPU-hours."
     if (whole := waste.cluster) and whole.gpu_hours:
         unheld = whole.unheld_gpu_hours / whole.gpu_hours
         if found.is_size_assumed:  # a lower bound must not be rounded up
@@ -444,8 +455,9 @@ def about_waste(found: Audit) -> Iterator[str]:
             note += f" {jobs} never used a GPU, and held {held} GPU-hours."
         yield note
     if whole := waste.cluster:
+        outages = "outside outages, " if found.cluster and found.cluster["outages"] else ""
         note = (
-            f"Of the {figure(whole.gpu_hours)} GPU-hours in service, "
+            f"Of the {figure(whole.gpu_hours)} GPU-hours in service, {outages}"
             f"{_at_least(found)}{figure(whole.unheld_gpu_hours)} were unallocated. At most "
             f"{whole.peak_gpus:,} of {whole.gpus:,} GPUs were held at once."
         )

@@ -43,6 +43,8 @@ def with_gpu_util(trace: Trace, path: StrPath) -> Trace:
         table = read_rows(source, stream, layout, headings, _MAX_ROWS)
     table.fractional = ("gpu_util",)
     table.require("job_id", "gpu_util")
+    if set(table.text("gpu_util")) - {"", "0"} == {"1"} and util_shares(table).max() == 1:
+        raise InputError(f"{source}: a reading of 1 may be 1% or all. Write it as 1% or as 100%.")
     readings = defaultdict(list)
     for job_id, share in zip(table.text("job_id"), util_shares(table).tolist(), strict=True):
         if share >= 0:

@@ -46,13 +46,19 @@ def join_traces(traces: Sequence[Trace]) -> Trace:
     start_s = np.where(trace.has_work(), trace.submit_time + trace.amounts("logged_wait_s"), np.nan)
     # Each log's own start is no longer the start of anything.
     notes = [one for one in trace.diagnostics if one.code != "traces.export_window"]
+    gaps = list(_gaps_s(parts))
+    doubts = [
+        Diagnostic("traces.gap_between_logs", DOUBT, gap_s=end_s - start_s, log=name)
+        for name, (start_s, end_s) in gaps
+    ]
     return replace(
         trace,
         source=" + ".join(Path(part.source).name for part in parts),
         first_run=first_runs(trace.job_id, trace.texts("state"), start_s),
         window_start_s=parts[0].window_start_s,
         window_end_s=max(parts, key=lambda one: one.span_s()[1]).window_end_s,
-        diagnostics=list(dict.fromkeys([*_about_gaps(parts), *notes])),
+        gaps_s=tuple(gap_s for _, gap_s in gaps),
+        diagnostics=list(dict.fromkeys([*doubts, *notes])),
     )
 
 
@@ -123,12 +129,11 @@ class _RowMerger:
         return trace.take(np.flatnonzero(self._is_kept))
 
 
-def _about_gaps(parts: Sequence[Trace]) -> Iterator[Diagnostic]:
-    """A doubt for each stretch between two logs that neither covers."""
+def _gaps_s(parts: Sequence[Trace]) -> Iterator[tuple[str, tuple[float, float]]]:
+    """Each stretch between two logs that neither covers, after the name of the later log."""
     spans_s = [part.span_s() for part in parts]
     for at, (start_s, end_s) in enumerate(spans_s[1:], 1):
-        gap_s = start_s - max(last_s for _, last_s in spans_s[:at])
+        covered_s = max(last_s for _, last_s in spans_s[:at])
         shorter_s = min(end_s - start_s, spans_s[at - 1][1] - spans_s[at - 1][0])
-        if gap_s > max(_MIN_GAP_S, _MIN_GAP_SHARE * shorter_s):
-            name = Path(parts[at].source).name
-            yield Diagnostic("traces.gap_between_logs", DOUBT, gap_s=gap_s, log=name)
+        if start_s - covered_s > max(_MIN_GAP_S, _MIN_GAP_SHARE * shorter_s):
+            yield Path(parts[at].source).name, (covered_s, start_s)

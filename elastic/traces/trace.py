@@ -72,6 +72,8 @@ class Trace(Diagnosed):
     """When an export's period begins, if some of its jobs were submitted long before."""
     window_end_s: float | None = None
     """When it ends, if some of its jobs ran on long after."""
+    gaps_s: tuple[tuple[float, float], ...] = ()
+    """The start and the end of each stretch that none of several joined logs covers."""
 
     # These columns are None if no job has them.
     job_name: list[str] | None = None

@@ -2,6 +2,7 @@
 
 import getpass
 import shlex
+import subprocess
 import time
 from pathlib import Path
 
@@ -245,16 +246,22 @@ def test_on_a_real_slurm_the_cap_cuts_requests_and_owners_get_their_nodes_back()
             job = slurm.run("sbatch", *options.split(), *common).stdout.strip()
             return job, slurm.run("squeue", "-h", "-j", job, "-o", field).stdout.strip()
 
-        apply_setting(slurm, changes.cap_script(8, 10, ["gpu"]))
+        apply_setting(slurm, changes.cap_script(8, 10, 4, ["gpu"]))
         for options, expected in {
             "-p gpu --gres=gpu:1 -c 28 --mem=100G": "8 10G",
             "-p gpu --gres=gpu:a100:2 -c 28 --mem=5G": "16 5G",
             "-p gpu --gpus-per-node=2 --ntasks-per-node=2 -c 14 --mem=0": "16 20G",
             "-p gpu --gpus=1 -c 4 --mem=1G": "4 1G",
+            "-p gpu --gres=gpu:1 -c 4 --mem-per-cpu=20G": "4 2.50G",
             "-p gpu -c 28 --mem=100G": "28 100G",
             "-p lab --gres=gpu:1 -c 28 --mem=100G": "28 100G",
         }.items():
             assert submitted(f"--hold {options}", "%C %m")[1] == expected, options
+        for options in "-n 16", "--ntasks-per-node=16", "--exclusive":
+            with pytest.raises(subprocess.CalledProcessError):
+                submitted(f"--hold -p gpu --gres=gpu:1 --mem=1G {options}", "")
+        job, _ = submitted("--hold -p gpu --gres=gpu:1 --mem-per-gpu=100G", "")
+        assert "gpu:10240" in slurm.run("scontrol", "show", "job", job).stdout
 
         def place_of(job, expected):
             deadline = time.monotonic() + 60

@@ -47,8 +47,9 @@ def test_the_figures_are_those_of_plain_pandas(write, seed):
         for one in found.over_time
         if one.jobs
     } == {start: approx(list(row)) for start, row in periods.iterrows()}
-    held = (jobs.End.clip(upper=jobs.Start.max()) - jobs.Start).dt.total_seconds() @ jobs.gpus
-    unheld = approx((32 * (jobs.Start.max() - jobs.Submit.min()).total_seconds() - held) / 3600)
+    last = jobs.Submit.max()
+    held = (jobs.End.clip(upper=last) - jobs.Start.clip(upper=last)).dt.total_seconds() @ jobs.gpus
+    unheld = approx((32 * (last - jobs.Submit.min()).total_seconds() - held) / 3600)
     assert found.waste.cluster.unheld_gpu_hours == unheld
     assert sum(one.unheld_gpu_hours for one in found.waste.pools) == unheld
     limit_s = pd.to_timedelta(jobs.Timelimit.str.replace("-", " days ")).dt.total_seconds()

@@ -122,3 +122,10 @@ def test_a_line_changes_the_very_limit_that_was_read(limit, doubled, lifted):
     spec = ClusterSpec((Pool("gpu", 8, 4),), limits=(limit,), name="tern")
     first, second = (one.remedy.setting for one in raised_limit(spec, 0, "normal"))
     assert (first, second.split()[-1]) == (f"sacctmgr modify {doubled}", lifted)
+
+
+def test_growth_asks_for_no_gpus_where_a_free_change_meets_the_target():
+    trace = logged(CAPPED, *FLOOD[:8])
+    found = audit(trace, cluster=CAPPED, growth=0.1, target_s=900, execution=Execution(workers=1))
+    assert found.growth.wait_with_change.mean_s <= 900 < found.growth.wait.mean_s
+    assert wording.answer(found)[0].endswith("meet the target with no new GPUs.")

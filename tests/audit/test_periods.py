@@ -8,6 +8,7 @@ import pytest
 
 from elastic.audit import audit
 from elastic.clusters import ClusterSpec, Limit, Pool
+from elastic.common.errors import InputError
 from elastic.compare import Execution
 from elastic.traces import join_traces, read_trace, trace_from_columns
 from elastic.traces.growing import grown
@@ -238,3 +239,33 @@ def test_no_purchase_is_named_where_a_limit_holds_jobs_back():
     spec = ClusterSpec((Pool("gpu", 16, 8),), limits=(Limit({"account": ("a",)}, 8),))
     growth = planned(spec, growth=0.5)
     assert (growth.purchase, growth.wait.mean_s > growth.target_s) == (None, True)
+
+
+def hourly(first_h, last_h, wait_s=0):
+    """Four GPUs that are held through these hours, by a job each hour."""
+    hours = range(first_h, last_h + 1)
+    waits_s = [0] * (len(hours) - 1) + [wait_s]
+    return trace_from_columns(
+        job_id=list(map(str, hours)),
+        submit_time=[HOUR * at for at in hours],
+        wait_time=waits_s,
+        duration=[HOUR] * len(hours),
+        gpus=[4] * len(hours),
+    )
+
+
+def test_the_wait_of_a_late_job_is_not_counted_as_unallocated():
+    use = audit(hourly(0, 50, wait_s=900 * HOUR), gpus=8, tries_changes=False).waste.cluster
+    assert (use.gpu_hours, use.unheld_gpu_hours) == approx((8 * 50, 4 * 50))
+
+
+def test_a_time_that_no_log_covers_is_neither_idle_nor_a_period_to_compare_with():
+    logs = [hourly(0, 100), hourly(200, 300)]
+    use = audit(logs, gpus=8, tries_changes=False).waste.cluster
+    assert (use.gpu_hours, use.unheld_gpu_hours) == approx((8 * 200, 4 * 200))
+    assert audit(logs, start=200 * HOUR, end=300 * HOUR, tries_changes=False).previous is None
+
+
+def test_readings_that_may_be_shares_or_percentages_are_refused(write):
+    with pytest.raises(InputError, match="may be 1% or all"):
+        audit(hourly(5, 9), gpu_util=write("use.csv", "job_id,gpu_util\n5,1\n6,0\n"))

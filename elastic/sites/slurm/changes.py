@@ -18,15 +18,25 @@ function slurm_job_submit(job)
   local function given(count) return count and count < slurm.NO_VAL16 and count or nil end
   local nodes, gpus = given(job.min_nodes) or 1, tonumber(own:match("[:=](%d+)$") or 1)
   local tasks = given(job.ntasks_per_node) or math.ceil((given(job.num_tasks) or 1) / nodes)
-  if asked == job.tres_per_job then gpus = math.ceil(gpus / nodes) end
+  if asked == job.tres_per_job then gpus = math.min({per_node}, math.ceil(gpus / nodes)) end
   if asked == job.tres_per_task then gpus = gpus * tasks end
 """
 _IN_PARTITIONS = """\
   local name = job.partition
   if name and not ({named}) then return slurm.SUCCESS end
 """
+_WHOLE_NODES = """\
+  if job.shared == 0 and gpus < {per_node} then
+    slurm.log_user("--exclusive needs all of a node's GPUs")
+    return slurm.ERROR
+  end
+"""
 _CPU_CAP = """\
-  local cpus = math.max(1, math.floor({cpus} * gpus / tasks))
+  if tasks > {cpus} * gpus then
+    slurm.log_user("At most {cpus} tasks for each GPU")
+    return slurm.ERROR
+  end
+  local cpus = math.floor({cpus} * gpus / tasks)
   if (given(job.cpus_per_task) or 0) > cpus then
     job.cpus_per_task, job.pn_min_cpus, job.min_cpus = cpus, cpus, cpus * tasks * nodes
     slurm.log_user("At most {cpus} CPUs for each GPU, so your request was cut")
@@ -40,6 +50,11 @@ _MEMORY_CAP = """\
   if memory and (memory == 0 or memory > {memory_mb} * gpus) then
     job.min_mem_per_node = {memory_mb} * gpus
     slurm.log_user("At most {memory_mb} MB for each GPU, so your request was cut")
+  end
+  local per_cpu = math.floor({memory_mb} * gpus / tasks / (given(job.cpus_per_task) or 1))
+  if not memory and (job.min_mem_per_cpu or 0) > per_cpu then job.min_mem_per_cpu = per_cpu end
+  if tonumber((job.mem_per_tres or ""):match("%d+$") or 0) > {memory_mb} then
+    job.mem_per_tres = job.mem_per_tres:gsub("%d+$", "{memory_mb}")
   end
 """
 _SCRIPT_END = """\
@@ -111,14 +126,17 @@ def scavenger_lines(guest: str, owners: Sequence[str]) -> str | None:
     )
 
 
-def cap_script(cpus: int | None, memory_gb: int | None, partitions: Sequence[str]) -> str | None:
+def cap_script(
+    cpus: int | None, memory_gb: int | None, gpus_per_node: int, partitions: Sequence[str]
+) -> str | None:
     """A job_submit.lua that cuts requests to so much for each GPU, in these partitions or all."""
     if not all(map(_VALID_NAME.fullmatch, partitions)):
         return None
     named = " or ".join(f"name == '{name}'" for name in partitions)
     parts = [
-        _SCRIPT_START,
+        _SCRIPT_START.format(per_node=gpus_per_node),
         _IN_PARTITIONS.format(named=named) if partitions else "",
+        _WHOLE_NODES.format(per_node=gpus_per_node),
         _CPU_CAP.format(cpus=cpus) if cpus else "",
         _MEMORY_CAP.format(memory_mb=1024 * memory_gb) if memory_gb else "",
         _SCRIPT_END,
