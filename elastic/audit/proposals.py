@@ -38,12 +38,11 @@ class Proposal(NamedTuple):
 
 
 def elastic_scheduling(spec: ClusterSpec) -> Proposal:
-    """Replace Slurm's scheduling with `greedy`, and make some of the jobs elastic."""
-    action = f"Schedule elastically, with {_ELASTIC_SHARE:.0%} of the suitable jobs resizable"
+    """Keep Slurm's rules, and lend the GPUs that they leave idle to some of the jobs."""
+    action = f"Lend idle GPUs to elastic jobs, if {_ELASTIC_SHARE:.0%} of the suitable ones are"
     caveat = (
-        "It needs another scheduler than Slurm's own, and jobs that can resume on more or fewer "
-        "GPUs. Part of the gain is from starting small jobs first. How jobs scale is assumed: "
-        "`elastic compare` tries other assumptions."
+        "It needs jobs that can resume on more or fewer GPUs, and a preemptible partition: see "
+        "`elastic run --slurm`. How jobs scale is assumed, and `elastic compare` varies that."
     )
     remedy = Remedy("elastic", "all", action, caveat=caveat)
     return Proposal(what_if(spec, elastic_share=_ELASTIC_SHARE), remedy)

@@ -13,7 +13,7 @@ from elastic.common.errors import InputError
 # The options that mean nothing in a comparison of clusters.
 _ONE_CLUSTER_ONLY = {
     *("policies", "gpus", "gpus_per_node", "target", "elastic_share", "elastic_jobs"),
-    *("pausable", "mix", "restart_delay", "seeds", "interval", "admission"),
+    *("pausable", "mix", "restart_delay", "seeds", "interval", "admission", "elastic_accounts"),
 }
 
 
@@ -24,7 +24,7 @@ def compare(
     policies: Annotated[
         str,
         Option("--policies", "--policy", metavar="A,B", help="As replay's --policy takes, or all."),
-    ] = "greedy",
+    ] = "greedy,slurm-elastic",
     baseline: Annotated[
         str, Option(metavar="NAME", help="The policy that stands for today.")
     ] = "slurm",
@@ -55,10 +55,15 @@ def compare(
     ] = "avg_jct",
     search: Annotated[bool, Option(help="Find each policy's smallest cluster.")] = True,
     elastic_share: Annotated[
-        str,
-        Option(metavar="SHARE,...", help="Of the jobs that could be elastic. The first leads."),
-    ] = "0.5,1,0.2",
+        str | None,
+        Option(
+            metavar="SHARE,...",
+            show_default="0.5,1,0.2, or 1 with --elastic-accounts",
+            help="Of the jobs that could be elastic. The first leads.",
+        ),
+    ] = None,
     elastic_jobs: options.ElasticJobs = "likely",
+    elastic_accounts: options.ElasticAccounts = None,
     pausable: options.Pausable = False,
     mix: Annotated[
         str,
@@ -123,6 +128,9 @@ def compare(
         else:
             writer, print_text = "write_comparison_report", print_comparison
             metric, _, limit = target.partition("=")
+            shares = None
+            if elastic_share is not None:
+                shares = options.parse_numbers("--elastic-share", elastic_share)
             found = compare_policies(
                 source.read(profiles),
                 list(BUILT_IN) if policies == "all" else options.parse_names(policies),
@@ -130,7 +138,7 @@ def compare(
                 gpus=options.parse_counts("--gpus", gpus),
                 gpus_per_node=gpus_per_node,
                 seeds=seeds,
-                elastic_shares=options.parse_numbers("--elastic-share", elastic_share),
+                elastic_shares=shares,
                 mixes=options.parse_names(mix),
                 restart_delays_s=[
                     None if one == "measured" else options.parse_seconds("--restart-delay", one)
@@ -148,6 +156,7 @@ def compare(
                 holds=holds,
                 pausable=pausable,
                 elastic_jobs=elastic_jobs,
+                elastic_accounts=options.parse_names(elastic_accounts or ""),
                 currency=currency,
             )
     # In the terminal, the answer itself has the doubts, and opens with a baseline that misses.

@@ -77,6 +77,9 @@ HOLDS_HELP = (
     "Hold each job until its Eligible time, until the log shows it could run, or not at all."
 )
 Holds = Annotated[Literal["logged", "inferred", "none"], Option(help=HOLDS_HELP)]
+ElasticAccounts = Annotated[
+    str | None, Option(metavar="A,B", help="Only these accounts' jobs may be elastic.")
+]
 ElasticJobs = Annotated[
     Literal["likely", "all"],
     Option(help="Which could be elastic: by the log's states, names and lengths, or all."),

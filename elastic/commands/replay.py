@@ -20,9 +20,9 @@ def replay(
         str,
         Option(
             metavar="NAME",
-            help="greedy, greedy-srpt, slurm, fifo, backfill, tiresias, optimus, dp, "
-            "dp-fixed-batch, gavel, deadline, makespan, "
-            "or your own as module:Class. Parameters follow it, as in greedy:headroom=0.",
+            help="greedy, greedy-srpt, slurm, slurm-elastic, fifo, backfill, tiresias, optimus, "
+            "dp, dp-fixed-batch, gavel, deadline, makespan, or your own as module:Class. "
+            "Parameters follow it, as in greedy:headroom=0.",
         ),
     ] = "greedy",
     gpus: Annotated[
@@ -32,7 +32,9 @@ def replay(
     cluster: options.ClusterFile = None,
     holds: Annotated[
         Literal["logged", "inferred", "none"] | None,
-        Option(show_default="logged for slurm, or else none", help=options.HOLDS_HELP),
+        Option(
+            show_default="logged for slurm and slurm-elastic, or else none", help=options.HOLDS_HELP
+        ),
     ] = None,
     interval: options.Interval = 0.0,
     restart_delay: Annotated[
@@ -47,6 +49,7 @@ def replay(
         float, Option(metavar="SHARE", help="Of the jobs that could be elastic, those that are.")
     ] = 1.0,
     elastic_jobs: options.ElasticJobs = "likely",
+    elastic_accounts: options.ElasticAccounts = None,
     pausable: options.Pausable = False,
     mix: Annotated[
         str,
@@ -108,6 +111,7 @@ def replay(
             holds=holds,
             pausable=pausable,
             elastic_jobs=elastic_jobs,
+            elastic_accounts=options.parse_names(elastic_accounts or ""),
             learn=learn,
             bound=bound,
         )

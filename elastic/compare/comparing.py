@@ -42,29 +42,30 @@ from elastic.profiles.measurements import MAX_GPUS
 from elastic.profiles.profile import profile_doubts
 from elastic.profiles.store import DEFAULT_DIRECTORY, CachingStore
 from elastic.sched import Policy, PolicyChoice, Timeline
-from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.config import ReplayConfig, names_of
 from elastic.sched.sim.diagnostics import about_holds, about_lost_work
 from elastic.sched.sim.inspection import logged_wait_s
 from elastic.sched.sim.workload import USUAL_RESTART_S
 from elastic.sched.state import Admission
 from elastic.traces import Trace
-from elastic.traces.assignment import Assignment, ElasticJobs, assign_profiles
+from elastic.traces.assignment import Assignment, ElasticJobs, assign_profiles, of_accounts
 from elastic.traces.reader import nothing_to_replay
 
 _TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
+_ELASTIC_SHARES = (0.5, 1.0, 0.2)
 _OTHER_SIZES = (0.75, 1.25)  # times today's
 _MAX_REPLAYS = 100_000
 
 
 def compare(
     trace: Trace,
-    policies: Sequence[str | type[Policy] | PolicyChoice] = ("greedy",),
+    policies: Sequence[str | type[Policy] | PolicyChoice] = ("greedy", "slurm-elastic"),
     *,
     baseline: str | type[Policy] | PolicyChoice = "slurm",
     gpus: int | Sequence[int] | None = None,
     gpus_per_node: int | None = None,
     seeds: int | None = None,
-    elastic_shares: Sequence[float] = (0.5, 1.0, 0.2),
+    elastic_shares: Sequence[float] | None = None,
     mixes: Sequence[str] = ("even", "best", "worst"),
     restart_delays_s: Sequence[float | None] = (None, 300.0),
     interval_s: float = 0.0,
@@ -80,6 +81,7 @@ def compare(
     pausable: bool = False,
     elastic_jobs: ElasticJobs = "likely",
     currency: str = DOLLARS,
+    elastic_accounts: Sequence[str] = (),
 ) -> Comparison:
     """Replay a log under each policy, and find the smallest cluster on which each meets a target.
 
@@ -93,7 +95,8 @@ def compare(
         gpus: The size of today's cluster, and then any other sizes to try.
         gpus_per_node: The GPUs of each node, where there is no `cluster`.
         seeds: How many random draws to average. By default 3, or 1 from 20,000 jobs.
-        elastic_shares: The shares of the suitable jobs that can be resized.
+        elastic_shares: The shares of the suitable jobs that can be resized. By default they are
+            0.5, 1 and 0.2, or 1 with `elastic_accounts`.
         mixes: Which profiles are drawn for jobs that name none.
         restart_delays_s: What a new placement costs. None is what a profile measured, or else 30 s.
         interval_s: The time between a policy's rounds. With 0, each event brings one.
@@ -110,6 +113,7 @@ def compare(
         pausable: Whether jobs that are not elastic may still be paused and moved.
         elastic_jobs: Which jobs are suitable for resizing: the `likely` ones, or `all`.
         currency: That of the price, as a code such as `EUR`.
+        elastic_accounts: The only accounts whose jobs may be elastic, to see what one team gains.
 
     Returns:
         Every result, each policy's changes against the baseline, and its smallest cluster.
@@ -120,6 +124,9 @@ def compare(
     """
     asked_sizes = [gpus] if isinstance(gpus, int) else list(gpus or ())
     base = ReplayConfig(interval_s=interval_s, admission=admission, elastic_jobs=elastic_jobs)
+    base = replace(base, elastic_accounts=names_of(elastic_accounts))
+    if elastic_shares is None:
+        elastic_shares = (1.0,) if elastic_accounts else _ELASTIC_SHARES
     _check_settings(base, asked_sizes, elastic_shares, mixes, restart_delays_s, holds)
     _check_options(seeds, target, target_s, price_per_gpu_hour)
     require_currency(currency)
@@ -128,6 +135,8 @@ def compare(
     names, price = list(chosen), price_per_gpu_hour or PRICE_PER_GPU_HOUR
 
     trace, store = trace.in_window(), CachingStore(profiles)
+    if elastic_accounts:
+        of_accounts(trace, base.elastic_accounts)  # which refuses a wrong name before any work
     today_gpus = asked_sizes[0] if asked_sizes else None
     today = todays_cluster(trace, cluster, today_gpus, gpus_per_node, store, mixes[0])
     log, spec = _prepare_log(trace, today, store, mixes[0], holds), today.spec
@@ -149,11 +158,12 @@ def compare(
         if check.matches is False:
             search, sizes = False, [size for size in sizes if size in (spec.gpus, *asked_sizes)]
         grid.plan(grid.cells(scenarios, sizes))
+        sweep.plan(grid.rigid_runs().values())
         grid.measure(grid.cells(scenarios=[], sizes=sizes))
         capacity = CapacitySearch(grid, target, target_s, log.min_gpus)
         smallest = capacity.run(cautious) if search else []
         grid.measure(grid.cells(scenarios))
-        relaxed = grid.relaxed_changes()
+        relaxed, gain_split = grid.relaxed_changes(), grid.gain_split()
 
     notes = list(_diagnostics(log, grid, check, asked_sizes, holds))
     if price_per_gpu_hour is None:
@@ -178,6 +188,7 @@ def compare(
         scenarios=scenarios,
         cautious=cautious,
         changes={name: grid.changes(name) for name in names[1:]},
+        gain_split=gain_split,
         relaxed_changes=relaxed,
         smallest=smallest,
         results=sorted(
@@ -196,6 +207,7 @@ def compare(
         cluster=today.summary(trace),
         holds=holds,
         pausable=pausable,
+        elastic_accounts=list(base.elastic_accounts),
         elastic_gpu_hours_share=main_runs[names[1]]["elastic_gpu_hours_share"],
         aliases=Aliases(trace, [spec]),
     )

@@ -10,7 +10,10 @@ from elastic.compare.baseline import BaselineCheck
 from elastic.sched import Timeline
 
 Figures: TypeAlias = dict[str, float | None]
-"""A replay's metrics that are numbers, with `cost` and `cluster_cost`."""
+"""A replay's metrics that are numbers, with `cost` and `cluster_cost`.
+
+With elastic accounts, it also has their `team_jct_s` and the `others_jct_s`.
+"""
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Scenario:
     elastic_share: float
     mix: str
     restart_delay_s: float | None
+
+    def differs_only_in_share(self, other: "Scenario") -> bool:
+        """Whether another scenario has the same mix and restart delay."""
+        return replace(self, elastic_share=other.elastic_share) == other
 
 
 def scenarios_from(
@@ -81,6 +88,19 @@ class Change:
 
 
 @dataclass(frozen=True)
+class GainSplit:
+    """A policy's central change to the average completion time, in two parts that add up to it.
+
+    Attributes:
+        order: The change that it makes with no elastic job, by its order of the queue.
+        elasticity: The rest.
+    """
+
+    order: float
+    elasticity: float
+
+
+@dataclass(frozen=True)
 class Smallest:
     """The smallest cluster on which a policy meets the target, in one scenario.
 
@@ -117,7 +137,7 @@ class Comparison(Diagnosed):
     told_lengths: list[str]
     """The policies that are told how much work each job has left."""
     sizes: list[int]
-    """The cluster sizes on which every policy was replayed, in the central scenario."""
+    """The cluster sizes that were asked for or tried first, in the central scenario."""
     gpus_per_node: int
     seeds: int
     price_per_gpu_hour: float
@@ -129,6 +149,8 @@ class Comparison(Diagnosed):
     """The scenarios that are the least favourable to elastic scheduling."""
     changes: dict[str, dict[str, Change]]
     """By policy and metric, on today's cluster. A metric that is 0 in the baseline has none."""
+    gain_split: dict[str, GainSplit]
+    """For each policy that resizes jobs."""
     relaxed_changes: dict[str, float]
     """The baseline's change in average completion time with no `limits`, or no `stranding`."""
     smallest: list[Smallest]
@@ -146,6 +168,7 @@ class Comparison(Diagnosed):
     """Today's cluster, with a cluster file's keys and a `basis`: file, inferred or uniform."""
     holds: str
     pausable: bool
+    elastic_accounts: list[str]
     elastic_gpu_hours_share: float
     """The elastic jobs' share of the GPU-hours, in the central scenario."""
     aliases: Aliases = field(compare=False, repr=False)
@@ -157,6 +180,15 @@ class Comparison(Diagnosed):
         """A policy's result: by default on today's cluster, and in the central scenario."""
         wanted = policy, gpus or self.gpus, scenario or self.scenarios[0]
         return {(r.policy, r.gpus, r.scenario): r for r in self.results}[wanted]
+
+    def scenarios_of(self, policy: str) -> list[Scenario]:
+        """The scenarios in which a policy was replayed on today's cluster."""
+        return [r.scenario for r in self.results if (r.policy, r.gpus) == (policy, self.gpus)]
+
+    def sizes_of(self, policy: str) -> list[int]:
+        """The sizes on which a policy was replayed in the central scenario."""
+        central = self.scenarios[0]
+        return [r.gpus for r in self.results if (r.policy, r.scenario) == (policy, central)]
 
     def summary(self) -> dict[str, Any]:
         """What `elastic compare --json` prints: all but the data for charts."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elastic.common.sweep import Sweep
-from elastic.compare.comparison import Change, Figures, Result, Scenario, change_of
+from elastic.compare.comparison import Change, Figures, GainSplit, Result, Scenario, change_of
 from elastic.compare.runner import ReplayInputs, Task, WorkOnly
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.policies import policy_class
@@ -52,7 +52,18 @@ class ReplayGrid:
         """Each policy in these scenarios on today's cluster, and on these sizes in the central."""
         names = list(reversed(self.inputs.policies))  # the baseline is the quickest, so goes last
         cells = [Cell(name, self.today_gpus, scenario) for name in names for scenario in scenarios]
-        return cells + [Cell(name, gpus, self.scenarios[0]) for name in names for gpus in sizes]
+        cells += [Cell(name, gpus, self.scenarios[0]) for name in names for gpus in sizes]
+        return [cell for cell in cells if cell.policy in self.main_policies or self._is_share(cell)]
+
+    def _is_share(self, cell: Cell) -> bool:
+        is_central = cell.scenario.differs_only_in_share(self.scenarios[0])
+        return is_central and cell.gpus == self.today_gpus
+
+    @cached_property
+    def main_policies(self) -> list[str]:
+        """Those that are replayed in every cell. Beside others, `slurm-elastic` has only shares."""
+        names = list(self.inputs.policies)
+        return [n for n in names if n != "slurm-elastic" or n == self.baseline or len(names) == 2]
 
     def plan(self, cells: Iterable[Cell]) -> None:
         """Announce cells that will be measured later, so that idle workers can start on them."""
@@ -94,9 +105,32 @@ class ReplayGrid:
         }
         return {name: change_of(time_s, today_s) or 0.0 for name, time_s in times_s.items()}
 
+    def rigid_runs(self) -> dict[str, ReplayConfig]:
+        """For each policy that resizes jobs, a replay of the central scenario with none elastic."""
+        configs = {}
+        for name, policy in list(self.inputs.policies.items())[1:]:
+            config = self._configs(Cell(name, self.today_gpus, self.scenarios[0]))[0]
+            if (name, self.baseline) == ("slurm-elastic", "slurm"):  # which then decide alike
+                configs[name] = replace(config, policy=self.baseline)
+            elif policy.kind.resizes_jobs:
+                configs[name] = replace(config, elastic_share=0.0, timeline=False)
+        return configs
+
+    def gain_split(self) -> dict[str, GainSplit]:
+        """What each policy's order of the queue gives, and what elasticity adds."""
+        runs, central, split = self.rigid_runs(), self.scenarios[0], {}
+        self.sweep.run(runs.values())
+        today_s = self.today(self.baseline, central).metrics["avg_jct_s"]
+        for name, config in runs.items():
+            order = change_of(self.sweep.results[config]["metrics"]["avg_jct_s"], today_s) or 0.0
+            whole = change_of(self.today(name, central).metrics["avg_jct_s"], today_s) or 0.0
+            split[name] = GainSplit(order, whole - order)
+        return split
+
     def changes(self, policy: str) -> dict[str, Change]:
         """How a policy changes each metric on today's cluster, over all scenarios and seeds."""
-        pairs = [(self.today(policy, s), self.today(self.baseline, s)) for s in self.scenarios]
+        tried = [cell.scenario for cell in self.cells(self.scenarios) if cell.policy == policy]
+        pairs = [(self.today(policy, one), self.today(self.baseline, one)) for one in tried]
         runs = [run for ours, base in pairs for run in zip(ours.by_seed, base.by_seed, strict=True)]
         (central_ours, central_base), changes = pairs[0], {}
         for name, value in central_ours.metrics.items():

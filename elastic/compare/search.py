@@ -34,7 +34,7 @@ class CapacitySearch:
 
     def run(self, cautious: Sequence[Scenario]) -> list[Smallest]:
         """Each policy's smallest cluster in the central scenario, and then in the cautious ones."""
-        policies = list(self.grid.inputs.policies)
+        policies = self.grid.main_policies
         plans = [(policy, self.grid.scenarios[:1]) for policy in policies]
         if cautious:
             plans += [(policy, list(cautious)) for policy in policies[1:]]

@@ -91,10 +91,11 @@ def what_if(
 ) -> ReplayConfig:
     """A replay of the log on this cluster, with an `edit` to its jobs if one is given.
 
-    The policy is today's, unless some share of the jobs is to be elastic. Then it is `greedy`.
+    The policy is today's, unless some share of the jobs is to be elastic. Then it is
+    `slurm-elastic`.
     """
     config = ReplayConfig(cluster=cluster, edit=edit, holds="logged", delays_rigid_jobs=False)
-    policy = "greedy" if elastic_share else "today"
+    policy = "slurm-elastic" if elastic_share else "today"
     return replace(config, policy=policy, elastic_share=elastic_share)
 
 
@@ -138,7 +139,7 @@ class WhatIfs:
         assign_profiles(trace, store, 0, "even", cluster.gpu_types)  # so that workers find them all
         rows = rows[~trace.is_earlier_run()[rows]]
         self._rows, self._groupings = rows, groupings_of(trace)
-        policies = {"today": policy, "greedy": PolicyChoice.of("greedy")}
+        policies = {"today": policy, "slurm-elastic": PolicyChoice.of("slurm-elastic")}
         inputs = ReplayInputs(trace, store, policies, rows, self._groupings, target_rows)
         self.sweep = replay_runner(inputs, execution, survives_failures=True)
         self.today = what_if(cluster)

@@ -32,6 +32,7 @@ MODULES = (
     "elastic.sched.policies.slurm.lending",
     "elastic.sched.policies.slurm.loans",
     "elastic.sched.policies.slurm.pending",
+    "elastic.sched.policies.slurm.releases",
     "elastic.sched.policies.slurm.reservations",
     "elastic.sched.policies.slurm.scheduler",
     "elastic.sched.pool",

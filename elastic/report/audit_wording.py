@@ -337,8 +337,8 @@ def about_growth(found: Audit) -> list[str]:
         ]
         said.append(
             "With no other change, the cheapest purchase that keeps it within "
-                        f"{format_duration(growth.target_s)} is {' and '.join(gpus)}. "
-                        f"It would then be {_with_range(purchase.wait)}."
+            f"{format_duration(growth.target_s)} is {' and '.join(gpus)}. "
+            f"It would then be {_with_range(purchase.wait)}."
         )
     return said
 

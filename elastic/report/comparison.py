@@ -27,6 +27,11 @@ _METRIC_ROWS: list[tuple[str, str, _Format]] = [
     ("Fairness: slowdown, 99th percentile", "p99_slowdown", figure),
     ("  worst", "max_slowdown", figure),
 ]
+_TEAM_ROWS = (
+    ("Completion time of the elastic accounts", "team_jct_s"),
+    ("  of others", "others_jct_s"),
+)
+_SPLIT_ROWS = ("Change in completion time, by order", "order"), ("  by elasticity", "elasticity")
 _METRICS_WITH_RANGE = ("avg_jct_s", "p99_jct_s", "cost")
 
 
@@ -62,6 +67,11 @@ def metrics_grid(found: Comparison) -> Grid:
             if any(ranges):
                 rows.append([f"{indent}over the assumptions tried", *ranges])
     each = [found.result(policy).metrics for policy in found.policies]
+    for label, metric in _TEAM_ROWS if found.elastic_accounts else ():
+        rows.append([label, *(_value(found, p, metric, format_duration) for p in found.policies)])
+    for label, part in _SPLIT_ROWS if found.gain_split else ():
+        splits = map(found.gain_split.get, found.policies)
+        rows.append([label, *(change(getattr(one, part)) if one else "" for one in splits)])
     total = each[0]["deadlines"]
     met = [f"{one['deadlines_met']:,.0f} of {total:,.0f}" for one in each]
     if total:
@@ -79,7 +89,11 @@ def _value(found: Comparison, policy: str, metric: str, show: _Format) -> str:
 
 def _range(found: Comparison, policy: str, metric: str, show: _Format) -> str:
     """A policy's lowest and highest metric over all scenarios and seeds, if those differ."""
-    runs = [run for one in found.scenarios for run in found.result(policy, scenario=one).by_seed]
+    runs = [
+        run
+        for one in found.scenarios_of(policy)
+        for run in found.result(policy, scenario=one).by_seed
+    ]
     values = [value for run in runs if (value := run[metric]) is not None]
     low, high = show(min(values, default=None)), show(max(values, default=None))
     return "" if low == high else f"{low} to {high}"
@@ -89,8 +103,13 @@ def _scenario_grid(found: Comparison) -> Grid:
     """Each policy's change to the average completion time, in each scenario."""
     rows = []
     for scenario in found.scenarios:
-        today, *others = (found.result(policy, scenario=scenario) for policy in found.policies)
-        changes = [change_between(ours, today, "avg_jct_s") for ours in others]
+        today = found.result(found.baseline, scenario=scenario)
+        changes = [
+            change_between(found.result(policy, scenario=scenario), today, "avg_jct_s")
+            if scenario in found.scenarios_of(policy)
+            else ""
+            for policy in found.policies[1:]
+        ]
         rows.append([scenario_name(found, scenario), *changes])
     suffix = ", by seed" if found.seeds > 1 else ""
     return Grid(["assumptions", *(title + suffix for title in _titles(found)[1:])], rows, left=1)
@@ -107,8 +126,13 @@ def _size_grid(found: Comparison) -> Grid:
     """Each policy's time for the target's metric, on each size of cluster."""
     rows = []
     for gpus in found.sizes:
-        times_s = (found.result(policy, gpus).metrics[found.target] for policy in found.policies)
-        rows.append([f"{gpus:,}", *map(format_duration, times_s)])
+        times = [
+            format_duration(found.result(policy, gpus).metrics[found.target])
+            if gpus in found.sizes_of(policy)
+            else ""
+            for policy in found.policies
+        ]
+        rows.append([f"{gpus:,}", *times])
     return Grid(["GPUs", *_titles(found)], rows)
 
 

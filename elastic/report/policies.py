@@ -12,6 +12,8 @@ _RIGID = {
     "gavel": "runs jobs as they asked, in fair turns on the types of GPU that suit them",
 }
 _ELASTIC = {
+    "slurm-elastic": "keeps Slurm's order and rules, and lends idle GPUs to elastic jobs until a "
+    "waiting job can use them",
     "optimus": "resizes jobs to shorten their remaining times",
     "dp": "resizes jobs, and their batches, for the most total speed-up",
     "dp-fixed-batch": "resizes jobs for the most total speed-up",

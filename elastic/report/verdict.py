@@ -1,7 +1,6 @@
 """The answer of a comparison of policies, in sentences."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from elastic.common.diagnostics import (
     WARNING,
     Diagnostic,
 )
-from elastic.common.formatting import change, counted, format_duration, percent
+from elastic.common.formatting import change, counted, first_few, format_duration, percent
 from elastic.common.money import exact_money, is_price_assumed, money
 from elastic.compare import ClusterComparison, Comparison, Result, Scenario, Smallest
 from elastic.compare.comparison import change_of
@@ -37,13 +36,26 @@ _NEGLIGIBLE = 0.005  # a share that rounds to zero
 _SLIGHT_SHARE, _NOTABLE_SHARE = 0.01, 0.1
 
 
-def best_policy(found: Comparison) -> str:
-    """The policy that does best on the target. One that a real cluster could run is preferred."""
+def best_policy(found: Comparison, *, is_searched: bool = False) -> str:
+    """The policy that does best on the target. One that a real cluster could run is preferred.
 
-    def rank(name: str) -> tuple[bool, float]:
-        return name in found.told_lengths, found.result(name).metrics[found.target] or 0.0
+    With `is_searched`, so is one that was replayed on clusters of other sizes.
+    """
+
+    def rank(name: str) -> tuple[bool, bool, float]:
+        lacks_sizes = is_searched and not any(one.policy == name for one in found.smallest)
+        return (
+            lacks_sizes,
+            _is_told_lengths(found, name),
+            found.result(name).metrics[found.target] or 0.0,
+        )
 
     return min(found.policies[1:], key=rank)
+
+
+def _is_told_lengths(found: Comparison, policy: str) -> bool:
+    """Slurm's backfill is told only what stands in for a missing time limit, as today's is."""
+    return policy in found.told_lengths and not policy.startswith("slurm")
 
 
 def title_of(found: Comparison, policy: str, separator: str = " ") -> str:
@@ -91,21 +103,24 @@ def verdict(found: Comparison) -> list[str]:
     """What the best policy buys at each share of elastic jobs, the doubts, and the rest."""
     policy, is_trusted = best_policy(found), found.baseline_check.matches is not False
     said = [_gain_by_share(found, policy)]
+    if found.elastic_accounts:
+        said[:0] = _gain_of_team(found)
     if not is_trusted:
         said.insert(0, "The replay does not match the log. So no gain is claimed.")
     said += cautions([*mismatch_causes(found), *_risks(found, policy)])
+    said += _sources_of_gain(found, policy)
     said += _on_todays_cluster(found, policy)
-    if smallest := [one for one in found.smallest if one.policy == policy]:
-        said += _on_smallest_cluster(found, *smallest)
     if is_trusted:
         said += _cost_in_words(found, policy)
+    searched = best_policy(found, is_searched=True)
+    if smallest := [one for one in found.smallest if one.policy == searched]:
+        said += _on_smallest_cluster(found, *smallest)
     return [*said, *_caveats(found, policy)]
 
 
 def share_scenarios(found: Comparison) -> list[Scenario]:
     """The scenarios that differ from the central one only in their share, from the largest."""
-    central = found.scenarios[0]
-    own = [s for s in found.scenarios if replace(s, elastic_share=central.elastic_share) == central]
+    own = filter(found.scenarios[0].differs_only_in_share, found.scenarios)
     return sorted(own, key=lambda scenario: -scenario.elastic_share)
 
 
@@ -154,13 +169,40 @@ def _gain_by_share(found: Comparison, policy: str) -> str:
     return f"{judgement} Under {policy}, jobs are predicted to finish {listed}."
 
 
+def _gain_of_team(found: Comparison) -> Iterator[str]:
+    """What the elastic accounts gain and the rest pay, under the policy that a team can adopt."""
+    policy = "slurm-elastic" if "slurm-elastic" in found.changes else best_policy(found)
+    team, others = (found.changes[policy].get(one) for one in ("team_jct_s", "others_jct_s"))
+    if team:
+        rest = f", and all others {sooner_in_words(others.central)}" if others else ""
+        yield (
+            f"Under {policy}, the jobs of {first_few(found.elastic_accounts, 3)} are predicted to "
+            f"finish {sooner_in_words(team.central)}{rest}."
+        )
+
+
+def _sources_of_gain(found: Comparison, policy: str) -> Iterator[str]:
+    """How much is only another order of the queue, and what is had with today's order."""
+    for name, split in found.gain_split.items():
+        if name != policy and {name, policy} == {"greedy", "slurm-elastic"}:
+            yield _gain_by_share(found, name).partition(". ")[2]
+        if name in (policy, "greedy") and abs(split.order) >= _SLIGHT_SHARE:
+            yield (
+                f"Of {name}'s central {change(split.order + split.elasticity)}, its order of the "
+                f"queue gives {change(split.order)} with no elastic job, and elasticity gives "
+                f"{change(split.elasticity)}."
+            )
+
+
 def _risks(found: Comparison, policy: str) -> Iterator[Diagnostic]:
     """That jobs may get slower under some assumptions, and that a mere setting may gain more."""
     for code, metric, least in (
         ("report.jobs_may_slow", "avg_jct_s", 2 * _SLIGHT_SHARE),
         ("report.slowest_may_slow", "p99_jct_s", _NOTABLE_SHARE),
     ):
-        worst = max(found.scenarios, key=partial(change_in, found, policy, metric=metric))
+        worst = max(
+            found.scenarios_of(policy), key=partial(change_in, found, policy, metric=metric)
+        )
         if (share := change_in(found, policy, worst, metric)) > least:
             yield Diagnostic(
                 code, WARNING, share=share, scenario=", ".join(scenario_phrases(worst))
@@ -216,24 +258,25 @@ def _on_smallest_cluster(
     found: Comparison, central: Smallest, cautious: Smallest | None = None
 ) -> Iterator[str]:
     """On how few GPUs a policy meets the target, at what cost, and how much of that is its own."""
+    it = "it" if central.policy == best_policy(found) else central.policy
     goal = f"the target {TARGET_NAMES[found.target]} of {format_duration(central.target_s)}"
     if central.target_s == found.result(found.baseline).metrics[found.target]:
         goal = f"today's {TARGET_NAMES[found.target]}"
     if central.gpus is None:
         if found.result(central.policy).metrics["dropped"]:
             goal += " without dropping more jobs"
-        yield f"On no cluster that was tried does it reach {goal}."
+        yield f"On no cluster that was tried does {it} reach {goal}."
         return
     size = _cluster_of(found, central.gpus)
     if central.is_floor:
         size += ", the least that holds the largest job replayed"
     if cautious is None:
-        said = f"It reaches {goal} on {size}."
+        said = f"{it.capitalize()} reaches {goal} on {size}."
     elif cautious.gpus is not None and cautious.gpus <= central.gpus:
-        said = f"It reaches {goal} on {size}, and needs no more under cautious assumptions."
+        said = f"{it.capitalize()} reaches {goal} on {size}, under cautious assumptions too."
     else:
         sizes = f"{_cluster_of(found, cautious.gpus)}; in the central case, on {size}"
-        said = f"Under cautious assumptions it reaches {goal} on {sizes}."
+        said = f"Under cautious assumptions {it} reaches {goal} on {sizes}."
     if harms := ", and ".join(_side_effects(found, central)):
         said += f" But on {central.gpus:,}, {harms}."
     yield said
@@ -270,7 +313,7 @@ def _cluster_of(found: Comparison, gpus: int | None) -> str:
 def _caveats(found: Comparison, policy: str) -> Iterator[str]:
     """What the answer rests on that a real cluster may not bear out."""
     is_inferred = found.cluster["basis"] == "inferred"
-    if policy in found.told_lengths:
+    if _is_told_lengths(found, policy):
         yield "It is told how much work each job has left, which a real scheduler is not."
     if found.is_size_assumed:
         source = "busiest moments" if is_inferred else "demand"

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from elastic.sched.cluster import AllPoolsView, Cluster, PoolView
 from elastic.sched.job import Job
@@ -47,6 +47,9 @@ class PoolRouter:
     A policy that wants a say in where jobs go names a subclass as its `pool_router`.
     """
 
+    passes_on_limits: ClassVar[bool] = False
+    """Whether a job with no room to start gives its share of a limit to a later one that has."""
+
     def __init__(self, state: ClusterState, policies: Sequence[_Policy], **setting: Any) -> None:
         self._state, self._quotas = state, state.quotas
         self.cluster = AllPoolsView(state, **setting)
@@ -63,6 +66,8 @@ class PoolRouter:
         """The jobs that one pool has declined, and that the others have yet to be offered."""
         self._slices: dict[Job, None] = {}
         """The jobs that wait in a pool for part of a card."""
+        self._unstarted: dict[Job, None] = {}
+        """The jobs that wait in a pool for their first start, and hold a share of some limit."""
         self._gate = TierGate(state, self) if state.has_tiers else None
 
     def schedule(self) -> None:
@@ -83,6 +88,9 @@ class PoolRouter:
             self._try_other_pools(*self._declined.popitem())
         if cluster.admission == "queue":
             self.rebalance()
+            for job in list(islice(self._unstarted, _MOST_CANDIDATES)):
+                if job in self._unstarted:
+                    self._give_way(job)
         else:
             for job in cluster.arrived:
                 if not job.gpus and (job in self._routed or (self._gate and self._gate.holds(job))):
@@ -160,6 +168,7 @@ class PoolRouter:
         self._routed.remove(job)
         self._movable.pop(job, None)
         self._slices.pop(job, None)
+        self._unstarted.pop(job, None)
 
     def start_directly(self, job: Job, reason: str) -> None:
         """Start a waiting job as it asked, where it has room, without its pool's policy."""
@@ -206,7 +215,10 @@ class PoolRouter:
         if job.gpus:
             self._movable.pop(job, None)
             self._slices.pop(job, None)
+            self._unstarted.pop(job, None)
             return
+        if self.passes_on_limits and self._quotas.of(job) and job.placed_s == job.submit_s:
+            self._unstarted[job] = None
         if self.moves_while_waiting(job):
             self._movable[job] = None
         if job.constraints.card_share < 1:
@@ -252,19 +264,52 @@ class PoolRouter:
             if not group:
                 groups.append(group)
             group.append(job)
-        heads = [(group[0].index, group) for group in groups]
+        heads = [(group[0].index, group[0].key, group) for group in groups]
         heapify(heads)
         while heads:
-            _, group = heappop(heads)
+            _, _, group = heappop(heads)
             if not group[0].ending and (quota := self._quotas.blocking(group[0])):
                 self._groups_blocked_by[quota].append(group)
                 continue
             if not (job := group.popleft()).ending:
-                index = self.choose_pool(job)
-                self._reserve(job)
-                (self._gate.offer if self._gate else self.route)(job, index)
+                self._admit_to(job, self.choose_pool(job))
             if group:
-                heappush(heads, (group[0].index, group))
+                heappush(heads, (group[0].index, group[0].key, group))
+
+    def _admit_to(self, job: Job, index: int) -> None:
+        self._reserve(job)
+        (self._gate.offer if self._gate else self.route)(job, index)
+
+    def _give_way(self, job: Job) -> None:
+        """Let a blocked job that has room take the share of a limit that this one cannot use."""
+        quotas = self._quotas.of(job)
+        groups = [group for quota in quotas for group in self._groups_blocked_by.get(quota, ())]
+        if not groups or self._has_room(job):
+            return
+        self._quotas.release(job)
+        for group in sorted(groups, key=lambda group: group[0].key):
+            if self._has_room(group[0]):
+                self.release(job)
+                self.run_pool(job.pool)
+                rival = group.popleft()
+                self._admit_to(rival, self.choose_pool(rival))
+                self._requeue(job)
+                return
+        self._quotas.reserve(job)
+
+    def _requeue(self, job: Job) -> None:
+        """Have a job that was admitted wait for its limits again, at the head of its group."""
+        self._unblocked_groups = list(filter(None, self._unblocked_groups))
+        if not (group := self._groups[self._quotas.of(job), job.request.gpus]):
+            self._unblocked_groups.append(group)
+        group.appendleft(job)
+        self._admit(())
+        self.run_pools()
+
+    def _has_room(self, job: Job) -> bool:
+        """Whether a waiting job could start now, within its limits."""
+        rooms = (self._state.make_room(job, index, False) for index in job.constraints.pools)
+        return not job.ending and any(room is not None for room in rooms)
 
     def _reserve(self, job: Job) -> None:
         """Reserve a job's request, and evict the jobs that had grown into it."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnosed, Diagnostic
-from elastic.common.errors import InputError
+from elastic.common.errors import InputError, require_known
 from elastic.common.tables import Bools, Floats, Ints
 from elastic.profiles.profile import Profile
 from elastic.profiles.store import BUNDLED_PREFIX, GpuTypeStore, ProfileStore
@@ -220,6 +220,19 @@ def could_be_elastic(trace: Trace, *, guesses: bool = True) -> Bools:
         is_likely |= _has_range(trace.min_batch, trace.batch, trace.max_batch)
     flags = trace.amounts("elastic")
     return np.where(np.isnan(flags), is_likely, flags == 1)
+
+
+def of_accounts(trace: Trace, accounts: Sequence[str]) -> Bools:
+    """Whether each job is of one of these accounts, which must all be in the log."""
+    if not trace.account:
+        raise InputError(
+            f"--elastic-accounts: {trace.source} has no accounts. Export Account, or give "
+            "--column account=NAME."
+        )
+    own = np.char.lower(trace.account)
+    for name in accounts:
+        require_known("--elastic-accounts", name.lower(), sorted(set(own.tolist()) - {""}))
+    return np.isin(own, [name.lower() for name in accounts])
 
 
 def _matching(pattern: re.Pattern[str], texts: list[str]) -> Bools:

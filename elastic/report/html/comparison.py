@@ -1,6 +1,7 @@
 """The pages of a comparison: of policies, or of today's cluster against proposed ones."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from elastic.report.verdict import TARGET_NAMES, best_policy, price_of, scenario
 from elastic.report.what_if import answer, basis_of, clusters_grid, effect_grids
 
 _MAX_GROUPS = 30
+_USUAL_POLICIES = {"greedy", "slurm-elastic"}
 
 
 def write_comparison_report(
@@ -82,7 +84,8 @@ def _todays_sections(found: Comparison, colours: Mapping[str, str]) -> Iterator[
 
 def _capacity_section(found: Comparison, colours: Mapping[str, str]) -> Section:
     """The target's metric against the cluster's size, and each policy's smallest cluster."""
-    cautious = [one.scenario for one in found.smallest if one.policy == best_policy(found)][1:]
+    best = best_policy(found, is_searched=True)
+    cautious = [one.scenario for one in found.smallest if one.policy == best][1:]
     caption = (
         "Each point is the whole log, replayed on a cluster of that size. A policy meets the "
         "target where its curve is at or below the dashed line. The table's changes are against "
@@ -101,8 +104,8 @@ def _capacity_section(found: Comparison, colours: Mapping[str, str]) -> Section:
 def _capacity_chart(
     found: Comparison, cautious: list[Scenario], colours: Mapping[str, str]
 ) -> Chart:
-    central, metric, best = found.scenarios[0], found.target, best_policy(found)
-    curves = [(policy, central, title_of(found, policy)) for policy in found.policies]
+    central, metric, best = found.scenarios[0], found.target, best_policy(found, is_searched=True)
+    curves = [(one, central, title_of(found, one)) for one in found.policies]
     curves += [(best, scenario, f"{title_of(found, best)}, cautious") for scenario in cautious]
     today_s = found.result(found.baseline).metrics[metric] or 0.0
     target_s = found.smallest[0].target_s if found.smallest else today_s
@@ -155,20 +158,16 @@ def _arrow(text: str, gpus: int, y: float, colour: str, side: int) -> dict[str, 
 
 
 def _gain_section(found: Comparison, colours: Mapping[str, str]) -> Section:
-    """A bar for the best policy's change to the average completion time, at each share."""
-    policy = best_policy(found)
-    rows = [
-        _change_bar(
-            found,
-            policy,
-            one,
-            f"{verdict.share_in_words(one.elastic_share)} elastic".capitalize(),
-            colours,
-        )
-        for one in verdict.share_scenarios(found)
-    ]
+    """Bars for the change to the average completion time at each share, for one or two policies."""
+    best = best_policy(found)
+    policies = [best, *(one for one in found.policies[1:] if {one, best} == _USUAL_POLICIES)]
+    rows = []
+    for scenario, policy in product(verdict.share_scenarios(found), policies):
+        name = f"{verdict.share_in_words(scenario.elastic_share)} elastic".capitalize()
+        name += f", {policy}" if len(policies) > 1 else ""
+        rows.append(_change_bar(found, policy, scenario, name, colours))
     caption = (
-        f"The change in average completion time under {title_of(found, policy)}, against "
+        f"The change in average completion time under {' and '.join(policies)}, against "
         f"{title_of(found, found.baseline)}. A bar to the left is a gain."
     )
     if found.seeds > 1:
@@ -184,11 +183,12 @@ def _scenario_section(found: Comparison, colours: Mapping[str, str]) -> Section:
         _changes_chart(
             [
                 _change_bar(found, policy, one, scenario_name(found, one), colours)
-                for one in found.scenarios
+                for one in found.scenarios_of(policy)
             ],
             title_of(found, policy),
         )
         for policy in found.policies[1:]
+        if len(found.scenarios_of(policy)) > 1
     ]
     caption = (
         "A log does not say which jobs could be resized, how they scale, or what a restart costs. "

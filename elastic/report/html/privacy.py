@@ -29,6 +29,8 @@ def masked(found: _Result, command: str | None) -> tuple[_Result, str | None]:
         result = _masked_audit(found)
     elif isinstance(found, ClusterComparison):
         result = _masked_clusters(found)
+    elif isinstance(found, Comparison):
+        result = replace(found, elastic_accounts=list(map(aliases.in_text, found.elastic_accounts)))
     if not isinstance(found, Outcome):  # which does not record its log's path
         result = replace(result, source=aliases.in_paths(result.source))
     notes = aliases.in_diagnostics(result.diagnostics)

@@ -1,11 +1,13 @@
 """Slurm's own order and rules, with elastic jobs growing into what they leave idle."""
 
+import math
+
 from elastic.sched.cluster import Cluster
 from elastic.sched.policies.greedy.parameters import GreedyParameters
 from elastic.sched.policies.slurm import Slurm
 from elastic.sched.policies.slurm.lending import Lender
 
-_PARAMETERS = GreedyParameters()
+_PARAMETERS = GreedyParameters(patience_s=math.inf)  # Slurm's queue sees that no job starves
 
 
 class SlurmElastic(Slurm):

@@ -1,6 +1,6 @@
 """The settings of one replay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
@@ -39,6 +39,7 @@ class ReplayConfig:
     holds: Holds | None = None
     elastic_share: float = 1.0
     elastic_jobs: ElasticJobs = "likely"
+    elastic_accounts: tuple[str, ...] = ()
     pausable: bool = False
     mix: str = "even"
     truth: StrPath | None = None
@@ -75,3 +76,8 @@ class ReplayConfig:
         require_known("--holds", self.holds or "none", get_args(Holds))
         require_known("--elastic-jobs", self.elastic_jobs, get_args(ElasticJobs))
         require_known("--learn", self.learn or "job", get_args(LearningScope))
+
+
+def names_of(names: Sequence[str]) -> tuple[str, ...]:
+    """Some names, as a config holds them. One string is one name, and not its letters."""
+    return (names,) if isinstance(names, str) else tuple(names)

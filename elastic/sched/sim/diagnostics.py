@@ -92,6 +92,7 @@ def about_elasticity(arrivals: Arrivals, config: ReplayConfig) -> Iterator[Diagn
             has_column=trace.elastic is not None and trace.first_run is None,
             is_guessed=config.elastic_jobs == "likely" and bool(trace.state or trace.job_name),
             minutes=MIN_ELASTIC_S // 60,
+            accounts=", ".join(config.elastic_accounts),
             is_drawn=config.elastic_share < 1,
             share=config.elastic_share,
             pausable=config.pausable,

@@ -1,6 +1,6 @@
 """Replaying a trace under a policy: preparing its jobs, running the engine, and summing up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from elastic.sched.policies import PolicyChoice
 from elastic.sched.policy import Policy
 from elastic.sched.sim import diagnostics
 from elastic.sched.sim.bound import TOO_LARGE, lower_bound
-from elastic.sched.sim.config import ReplayConfig
+from elastic.sched.sim.config import ReplayConfig, names_of
 from elastic.sched.sim.engine import Engine
 from elastic.sched.sim.inspection import logged_wait_s, size_for_demand
 from elastic.sched.sim.metrics import JobResults, Metrics, measure
@@ -115,6 +115,7 @@ def replay(
     elastic_jobs: ElasticJobs = "likely",
     learn: LearningScope | None = None,
     bound: bool = False,
+    elastic_accounts: Sequence[str] = (),
 ) -> Outcome:
     """Simulate a cluster that runs a trace's jobs under a policy.
 
@@ -144,6 +145,7 @@ def replay(
         learn: Correct the believed speeds from the step times that jobs report, for each `job`
             alone or for each `model`.
         bound: Whether to work out a floor under any schedule's average completion time.
+        elastic_accounts: The only accounts whose jobs may be elastic. By default any may be.
 
     Returns:
         The metrics, each job's results, and what was assumed.
@@ -163,6 +165,7 @@ def replay(
         holds=holds,
         elastic_share=elastic_share,
         elastic_jobs=elastic_jobs,
+        elastic_accounts=names_of(elastic_accounts),
         pausable=pausable,
         mix=mix,
         truth=truth,
@@ -199,7 +202,9 @@ def workload_of(trace: Trace, config: ReplayConfig, store: ProfileStore) -> Work
         spec = ClusterSpec.uniform(gpus, config.gpus_per_node)
     trace = with_holds(as_replayed(trace, spec), config.holds or "none", spec)
     guesses = config.elastic_jobs == "likely"
-    is_rigid = rigid_rows(trace, config.elastic_share, config.seed, guesses=guesses)
+    is_rigid = rigid_rows(
+        trace, config.elastic_share, config.seed, guesses=guesses, accounts=config.elastic_accounts
+    )
     if is_rigid is not None and not config.delays_rigid_jobs:
         trace = replace(trace, restart_delay=np.where(is_rigid, 0, trace.amounts("restart_delay")))
     arrivals = prepare(trace, assignment, spec, config.truth, is_rigid, config.restart_delay_s)

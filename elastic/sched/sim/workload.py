@@ -28,7 +28,7 @@ from elastic.sched.sim.truth import GroundTruth, TrueThroughput, TruthTable
 from elastic.sched.throughput.kalman import Assumed
 from elastic.sched.throughput.model import Speeds, ThroughputModel
 from elastic.sched.throughput.scaling import Scaling
-from elastic.traces.assignment import Assignment, could_be_elastic, uniform_per_job
+from elastic.traces.assignment import Assignment, could_be_elastic, of_accounts, uniform_per_job
 from elastic.traces.times import MAX_TIME_S
 from elastic.traces.trace import Trace
 
@@ -285,14 +285,22 @@ class Arrivals:
 
 
 def rigid_rows(
-    trace: Trace, elastic_share: float, seed: int, *, guesses: bool = True
+    trace: Trace,
+    elastic_share: float,
+    seed: int,
+    *,
+    guesses: bool = True,
+    accounts: Sequence[str] = (),
 ) -> Bools | None:
     """Mark the rows whose jobs must run as they asked. None if there are no such rows.
 
     Of the jobs that could be elastic, `elastic_share` are drawn to be. With one seed, those of a
-    smaller share are among those of a larger. `guesses` lets states and names rule jobs out.
+    smaller share are among those of a larger. `guesses` lets states and names rule jobs out. If
+    `accounts` are given, only their jobs could be.
     """
     is_rigid = ~could_be_elastic(trace, guesses=guesses) | (trace.amounts("card_share") < 1)
+    if accounts:
+        is_rigid |= ~of_accounts(trace, accounts)
     if elastic_share < 1:
         is_rigid |= uniform_per_job(trace, seed, "elastic") >= elastic_share
     return is_rigid if is_rigid.any() else None

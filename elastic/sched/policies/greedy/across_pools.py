@@ -20,6 +20,8 @@ from elastic.sched.router import PoolRouter
 class GreedyRouter(PoolRouter):
     """Routes by price each job that can be paused and has several pools of its own."""
 
+    passes_on_limits = True
+
     def __init__(self, state: Any, policies: Sequence[Any], **setting: Any) -> None:
         super().__init__(state, policies, **setting)
         self._allocators: list[Allocator] = [

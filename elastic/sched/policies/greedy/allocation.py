@@ -23,6 +23,7 @@ from elastic.sched.policies.greedy.placement import (
     follow_best_batch,
 )
 from elastic.sched.policies.greedy.valuation import JobState, Valuer
+from elastic.sched.quotas import UNLIMITED
 
 _Book: TypeAlias = Heap[JobState]
 """Asks by their price, or bids by minus theirs, so that the best comes first."""
@@ -277,6 +278,7 @@ class Allocator:
         self._reviews: Heap[JobState] = Heap()
         self._now_s = 0.0
         self._stranded = StrandedJobs(parameters.most_recalled) if cluster.has_node_rules else None
+        self._is_short_of_room = False
         self._has_limits, self._learns = cluster.has_limits, cluster.learn is not None
 
     def run_round(self, cluster: Cluster) -> None:
@@ -293,8 +295,9 @@ class Allocator:
         for state in reviewed:
             if state.utility.prefers_another_layout():
                 self._place([state], cluster)
-        while cluster.free_gpus and (starter := market.fill(cluster.free_gpus)):
-            self._place([starter], cluster)
+        self._fill(cluster)
+        if self._stranded is not None and self._stranded.has_any() != self._is_short_of_room:
+            self._limit_growth(cluster)
         if cluster.admission == "drop":
             for job in cluster.arrived:
                 if not job.gpus:
@@ -328,6 +331,32 @@ class Allocator:
         state.gpu_speed, self._now_s = gpu_speed, cluster.now_s
         self._revalue(state, cluster)
 
+    def _limit_growth(self, cluster: Cluster) -> None:
+        """Keep jobs to their requests for as long as any is stranded, or let them grow again.
+
+        A stranded job does not bid, so the GPUs that it lacks would otherwise seem to cost nothing.
+        """
+        self._is_short_of_room = not self._is_short_of_room
+        running = [state for job, state in self._states.items() if job.gpus and job.is_pausable]
+        for state in running:
+            self._revalue(state, cluster, is_changed=False)
+        grown = [state for state in running if state.gpus > state.most_gpus]
+        for state in grown:
+            state.gpus = state.most_gpus
+            self._place([state], cluster)
+        if grown:
+            self._note_room(cluster)
+            self._fill(cluster)
+
+    def _fill(self, cluster: Cluster) -> None:
+        while cluster.free_gpus and (starter := self.market.fill(cluster.free_gpus)):
+            self._place([starter], cluster)
+
+    def _note_room(self, cluster: Cluster) -> None:
+        if self._stranded is not None:
+            for job in self._stranded.recall(cluster):
+                self._revalue(self._states[job], cluster)
+
     def _note_events(self, cluster: Cluster) -> None:
         states = self._states
         self._unpausable.note_outages(cluster)
@@ -360,9 +389,7 @@ class Allocator:
         if self._unpausable.sidelined:
             for job in self._unpausable.recall(cluster):
                 self._revalue(states[job], cluster)
-        if self._stranded is not None:
-            for job in self._stranded.recall(cluster):
-                self._revalue(states[job], cluster)
+        self._note_room(cluster)
         while reviews.lowest <= self._now_s:
             state = reviews.first()
             self._revalue(state, cluster, is_changed=self._learns)
@@ -383,6 +410,7 @@ class Allocator:
             state.review.leave()
             state.has_traded = False
             return
+        state.most_gpus = job.request.gpus if self._is_short_of_room else UNLIMITED
         review_s = self.valuer.revalue(state, cluster, self._now_s, is_changed)
         self.market.quote(state)
         if not self._now_s < state.review.key <= review_s:
@@ -390,6 +418,11 @@ class Allocator:
 
     def _place(self, traded: list[JobState], cluster: Cluster) -> None:
         """Free these jobs' GPUs, and give each the count that it has won, the weightiest first."""
+        if self._is_short_of_room and len(traded) > 1:
+            # Not every winner will have room. So sellers go first, and then the oldest.
+            for state in sorted(traded, key=_turn):
+                self._place([state], cluster)
+            return
         if len(traded) > 1:
             traded.sort(key=lightness)
         old_placements = [state.job.placement for state in traded]
@@ -414,6 +447,10 @@ class Allocator:
             if has_won and self._stranded is not None and not state.job.gpus:
                 self._stranded.add(state.job)
             self._revalue(state, cluster)
+
+
+def _turn(state: JobState) -> tuple[bool, int]:
+    return state.gpus >= state.job.gpus, state.job.index
 
 
 def lightness(state: JobState) -> float:

@@ -35,7 +35,7 @@ class LifeTable:
     def __init__(self, parameters: GreedyParameters, *, learns: bool = True) -> None:
         self._parameters, self._learns = parameters, learns
         self._exponent = parameters.priority_exponent if learns else parameters.unshared_exponent
-        self._priorities = _LEFT_S**-self._exponent
+        self._priorities = np.triu(_LEFT_S**-self._exponent)
         # Summed from the left, these are the jobs that have worked through each bin.
         self._survivor_steps = [0] * _BINS
         self._ended_in = [0] * _BINS
@@ -74,8 +74,8 @@ class LifeTable:
         hazard = (ended + prior_jobs * prior_hazard) / (ended + survived + prior_jobs)
         hazard[-1] = 1
         alive: Floats = np.r_[1, np.cumprod(1 - hazard[:-1])]
-        ends_in = np.triu(alive * hazard / alive[:, None])
-        left_s = (ends_in * self._priorities).sum(axis=1) ** (-1 / self._exponent)
+        mean_priority = (self._priorities * (alive * hazard)).sum(axis=1) / alive
+        left_s = mean_priority ** (-1 / self._exponent)
         # A power's last digits differ between processors, and would settle ties between jobs.
         rounded_s: list[float] = left_s.astype(np.float32).tolist()
         return rounded_s

@@ -67,9 +67,10 @@ class Placer:
         cheapest, least_loss = None, gain
         for other in self._states.values():
             job = other.job
-            if missing <= job.gpus <= room and len(job.placement) == 1:
-                loss = other.weight * other.gpu_speed * other.speedup * job.restart_delay_s
-                if loss < least_loss and job.placement[0][0] in chosen and job.is_pausable:
+            loss = other.weight * other.gpu_speed * other.speedup * other.restart_delay_s
+            if loss < least_loss and missing <= other.gpus <= room:
+                is_on_one_node = missing <= job.gpus <= room and len(job.placement) == 1
+                if is_on_one_node and job.placement[0][0] in chosen and job.is_pausable:
                     cheapest, least_loss = other, loss
         if cheapest:
             reason = "moves, so that a larger job can have fewer nodes"
@@ -255,6 +256,10 @@ class StrandedJobs:
     def has(self, job: Job) -> bool:
         """Whether a job has been found to be stranded."""
         return job in self._by_need.get(_need_of(job), ())
+
+    def has_any(self) -> bool:
+        """Whether any job is stranded."""
+        return any(self._by_need.values())
 
     def holds(self, job: Job, cluster: Cluster) -> bool:
         """Whether a job is stranded. One that has enough free GPUs and no room becomes so."""

@@ -17,7 +17,7 @@ for 1.08 * (1 + 30 / 408) = 1.16 times its speed. Having no GPU has a negative u
 """
 
 import math
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Final
@@ -30,6 +30,7 @@ from elastic.sched.job import Job
 from elastic.sched.policies.greedy.heap import HeapEntry
 from elastic.sched.policies.greedy.life_table import LifeTable, bin_of
 from elastic.sched.policies.greedy.parameters import GreedyParameters
+from elastic.sched.quotas import UNLIMITED
 from elastic.sched.throughput.model import Layouts, ThroughputModel
 from elastic.sched.throughput.scaling import Option, Scaling
 
@@ -170,11 +171,21 @@ class CongestionPrice:
 
     def add(self, work_left_s: float) -> None:
         """Count a job with so much work left."""
-        insort(self._work_left_s, work_left_s)
+        self._work_left_s.insert(self._shorter_than(work_left_s), work_left_s)
 
     def remove(self, work_left_s: float) -> None:
         """Stop counting a job that was added with so much work left."""
-        del self._work_left_s[bisect_left(self._work_left_s, work_left_s)]
+        del self._work_left_s[self._shorter_than(work_left_s)]
+
+    def _shorter_than(self, work_left_s: float) -> int:
+        """`bisect_left`, which is several times as fast when compiled with its floats."""
+        each_s, low, high = self._work_left_s, 0, len(self._work_left_s)
+        while low < high:
+            if each_s[middle := (low + high) >> 1] < work_left_s:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
     def has_shifted(self) -> bool:
         """Whether the count of jobs has changed by much since this last gave True."""
@@ -188,7 +199,7 @@ class CongestionPrice:
     def weight(self, curve: SpeedupCurve, gpu_speed: float, work_left_s: float) -> float:
         """What a second of work is worth, for a job that is not counted at present."""
         parameters, jobs = self._parameters, len(self._work_left_s)
-        longer = jobs - bisect_left(self._work_left_s, work_left_s)
+        longer = jobs - self._shorter_than(work_left_s)
         outlasting = parameters.jobs_to_come + self._trust * longer + (1 - self._trust) * jobs / 2
         # A faster GPU is dearer. The cost is scaled back below, so that pools' weights compare.
         dearness = math.pow(gpu_speed, parameters.gpu_speed_exponent)
@@ -311,8 +322,9 @@ class JobState:
         self.job, self.life_table = job, life_table
         self.gpu_speed = gpu_speed
         """The job's speed on one GPU of this pool, over that on an average GPU of all its pools."""
-        self.least_gpus = 0
-        """The GPUs that it never sells."""
+        self.restart_delay_s = 0.0
+        self.least_gpus, self.most_gpus = 0, UNLIMITED
+        """The GPUs that it never sells, and the most that it bids for."""
         self.speedup = 0.0
         """On its present placement."""
         self.work_done_s, self.work_bin, self.counted_until_s = 0.0, 0, job.submit_s
@@ -395,6 +407,7 @@ class Valuer:
         `is_changed` says whether its placement or its believed speeds may have changed.
         """
         job = state.job
+        state.restart_delay_s = job.restart_delay_s
         state.count_work(now_s)
         self.forget(state)
         state.work_left_s = self.work_left_s(state, cluster)
@@ -407,11 +420,14 @@ class Valuer:
         state.weight = self.congestion.weight(state.curve, state.gpu_speed, state.work_left_s)
         self.congestion.add(state.work_left_s)
         if job.gpus:
-            resume_s = job.placed_s + job.restart_delay_s
+            resume_s = job.placed_s + state.restart_delay_s
             state.counted_until_s = now_s if now_s > resume_s else resume_s
         review_s = self._update_wait_bonus(state, now_s)
         curve = state.curve
-        if self._has_limits and (most := max(job.gpus, cluster.most_for(job))) < curve.counts[-1]:
+        most = state.most_gpus
+        if self._has_limits:
+            most = min(most, max(job.gpus, cluster.most_for(job)))
+        if most < curve.counts[-1]:
             curve = curve.up_to(most)
         state.utility = self.utility_curve(
             state, curve, state.gpu_speed, job.gpus, state.wait_bonus, now_s

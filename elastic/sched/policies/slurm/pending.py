@@ -35,6 +35,7 @@ class PendingJob:
         """The pools that may take it, in the order in which they are tried."""
         if len(self.pools) > 1:
             self.pools = tuple(sorted(self.pools, key=constraints.preference))
+        self.only_pool: int = self.pools[0] if len(self.pools) == 1 else -1
         self._run_s: list[float] = [
             job.restart_delay_s + constraints.time_ratio(pool) * time_limit_s for pool in self.pools
         ]
@@ -55,7 +56,7 @@ class PendingJob:
 
     def run_s_in(self, pool: int) -> float:
         """For how long it may hold GPUs in this pool."""
-        return self._run_s[0 if len(self.pools) == 1 else self.pools.index(pool)]
+        return self.longest_run_s if self.only_pool >= 0 else self._run_s[self.pools.index(pool)]
 
 
 @mypyc_attr(serializable=True)

@@ -5,7 +5,6 @@ run for `run_s`.
 """
 
 import math
-from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import Final, TypeAlias
 
@@ -13,15 +12,14 @@ from mypy_extensions import mypyc_attr
 
 from elastic.clusters.spec import Outage
 from elastic.sched.closures import Closures, bitmap_of, nodes_in
+from elastic.sched.constraints import UNCONSTRAINED, JobConstraints
 from elastic.sched.hosts import Hosts
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.policies.slurm.loans import Loan
 from elastic.sched.policies.slurm.pending import PendingJob
+from elastic.sched.policies.slurm.releases import Release, Slot, insert_release
 
-Release: TypeAlias = tuple[float, int, int, Placement, int, int, int]
-"""When some GPUs are due back; the key of the job that holds them; their count and where; the
-millicpus and MB that go with each; and the bit of that job's tier."""
 _Need: TypeAlias = tuple[int, int, int, int]
 """A job's GPUs on a node, the millicpus and MB for each, and the tiers that it may preempt."""
 
@@ -38,7 +36,7 @@ class Downtime:
         self.nodes: list[int] = list(outage.nodes)
         placement = tuple([(node, node_sizes[node]) for node in self.nodes])
         self.gpus: int = sum([gpus for _, gpus in placement])
-        self.release: Release = self.end_s, -1, self.gpus, placement, 0, 0, 0
+        self.release = Release(self.end_s, self.gpus, placement, UNCONSTRAINED)
 
 
 @mypyc_attr(serializable=True)
@@ -47,18 +45,17 @@ class GpuPlan:
 
     def __init__(self, now_s: float, free_gpus: int, releases: list[Release]) -> None:
         self._now_s = now_s
-        self._times_s, self._free = [now_s], [free_gpus]
-        """The GPUs that are free from each of these times to the next."""
-        for due_s, _, gpus, _, _, _, _ in releases:
-            free_gpus += gpus
-            due_s = max(due_s, now_s + _OVERDUE_S)
-            if due_s > self._times_s[-1]:
-                self._times_s.append(due_s)
-                self._free.append(free_gpus)
-            else:
-                self._free[-1] = free_gpus
+        self._slots = slots = [Slot(now_s, free_gpus)]
+        last, overdue_s = slots[0], now_s + _OVERDUE_S
+        for release in releases:
+            if release.due_s > last.start_s or len(slots) == 1:
+                last = release.slot if release.due_s >= overdue_s else Slot(overdue_s, 0)
+                slots.append(last)
+            last.free_gpus = free_gpus = free_gpus + release.gpus
         self._watched_gpus, self._shortage_s = 0, math.inf
         """The size that `fits_now` was last asked about, and when fewer will first be free."""
+        self._reserved_until_s = now_s
+        """After this, the free GPUs only rise."""
         self._last_search: dict[int, tuple[float, float]] = {}
         """By GPUs: the run time last searched for, and a time that no such job can start before."""
 
@@ -67,28 +64,33 @@ class GpuPlan:
         gpus = pending.gpus
         if gpus != self._watched_gpus:
             self._watched_gpus, self._shortage_s = gpus, math.inf
-            for slot, free in enumerate(self._free):
-                if free < gpus:
-                    self._shortage_s = self._times_s[slot]
+            for slot in self._slots:
+                if slot.free_gpus < gpus:
+                    self._shortage_s = slot.start_s
+                    break
+                if slot.start_s >= self._reserved_until_s:
                     break
         return self._shortage_s > self._now_s and self._shortage_s >= self._now_s + run_s
 
     def earliest_s(self, pending: PendingJob, run_s: float, latest_s: float) -> float:
         """A job's earliest start. Infinity if that is later than `latest_s`."""
-        gpus = pending.gpus
-        times_s, free, start_s, first = self._times_s, self._free, math.inf, 0
-        if gpus in self._last_search:
-            last_run_s, not_before_s = self._last_search[gpus]
-            first = bisect_left(times_s, not_before_s) if run_s >= last_run_s else 0
-        for slot in range(first, len(free)):
-            if start_s != math.inf and times_s[slot] >= start_s + run_s:
+        gpus, slots, start_s, first = pending.gpus, self._slots, math.inf, 0
+        if (last_search := self._last_search.get(gpus)) is not None and run_s >= last_search[0]:
+            first = self._first_from(last_search[1])
+        sure_s = math.inf  # a start holds if the GPUs are free until then
+        for at in range(first, len(slots)):
+            slot = slots[at]
+            if slot.start_s >= sure_s:
                 break
-            if free[slot] < gpus:
-                start_s = math.inf
-            elif start_s == math.inf:
-                if times_s[slot] > latest_s:
+            if slot.free_gpus < gpus:
+                start_s = sure_s = math.inf
+                if slot.start_s > latest_s:
                     break
-                start_s = times_s[slot]
+            elif start_s == math.inf:
+                if slot.start_s > latest_s:
+                    break
+                start_s = slot.start_s
+                sure_s = min(start_s + run_s, self._reserved_until_s)
         self._last_search[gpus] = run_s, min(start_s, latest_s)
         return start_s
 
@@ -97,11 +99,14 @@ class GpuPlan:
         self._take(pending.gpus, start_s, run_s)
 
     def _take(self, gpus: int, start_s: float, run_s: float) -> None:
-        free, is_watching = self._free, True
-        for slot in range(self._split_at(start_s), self._split_at(start_s + run_s)):
-            free[slot] = left = free[slot] - gpus
-            if is_watching and left < self._watched_gpus:
-                self._shortage_s, is_watching = min(self._shortage_s, self._times_s[slot]), False
+        slots, watched_gpus, shortage_s = self._slots, self._watched_gpus, self._shortage_s
+        for at in range(self._split_at(start_s), self._split_at(start_s + run_s)):
+            slot = slots[at]
+            slot.free_gpus -= gpus
+            if slot.free_gpus < watched_gpus and slot.start_s < shortage_s:
+                shortage_s = slot.start_s
+        self._shortage_s = shortage_s
+        self._reserved_until_s = max(self._reserved_until_s, start_s + run_s)
 
     def reserve_downtime(self, downtime: Downtime) -> None:
         """Reserve the nodes of an outage that is yet to begin."""
@@ -113,15 +118,24 @@ class GpuPlan:
 
     def note_started(self, release: Release) -> None:
         """Record that a job has just started, and holds its GPUs until this release."""
-        self._take(release[2], self._now_s, max(release[0] - self._now_s, _OVERDUE_S))
+        self._take(release.gpus, self._now_s, max(release.due_s - self._now_s, _OVERDUE_S))
 
     def _split_at(self, time_s: float) -> int:
-        """Make a slot begin at this time, and return that slot."""
-        slot = bisect_left(self._times_s, time_s)
-        if slot == len(self._times_s) or self._times_s[slot] != time_s:
-            self._times_s.insert(slot, time_s)
-            self._free.insert(slot, self._free[slot - 1])
-        return slot
+        """Make a slot begin at this time, and return its place."""
+        at, slots = self._first_from(time_s), self._slots
+        if at == len(slots) or slots[at].start_s != time_s:
+            slots.insert(at, Slot(time_s, slots[at - 1].free_gpus))
+        return at
+
+    def _first_from(self, time_s: float) -> int:
+        """The place of the first slot that begins at this time or later."""
+        slots, low, high = self._slots, 0, len(self._slots)
+        while low < high:
+            if slots[middle := (low + high) >> 1].start_s < time_s:
+                low = middle + 1
+            else:
+                high = middle
+        return low
 
 
 @mypyc_attr(serializable=True)
@@ -196,7 +210,7 @@ class NodePlan:
         return nodes_in(self._reserved(self._now_s, run_s))
 
     def note_started(self, release: Release) -> None:
-        insort(self._releases, release)
+        insert_release(self._releases, release)
         self._free_now_cache.clear()
         self._free_from_cache.clear()
 
@@ -237,12 +251,14 @@ class NodePlan:
         if need not in self._free_from_cache:
             room, victims = self._room(need, True), need[3]
             for release in self._releases if victims else ():
-                if release[6] & victims:
-                    room.add(release)
+                if release.tier_bit & victims:
+                    room.add(release.placement, release.rules)
             events = [(self._now_s, room.nodes_with_room())]
             for release in self._releases:
-                if not release[6] & victims and (nodes := room.add(release)):
-                    events.append((max(release[0], self._now_s + _OVERDUE_S), nodes))
+                if not release.tier_bit & victims and (
+                    nodes := room.add(release.placement, release.rules)
+                ):
+                    events.append((max(release.due_s, self._now_s + _OVERDUE_S), nodes))
             self._free_from_cache[need] = events
         return self._free_from_cache[need]
 
@@ -252,8 +268,7 @@ class NodePlan:
         if will_change or self._loans:
             room.copy_amounts()
         for job, loan in self._loans.items():
-            rules = job.constraints
-            room.add((0.0, 0, 0, loan.placement, rules.millicpus, rules.memory_mb, 0))
+            room.add(loan.placement, job.constraints)
         return room
 
 
@@ -277,9 +292,10 @@ class _Room:
         """The bitmap of the nodes that have room."""
         return sum([1 << node for node in range(len(self._gpus)) if self._has_room(node)])
 
-    def add(self, release: Release) -> int:
+    def add(self, placement: Placement, rules: JobConstraints) -> int:
         """Give back what a job holds, and return the nodes that first have room then."""
-        _, _, _, placement, millicpus, memory_mb, _ = release
+        millicpus: int = rules.millicpus
+        memory_mb: int = rules.memory_mb
         opened = 0
         for node, gpus in placement:
             had_room = self._has_room(node)

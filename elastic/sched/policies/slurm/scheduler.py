@@ -1,7 +1,6 @@
 """Slurm's two passes over its queue: one in strict order of priority, and one that backfills."""
 
 import math
-from bisect import bisect_left, insort
 from typing import Final
 
 from mypy_extensions import mypyc_attr
@@ -11,7 +10,8 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.policies.slurm.loans import split_placement
 from elastic.sched.policies.slurm.pending import PendingJob, PendingQueue
-from elastic.sched.policies.slurm.reservations import Downtime, GpuPlan, NodePlan, Release
+from elastic.sched.policies.slurm.releases import Release, insert_release, remove_release
+from elastic.sched.policies.slurm.reservations import Downtime, GpuPlan, NodePlan
 from elastic.sites.slurm.settings import SlurmSettings
 
 _TICK_S: Final = 1.0  # Slurm looks for work once a second, and a job ends just after a look
@@ -50,7 +50,7 @@ class Scheduler:
         """The evicted jobs that are not yet eligible again, each after the time when it will be."""
         self._needs_backfill = False
         self._cycle = 0
-        self._plans: dict[int, GpuPlan | NodePlan] = {}
+        self._plans: list[GpuPlan | NodePlan | None] = []
         """The present backfill cycle's plan of each pool that it has looked at."""
 
     def schedule(self, cluster: Cluster) -> None:
@@ -123,7 +123,7 @@ class Scheduler:
     def _forget(self, job: Job) -> None:
         if job in self._running:
             pool, release = self._running.pop(job)
-            del self._releases[pool][bisect_left(self._releases[pool], release[:2])]
+            remove_release(self._releases[pool], release)
             self._queue.record_usage(job, -job.request.gpus, self._now_s)
         elif pending := self._pending.pop(job, None):
             pending.is_gone = True
@@ -146,15 +146,14 @@ class Scheduler:
     def rebase(self, job: Job, used_s: float) -> None:
         """Follow a started job that may have moved, and has used so much of its time limit."""
         (pool, old), rules = self._running[job], job.constraints
-        due_s = old[0]
+        due_s = old.due_s
         if job.placed_s == self._now_s:
             left_s = self._time_limit_s(job) * rules.time_ratio(pool)
             left_s -= min(used_s, left_s) if rules.time_limit_s else 0.0
             due_s = self._now_s + job.restart_delay_s + left_s
-        base = split_placement(job.placement, old[2])[0]
-        release: Release = due_s, old[1], old[2], base, old[4], old[5], old[6]
-        del self._releases[pool][bisect_left(self._releases[pool], old[:2])]
-        insort(self._releases[pool], release)
+        release = Release(due_s, old.gpus, split_placement(job.placement, old.gpus)[0], rules)
+        remove_release(self._releases[pool], old)
+        insert_release(self._releases[pool], release)
         self._running[job] = pool, release
 
     def nodes_closing(self, job: Job) -> list[int]:
@@ -162,7 +161,7 @@ class Scheduler:
         if job not in self._running:
             return []
         pool, release = self._running[job]
-        return self._nodes_closing(pool, job.constraints.reservation, release[0])
+        return self._nodes_closing(pool, job.constraints.reservation, release.due_s)
 
     # The main pass.
 
@@ -218,23 +217,15 @@ class Scheduler:
             job, pool, rules = part.job, part.job.pool, part.job.constraints
             due_s = self._now_s + part.run_s_in(pool)
             held = job.placement if part.taken_gpus else ()
-            release: Release = (
-                due_s,
-                job.key,
-                part.taken_gpus,
-                held,
-                rules.millicpus,
-                rules.memory_mb,
-                rules.tier.bit,
-            )
-            insort(self._releases[pool], release)
+            release = Release(due_s, part.taken_gpus, held, rules)
+            insert_release(self._releases[pool], release)
             self._running[job] = pool, release
             del self._pending[job]
             if rules.is_elastic:
                 self.started.append(job)
             part.is_gone = True
             if is_backfill:
-                self._plans[pool].note_started(release)
+                self._plan(pool).note_started(release)
             self._queue.record_usage(job, part.gpus, self._now_s)
         return True
 
@@ -282,13 +273,12 @@ class Scheduler:
         """
         if self._has_preempted():
             return
-        self._needs_backfill, self._plans = False, {}
+        self._needs_backfill, self._plans = False, [None for _ in range(self._pool_count)]
         self._cycle += 1
         tested, free_gpus = self._jobs_to_test(), self._free_gpus()
         reserved, any_started = 0, False  # the jobs before `reserved` have their reservations
         for place, pending in enumerate(tested):
-            pools = pending.pools
-            most_free = free_gpus[pools[0]] if len(pools) == 1 else max(free_gpus)
+            most_free = free_gpus[pending.only_pool] if pending.only_pool >= 0 else max(free_gpus)
             if pending.gpus > most_free and not pending.victims:
                 continue
             if any_started and self._has_preempted():
@@ -334,6 +324,8 @@ class Scheduler:
         return free_gpus + self.loans.gpus_by_pool[pool]
 
     def _fits_now(self, pending: PendingJob) -> bool:
+        if pending.only_pool >= 0:
+            return self._plan(pending.only_pool).fits_now(pending, pending.longest_run_s)
         for pool in pending.pools:
             if self._plan(pool).fits_now(pending, pending.run_s_in(pool)):
                 return True
@@ -370,28 +362,33 @@ class Scheduler:
 
     def _plan(self, pool: int) -> GpuPlan | NodePlan:
         """This cycle's plan of a pool, which is made when it is first needed."""
-        if pool not in self._plans:
-            cluster, now_s, releases = self._cluster, self._now_s, self._releases[pool]
-            for downtime in self._downtimes[pool]:
-                if downtime.start_s <= now_s < downtime.end_s:
-                    releases = sorted([*releases, downtime.release])
-            if self._plans_by_node[pool]:
-                size = cluster.spec.pools[pool].gpus_per_node
-                self._plans[pool] = NodePlan(
-                    now_s,
-                    cluster.free_by_node_in(pool),
-                    releases,
-                    self.loans.by_pool[pool],
-                    size,
-                    cluster.hosts_in(pool),
-                    self._closures[pool],
-                )
-            else:
-                self._plans[pool] = GpuPlan(now_s, self._free_in(pool), releases)
-            for downtime in self._downtimes[pool]:
-                if now_s < downtime.start_s:
-                    self._plans[pool].reserve_downtime(downtime)
-        return self._plans[pool]
+        if (plan := self._plans[pool]) is None:
+            plan = self._plans[pool] = self._new_plan(pool)
+        return plan
+
+    def _new_plan(self, pool: int) -> GpuPlan | NodePlan:
+        cluster, now_s, releases = self._cluster, self._now_s, self._releases[pool]
+        for downtime in self._downtimes[pool]:
+            if downtime.start_s <= now_s < downtime.end_s:
+                releases = releases.copy()
+                insert_release(releases, downtime.release)
+        plan: GpuPlan | NodePlan
+        if self._plans_by_node[pool]:
+            plan = NodePlan(
+                now_s,
+                cluster.free_by_node_in(pool),
+                releases,
+                self.loans.by_pool[pool],
+                cluster.spec.pools[pool].gpus_per_node,
+                cluster.hosts_in(pool),
+                self._closures[pool],
+            )
+        else:
+            plan = GpuPlan(now_s, self._free_in(pool), releases)
+        for downtime in self._downtimes[pool]:
+            if now_s < downtime.start_s:
+                plan.reserve_downtime(downtime)
+        return plan
 
 
 @mypyc_attr(serializable=True)
