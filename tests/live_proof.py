@@ -131,8 +131,11 @@ def ddp_jobs(folder, settings, count, mean_s, seed=0):
     ]
 
 
-def sleeping_jobs(folder, settings, count, mean_s, times_of=None, seed=0):
-    """They sleep out T4 step times, as on nodes of four. `times_of` gives a model's, by name."""
+def sleeper_maker(folder, settings, times_of=None):
+    """Gives a function that makes jobs which sleep out T4 step times, as on nodes of four.
+
+    `times_of` gives a model's, by name.
+    """
     (folder / "sleeper.py").write_text(SLEEPER)
     store, steps_s, counts = ProfileStore(settings.profiles), {}, range(1, settings.gpus + 1)
     for name, batch in T4_BATCHES.items():
@@ -162,6 +165,12 @@ def sleeping_jobs(folder, settings, count, mean_s, times_of=None, seed=0):
         facts = {"profile": f"slept-{model}", "batch": T4_BATCHES[model], "gpus": gpus}
         return {"name": name, "command": command, "samples": steps * T4_BATCHES[model]} | facts
 
+    return job
+
+
+def sleeping_jobs(folder, settings, count, mean_s, times_of=None, seed=0):
+    """A stream of them, with the restart delay that other such jobs measured."""
+    job = sleeper_maker(folder, settings, times_of)
     draw, sizes = random.Random(seed), [n for n in (1, 2, 4, 4, 8) if n <= settings.gpus]
     gap_s = 0.8 * mean_s * fmean(sizes) / settings.gpus  # so that a queue builds up
 

@@ -36,6 +36,13 @@ def run(
     slurm: Annotated[bool, Option("--slurm", help="Submit each placement with sbatch.")] = False,
     gpus_per_node: Annotated[int, Option(help="Of Slurm's nodes.")] = GPUS_PER_NODE,
     poll: Annotated[float, options.time_option(help="Between two calls of squeue.")] = 10.0,
+    borrow_partition: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A preemptible one, into whose idle GPUs elastic jobs grow."),
+    ] = None,
+    borrow_qos: Annotated[
+        str | None, Option(metavar="NAME", help="A preemptible one, to the same end.")
+    ] = None,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Replay the file in place of running it.")
     ] = False,
@@ -62,6 +69,8 @@ def run(
         gpus_per_node=gpus_per_node,
         poll_s=poll,
         profiles=profiles,
+        borrow_partition=borrow_partition,
+        borrow_qos=borrow_qos,
     )
     pages = [report] if report else []
     if dry_run:

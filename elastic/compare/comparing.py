@@ -54,6 +54,7 @@ from elastic.traces.reader import nothing_to_replay
 _TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
 _ELASTIC_SHARES = (0.5, 1.0, 0.2)
 _OTHER_SIZES = (0.75, 1.25)  # times today's
+_COARSE_SHARE = 0.02  # of today's size
 _MAX_REPLAYS = 100_000
 
 
@@ -142,8 +143,8 @@ def compare(
     log, spec = _prepare_log(trace, today, store, mixes[0], holds), today.spec
 
     sizes = _sizes_to_try(asked_sizes or [spec.gpus], log.min_gpus, spec.gpus_per_node, search)
-    scenarios, cautious = _scenarios(log.assignment, elastic_shares, mixes, restart_delays_s)
-    seeds = seeds or (3 if len(log.rows) < LARGE_LOG_JOBS else 1)
+    scenarios, cautious = _scenarios(log, elastic_shares, mixes, restart_delays_s)
+    seeds = seeds or (1 if log.is_large else 3)
     if len(names) * (len(scenarios) + len(sizes)) * seeds > _MAX_REPLAYS:
         raise InputError(f"That is over the limit of {_MAX_REPLAYS:,} replays. Lower --seeds.")
     doubts = _load_profiles(log.trace, store, spec, scenarios, seeds)
@@ -160,7 +161,7 @@ def compare(
         grid.plan(grid.cells(scenarios, sizes))
         sweep.plan(grid.rigid_runs().values())
         grid.measure(grid.cells(scenarios=[], sizes=sizes))
-        capacity = CapacitySearch(grid, target, target_s, log.min_gpus)
+        capacity = CapacitySearch(grid, target, target_s, log.min_gpus, _step_gpus(log, spec))
         smallest = capacity.run(cautious) if search else []
         grid.measure(grid.cells(scenarios))
         relaxed, gain_split = grid.relaxed_changes(), grid.gain_split()
@@ -266,6 +267,11 @@ class _Log(NamedTuple):
     assignment: Assignment
     diagnostics: list[Diagnostic]
 
+    @property
+    def is_large(self) -> bool:
+        """Whether its replays are so slow that fewer are made."""
+        return len(self.rows) >= LARGE_LOG_JOBS
+
 
 def _prepare_log(
     trace: Trace, today: TodaysCluster, store: CachingStore, mix: str, holds: Holds
@@ -294,16 +300,23 @@ def _sizes_to_try(asked: list[int], min_gpus: int, gpus_per_node: int, search: b
     return sorted({size for size in asked if min_gpus <= size <= MAX_GPUS})
 
 
+def _step_gpus(log: _Log, spec: ClusterSpec) -> int:
+    """How finely the smallest cluster is sought: to a node, or less finely in a large log."""
+    nodes = round(_COARSE_SHARE * spec.gpus / spec.gpus_per_node) if log.is_large else 1
+    return max(1, nodes) * spec.gpus_per_node
+
+
 def _scenarios(
-    assignment: Assignment,
+    log: _Log,
     shares: Sequence[float],
     mixes: Sequence[str],
     delays_s: Sequence[float | None],
 ) -> tuple[list[Scenario], list[Scenario]]:
     """All scenarios and the cautious ones, less any that could not differ for these profiles."""
-    if not any(profile.restart for profile in assignment.profiles):
+    if not any(profile.restart for profile in log.assignment.profiles):
         delays_s = [USUAL_RESTART_S if delay_s is None else delay_s for delay_s in delays_s]
-    return scenarios_from(shares, mixes if assignment.is_drawn else mixes[:1], delays_s)
+    mixes = mixes if log.assignment.is_drawn else mixes[:1]
+    return scenarios_from(shares, mixes, delays_s, is_brief=log.is_large)
 
 
 def _load_profiles(

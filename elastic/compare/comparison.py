@@ -36,14 +36,19 @@ class Scenario:
 
 
 def scenarios_from(
-    shares: Sequence[float], mixes: Sequence[str], delays_s: Sequence[float | None]
+    shares: Sequence[float],
+    mixes: Sequence[str],
+    delays_s: Sequence[float | None],
+    *,
+    is_brief: bool = False,
 ) -> tuple[list[Scenario], list[Scenario]]:
     """All the scenarios to try, and the cautious ones among them.
 
     The central scenario comes first, and has the first value of each list. Then each other value
     is tried by itself. The cautious scenarios have the least share and the longest delay. There is
     one for each mix that could be the least favourable, since jobs that scale badly gain little
-    from growing, but also lose little from shrinking.
+    from growing, but also lose little from shrinking. With `is_brief`, a mix or a delay that is in
+        a cautious scenario is not also tried by itself.
     """
     delays_s = [None if delay_s is None else float(delay_s) for delay_s in delays_s]
     longest_s = max((delay_s for delay_s in delays_s if delay_s is not None), default=None)
@@ -51,6 +56,9 @@ def scenarios_from(
     extremes = sorted(set(mixes) - {"even"}, reverse=True) or mixes
     cautious = [Scenario(float(min(shares)), mix, longest_s) for mix in extremes]
     tried = [replace(central, elastic_share=float(share)) for share in shares]
+    if is_brief:
+        mixes = [mix for mix in mixes if mix not in extremes]
+        delays_s = [delay_s for delay_s in delays_s if delay_s != longest_s]
     tried += [replace(central, mix=mix) for mix in mixes]
     tried += [replace(central, restart_delay_s=delay_s) for delay_s in delays_s]
     return list(dict.fromkeys(tried + cautious)), [one for one in cautious if one != central]

@@ -29,6 +29,8 @@ class CapacitySearch:
     """The metric's limit. None is what the baseline reaches today, in the same scenario."""
     min_gpus: int
     """The smallest cluster that holds every job."""
+    step_gpus: int
+    """The sizes that are tried are multiples of this, which is of whole nodes."""
     _found: dict[tuple[str, Scenario], Smallest] = field(default_factory=dict)
     """Each search's answer, under its policy and its first scenario."""
 
@@ -46,11 +48,7 @@ class CapacitySearch:
 
     def _search(self, policy: str, scenarios: Sequence[Scenario]) -> Iterator[Cell]:
         """Yield each cell to measure, until it is known which scenario needs the most GPUs."""
-        min_gpus, today, per_node = (
-            self.min_gpus,
-            self.grid.today_gpus,
-            self.grid.base.gpus_per_node,
-        )
+        min_gpus, today, per_node = self.min_gpus, self.grid.today_gpus, self.step_gpus
         for at, scenario in enumerate(scenarios):
             if at > 0:  # it matters only if what was enough so far is too little for it
                 yield Cell(policy, min_gpus, scenario)

@@ -137,9 +137,12 @@ class JobAdmission:
                 "Correct its command."
             )
 
-    def kind_of(self, record: JobRecord) -> JobKind:
-        """A job's limits and believed speeds. They are slow to make, so like jobs share them."""
-        request = self._request_columns(record)
+    def kind_of(self, record: JobRecord, *, is_pinned: bool = False) -> JobKind:
+        """A job's limits and believed speeds. They are slow to make, so like jobs share them.
+
+        One that `is_pinned` may have only the GPUs that it asks for.
+        """
+        request = self._request_columns(record) | ({"elastic": "False"} if is_pinned else {})
         key = tuple(request.values())
         if key not in self._kinds:
             self.check_fits(record.spec)

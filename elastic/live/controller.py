@@ -14,7 +14,8 @@ from typing import TypeAlias
 from elastic.common.formatting import format_exact_duration
 from elastic.live import edits, endings
 from elastic.live.backends import Backend, LaunchError, Termination
-from elastic.live.backends.slurm import clusters_of
+from elastic.live.backends.slurm import SlurmBackend, clusters_of
+from elastic.live.borrowing import Borrower, assign
 from elastic.live.job_table import JobTable
 from elastic.live.mailbox import RESULTS_VARIABLE, GpuLimits, LaunchSpec, Status
 from elastic.live.queue import JobRow, RowCache
@@ -54,6 +55,10 @@ class Controller:
         """The keys of the jobs whose active attempts an earlier controller launched."""
         self._load_new_jobs()
         self._scheduler = LiveScheduler(self.info, self.policy.make(), self.learn, self._records)
+        self._borrower: Borrower | None = None
+        if self.info.borrows and isinstance(self.backend, SlurmBackend):
+            setting = self.store, self.info, self.backend, self._scheduler, self.warn
+            self._borrower = Borrower(*setting)
         self._rows = RowCache(self.store, self.info)
         self._decided_s: dict[int, float] = {}
         """When the policy last changed each job."""
@@ -84,7 +89,7 @@ class Controller:
         running = self._table.running
         self.backend.refresh([record.attempts[-1] for record in running])
         for record in running:
-            self._follow(record)
+            self._follow(record, is_draining)
         self._review_dependencies()
         if not is_draining:
             self._consult_policy()
@@ -92,6 +97,8 @@ class Controller:
             self._stop_if_due(record, is_draining)
         for job in self._scheduler.jobs_to_launch():
             self._launch(self._records[job.key], job)
+        if self._borrower and not is_draining:
+            self._borrower.borrow([one for one in self._table.running if one.spec.elastic])
         if self._now_s > self._progress_saved_s + _SAVE_PROGRESS_S:
             self._progress_saved_s = self._now_s
             still_running = [record for record in running if record.active_attempt]
@@ -155,9 +162,11 @@ class Controller:
 
     # Following attempts.
 
-    def _follow(self, record: JobRecord) -> None:
+    def _follow(self, record: JobRecord, is_draining: bool) -> None:
         """Read what a job's active attempt has written, and close the attempt if it is over."""
         attempt, mailbox = record.attempts[-1], self.store.mailbox_of(record)
+        if attempt.base_id and attempt.started_s is None and record.key in self._adopted:
+            assign(record)  # the last controller may have been killed just before it did
         termination = self.backend.poll(mailbox)  # first, so that its last messages are read below
         if attempt.started_s is None and (start_s := mailbox.start_time_s()):
             attempt.started_s = max(attempt.launched_s, start_s - self.info.began_s)
@@ -170,15 +179,20 @@ class Controller:
                 self._withdraw(record)
         record.expected_s = self._scheduler.predict_finish_s(record)
         if termination:
-            self._close_attempt(record, termination)
+            self._close_attempt(record, termination, is_draining)
 
-    def _close_attempt(self, record: JobRecord, termination: Termination) -> None:
+    def _close_attempt(
+        self, record: JobRecord, termination: Termination, is_draining: bool
+    ) -> None:
         self.store.check_not_moved()  # or the attempt may only seem to be gone
         attempt, ended_s = record.attempts[-1], self._now_s
         if termination.exit and (record.key in self._adopted or self.info.is_slurm):
             ended_s = min(ended_s, termination.exit.time_s - self.info.began_s)  # it was seen late
         attempt.ended_s = max(ended_s, attempt.started_s or attempt.launched_s)
         endings.close_attempt(record, termination, self.store)
+        if self._borrower and record.spec.elastic:
+            goes_on = attempt.end in ("paused", "interrupted") and not record.ending
+            self._borrower.note_ended(record, may_go_on=goes_on and not is_draining)
         record.expected_s = None
         self._adopted.discard(record.key)
         self.store.save(record)
@@ -240,12 +254,15 @@ class Controller:
     def _launch(self, record: JobRecord, job: Job) -> None:
         """Start an attempt as the policy has placed it, once the GPUs are free."""
         active = [other.attempts[-1] for other in self._table.running]
-        devices = self.backend.allocate(job.gpus, active)
+        last = record.attempts[-1] if record.attempts else None
+        held = last if last and last.keeps_base and last.base_gpus == job.gpus else None
+        devices = [] if held else self.backend.allocate(job.gpus, active)
         if devices is None:
             return
         spec, mailbox, log = record.spec, self.store.new_mailbox(record), self.store.log_of(record)
         asked_nodes = None if spec.elastic else spec.nodes
-        record.reason = self._scheduler.reasons[record.key]
+        if not held:
+            record.reason = self._scheduler.reasons[record.key]
         attempt = Attempt(
             gpus=job.gpus,
             nodes=asked_nodes or fewest_nodes(job.gpus, self.info.gpus_per_node),
@@ -258,11 +275,19 @@ class Controller:
             slurm_cluster=clusters_of(spec) if self.info.is_slurm else "",  # sbatch may not answer
             log_offset=log.stat().st_size if log.exists() else 0,
         )
+        if held:
+            attempt.base_id, attempt.slurm_id = held.base_id or held.mailbox_id, held.slurm_id
+            attempt.slurm_cluster = held.slurm_cluster
+        loans = self._borrower.take_up(record, attempt) if self._borrower else []
         record.attempts.append(attempt)
-        mailbox.put(self._launch_spec(record, job))
+        holds_base = self.info.borrows and spec.elastic
+        mailbox.put(self._launch_spec(record, job)._replace(holds_base=holds_base, loans=loans))
         self.store.save(record)
         try:
-            self.backend.launch(spec, attempt, mailbox)
+            if held:
+                assign(record)
+            else:
+                self.backend.launch(spec, attempt, mailbox)
         except LaunchError as error:
             attempt.end, attempt.ended_s = "failed", attempt.launched_s
             record.ending, record.reason = "failed", f"was refused: {error}"
@@ -308,6 +333,7 @@ class Controller:
         can_save = status and attempt.pinned_s is None and attempt.killed_s is None
         # While others wait in Slurm's queue, a job that gave up its GPUs might get none back.
         keeps_gpus = self.backend.is_contended and attempt.started_s is not None
+        regroup = self._borrower.reason_to_regroup(record) if self._borrower else ""
         if record.is_cancelled and not can_save:
             self._kill(record, "was cancelled")
         elif record.is_cancelled and attempt.save_requested_s is None:
@@ -324,6 +350,8 @@ class Controller:
             self._await_save(record, attempt.save_requested_s)
         elif is_draining:
             self._stop(record, "saves, since the run was interrupted")
+        elif regroup and attempt.started_s is not None:
+            self._stop(record, regroup)
         elif not keeps_gpus and self._scheduler.wants_stopped(record):
             self._stop(record, self._scheduler.reasons.get(record.key, ""))
 

@@ -52,11 +52,11 @@ def _judge(record: JobRecord, ended: Termination, store: StateStore) -> tuple[At
     """How a job's last attempt ended, and the reason to show. The first rule that applies wins."""
     attempt, mailbox, state = record.attempts[-1], store.mailbox_of(record), ended.slurm_state
     if attempt.started_s is None:
-        if state and attempt.killed_s is None:
+        if state and attempt.killed_s is None and not attempt.base_id:
             return "failed", f"never started: Slurm says {state}"
         return "void", record.reason
     if attempt.status and attempt.status.state == "paused":
-        return "paused", attempt.stop_reason or "saved before Slurm's time limit"
+        return "paused", attempt.stop_reason or "saved at Slurm's warning"
     if _has_finished(attempt, ended) and not mailbox.was_cut_short():
         return "finished", "finished"
     if attempt.killed_s is not None:
@@ -70,6 +70,8 @@ def _judge(record: JobRecord, ended: Termination, store: StateStore) -> tuple[At
         return "out of memory", f"ran out of memory, and goes back to what fitted on {gpus}"
     if state in _ENDED_BY_SLURM:
         reason = f"was ended by Slurm ({state})"
+    elif attempt.borrowed_gpus:
+        return "interrupted", "ended on borrowed GPUs, and resumes from its last checkpoint"
     elif ended.exit is None:
         reason = "was lost, with no word of how it ended"
     else:

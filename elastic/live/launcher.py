@@ -1,9 +1,10 @@
-"""One node's torchrun for an elastic job: `python -m elastic.live.launcher`."""
+"""One node's torchrun for an elastic job: `python -m elastic.live.launcher [BORROWED_NODE]`."""
 
 import os
 import socket
 import sys
 import time
+from collections.abc import Sequence
 from ipaddress import ip_address
 
 from elastic.common import torchrun
@@ -20,11 +21,14 @@ def main() -> None:
 
     mailbox = open_mailbox(os.environ[MAILBOX_VARIABLE])
     spec = mailbox.launch_spec()
-    node, ranks = 0, spec.gpus
-    if spec.nodes > 1:
+    node, (base_nodes, ranks) = 0, spec.base_layout()
+    if sys.argv[1:]:
+        node = int(sys.argv[1])
+        ranks = spec.loans[node - base_nodes][1]
+    elif base_nodes > 1:
         node, ranks = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_GPUS_ON_NODE"])
     if node == 0:
-        host = first_nodes_address() if spec.nodes > 1 else LOOPBACK
+        host = first_nodes_address([name for name, _ in spec.loans]) if spec.nodes > 1 else LOOPBACK
         store = torchrun.serve_store(host)
         mailbox.write_json("rendezvous", [host, store.port])
     host, port = _wait_for_rendezvous(mailbox)
@@ -42,16 +46,18 @@ def main() -> None:
         sys.exit(failed.status if failed.status > 0 else 128 - failed.status)
 
 
-def first_nodes_address() -> str:
+def first_nodes_address(borrowed_nodes: Sequence[str] = ()) -> str:
     """The address by which a Slurm job's other nodes can reach this one, its first.
 
     Slurm's own is the loopback where a host's name maps to 127.0.1.1, as on Debian.
     """
-    launched_from = os.environ["SLURM_LAUNCH_NODE_IPADDR"]
+    launched_from = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", LOOPBACK)
     if not ip_address(launched_from).is_loopback:
         return launched_from
     try:
-        nodes = commands.node_addresses(os.environ["SLURM_JOB_NODELIST"])
+        nodes = commands.node_addresses(
+            ",".join([os.environ["SLURM_JOB_NODELIST"], *borrowed_nodes])
+        )
     except (commands.SlurmError, KeyError):
         nodes = []
     routes = [address_towards(node) for node in nodes]

@@ -9,6 +9,7 @@ import math
 import os
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -48,6 +49,14 @@ class LaunchSpec(NamedTuple):
     has_batch_range: bool = False
     first_gpus: int | None = None
     """The GPUs that the job asked for when it began, if it has been edited since."""
+    holds_base: bool = False
+    """Whether its Slurm job waits, after it has saved, for the job's next attempt."""
+    loans: Sequence[tuple[str, int]] = ()
+    """The name and the GPUs of each node that is borrowed. They are the last of its `nodes`."""
+
+    def base_layout(self) -> tuple[int, int]:
+        """Its nodes and its GPUs, less those that are borrowed."""
+        return self.nodes - len(self.loans), self.gpus - sum(gpus for _, gpus in self.loans)
 
 
 class Status(NamedTuple):
@@ -94,8 +103,23 @@ class Exit(NamedTuple):
     """Whether the attempt had been sent SIGTERM. Version 1 does not say."""
 
 
-Message = TypeVar("Message", LaunchSpec, Status, GpuLimits, Claim, Exit)
+class Assignment(NamedTuple):
+    """The attempt that a Slurm job which is already running is to take part in, or "" for none."""
+
+    mailbox_id: str
+    node: int = 0
+
+
+class Grant(NamedTuple):
+    """The node that a loan has been given, and whether Slurm has said that it wants it back."""
+
+    node: str
+    is_recalled: bool = False
+
+
+Message = TypeVar("Message", LaunchSpec, Status, GpuLimits, Claim, Exit, Assignment, Grant)
 _FILES = {LaunchSpec: "orders", Status: "status", GpuLimits: "needs", Claim: "claim", Exit: "exit"}
+_FILES |= {Assignment: "assignment", Grant: "grant"}
 
 
 class Mailbox:
@@ -131,6 +155,12 @@ class Mailbox:
         """The latest message of this type, if there is one."""
         fields = self.read_json(_FILES[kind])
         return kind(**fields) if fields else None
+
+    def get_afresh(self, kind: type[Message]) -> Message | None:
+        """`get`, for a message from another node, which a network file system may hide a while."""
+        with suppress(OSError):
+            list(self.folder.iterdir())
+        return self.get(kind)
 
     def put(self, message: Message) -> None:
         """Write a message, in place of any earlier one of its type."""
@@ -177,6 +207,14 @@ class Mailbox:
     def was_cut_short(self) -> bool:
         """Whether the job was marked as ended before its work was done."""
         return (self.folder / "cut-short").exists()
+
+    def mark_base_held(self) -> None:
+        """Note that the attempt is over, and that its Slurm job waits for an `Assignment`."""
+        (self.folder / "held").touch()
+
+    def is_base_held(self) -> bool:
+        """Whether the attempt's Slurm job has stayed for the next one."""
+        return (self.folder / "held").exists()
 
     def request_save(self) -> None:
         """Ask the script to save a checkpoint and exit."""

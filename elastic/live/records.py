@@ -46,6 +46,13 @@ class RunInfo(BaseModel):
     folder: str = ""
     """Where the state folder was when a controller last began."""
     jobs_file: str = ""
+    borrow_partition: str | None = None
+    borrow_qos: str | None = None
+
+    @property
+    def borrows(self) -> bool:
+        """Whether elastic jobs keep the GPUs that they ask for, and borrow any others."""
+        return bool(self.borrow_partition or self.borrow_qos)
 
     def now_s(self) -> float:
         """The seconds since the run began."""
@@ -71,6 +78,12 @@ class Attempt(BaseModel):
     """The UUIDs of its GPUs, or the numbers of its CPU slots. Empty under Slurm."""
     slurm_id: str = ""
     slurm_cluster: str = ""
+    base_id: str = ""
+    """The `mailbox_id` of the earlier attempt in whose Slurm job it runs, if it has none itself."""
+    borrowed_gpus: int = 0
+    """Those of its `gpus` that are loans."""
+    keeps_base: bool = False
+    """Whether its Slurm job has stayed for the next attempt."""
     started_s: float | None = None
     save_requested_s: float | None = None
     """When it was asked to save and stop."""
@@ -85,9 +98,25 @@ class Attempt(BaseModel):
     """The size of the job's log, in bytes, when this attempt was launched."""
 
     @property
+    def base_gpus(self) -> int:
+        """The GPUs that the policy gave it."""
+        return self.gpus - self.borrowed_gpus
+
+    @property
     def run_time_s(self) -> float:
         """How long the attempt held its GPUs, once it has ended."""
         return (self.ended_s or 0) - (self.started_s or 0)
+
+
+class Loan(BaseModel):
+    """A Slurm job that others may preempt, which adds GPUs of one node to an elastic job."""
+
+    folder: str
+    """Where its script and its messages are, by which it is known."""
+    gpus: int
+    asked_s: float
+    is_in_use: bool = False
+    is_wanted: bool = True
 
 
 class JobRecord(BaseModel):
@@ -99,6 +128,7 @@ class JobRecord(BaseModel):
     """Its row in the store, or 0 until it has been read from there."""
     spec: JobSpec
     attempts: list[Attempt] = []
+    loans: list[Loan] = []
     ending: Literal["finished", "failed", "cancelled", "declined", "not run"] | None = None
     is_cancelled: bool = False
     failures: int = 0

@@ -57,6 +57,10 @@ class RunSettings:
     """The time between two calls of squeue."""
     profiles: StrPath = DEFAULT_DIRECTORY
     """The folder of the profiles that jobs name."""
+    borrow_partition: str | None = None
+    """A preemptible partition. Elastic jobs then keep what they ask for, and borrow more there."""
+    borrow_qos: str | None = None
+    """A preemptible QOS, to the same end."""
 
 
 def run(
@@ -92,6 +96,8 @@ def run(
             f"--slurm needs {absent[0]}, which is not on the path. Run on a login node."
         )
     JobAdmission(info).check(watcher.specs)
+    if info.borrow_partition:
+        _check_preemptible(info, slurm.clusters_of(watcher.specs[0]) if watcher.specs else "")
     backend: Backend = local.LocalBackend(devices, info.gpus, warn)
     if settings.slurm:
         backend = slurm.SlurmBackend(info, settings.poll_s, warn)
@@ -146,7 +152,7 @@ def dry_run(
         trace = replace(trace, prerequisites=_prerequisites(specs))
     outcome = replay(
         trace,
-        settings.policy,
+        "slurm-elastic" if info.borrows else settings.policy,
         gpus=info.gpus,
         gpus_per_node=info.gpus_per_node,
         profiles=admission.profiles,
@@ -155,6 +161,20 @@ def dry_run(
         learn=settings.learn,
     )
     return replace(outcome, diagnostics=_diagnostics_of(outcome, specs, settings.slurm))
+
+
+def _check_preemptible(info: RunInfo, clusters: str) -> None:
+    """Refuse a partition from which borrowed GPUs could not be taken back."""
+    name = info.borrow_partition or ""
+    try:
+        mode = commands.preempt_mode_of(name, clusters.partition(",")[0])
+    except commands.SlurmError:
+        raise InputError(f"--borrow-partition: Slurm shows no {name}. See `sinfo --all`.") from None
+    if mode == "OFF" and not info.borrow_qos:
+        raise InputError(
+            f"--borrow-partition: jobs in {name} are never preempted, so others would wait for "
+            "what is borrowed. Name another, or give --borrow-qos."
+        )
 
 
 def _prerequisites(specs: Sequence[JobSpec]) -> list[list[frozenset[int]]]:
@@ -191,6 +211,8 @@ def _resolve(settings: RunSettings) -> tuple[RunInfo, list[str]]:
         raise InputError(f"--poll must be at least {_MIN_POLL_S:g} s, to spare Slurm.")
     if settings.slurm and not settings.gpus:
         raise InputError("--slurm needs --gpus: the most GPUs to hold at once.")
+    if (settings.borrow_partition or settings.borrow_qos) and not settings.slurm:
+        raise InputError("--borrow-partition and --borrow-qos need --slurm.")
     policy = PolicyChoice.of(settings.policy)
     devices = [] if settings.slurm else local.find_devices(settings.device, settings.gpus)
     gpus = settings.gpus or len(devices)
@@ -202,6 +224,8 @@ def _resolve(settings: RunSettings) -> tuple[RunInfo, list[str]]:
         is_slurm=settings.slurm,
         profiles=str(Path(settings.profiles).resolve()),
         policy=policy.name,
+        borrow_partition=settings.borrow_partition,
+        borrow_qos=settings.borrow_qos,
         needs_lengths=policy.make().knows_lengths,
     )
     return info, devices

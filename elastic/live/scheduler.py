@@ -64,10 +64,11 @@ class LiveScheduler:
     def submit(self, record: JobRecord) -> None:
         """Put a job in the policy's queue."""
         key, spec = record.key, record.spec
-        kind = self._kinds[key] = self._admission.kind_of(record)
+        is_movable = spec.elastic and not self._info.borrows  # one that borrows keeps its base
+        kind = self._kinds[key] = self._admission.kind_of(record, is_pinned=not is_movable)
         labels = Labels(spec.user or "", spec.account or "", spec.qos or "")
         constraints = JobConstraints(
-            labels, time_limit_s=spec.time_limit, is_elastic=spec.elastic, is_pausable=spec.elastic
+            labels, time_limit_s=spec.time_limit, is_elastic=is_movable, is_pausable=is_movable
         )
         submission = key, spec.name, labels.user, spec.submit_time, spec.deadline
         request = kind.limits.request
@@ -99,7 +100,8 @@ class LiveScheduler:
 
     def note_start(self, attempt: Attempt) -> None:
         """Remember how long an attempt waited to start, which under Slurm is part of a restart."""
-        self._queue_waits_s.append((attempt.started_s or 0) - attempt.launched_s)
+        if attempt.base_id or not self._info.borrows:  # a base waits only once
+            self._queue_waits_s.append((attempt.started_s or 0) - attempt.launched_s)
 
     def note_progress(self, record: JobRecord) -> None:
         """Pass on a running job's step time, if it is its attempt's first or has changed much."""
@@ -133,12 +135,23 @@ class LiveScheduler:
         keys = [key for key in self._placed if not self._records[key].active_attempt]
         return [self.jobs[key] for key in sorted(keys)]
 
+    def placed_gpus(self) -> int:
+        """The GPUs that the policy has given out, or that are kept from it."""
+        return self._info.gpus - self._state.pools[0].free.total
+
+    def speedup_on(self, record: JobRecord, gpus: int, nodes: int) -> float:
+        """A job's predicted speed-up over one GPU at its batch, or 0 if it cannot take so many."""
+        scaling, batch = self._admission.kind_of(record).scalings[0], record.attempts[-1].batch
+        if not scaling.allows(gpus, batch):
+            return 0.0
+        return scaling.goodput(gpus, nodes, batch) / scaling.one_gpu_goodput
+
     def wants_stopped(self, record: JobRecord) -> bool:
         """Whether the policy has given a running job other GPUs, or a batch worth a restart."""
         attempt, job = record.attempts[-1], self.jobs.get(record.key)
-        if job is None or (job.gpus, job.batch) == (attempt.gpus, attempt.batch):
+        if job is None or (job.gpus, job.batch) == (attempt.base_gpus, attempt.batch):
             return False
-        if job.gpus != attempt.gpus:
+        if job.gpus != attempt.base_gpus:
             return True
         present = job.scaling.goodput(attempt.gpus, attempt.nodes, attempt.batch)
         wanted = job.scaling.goodput(attempt.gpus, attempt.nodes, job.batch)

@@ -12,13 +12,17 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 from elastic.live.mailbox import (
     MAILBOX_VARIABLE,
     SUPERVISOR_VARIABLE,
+    Assignment,
     Exit,
     LaunchSpec,
+    Mailbox,
+    Status,
     open_mailbox,
 )
 
@@ -27,6 +31,7 @@ COMMAND = sys.executable, "-P", "-m", "elastic.live.supervisor"
 
 _MONITOR_FLAG = "--monitor"
 _PR_SET_CHILD_SUBREAPER = 36
+_HOLD_S = 60.0  # for a controller that may be gone
 _NOT_FOUND_STATUS = 127  # as a shell would have it
 
 
@@ -39,15 +44,20 @@ def main() -> None:
     if first == _MONITOR_FLAG:
         _monitor(locks, signals)
     else:
-        _supervise(first, locks, signals)
+        while first := _supervise(first, locks, signals):
+            continue
 
 
-def _supervise(mailbox_id: str, locks: list[str], signals: list[int]) -> None:
-    """Claim the attempt, start the monitor, and exit as the command does."""
+def _supervise(mailbox_id: str, locks: list[str], signals: list[int]) -> str:
+    """Claim the attempt, start the monitor, and exit as the command does.
+
+    If the Slurm job is to serve another attempt, it returns that one's mailbox instead.
+    """
     mailbox = open_mailbox(mailbox_id)
     signal.signal(signal.SIGUSR1, lambda *_: mailbox.request_save())
+    signal.signal(signal.SIGUSR2, lambda *_: _end_command(mailbox))
     if not mailbox.claim(os.getpid()) or signals:
-        return
+        return ""
     if sys.platform == "linux":  # if the monitor dies, the command becomes our child
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     monitor = subprocess.Popen(
@@ -63,7 +73,28 @@ def _supervise(mailbox_id: str, locks: list[str], signals: list[int]) -> None:
                 mailbox.record_exit(os.waitstatus_to_exitcode(status), was_signalled=bool(signals))
     ending = mailbox.get(Exit)
     status = ending.status if ending else 1
+    if not signals and (following := _await_next_attempt(mailbox, status)):
+        return following
     sys.exit(status if status >= 0 else 128 - status)
+
+
+def _end_command(mailbox: Mailbox) -> None:
+    with suppress(KeyError, OSError):
+        if not mailbox.get(Exit):
+            os.kill(mailbox.pids()["command"], signal.SIGTERM)
+
+
+def _await_next_attempt(mailbox: Mailbox, exit_status: int) -> str:
+    """Hold the GPUs of an attempt that has saved or lost a loan, until another is assigned."""
+    spec, status = mailbox.launch_spec(), mailbox.get(Status)
+    has_saved = status is not None and status.state == "paused"
+    if not (spec.holds_base and (has_saved or (spec.loans and exit_status))):
+        return ""
+    mailbox.mark_base_held()
+    until_s = time.monotonic() + _HOLD_S
+    while not (assignment := mailbox.get_afresh(Assignment)) and time.monotonic() < until_s:
+        time.sleep(0.05)
+    return assignment.mailbox_id if assignment else ""
 
 
 def _monitor(locks: list[str], signals: list[int]) -> None:
@@ -100,10 +131,11 @@ def _command_line(spec: LaunchSpec) -> list[str]:
     if not spec.is_elastic:
         return spec.command
     launcher = [sys.executable, "-P", "-m", "elastic.live.launcher"]
-    if spec.nodes == 1:
+    nodes, gpus = spec.base_layout()
+    if nodes == 1:
         return launcher
-    srun = ["srun", f"--nodes={spec.nodes}", f"--ntasks={spec.nodes}", "--ntasks-per-node=1"]
-    return [*srun, f"--gpus={spec.gpus}", "--kill-on-bad-exit", "--export=ALL", *launcher]
+    srun = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    return [*srun, f"--gpus={gpus}", "--kill-on-bad-exit", "--export=ALL", *launcher]
 
 
 if __name__ == "__main__":

@@ -105,7 +105,7 @@ class Sweep(Generic[Task]):
 
     def plan(self, tasks: Iterable[Task]) -> None:
         """Announce tasks that `run` will be asked for later, so that idle workers can take them."""
-        self._planned = list(dict.fromkeys(tasks))
+        self._planned = list(dict.fromkeys([*self._planned, *tasks]))
 
     def run(self, tasks: Iterable[Task]) -> None:
         """Add these tasks to `results`, from the journal or else by running them."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from elastic.common.errors import ElasticError
-from elastic.sites.slurm.tres import parse_gpus
+from elastic.sites.slurm.tres import gpus_by_type, parse_gpus
 
 PROGRAMS = ("sbatch", "squeue", "scancel")
 """The programs that must be on the path to run jobs through Slurm."""
@@ -91,6 +91,32 @@ def cancel(job_id: str, cluster: str) -> None:
 def node_addresses(node_list: str) -> list[str]:
     """The address at which Slurm reaches each node of a hostlist."""
     return re.findall(r"\bNodeAddr=(\S+)", call("scontrol", "show", "node", node_list))
+
+
+def idle_gpus_by_node(partitions: str | None, gpu_type: str | None, cluster: str) -> dict[str, int]:
+    """The idle GPUs of each node in service in these partitions, or else in the default one."""
+    fields = "--Format=NodeList:|,Partition:|,StateCompact:|,Gres:|,GresUsed:"
+    where = f"--partition={partitions}" if partitions else "--all"
+    output = call("sinfo", "--noheader", "--Node", fields, where, cluster=cluster)
+    idle = {}
+    for row in re.sub(r"\(.*?\)", "", output).splitlines():
+        if row.count("|") == 4:
+            node, partition, state, *gres = map(str.strip, row.split("|"))
+            is_wanted = bool(partitions) or partition.endswith("*")
+            if is_wanted and state.rstrip("-") in ("idle", "mix", "plnd"):
+                has, used = (_gpus_of_type(one, gpu_type) for one in gres)
+                idle[node] = has - used
+    return idle
+
+
+def _gpus_of_type(gres: str, gpu_type: str | None) -> int:
+    return gpus_by_type(gres).get(gpu_type, 0) if gpu_type else parse_gpus(gres)[0]
+
+
+def preempt_mode_of(partition: str, cluster: str) -> str:
+    """How a partition's jobs are preempted, such as `REQUEUE` or `OFF`."""
+    output = call("scontrol", "--all", "show", "partition", partition, cluster=cluster)
+    return "".join(re.findall(r"\bPreemptMode=(\S+)", output)[:1])
 
 
 def _squeue(cluster: str, *options: str) -> list[Queued]:

@@ -274,7 +274,7 @@ class Allocator:
         self.valuer = Valuer(cluster, parameters, work_left_s, start_bonus)
         self._unpausable = UnpausableJobs(cluster, parameters.most_recalled)
         self._states: dict[Job, JobState] = {}
-        self._placer = Placer(self._states, self.market.outbid, parameters)
+        self._placer = Placer(self.market.outbid, parameters)
         self._reviews: Heap[JobState] = Heap()
         self._now_s = 0.0
         self._stranded = StrandedJobs(parameters.most_recalled) if cluster.has_node_rules else None
@@ -313,6 +313,7 @@ class Allocator:
         """Forget a job, and return its state."""
         state = self._states.pop(job)
         self.valuer.forget(state)
+        self._placer.follow(state, ())
         state.leave_market()
         state.review.leave()
         if not job.constraints.is_pausable:
@@ -402,6 +403,8 @@ class Allocator:
 
     def _revalue(self, state: JobState, cluster: Cluster, is_changed: bool = True) -> None:
         job = state.job
+        if is_changed:
+            self._placer.follow(state, job.placement)
         is_out = self._stranded is not None and self._stranded.holds(job, cluster)
         if not (is_out or job.constraints.is_pausable):
             is_out = job.gpus > 0 or self._unpausable.sidelines(job, cluster)

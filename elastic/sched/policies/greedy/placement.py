@@ -15,12 +15,22 @@ from elastic.sched.throughput.scaling import Option
 
 @mypyc_attr(serializable=True)
 class Placer:
-    """Places the jobs that can be paused. `states` has all of the pool's jobs."""
+    """Places the jobs that can be paused."""
 
-    def __init__(
-        self, states: dict[Job, JobState], outbid: float, parameters: GreedyParameters
-    ) -> None:
-        self._states, self._outbid, self._parameters = states, outbid, parameters
+    def __init__(self, outbid: float, parameters: GreedyParameters) -> None:
+        self._outbid, self._parameters = outbid, parameters
+        self._alone_on: dict[int, dict[JobState, None]] = {}
+        """By node, the jobs that are on no other."""
+
+    def follow(self, state: JobState, placement: Placement) -> None:
+        """Record where a job now is."""
+        node = placement[0][0] if len(placement) == 1 else -1
+        if node != state.only_node:
+            if state.only_node >= 0:
+                del self._alone_on[state.only_node][state]
+            if node >= 0:
+                self._alone_on.setdefault(node, {})[state] = None
+            state.only_node = node
 
     def place(self, state: JobState, old: Placement, cluster: Cluster) -> JobState | None:
         """Run a job, whose `old` GPUs have been freed, on the best free layout that it has won.
@@ -65,12 +75,12 @@ class Placer:
         if not 0 < missing <= room:
             return None
         cheapest, least_loss = None, gain
-        for other in self._states.values():
+        for other in [one for node in chosen for one in self._alone_on.get(node, {})]:
             job = other.job
-            loss = other.weight * other.gpu_speed * other.speedup * other.restart_delay_s
-            if loss < least_loss and missing <= other.gpus <= room:
-                is_on_one_node = missing <= job.gpus <= room and len(job.placement) == 1
-                if is_on_one_node and job.placement[0][0] in chosen and job.is_pausable:
+            if missing <= job.gpus <= room and job.is_pausable:
+                loss = other.weight * other.gpu_speed * other.speedup * job.restart_delay_s
+                is_older = cheapest is not None and job.index < cheapest.job.index
+                if loss < least_loss or (loss == least_loss and is_older):
                     cheapest, least_loss = other, loss
         if cheapest:
             reason = "moves, so that a larger job can have fewer nodes"

@@ -322,7 +322,8 @@ class JobState:
         self.job, self.life_table = job, life_table
         self.gpu_speed = gpu_speed
         """The job's speed on one GPU of this pool, over that on an average GPU of all its pools."""
-        self.restart_delay_s = 0.0
+        self.only_node = -1
+        """The node that it is on, if that is only one."""
         self.least_gpus, self.most_gpus = 0, UNLIMITED
         """The GPUs that it never sells, and the most that it bids for."""
         self.speedup = 0.0
@@ -407,7 +408,6 @@ class Valuer:
         `is_changed` says whether its placement or its believed speeds may have changed.
         """
         job = state.job
-        state.restart_delay_s = job.restart_delay_s
         state.count_work(now_s)
         self.forget(state)
         state.work_left_s = self.work_left_s(state, cluster)
@@ -420,7 +420,7 @@ class Valuer:
         state.weight = self.congestion.weight(state.curve, state.gpu_speed, state.work_left_s)
         self.congestion.add(state.work_left_s)
         if job.gpus:
-            resume_s = job.placed_s + state.restart_delay_s
+            resume_s = job.placed_s + job.restart_delay_s
             state.counted_until_s = now_s if now_s > resume_s else resume_s
         review_s = self._update_wait_bonus(state, now_s)
         curve = state.curve
