@@ -3,7 +3,7 @@
 from elastic.common.sweep import Execution
 from elastic.compare.baseline import BaselineCheck, GroupCheck
 from elastic.compare.comparing import compare
-from elastic.compare.comparison import Change, Comparison, Result, Scenario, Smallest
+from elastic.compare.comparison import Change, Comparison, GainSplit, Result, Scenario, Smallest
 from elastic.compare.what_if import ClusterComparison, compare_clusters
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "ClusterComparison",
     "Comparison",
     "Execution",
+    "GainSplit",
     "GroupCheck",
     "Result",
     "Scenario",

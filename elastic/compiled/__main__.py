@@ -21,6 +21,8 @@ def build() -> None:
         for extension in extensions:
             # Fused arithmetic rounds differently, and decisions must not depend on the build.
             extension.extra_compile_args.append("-ffp-contract=off")
+            # So that the modules call each other directly, and small functions are inlined.
+            extension.extra_compile_args += ["-fvisibility=hidden", "-fno-plt"]
         distribution = Distribution({"ext_modules": extensions, "packages": []})
         distribution.get_command_obj("build_ext").build_lib = "built"
         distribution.run_command("build_ext")
