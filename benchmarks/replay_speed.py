@@ -22,6 +22,7 @@ SIMPY = [sys.executable, str(Path(__file__).resolve().with_name("simpy_fifo.py")
 REPLAY = [sys.executable, "-m", "elastic", "replay", "--json"]
 COMPARE = [sys.executable, "-m", "elastic", "compare", "--json", "--workers", 2]
 CROWDED_GPUS = 16_384
+POLICY_REPEATS = {"fifo": 3, "greedy": 3, "slurm": 2, "slurm-elastic": 1}
 PARTS = ["simpy", "compare", "tiresias", "limits", "hosts", "growth"]
 
 
@@ -120,6 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--part", choices=PARTS, nargs="+", default=PARTS)
+    parser.add_argument("--gpus", type=int, nargs="+", default=[1536, 1024], help="for Philly")
     options = parser.parse_args()
     print("Compiled." if compiled.is_in_use() else "Not compiled.")
     with tempfile.TemporaryDirectory() as name:
@@ -129,8 +131,8 @@ def main():
         bundled = "--profiles", folder / "none"
         if "simpy" in options.part:
             print("| Replay | Time over SimPy's | Ours, s | SimPy, s |\n|---|---|---|---|")
-            for gpus in (1536, 1024):
-                for policy, repeats in (("fifo", 3), ("greedy", 2)):
+            for gpus in options.gpus:
+                for policy, repeats in POLICY_REPEATS.items():
                     arguments = philly, "--gpus", gpus, "--policy", policy, *bundled
                     beside_simpy(
                         f"Philly, {gpus:,} GPUs, `{policy}`", philly, gpus, arguments, repeats

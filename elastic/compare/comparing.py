@@ -54,7 +54,7 @@ from elastic.traces.reader import nothing_to_replay
 _TARGETS = ("avg_jct_s", "p50_jct_s", "p99_jct_s", "avg_wait_s", "p99_wait_s")
 _ELASTIC_SHARES = (0.5, 1.0, 0.2)
 _OTHER_SIZES = (0.75, 1.25)  # times today's
-_COARSE_SHARE = 0.02  # of today's size
+_COARSE_SHARE = 0.04  # of today's size
 _MAX_REPLAYS = 100_000
 
 
@@ -142,7 +142,7 @@ def compare(
     today = todays_cluster(trace, cluster, today_gpus, gpus_per_node, store, mixes[0])
     log, spec = _prepare_log(trace, today, store, mixes[0], holds), today.spec
 
-    sizes = _sizes_to_try(asked_sizes or [spec.gpus], log.min_gpus, spec.gpus_per_node, search)
+    sizes = _sizes_to_try(asked_sizes or [spec.gpus], log, spec.gpus_per_node, search)
     scenarios, cautious = _scenarios(log, elastic_shares, mixes, restart_delays_s)
     seeds = seeds or (1 if log.is_large else 3)
     if len(names) * (len(scenarios) + len(sizes)) * seeds > _MAX_REPLAYS:
@@ -292,12 +292,12 @@ def _prepare_log(
     return _Log(trace, np.flatnonzero(is_replayed), skipped, min_gpus, assignment, notes)
 
 
-def _sizes_to_try(asked: list[int], min_gpus: int, gpus_per_node: int, search: bool) -> list[int]:
-    """The sizes on which to replay every policy. A search starts with one each side of today's."""
+def _sizes_to_try(asked: list[int], log: _Log, gpus_per_node: int, search: bool) -> list[int]:
+    """The sizes on which to replay every policy. A search starts with one or two beside today's."""
     if len(asked) == 1 and search:
-        nodes = asked[0] / gpus_per_node
-        asked = asked + [round(share * nodes) * gpus_per_node for share in _OTHER_SIZES]
-    return sorted({size for size in asked if min_gpus <= size <= MAX_GPUS})
+        nodes, shares = asked[0] / gpus_per_node, _OTHER_SIZES[: 1 if log.is_large else 2]
+        asked = asked + [round(share * nodes) * gpus_per_node for share in shares]
+    return sorted({size for size in asked if log.min_gpus <= size <= MAX_GPUS})
 
 
 def _step_gpus(log: _Log, spec: ClusterSpec) -> int:

@@ -17,7 +17,7 @@ def build() -> None:
     options = ["--no-site-packages", "--ignore-missing-imports", "--follow-imports=silent"]
     with TemporaryDirectory() as scratch, chdir(scratch):
         shutil.copytree(PACKAGE, "elastic", ignore=shutil.ignore_patterns("built-*", "*.pyc"))
-        extensions = mypycify([*options, *sources], group_name=LIBRARY, opt_level="2")
+        extensions = mypycify([*options, *sources], group_name=LIBRARY, opt_level="3")
         for extension in extensions:
             # Fused arithmetic rounds differently, and decisions must not depend on the build.
             extension.extra_compile_args.append("-ffp-contract=off")

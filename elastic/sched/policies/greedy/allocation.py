@@ -38,7 +38,7 @@ class Market:
     """
 
     def __init__(self, headroom_gpus: int, parameters: GreedyParameters) -> None:
-        self._headroom_gpus, self._most_refusals = headroom_gpus, parameters.most_refusals
+        self.headroom_gpus, self._most_refusals = headroom_gpus, parameters.most_refusals
         outbid = parameters.least_outbid + parameters.outbid_per_headroom_gpu * headroom_gpus
         self.outbid = min(parameters.most_outbid, outbid)
         """The multiple of a seller's price that a buyer must bid."""
@@ -87,8 +87,8 @@ class Market:
         """
         start_bids, grow_bids, spare_bids = self._start_bids, self._grow_bids, self._spare_bids
         self._free_gpus, self._spare_gpus, self._traded = free_gpus, 0, []
-        if free_gpus > 2 * self._headroom_gpus:
-            self._spare_gpus = free_gpus - self._headroom_gpus
+        if free_gpus > 2 * self.headroom_gpus:
+            self._spare_gpus = free_gpus - self.headroom_gpus
         refused: list[tuple[_Book, float, JobState]] = []
         start_tries = spare_tries = self._most_refusals
         while True:
@@ -173,7 +173,7 @@ class Market:
             approached.append((asks.lowest, seller))
             seller.ask.leave()
             # A seller restarts anyway, so it may as well refill some of the headroom.
-            wanted = missing + self._headroom_gpus // 2
+            wanted = missing + self.headroom_gpus // 2
             price, target = seller.utility.best_sale(seller.gpus, wanted)
             if seller is buyer or outbid * price * missing >= gain:
                 break
@@ -276,9 +276,10 @@ class Allocator:
         self._states: dict[Job, JobState] = {}
         self._placer = Placer(self.market.outbid, parameters)
         self._reviews: Heap[JobState] = Heap()
+        self._review_slack_s = parameters.review_slack_s if self.market.headroom_gpus else 0.0
         self._now_s = 0.0
         self._stranded = StrandedJobs(parameters.most_recalled) if cluster.has_node_rules else None
-        self._is_short_of_room = False
+        self._is_short_of_room, self._drops = False, cluster.admission == "drop"
         self._has_limits, self._learns = cluster.has_limits, cluster.learn is not None
 
     def run_round(self, cluster: Cluster) -> None:
@@ -298,12 +299,12 @@ class Allocator:
         self._fill(cluster)
         if self._stranded is not None and self._stranded.has_any() != self._is_short_of_room:
             self._limit_growth(cluster)
-        if cluster.admission == "drop":
+        if self._drops:
             for job in cluster.arrived:
                 if not job.gpus:
                     self.remove(job)
         if reviews.lowest < math.inf:
-            cluster.wake_at(reviews.lowest)
+            cluster.wake_at(reviews.lowest + self._review_slack_s)
 
     def add(self, state: JobState) -> None:
         """Use this state for a job that is about to arrive, in place of a new one."""
@@ -350,7 +351,7 @@ class Allocator:
             self._fill(cluster)
 
     def _fill(self, cluster: Cluster) -> None:
-        while cluster.free_gpus and (starter := self.market.fill(cluster.free_gpus)):
+        while starter := self.market.fill(cluster.free_gpus):
             self._place([starter], cluster)
 
     def _note_room(self, cluster: Cluster) -> None:

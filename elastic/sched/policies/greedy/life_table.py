@@ -12,6 +12,7 @@ from elastic.sched.policies.greedy.parameters import GreedyParameters
 _FIRST_EDGE_S: Final = 60.0
 _BIN_RATIO: Final = 1.25
 _BINS: Final = 80
+_SETTLED_EVENTS: Final = 5000
 _EDGES_S = np.r_[0, _FIRST_EDGE_S * _BIN_RATIO ** np.arange(_BINS)]
 _MIDDLES_S: Final[list[float]] = ((_EDGES_S[:-1] + _EDGES_S[1:]) / 2).tolist()
 # From the middle of one bin (row) to an end in another. In its own bin, half a width is left.
@@ -59,7 +60,9 @@ class LifeTable:
         A job's weight goes as its work left to the power -p. So this is not the plain mean over
         the lengths that it may have, but the value whose power -p is the mean of theirs.
         """
-        if self._learns and self._new_events > self._used_events // 32:
+        # It is made again after a few percent more events, and less often once it has very many.
+        enough = max(self._used_events // 32, (self._used_events - _SETTLED_EVENTS) // 4)
+        if self._learns and self._new_events > enough:
             self._used_events, self._new_events = self._used_events + self._new_events, 0
             self._left_s = self._estimate()
         left_s = self._left_s[at]

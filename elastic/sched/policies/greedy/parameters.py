@@ -69,7 +69,9 @@ class GreedyParameters(NamedTuple):
     # When a job is valued again, if nothing happens to it.
     least_review_s: float = 600.0
     """The least time between two reviews of a running job. Chosen."""
-    review_ages: float = 3.0
+    review_slack_s: float = 60.0
+    """In a pool with headroom, a review may wait so long for a round that is due anyway. Chosen."""
+    review_ages: float = 7.0
     """A running job is next reviewed after this multiple of its age. Chosen."""
     batch_review_ages: float = 0.25
     """The same for a job with a range of batches, whose best batch drifts as it trains. Chosen."""
@@ -83,9 +85,9 @@ class GreedyParameters(NamedTuple):
     # Trading.
     least_outbid: float = 1.3
     """A buyer must bid this multiple of a seller's price, since the seller restarts too. Tuned."""
-    outbid_per_headroom_gpu: float = 0.12
+    outbid_per_headroom_gpu: float = 0.24
     """The multiple grows with the headroom, since GPUs then soon come free. Logs."""
-    most_outbid: float = 8.0
+    most_outbid: float = 16.0
     """The most that the multiple can be. Logs."""
     most_refusals: int = 2
     """The failed purchases after which a round stops looking at one book of bids. Chosen."""

@@ -9,7 +9,7 @@ from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.policies.greedy.parameters import GreedyParameters
-from elastic.sched.policies.greedy.valuation import JobState
+from elastic.sched.policies.greedy.valuation import JobState, count_up_to
 from elastic.sched.throughput.scaling import Option
 
 
@@ -39,7 +39,7 @@ class Placer:
         returned. As in a trade, the job must gain `outbid` times what the other loses.
         """
         job, utility, parameters, moved = state.job, state.utility, self._parameters, None
-        if (at := bisect_right(utility.counts, state.gpus) - 1) < 0:
+        if (at := count_up_to(utility.counts, state.gpus) - 1) < 0:
             return None
         ideal, best = state.curve.options(at)[0], best_free_option(state, at, cluster)
         one_gpu_goodput = state.curve.scaling.one_gpu_goodput

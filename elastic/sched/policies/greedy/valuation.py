@@ -17,7 +17,6 @@ for 1.08 * (1 + 30 / 408) = 1.16 times its speed. Having no GPU has a negative u
 """
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Final
@@ -105,11 +104,30 @@ class SpeedupCurve:
 
     def up_to(self, gpus: int) -> "SpeedupCurve":
         """The part of the curve with at most so many GPUs, but at least its first count."""
-        stop = bisect_right(self.counts, gpus) or 1
+        stop = count_up_to(self.counts, gpus) or 1
         part = SpeedupCurve(self.scaling, self._layouts, self._least_gain)
         part.counts, part.speedups = self.counts[:stop], self.speedups[:stop]
         part.spans, part.batches, part.goodputs = self.spans, self.batches, self.goodputs
         return part
+
+
+def count_up_to(counts: list[int], gpus: int) -> int:
+    """How many of some rising counts are at most this one. Compiled, it is quicker than bisect."""
+    at = 0
+    while at < len(counts) and counts[at] <= gpus:
+        at += 1
+    return at
+
+
+def _count_below(values: list[float], bound: float) -> int:
+    """`bisect_left`, which is several times as fast when it is compiled for floats."""
+    low, high = 0, len(values)
+    while low < high:
+        if values[middle := (low + high) >> 1] < bound:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 def _slowness(option: Option) -> float:
@@ -171,21 +189,11 @@ class CongestionPrice:
 
     def add(self, work_left_s: float) -> None:
         """Count a job with so much work left."""
-        self._work_left_s.insert(self._shorter_than(work_left_s), work_left_s)
+        self._work_left_s.insert(_count_below(self._work_left_s, work_left_s), work_left_s)
 
     def remove(self, work_left_s: float) -> None:
         """Stop counting a job that was added with so much work left."""
-        del self._work_left_s[self._shorter_than(work_left_s)]
-
-    def _shorter_than(self, work_left_s: float) -> int:
-        """`bisect_left`, which is several times as fast when compiled with its floats."""
-        each_s, low, high = self._work_left_s, 0, len(self._work_left_s)
-        while low < high:
-            if each_s[middle := (low + high) >> 1] < work_left_s:
-                low = middle + 1
-            else:
-                high = middle
-        return low
+        del self._work_left_s[_count_below(self._work_left_s, work_left_s)]
 
     def has_shifted(self) -> bool:
         """Whether the count of jobs has changed by much since this last gave True."""
@@ -196,10 +204,12 @@ class CongestionPrice:
         self._valued_jobs, self._tolerance = jobs, jobs * min(parameters.most_crowd_change, share)
         return True
 
-    def weight(self, curve: SpeedupCurve, gpu_speed: float, work_left_s: float) -> float:
-        """What a second of work is worth, for a job that is not counted at present."""
-        parameters, jobs = self._parameters, len(self._work_left_s)
-        longer = jobs - self._shorter_than(work_left_s)
+    def weight(
+        self, curve: SpeedupCurve, gpu_speed: float, work_left_s: float, is_counted: bool = False
+    ) -> float:
+        """What a second of work is worth to a job, which may be among those that are counted."""
+        parameters, jobs = self._parameters, len(self._work_left_s) - is_counted
+        longer = jobs - _count_below(self._work_left_s, work_left_s)
         outlasting = parameters.jobs_to_come + self._trust * longer + (1 - self._trust) * jobs / 2
         # A faster GPU is dearer. The cost is scaled back below, so that pools' weights compare.
         dearness = math.pow(gpu_speed, parameters.gpu_speed_exponent)
@@ -263,7 +273,7 @@ class UtilityCurve:
         utility = self._utility(gpus)
         price, target = 0.0, gpus
         most_gain = self.after_move(speedups[self.useful_counts - 1]) - utility
-        for at in range(bisect_right(counts, gpus), self.useful_counts):
+        for at in range(count_up_to(counts, gpus), self.useful_counts):
             more = counts[at] - gpus
             if more > most or most_gain <= price * more:
                 break
@@ -293,14 +303,14 @@ class UtilityCurve:
         """The count from `least` to `most` that leaves it the most after paying this price."""
         counts, speedups = self.counts, self.speedups
         best, target = -math.inf, least
-        for at in range(bisect_left(counts, least), bisect_right(counts, most)):
+        for at in range(count_up_to(counts, least - 1), count_up_to(counts, most)):
             if (net := self.after_move(speedups[at]) - price * counts[at]) > best:
                 best, target = net, counts[at]
         return target
 
     def prefers_another_layout(self) -> bool:
         """Whether a layout with no more GPUs than it holds would repay a restart."""
-        at = bisect_right(self.counts, self.held) - 1
+        at = count_up_to(self.counts, self.held) - 1
         return at >= 0 and self.after_move(self.speedups[at]) > self.keep_utility
 
     def _utility(self, gpus: int) -> float:
@@ -308,7 +318,7 @@ class UtilityCurve:
             return self.stop_utility
         if gpus == self.held:
             return self.keep_utility
-        return self.after_move(self.speedups[bisect_left(self.counts, gpus)])
+        return self.after_move(self.speedups[count_up_to(self.counts, gpus - 1)])
 
 
 @mypyc_attr(serializable=True)
@@ -409,16 +419,18 @@ class Valuer:
         """
         job = state.job
         state.count_work(now_s)
-        self.forget(state)
-        state.work_left_s = self.work_left_s(state, cluster)
+        work_left_s = self.work_left_s(state, cluster)
+        if not state.weight or work_left_s != state.work_left_s:
+            self.forget(state)
+            self.congestion.add(work_left_s)
+            state.work_left_s = work_left_s
         if is_changed:
             state.curve, state.speedup = self.speedup_curve(state, job.scaling, cluster), 0.0
             if job.gpus:
                 scaling = state.curve.scaling
                 goodput = scaling.goodput(job.gpus, len(job.placement), job.batch)
                 state.speedup = goodput / scaling.one_gpu_goodput
-        state.weight = self.congestion.weight(state.curve, state.gpu_speed, state.work_left_s)
-        self.congestion.add(state.work_left_s)
+        state.weight = self.congestion.weight(state.curve, state.gpu_speed, work_left_s, True)
         if job.gpus:
             resume_s = job.placed_s + job.restart_delay_s
             state.counted_until_s = now_s if now_s > resume_s else resume_s
@@ -494,7 +506,7 @@ class Valuer:
         return UtilityCurve(
             curve,
             held=held,
-            useful_counts=bisect_right(curve.speedups, left_s / parameters.shortest_run_s) or 1,
+            useful_counts=_count_below(curve.speedups, left_s / parameters.shortest_run_s) or 1,
             keep_utility=weight * speedup,
             stop_utility=-stop_cost - wait_bonus * (1 + self.congestion.price),
             move_weight=weight / margin,
