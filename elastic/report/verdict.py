@@ -42,12 +42,14 @@ def best_policy(found: Comparison, *, is_searched: bool = False) -> str:
     With `is_searched`, so is one that was replayed on clusters of other sizes.
     """
 
-    def rank(name: str) -> tuple[bool, bool, float]:
+    def rank(name: str) -> tuple[bool, bool, float, float]:
+        metrics = found.result(name).metrics
         lacks_sizes = is_searched and not any(one.policy == name for one in found.smallest)
         return (
             lacks_sizes,
             _is_told_lengths(found, name),
-            found.result(name).metrics[found.target] or 0.0,
+            metrics["dropped"] or 0,
+            metrics[found.target] or 0.0,
         )
 
     return min(found.policies[1:], key=rank)

@@ -42,7 +42,7 @@ def test_a_limit_is_found_to_be_the_cause_and_gpus_not_to_help(cluster, monkeypa
     found = audit(read_trace(EXAMPLES / "campus.txt"), cluster=cluster, execution=HERE)
     assert found.baseline_check.matches
     assert [(one.kind, one.subject) for one in found.changes[:2]] == [("limit", "genomics")] * 2
-    assert [one.is_clear for one in found.changes[:3]] == [True, True, False]
+    assert [one.kind for one in found.recommended()] == ["limit", "limit", "elastic"]
     assert {one.subject for one in only(found, "gpus")} == {"a100", "h100"}
     assert max(one.gain for one in only(found, "gpus")) < 0.1
     # The site's own scheduler says what doubling the limit would really do.

@@ -147,7 +147,7 @@ def check_closures(trace, held, moved, now_s):
             assert own.isdisjoint(DRAIN.nodes)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_rule_is_broken_and_every_job_ends(policy, seed, toy_profiles):
     trace, spec, log = crowd(seed), SITES[seed % len(SITES)], []

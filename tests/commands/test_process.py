@@ -66,9 +66,9 @@ def test_an_open_descriptor_is_added_to(write, output):
 
 def test_all_that_goes_to_standard_output_arrives_in_order():
     outputs = "--decisions-out /dev/stdout --jobs-out /dev/fd/1 --json"
-    assert shell(f"(echo first; {REPLAY} {outputs}; echo last) > run.log").returncode == 0
+    assert shell(f"(echo first; {REPLAY} {outputs}; echo bye) > run.log").returncode == 0
     text = Path("run.log").read_text()
-    places = [text.index(part) for part in ("first", '"placement"', "job_id,", "avg_jct_s", "last")]
+    places = [text.index(part) for part in ("first", '"placement"', "job_id,", "avg_jct_s", "bye")]
     assert places == sorted(places)
 
 

@@ -84,7 +84,7 @@ def test_the_figures_decide_the_severity(lost_s, severity):
 def test_a_users_text_stays_text():
     name = "{jobs:count(job)} {0} )|("
     found = Diagnostic("audit.over_capacity", WARNING, peak=9, pool=name, gpus=8)
-    assert f"at once, and {name} is said to have 8." in str(found)
+    assert f"at once, and {name} is taken to have 8." in str(found)
 
 
 def test_a_diagnostic_survives_pickle_and_json_and_can_be_masked():

@@ -181,7 +181,7 @@ def test_a_comparison_gives_money_and_ranges(elastic, write, toy_profiles):
     log = write("log", "submit_time,duration,gpus,batch,profile\n0,3600,1,100,linear\n")
     options = ["--profiles", toy_profiles, "--workers", 1, "--gpus", 4, "--gpus-per-node", 4]
     options += ["--restart-delay", "0,900", "--elastic-share", 1, "--price", 10, "--no-search"]
-    shown = elastic("compare", log, *options).out
+    shown = elastic("compare", log, *options, "--policies", "greedy").out
     assert re.search(
         r"their cost +\$10 +\$10 \(0%\)\s+over the assumptions tried +\$10 to \$20", shown
     )
@@ -216,7 +216,7 @@ def test_jobs_out_has_the_user_account_and_partition_as_text(elastic, write):
     log = write("log", 'submit_time,duration,gpus,user,account\n0,5,1,=1+1,"a,b"\n0,5,0,,bio\n')
     assert elastic("replay", log, "--jobs-out", "jobs.csv").status == 0
     assert [row[7:] for row in csv.reader(Path("jobs.csv").read_text().splitlines())] == [
-        ["user", "account", "partition"],
-        ["'=1+1", "a,b", ""],
-        ["", "bio", ""],
+        ["user", "account", "partition", "elastic"],
+        ["'=1+1", "a,b", "", "true"],
+        ["", "bio", "", "false"],
     ]

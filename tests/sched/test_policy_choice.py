@@ -103,7 +103,8 @@ def test_adding_a_policy_makes_only_its_runs(elastic, write):
     before = {path: path.stat().st_mtime_ns for path in Path("kept").iterdir()}
     assert "Resuming" in elastic(*command, f"fifo,{late(write, 'mine.py', 5)}").err
     after = {path: path.stat().st_mtime_ns for path in Path("kept").iterdir()}
-    assert (len(before), len(after), before.items() <= after.items()) == (2, 3, True)
+    # The new policy is also replayed with no elastic job.
+    assert (len(before), len(after), before.items() <= after.items()) == (2, 4, True)
 
 
 def test_a_policy_may_wait_for_a_later_tick():

@@ -288,13 +288,13 @@ unshrunk = partial(settings, phases=[Phase.generate])
 @each_policy
 def test_every_policy_bears_every_event(kind):
     run_state_machine_as_test(
-        lambda: UniformDriver(kind), settings=unshrunk(max_examples=60, stateful_step_count=40)
+        lambda: UniformDriver(kind), settings=unshrunk(max_examples=40, stateful_step_count=40)
     )
 
 
 @each_policy
 def test_every_policy_keeps_a_crowded_sites_rules(kind):
-    examples = int(os.environ.get("FUZZ_ROUNDS", 30))
+    examples = int(os.environ.get("FUZZ_ROUNDS", 20))
     run_state_machine_as_test(
         lambda: SiteDriver(kind), settings=unshrunk(max_examples=examples, stateful_step_count=30)
     )

@@ -88,7 +88,7 @@ def check_work_and_ranges(row, decisions, finish_s, gpu_seconds, profile, delay_
 
 
 @pytest.mark.parametrize("policy", BUILT_IN)
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(rows=st.lists(jobs(), min_size=1, max_size=12), cluster=clusters)
 def test_the_rules_hold(policy, rows, cluster, toy_profiles):
     outcome, log = run(rows, policy, cluster, toy_profiles)

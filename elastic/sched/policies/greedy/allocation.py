@@ -269,6 +269,8 @@ class Allocator:
     ) -> None:
         self.parameters = parameters
         self.market = Market.of(cluster, parameters)
+        if self.market.headroom_gpus:
+            parameters = parameters._replace(review_ages=parameters.review_ages_with_headroom)
         # In a large pool, stopping a job for a newcomer mostly churns: GPUs soon come free.
         start_bonus = max(parameters.start_bonus, self.market.outbid)
         self.valuer = Valuer(cluster, parameters, work_left_s, start_bonus)

@@ -71,8 +71,10 @@ class GreedyParameters(NamedTuple):
     """The least time between two reviews of a running job. Chosen."""
     review_slack_s: float = 60.0
     """In a pool with headroom, a review may wait so long for a round that is due anyway. Chosen."""
-    review_ages: float = 7.0
+    review_ages: float = 3.0
     """A running job is next reviewed after this multiple of its age. Chosen."""
+    review_ages_with_headroom: float = 7.0
+    """The same in a large pool, where trades revalue jobs often enough. Logs."""
     batch_review_ages: float = 0.25
     """The same for a job with a range of batches, whose best batch drifts as it trains. Chosen."""
     least_crowd_change: float = 0.1
