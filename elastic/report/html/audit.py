@@ -134,12 +134,12 @@ def _growth_section(found: Audit, growth: Growth) -> Section:
     waits = {"Today": WaitRange(*[growth.today_s] * 3)}
     if growth.share:
         waits[f"With {percent(growth.share, 0)} more demand"] = growth.wait
+    if growth.wait_with_change:
+        waits["With the change"] = growth.wait_with_change
     if purchase := growth.purchase:
         waits[f"And {sum(purchase.gpus_by_pool.values()):,} more GPUs"] = purchase.wait
     drawn = _waits_chart(waits, wording.figure_name(growth.target).removeprefix("the "))
-    caption = " ".join(wording.about_growth(found)[1:])
-    if growth.share:
-        caption += f" Whiskers span {growth.draws} draws of the added demand."
+    caption = f"Whiskers span {growth.draws} draws of the added demand." if growth.share else ""
     return Section("More demand", caption, [drawn])
 
 
