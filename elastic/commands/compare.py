@@ -156,7 +156,7 @@ def compare(
                 holds=holds,
                 pausable=pausable,
                 elastic_jobs=elastic_jobs,
-                elastic_accounts=options.parse_names(elastic_accounts or ""),
+                elastic_accounts=options.parse_names(",".join(elastic_accounts or ())),
                 currency=currency,
             )
     # In the terminal, the answer itself has the doubts, and opens with a baseline that misses.

@@ -78,7 +78,7 @@ HOLDS_HELP = (
 )
 Holds = Annotated[Literal["logged", "inferred", "none"], Option(help=HOLDS_HELP)]
 ElasticAccounts = Annotated[
-    str | None, Option(metavar="A,B", help="Only these accounts' jobs may be elastic.")
+    list[str] | None, Option(metavar="A,B", help="Only these accounts' jobs may be elastic.")
 ]
 ElasticJobs = Annotated[
     Literal["likely", "all"],

@@ -111,7 +111,7 @@ def replay(
             holds=holds,
             pausable=pausable,
             elastic_jobs=elastic_jobs,
-            elastic_accounts=options.parse_names(elastic_accounts or ""),
+            elastic_accounts=options.parse_names(",".join(elastic_accounts or ())),
             learn=learn,
             bound=bound,
         )

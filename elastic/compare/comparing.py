@@ -156,6 +156,7 @@ def compare(
     with replay_runner(inputs, execution) as sweep:
         grid = ReplayGrid(sweep, inputs, base, spec.gpus, scenarios, seeds, log.assignment, price)
         check = check_baseline(log.trace, log.rows, spec, _measure_today(grid, cautious))
+        grid.choose_leaders(target)
         if check.matches is False:
             search, sizes = False, [size for size in sizes if size in (spec.gpus, *asked_sizes)]
         grid.plan(grid.cells(scenarios, sizes))

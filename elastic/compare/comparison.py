@@ -12,7 +12,7 @@ from elastic.sched import Timeline
 Figures: TypeAlias = dict[str, float | None]
 """A replay's metrics that are numbers, with `cost` and `cluster_cost`.
 
-With elastic accounts, it also has their `team_jct_s` and the `others_jct_s`.
+With elastic accounts, it also has their `team_jct_s` and `team_gpu_hours`, and the `others_jct_s`.
 """
 
 

@@ -42,6 +42,8 @@ class ReplayGrid:
     """The jobs' profiles in the central scenario's first seed."""
     price_per_gpu_hour: float
     results: dict[Cell, Result] = field(default_factory=dict)
+    leaders: set[str] = field(default_factory=set)
+    """The policies that an answer may open with, which are replayed in every scenario."""
 
     @property
     def baseline(self) -> str:
@@ -53,15 +55,24 @@ class ReplayGrid:
         names = list(reversed(self.inputs.policies))  # the baseline is the quickest, so goes last
         cells = [Cell(name, self.today_gpus, scenario) for name in names for scenario in scenarios]
         cells += [Cell(name, gpus, self.scenarios[0]) for name in names for gpus in sizes]
-        return [cell for cell in cells if cell.policy in self.main_policies or self._is_share(cell)]
+        return [
+            cell for cell in cells if cell.policy in self.main_policies or self._is_needed(cell)
+        ]
 
-    def _is_share(self, cell: Cell) -> bool:
-        is_central = cell.scenario.differs_only_in_share(self.scenarios[0])
-        return is_central and cell.gpus == self.today_gpus
+    def _is_needed(self, cell: Cell) -> bool:
+        is_share = cell.scenario.differs_only_in_share(self.scenarios[0])
+        return (is_share or cell.policy in self.leaders) and cell.gpus == self.today_gpus
+
+    def choose_leaders(self, metric: str) -> None:
+        """Take the best in the central scenario, or all where the question is one team's gain."""
+        names = list(self.inputs.policies)[1:]
+        figures = {name: self.today(name, self.scenarios[0]).metrics for name in names}
+        best = min(names, key=lambda name: figures[name][metric] or 0.0)
+        self.leaders = set(names) if self.base.elastic_accounts else {best}
 
     @cached_property
     def main_policies(self) -> list[str]:
-        """Those that are replayed in every cell. Beside others, `slurm-elastic` has only shares."""
+        """Those that are replayed in every cell. Beside others, `slurm-elastic` has fewer."""
         names = list(self.inputs.policies)
         return [n for n in names if n != "slurm-elastic" or n == self.baseline or len(names) == 2]
 

@@ -139,10 +139,11 @@ def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
 
 
 def _team_times(jobs: JobResults, is_team: Bools) -> dict[str, float | None]:
-    """The average completion time of some accounts' jobs, and that of all the others."""
+    """The average completion time of some accounts and of all others, and the first's GPU-hours."""
     jct_s, is_done = jobs.finish_time - jobs.submit_time, jobs.status == "completed"
     sides = {"team_jct_s": jct_s[is_done & is_team], "others_jct_s": jct_s[is_done & ~is_team]}
-    return {name: float(own_s.mean()) if own_s.size else None for name, own_s in sides.items()}
+    times_s = {name: float(own_s.mean()) if own_s.size else None for name, own_s in sides.items()}
+    return times_s | {"team_gpu_hours": float(jobs.gpu_seconds[is_team].sum()) / 3600}
 
 
 def checked_groupings(trace: Trace) -> list[Grouping]:

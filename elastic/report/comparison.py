@@ -72,6 +72,8 @@ def metrics_grid(found: Comparison) -> Grid:
     for label, part in _SPLIT_ROWS if found.gain_split else ():
         splits = map(found.gain_split.get, found.policies)
         rows.append([label, *(change(getattr(one, part)) if one else "" for one in splits)])
+    if any(one["preempted"] for one in each):
+        rows.append(["Preempted and cancelled", *(f"{one['preempted']:,.0f}" for one in each)])
     total = each[0]["deadlines"]
     met = [f"{one['deadlines_met']:,.0f} of {total:,.0f}" for one in each]
     if total:

@@ -42,6 +42,9 @@ def best_policy(found: Comparison, *, is_searched: bool = False) -> str:
     With `is_searched`, so is one that was replayed on clusters of other sizes.
     """
 
+    if found.elastic_accounts and "slurm-elastic" in found.changes and not is_searched:
+        return "slurm-elastic"  # which one team can adopt
+
     def rank(name: str) -> tuple[bool, bool, float, float]:
         metrics = found.result(name).metrics
         lacks_sizes = is_searched and not any(one.policy == name for one in found.smallest)
@@ -105,8 +108,8 @@ def verdict(found: Comparison) -> list[str]:
     """What the best policy buys at each share of elastic jobs, the doubts, and the rest."""
     policy, is_trusted = best_policy(found), found.baseline_check.matches is not False
     said = [_gain_by_share(found, policy)]
-    if found.elastic_accounts:
-        said[:0] = _gain_of_team(found)
+    if "team_jct_s" in found.changes[policy]:
+        said[:] = [*_gain_of_team(found, policy), said[0].partition(". ")[2]]
     if not is_trusted:
         said.insert(0, "The replay does not match the log. So no gain is claimed.")
     said += cautions([*mismatch_causes(found), *_risks(found, policy)])
@@ -160,39 +163,47 @@ def _gain_by_share(found: Comparison, policy: str) -> str:
     for at in sorted({0, len(scenarios) // 2, len(scenarios) - 1}):
         clause, share = sooner_in_words(changes[at]), scenarios[at].elastic_share
         if is_elastic(policy) and (share or clauses):
+            team = " of the team" if found.elastic_accounts else ""
             whom = "all" if share == 1 else f"{share_in_words(share)} of the"
             clause += (
                 f" if {share_in_words(share)} can"
                 if clauses
-                else f" if {whom} suitable jobs can be resized"
+                else f" if {whom} suitable jobs{team} can be resized"
             )
         clauses.append(clause)
     listed = f"{', '.join(clauses[:-1])}, and {clauses[-1]}" if clauses[1:] else clauses[0]
-    return f"{judgement} Under {policy}, jobs are predicted to finish {listed}."
+    jobs = "the cluster's jobs" if found.elastic_accounts else "jobs"
+    return f"{judgement} Under {policy}, {jobs} are predicted to finish {listed}."
 
 
-def _gain_of_team(found: Comparison) -> Iterator[str]:
-    """What the elastic accounts gain and the rest pay, under the policy that a team can adopt."""
-    policy = "slurm-elastic" if "slurm-elastic" in found.changes else best_policy(found)
-    team, others = (found.changes[policy].get(one) for one in ("team_jct_s", "others_jct_s"))
-    if team:
-        rest = f", and all others {sooner_in_words(others.central)}" if others else ""
-        yield (
-            f"Under {policy}, the jobs of {first_few(found.elastic_accounts, 3)} are predicted to "
-            f"finish {sooner_in_words(team.central)}{rest}."
-        )
+def _gain_of_team(found: Comparison, policy: str) -> Iterator[str]:
+    """What the elastic accounts gain and what the rest pay, then any doubt, and the ranges."""
+    changes, share = found.changes[policy], found.scenarios[0].elastic_share
+    team, others = changes["team_jct_s"], changes.get("others_jct_s")
+    rest = f", and all others {sooner_in_words(others.central)}" if others else ""
+    how = f" with {share_in_words(share)} of its suitable jobs elastic" if share < 1 else ""
+    yield (
+        f"Under {policy}{how}, the jobs of {first_few(found.elastic_accounts, 3)} are predicted to "
+        f"finish {sooner_in_words(team.central)}{rest}."
+    )
+    if others and others.high > 2 * _SLIGHT_SHARE:
+        yield from cautions([Diagnostic("report.others_may_slow", WARNING, share=others.high)])
+    for whose, moved in (("the team's jobs", team), ("the others", others)):
+        if moved and (low := sooner_in_words(moved.low)) != (high := sooner_in_words(moved.high)):
+            yield f"Over the assumptions and seeds tried, {whose} finish from {low} to {high}."
+    if hours := changes.get("team_gpu_hours"):
+        yield f"The team's own GPU-hours change by {change(hours.central)}."
 
 
 def _sources_of_gain(found: Comparison, policy: str) -> Iterator[str]:
-    """How much is only another order of the queue, and what is had with today's order."""
+    """What the other usual policy gives, and how much is only another order of the queue."""
     for name, split in found.gain_split.items():
         if name != policy and {name, policy} == {"greedy", "slurm-elastic"}:
             yield _gain_by_share(found, name).partition(". ")[2]
         if name in (policy, "greedy") and abs(split.order) >= _SLIGHT_SHARE:
             yield (
-                f"Of {name}'s central {change(split.order + split.elasticity)}, its order of the "
-                f"queue gives {change(split.order)} with no elastic job, and elasticity gives "
-                f"{change(split.elasticity)}."
+                f"With no elastic job at all, {name}'s order of the queue makes them finish "
+                f"{sooner_in_words(split.order)}. Only the rest of its effect is from elasticity."
             )
 
 
@@ -210,6 +221,8 @@ def _risks(found: Comparison, policy: str) -> Iterator[Diagnostic]:
                 code, WARNING, share=share, scenario=", ".join(scenario_phrases(worst))
             )
     gain = -change_in(found, policy, found.scenarios[0])
+    if team := found.changes[policy].get("team_jct_s"):
+        gain = max(gain, -team.central)
     for rule, moved in found.relaxed_changes.items():
         if found.baseline_check.matches and -moved > max(gain, _NOTABLE_SHARE):
             yield Diagnostic(
@@ -222,15 +235,19 @@ def _on_todays_cluster(found: Comparison, policy: str) -> Iterator[str]:
     ours, today = found.result(policy).metrics, found.result(found.baseline).metrics
     baseline = title_of(found, found.baseline)
     share, held = found.scenarios[0].elastic_share, percent(found.elastic_gpu_hours_share, 0)
+    team = " of the team" if found.elastic_accounts else ""
     yield (
-        f"In the central case, {share_in_words(share)} of the suitable jobs are elastic, and hold "
-        f"{held} of the GPU-hours. Against {baseline}, {title_of(found, policy)} then "
+        f"In the central case, {share_in_words(share)} of the suitable jobs{team} are elastic, "
+        f"and hold {held} of the GPU-hours. Against {baseline}, {title_of(found, policy)} then "
         f"{_effect(found, policy, 'avg_jct_s')}. It {_effect(found, policy, 'avg_wait_s')}."
     )
     if ours["dropped"] or today["dropped"]:
         ratios = {"ours": ours["drop_ratio"], "today": today["drop_ratio"]}
         drops = Diagnostic("report.drop_ratios", WARNING, baseline=baseline, **ratios)
         yield from cautions([drops])
+    if abs((ours["preempted"] or 0) - (today["preempted"] or 0)) >= 1:
+        counts = {"ours": round(ours["preempted"] or 0), "today": round(today["preempted"] or 0)}
+        yield from cautions([Diagnostic("report.other_jobs_complete", WARNING, **counts)])
     yield from cautions(major_assumptions(found))
     yield from cautions(major_warnings(found, found.skipped_by_reason, found.jobs))
     slowest = _effect(found, policy, "p99_jct_s", "completion time")

@@ -180,7 +180,7 @@ def test_only_the_named_accounts_are_elastic_and_the_file_says_which(toy_profile
 
 def compared(trace, profiles, **options):
     setting = {"gpus": 4, "search": False, "restart_delays_s": [0], "profiles": profiles}
-    return compare(trace, **setting, **options, execution=Execution(workers=1))
+    return compare(trace, **setting | options, execution=Execution(workers=1))
 
 
 def test_a_comparison_opens_with_what_the_team_gains(toy_profiles):
@@ -189,7 +189,15 @@ def test_a_comparison_opens_with_what_the_team_gains(toy_profiles):
     changes = found.changes["slurm-elastic"]
     assert changes["team_jct_s"].central == near(-2 / 3)
     assert changes["others_jct_s"].central == 0
+    assert changes["team_gpu_hours"].central == pytest.approx(0, abs=0.03)
     assert verdict(found)[0].endswith("sooner, and all others no sooner.")
+
+
+def test_the_policy_that_leads_has_met_every_scenario(toy_profiles):
+    trace = trace_from_columns(**TEAMS, profile=["linear"] * 2)
+    found = compared(trace, toy_profiles, elastic_accounts=["Bio"], restart_delays_s=[0, 900])
+    assert found.scenarios_of("slurm-elastic") == found.scenarios
+    assert len(found.scenarios) == 2
 
 
 def test_a_gain_is_split_into_order_and_elasticity(toy_profiles):
