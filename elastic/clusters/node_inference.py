@@ -53,7 +53,8 @@ class NodeLog:
         self._span_s = float(runs.end_s.max() - runs.start_s.min()) if len(runs) else 0.0
         nodes_of = cache(expand_hostlist)
         lists = [nodes_of(text) for text in trace.node_list or ()]
-        if not lists or np.mean([bool(lists[row]) for row in runs.rows]) < _MIN_NAMED_SHARE:
+        named = sum(bool(lists[row]) for row in runs.rows) if lists else 0
+        if not named or named < _MIN_NAMED_SHARE * len(runs):
             return
         if sum(map(len, lists)) > _MAX_SEATS:
             return

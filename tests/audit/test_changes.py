@@ -2,7 +2,6 @@
 
 import getpass
 import shlex
-import subprocess
 import time
 from pathlib import Path
 
@@ -258,8 +257,7 @@ def test_on_a_real_slurm_the_cap_cuts_requests_and_owners_get_their_nodes_back()
         }.items():
             assert submitted(f"--hold {options}", "%C %m")[1] == expected, options
         for options in "-n 16", "--ntasks-per-node=16", "--exclusive":
-            with pytest.raises(subprocess.CalledProcessError):
-                submitted(f"--hold -p gpu --gres=gpu:1 --mem=1G {options}", "")
+            assert not submitted(f"--hold -p gpu --gres=gpu:1 --mem=1G {options}", "")[0], options
         job, _ = submitted("--hold -p gpu --gres=gpu:1 --mem-per-gpu=100G", "")
         assert "gpu:10240" in slurm.run("scontrol", "show", "job", job).stdout
 

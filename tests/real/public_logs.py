@@ -92,6 +92,15 @@ def sacct(columns):
     return read
 
 
+def sacct_json(path):
+    (job,) = json.loads(path.read_text())["jobs"]  # which still runs
+    (gpus,) = (one["count"] for one in job["tres"]["allocated"] if one["name"] == "gpu")
+    times = job["time"]
+    return jobs(
+        pd.Series([gpus]), pd.Series([times["elapsed"]]), times["start"] - times["submission"]
+    )
+
+
 class Log(NamedTuple):
     read: Callable | None
     """None if it holds no GPU job, so that every command must refuse it."""
@@ -115,7 +124,7 @@ KNOWN = {
     "4285-jobs-no-header.txt": Log(sacct(SACCT_26), f"--columns {SACCT_26}"),
     "gpu-no-header.txt": Log(sacct(SACCT_13), f"--columns {SACCT_13} --column submit_time=Start"),
     "51-columns.txt": Log(None),
-    "sacct-23.11.json": Log(None),
+    "sacct-23.11.json": Log(sacct_json),
     "tres-gpu-counts.json": Log(None),
 }
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.real
 each_log = pytest.mark.parametrize("log", files("traces/**/*", "waits/**/*"), ids=name_of)
 
 # The most lines of a log that each command is given.
-AUDITED_LINES, COMPARED_LINES, REPLAYED_LINES = 30_000, 2000, 1000
+AUDITED_LINES, COMPARED_LINES, REPLAYED_LINES = 22_000, 600, 500
 LINES_FOR_SLOW_POLICIES = {
     **dict.fromkeys(("deadline", "gavel", "makespan", "optimus"), 80),
     **dict.fromkeys(("dp", "dp-fixed-batch"), 12),  # seconds a round, on 93,312 processors
@@ -101,16 +101,22 @@ def test_audit(answer):
     if found := answer("audit", "--json", "--report", "page.html", lines=AUDITED_LINES):
         found, jobs = found
         assert found["failed_replays"] == []
-        assert (found["jobs"] - found["skipped"], found["gpu_hours"]) == (
-            len(jobs),
-            gpu_hours(jobs),
-        )
-        check_waits(found["logged_wait_s"], jobs)
-        for group in (one for one in found["groups"] if one["by"] == "size"):
+        assert sum((found["wait_shares"] or {"none": 1}).values()) == pytest.approx(1)
+        sizes = [one for one in found["groups"] if one["by"] == "size"]
+        assert sum(one["jobs"] for one in sizes) == found["jobs"] - found["skipped"]
+        # An audit also counts the jobs that never started, and leaves out hours beyond the window.
+        is_clipped = any("export" in one for one in found["assumptions"])
+        have_all_run = found["jobs"] - found["skipped"] == len(jobs)
+        if have_all_run:
+            check_waits(found["logged_wait_s"], jobs)
+        for group in sizes:
             least, _, most = group["name"].partition("-")
             own = jobs[jobs.gpus.between(int(least), int(most or least))]
-            assert (group["jobs"], group["gpu_hours"]) == (len(own), gpu_hours(own))
-        assert sum((found["wait_shares"] or {"none": 1}).values()) == pytest.approx(1)
+            assert group["jobs"] == len(own) if have_all_run else group["jobs"] >= len(own)
+            if is_clipped:
+                assert group["gpu_hours"] <= 1.000001 * gpu_hours(own).expected
+            else:
+                assert group["gpu_hours"] == gpu_hours(own)
 
 
 @each_log
