@@ -90,15 +90,15 @@ def test_a_comparison_has_its_answer_and_its_curves(elastic, opened):
     )
     page = opened("c.html")
     assert page.inner_text(".answer p >> nth=0") == found.out.splitlines()[0]
-    by_share, capacity, assumptions, completion, queue, *holdings = charts_in("c.html")
+    by_share, capacity, assumptions, lending, completion, queue, *holdings = charts_in("c.html")
     assert [series.name for series in capacity.data] == [
         "today (slurm)",
         "elastic scheduling (greedy)",
         "elastic scheduling (greedy), cautious",
         "target",
     ]
-    assert [len(figure.data[0].y) for figure in (by_share, assumptions)] == [3, 8]
-    assert [len(figure.data) for figure in (completion, queue)] == [2, 4]
+    assert [len(figure.data[0].y) for figure in (by_share, assumptions, lending)] == [6, 8, 3]
+    assert [len(figure.data) for figure in (completion, queue)] == [3, 6]
     assert [sum(one.fill == "toself" for one in figure.data) for figure in holdings] == [40, 40]
 
 

@@ -105,7 +105,8 @@ def _capacity_chart(
     found: Comparison, cautious: list[Scenario], colours: Mapping[str, str]
 ) -> Chart:
     central, metric, best = found.scenarios[0], found.target, best_policy(found, is_searched=True)
-    curves = [(one, central, title_of(found, one)) for one in found.policies]
+    policies = [one for one in found.policies if one == best or len(found.sizes_of(one)) > 1]
+    curves = [(one, central, title_of(found, one)) for one in policies]
     curves += [(best, scenario, f"{title_of(found, best)}, cautious") for scenario in cautious]
     today_s = found.result(found.baseline).metrics[metric] or 0.0
     target_s = found.smallest[0].target_s if found.smallest else today_s
