@@ -55,6 +55,13 @@ def percent(share: float | None, digits: int = 1) -> str:
     return "" if share is None else f"{share:.{digits}%}"
 
 
+def more_or_less(share: float) -> str:
+    """A relative change as a comparison, such as `26% less than` or `as much as`."""
+    if not round(share, 2):
+        return "as much as"
+    return f"{abs(share):.0%} {'more' if share > 0 else 'less'} than"
+
+
 def change(share: float | None) -> str:
     """A relative change with its sign, as `-26%`; or as a factor, from tenfold up."""
     if share is None:

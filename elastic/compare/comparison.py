@@ -48,7 +48,7 @@ def scenarios_from(
     is tried by itself. The cautious scenarios have the least share and the longest delay. There is
     one for each mix that could be the least favourable, since jobs that scale badly gain little
     from growing, but also lose little from shrinking. With `is_brief`, a mix or a delay that is in
-        a cautious scenario is not also tried by itself.
+    a cautious scenario is not also tried by itself.
     """
     delays_s = [None if delay_s is None else float(delay_s) for delay_s in delays_s]
     longest_s = max((delay_s for delay_s in delays_s if delay_s is not None), default=None)

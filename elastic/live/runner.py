@@ -97,7 +97,7 @@ def run(
         )
     JobAdmission(info).check(watcher.specs)
     if info.borrow_partition:
-        _check_preemptible(info, slurm.clusters_of(watcher.specs[0]) if watcher.specs else "")
+        _check_preemptible(info, slurm.first_cluster_of(watcher.specs[0]) if watcher.specs else "")
     backend: Backend = local.LocalBackend(devices, info.gpus, warn)
     if settings.slurm:
         backend = slurm.SlurmBackend(info, settings.poll_s, warn)
@@ -163,11 +163,11 @@ def dry_run(
     return replace(outcome, diagnostics=_diagnostics_of(outcome, specs, settings.slurm))
 
 
-def _check_preemptible(info: RunInfo, clusters: str) -> None:
+def _check_preemptible(info: RunInfo, cluster: str) -> None:
     """Refuse a partition from which borrowed GPUs could not be taken back."""
     name = info.borrow_partition or ""
     try:
-        mode = commands.preempt_mode_of(name, clusters.partition(",")[0])
+        mode = commands.preempt_mode_of(name, cluster)
     except commands.SlurmError:
         raise InputError(f"--borrow-partition: Slurm shows no {name}. See `sinfo --all`.") from None
     if mode == "OFF" and not info.borrow_qos:

@@ -8,7 +8,14 @@ from elastic.bench import Entry, Estimate, Leaderboard, Verdict
 from elastic.bench.leaderboard import MIN_WORK_DONE, SIGNIFICANCE_LEVEL
 from elastic.bench.metrics import SLA_TARGET, meets_sla
 from elastic.common.diagnostics import ASSUMPTION, WARNING, Diagnostic
-from elastic.common.formatting import change, counted, figure, format_duration, percent
+from elastic.common.formatting import (
+    change,
+    counted,
+    figure,
+    format_duration,
+    more_or_less,
+    percent,
+)
 from elastic.common.money import money
 from elastic.report import terminal
 from elastic.report.cautions import Caution, cautions, major_assumptions
@@ -110,14 +117,8 @@ def leaderboard_answer(board: Leaderboard) -> list[str]:
     )
     own = [one for one in board.verdicts if one.first == agent and (one.winner or not winners)]
     if changes := [one for one in (cost_change(board, one) for one in own) if one is not None]:
-        mean = fmean(changes)
-        cost = (
-            f"{abs(mean):.0%} {'more' if mean > 0 else 'less'} than"
-            if round(mean, 2)
-            else "as much as"
-        )
         rival = "the best rule" if all(one.rival == one.best_rule for one in own) else "its rival"
-        verdict += f" There it costs {cost} {rival}."
+        verdict += f" There it costs {more_or_less(fmean(changes))} {rival}."
     if not all(one.meets_sla for one in own):
         verdict += " But it misses too many deadlines."
     return [verdict, *leaderboard_cautions(board)]

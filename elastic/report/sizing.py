@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from elastic.common.diagnostics import WARNING
-from elastic.common.formatting import counted, figure, first_few, percent
+from elastic.common.formatting import counted, figure, first_few, more_or_less, percent
 from elastic.report import terminal
 from elastic.report.cautions import cautions
 from elastic.report.grid import Grid
@@ -80,12 +80,7 @@ def _verdict(sizing: Sizing, allocations: Sequence[Allocation]) -> str:
         return verdict
     baseline, name = _baseline(total)
     moved = total.recommended.held / baseline.held - 1 if baseline.held else 0
-    effect = (
-        f"{abs(moved):.0%} {'more' if moved > 0 else 'less'} than"
-        if round(moved, 2)
-        else "as much as"
-    )
-    return f"{verdict} That is predicted to hold {effect} {name}."
+    return f"{verdict} That is predicted to hold {more_or_less(moved)} {name}."
 
 
 def _total(sizing: Sizing, own: Sequence[Allocation]) -> Scores | None:

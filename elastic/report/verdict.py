@@ -107,9 +107,10 @@ def scenario_phrases(scenario: Scenario) -> list[str]:
 def verdict(found: Comparison) -> list[str]:
     """What the best policy buys at each share of elastic jobs, the doubts, and the rest."""
     policy, is_trusted = best_policy(found), found.baseline_check.matches is not False
-    said = [_gain_by_share(found, policy)]
+    judgement, gain = _gain_by_share(found, policy)
+    said = [f"{judgement} {gain}"]
     if "team_jct_s" in found.changes[policy]:
-        said[:] = [*_gain_of_team(found, policy), said[0].partition(". ")[2]]
+        said = [*_gain_of_team(found, policy), gain]
     if not is_trusted:
         said.insert(0, "The replay does not match the log. So no gain is claimed.")
     said += cautions([*mismatch_causes(found), *_risks(found, policy)])
@@ -149,8 +150,8 @@ def sooner_in_words(moved: float) -> str:
     return f"{percent(abs(moved), 0)} {'later' if moved > 0 else 'sooner'}"
 
 
-def _gain_by_share(found: Comparison, policy: str) -> str:
-    """The verdict: whether jobs finish sooner, at up to three shares of elastic jobs."""
+def _gain_by_share(found: Comparison, policy: str) -> tuple[str, str]:
+    """A judgement, and how much sooner jobs finish at up to three shares of elastic jobs."""
     scenarios = share_scenarios(found) if is_elastic(policy) else found.scenarios[:1]
     changes = [change_in(found, policy, scenario) for scenario in scenarios]
     if min(changes) > -_SLIGHT_SHARE:
@@ -173,7 +174,7 @@ def _gain_by_share(found: Comparison, policy: str) -> str:
         clauses.append(clause)
     listed = f"{', '.join(clauses[:-1])}, and {clauses[-1]}" if clauses[1:] else clauses[0]
     jobs = "the cluster's jobs" if found.elastic_accounts else "jobs"
-    return f"{judgement} Under {policy}, {jobs} are predicted to finish {listed}."
+    return judgement, f"Under {policy}, {jobs} are predicted to finish {listed}."
 
 
 def _gain_of_team(found: Comparison, policy: str) -> Iterator[str]:
@@ -199,7 +200,8 @@ def _sources_of_gain(found: Comparison, policy: str) -> Iterator[str]:
     """What the other usual policy gives, and how much is only another order of the queue."""
     for name, split in found.gain_split.items():
         if name != policy and {name, policy} == {"greedy", "slurm-elastic"}:
-            yield _gain_by_share(found, name).partition(". ")[2]
+            _, gain = _gain_by_share(found, name)
+            yield gain
         if name in (policy, "greedy") and abs(split.order) >= _SLIGHT_SHARE:
             yield (
                 f"With no elastic job at all, {name}'s order of the queue makes them finish "

@@ -230,8 +230,9 @@ def of_accounts(trace: Trace, accounts: Sequence[str]) -> Bools:
             "--column account=NAME."
         )
     own = np.char.lower(trace.account)
+    known = sorted(set(own.tolist()) - {""})
     for name in accounts:
-        require_known("--elastic-accounts", name.lower(), sorted(set(own.tolist()) - {""}))
+        require_known("--elastic-accounts", name.lower(), known)
     return np.isin(own, [name.lower() for name in accounts])
 
 

@@ -20,7 +20,6 @@ _SPELLINGS = {
     "job_id": ("job", "id", "slurm_job_id", "slurm_job", "hpc_job", "job_id_raw"),
     "gpu_util": (*SPELLINGS["gpu_util"], "utilization", "utilisation", "util"),
 }
-_MAX_ROWS = 5_000_000
 
 
 def util_shares(table: Table) -> Floats:
@@ -40,13 +39,14 @@ def with_gpu_util(trace: Trace, path: StrPath) -> Trace:
     source, headings = shown(Path(path)), Headings(_SPELLINGS, numeric=["gpu_util"])
     with open_text(Path(path)) as stream:
         layout = find_layout(source, stream, headings.known())
-        table = read_rows(source, stream, layout, headings, _MAX_ROWS)
+        table = read_rows(source, stream, layout, headings)
     table.fractional = ("gpu_util",)
     table.require("job_id", "gpu_util")
-    if set(table.text("gpu_util")) - {"", "0"} == {"1"} and util_shares(table).max() == 1:
+    row_shares = util_shares(table)
+    if set(table.text("gpu_util")) - {"", "0"} == {"1"} and row_shares.max() == 1:
         raise InputError(f"{source}: a reading of 1 may be 1% or all. Write it as 1% or as 100%.")
     readings = defaultdict(list)
-    for job_id, share in zip(table.text("job_id"), util_shares(table).tolist(), strict=True):
+    for job_id, share in zip(table.text("job_id"), row_shares.tolist(), strict=True):
         if share >= 0:
             readings[_job_of(job_id)].append(share)
     means = {job: fmean(shares) for job, shares in readings.items()}

@@ -98,7 +98,7 @@ class SlurmBackend(Backend):
         return [] if has_room and time.monotonic() >= self._backoff_until_s else None
 
     def launch(self, spec: JobSpec, attempt: Attempt, mailbox: Mailbox) -> None:
-        rules = self._rules_of(clusters_of(spec).partition(",")[0])
+        rules = self._rules_of(first_cluster_of(spec))
         script = mailbox.folder / f"{self._tag(mailbox.id)}.sh"
         command, output = (*supervisor.COMMAND, mailbox.id), mailbox.folder / "slurm.txt"
         try:
@@ -148,13 +148,13 @@ class SlurmBackend(Backend):
         """The GPUs of a job's type that are idle where it may borrow."""
         partition = self._info.borrow_partition or _partitions_of(spec)
         with self._backing_off_on_error():
-            cluster = clusters_of(spec).partition(",")[0]
+            cluster = first_cluster_of(spec)
             return commands.idle_gpus_by_node(partition, _gpu_type_of(spec), cluster)
         return {}
 
     def ask_for_loan(self, spec: JobSpec, loan: Loan) -> None:
         """Submit a loan with its job's own options, or raise `LaunchError`."""
-        folder, cluster = Path(loan.folder), clusters_of(spec).partition(",")[0]
+        folder, cluster = Path(loan.folder), first_cluster_of(spec)
         labels = {"partition": self._info.borrow_partition, "qos": self._info.borrow_qos}
         borrowing = spec.model_copy(update={key: name for key, name in labels.items() if name})
         command = *LOAN_COMMAND, loan.folder, str(spec.save_timeout + _LOAN_PATIENCE_S)
@@ -280,6 +280,11 @@ def clusters_of(spec: JobSpec) -> str:
     """The clusters that a job may be sent to, joined by commas. Empty for the local one."""
     named = _user_option(spec, "clusters") or _user_option(spec, "cluster")
     return named or os.environ.get("SLURM_CLUSTERS", "")
+
+
+def first_cluster_of(spec: JobSpec) -> str:
+    """The cluster to ask about a job's partitions, and to borrow on. Empty for the local one."""
+    return clusters_of(spec).partition(",")[0]
 
 
 def check_gres(spec: JobSpec) -> None:
