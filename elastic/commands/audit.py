@@ -90,7 +90,7 @@ def audit(
     from elastic.audit import audit as run_audit
     from elastic.common.diagnostics import NOTICE, sentences
     from elastic.report import terminal
-    from elastic.report.audit import print_audit
+    from elastic.report.audit.tables import print_audit
 
     options.check_outputs(report=report)
     prices = options.parse_prices(price, "a100=1.8")

@@ -11,8 +11,9 @@ from elastic.audit import audit
 from elastic.clusters import ClusterSpec, Limit, Pool
 from elastic.common.errors import InputError
 from elastic.compare import Execution
-from elastic.report import audit_wording as wording
-from elastic.report.audit import causes_grid, print_audit
+from elastic.report.audit.answer import answer
+from elastic.report.audit.predicted import about_ranking, about_retiring
+from elastic.report.audit.tables import causes_grid, print_audit
 from elastic.report.html import write_audit_report
 from elastic.traces import read_trace, trace_from_columns
 
@@ -25,7 +26,7 @@ def audited(trace, **options):
 
 
 def box(found):
-    return " ".join(wording.answer(found))
+    return " ".join(answer(found))
 
 
 def shown(found, capsys, folder):
@@ -67,16 +68,16 @@ def test_nodes_are_retired_only_on_a_replay_that_was_checked():
     assert "48 GPUs could be retired" in box(checked)
     unchecked = audited(trace_from_columns(**pairs(wait_time=None)), gpus=64)
     assert unchecked.retirements == []
-    assert "could not be checked" in wording.about_retiring(unchecked)[0]
+    assert "could not be checked" in about_retiring(unchecked)[0]
 
 
 def test_inferred_holds_open_the_answer_and_retire_nothing():
     trace = trace_from_columns(**pairs(wait_time=[HOUR] * 12))
     found = audited(trace, gpus=64, holds="inferred")
     assert (found.baseline_check.matches, found.retirements) == (True, [])
-    assert wording.answer(found)[1].startswith("Caution: The replay takes 100% of the logged wait")
-    assert "No gain can be predicted" in wording.answer(found)[1]
-    assert "matches" not in wording.about_ranking(found)[0]
+    assert answer(found)[1].startswith("Caution: The replay takes 100% of the logged wait")
+    assert "No gain can be predicted" in answer(found)[1]
+    assert "matches" not in about_ranking(found)[0]
 
 
 def test_unseen_gpus_are_not_put_where_jobs_queued():

@@ -8,7 +8,8 @@ from elastic.audit import audit
 from elastic.audit.proposals import raised_limit
 from elastic.clusters import ClusterSpec, Limit, Partition, Pool, Reservation, describe_cluster
 from elastic.compare import Execution
-from elastic.report import audit_wording as wording
+from elastic.report.audit.answer import answer
+from elastic.report.audit.predicted import who_loses
 from elastic.sched import replay
 from elastic.traces import trace_from_columns
 
@@ -44,9 +45,9 @@ def test_a_cap_on_one_flooding_user_is_not_to_be_lifted_and_every_loser_is_count
         (True, True, False)
     ] * 2
     assert found.changes[-2:] == raised
-    assert wording.answer(found)[0].startswith("Keep the limit of 4 GPUs for each user as it is.")
+    assert answer(found)[0].startswith("Keep the limit of 4 GPUs for each user as it is.")
     assert {one.name for one in raised[0].losers if one.by == "account"} == {"a0", "a1", "a2", "a3"}
-    assert wording.who_loses(raised[0]).endswith(", and 1 more.")
+    assert who_loses(raised[0]).endswith(", and 1 more.")
 
 
 def test_a_cap_that_one_user_meets_is_not_inferred_to_be_the_accounts():
@@ -128,4 +129,4 @@ def test_growth_asks_for_no_gpus_where_a_free_change_meets_the_target():
     trace = logged(CAPPED, *FLOOD[:8])
     found = audit(trace, cluster=CAPPED, growth=0.1, target_s=900, execution=Execution(workers=1))
     assert found.growth.wait_with_change.mean_s <= 900 < found.growth.wait.mean_s
-    assert wording.answer(found)[0].endswith("meet the target with no new GPUs.")
+    assert answer(found)[0].endswith("meet the target with no new GPUs.")

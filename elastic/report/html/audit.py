@@ -10,8 +10,24 @@ from elastic.audit.findings import TimeLimitUse, WaitRange
 from elastic.common.diagnostics import ASSUMPTION, NOTICE
 from elastic.common.files import StrPath
 from elastic.common.formatting import figure, format_duration, percent
-from elastic.report import audit_wording as wording
-from elastic.report.audit import (
+from elastic.report.audit.answer import answer
+from elastic.report.audit.counted import (
+    CAUSE_NAMES,
+    about_missing_fields,
+    about_waste,
+    basis_of,
+    causes_by_share,
+    covered_periods,
+)
+from elastic.report.audit.predicted import (
+    about_buying,
+    about_other_changes,
+    about_ranking,
+    about_retiring,
+    figure_name,
+    notes_on,
+)
+from elastic.report.audit.tables import (
     about_previous,
     causes_grid,
     changes_grid,
@@ -91,15 +107,15 @@ def write_audit_report(
         caption += _ABOUT_ALIASES
     grids = list(group_grids(found, _MAX_GROUPS))
     sections.append(Section("Who waits, and who holds the GPUs", caption, grids=grids))
-    if notes := list(wording.about_waste(found)):
+    if notes := list(about_waste(found)):
         use = found.waste.time_limits
         drawn = [_time_limit_chart(use)] if use else []
         sections.append(Section("Waste", charts=drawn, notes=notes))
-    if notes := wording.about_missing_fields(found):
+    if notes := about_missing_fields(found):
         sections.append(Section("For more", "Add these fields to sacct's --format.", notes=notes))
-    title, answer = f"Audit of {Path(found.source).name}", wording.answer(found)
+    title = f"Audit of {Path(found.source).name}"
     assumptions, notices = found.select(ASSUMPTION), found.select(NOTICE)
-    page = Page(title, answer, wording.basis_of(found), sections, assumptions, notices)
+    page = Page(title, answer(found), basis_of(found), sections, assumptions, notices)
     write_page(page, path, command)
 
 
@@ -111,11 +127,11 @@ def _advice_sections(found: Audit) -> Iterator[Section]:
     for number, one in enumerate(recommended[: _MAX_BARS - 1], 1):
         waits_s[f"{number}. {one.action}"] = one.judged_wait_s
     drawn = _waits_chart({name: WaitRange(s, s, s) for name, s in waits_s.items()}, "average wait")
-    yield Section("What would help", " ".join(wording.about_ranking(found)), [drawn])
+    yield Section("What would help", " ".join(about_ranking(found)), [drawn])
     caption = "These are alternatives, so choose one. None has been run." if recommended[1:] else ""
     yield Section("The change to make", caption)
     for number, one in enumerate(recommended, 1):
-        notes, lines = " ".join(wording.notes_on(found, one)), (one.setting or "").splitlines()
+        notes, lines = " ".join(notes_on(found, one)), (one.setting or "").splitlines()
         yield Section(f"{number}. {one.action}", notes, code=lines, is_part=True)
 
 
@@ -123,10 +139,10 @@ def _ranking_sections(found: Audit) -> Iterator[Section]:
     """Every change that was tried, and the purchases."""
     caption = "In brackets is how much sooner or later a group's average job finishes."
     if not found.recommended():
-        caption = " ".join([*wording.about_ranking(found), caption])
-    ranking, notes = changes_grid(found, with_groups=True), list(wording.about_other_changes(found))
+        caption = " ".join([*about_ranking(found), caption])
+    ranking, notes = changes_grid(found, with_groups=True), list(about_other_changes(found))
     yield Section("Every change that was tried", caption, grids=[ranking], notes=notes)
-    caption, notes = wording.about_buying(found), wording.about_retiring(found)
+    caption, notes = about_buying(found), about_retiring(found)
     yield Section("What to buy", caption, grids=[purchases_grid(found)], notes=notes)
 
 
@@ -138,7 +154,7 @@ def _growth_section(found: Audit, growth: Growth) -> Section:
         waits["With the change"] = growth.wait_with_change
     if purchase := growth.purchase:
         waits[f"And {sum(purchase.gpus_by_pool.values()):,} more GPUs"] = purchase.wait
-    drawn = _waits_chart(waits, wording.figure_name(growth.target).removeprefix("the "))
+    drawn = _waits_chart(waits, figure_name(growth.target).removeprefix("the "))
     caption = f"Whiskers span {growth.draws} draws of the added demand." if growth.share else ""
     return Section("More demand", caption, [drawn])
 
@@ -155,8 +171,8 @@ def _waits_chart(waits: dict[str, WaitRange], title: str) -> Chart:
 
 def _causes_chart(found: Audit) -> Chart:
     rows = [
-        Bar(wording.CAUSE_NAMES[cause], share, percent(share, 0), _CAUSE_COLOURS[cause])
-        for cause, share in wording.causes_by_share(found)[:_MAX_BARS]
+        Bar(CAUSE_NAMES[cause], share, percent(share, 0), _CAUSE_COLOURS[cause])
+        for cause, share in causes_by_share(found)[:_MAX_BARS]
         if round(share, 2)
     ]
     return charts.bar_chart(rows, axis("share of all the waiting", tickformat=".0%"))
@@ -164,7 +180,7 @@ def _causes_chart(found: Audit) -> Chart:
 
 def _over_time_section(found: Audit) -> Section:
     """Charts of the average wait by its causes, and of the GPUs held, in each period."""
-    periods = wording.covered_periods(found)
+    periods = covered_periods(found)
     first_s, step_s = periods[0].start_s, periods[0].end_s - periods[0].start_s
     epoch_s = None if found.epoch_s is None else found.epoch_s + first_s
     clock = TimeAxis(periods[-1].end_s - first_s, epoch_s)
@@ -182,7 +198,7 @@ def _over_time_section(found: Audit) -> Section:
         for cause in (name for name, share in found.wait_shares.items() if share):
             each_s = [(one.wait_s_by_cause or {})[cause] / (one.jobs or 1) for one in periods]
             colour, texts = _CAUSE_COLOURS[cause], [f"{format_duration(s)} a job" for s in each_s]
-            area = steps(wording.CAUSE_NAMES[cause], [s / unit_s for s in each_s], texts, colour)
+            area = steps(CAUSE_NAMES[cause], [s / unit_s for s in each_s], texts, colour)
             area["line"]["width"] = 0
             series.append(area | {"stackgroup": "waits", "fillcolor": colour})
         drawn.append(clock.chart(series, axis_from_zero(f"average wait, {unit}")))

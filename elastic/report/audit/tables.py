@@ -8,8 +8,23 @@ from elastic.common.diagnostics import ASSUMPTION
 from elastic.common.formatting import change, counted, figure, format_duration, percent
 from elastic.common.money import money
 from elastic.compare.comparison import change_of
-from elastic.report import audit_wording as wording
 from elastic.report import terminal
+from elastic.report.audit.answer import answer
+from elastic.report.audit.counted import (
+    CAUSE_NAMES,
+    about_missing_fields,
+    about_waste,
+    basis_of,
+    causes_by_share,
+    period_in_words,
+)
+from elastic.report.audit.predicted import (
+    about_buying,
+    about_other_changes,
+    about_ranking,
+    about_retiring,
+    notes_on,
+)
 from elastic.report.grid import Grid
 from elastic.report.what_if import GROUP_KINDS, first_groups, sooner_or_later
 
@@ -20,8 +35,8 @@ _MIN_SHARE = 0.0005  # of the wait, for a cause to have a row
 
 def print_audit(found: Audit) -> None:
     """Print an audit's answer, and then the tables and notes behind it."""
-    terminal.say_answer(wording.answer(found))
-    terminal.say("", wording.basis_of(found))
+    terminal.say_answer(answer(found))
+    terminal.say("", basis_of(found))
     if found.changes:
         _print_changes(found)
     if found.wait_shares:
@@ -34,24 +49,24 @@ def print_audit(found: Audit) -> None:
     _print_title("Who waits, and who holds the GPUs")
     for grid in group_grids(found, _MAX_GROUPS):
         terminal.print_table(grid)
-    terminal.print_notes("Waste", wording.about_waste(found))
-    fields = wording.about_missing_fields(found)
+    terminal.print_notes("Waste", about_waste(found))
+    fields = about_missing_fields(found)
     terminal.print_notes("For more, add these fields to sacct's --format:", fields)
     terminal.print_notes("Assumed:", found.select(ASSUMPTION))
 
 
 def _print_changes(found: Audit) -> None:
     _print_title("What would help")
-    terminal.say(*wording.about_ranking(found))
+    terminal.say(*about_ranking(found))
     terminal.print_table(changes_grid(found, with_groups=False))
     for number, remedy in enumerate(found.recommended(), 1):
-        terminal.say(f"{number}. {' '.join(wording.notes_on(found, remedy))}")
+        terminal.say(f"{number}. {' '.join(notes_on(found, remedy))}")
         terminal.say(*(f"     {line}" for line in (remedy.setting or "").splitlines()))
-    terminal.say(*wording.about_other_changes(found))
+    terminal.say(*about_other_changes(found))
     _print_title("What to buy")
-    terminal.say(wording.about_buying(found))
+    terminal.say(about_buying(found))
     terminal.print_table(purchases_grid(found))
-    terminal.say(*wording.about_retiring(found))
+    terminal.say(*about_retiring(found))
 
 
 def _print_title(text: str) -> None:
@@ -62,8 +77,8 @@ def _print_title(text: str) -> None:
 def causes_grid(found: Audit) -> Grid:
     """Each cause's share of the wait, largest first, with the main limits under `limit`."""
     shares = []
-    for cause, share in wording.causes_by_share(found):
-        shares.append((wording.CAUSE_NAMES[cause].removeprefix("the "), share))
+    for cause, share in causes_by_share(found):
+        shares.append((CAUSE_NAMES[cause].removeprefix("the "), share))
         if cause == "limit":
             shares += [(f"  {limit_name(on.limit)}", on.share) for on in found.limits[:_MAX_LIMITS]]
     mean_s = (found.logged_wait_s or {}).get("mean", 0)
@@ -112,7 +127,7 @@ def _wait_cells(found: Audit, remedy: Remedy) -> list[str]:
 
 def about_previous(found: Audit, before: PreviousPeriod) -> str:
     """Which period the audit's is set against."""
-    when = wording.period_in_words(found, before.start_s, before.end_s)
+    when = period_in_words(found, before.start_s, before.end_s)
     return f"That was {when}, with {counted(before.jobs, 'job')}. The largest changes come first."
 
 
@@ -154,7 +169,7 @@ def _group_row(group: JobGroup) -> list[str]:
     hours = group.gpu_hours, group.unfinished_gpu_hours, group.held_idle_gpu_hours
     return [
         group.name or "(none)",
-        wording.CAUSE_NAMES.get(group.main_cause or "", ""),
+        CAUSE_NAMES.get(group.main_cause or "", ""),
         f"{group.jobs:,}",
         format_duration(group.avg_wait_s),
         percent(group.wait_share, 0),
