@@ -11,7 +11,7 @@ from elastic.audit import proposals
 from elastic.audit.counting import AuditedJobs
 from elastic.audit.findings import Retirement
 from elastic.audit.proposals import Proposal
-from elastic.audit.purchases import NewType, monthly_cost, purchases
+from elastic.audit.purchases import NewType, purchases
 from elastic.clusters.limits import LimitIndex
 from elastic.common.diagnostics import ASSUMPTION, Diagnostic
 from elastic.common.tables import Floats
@@ -102,7 +102,7 @@ class Chooser:
             if nodes < (pool := pools[at]).nodes:
                 gpus = pool.gpus - nodes * pool.gpus_per_node
                 wait_s = what_ifs.times(self._cut_to(at, nodes)).avg_wait_s
-                saving = monthly_cost(pool, gpus)
+                saving = pool.monthly_cost(gpus)
                 found.append(Retirement(pool.name, pool.nodes - nodes, gpus, wait_s, saving))
         return sorted(found, key=lambda one: -one.monthly_saving)
 

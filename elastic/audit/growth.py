@@ -9,7 +9,6 @@ from statistics import fmean
 from typing import TypeAlias
 
 from elastic.audit.findings import Growth, Purchase, WaitRange
-from elastic.audit.purchases import monthly_cost
 from elastic.clusters.spec import ClusterSpec
 from elastic.common.errors import InputError
 from elastic.compare.what_if import NOTICED_S, NOTICED_SHARE, WhatIfs, what_if
@@ -123,7 +122,7 @@ class GrowthPlanner:
         added = {old: new.gpus - old.gpus for old, new in pairs if new.gpus > old.gpus}
         return Purchase(
             {pool.name: gpus for pool, gpus in added.items()},
-            sum(monthly_cost(pool, gpus) for pool, gpus in added.items()),
+            sum(pool.monthly_cost(gpus) for pool, gpus in added.items()),
             self._wait(grow(enough), self.target),
         )
 

@@ -9,7 +9,7 @@ from elastic.audit.proposals import Proposal
 from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.limits import ANY
 from elastic.clusters.spec import ClusterSpec, Pool
-from elastic.common.defaults import GPUS_PER_NODE, MONTH_H, PRICE_PER_GPU_HOUR
+from elastic.common.defaults import GPUS_PER_NODE
 from elastic.common.errors import InputError, require_positive, suggest
 from elastic.common.formatting import counted
 from elastic.compare.what_if import what_if
@@ -92,15 +92,9 @@ def _purchase(
 ) -> Proposal:
     """The proposal to add GPUs to a pool. `spec` is the cluster that has them."""
     action = f"Add {counted(gpus, 'GPU')} ({counted(gpus // pool.gpus_per_node, 'node')}){where}"
-    cost = monthly_cost(pool, gpus)
+    cost = pool.monthly_cost(gpus)
     remedy = Remedy("gpus", pool.name, action, gpus=gpus, monthly_cost=cost, caveat=caveat)
     return Proposal(what_if(spec), remedy)
-
-
-def monthly_cost(pool: Pool, gpus: int) -> float:
-    """What so many of a pool's GPUs cost a month, at its price or else at the assumed one."""
-    price = PRICE_PER_GPU_HOUR if pool.price is None else pool.price
-    return gpus * pool.card_share * MONTH_H * price
 
 
 def with_prices(

@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from elastic.clusters.limits import ANY, Labels, Limit
+from elastic.common.defaults import MONTH_H, PRICE_PER_GPU_HOUR
 from elastic.sites.slurm.tres import card_share
 
 PreemptMode: TypeAlias = Literal["cancel", "requeue"]
@@ -100,6 +101,11 @@ class Pool:
         """The GPUs of each of its nodes."""
         whole, rest = divmod(self.gpus, self.gpus_per_node)
         return [self.gpus_per_node] * whole + ([rest] if rest else [])
+
+    def monthly_cost(self, gpus: int, usual_price: float = PRICE_PER_GPU_HOUR) -> float:
+        """What so many of its GPUs cost a month, at its own price or else at the usual one."""
+        price = usual_price if self.price is None else self.price
+        return gpus * self.card_share * MONTH_H * price
 
     def serves(self, labels: Labels) -> bool:
         """Whether it has the partition and the type of GPU that a job names, if it names any."""

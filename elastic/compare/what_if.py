@@ -12,7 +12,7 @@ from elastic.clusters.eligibility import PoolEligibility
 from elastic.clusters.history import Holds, with_holds
 from elastic.clusters.privacy import Aliases
 from elastic.clusters.spec import ClusterSpec
-from elastic.common.defaults import MONTH_H, PRICE_PER_GPU_HOUR
+from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import ASSUMPTION, DOUBT, Diagnosed, Diagnostic
 from elastic.common.errors import ElasticError, InputError, require_known, require_positive
 from elastic.common.files import StrPath
@@ -330,10 +330,7 @@ def compare_clusters(
 
     price, results = price_per_gpu_hour or PRICE_PER_GPU_HOUR, []
     for at, name in enumerate(_names([today, *proposed])):
-        pools = specs[at].pools
-        cost = MONTH_H * sum(
-            p.gpus * p.card_share * (price if p.price is None else p.price) for p in pools
-        )
+        cost = sum(pool.monthly_cost(pool.gpus, price) for pool in specs[at].pools)
         times, refused = what_ifs.times(configs[at]), on_each[at].refused_by_reason()
         groups = what_ifs.effects(configs[at]) if at > 0 else []
         changed = list(differences(specs[0], specs[at]))
