@@ -184,7 +184,8 @@ def test_another_process_and_missing_gpus_are_told_before_anything_is_measured(o
     assert "another process is on GPU 0" in before
     assert "the Slurm job has 4 GPUs here, and this task 1" in before
     assert "(batch 4 on 1 GPU): another process was on the GPU" in elastic("fit").err
-    assert "another process" in elastic("advise", "resnet50-food101").out.partition("That is")[0]
+    verdict, _ = elastic("advise", "resnet50-food101").out.split("At batch", 1)
+    assert "another process" in verdict
 
     elsewhere = ("--batch-sizes", 4, "--gpus", 1, "--overwrite")
     found = on_gpus(*PROFILE, *elsewhere, watts=[400, 400], occupied=[1], env=slurm)
