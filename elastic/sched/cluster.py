@@ -12,7 +12,7 @@ from elastic.sched.job import Job
 from elastic.sched.placement import Placement
 from elastic.sched.queue import Queue
 from elastic.sched.quotas import Quota
-from elastic.sched.state import ClusterState
+from elastic.sched.state import ClusterState, CpuLoad
 from elastic.sched.throughput.scaling import Option, Scaling
 
 WorkLeft: TypeAlias = Callable[[Job], tuple[float, float]]
@@ -239,6 +239,11 @@ class Cluster:
     def hosts_in(self, pool: int) -> Hosts | None:
         """The free CPUs and memory of a pool's nodes, if it counts any. Only read them."""
         return self._state.pools[pool].hosts
+
+    @property
+    def cpu_load(self) -> CpuLoad | None:
+        """The jobs with no GPU that share the nodes, if there are any."""
+        return self._state.cpu_load
 
     def closures_in(self, pool: int) -> Closures | None:
         """A pool's reservations and drains, if it has any. They are only to be read."""

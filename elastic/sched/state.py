@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from mypy_extensions import mypyc_attr
 
@@ -29,6 +29,19 @@ _set_pool, _set_request, _set_limits, _set_scaling, _set_restart_delay_s = [
     getattr(Job, name).__set__
     for name in ("pool", "request", "limits", "scaling", "restart_delay_s")
 ]
+
+
+class CpuLoad(Protocol):
+    """The jobs with no GPU that share the cluster's nodes. A driver runs them, and no policy."""
+
+    def is_waiting(self) -> bool:
+        """Whether any waits for CPUs or memory."""
+
+    def start_waiting(self, now_s: float) -> None:
+        """Start those that wait, and now have room."""
+
+    def next_event_s(self) -> float:
+        """When the next is due to start or to end. Infinity if none is."""
 
 
 @mypyc_attr(serializable=True)
@@ -82,6 +95,7 @@ class ClusterState:
         """The jobs that others have preempted in this round. They cannot start again within it."""
         self.cancelled: list[Job] = []
         """Those that the last round preempted for good. The driver must `end` them."""
+        self.cpu_load: CpuLoad | None = None
         self.freed_quotas: list[Quota] = []
         """Those that jobs with no GPU have given back since the last round."""
         self._pool_of_node = [at for at, nodes in enumerate(spec.node_ranges()) for _ in nodes]

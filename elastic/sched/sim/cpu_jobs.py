@@ -1,4 +1,4 @@
-"""The CPU-only jobs that share GPU nodes or limits. They are load, and no policy sees them."""
+"""The CPU-only jobs that share GPU nodes or limits. They are load, which no policy orders."""
 
 import math
 from heapq import heappop, heappush
@@ -77,6 +77,10 @@ class CpuJobs:
                 self.start_waiting(now_s)
             elif not self._start(part := self._coming.pop(), now_s):
                 self._waiting.append(part)
+
+    def is_waiting(self) -> bool:
+        """Whether any part waits for CPUs or memory."""
+        return bool(self._waiting)
 
     def start_waiting(self, now_s: float) -> None:
         """Start the waiting parts that now have room."""

@@ -64,6 +64,7 @@ class Engine:
         under_limits = cpu_jobs_under_limits(arrivals.trace, spec)
         if rows_by_pools or under_limits:
             self._cpu_jobs = CpuJobs(arrivals.trace, rows_by_pools, under_limits, self.state)
+            self.state.cpu_load = self._cpu_jobs
         self._progress = Progress(arrivals, self.state)
         self._submissions = Submissions(arrivals, self.state, config, on_progress)
         self._reports = StepReports(self.state, config.seed) if config.learn else None

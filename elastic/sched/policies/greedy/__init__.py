@@ -1,9 +1,9 @@
 """The `greedy` policies: each next GPU goes to the job that gains most from it, net of restarts.
 
-A round has three stages, each in its own module:
+`allocation` runs a round, in three stages:
 
-1. `valuation` gives each job a utility curve: what each count of GPUs is worth to it.
-2. `allocation` lets jobs trade GPUs along those curves, until none gains.
+1. `valuation` works out each job's `curves`: what each count of GPUs is worth to it.
+2. `market` lets jobs trade GPUs along those curves, until none gains.
 3. `placement` finds nodes for the counts that changed.
 
 Where a job may use several pools, `across_pools` chooses between them. `parameters` holds every

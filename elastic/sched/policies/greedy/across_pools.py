@@ -12,7 +12,8 @@ from operator import itemgetter
 from typing import Any
 
 from elastic.sched.job import Job
-from elastic.sched.policies.greedy.allocation import Allocator, PoolPrices
+from elastic.sched.policies.greedy.allocation import Allocator
+from elastic.sched.policies.greedy.market import PoolPrices
 from elastic.sched.policies.greedy.valuation import JobState
 from elastic.sched.router import PoolRouter
 

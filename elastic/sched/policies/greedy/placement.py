@@ -8,8 +8,9 @@ from mypy_extensions import mypyc_attr
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
 from elastic.sched.placement import Placement
+from elastic.sched.policies.greedy.curves import count_up_to
 from elastic.sched.policies.greedy.parameters import GreedyParameters
-from elastic.sched.policies.greedy.valuation import JobState, count_up_to
+from elastic.sched.policies.greedy.valuation import JobState
 from elastic.sched.throughput.scaling import Option
 
 

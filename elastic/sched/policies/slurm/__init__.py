@@ -1,8 +1,8 @@
 """A model of how Slurm schedules: a priority, a main pass, and backfilling on time limits.
 
-`pending` keeps the waiting jobs in order, with the help of `fair_share`; `scheduler` has the two
-passes over them; and `reservations` has the plans that backfilling makes. `lending` gives
-idle GPUs to elastic jobs under `slurm-elastic`, and `loans` takes them back.
+`pending` keeps the waiting jobs in order, with the help of `fair_share`. `scheduler` has the two
+passes over them, `timer` says when each is due, and `reservations` has the plans that backfilling
+makes. `lending` gives idle GPUs to elastic jobs under `slurm-elastic`, and `loans` takes them back.
 """
 
 from pydantic import ValidationError

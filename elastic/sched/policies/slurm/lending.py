@@ -7,8 +7,8 @@ from mypy_extensions import mypyc_attr
 
 from elastic.sched.cluster import Cluster
 from elastic.sched.job import Job
-from elastic.sched.policies.greedy.allocation import Market, lightness
 from elastic.sched.policies.greedy.heap import Heap
+from elastic.sched.policies.greedy.market import Market, lightness
 from elastic.sched.policies.greedy.parameters import GreedyParameters
 from elastic.sched.policies.greedy.placement import best_free_option, follow_best_batch
 from elastic.sched.policies.greedy.valuation import JobState, Valuer, guessed_work_left_s
@@ -48,6 +48,7 @@ class Lender:
         """Run one round."""
         self._now_s = cluster.now_s
         stale = self._note_events()
+        stale += self._make_room_for_cpu_jobs()
         self._slurm.schedule(cluster)
         if not self._pool_of:
             return
@@ -68,6 +69,8 @@ class Lender:
                 self._lend(pool)
         if self._reviews.lowest < math.inf:
             cluster.wake_at(self._reviews.lowest)
+        if (load := cluster.cpu_load) is not None and any(self._loans.gpus_by_pool):
+            cluster.wake_at(load.next_event_s())
 
     def _note_events(self) -> list[Job]:
         """Bring the ledger up to date, and return the jobs whose values have changed."""
@@ -96,6 +99,17 @@ class Lender:
                 follow_best_batch(job, cluster, self._parameters.least_batch_gain)
             stale.append(job)
         return stale
+
+    def _make_room_for_cpu_jobs(self) -> list[Job]:
+        """Let jobs with no GPU take the CPUs and memory of loans. Returns the jobs that shrank."""
+        load = self._cluster.cpu_load
+        if load is None or not load.is_waiting():
+            return []
+        for loans in self._loans.by_pool:
+            for job in list(loans):
+                self._loans.recall(job)
+        load.start_waiting(self._now_s)
+        return self._return_unneeded_loans()
 
     def _return_unneeded_loans(self) -> list[Job]:
         """Put back each recalled job whose GPUs no other has taken. Returns the others."""
@@ -148,7 +162,7 @@ class Lender:
             view.put_back(job, placement, batch, reason="it may start")
         self._revalue(job)
         if job.gpus < won_gpus:
-            self._hold_back(state, None)
+            self._hold_back(state)
 
     def _revalue(self, job: Job) -> None:
         """Value a job as it now runs, quote it, and tell Slurm what is base and what is loan."""
@@ -169,13 +183,13 @@ class Lender:
             for quota in self._cluster.quotas_binding(job):
                 self._held_back.setdefault(quota, {})[job] = None
             if most < state.curve.counts[0]:
-                self._hold_back(state, None)
+                self._hold_back(state)
 
-    def _hold_back(self, state: JobState, cause: Quota | None) -> None:
+    def _hold_back(self, state: JobState) -> None:
         """Withdraw a job's bids until more may be free."""
         state.bid.leave()
         state.start_bid.leave()
-        self._held_back.setdefault(cause, {})[state.job] = None
+        self._held_back.setdefault(None, {})[state.job] = None
 
     def _release_some(self, cause: Quota | None) -> list[Job]:
         """The next few of the jobs that this has held back, which may now bid again."""
