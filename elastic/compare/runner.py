@@ -11,14 +11,13 @@ import numpy as np
 from elastic.common.diagnostics import ANY_ASSUMPTION
 from elastic.common.errors import InputError
 from elastic.common.sweep import Execution, Sweep, digest_of
-from elastic.common.tables import Bools, Ints, nan_as_none, zero_as_nan
+from elastic.common.tables import Ints, nan_as_none, zero_as_nan
 from elastic.profiles.store import CachingStore
 from elastic.sched import PolicyChoice, PolicyError
 from elastic.sched.sim.config import ReplayConfig
 from elastic.sched.sim.metrics import JobResults, completion_quantiles_s
 from elastic.sched.sim.replaying import simulate, workload_of
 from elastic.traces import Trace
-from elastic.traces.assignment import of_accounts
 from elastic.traces.trace import Grouping, grouping_by, grouping_by_size
 
 LARGE_LOG_JOBS = 20_000  # in so many jobs, random draws even out within one seed
@@ -120,10 +119,8 @@ def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
         "assumptions": [asdict(one) for one in outcome.select(*ANY_ASSUMPTION)],
         "elastic_gpu_hours_share": outcome.elastic_gpu_hours_share,
     }
-    if task.elastic_accounts:
-        result["metrics"] |= _team_times(
-            outcome.jobs, of_accounts(inputs.trace, task.elastic_accounts)
-        )
+    if outcome.team:
+        result["metrics"] |= asdict(outcome.team)
     if inputs.trace.logged_wait_s is not None and len(outcome.jobs.job_id) == len(inputs.trace):
         result["queue_s"] = _queue_s_by_group(inputs.trace, outcome.jobs)
     if outcome.timeline:
@@ -136,14 +133,6 @@ def _run(inputs: ReplayInputs, task: Task) -> dict[str, Any]:
         result["avg_wait_s"] = float(wait_s.mean())
         result["wait_percentiles_s"] = np.percentile(wait_s, range(100)).tolist()
     return result
-
-
-def _team_times(jobs: JobResults, is_team: Bools) -> dict[str, float | None]:
-    """The average completion time of some accounts and of all others, and the first's GPU-hours."""
-    jct_s, is_done = jobs.finish_time - jobs.submit_time, jobs.status == "completed"
-    sides = {"team_jct_s": jct_s[is_done & is_team], "others_jct_s": jct_s[is_done & ~is_team]}
-    times_s = {name: float(own_s.mean()) if own_s.size else None for name, own_s in sides.items()}
-    return times_s | {"team_gpu_hours": float(jobs.gpu_seconds[is_team].sum()) / 3600}
 
 
 def checked_groupings(trace: Trace) -> list[Grouping]:

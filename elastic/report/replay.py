@@ -35,7 +35,19 @@ def outcome_answer(outcome: Outcome) -> list[str]:
             f"{format_duration(m.avg_jct_s)} on average, of which "
             f"{format_duration(m.avg_wait_s)} was waiting."
         )
-    return [verdict, *cautions(major_diagnostics(outcome))]
+    return [verdict, *cautions(major_diagnostics(outcome)), *_about_team(outcome)]
+
+
+def _about_team(outcome: Outcome) -> Iterator[str]:
+    """How long the jobs of the elastic accounts took, if any were named."""
+    if (team := outcome.team) and team.team_jct_s is not None:
+        rest = ""
+        if team.others_jct_s is not None:
+            rest = f", and all others {format_duration(team.others_jct_s)}"
+        yield (
+            f"The elastic accounts' jobs took {format_duration(team.team_jct_s)} on average{rest}. "
+            "For what they gain over today, give the same accounts to `elastic compare`."
+        )
 
 
 def major_diagnostics(outcome: Outcome) -> Iterator[Diagnostic]:

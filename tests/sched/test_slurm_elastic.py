@@ -10,6 +10,7 @@ import pytest
 from elastic.clusters import ClusterSpec, Limit, Outage, Partition, Pool
 from elastic.common.errors import InputError
 from elastic.compare import Execution, compare
+from elastic.report.replay import outcome_answer
 from elastic.report.verdict import verdict
 from elastic.sched import replay, write_jobs
 from elastic.traces import trace_from_columns
@@ -86,6 +87,13 @@ def test_a_loan_is_recalled_before_any_job_is_preempted(run):
         elastic=["false", "true", "false"],
     )
     assert (jobs.status.tolist(), jobs.start_time[2]) == (["completed"] * 3, HOUR)
+
+
+def test_a_loan_is_recalled_for_a_job_with_no_gpu(run):
+    spec = ClusterSpec((Pool("gpu", 4, 4, cpus_per_node=8),))
+    jobs = run(spec, submit_time=[0, HOUR], duration=[14 * HOUR, HOUR], gpus=[1, 0], cpus=[2, 4])
+    # It does four hours of its work in each hour but the second, when it has CPUs for two GPUs.
+    assert jobs.finish_time[0] == near(4 * HOUR)
 
 
 def test_loans_are_charged_in_fair_share(run):
@@ -176,6 +184,16 @@ def test_only_the_named_accounts_are_elastic_and_the_file_says_which(toy_profile
         replay(trace, elastic_accounts="bios", **setting)
     with pytest.raises(InputError, match="has no accounts"):
         replay(replace(trace, account=None), elastic_accounts="bio", **setting)
+
+
+def test_a_replay_gives_the_teams_own_figures(toy_profiles):
+    trace = trace_from_columns(**TEAMS, profile=["linear"] * 2)
+    setting = {"gpus": 4, "profiles": toy_profiles, "restart_delay_s": 0}
+    found = replay(trace, "slurm-elastic", elastic_accounts=["bio"], **setting)
+    expected = {"team_jct_s": 2 * HOUR, "others_jct_s": 6 * HOUR, "team_gpu_hours": 6}
+    assert found.summary()["team"] == near(expected)
+    assert "took 2.0 h on average, and all others 6.0 h" in outcome_answer(found)[-1]
+    assert replay(trace, "slurm-elastic", **setting).team is None
 
 
 def compared(trace, profiles, **options):

@@ -27,12 +27,12 @@ from elastic.sched.sim.bound import TOO_LARGE, lower_bound
 from elastic.sched.sim.config import ReplayConfig, names_of
 from elastic.sched.sim.engine import Engine
 from elastic.sched.sim.inspection import logged_wait_s, size_for_demand
-from elastic.sched.sim.metrics import JobResults, Metrics, measure
+from elastic.sched.sim.metrics import JobResults, Metrics, TeamMetrics, measure, measure_team
 from elastic.sched.sim.timeline import Timeline, timeline_of
 from elastic.sched.sim.workload import Arrivals, prepare, rigid_rows
 from elastic.sched.state import Admission
 from elastic.sched.throughput.learning import LearningScope
-from elastic.traces.assignment import Assignment, ElasticJobs, assign_profiles
+from elastic.traces.assignment import Assignment, ElasticJobs, assign_profiles, of_accounts
 from elastic.traces.trace import Trace
 
 
@@ -83,6 +83,8 @@ class Outcome(Diagnosed):
     """Whether the log was too large for any bound but the simple one."""
     own_restart_delays: int = 0
     """The count of jobs whose restart delay is in the trace."""
+    team: TeamMetrics | None = None
+    """The figures of the `elastic_accounts`, if any were named."""
     aliases: Aliases | None = field(default=None, compare=False, repr=False)
     """What a page shows in place of users' names."""
 
@@ -248,6 +250,7 @@ def simulate(
     skipped = arrivals.eligibility.skipped_by_reason(trace)
     skipped.pop(EARLIER_RUN, None)
     waits = logged_wait_s(trace, rows)
+    accounts = config.elastic_accounts
     return Outcome(
         policy=name,
         gpus=spec.gpus,
@@ -277,6 +280,7 @@ def simulate(
         lower_bound_jct_s=bound.jct_s if bound else None,
         alone_jct_s=bound.alone_s if bound else None,
         is_bound_simple=bound.is_simple if bound else None,
+        team=measure_team(jobs, of_accounts(trace, accounts)) if accounts else None,
         aliases=Aliases(trace, [spec]),
     )
 
