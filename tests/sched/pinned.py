@@ -19,6 +19,7 @@ from elastic.clusters import ClusterSpec, Limit, Outage, Pool
 from elastic.profiles import Profile
 from elastic.sched import replay
 from elastic.sched.policies import BUILT_IN, policy_class
+from elastic.sched.throughput.kalman import KalmanState
 from elastic.traces import trace_from_columns
 
 PINNED = Path(__file__).with_name("pinned.json")
@@ -153,8 +154,21 @@ def _portable_times(profile, gpus, nodes, local_batch, fitted=Profile.step_and_s
     return local_batch / 100 + sync_s, sync_s
 
 
+def _portable_corrections(state, parts, exact=KalmanState.step_times_s):
+    """The same holds for the times that a filter has corrected, which go through NumPy's `exp`."""
+    return exact(state, parts).astype(np.float32).astype(float)
+
+
+def _portable_correction(state, parts, exact=KalmanState.step_s):
+    return float(np.float32(exact(state, parts)))
+
+
 def pin_of(case, policy, profiles):
-    with patch.object(Profile, "step_and_sync_time", _portable_times):
+    with (
+        patch.object(Profile, "step_and_sync_time", _portable_times),
+        patch.object(KalmanState, "step_times_s", _portable_corrections),
+        patch.object(KalmanState, "step_s", _portable_correction),
+    ):
         return resized(policy) if case == "resized" else replayed(case, policy, profiles)
 
 
