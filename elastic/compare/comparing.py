@@ -156,7 +156,7 @@ def compare(
     with replay_runner(inputs, execution) as sweep:
         grid = ReplayGrid(sweep, inputs, base, spec.gpus, scenarios, seeds, log.assignment, price)
         check = check_baseline(log.trace, log.rows, spec, _measure_today(grid, cautious))
-        grid.choose_leaders(target)
+        grid.rank(target)
         if check.matches is False:
             search, sizes = False, [size for size in sizes if size in (spec.gpus, *asked_sizes)]
         grid.plan(grid.cells(scenarios, sizes))
@@ -178,6 +178,7 @@ def compare(
         skipped_by_reason=log.skipped_by_reason,
         baseline=names[0],
         policies=names,
+        ranking=grid.ranking,
         gpus=spec.gpus,
         is_size_assumed=today.is_size_assumed,
         told_lengths=[name for name, policy in chosen.items() if policy.kind.knows_lengths],

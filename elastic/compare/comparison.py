@@ -9,6 +9,8 @@ from elastic.common.diagnostics import Diagnosed
 from elastic.compare.baseline import BaselineCheck
 from elastic.sched import Timeline
 
+_NOTABLE_CANCELLED_SHARE = 0.01  # of the jobs
+
 Figures: TypeAlias = dict[str, float | None]
 """A replay's metrics that are numbers, with `cost` and `cluster_cost`.
 
@@ -79,6 +81,11 @@ class Result:
     metrics: Figures
     by_seed: list[Figures]
 
+    def cancels_more_than(self, other: "Result") -> bool:
+        """Whether higher tiers cancel notably more jobs here, which flatters the rest's times."""
+        more = (self.metrics["preempted"] or 0) - (other.metrics["preempted"] or 0)
+        return more > _NOTABLE_CANCELLED_SHARE * (other.metrics["completed"] or 0)
+
 
 @dataclass(frozen=True)
 class Change:
@@ -138,6 +145,8 @@ class Comparison(Diagnosed):
     baseline: str
     policies: list[str]
     """The names of all the policies, with the baseline first."""
+    ranking: list[str]
+    """The others, from the most advisable. An answer opens with the first."""
     gpus: int
     """The size of today's cluster."""
     is_size_assumed: bool

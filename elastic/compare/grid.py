@@ -13,6 +13,7 @@ from elastic.compare.comparison import Change, Figures, GainSplit, Result, Scena
 from elastic.compare.runner import ReplayInputs, Task, WorkOnly
 from elastic.profiles.measurements import MAX_GPUS
 from elastic.sched.policies import policy_class
+from elastic.sched.policies.slurm_elastic import SlurmElastic
 from elastic.sched.sim.config import ReplayConfig
 from elastic.traces.assignment import Assignment
 
@@ -42,8 +43,8 @@ class ReplayGrid:
     """The jobs' profiles in the central scenario's first seed."""
     price_per_gpu_hour: float
     results: dict[Cell, Result] = field(default_factory=dict)
-    leaders: set[str] = field(default_factory=set)
-    """The policies that an answer may open with, which are replayed in every scenario."""
+    ranking: list[str] = field(default_factory=list)
+    """The policies but the baseline, from the most advisable, once `rank` has been called."""
 
     @property
     def baseline(self) -> str:
@@ -60,21 +61,37 @@ class ReplayGrid:
         ]
 
     def _is_needed(self, cell: Cell) -> bool:
+        """Whether a policy that is not a main one needs a cell: a share's, or any if it leads."""
         is_share = cell.scenario.differs_only_in_share(self.scenarios[0])
-        return (is_share or cell.policy in self.leaders) and cell.gpus == self.today_gpus
+        return (is_share or cell.policy in self.ranking[:1]) and cell.gpus == self.today_gpus
 
-    def choose_leaders(self, metric: str) -> None:
-        """Take the best in the central scenario, or all where the question is one team's gain."""
-        names = list(self.inputs.policies)[1:]
-        figures = {name: self.today(name, self.scenarios[0]).metrics for name in names}
-        best = min(names, key=lambda name: figures[name][metric] or 0.0)
-        self.leaders = set(names) if self.base.elastic_accounts else {best}
+    def rank(self, metric: str) -> None:
+        """Order the policies by a metric in the central scenario, which must have been measured.
+
+        Those go last that a real cluster could not run, or that lose more jobs. Where the question
+        is one team's gain, `slurm-elastic` goes first, since a team can adopt it alone.
+        """
+        today = self.today(self.baseline, self.scenarios[0])
+
+        def key(name: str) -> tuple[bool, bool, float, bool, float]:
+            kind, ours = self.inputs.policies[name].kind, self.today(name, self.scenarios[0])
+            return (
+                bool(self.base.elastic_accounts) and kind is not SlurmElastic,
+                # Slurm is told a length only in place of a missing time limit, as today's is.
+                kind.knows_lengths and not kind.plans_on_time_limits,
+                ours.metrics["dropped"] or 0,
+                ours.cancels_more_than(today),
+                ours.metrics[metric] or 0.0,
+            )
+
+        self.ranking = sorted(list(self.inputs.policies)[1:], key=key)
 
     @cached_property
     def main_policies(self) -> list[str]:
         """Those that are replayed in every cell. Beside others, `slurm-elastic` has fewer."""
-        names = list(self.inputs.policies)
-        return [n for n in names if n != "slurm-elastic" or n == self.baseline or len(names) == 2]
+        baseline, *others = self.inputs.policies
+        main = [name for name in others if self.inputs.policies[name].kind is not SlurmElastic]
+        return [baseline, *(main or others)]
 
     def plan(self, cells: Iterable[Cell]) -> None:
         """Announce cells that will be measured later, so that idle workers can start on them."""

@@ -36,26 +36,10 @@ _NEGLIGIBLE = 0.005  # a share that rounds to zero
 _SLIGHT_SHARE, _NOTABLE_SHARE = 0.01, 0.1
 
 
-def best_policy(found: Comparison, *, is_searched: bool = False) -> str:
-    """The policy that does best on the target. One that a real cluster could run is preferred.
-
-    With `is_searched`, so is one that was replayed on clusters of other sizes.
-    """
-
-    if found.elastic_accounts and "slurm-elastic" in found.changes and not is_searched:
-        return "slurm-elastic"  # which one team can adopt
-
-    def rank(name: str) -> tuple[bool, bool, float, float]:
-        metrics = found.result(name).metrics
-        lacks_sizes = is_searched and not any(one.policy == name for one in found.smallest)
-        return (
-            lacks_sizes,
-            _is_told_lengths(found, name),
-            metrics["dropped"] or 0,
-            metrics[found.target] or 0.0,
-        )
-
-    return min(found.policies[1:], key=rank)
+def best_searched(found: Comparison) -> str:
+    """The most advisable policy whose smallest cluster was sought, or else the most advisable."""
+    searched = {one.policy for one in found.smallest}
+    return next((name for name in found.ranking if name in searched), found.ranking[0])
 
 
 def _is_told_lengths(found: Comparison, policy: str) -> bool:
@@ -106,7 +90,7 @@ def scenario_phrases(scenario: Scenario) -> list[str]:
 
 def verdict(found: Comparison) -> list[str]:
     """What the best policy buys at each share of elastic jobs, the doubts, and the rest."""
-    policy, is_trusted = best_policy(found), found.baseline_check.matches is not False
+    policy, is_trusted = found.ranking[0], found.baseline_check.matches is not False
     judgement, gain = _gain_by_share(found, policy)
     said = [f"{judgement} {gain}"]
     if "team_jct_s" in found.changes[policy]:
@@ -118,7 +102,7 @@ def verdict(found: Comparison) -> list[str]:
     said += _on_todays_cluster(found, policy)
     if is_trusted:
         said += _cost_in_words(found, policy)
-    searched = best_policy(found, is_searched=True)
+    searched = best_searched(found)
     if smallest := [one for one in found.smallest if one.policy == searched]:
         said += _on_smallest_cluster(found, *smallest)
     return [*said, *_caveats(found, policy)]
@@ -156,7 +140,11 @@ def _gain_by_share(found: Comparison, policy: str) -> tuple[str, str]:
     changes = [change_in(found, policy, scenario) for scenario in scenarios]
     if min(changes) > -_SLIGHT_SHARE:
         judgement = "No gain."
-    elif max(changes) > -_SLIGHT_SHARE or found.changes[policy]["avg_jct_s"].high > _SLIGHT_SHARE:
+    elif (
+        max(changes) > -_SLIGHT_SHARE
+        or found.changes[policy]["avg_jct_s"].high > _SLIGHT_SHARE
+        or _cancels_more(found, policy)
+    ):
         judgement = "Not a sure gain."
     else:
         judgement = "A gain."
@@ -175,6 +163,17 @@ def _gain_by_share(found: Comparison, policy: str) -> tuple[str, str]:
     listed = f"{', '.join(clauses[:-1])}, and {clauses[-1]}" if clauses[1:] else clauses[0]
     jobs = "the cluster's jobs" if found.elastic_accounts else "jobs"
     return judgement, f"Under {policy}, {jobs} are predicted to finish {listed}."
+
+
+def _cancels_more(found: Comparison, policy: str) -> bool:
+    return found.result(policy).cancels_more_than(found.result(found.baseline))
+
+
+def _cancelled_jobs(found: Comparison, policy: str) -> Diagnostic:
+    """How many jobs higher tiers cancel under a policy and today, and what that does to times."""
+    ours, today = (found.result(one).metrics["preempted"] or 0 for one in (policy, found.baseline))
+    counts = {"ours": round(ours), "today": round(today)}
+    return Diagnostic("report.other_jobs_complete", WARNING, policy=policy, **counts)
 
 
 def _gain_of_team(found: Comparison, policy: str) -> Iterator[str]:
@@ -202,6 +201,8 @@ def _sources_of_gain(found: Comparison, policy: str) -> Iterator[str]:
         if name != policy and {name, policy} == {"greedy", "slurm-elastic"}:
             _, gain = _gain_by_share(found, name)
             yield gain
+            if _cancels_more(found, name):
+                yield str(_cancelled_jobs(found, name))
         if name in (policy, "greedy") and abs(split.order) >= _SLIGHT_SHARE:
             yield (
                 f"With no elastic job at all, {name}'s order of the queue makes them finish "
@@ -210,7 +211,9 @@ def _sources_of_gain(found: Comparison, policy: str) -> Iterator[str]:
 
 
 def _risks(found: Comparison, policy: str) -> Iterator[Diagnostic]:
-    """That jobs may get slower under some assumptions, and that a mere setting may gain more."""
+    """That jobs may be cancelled or get slower, and that a mere setting may gain more."""
+    if _cancels_more(found, policy):
+        yield _cancelled_jobs(found, policy)
     for code, metric, least in (
         ("report.jobs_may_slow", "avg_jct_s", 2 * _SLIGHT_SHARE),
         ("report.slowest_may_slow", "p99_jct_s", _NOTABLE_SHARE),
@@ -247,9 +250,8 @@ def _on_todays_cluster(found: Comparison, policy: str) -> Iterator[str]:
         ratios = {"ours": ours["drop_ratio"], "today": today["drop_ratio"]}
         drops = Diagnostic("report.drop_ratios", WARNING, baseline=baseline, **ratios)
         yield from cautions([drops])
-    if abs((ours["preempted"] or 0) - (today["preempted"] or 0)) >= 1:
-        counts = {"ours": round(ours["preempted"] or 0), "today": round(today["preempted"] or 0)}
-        yield from cautions([Diagnostic("report.other_jobs_complete", WARNING, **counts)])
+    if found.result(found.baseline).cancels_more_than(found.result(policy)):
+        yield str(_cancelled_jobs(found, policy))
     yield from cautions(major_assumptions(found))
     yield from cautions(major_warnings(found, found.skipped_by_reason, found.jobs))
     slowest = _effect(found, policy, "p99_jct_s", "completion time")
@@ -279,7 +281,7 @@ def _on_smallest_cluster(
     found: Comparison, central: Smallest, cautious: Smallest | None = None
 ) -> Iterator[str]:
     """On how few GPUs a policy meets the target, at what cost, and how much of that is its own."""
-    it = "it" if central.policy == best_policy(found) else central.policy
+    it = "it" if central.policy == found.ranking[0] else central.policy
     goal = f"the target {TARGET_NAMES[found.target]} of {format_duration(central.target_s)}"
     if central.target_s == found.result(found.baseline).metrics[found.target]:
         goal = f"today's {TARGET_NAMES[found.target]}"
@@ -320,6 +322,9 @@ def _side_effects(found: Comparison, smallest: Smallest) -> Iterator[str]:
     ):
         if (change_of(ours.metrics[metric], today.metrics[metric]) or 0) > _NOTABLE_SHARE:
             yield harm.format(change_between(ours, today, metric, "{}, or {} to {} by seed"))
+    if ours.cancels_more_than(today):
+        counts = ours.metrics["preempted"], today.metrics["preempted"]
+        yield "higher tiers cancel {:,.0f} jobs in place of {:,.0f}".format(*counts)
 
 
 def _cluster_of(found: Comparison, gpus: int | None) -> str:

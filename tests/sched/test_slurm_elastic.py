@@ -259,3 +259,26 @@ def test_greedy_shrinks_a_grown_job_for_one_that_it_strands(run):
         elastic=["true", "false"],
     )
     assert jobs.start_time.tolist() == [0, HOUR]
+
+
+def test_a_policy_does_not_lead_by_having_more_jobs_cancelled(toy_profiles):
+    """`greedy` grows into three GPUs, so the owner's next job preempts the slow scavenger."""
+    trace = trace_from_columns(
+        submit_time=[0, 1, HOUR],
+        duration=[50 * HOUR, 9 * HOUR, HOUR],
+        gpus=[1, 1, 1],
+        partition=["spare", "own", "own"],
+        elastic=["false", "true", "false"],
+        profile=["linear"] * 3,
+    )
+    spec = replace(NODE, partitions=(Partition("own", 2), Partition("spare", 1, "cancel")))
+    setting = {"cluster": spec, "elastic_shares": [1]}
+    found = compared(trace, toy_profiles, **setting)
+    greedy, lending = (found.result(name).metrics for name in ("greedy", "slurm-elastic"))
+    assert (greedy["preempted"], lending["preempted"]) == (1, 0)
+    assert greedy["avg_jct_s"] < lending["avg_jct_s"]
+    assert found.ranking == ["slurm-elastic", "greedy"]
+
+    opening, caution, *_ = verdict(compared(trace, toy_profiles, policies=["greedy"], **setting))
+    assert opening.startswith("Not a sure gain.")
+    assert caution.startswith("Caution: Under greedy, higher tiers cancel 1 job, against 0 today.")

@@ -18,7 +18,7 @@ from elastic.report.html.page import Page, Section, write_page
 from elastic.report.html.privacy import masked
 from elastic.report.html.timelines import peak_sections
 from elastic.report.policies import glossary
-from elastic.report.verdict import TARGET_NAMES, best_policy, price_of, scenario_phrases, title_of
+from elastic.report.verdict import TARGET_NAMES, best_searched, price_of, scenario_phrases, title_of
 from elastic.report.what_if import answer, basis_of, clusters_grid, effect_grids
 
 _MAX_GROUPS = 30
@@ -41,7 +41,7 @@ def write_comparison_report(
         found, command = masked(found, command)
     colours = {name: charts.colour_of(at) for at, name in enumerate(found.policies[1:])}
     colours[found.baseline] = charts.GREY
-    pair, sections = (found.baseline, best_policy(found)), [_gain_section(found, colours)]
+    pair, sections = (found.baseline, found.ranking[0]), [_gain_section(found, colours)]
     if found.smallest or len(found.sizes) > 1:
         sections.append(_capacity_section(found, colours))
     if len(found.scenarios) > 1:
@@ -62,7 +62,7 @@ def write_comparison_report(
 def _todays_sections(found: Comparison, colours: Mapping[str, str]) -> Iterator[Section]:
     """The metrics on today's cluster, and the charts of its replays over time."""
     titles = {name: title_of(found, name) for name in found.policies}
-    today, best = titles[found.baseline], titles[best_policy(found)]
+    today, best = titles[found.baseline], titles[found.ranking[0]]
     caption = (
         f"In brackets is the change against {today}. Costs are at {price_of(found)}. Slowdown is "
         "a job's completion time over its run time as requested. SJS efficiency is the work done, "
@@ -84,7 +84,7 @@ def _todays_sections(found: Comparison, colours: Mapping[str, str]) -> Iterator[
 
 def _capacity_section(found: Comparison, colours: Mapping[str, str]) -> Section:
     """The target's metric against the cluster's size, and each policy's smallest cluster."""
-    best = best_policy(found, is_searched=True)
+    best = best_searched(found)
     cautious = [one.scenario for one in found.smallest if one.policy == best][1:]
     caption = (
         "Each point is the whole log, replayed on a cluster of that size. A policy meets the "
@@ -104,7 +104,7 @@ def _capacity_section(found: Comparison, colours: Mapping[str, str]) -> Section:
 def _capacity_chart(
     found: Comparison, cautious: list[Scenario], colours: Mapping[str, str]
 ) -> Chart:
-    central, metric, best = found.scenarios[0], found.target, best_policy(found, is_searched=True)
+    central, metric, best = found.scenarios[0], found.target, best_searched(found)
     policies = [one for one in found.policies if one == best or len(found.sizes_of(one)) > 1]
     curves = [(one, central, title_of(found, one)) for one in policies]
     curves += [(best, scenario, f"{title_of(found, best)}, cautious") for scenario in cautious]
@@ -160,7 +160,7 @@ def _arrow(text: str, gpus: int, y: float, colour: str, side: int) -> dict[str, 
 
 def _gain_section(found: Comparison, colours: Mapping[str, str]) -> Section:
     """Bars for the change to the average completion time at each share, for one or two policies."""
-    best = best_policy(found)
+    best = found.ranking[0]
     policies = [best, *(one for one in found.policies[1:] if {one, best} == _USUAL_POLICIES)]
     rows = []
     for scenario, policy in product(verdict.share_scenarios(found), policies):
