@@ -63,7 +63,7 @@ def doctor(*, timeout_s: float = 60.0, node_timeout_s: float = NODE_TIMEOUT_S) -
         node_timeout_s: Another node that is silent for this long counts as lost.
 
     Returns:
-        What each check info. Under a launcher, every task but the first gets an empty list.
+        What each check found. Under a launcher, every task but the first gets an empty list.
     """
     require_positive("--timeout", timeout_s)
     require_positive("--node-timeout", node_timeout_s)

@@ -9,6 +9,7 @@ from elastic.audit.proposals import raised_limit
 from elastic.clusters import ClusterSpec, Limit, Partition, Pool, Reservation, describe_cluster
 from elastic.compare import Execution
 from elastic.report.audit.answer import answer
+from elastic.report.audit.counted import about_waste
 from elastic.report.audit.predicted import who_loses
 from elastic.sched import replay
 from elastic.traces import trace_from_columns
@@ -130,3 +131,17 @@ def test_growth_asks_for_no_gpus_where_a_free_change_meets_the_target():
     found = audit(trace, cluster=CAPPED, growth=0.1, target_s=900, execution=Execution(workers=1))
     assert found.growth.wait_with_change.mean_s <= 900 < found.growth.wait.mean_s
     assert answer(found)[0].endswith("meet the target with no new GPUs.")
+
+
+def test_growths_verdict_names_the_pool_to_buy_for():
+    spec = ClusterSpec(tuple(Pool(name, 4, 4, partitions=(name,)) for name in ("busy", "calm")))
+    busy, calm = {"partition": "busy", "gpus": 4}, {"partition": "calm", "gpus": 1}
+    trace = logged(spec, busy, busy, calm)
+    found = audit(trace, cluster=spec, target_s=60, execution=Execution(workers=1))
+    assert "need 4 more GPUs of busy to meet the target" in answer(found)[0]
+
+
+def test_a_peak_above_the_clusters_size_is_not_given_as_a_part_of_it():
+    trace = logged(ClusterSpec.uniform(101, 1), {"gpus": 100}, {"gpus": 1})
+    notes = " ".join(about_waste(audit(trace, gpus=100, gpus_per_node=1, tries_changes=False)))
+    assert "The log shows 101 held at once, more than the 100 that there are." in notes

@@ -57,7 +57,7 @@ def why_jobs_waited(found: Audit) -> Iterator[str]:
     if (waits_s := found.logged_wait_s) is None:
         yield "The log has no starts, so it does not say how long jobs waited, or why."
         return
-    waited = f"Jobs waited {format_duration(waits_s['mean'])} on average."
+    waited = f"In the log, jobs waited {format_duration(waits_s['mean'])} on average."
     if not found.wait_shares:
         yield waited if waits_s["max"] else "No job waited."
         return
@@ -213,9 +213,15 @@ def about_waste(found: Audit) -> Iterator[str]:
         outages = "outside outages, " if found.cluster and found.cluster["outages"] else ""
         note = (
             f"Of the {figure(whole.gpu_hours)} GPU-hours in service, {outages}"
-            f"{_at_least(found)}{figure(whole.unheld_gpu_hours)} were unallocated. At most "
-            f"{whole.peak_gpus:,} of {whole.gpus:,} GPUs were held at once."
+            f"{_at_least(found)}{figure(whole.unheld_gpu_hours)} were unallocated. "
         )
+        if whole.peak_gpus <= whole.gpus:
+            note += f"At most {whole.peak_gpus:,} of {whole.gpus:,} GPUs were held at once."
+        else:
+            note += (
+                f"The log shows {whole.peak_gpus:,} held at once, more than the {whole.gpus:,} "
+                "that there are."
+            )
         if pools := [one for one in waste.pools if one.gpu_hours and one.gpus < whole.gpus]:
             each = [f"{p.name} {percent(p.unheld_gpu_hours / p.gpu_hours, 0)}" for p in pools]
             guessed = " as guessed" if found.is_split_guessed else ""

@@ -178,9 +178,11 @@ def growth_verdict(found: Audit, growth: Growth) -> str:
     if growth.wait_with_change and growth.wait_with_change.mean_s <= growth.target_s:
         return f"{when}, one change is predicted to {goal} with no new GPUs."
     if purchase := growth.purchase:
-        gpus = counted(sum(purchase.gpus_by_pool.values()), "GPU")
-        cost = _a_month(found, next(iter(purchase.gpus_by_pool)), purchase.monthly_cost)
-        return f"{when}, you are predicted to need {gpus} more to {goal}, for {cost}."
+        pool, *others = purchase.gpus_by_pool
+        gpus = counted(sum(purchase.gpus_by_pool.values()), "more GPU")
+        gpus += " across the pools" if others else _of_pool(found, pool)
+        cost = _a_month(found, pool, purchase.monthly_cost)
+        return f"{when}, you are predicted to need {gpus} to {goal}, for {cost}."
     return f"{when}, no purchase is predicted to {goal}. A limit or a hold keeps jobs waiting."
 
 
