@@ -11,7 +11,15 @@ from elastic.clusters import ClusterSpec
 from elastic.sched import replay
 from elastic.traces import read_trace
 
-LOGS = {"kth": 100, "polaris": 552}
+# Each log's file and its cluster's GPUs. With None, the cluster is sized from the log's demand.
+LOGS = {
+    "KTH": ("waits/kth.swf.gz", 100),
+    "Polaris": ("waits/polaris.swf.gz", 552),
+    "Philly": ("traces/philly-attempts.csv", 1536),
+    "ITP 03": ("traces/itp/cluster03.csv", None),
+    "ITP 04": ("traces/itp/cluster04.csv", None),
+    "ITP 06": ("traces/itp/cluster06.csv", None),
+}
 KEPT_SHARE, THINNINGS = 1 / 1.3, 5
 
 
@@ -38,9 +46,9 @@ def main():
     data = parser.parse_args().data
     print("| Log | Thinned | Grown back, and its range | Whole log | Ranges that hold it |")
     print("|---|---|---|---|---|")
-    for name, gpus in LOGS.items():
-        trace = replace(read_trace(data / "waits" / f"{name}.swf.gz"), logged_wait_s=None)
-        spec, found = ClusterSpec.uniform(gpus, 8), []
+    for name, (path, gpus) in LOGS.items():
+        trace = replace(read_trace(data / path), logged_wait_s=None)
+        spec, found = ClusterSpec.uniform(gpus or replay(trace, "fifo").gpus, 8), []
         whole_s = replay(trace, "slurm", cluster=spec, restart_delay_s=0).metrics.avg_wait_s
         for seed in range(THINNINGS):
             part, growth = thinned(trace, seed)

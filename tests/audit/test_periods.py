@@ -220,6 +220,36 @@ def test_added_demand_is_of_whole_bursts_at_their_own_hours(share):
     assert added_s.max() <= trace.submit_time.max()
 
 
+def busiest_week(users_by_week, share):
+    """Over some draws, the work of the busiest week of a grown log, over that of the mean week."""
+    jobs = [(f"u{n}", week) for week, users in enumerate(users_by_week) for n in users]
+    names, weeks = zip(*jobs, strict=True)
+    trace = trace_from_columns(
+        user=[*names, "last"],
+        submit_time=[7 * DAY * week for week in (*weeks, len(users_by_week))],
+        duration=[HOUR] * len(jobs) + [1],
+        gpus=[1] * (len(jobs) + 1),
+    )
+    ratios = []
+    for seed in range(10):
+        larger = grown(trace, share, seed)
+        week_of_job = np.minimum(larger.submit_time // (7 * DAY), len(users_by_week) - 1)
+        work = np.bincount(week_of_job.astype(int), larger.duration)
+        ratios.append(work.max() / work.mean())
+    return np.mean(ratios)
+
+
+def test_users_who_take_turns_still_do_at_a_larger_demand():
+    # Copies in random weeks would give about 1.5.
+    assert busiest_week([range(4 * week, 4 * week + 4) for week in range(20)], 0.5) < 1.2
+
+
+def test_users_who_rush_together_still_do_at_a_larger_demand():
+    # The busy weeks have 3.6 times the mean. Copies in random weeks would bring that to about 2.4.
+    weeks = [range(20 if week % 5 == 0 else 2) for week in range(20)]
+    assert busiest_week(weeks, 1.0) > 3
+
+
 def planned(spec, **options):
     here = Execution(workers=1)
     return audit(bursty(users=20), cluster=spec, buy_gpus=[8], execution=here, **options).growth
