@@ -59,6 +59,7 @@ def to_profile(found: TrainingEstimate, name: str) -> Profile:
     kept = Diagnostic("estimate.saved_layout", ASSUMPTION, seq_len=job.seq_len, **layout)
     update = {
         "gpu_type": best.gpu.name,
+        "planned_batch": job.batch,
         "validation": None,
         "assumptions": (str(kept),),
         "bandwidths": (),

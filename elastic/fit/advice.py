@@ -160,7 +160,7 @@ def advise(
             as were measured or as a deadline needs.
         gpus_per_node: The size of a node. The default is as measured, or 8.
         min_batch: The least global batch.
-        max_batch: The largest global batch.
+        max_batch: The largest global batch. With neither, an estimate's own batch is kept.
         price_per_gpu_hour: The price behind each cost. The default is 2.
         gpu_watts: One GPU's power. The default is as measured, or its type's limit, or 300.
         deadline_s: The time within which the run must end.
@@ -208,6 +208,9 @@ def advise(
     if gpus_per_node is None:
         gpus_per_node = profile.coverage.likely_gpus_per_node
         notes.append(Diagnostic("fit.assumed_node", ASSUMPTION, gpus=gpus_per_node))
+    if profile.planned_batch and not (min_batch or max_batch):
+        min_batch = max_batch = profile.planned_batch
+        notes.append(Diagnostic("fit.planned_batch", ASSUMPTION, batch=min_batch))
     if profile.noise is None and not (min_batch and min_batch == max_batch):
         notes.append(Diagnostic("fit.no_noise_table", KEY_ASSUMPTION))
 

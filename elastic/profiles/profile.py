@@ -132,6 +132,8 @@ class Profile(Document):
     transfer: Transfer | None = None
     safe_batch: Count | None = None
     """The largest measured local batch below one that ran out of memory."""
+    planned_batch: PositiveInt | None = None
+    """The global batch that an estimate was made for, which advice keeps by default."""
     min_gpus: Count = 1
     """The fewest GPUs that hold the model."""
     sharding: Sharding | None = None

@@ -166,10 +166,9 @@ def test_advise_and_replay_take_an_estimated_profile_and_say_what_it_is(elastic,
     best = elastic("estimate", *OPTIONS, "--gpus", 32, "--name", "mine", "--json").json["layouts"][
         0
     ]
-    advice = elastic(
-        "advise", "mine", "--tokens", "15B", "--batch", 512, "--report", "a.html", "--json"
-    ).json
-    assert {one["basis"] for one in advice["choices"]} == {"estimated"}
+    advice = elastic("advise", "mine", "--tokens", "15B", "--report", "a.html", "--json").json
+    assert {(one["basis"], one["batch"]) for one in advice["choices"]} == {("estimated", 512)}
+    assert elastic("advise", "mine", "--batch", 64, "--json").json["recommendation"]["batch"] == 64
     (same,) = [one for one in advice["choices"] if one["gpus"] == 32]
     assert same["time_s"] == pytest.approx(best["time_s"], rel=0.02)
     assert "are measured" not in Path("a.html").read_text()
