@@ -31,6 +31,7 @@ from elastic.sched import Outcome, replay
 from elastic.sched.policies import PolicyChoice
 from elastic.sched.throughput.learning import LearningScope
 from elastic.sites.slurm import commands
+from elastic.sites.slurm.preemption import why_never_preempted
 
 _MIN_POLL_S = 1.0
 
@@ -96,7 +97,7 @@ def run(
             f"--slurm needs {absent[0]}, which is not on the path. Run on a login node."
         )
     JobAdmission(info).check(watcher.specs)
-    if info.borrow_partition:
+    if info.borrows:
         _check_preemptible(info, slurm.first_cluster_of(watcher.specs[0]) if watcher.specs else "")
     backend: Backend = local.LocalBackend(devices, info.gpus, warn)
     if settings.slurm:
@@ -164,16 +165,11 @@ def dry_run(
 
 
 def _check_preemptible(info: RunInfo, cluster: str) -> None:
-    """Refuse a partition from which borrowed GPUs could not be taken back."""
-    name = info.borrow_partition or ""
-    try:
-        mode = commands.preempt_mode_of(name, cluster)
-    except commands.SlurmError:
-        raise InputError(f"--borrow-partition: Slurm shows no {name}. See `sinfo --all`.") from None
-    if mode == "OFF" and not info.borrow_qos:
+    """Refuse a partition or QOS from which borrowed GPUs could not be taken back."""
+    if why := why_never_preempted(info.borrow_partition, info.borrow_qos, cluster):
         raise InputError(
-            f"--borrow-partition: jobs in {name} are never preempted, so others would wait for "
-            "what is borrowed. Name another, or give --borrow-qos."
+            f"{why} Others must be able to take back what is borrowed, so give a preemptible "
+            "--borrow-partition or --borrow-qos."
         )
 
 

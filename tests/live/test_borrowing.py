@@ -1,4 +1,4 @@
-"""Elastic jobs that borrow from a preemptible partition, on a real Slurm with two nodes."""
+"""Elastic jobs that borrow from a preemptible partition or QOS, on a real Slurm."""
 
 from pathlib import Path
 
@@ -16,6 +16,7 @@ PreemptMode=CANCEL
 PartitionName=warned Nodes=ALL PriorityTier=0 GraceTime=60 DefMemPerCPU=100
 PartitionName=sudden Nodes=ALL PriorityTier=0 DefMemPerCPU=100
 PartitionName=safe Nodes=ALL PreemptMode=OFF DefMemPerCPU=100"""
+BY_QOS = "SchedulerParameters=batch_sched_delay=0\nPreemptType=preempt/qos\nPreemptMode=CANCEL"
 
 
 @pytest.fixture(scope="module")
@@ -92,8 +93,46 @@ def test_a_loan_makes_way_for_the_runs_own_next_job_and_none_is_left(site, slurm
     assert not slurm.run("squeue", "-h", "--partition=sudden", "--states=R,PD").stdout
 
 
-@pytest.mark.parametrize(("name", "phrase"), [("safe", "never preempted"), ("x", "shows no x")])
-def test_a_partition_that_cannot_be_borrowed_from_is_refused(name, phrase, site):
+@pytest.mark.parametrize(
+    ("option", "phrase"),
+    [
+        ("--borrow-partition=safe", "partition safe are never preempted"),
+        ("--borrow-partition=main", "partition main are never preempted"),  # none outranks it
+        ("--borrow-partition=x", "shows no partition x"),
+        ("--borrow-qos=spare", "preempts by partition"),
+    ],
+)
+def test_what_cannot_be_borrowed_from_is_refused(option, phrase, site):
     site.write({"name": "t", "command": ["true"]})
-    site.run("--borrow-partition", name, status=2)
-    assert phrase in site.said()
+    site.run(option, status=2)
+    assert phrase in " ".join(site.said().split())
+
+
+def test_a_job_borrows_under_a_qos_that_another_preempts_and_under_no_other(site, write):
+    write("sleeper.py", SLEEPER)
+    command = ["sleeper.py", "[0.2, 0.1]", "1000000"]
+    site.write({"name": "t", "command": command, "elastic": True, "restart_delay": 1})
+    shape = {"gpus": {"t4": 1}, "partitions": {"main": 2}, "accounts": {"team": None}}
+    with slurm_cluster(**shape, settings=BY_QOS) as slurm:
+        site.env |= slurm.env
+        for change in (
+            "add qos spare GraceTime=60",
+            "modify qos normal set Preempt=spare",
+            "modify account team set QOS+=spare DefaultQOS=normal",
+        ):
+            assert not slurm.run("sacctmgr", "-i", *change.split()).returncode
+        site.run("--borrow-qos=normal", status=2)
+        assert "QOS normal are never preempted" in " ".join(site.said().split())
+
+        site.start("--borrow-qos=spare")
+        site.wait_until_training("t", 2)
+        assert sorted(slurm.run("squeue", "-h", "--format=%q").stdout.split()) == [
+            "normal",
+            "spare",
+        ]
+        crowd_in(slurm)
+        site.wait_for(Path("came").exists, limit_s=45)  # well within the grace
+        site.wait_until_training("t", 1)
+        write("go", "")
+        assert site.finish()["completed"] == 1
+    assert attempts(site) == [(1, "paused"), (2, "paused"), (1, "finished")]

@@ -113,12 +113,6 @@ def _gpus_of_type(gres: str, gpu_type: str | None) -> int:
     return gpus_by_type(gres).get(gpu_type, 0) if gpu_type else parse_gpus(gres)[0]
 
 
-def preempt_mode_of(partition: str, cluster: str) -> str:
-    """How a partition's jobs are preempted, such as `REQUEUE` or `OFF`."""
-    output = call("scontrol", "--all", "show", "partition", partition, cluster=cluster)
-    return "".join(re.findall(r"\bPreemptMode=(\S+)", output)[:1])
-
-
 def _squeue(cluster: str, *options: str) -> list[Queued]:
     columns = _ROW_MARK + _FIELD_MARK.join(("%i", "%T", "%P", "%r", "%o", "%k")) + _FIELD_MARK
     # Without --all, hidden partitions show only to root.
