@@ -3,6 +3,7 @@
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -264,3 +265,35 @@ def test_a_loader_that_ignores_the_batch_is_refused(timed):
 
     with pytest.raises(ScriptError, match="a batch of 8, and its loader gave 16"):
         timed(loop)
+
+
+def sorted_by_length(lengths, cycle):
+    """A loop whose steps take 10 ms a token, and whose samples are sorted within each cycle."""
+
+    def loop(script):
+        order = [n for at in range(0, 2000, cycle) for n in lengths(at, min(cycle, 2000 - at))]
+        batches = [{"input_ids": torch.arange(1, 1 + n).repeat(8, 1)} for n in order]
+        for batch in DataLoader(batches, batch_size=None):
+            script.run_pass(torch.ones(8, 1))
+            script.update(0.01 * batch["input_ids"].shape[1])
+
+    return loop
+
+
+@pytest.mark.parametrize("cycle", [20, 50])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_batches_that_are_grouped_by_length_are_timed_over_a_whole_cycle(timed, cycle, direction):
+    def lengths(seed, count):
+        spread = np.linspace(20, 180, count) + np.random.default_rng(seed).uniform(-1, 1, count)
+        return spread.round().astype(int).tolist()[::direction]
+
+    found = timed(sorted_by_length(lengths, cycle))
+    assert found.point.step_time == pytest.approx(0.1 + 0.01 * 100, rel=0.02)
+    assert found.facts.tokens_per_sample == pytest.approx(100, rel=0.02)
+    assert (found.point.steady, found.point.warnings) == (True, ())
+
+
+def test_an_epoch_that_is_sorted_whole_is_not_called_steady(timed):
+    point = timed(sorted_by_length(lambda _, count: range(3000, 3000 - count, -1), 2000)).point
+    assert not point.steady
+    assert "sorted by length" in " ".join(point.warnings)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from loaders import Loaders
 
-from elastic.profiler.timing import steady
+from elastic.profiler.timing import length_grouping, steady
 
 
 def collect(draw, least_s=1.0, most_s=20.0, **options):
@@ -92,3 +92,15 @@ def test_jitter_in_a_sliver_of_the_step_is_not_called_noise():
     busy_s = np.tile([0.002, 0.004], 20)
     assert steady.warnings_for(steady.sustained(busy_s + 0.067), busy_s) == []
     assert "50% of a step" in steady.warnings_for(steady.sustained(busy_s + 0.001), busy_s)[0]
+
+
+def test_shuffled_lengths_cost_few_more_steps_and_are_not_taken_for_sorted():
+    random, counts = np.random.default_rng(0), []
+    for _ in range(100):
+        times_s, lengths = [], []
+        while steady.next_round(times_s, 1, 20, lengths=lengths):
+            times_s.append(10.0)
+            lengths.append(random.uniform(20, 180))
+        counts.append(len(times_s))
+        assert not length_grouping.is_sorted(lengths)
+    assert np.mean(counts) < 7

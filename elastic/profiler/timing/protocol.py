@@ -4,7 +4,7 @@
 2. What the data loaders have prefetched is thrown away.
 3. One step is surveyed, for its FLOPs and its collectives.
 4. Training warms up for half a second. An emulated rank then traces its collectives.
-5. Rounds of steps are timed until their mean is steady.
+5. Rounds of steps are timed until their mean is steady, or make a cycle of sorted lengths.
 6. On several replicas, more rounds are timed with no communication.
 7. If the optimizer takes a notable share, more are timed that only accumulate gradients.
 
@@ -25,7 +25,6 @@ from elastic.profiler import nvml
 from elastic.profiler.grid import RankLayout
 from elastic.profiler.launch.messages import TimePoint, TryBatch
 from elastic.profiler.machine import RankDevice
-from elastic.profiler.timing import steady
 from elastic.profiler.timing.emulation import CollectiveTrace, FakeWorld
 from elastic.profiler.timing.layout import Layout
 from elastic.profiler.timing.readings import Readings
@@ -172,7 +171,7 @@ class PointTimer(RoundTimer, ABC):
             timings = yield from self.time_until_steady(
                 "timing", least_s, most_s, has_stalls=cycle_s > 0
             )
-        counted = [timings.steps[index] for index in steady.sustained(timings.times_s).counted]
+        counted = [timings.steps[index] for index in timings.mean().counted]
         work = Work.of(batch for step in counted for batch in step.batches)
         own = self._checksum(), self.device.peak_memory_bytes(), asdict(telemetry), work
         checksums, peaks_bytes, telemetries, works = zip(*self._group.gather(own), strict=True)
@@ -230,14 +229,16 @@ class PointTimer(RoundTimer, ABC):
         return flops / (work.samples or local_batch * self.surveyed_passes) or None
 
     def all_work(self) -> Work:
-        """This rank's work in every step so far, which gives surer means than the timed ones."""
-        return Work.of(batch for step in self._history for batch in step.batches)
+        """This rank's work in every step so far, or in whole cycles if lengths are sorted."""
+        timed = self.readings.timed
+        steps = timed.steps if timed and timed.is_whole_cycles else self._history
+        return Work.of(batch for step in steps for batch in step.batches)
 
     def cut_short(self) -> None:
         """Make do with this rank's steps so far, less a third for warming up. No rank is asked."""
         steps = self._history[max(1, len(self._history) // 3) :]
         timings = self._timings_of(steps, over_ranks=False)
-        counted = [steps[index] for index in steady.sustained(timings.times_s).counted]
+        counted = [steps[index] for index in timings.mean().counted]
         self.readings.timed = timings
         self.readings.work = Work.of(batch for step in counted for batch in step.batches)
         self.readings.peak_memory_bytes = self.device.peak_memory_bytes()

@@ -52,7 +52,7 @@ class Readings:
         """
         timings, is_emulated = self.timed, ranks.basis == "emulated"
         assert timings
-        mean = steady.sustained(timings.times_s)
+        mean = timings.mean()
         steps = [timings.steps[index] for index in mean.counted]
         passes, mean_passes = usual_passes(timings.steps), _mean_passes(steps)
         has_loader = any(step.data_waits for step in steps) and bool(self.work.samples)
@@ -84,7 +84,7 @@ class Readings:
         tokens = self.work.tokens_per_sample
         knows_sync = ranks.gpus == 1 or is_emulated or self.no_sync is not None
         warnings = [*steady.warnings_for(mean, busy_s if self._is_even() else ()), *warnings]
-        warnings += steady.batch_warnings(timings.times_s, timings.samples)
+        warnings += timings.batch_warnings()
         if self.telemetry.is_shared:
             warnings.append("another process was on the GPU. If it was working, this is too slow.")
         # One GPU that never waits for the others shows neither their power nor its own.

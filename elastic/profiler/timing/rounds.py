@@ -1,12 +1,13 @@
 """Timing rounds of steps on all ranks together, from a generator that yields for each step."""
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from elastic.profiler.machine import RankDevice
-from elastic.profiler.timing import steady
+from elastic.profiler.timing import length_grouping, steady
 from elastic.profiler.timing.steps import StepRecord, Work
 
 T = TypeVar("T")
@@ -38,19 +39,57 @@ class RankGroup(Protocol):
         """Every rank's value, in order of rank."""
 
 
-class Timings(NamedTuple):
+@dataclass
+class Timings:
     """The times of a series of steps over all ranks, with one entry in each list for each step."""
 
-    times_s: list[float]
+    times_s: list[float] = field(default_factory=list)
     """From when the last rank ended the step before, to when the last rank ended this one."""
-    waits_s: list[float]
+    waits_s: list[float] = field(default_factory=list)
     """The longest that a rank waited for data."""
-    busy_s: list[float]
+    busy_s: list[float] = field(default_factory=list)
     """The longest that a rank took beyond its own wait for data."""
-    samples: list[float]
+    samples: list[float] = field(default_factory=list)
     """The most that a rank trained on."""
-    steps: list[StepRecord]
+    lengths: list[float] = field(default_factory=list)
+    """The most tokens a sample that a rank had, or 0 where the samples are not of tokens."""
+    steps: list[StepRecord] = field(default_factory=list)
     """This rank's own records."""
+    is_whole_cycles: bool = False
+    """Whether the batches are sorted by length, and these steps have every length alike."""
+
+    def extend(self, later: "Timings") -> None:
+        """Add the steps of a later round."""
+        for series, more in zip(self._series(), later._series(), strict=True):
+            series.extend(more)
+
+    def cut_to_whole_cycles(self) -> None:
+        """If the batches are sorted by length, drop the steps after the last whole cycle."""
+        if count := length_grouping.steps_in_whole_cycles(self.lengths):
+            self.is_whole_cycles = True
+            for series in self._series():
+                del series[count:]
+
+    def mean(self) -> steady.Sustained:
+        """The step time that a long run would sustain."""
+        if self.is_whole_cycles:
+            return steady.over_all(self.times_s)
+        mean = steady.sustained(self.times_s)
+        return mean._replace(is_steady=False) if length_grouping.is_sorted(self.lengths) else mean
+
+    def batch_warnings(self) -> list[str]:
+        """A warning if these steps' batches may not stand for the rest."""
+        if self.is_whole_cycles:
+            return []
+        if length_grouping.is_sorted(self.lengths):
+            return [
+                "the batches are sorted by length, and only some of the lengths were timed. "
+                "Shuffle them for the profile."
+            ]
+        return steady.batch_warnings(self.times_s, self.samples)
+
+    def _series(self) -> tuple[list[Any], ...]:
+        return self.times_s, self.waits_s, self.busy_s, self.samples, self.lengths, self.steps
 
 
 class RoundTimer:
@@ -80,22 +119,30 @@ class RoundTimer:
         self, activity: str, least_s: float, most_s: float, *, has_stalls: bool = False
     ) -> Steps[Timings]:
         """Time rounds of steps until `steady.next_round` is content."""
-        timings = Timings([], [], [], [], [])
+        timings = Timings()
         while count := steady.next_round(
-            timings.times_s, least_s, most_s, has_stalls=has_stalls, samples=timings.samples
+            timings.times_s,
+            least_s,
+            most_s,
+            has_stalls=has_stalls,
+            samples=timings.samples,
+            lengths=timings.lengths,
         ):
             latest = yield from self.time_round(f"{activity}, {len(timings.times_s)} done", count)
-            for series, more in zip(timings, latest, strict=True):
-                series.extend(more)  # type: ignore[attr-defined]
+            timings.extend(latest)
+        timings.cut_to_whole_cycles()
         return timings
 
     def _timings_of(self, steps: Sequence[StepRecord], *, over_ranks: bool) -> Timings:
         seconds = self.device.seconds_between
         times_s = np.array([seconds(step.start, step.end) for step in steps])
         waits_s = np.array([sum(seconds(*wait) for wait in step.data_waits) for step in steps])
-        samples = [Work.of(step.batches).samples for step in steps]
+        works = [Work.of(step.batches) for step in steps]
+        sizes = [work.samples for work in works], [work.tokens_per_sample or 0 for work in works]
         # Ends, and not durations: one rank's pause may show in another rank's next step.
-        figures = np.array([times_s.cumsum(), waits_s, times_s - waits_s, samples]).tolist()
-        ends_s, longest_waits_s, busy_s, most = self._group.max(figures) if over_ranks else figures
+        figures = np.array([times_s.cumsum(), waits_s, times_s - waits_s, *sizes]).tolist()
+        if over_ranks:
+            figures = self._group.max(figures)
+        ends_s, longest_waits_s, busy_s, samples, lengths = figures
         times = np.diff(ends_s, prepend=0).tolist()
-        return Timings(times, longest_waits_s, busy_s, most, list(steps))
+        return Timings(times, longest_waits_s, busy_s, samples, lengths, list(steps))

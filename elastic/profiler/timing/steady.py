@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from elastic.common.tables import Floats, Ints
+from elastic.profiler.timing import length_grouping
 
 LEAST_SAMPLES = 3
 _STEADY_SAMPLES = 5
@@ -60,6 +61,11 @@ def sustained(times_s: Sequence[float] | Floats) -> Sustained:
     if len(starts) >= _LEAST_LARGE_CYCLES:
         return min(mean, _over_cycles(times, stray, (starts, stops)), key=lambda one: one.error)
     return mean
+
+
+def over_all(times_s: Sequence[float]) -> Sustained:
+    """The plain mean, for steps that are known to stand for a long run."""
+    return Sustained(float(np.mean(times_s)), np.arange(len(times_s)), _STEADY_ERROR, True, 0.0)
 
 
 def _over_cycles(times: Floats, stray: int | None, cycles: tuple[Ints, Ints]) -> Sustained:
@@ -123,12 +129,13 @@ def next_round(
     *,
     has_stalls: bool = False,
     samples: Sequence[float] = (),
+    lengths: Sequence[float] = (),
 ) -> int:
     """How many more samples to take before looking again; 0 when there are enough.
 
     It depends on the timings alone, so ranks that share them stop together. Where loaders may
     stall, a rough mean is worth running over `most_s` for. If the steps' `samples` vary, their rate
-    must be steady too.
+    must be steady too. If their `lengths` are sorted, a whole cycle of those is needed.
     """
     if len(times_s) < LEAST_SAMPLES:
         return 1
@@ -139,6 +146,12 @@ def next_round(
     if has_stalls and (may_recur or mean.error > 2 * _STEADY_ERROR):
         most_s *= _OVERRUN_WITH_STALLS
     is_settled = mean.is_steady and not may_recur and _rate_error(times_s, samples) <= _STEADY_ERROR
+    if length_grouping.steps_in_whole_cycles(lengths):
+        is_settled = True
+    elif length_grouping.may_be_sorted(lengths):
+        is_settled = False
+        if len(times_s) < length_grouping.MOST_STEPS:
+            most_s = math.inf
     if spent_s + mean.step_s > most_s or (spent_s >= least_s and is_settled):
         return 0
     # The device's queue runs dry between two rounds, so each should be long.
