@@ -36,6 +36,8 @@ def predict(
         terminal.warn(
             f"{name} does not fit in fewer than {profile.min_gpus}, so such rows cannot run."
         )
+    elif too_large := sum(not profile.may_fit(row["gpus"], row["local_batch"]) for row in rows):
+        terminal.warn(f"The local batch may not fit in memory in {too_large:,} of these rows.")
     if as_json:
         terminal.print_json(rows)
     else:

@@ -34,7 +34,9 @@ def run(
         Option(metavar="DIR", show_default="JOBS.run", help="For logs, checkpoints and results."),
     ] = None,
     slurm: Annotated[bool, Option("--slurm", help="Submit each placement with sbatch.")] = False,
-    gpus_per_node: Annotated[int, Option(help="Of Slurm's nodes.")] = GPUS_PER_NODE,
+    gpus_per_node: Annotated[
+        int | None, Option(show_default=str(GPUS_PER_NODE), help="Of Slurm's nodes.")
+    ] = None,
     poll: Annotated[float, options.time_option(help="Between two calls of squeue.")] = 10.0,
     borrow_partition: Annotated[
         str | None,
@@ -59,6 +61,8 @@ def run(
 
     options.load_policies(policy)
     options.check_outputs(jobs_file, report=report)
+    if gpus_per_node and not slurm:
+        terminal.warn("--gpus-per-node needs --slurm. Without it, all GPUs are on this machine.")
     settings = live.RunSettings(
         gpus=gpus,
         device=device,
@@ -66,7 +70,7 @@ def run(
         learn=None if learn == "none" else learn,
         state=state,
         slurm=slurm,
-        gpus_per_node=gpus_per_node,
+        gpus_per_node=GPUS_PER_NODE if gpus_per_node is None else gpus_per_node,
         poll_s=poll,
         profiles=profiles,
         borrow_partition=borrow_partition,

@@ -65,7 +65,7 @@ class CollectiveCosts:
         phrases = {}
         for collective in (one for point in points for one in point.collectives):
             where = "across nodes" if collective.nodes > 1 else "inside a node"
-            phrases[f"{self._link(collective).source} {where}"] = collective.nodes > 1
+            phrases[f"{self._link(collective).source} ({where})"] = collective.nodes > 1
         return sorted(phrases, key=phrases.__getitem__)
 
     def _within_replica_s(self, point: Point) -> float:

@@ -1,5 +1,6 @@
 """From measurements to a profile, and from files of measurements to saved profiles."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -27,7 +28,7 @@ from elastic.profiles.measurements import (
     device_count,
 )
 from elastic.profiles.parallel import ParallelConfig
-from elastic.profiles.profile import Profile
+from elastic.profiles.profile import FitOptions, Profile
 from elastic.profiles.readers import Speed, read_measurements, read_noise_table
 from elastic.profiles.store import DEFAULT_DIRECTORY, ProfileStore, name_of, noise_beside
 
@@ -273,6 +274,7 @@ def fit_files(
 
     Args:
         files: Measurement files or tables. The default is every measurement file in `profiles`.
+            A profile that was fitted with options is then kept, until its file changes.
         profiles: The folder in which the profiles are saved.
         name: The profile's name, for a single file. The default is the file's stem.
         noise: The path of a noise table. The default is `NAME.noise.csv` beside the file.
@@ -293,7 +295,11 @@ def fit_files(
     for_one_model = {"--name": name, "--noise": noise, "--parameters": parameters}
     for_one_model |= {"--min-gpus": min_gpus, "--like": like, "--epoch-samples": epoch_samples}
     for_one_model |= {"--tokens-per-sample": tokens_per_sample}
-    for option, value in (for_one_model | {"--flops-per-sample": flops_per_sample}).items():
+    for_one_model |= {"--flops-per-sample": flops_per_sample}
+    options = for_one_model | {"--network": networks, "--like-network": like_networks}
+    options |= {"--strategy": strategy, "--gpu": gpu}
+    given = tuple(option for option, value in options.items() if value and option != "--name")
+    for option, value in for_one_model.items():
         if value is not None and len(paths) > 1:
             raise InputError(
                 f"{option} is for one model, and there are {len(paths)} files. Give one."
@@ -325,6 +331,16 @@ def fit_files(
         if not measurements.points and not files and len(paths) > 1:
             on_warning(f"{path} has no points, so it is passed over.")
             continue
+        digest = _digest_of(path)
+        saved = None if files or given else _saved_profile(store, own_name)
+        if saved and (earlier := saved.fitted_with):
+            if earlier.source_sha256 == digest:
+                fitted.append(saved)
+                continue
+            on_warning(
+                f"{path} has changed, so {own_name} is fitted again, without the "
+                f"{' and '.join(earlier.names)} that it had. Name the file to give them again."
+            )
         profile = fit(
             measurements,
             name=own_name,
@@ -341,17 +357,34 @@ def fit_files(
             tokens_per_sample=tokens_per_sample,
             flops_per_sample=flops_per_sample,
         )
-        fitted.append(profile)
+        fitted_with = FitOptions(names=given, source_sha256=digest) if given else None
+        fitted.append(profile.model_copy(update={"fitted_with": fitted_with}))
 
     for profile in fitted:
-        with suppress(InputError):  # there may be no earlier profile, or a damaged one
-            if (old := Profile.load(store.path(profile.name)).source) != profile.source:
-                on_warning(f"This replaces the profile {profile.name} that was fitted from {old}.")
+        if (old := _saved_profile(store, profile.name)) and old.source != profile.source:
+            on_warning(
+                f"This replaces the profile {profile.name} that was fitted from {old.source}."
+            )
         store.save(profile)
         if profile.is_poor or profile.warnings:
             for doubt in profile.doubts:
                 on_warning(doubt)
     return fitted
+
+
+def _digest_of(path: Path) -> str:
+    """A digest of a file of measurements, and of any noise table beside it."""
+    sources = [Path(one) for one in (path, noise_beside(path)) if one]
+    return hashlib.sha256(
+        b"".join(one.read_bytes() for one in sources if one.is_file())
+    ).hexdigest()
+
+
+def _saved_profile(store: ProfileStore, name: str) -> Profile | None:
+    """The profile of this name in the folder. None if there is none, or it is damaged."""
+    with suppress(InputError):
+        return Profile.load(store.path(name))
+    return None
 
 
 def _load_network(store: ProfileStore, network: StrPath) -> Network:

@@ -95,6 +95,13 @@ class MemoryModel(Record):
         return max(0, int((self.capacity_bytes - self.peak_bytes(0, gpus)) / self.sample_bytes))
 
 
+class FitOptions(Record):
+    """The options that `elastic fit` was given for a profile, and a digest of what it fitted."""
+
+    names: tuple[str, ...]
+    source_sha256: str
+
+
 class Profile(Document):
     """How long one workload's steps take on any GPUs at any batch, and what that rests on.
 
@@ -106,6 +113,7 @@ class Profile(Document):
     name: str
     source: str
     fitted_by: str
+    fitted_with: FitOptions | None = None
     device: Device | None = None
     setup: Setup | None = None
     precision_flags: PrecisionFlags | None = None
@@ -133,7 +141,7 @@ class Profile(Document):
     safe_batch: Count | None = None
     """The largest measured local batch below one that ran out of memory."""
     planned_batch: PositiveInt | None = None
-    """The global batch that an estimate was made for, which advice keeps by default."""
+    """The global batch that an estimate was made for, which advice and jobs keep by default."""
     min_gpus: Count = 1
     """The fewest GPUs that hold the model."""
     sharding: Sharding | None = None
@@ -217,6 +225,13 @@ class Profile(Document):
         if not is_whole_replicas(gpus, self.replica_gpus):
             return f"runs on whole replicas of {self.replica_gpus}"
         return None
+
+    def may_fit(self, gpus: int, local_batch: int) -> bool:
+        """False if such a pass is likely to run out of memory on so many GPUs."""
+        largest = self.memory.largest_batch(gpus) if self.memory else None
+        if largest is None and (self.safe_batch or self.is_estimated):
+            largest = int(self.local_range_on(gpus)[1])
+        return largest is None or local_batch <= largest
 
     def local_range_on(self, gpus: ArrayLike) -> LocalRange:
         """The least and the largest local batch on `gpus` GPUs.

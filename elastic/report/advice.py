@@ -105,7 +105,7 @@ def advice_answer(advice: Advice) -> list[str]:
         *fewer, last = supported
         if HELPFUL_SPEEDUP * last.time_s.value < min(c.time_s.value for c in fewer):
             most = device_count(last.gpus, advice.device)
-            sentences.append(f"More still help at {most} (basis: {last.basis}).")
+            sentences.append(f"Adding more still shortens the run at {most} (basis: {last.basis}).")
     return sentences
 
 

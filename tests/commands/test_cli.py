@@ -188,6 +188,22 @@ def test_fit_says_when_it_replaces_another_files_profile(elastic, write, mine):
     assert "fitted from mine.csv" in elastic("fit", write("b.csv", TIMINGS), "--name", "mine").err
 
 
+def test_a_plain_fit_keeps_the_options_of_an_earlier_one_or_says_that_it_cannot(elastic, write):
+    def measured(step_s):
+        points = [
+            {"gpus": 1, "nodes": 1, "local_batch": n, "step_time": n * step_s} for n in (1, 2)
+        ]
+        content = json.dumps({"format_version": 1, "points": points})
+        return write("profiles/one.measurements.json", content)
+
+    elastic("fit", measured(0.1), "--epoch-samples", 500)
+    assert elastic("fit", "--json").json[0]["epoch_samples"] == 500
+    measured(0.2)
+    again = elastic("fit", "--json")
+    assert again.json[0]["epoch_samples"] is None
+    assert "without the --epoch-samples that it had" in " ".join(again.err.split())
+
+
 def test_a_profile_may_be_given_by_its_path(elastic, mine):
     assert len(elastic("predict", mine, "--at", "mine.csv", "--json").json) == 4
 

@@ -206,10 +206,12 @@ def restart_delay_of(profile: Profile, given_s: float | None) -> float:
 
 
 def _complete_batch(logged: LoggedRequest, profile: Profile) -> int:
-    """The logged batch, or else the one within its range that comes nearest to filling its GPUs."""
+    """The logged batch. Or else, within its range, an estimate's own or what fills its GPUs."""
     replicas = int(replicas_on(logged.gpus, profile.replica_gpus))
-    full = replicas * int(profile.local_range_on(logged.gpus)[1])
-    return logged.batch or max(logged.min_batch, min(full, logged.max_batch or full))
+    usual = replicas * int(profile.local_range_on(logged.gpus)[1])
+    if profile.planned_batch and profile.planned_batch >= replicas:
+        usual = profile.planned_batch
+    return logged.batch or max(logged.min_batch, min(usual, logged.max_batch or usual))
 
 
 def _complete_request(logged: LoggedRequest, name: str, profile: Profile, most: int) -> Request:
