@@ -37,6 +37,8 @@ def best_first(layouts: list[Layout], goal: Goal) -> list[Layout]:
     if not (ranked := sorted(layouts, key=lambda layout: standing(layout, goal))):
         return []
     best = standing(ranked[0], goal)
+    if best.misses_goal:  # so the nearest must be the nearest
+        return ranked
     limit = best._replace(objective=NEAR_TIE * best.objective)
     near = [layout for layout in ranked if standing(layout, goal) <= limit]
     first = min(near, key=lambda layout: complexity(layout.config))

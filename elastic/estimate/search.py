@@ -187,8 +187,8 @@ def _splits(
             math.gcd(shape.kv_heads, shape.ffn, job.seq_len, gpu.gpus_per_node), shape.heads
         )
         pps = set(_divisors(shape.layers, _MOST_STAGES))
-        if framework == "torchtitan":  # whose stages may be uneven
-            pps |= set(_divisors(_MOST_STAGES, shape.layers))
+        uneven = _divisors(_MOST_STAGES, shape.layers)
+        pps |= {pp for pp in uneven if framework == "torchtitan" or end_layers(shape.layers, pp)}
         degrees = list(product(tps, sorted(pps)))
         if "transformers" in job.frameworks:
             degrees.remove((1, 1))
@@ -201,6 +201,15 @@ def _splits(
             accumulation, spare_sequences = divmod(job.batch // replicas, micro_batch)
             if not spare_sequences and accumulation >= pp:  # fewer passes cannot fill a pipeline
                 yield gpus, micro_batch, accumulation, tp, pp
+
+
+def end_layers(layers: int, stages: int) -> tuple[int, int] | None:
+    """The layers of a pipeline's first and last stages, if the others must all have as many.
+
+    That is Megatron's rule. It is None if the others would leave too few for both.
+    """
+    left = layers - (stages - 2) * math.ceil(layers / stages)
+    return (math.ceil(left / 2), left // 2) if left >= 2 else None
 
 
 def _divisors(number: int, most: int) -> list[int]:

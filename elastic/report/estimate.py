@@ -16,7 +16,7 @@ from elastic.common.formatting import (
 from elastic.common.money import money
 from elastic.estimate import Layout, Misfit, Remedy, TableEstimate, TrainingEstimate
 from elastic.estimate.ranking import standing, wants_speed
-from elastic.estimate.search import NEAR_TIE
+from elastic.estimate.search import MOST_GPUS, NEAR_TIE
 from elastic.report import terminal
 from elastic.report.advice import cost_in_words, with_interval
 from elastic.report.cautions import cautions
@@ -90,13 +90,39 @@ def estimate_answer(found: TrainingEstimate) -> list[str]:
         use = f"Use {_gpus_in_words(best)}. That is estimated to take {time}, and to cost {cost}."
         verdict = [use, intervals, _reason(found)]
     else:
-        nearest = f"The nearest is {_gpus_in_words(best)}, in an estimated {time}."
-        verdict = [f"No layout {found.goal.in_words(found.currency)}. {nearest}", intervals]
+        verdict = [_missed_goal(found), intervals, *_what_limits_the_count(found)]
     layout = (
         f"The layout is {layout_in_words(best)}, with a micro-batch of "
         f"{best.config.local_batch:,} and accumulation of {best.config.accumulation:,}."
     )
     return [*verdict, layout, *_faster_run(found), work, *doubts]
+
+
+def _missed_goal(found: TrainingEstimate) -> str:
+    """The part of the goal that cannot be met, or the whole, and the run that comes nearest."""
+    best, goal = found.layouts[0], found.goal
+    for part in (goal._replace(deadline_s=None), goal._replace(budget=None)):
+        if all(standing(one, part).misses_goal for one in found.layouts):
+            goal = part
+            break
+    figures = []
+    if goal.deadline_s:
+        figures.append(f"in an estimated {format_duration(best.time_s.value)}")
+    if goal.budget:
+        figures.append(f"for an estimated {money(best.cost.value, found.currency)}")
+    nearest = f"The nearest is {_gpus_in_words(best)}, {' and '.join(figures)}."
+    return f"No layout {goal.in_words(found.currency)}. {nearest}"
+
+
+def _what_limits_the_count(found: TrainingEstimate) -> Iterator[str]:
+    """What would let more GPUs work on a run that misses its deadline on the most that can."""
+    best, deadline_s = found.layouts[0], found.goal.deadline_s
+    is_largest = best.config.gpus == max(one.config.gpus for one in found.layouts)
+    if deadline_s and best.time_s.value > deadline_s and is_largest:
+        yield (
+            "To try more GPUs, name them with --gpus, and raise --batch so that each has enough "
+            f"to do. Unless they are named, at most {MOST_GPUS:,} are tried."
+        )
 
 
 def _reason(found: TrainingEstimate) -> str:

@@ -8,12 +8,17 @@ import shlex
 from typing import NamedTuple
 
 from elastic.estimate import Layout, Model
-from elastic.estimate.search import Framework
+from elastic.estimate.search import Framework, end_layers
 
 FRAMEWORK_NAMES: dict[Framework, str] = {
     "transformers": "Transformers",
     "torchtitan": "torchtitan",
     "megatron": "Megatron",
+}
+_SCRIPTS: dict[Framework, str] = {
+    "transformers": "train.py --per_device_train_batch_size {batch}",
+    "torchtitan": "YOUR_SCRIPT.py {batch}",
+    "megatron": "pretrain_gpt.py --micro-batch-size {batch}",
 }
 
 
@@ -140,6 +145,12 @@ def _for_megatron(layout: Layout) -> Snippet:
         f"--micro-batch-size {config.local_batch} --global-batch-size {config.global_batch}",
         f"--tensor-model-parallel-size {config.tp} --pipeline-model-parallel-size {config.pp}",
     ]
+    layers = layout.run.shape.layers
+    if layers % config.pp and (ends := end_layers(layers, int(config.pp))):
+        first, last = ends
+        lines.append(
+            f"--decoder-first-pipeline-num-layers {first} --decoder-last-pipeline-num-layers {last}"
+        )
     if config.tp > 1:
         lines.append("--sequence-parallel")
     if layout.run.has_grouped_experts:
@@ -170,8 +181,8 @@ def confirming_command(model: Model, layout: Layout) -> Snippet:
     has_recipe = config.pp == 1 and config.sharding in ("none", "fsdp") and stack.kernels == "eager"
     has_extras = stack.fused_loss or stack.base_bits < 16
     if not has_recipe or has_extras or _needs_flash_attention(layout):
-        script = "-- train.py --per_device_train_batch_size {batch}"
-        return Snippet(title, [f"{shlex.join(map(str, words))} {script}"])
+        script = _SCRIPTS[layout.framework]
+        return Snippet(title, [f"{shlex.join(map(str, words))} -- {script}"])
     precision: str = stack.precision
     if not layout.gpu.has_bf16:
         precision = "fp16"

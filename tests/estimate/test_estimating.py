@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from made_up_runs import LLAMA_8B, run_table
 
+from elastic.common.money import money
 from elastic.estimate import estimate, to_profile
 from elastic.report.estimate_settings import confirming_command, settings_for
 
@@ -71,6 +72,36 @@ def test_the_simplest_of_near_ties_is_chosen():
 def test_a_missed_deadline_is_the_headline(elastic):
     result = elastic("estimate", *OPTIONS, "--gpus", "8,16", "--deadline", "2h")
     assert result.out.startswith("No layout meets the deadline of 2 h. The nearest is 16 h100")
+
+
+def test_a_missed_budget_names_the_least_cost_and_not_a_deadline_that_is_met(elastic):
+    goal = "--gpus", "16,32", "--budget", 500, "--deadline", "7d"
+    layouts = elastic("estimate", *OPTIONS, *goal, "--json").json["layouts"]
+    costs = [one["cost"]["value"] for one in layouts]
+    headline = elastic("estimate", *OPTIONS, *goal).out.splitlines()[0]
+    assert headline.startswith("No layout stays within the budget of $500. The nearest is ")
+    assert headline.endswith(f"for an estimated {money(min(costs), 'USD')}.")
+
+
+def larger_llama(write, layers, hidden):
+    config = json.loads((Path(OPTIONS[0]) / "config.json").read_text())
+    config |= {"num_hidden_layers": layers, "num_attention_heads": hidden // 128}
+    config |= {"hidden_size": hidden, "intermediate_size": hidden * 7 // 2}
+    return write("config.json", json.dumps(config))
+
+
+def test_megatron_shortens_its_end_stages_where_the_layers_do_not_divide(write):
+    path = larger_llama(write, 126, 16384)
+    found = estimate(path, "h100", gpus=[8192], batch=2048, tokens=15e12, stack="megatron")
+    layout = next(one for one in found.layouts if one.config.pp == 16)
+    (snippet,) = settings_for(found.job.model, layout)
+    assert "first-pipeline-num-layers 7 --decoder-last-pipeline-num-layers 7" in str(snippet.lines)
+
+
+def test_predict_says_which_batches_would_not_fit(elastic, write):
+    elastic("estimate", *OPTIONS, "--gpus", 32, "--name", "mine")
+    table = write("at.csv", "gpus,nodes,local_batch\n32,4,1\n32,4,32\n")
+    assert "memory in 1 of these rows" in elastic("predict", "mine", "--at", table).err
 
 
 def test_what_does_not_fit_says_by_how_much_and_each_remedy_works(elastic):
@@ -176,6 +207,16 @@ def test_advise_and_replay_take_an_estimated_profile_and_say_what_it_is(elastic,
     trace = write("t.csv", "job_id,submit_time,duration,gpus,profile\na,0,3600,8,mine\n")
     replayed = elastic("replay", trace, "--gpus", 32, "--policy", "greedy")
     assert "mine is estimated" in replayed.out + replayed.err
+
+
+def test_a_job_with_no_batch_keeps_that_of_its_estimated_pipeline(elastic, write):
+    options = "--gpus", 256, "--stack", "megatron", "--name", "mine", "--json"
+    model = larger_llama(write, 80, 8192)
+    best = elastic("estimate", model, *OPTIONS[1:], *options).json["layouts"][0]
+    trace = write("t.csv", "submit_time,samples,gpus,profile\n0,3662109,256,mine\n")
+    replayed = elastic("replay", trace, "--gpus", 256, "--policy", "fifo", "--json").json
+    assert best["pp"] > 1
+    assert replayed["avg_jct_s"] == pytest.approx(best["time_s"]["value"], rel=0.01)
 
 
 def test_an_estimate_never_replaces_a_measured_profile(elastic):
