@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from elastic.clusters.cpu_jobs import cpu_jobs_by_pools
 from elastic.clusters.history import OVERLAP_S, LoggedRuns
 from elastic.clusters.limits import ANY, Limit
 from elastic.clusters.spec import ClusterSpec, Outage, Partition, Pool, PreemptMode, Qos
@@ -298,7 +299,7 @@ class _PlateauTest:
 
 def infer_outages(runs: LoggedRuns, spec: ClusterSpec) -> Iterator[Outage]:
     """An outage of every node for each stretch of over an hour in which jobs only waited."""
-    held = runs.held()
+    held = _running_on_gpu_nodes(runs, spec)
     is_empty = (np.diff(held.times_s) > 0) & (held.levels == 0)
     starts_s, ends_s = held.times_s[:-1][is_empty], held.times_s[1:][is_empty]
     waiting = Steps.summing(runs.ready_s, runs.start_s, np.ones(len(runs)))
@@ -311,6 +312,17 @@ def infer_outages(runs: LoggedRuns, spec: ClusterSpec) -> Iterator[Outage]:
     nodes = tuple(range(len(spec.node_sizes())))
     for start_s, end_s in zip((ends_s - down_s).round(3).tolist(), ends_s.tolist(), strict=True):
         yield Outage(start_s, end_s, nodes, is_inferred=True)
+
+
+def _running_on_gpu_nodes(runs: LoggedRuns, spec: ClusterSpec) -> Steps:
+    """How many jobs ran on the cluster's nodes over time, with those that had no GPU."""
+    trace = runs.trace
+    rows = np.concatenate([runs.rows[:0], *cpu_jobs_by_pools(trace, spec).values()])
+    rows = rows[trace.amounts("logged_wait_s")[rows] >= 0]
+    start_s = (trace.submit_time + trace.amounts("logged_wait_s"))[rows]
+    starts_s = np.r_[runs.start_s, start_s]
+    ends_s = np.r_[runs.end_s, start_s + trace.duration[rows]]
+    return Steps.summing(starts_s, ends_s, np.ones(len(starts_s)))
 
 
 def _requeued_for_others(runs: LoggedRuns) -> Bools:

@@ -104,7 +104,7 @@ def read_work(log: Log, times: Times, options: LogOptions) -> Work:
     left_out, usable = split_by_first_reason(reasons, len(table))
     _reject_no_work(table, no_work & usable, options)
     duration_s, samples = np.where(usable, duration_s, np.nan), np.where(usable, samples, np.nan)
-    gave_up_s = np.where(waiting, last_s, np.fmax(times.end_s, times.start_s))
+    gave_up_s = np.where(waiting & ~ended, last_s, np.fmax(times.end_s, times.start_s))
     wait_s = np.where(left_out.get(NEVER_STARTED, False), gave_up_s - times.submit_s, np.nan)
     unstarted_wait_s = np.where(wait_s > 0, wait_s, np.nan) if (wait_s > 0).any() else None
     return Work(duration_s, samples, left_out, usable, unstarted_wait_s)
