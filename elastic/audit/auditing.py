@@ -44,6 +44,7 @@ from elastic.traces.reader import nothing_to_replay
 from elastic.traces.trace import ANY_CLUSTER_GPUS, Trace
 
 _POOLS_TO_GROW = 2  # each by itself, beside all of them together
+_MIN_JOBS_TO_GROW = 10
 _MAX_OVERUSE = 1.05  # real logs show a little more in use than there is, as one job follows another
 
 
@@ -128,6 +129,11 @@ def audit(
     if not replayed.rows.size:
         return found
 
+    if growth and len(replayed.rows) < _MIN_JOBS_TO_GROW:
+        raise InputError(
+            f"--growth copies the log's own jobs, and needs at least {_MIN_JOBS_TO_GROW} that ran "
+            f"on GPUs. {trace.source} has {len(replayed.rows)}. Export a longer period."
+        )
     chooser = Chooser(replayed, is_large=len(replayed.rows) >= LARGE_LOG_JOBS)
     proposals, slurm = chooser.proposals(buy_gpus, new_types), PolicyChoice.of("slurm")
     is_targeted = ~(is_scavenger(replayed) | replayed.trace.is_earlier_run())[replayed.rows]

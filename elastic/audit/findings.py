@@ -354,6 +354,9 @@ class Audit(Diagnosed):
             "the replay misses some jobs' waits": bool(self.baseline_check.missed),
             "inferred holds fix waits that fewer GPUs might lengthen": self.holds == "inferred",
             "the pools' sizes are a guess": self.is_split_guessed,
+            "the log covers only a part of the period": any(
+                one.code == "audit.period_not_covered" for one in self.diagnostics
+            ),
         }
         return next((why for why, applies in reasons.items() if applies), None)
 

@@ -39,7 +39,7 @@ class Proposal(NamedTuple):
 
 def elastic_scheduling(spec: ClusterSpec) -> Proposal:
     """Keep Slurm's rules, and lend the GPUs that they leave idle to some of the jobs."""
-    action = f"Lend idle GPUs to elastic jobs, if {_ELASTIC_SHARE:.0%} of the suitable ones are"
+    action = f"Make {_ELASTIC_SHARE:.0%} of the suitable jobs elastic, and lend them idle GPUs"
     caveat = (
         "It needs jobs that can resume on more or fewer GPUs, and a preemptible partition: see "
         "`elastic run --slurm`. How jobs scale is assumed, and `elastic compare` varies that."

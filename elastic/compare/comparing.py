@@ -17,6 +17,7 @@ from elastic.common.defaults import PRICE_PER_GPU_HOUR
 from elastic.common.diagnostics import (
     ANY_WARNING,
     ASSUMPTION,
+    CRITICAL,
     NOTICE,
     Diagnostic,
     merged,
@@ -156,6 +157,10 @@ def compare(
     with replay_runner(inputs, execution) as sweep:
         grid = ReplayGrid(sweep, inputs, base, spec.gpus, scenarios, seeds, log.assignment, price)
         check = check_baseline(log.trace, log.rows, spec, _measure_today(grid, cautious))
+        if check.matches is False:
+            undelayed = check_baseline(log.trace, log.rows, spec, grid.run_with_no_delay())
+            if undelayed.matches:
+                check = replace(check, cause=str(Diagnostic("compare.delay_misleads", CRITICAL)))
         grid.rank(target)
         if check.matches is False:
             search, sizes = False, [size for size in sizes if size in (spec.gpus, *asked_sizes)]

@@ -14,7 +14,7 @@ _NOTABLE_CANCELLED_SHARE = 0.01  # of the jobs
 Figures: TypeAlias = dict[str, float | None]
 """A replay's metrics that are numbers, with `cost` and `cluster_cost`.
 
-With elastic accounts, it also has their `team_jct_s` and `team_gpu_hours`, and the `others_jct_s`.
+With elastic accounts, it also has the fields of `TeamMetrics`.
 """
 
 

@@ -114,6 +114,13 @@ class ReplayGrid:
         cell = Cell(policy, self.today_gpus, self.scenarios[0])
         return self.sweep.results[self._configs(cell)[0]]
 
+    def run_with_no_delay(self) -> Any:
+        """What the runner gives for the baseline's main replay, if jobs start with no delay."""
+        config = self._configs(Cell(self.baseline, self.today_gpus, self.scenarios[0]))[0]
+        config = replace(config, restart_delay_s=0.0, timeline=False)
+        self.sweep.run([config])
+        return self.sweep.results[config]
+
     def relaxed_changes(self) -> dict[str, float]:
         """How the baseline's average completion time changes without each kind of rule."""
         config = self._configs(Cell(self.baseline, self.today_gpus, self.scenarios[0]))[0]

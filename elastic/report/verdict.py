@@ -34,6 +34,7 @@ _SHARE_WORDS = {1: "all", 0.5: "half", 0.25: "a quarter", 0.2: "a fifth", 0.1: "
 _RULE_NAMES = {"limits": "limits", "stranding": "GPUs stranded for want of CPUs or memory"}
 _NEGLIGIBLE = 0.005  # a share that rounds to zero
 _SLIGHT_SHARE, _NOTABLE_SHARE = 0.01, 0.1
+_FEW_TEAM_JOBS = 30
 
 
 def best_searched(found: Comparison) -> str:
@@ -92,11 +93,12 @@ def verdict(found: Comparison) -> list[str]:
     """What the best policy buys at each share of elastic jobs, the doubts, and the rest."""
     policy, is_trusted = found.ranking[0], found.baseline_check.matches is not False
     judgement, gain = _gain_by_share(found, policy)
-    said = [f"{judgement} {gain}"]
+    said = [f"{judgement} {gain}" if is_trusted else gain]
     if "team_jct_s" in found.changes[policy]:
         said = [*_gain_of_team(found, policy), gain]
     if not is_trusted:
-        said.insert(0, "The replay does not match the log. So no gain is claimed.")
+        miss = "The replay does not match the log. So no gain is claimed."
+        said[:0] = [miss, "What follows is true of the replay, and may not be of your cluster."]
     said += cautions([*mismatch_causes(found), *_risks(found, policy)])
     said += _sources_of_gain(found, policy)
     said += _on_todays_cluster(found, policy)
@@ -186,6 +188,8 @@ def _gain_of_team(found: Comparison, policy: str) -> Iterator[str]:
         f"Under {policy}{how}, the jobs of {first_few(found.elastic_accounts, 3)} are predicted to "
         f"finish {sooner_in_words(team.central)}{rest}."
     )
+    if (jobs := found.result(policy).metrics["team_jobs"] or 0) < _FEW_TEAM_JOBS:
+        yield from cautions([Diagnostic("report.few_team_jobs", WARNING, jobs=round(jobs))])
     if others and others.high > 2 * _SLIGHT_SHARE:
         yield from cautions([Diagnostic("report.others_may_slow", WARNING, share=others.high)])
     for whose, moved in (("the team's jobs", team), ("the others", others)):

@@ -133,7 +133,7 @@ def test_a_baseline_that_misses_the_log_is_said_first_and_nothing_is_recommended
     arguments = "audit", log, "--cluster", cluster, "--workers", 1
     said, found = elastic(*arguments).out, elastic(*arguments, "--json").json
     assert said.startswith("The replay does not match the log. So no change is recommended.\n")
-    assert said.splitlines()[1].startswith("Caution: Jobs really waited 2.0 h")
+    assert said.splitlines()[1].startswith("Caution: The replayed jobs really waited 2.0 h")
     for part in (said.partition("What would help\n")[2], found["warnings"][0]):
         assert part.startswith("The replay does not match the log. Jobs really waited 2.0 h")
     assert (found["baseline_check"]["matches"], found["retirements"]) == (False, [])

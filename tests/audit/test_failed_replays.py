@@ -26,7 +26,7 @@ def test_the_other_changes_stand_and_the_failure_is_named_and_not_kept(audit, mo
         patch.setattr(policy_class("slurm-elastic"), "schedule", broken)
         partial, said = audit("--json").json, audit("--report", "page.html").out
     (failure,) = partial["failed_replays"]
-    assert failure["what"].startswith("Lend idle GPUs")
+    assert failure["what"].endswith("lend them idle GPUs")
     assert failure["error"] == "AttributeError: no curve"
     assert "AttributeError: no curve" in said.partition("\n\n")[0]
     assert "AttributeError: no curve" in Path("page.html").read_text()

@@ -7,12 +7,13 @@ import pytest
 from elastic.audit import audit
 from elastic.audit.proposals import raised_limit
 from elastic.clusters import ClusterSpec, Limit, Partition, Pool, Reservation, describe_cluster
+from elastic.common.errors import InputError
 from elastic.compare import Execution
 from elastic.report.audit.answer import answer
 from elastic.report.audit.counted import about_waste
 from elastic.report.audit.predicted import who_loses
 from elastic.sched import replay
-from elastic.traces import trace_from_columns
+from elastic.traces import read_trace, trace_from_columns
 
 HOUR, DAY = 3600, 86_400
 
@@ -145,3 +146,38 @@ def test_a_peak_above_the_clusters_size_is_not_given_as_a_part_of_it():
     trace = logged(ClusterSpec.uniform(101, 1), {"gpus": 100}, {"gpus": 1})
     notes = " ".join(about_waste(audit(trace, gpus=100, gpus_per_node=1, tries_changes=False)))
     assert "The log shows 101 held at once, more than the 100 that there are." in notes
+
+
+def test_growth_is_refused_for_a_handful_of_jobs():
+    with pytest.raises(InputError, match="at least 10 that ran on GPUs"):
+        audit(logged(CAPPED, *OTHERS[:1], days=9), cluster=CAPPED, growth=0.3)
+
+
+def test_nothing_is_retired_on_a_part_of_the_period():
+    trace, setting = logged(CAPPED, *OTHERS[:1]), {"execution": Execution(workers=1)}
+    assert audit(trace, cluster=CAPPED, start=0, end=9 * DAY, **setting).retirements
+    partial = audit(trace, cluster=CAPPED, start=0, end=90 * DAY, **setting)
+    assert partial.retirements == []
+    assert partial.why_not_retire() == "the log covers only a part of the period"
+
+
+def test_a_pod_that_was_deleted_while_pending_waited_only_until_then(write):
+    rows = "1,Running,0,9000,0\n1,Pending,100,400,\n0,Pending,100,900,\n1,Running,200,9000,200\n"
+    header = "num_gpu,pod_phase,creation_time,deletion_time,scheduled_time\n"
+    found = audit(read_trace(write("pods.csv", header + rows)), gpus=2, tries_changes=False)
+    assert found.logged_wait_s["mean"] == 300 / 3
+
+
+def test_nodes_that_jobs_with_no_gpu_have_filled_are_in_no_outage():
+    columns = {
+        "submit_time": [0, HOUR, 2 * HOUR],
+        "wait_time": [0, 0, 4 * HOUR],
+        "duration": [HOUR, 5 * HOUR, HOUR],
+        "gpus": [4, 0, 4],
+        "cpus": [64, 64, 64],
+        "nodes": [1, 1, 1],
+        "partition": ["gpu"] * 3,
+    }
+    assert describe_cluster(trace_from_columns(**columns, node_list=["g1"] * 3)).outages == ()
+    elsewhere = trace_from_columns(**columns, node_list=["g1", "c1", "g1"])
+    assert len(describe_cluster(elsewhere).outages) == 1

@@ -191,7 +191,7 @@ def test_a_replay_gives_the_teams_own_figures(toy_profiles):
     setting = {"gpus": 4, "profiles": toy_profiles, "restart_delay_s": 0}
     found = replay(trace, "slurm-elastic", elastic_accounts=["bio"], **setting)
     expected = {"team_jct_s": 2 * HOUR, "others_jct_s": 6 * HOUR, "team_gpu_hours": 6}
-    assert found.summary()["team"] == near(expected)
+    assert found.summary()["team"] == near(expected | {"team_jobs": 1})
     assert "took 2.0 h on average, and all others 6.0 h" in outcome_answer(found)[-1]
     assert replay(trace, "slurm-elastic", **setting).team is None
 
@@ -209,6 +209,7 @@ def test_a_comparison_opens_with_what_the_team_gains(toy_profiles):
     assert changes["others_jct_s"].central == 0
     assert changes["team_gpu_hours"].central == pytest.approx(0, abs=0.03)
     assert verdict(found)[0].endswith("sooner, and all others no sooner.")
+    assert verdict(found)[1].startswith("Caution: That rests on only 1 job of the team")
 
 
 def test_the_policy_that_leads_has_met_every_scenario(toy_profiles):
@@ -282,3 +283,21 @@ def test_a_policy_does_not_lead_by_having_more_jobs_cancelled(toy_profiles):
     opening, caution, *_ = verdict(compared(trace, toy_profiles, policies=["greedy"], **setting))
     assert opening.startswith("Not a sure gain.")
     assert caution.startswith("Caution: Under greedy, higher tiers cancel 1 job, against 0 today.")
+
+
+def test_a_comparison_says_when_its_own_restart_delay_spoils_the_baseline(toy_profiles):
+    """Each job ends just as the next comes, unless it is delayed."""
+    jobs = {"duration": [100] * 40, "gpus": [4] * 40, "wait_time": [0] * 40}
+    trace = trace_from_columns(submit_time=range(0, 4000, 100), profile=["linear"] * 40, **jobs)
+    found = compared(trace, toy_profiles, restart_delays_s=[30], elastic_shares=[1])
+    assert found.baseline_check.cause.startswith("The cause is the restart delay")
+    assert not any("A gain" in line or "No gain." in line for line in verdict(found))
+
+
+def test_a_replay_with_no_cluster_says_that_it_ignores_the_logs_cpus(toy_profiles):
+    trace = trace_from_columns(**TEAMS, cpus=[8, 8], profile=["linear"] * 2)
+    said = {
+        bool(spec): " ".join(outcome_answer(replay(trace, cluster=spec, profiles=toy_profiles)))
+        for spec in (None, NODE)
+    }
+    assert ["no partitions, limits, CPUs" in said[one] for one in (False, True)] == [True, False]

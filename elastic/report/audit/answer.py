@@ -30,6 +30,8 @@ def answer(found: Audit) -> list[str]:
         said.append(wasted)
     if found.baseline_check.matches is False:
         verdict = "The replay does not match the log. So no change is recommended."
+        if found.growth:
+            said.insert(0, "Nor can it say what more demand would do, or what to buy for it.")
     elif found.growth:
         verdict = predicted.growth_verdict(found, found.growth)
         said[:0] = [

@@ -69,8 +69,12 @@ def runners_up(found: Audit) -> Iterator[str]:
     if purchases[0].is_clear:
         yield f"The best purchase: {_prediction(found, purchases[0])}"
     else:
-        most = max(one.gpus for one in purchases)
-        yield f"More GPUs would help little, even {most:,} more."
+        assert found.baseline
+        most, today_s = max(purchases, key=lambda one: one.gpus), found.baseline.avg_jct_s
+        yield (
+            f"More GPUs would help little. Even with {most.gpus:,} more, the average job would "
+            f"finish only {percent(max(0, 1 - most.avg_jct_s / today_s), 1)} sooner."
+        )
 
 
 def _a_month(found: Audit, pool: str, amount: float) -> str:
@@ -109,7 +113,8 @@ def about_ranking(found: Audit) -> list[str]:
     if found.set_aside:
         said.append(
             f"Only the wait{_outside(found)} counts, since a scavenger's jobs are meant to wait, "
-            "and no claim is made where the replay misses."
+            "and no claim is made where the replay misses. With no change, that wait is "
+            f"{format_duration(found.judged_wait_s)}."
         )
     return said
 
@@ -138,7 +143,7 @@ def about_other_changes(found: Audit) -> Iterator[str]:
         if one.caveat == ONE_USER_GAINS:
             yield f"Not advised: {one.action}. {ONE_USER_GAINS} {who_loses(one)}"
     if any(not (one.is_clear or one.caveat == ONE_USER_GAINS) for one in found.changes):
-        yield "The other changes with no number gain too little to notice, or to tell from chance."
+        yield "The other unranked changes gain too little to notice, or to tell from chance."
     if scatter_s := round(found.scatter_s or 0):
         yield about_scatter(scatter_s)
 
@@ -164,7 +169,7 @@ def about_retiring(found: Audit) -> list[str]:
         f"The average wait would be {format_duration(one.avg_wait_s)}."
         for one in found.retirements
     ]
-    return [*said, "Each holds only by itself, and not together with any change above."]
+    return [*said, "That holds only for one pool at a time, and with no other change."]
 
 
 # A larger demand.

@@ -90,7 +90,8 @@ def write_audit_report(
     """
     if not user_names:
         found, command = masked(found, command)
-    sections = [_growth_section(found, found.growth)] if found.growth else []
+    growth = None if found.baseline_check.matches is False else found.growth
+    sections = [_growth_section(found, growth)] if growth else []
     if found.recommended():
         sections += _advice_sections(found)
     if found.wait_shares:

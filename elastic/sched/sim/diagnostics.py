@@ -62,11 +62,13 @@ def about_time_limits(trace: Trace, rows: Ints) -> Iterator[Diagnostic]:
 
 
 def about_cluster(trace: Trace, spec: ClusterSpec, *, is_described: bool) -> Iterator[Diagnostic]:
-    """The cluster as it was described, or else that the log's GPU types share one pool."""
+    """The cluster as it was described, or else what of the log one pool of GPUs leaves out."""
     if is_described:
         yield from cluster_assumptions(spec)
     elif len(types := sorted(set(trace.gpu_type or ()) - {""})) > 1:
         yield Diagnostic("sim.one_pool", KEY_ASSUMPTION, count=len(types), types=types)
+    elif len(set(trace.partition or ())) > 1 or (trace.amounts("cpus") > 0).any():
+        yield Diagnostic("sim.only_gpus", KEY_ASSUMPTION)
 
 
 def about_site_rules(trace: Trace, spec: ClusterSpec) -> Iterator[Diagnostic]:

@@ -205,11 +205,13 @@ class TeamMetrics:
     """How the elastic accounts' jobs did, and how all others did.
 
     Attributes:
-        team_jct_s: The average completion time of those accounts. None if no job of theirs ended.
+        team_jobs: How many jobs of those accounts completed.
+        team_jct_s: Their average completion time, or None if there are none.
         others_jct_s: The same for all other jobs.
         team_gpu_hours: The GPU-hours that those accounts held.
     """
 
+    team_jobs: int
     team_jct_s: float | None
     others_jct_s: float | None
     team_gpu_hours: float
@@ -220,6 +222,7 @@ def measure_team(jobs: JobResults, is_team: Bools) -> TeamMetrics:
     jct_s, done = jobs.finish_time - jobs.submit_time, jobs.status == "completed"
     team_s, others_s = jct_s[done & is_team], jct_s[done & ~is_team]
     return TeamMetrics(
+        team_jobs=team_s.size,
         team_jct_s=_ratio(team_s.sum(), team_s.size),
         others_jct_s=_ratio(others_s.sum(), others_s.size),
         team_gpu_hours=float(jobs.gpu_seconds[is_team].sum()) / 3600,
