@@ -65,9 +65,16 @@ def describe_cluster(
     runs, notes = LoggedRuns.of(trace.in_window()), list(site.unmodelled())
     node_log = NodeLog(runs)
     nodes = read_nodes(Path(sinfo)) if sinfo else _nodes(runs, node_log, gpus, gpus_per_node)
+    pools = nodes.pools
+    if site.ignores_memory:
+        pools = tuple(replace(pool, memory_gb_per_node=None) for pool in pools)
 
     last_s = (trace.epoch_s or 0) + np.fmax.reduce(np.r_[trace.submit_time, runs.end_s])
     reservations, drains = site.periods(nodes, timezone, float(last_s), notes)
+    if ignored := [one for one in reservations if node_log.has_ignored(one, nodes)]:
+        reservations = tuple(one for one in reservations if one not in ignored)
+        names = sorted({one.name for one in ignored})
+        notes.append(Diagnostic("clusters.reservation_not_kept", WARNING, names=names))
     if not site.has_reservations:
         reservations = tuple(infer_reservations(node_log, nodes))
     partitions, qos = site.partitions(), site.qos()
@@ -77,7 +84,7 @@ def describe_cluster(
             {one.name.casefold(): one for one in (*partitions, *preemptible)}.values()
         )
     spec = ClusterSpec(
-        nodes.pools,
+        pools,
         limits=site.limits(notes),
         slurm=site.settings(),
         partitions=partitions,

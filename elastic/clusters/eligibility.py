@@ -60,20 +60,21 @@ class PoolEligibility:
         nodes = np.minimum(np.nan_to_num(trace.amounts("nodes")), trace.gpus).astype(np.int64)
         sizes = trace.gpus.tolist(), nodes.tolist(), *_host_needs(trace, spec)
         reservations = trace.texts("reservation") if spec.reservations else [""] * len(trace)
-        keys = zip(*sizes, reservations, *map(trace.texts, columns), strict=True)
+        has_shards = (trace.amounts("shards") > 0).tolist()
+        keys = zip(*sizes, reservations, has_shards, *map(trace.texts, columns), strict=True)
         indices: dict[tuple[Any, ...], int] = {}
         of_row = np.array([indices.setdefault(key, len(indices)) for key in keys], np.int64)
 
         serving = cache(lambda labels: [at for at, p in enumerate(spec.pools) if p.serves(labels)])
         limits, classes = LimitIndex(spec.limits), []
         most_gpus_for, reserving = cache(limits.most_gpus_for), _pools_by_reservation(spec)
-        for gpus, node_count, cpus, memory_gb, reservation, *names in indices:
+        for gpus, node_count, cpus, memory_gb, reservation, needs_shards, *names in indices:
             labels, name = Labels(**dict(zip(columns, names, strict=True))), reservation.casefold()
-            reserved = [at for at in serving(labels) if at in reserving.get(name, ())]
-            needs, served = (
-                Resources(gpus, cpus or None, memory_gb or None),
-                reserved or serving(labels),
-            )
+            served = serving(labels)
+            if needs_shards:
+                served = [at for at in served if spec.pools[at].shards_per_gpu] or served
+            reserved = [at for at in served if at in reserving.get(name, ())]
+            needs, served = Resources(gpus, cpus or None, memory_gb or None), reserved or served
             job_class = _classify(labels, needs, node_count, served, spec, most_gpus_for)
             classes.append(
                 job_class._replace(reservation=name, overflow=()) if reserved else job_class
@@ -120,7 +121,9 @@ class PoolEligibility:
             asked = {self.job_classes[at].labels for at in self.of_row[self.left_out[_NO_POOL]]}
             names = {" on ".join(filter(None, (one.gpu_type, one.partition))) for one in asked}
             yield Diagnostic("clusters.unserved", WARNING, labels=sorted(names))
-        yield from _about_unused_limits(spec.limits, {one.labels for one in self.job_classes})
+        labels = {one.labels for one in self.job_classes}
+        yield from _about_unused_limits(spec.limits, labels)
+        yield from _about_unused_tiers(spec, labels)
 
 
 def _about_unused_limits(limits: Sequence[Limit], labels: set[Labels]) -> Iterator[Diagnostic]:
@@ -145,6 +148,25 @@ def _about_unused_limits(limits: Sequence[Limit], labels: set[Labels]) -> Iterat
     severity = WARNING if hints or not used else NOTICE
     figures = {"limits": limits_without_users(unused), "hints": list(dict.fromkeys(hints))}
     yield Diagnostic("clusters.unused_limits", severity, **figures)
+
+
+def _about_unused_tiers(spec: ClusterSpec, labels: set[Labels]) -> Iterator[Diagnostic]:
+    """Each partition or QOS that has rules but no job, if its name is very like a logged one."""
+    victims = [name for one in spec.qos for name in one.preempts]
+    for by, names in (
+        ("partition", [one.name for one in spec.partitions]),
+        ("qos", [*(one.name for one in spec.qos), *victims]),
+    ):
+        logged = {name for one in labels for name in one.names(by)}
+        known = logged.union(*(map(str.casefold, pool.partitions) for pool in spec.pools))
+        for name in sorted(set(map(str.casefold, names)) - known):
+            if slips := [one for one in sorted(logged) if _is_slip(name, one)]:
+                yield Diagnostic("clusters.unused_tier", WARNING, by=by, name=name, near=slips[0])
+
+
+def _is_slip(typed: str, name: str) -> bool:
+    """Whether one name has another's letters in another order, or is otherwise very like it."""
+    return sorted(typed) == sorted(name) or bool(get_close_matches(typed, [name], cutoff=0.88))
 
 
 def _host_needs(trace: Trace, spec: ClusterSpec) -> tuple[list[int], list[float]]:

@@ -1,6 +1,7 @@
 """A cluster's nodes and rules, from the output of sinfo, sacctmgr and scontrol."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC
@@ -110,7 +111,9 @@ class Site:
         periods, rules = [r for r in rows if "start" in r], [r for r in rows if "start" not in r]
         self._events = [row for row in periods if "name" not in row]
         self._reservations = [row for row in periods if "name" in row]
-        self._reservations += [_as_sacctmgr_row(one) for one in records if "reservationname" in one]
+        reservations = [one for one in records if "reservationname" in one]
+        self._reservations += [_as_sacctmgr_row(r) for r in reservations if "coreids" not in r]
+        self._reserves_cores = any("coreids" in one for one in reservations)
         self._qos = [row for row in rules if "name" in row]
         self._associations = [row for row in rules if "name" not in row]
 
@@ -131,6 +134,12 @@ class Site:
     def has_reservations(self) -> bool:
         """Whether any reservation is given with its nodes."""
         return any(row.get("nodes") for row in self._reservations)
+
+    @property
+    def ignores_memory(self) -> bool:
+        """Whether Slurm schedules on cores, CPUs or sockets alone."""
+        consumed = self._config.get("selecttypeparameters", "").upper()
+        return "MEMORY" not in consumed and bool(re.search("CR_(CORE|CPU|SOCKET)", consumed))
 
     def limits(self, notes: list[Diagnostic]) -> tuple[Limit, ...]:
         """The limits on GPUs and on running jobs. Warnings are added to `notes`."""
@@ -199,7 +208,10 @@ class Site:
     def unmodelled(self) -> Iterator[Diagnostic]:
         """A warning that names each setting which was read, and which no replay follows."""
         rows = self._qos + self._associations
-        if names := unmodelled_settings(self._config, self._partitions, rows):
+        names = unmodelled_settings(self._config, self._partitions, rows)
+        if self._reserves_cores:
+            names.append("reservations of cores")
+        if names:
             yield Diagnostic("clusters.unmodelled", WARNING, names=names)
 
     def periods(

@@ -298,7 +298,10 @@ class _PlateauTest:
 
 
 def infer_outages(runs: LoggedRuns, spec: ClusterSpec) -> Iterator[Outage]:
-    """An outage of every node for each stretch of over an hour in which jobs only waited."""
+    """An outage of every node for each stretch of over an hour in which jobs only waited.
+
+    A stretch that a known reservation or drain explains is left out.
+    """
     held = _running_on_gpu_nodes(runs, spec)
     is_empty = (np.diff(held.times_s) > 0) & (held.levels == 0)
     starts_s, ends_s = held.times_s[:-1][is_empty], held.times_s[1:][is_empty]
@@ -309,9 +312,12 @@ def infer_outages(runs: LoggedRuns, spec: ClusterSpec) -> Iterator[Outage]:
     are_many = len(down_s) > max(2, len(runs) / _MIN_JOBS_PER_OUTAGE)
     if are_many or (len(down_s) > 1 and down_s.sum() > _MAX_DOWN_SHARE * np.ptp(held.times_s)):
         return
-    nodes = tuple(range(len(spec.node_sizes())))
+    nodes, closures = tuple(range(len(spec.node_sizes()))), (*spec.reservations, *spec.drains)
     for start_s, end_s in zip((ends_s - down_s).round(3).tolist(), ends_s.tolist(), strict=True):
-        yield Outage(start_s, end_s, nodes, is_inferred=True)
+        # Before maintenance, long jobs rightly wait on idle nodes until it is over.
+        reopened = [one for one in closures if start_s < one.end_s <= end_s + OVERLAP_S]
+        if 2 * len({node for one in reopened for node in one.nodes}) <= len(nodes):
+            yield Outage(start_s, end_s, nodes, is_inferred=True)
 
 
 def _running_on_gpu_nodes(runs: LoggedRuns, spec: ClusterSpec) -> Steps:

@@ -36,7 +36,7 @@ def with_shard_sizes(trace: Trace, spec: ClusterSpec) -> Trace:
         sizes = [p.shards_per_gpu for p in spec.pools if p.shards_per_gpu and p.serves(labels)]
         shares[row] = min(1, trace.shards[row] / min(sizes)) if sizes else 1
     notes = [one for one in trace.diagnostics if one.code != "traces.gpu_shards"]
-    return replace(trace, card_share=shares, shards=None, diagnostics=notes)
+    return replace(trace, card_share=shares, diagnostics=notes)
 
 
 def with_unstarted_jobs(trace: Trace) -> Trace:

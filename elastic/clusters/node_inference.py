@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from elastic.clusters.from_slurm import Nodes
 from elastic.clusters.history import LoggedRuns
 from elastic.clusters.limits import ANY
-from elastic.clusters.spec import Pool
-from elastic.common.tables import Floats, Ints
+from elastic.clusters.spec import Pool, Reservation
+from elastic.common.tables import Bools, Floats, Ints
 from elastic.sites.slurm.hostlist import expand_hostlist
 from elastic.sites.slurm.tres import card_share
 from elastic.traces.steps import Steps
@@ -25,6 +25,7 @@ _LASTING_S = 60.0  # an uneven split over nodes, or a job's cleanup, may pass a 
 _MIN_EXPECTED_JOBS = 20
 _SMALL_NODE_SHARE = 0.2  # of the log, for which a node must be full to show that it is smaller
 _LEAST_FOR_A_GPU = {"cpus": 2, "memory_gb": 8}  # no server has less
+_MIN_INTRUDERS = 3  # jobs that start on a reserved node, to show that it was open to them
 _MIN_STRANDED_SHARE = 0.01  # of the nodes' time, for their CPUs or memory to count
 
 
@@ -53,8 +54,9 @@ class NodeLog:
         self._span_s = float(runs.end_s.max() - runs.start_s.min()) if len(runs) else 0.0
         nodes_of = cache(expand_hostlist)
         lists = [nodes_of(text) for text in trace.node_list or ()]
-        named = sum(bool(lists[row]) for row in runs.rows) if lists else 0
-        if not named or named < _MIN_NAMED_SHARE * len(runs):
+        ran = runs.rows[runs.end_s > runs.start_s]  # a job that only waited had no nodes
+        named = sum(bool(lists[row]) for row in ran) if lists else 0
+        if not named or named < _MIN_NAMED_SHARE * len(ran):
             return
         if sum(map(len, lists)) > _MAX_SEATS:
             return
@@ -98,6 +100,22 @@ class NodeLog:
             pool = Pool(name, size * len(nodes), size, gpu_type, serves, is_inferred=True)
             pools.append(replace(pool, **self._binding_sizes(nodes, size)))
         return Nodes(tuple(pools), dict(numbers))
+
+    def has_ignored(self, reservation: Reservation, nodes: Nodes) -> bool:
+        """Whether jobs outside a dated reservation kept starting on most of its nodes during it."""
+        epoch_s, reserved, open_nodes = self.trace.epoch_s or 0, set(reservation.nodes), 0
+        start_s, end_s = reservation.start_s - epoch_s, reservation.end_s - epoch_s
+        for name, usage in self.usage.items():
+            if not reserved.isdisjoint(nodes.numbers.get(name, ())):
+                is_during = (start_s < usage.start_s) & (usage.start_s < end_s)
+                intruders = self._names_no_reservation[usage.rows[is_during]].sum()
+                if intruders >= _MIN_INTRUDERS:
+                    open_nodes += 1
+        return 2 * open_nodes > len(reserved)
+
+    @cached_property
+    def _names_no_reservation(self) -> Bools:
+        return np.array([not name for name in self.trace.texts("reservation")], bool)
 
     def _types(self) -> Iterator[tuple[str, str]]:
         """Each node with each type of GPU that jobs had there, or with "" if none named any."""

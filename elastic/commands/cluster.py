@@ -44,6 +44,7 @@ def cluster(
     from elastic.clusters.describing import cluster_assumptions
     from elastic.clusters.eligibility import PoolEligibility
     from elastic.clusters.file import cluster_summary
+    from elastic.clusters.log_rows import with_shard_sizes
     from elastic.common.diagnostics import sentences
     from elastic.report import terminal
 
@@ -59,6 +60,7 @@ def cluster(
         cluster_name=cluster_name,
         timezone=source.timezone,
     )
+    trace = with_shard_sizes(trace, spec)
     eligibility = PoolEligibility.of(trace, spec)
     warnings = [*trace.warnings, *spec.notes, *sentences(eligibility.warnings(spec))]
     terminal.warn_about_log(warnings, eligibility.skipped_by_reason(trace), len(trace))

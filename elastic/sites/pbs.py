@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TextIO
@@ -18,11 +19,12 @@ _RECORD = re.compile(r'^"?(\d[\d/.-]+ [\d:]+);([A-Za-z]);([^;\n]*);(.*)', re.M)
 _ATTRIBUTE = re.compile(r"""(?<!\S)([\w.-]+)=("[^"]*"|'[^']*'|\S*)""")
 _QUEUED, _STARTED, _RERUN, _ENDED = "Q", "S", "R", "E"  # the types of record that are read
 _SUSPENDED, _RESUMED = "z", "r"
+_DELETED, _ABORTED = "D", "A"
 _USUAL_ATTRIBUTES = (
     *("id", "state", "user", "group", "account", "project", "jobname", "queue"),
     *("ctime", "etime", "start", "end", "Exit_status"),
     *(f"Resource_List.{name}" for name in ("ngpus", "gpu_type", "ncpus", "nodect", "mem")),
-    "memory_gb",
+    *("memory_gb", "node_list"),
     *("Resource_List.walltime", "Resource_List.select"),
     *(f"resources_used.{name}" for name in ("walltime", "cput", "cpupercent", "mem")),
 )
@@ -39,6 +41,7 @@ _GPUS = re.compile(r":n?gpus?=(\d{1,9})")
 _GPU_RESOURCES = ("ngpus", "gpus", "gpu", "ngpu")  # a site names its own
 _SIZE = re.compile(r"(\d{1,18})([kmgtp]?)b", re.I)
 _KILLED_EXIT_STATUSES = ("143", "137", "265", "271")  # by SIGTERM or SIGKILL
+_HOST = re.compile(r"([\w.-]+)/")  # as in g1/0*8+g2/0*8
 _CHUNK_COUNT = re.compile(r"\d{1,9}(?=:)")
 
 
@@ -68,12 +71,19 @@ def _runs(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, st
     unfinished: dict[str, tuple[int, dict[str, str]]] = {}
     requeued: dict[str, dict[str, str]] = {}
     pauses: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    queued_at: dict[str, str] = {}
     for line, text in enumerate(lines, 1):
         if not (record := _RECORD.match(text.lstrip())):
             continue
         stamp, kind, job_id, attributes = record.groups()
         if kind in (_SUSPENDED, _RESUMED):
             pauses[job_id].append((kind, stamp))
+        if kind == _QUEUED:
+            queued_at[job_id] = stamp
+        elif kind in (_STARTED, _ENDED):
+            queued_at.pop(job_id, None)
+        elif kind in (_DELETED, _ABORTED) and job_id in queued_at and job_id in unfinished:
+            _end_in_queue(unfinished[job_id][1], queued_at.pop(job_id), stamp)
         # An array has a record of its own, which spans those of its subjobs.
         if kind not in (_QUEUED, _STARTED, _RERUN, _ENDED) or "[]" in job_id:
             continue
@@ -102,6 +112,14 @@ def _runs(source: str, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, st
                 "short. Restore the line, or delete it."
             )
     yield from unfinished.values()
+
+
+def _end_in_queue(run: dict[str, str], queued: str, deleted: str) -> None:
+    """Cancel a job that never started, given the stamps of its records, which are in local time."""
+    run["state"] = states.CANCELLED
+    with suppress(ValueError):
+        queued_s = int(run.get("qtime") or run["ctime"])
+        run["end"] = str(queued_s + _local_s(deleted) - _local_s(queued))
 
 
 def _between(
@@ -164,6 +182,7 @@ def _parse_attributes(job_id: str, attributes: str) -> dict[str, str]:
         "id": job_id,
         "state": _state(run),
         "memory_gb": _memory_gb(run.get("Resource_List.mem", "")),
+        "node_list": ",".join(dict.fromkeys(_HOST.findall(run.get("exec_host", "")))),
         "account": run.get("account") or project or run.get("group", ""),
         "ctime": run.get("ctime") or run.get("qtime", ""),
         "Resource_List.ngpus": next(filter(None, stated), "") or str(_gpus(run)),

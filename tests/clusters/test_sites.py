@@ -228,3 +228,63 @@ def test_a_right_mean_is_no_match_if_the_wrong_jobs_wait():
     assert compare_clusters(
         trace, tiered, tiered.resized(20), execution=alone
     ).baseline_check.matches
+
+
+def reserved(name, start, end, nodes="g1"):
+    return f"Cluster|Name|TimeStart|TimeEnd|NodeName\na|{name}|{at(start)}|{at(end)}|{nodes}\n"
+
+
+def test_the_wait_before_maintenance_is_no_outage(site):
+    jobs = [job(1, 0, 0, 1), job(2, 2, 24, 26)]
+    assert len(site(jobs)[1].outages) == 1
+    assert site(jobs, sacctmgr=reserved("maint", 20, 24))[1].outages == ()
+
+
+def test_a_reservation_that_did_not_close_its_nodes_is_left_out(site):
+    jobs = [job(number, number, number, number + 1) for number in (1, 2, 3)]
+    _, spec = site(jobs, sacctmgr=reserved("monitor", 0, 9))
+    assert (spec.reservations, "nodes of monitor" in spec.notes[0]) == ((), True)
+    own = [job(number, number, number, number + 1, reservation="course") for number in (1, 2, 3)]
+    assert len(site(own, sacctmgr=reserved("course", 0, 9))[1].reservations) == 1
+
+    cores = f"ReservationName=monitor StartTime={at(-1)} EndTime={at(9)}\n   Nodes=g1 CoreCnt=2\n"
+    _, spec = site(THREE[:1], config=cores + "     NodeName=g1 CoreIDs=0-1\n")
+    assert (spec.reservations, "reservations of cores" in spec.notes[0]) == ((), True)
+
+
+@pytest.mark.parametrize(("consumed", "starts"), [("CR_CORE", [0, 0]), ("CR_Core_Memory", [0, 1])])
+def test_memory_holds_jobs_back_only_where_slurm_counts_it(consumed, starts, site):
+    jobs = [job(number, 0, 0, 1, "cpu=1,gres/gpu=1,mem=400G") for number in (1, 2)]
+    config = f"SchedulerType = sched/backfill\nSelectTypeParameters = {consumed}\n"
+    assert starts_h(*site(jobs, config=config)) == starts
+
+
+def test_a_job_with_shards_runs_only_where_there_are_some(site):
+    sinfo = SINFO + "g2 gpu* gpu:l40:1,shard:l40:8 64 524288\n"
+    jobs = [job(number, 0, number, number + 1, "gres/shard=8", nodes="g2") for number in (0, 1)]
+    assert starts_h(*site(jobs, sinfo=sinfo)) == [0, 1]
+
+
+@pytest.mark.parametrize(("typed", "is_slip"), [("scavanger", True), ("gpu-h100", False)])
+def test_a_misspelt_tier_gets_the_nearest_name(typed, is_slip):
+    columns = {"submit_time": [0, 0], "duration": [9, 9], "gpus": [1, 1]}
+    trace = trace_from_columns(**columns, partition=["scavenger", "gpu-a100"])
+    spec = replace(ONE_POOL, partitions=(Partition(typed, 0, "cancel"),))
+    warnings = " ".join(replay(trace, "slurm", cluster=spec).warnings)
+    assert ("so its rules do nothing. Is scavenger meant?" in warnings) == is_slip
+    assert ("meant?" in warnings) == is_slip
+
+
+def pbs_run(number, host, gpus):
+    times = "ctime=1772409600 start=1772409600 end=1772413200"
+    held = f"exec_host={host}/0*8 Resource_List.ngpus={gpus}"
+    return f"03/01/2026 17:00:00;E;{number}.srv;user=ann queue=gpu {times} {held}\n"
+
+
+def test_pbs_names_the_nodes_and_ends_the_wait_of_a_deleted_job(write):
+    queued = "queue=gpu ctime=1772409600 qtime=1772409600 Resource_List.ngpus=4"
+    log = f"03/01/2026 16:00:00;Q;3.srv;{queued}\n03/01/2026 16:30:00;D;3.srv;requestor=bob@a\n"
+    trace = read_trace(write("pbs.log", log + pbs_run(1, "g1", 4) + pbs_run(2, "g2", 1)))
+    assert describe_cluster(trace).node_sizes() == [4, 4]
+    found = audit(trace, tries_changes=False)
+    assert found.logged_wait_s["mean"] == 1800 / 3
