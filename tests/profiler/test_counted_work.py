@@ -30,6 +30,16 @@ PACKED = torch.arange(1, 10)[None]
         ({"labels": torch.ones(3), "input_ids": PADDED, "attention_mask": PADDED > 0}, (3, 18, 13)),
         ({"tokens": PADDED, "src_key_padding_mask": PADDED == 0}, (3, 18, 13)),
         ((PADDED, PADDED), (3, 18, 13)),
+        (PADDED.flip(1), (3, 18, 13)),
+        (torch.cat([PADDED.flip(1), PADDED], 1), (3, 36, 26)),
+        (
+            {
+                "chosen_input_ids": PADDED,
+                "rejected_input_ids": PADDED[:, :3],
+                "rejected_attention_mask": PADDED[:, :3] > 0,
+            },
+            (3, 27, 21),
+        ),
         ({"net_input": {"src_tokens": PADDED + 50}}, (3, 18, 13)),
         (torch.zeros(3, 6, dtype=torch.long), (3, 18, 18)),
         (
@@ -42,6 +52,10 @@ PACKED = torch.arange(1, 10)[None]
 )
 def test_a_batch_shows_its_samples_its_positions_and_its_real_tokens(batch, expected):
     assert size_of(batch).read() == expected
+
+
+def test_padding_is_found_where_time_is_the_first_dimension():
+    assert size_of(PADDED.T, samples=3).read() == (3, 18, 13)
 
 
 class FinishedError(Exception):

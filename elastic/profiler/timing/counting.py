@@ -44,6 +44,10 @@ def first_tensor(batch: Any) -> Tensor | None:
 
 def size_of(batch: Any, samples: int | None = None) -> BatchSize | None:
     """Count a batch, or return None if it shows no size. `samples` is what its sampler drew."""
+    if parts := _token_parts(batch):
+        sizes = list(filter(None, (size_of(part, samples) for part in parts)))
+        positions, tokens = sum(one.positions for one in sizes), sum(one.tokens for one in sizes)
+        return BatchSize(sizes[0].samples, positions, tokens)
     first = first_tensor(batch)
     if first is None:
         return BatchSize(samples) if samples else None
@@ -53,8 +57,21 @@ def size_of(batch: Any, samples: int | None = None) -> BatchSize | None:
     is_named = _named_tensor(batch, _TOKEN_KEYS) is not None
     if first.dtype not in _TOKEN_TYPES or not (is_named or first.ndim == 2) or not first.numel():
         return BatchSize(samples or len(first))
+    if first.ndim == 2 and first.shape[1] == samples != first.shape[0]:  # time comes first
+        first = first.T
     rows = first.reshape(-1, first.shape[-1])
     return BatchSize(samples or _sequences(batch, rows), rows.numel(), _real_tokens(batch, rows))
+
+
+def _token_parts(batch: Any) -> list[dict[str, Any]]:
+    """Where each sample has several sequences, as in `chosen_input_ids`, a batch of each kind."""
+    if not isinstance(batch, Mapping) or "input_ids" in batch:
+        return []
+    return [
+        {"input_ids": ids, "attention_mask": batch.get(key.replace("input_ids", "attention_mask"))}
+        for key, ids in batch.items()
+        if str(key).endswith("_input_ids") and isinstance(ids, Tensor) and ids.ndim
+    ]
 
 
 def _sequences(batch: Any, rows: Tensor) -> Any:
@@ -76,21 +93,24 @@ def _real_tokens(batch: Any, rows: Tensor) -> Any:
             return count if is_real else rows.numel() - count
     if type(rows) is not Tensor:  # such as a DTensor, whose arithmetic would communicate
         return rows.numel()
-    return rows.numel() - _trailing_padding(rows.long())
+    return rows.numel() - _padding(rows.long())
 
 
-def _trailing_padding(rows: Tensor) -> Tensor:
-    """The positions at the ends of the rows that hold the pad token.
+def _padding(rows: Tensor) -> Tensor:
+    """The positions at the starts and the ends of the rows that hold the pad token.
 
-    That token is the one with the longest run at the end of a row. There is none if that run is
-    short, or the token is as common elsewhere, as in text. Nor is a whole row of made-up data.
+    That token is the one with the longest run there. There is none if that run is short, or the
+    token is as common elsewhere, as in text. Nor is a whole row of made-up data.
     """
-    runs = (rows == rows[:, -1:]).flip(1).cumprod(1).sum(1)
-    longest, row = runs.max(0, keepdim=True)
-    is_padded = (longest >= _LEAST_PADDING_RUN) & (longest < rows.shape[1])
-    is_pad = rows == rows[row, -1]
-    trailing = (runs * is_pad[:, -1]).sum()
-    return (trailing * (is_padded & (2 * trailing > is_pad.sum()))).sum()
+    sides = torch.stack([rows, rows.flip(1)])
+    outermost = sides[..., 0]
+    runs = (sides == outermost[..., None]).cumprod(2).sum(2)
+    pad = outermost.flatten()[runs.flatten().argmax(0, keepdim=True)]
+    runs = runs * (outermost == pad)
+    longest = runs.amax(1, keepdim=True)
+    is_padded_side = (longest >= _LEAST_PADDING_RUN) & (longest < rows.shape[1])
+    padding = (runs * is_padded_side).sum()
+    return padding * (2 * padding > (rows == pad).sum())
 
 
 def _named_tensor(batch: Any, keys: tuple[str, ...]) -> Tensor | None:
