@@ -182,6 +182,13 @@ class Profile(Document):
         return any(point.basis == "estimated" for point in self.predicted_points)
 
     @property
+    def hides_communication(self) -> bool:
+        """Whether no point tells it from compute: all are on one count, and none has timed it."""
+        counts = {point.gpus for point in self.points}
+        is_timed = any(point.sync_time is not None for point in self.points)
+        return len(counts) == 1 and min(counts) > self.replica_gpus and not is_timed
+
+    @property
     def measured_gpus(self) -> int:
         """The most GPUs that really ran together. It is 0 if no point was measured."""
         coverage = self.real_coverage if self.predicted_points else self.coverage
@@ -196,6 +203,8 @@ class Profile(Document):
     def diagnostics(self) -> list[Diagnostic]:
         """The doubts that should stand beside any answer that rests on this profile."""
         name, found = self.name, []
+        if self.hides_communication:
+            found.append(Diagnostic("profiles.one_count", DOUBT, name=name))
         if self.is_estimated:
             found.append(Diagnostic("profiles.estimated", DOUBT, name=name))
         elif self.validation and self.is_poor:

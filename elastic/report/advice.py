@@ -82,10 +82,9 @@ def advice_answer(advice: Advice) -> list[str]:
     pick, chosen = advice.recommendation, advice.chosen
     run, outcome = device_count(pick.gpus, advice.device), _outcome(advice)
     mfu = f", at an MFU of {percent(chosen.mfu, 0)}" if chosen.mfu else ""
-    prediction = (
-        f"That is for {advice.samples:,.0f} samples{mfu} (basis: {chosen.basis}). "
-        + _bottleneck_in_words(chosen)
-    )
+    prediction = f"That is for {advice.samples:,.0f} samples{mfu} (basis: {chosen.basis})."
+    if not _hides_communication(advice):
+        prediction += f" {_bottleneck_in_words(chosen)}"
     doubts = cautions(_doubts_about(advice))
     if pick.meets_goal:
         why = f"At batch {pick.batch:,}, it is {pick.reason}."
@@ -189,6 +188,10 @@ def tips_in_words(advice: Advice) -> list[str]:
     return sentences
 
 
+def _hides_communication(advice: Advice) -> bool:
+    return any(one.code == "profiles.one_count" for one in advice.diagnostics)
+
+
 def _bottleneck_in_words(chosen: Choice) -> str:
     communication = percent(chosen.communication_share, 0)
     if chosen.data_share is not None:
@@ -212,11 +215,12 @@ def advice_grids(advice: Advice) -> tuple[Grid, Grid]:
     for choice in advice.choices:
         count = {devices_heading(advice.device): f"{marks.get(choice.gpus, '')}{choice.gpus}"}
         may_be_data = choice.bound == "compute" and choice.data_share is None
+        bound = "compute or data" if may_be_data else _SHORT_BOUNDS[choice.bound]
         speed = {
             "batch": f"{choice.batch:,}",
             "local\nbatch": local_batch_text(choice),
             **speedup_cells(choice),
-            "bound by": "compute or data" if may_be_data else _SHORT_BOUNDS[choice.bound],
+            "bound by": "not known" if _hides_communication(advice) else bound,
             "basis": choice.basis,
         }
         cost = {

@@ -357,3 +357,13 @@ def test_a_doubt_about_the_network_names_the_nodes(elastic):
     ProfileStore("profiles").save(profile_of(linear(0.01)))
     said = elastic("advise", "p", "--gpus", 4, "--gpus-per-node", 1).out
     assert "The network was not measured for 4 GPUs on 4 nodes" in said
+
+
+def test_one_count_of_several_gpus_does_not_show_what_bounds_a_step(elastic, write):
+    header, rows = "gpus,nodes,local_batch,step_time\n", "4,1,8,0.2\n4,1,16,0.3\n"
+    said = {}
+    for name, table in (("one", rows), ("two", rows + "1,1,8,0.1\n")):
+        elastic("fit", write(f"{name}.csv", header + table))
+        said[name] = elastic("advise", name).out
+    assert ["one count alone" in text for text in said.values()] == [True, False]
+    assert ["Communication takes" in text for text in said.values()] == [False, True]
