@@ -201,8 +201,10 @@ class Profile(Document):
 
     @property
     def diagnostics(self) -> list[Diagnostic]:
-        """The doubts that should stand beside any answer that rests on this profile."""
+        """The doubts that should stand beside any answer from this profile, the gravest first."""
         name, found = self.name, []
+        for text in self.warnings:
+            found.append(Diagnostic("profiles.stored_warning", DOUBT, name=name, text=text))
         if self.hides_communication:
             found.append(Diagnostic("profiles.one_count", DOUBT, name=name))
         if self.is_estimated:
@@ -213,8 +215,6 @@ class Profile(Document):
         elif not self.validated:
             least = LEAST_VALIDATED_POINTS
             found.append(Diagnostic("profiles.too_few_points", DOUBT, name=name, least=least))
-        for text in self.warnings:
-            found.append(Diagnostic("profiles.stored_warning", DOUBT, name=name, text=text))
         return found
 
     @property
