@@ -296,12 +296,17 @@ def powers_of_two(most: int) -> list[int]:
     return [2**power for power in range(most.bit_length())]
 
 
+def evidence_for(choices: Sequence[Choice]) -> str:
+    """What the supported choices rest on, as a sentence names it."""
+    return "estimates" if any(one.basis == "estimated" for one in choices) else "measurements"
+
+
 def _recommend(
     choices: Sequence[Choice], goal: Goal, currency: str
 ) -> tuple[Choice, Recommendation]:
     """The best choice for a goal, among those that measurements support if there are any."""
     allowed = [choice for choice in choices if choice.is_supported] or choices
-    where = " within the measurements" if len(allowed) < len(choices) else ""
+    where = f" within the {evidence_for(choices)}" if len(allowed) < len(choices) else ""
     safe = [choice for choice in allowed if goal.shortfall_at_worst(choice) <= 1]
     meeting = safe or [choice for choice in allowed if goal.shortfall(choice) <= 1]
     if meeting:

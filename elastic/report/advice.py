@@ -16,7 +16,7 @@ from elastic.common.diagnostics import (
 from elastic.common.formatting import figure, format_duration, percent
 from elastic.common.money import exact_money, is_price_assumed, money
 from elastic.fit import Advice, AdviceBetween, Choice, Estimate, SideBySide
-from elastic.fit.advice import HELPFUL_SPEEDUP
+from elastic.fit.advice import HELPFUL_SPEEDUP, evidence_for
 from elastic.fit.choices import SUPPORTED_BASES
 from elastic.fit.workload_facts import WorkloadFacts
 from elastic.profiles.measurements import device_count
@@ -111,7 +111,7 @@ def advice_answer(advice: Advice) -> list[str]:
 def _missed_goal(advice: Advice) -> str:
     """The headline when no supported run meets the goal: that, and what might."""
     has_others = advice.chosen.is_supported and not all(c.is_supported for c in advice.choices)
-    where = "within the measurements" if has_others else "that was compared"
+    where = f"within the {evidence_for(advice.choices)}" if has_others else "that was compared"
     might = "It needs less work, a larger batch, or faster hardware."
     if point := advice.to_measure:
         might = (
@@ -353,7 +353,7 @@ def advice_between_answer(found: AdviceBetween) -> list[str]:
     if not pick.meets_goal:
         hopeful = [one for one in found.advice if one.to_measure]
         might = [f"With {one.profile}, {_what_to_measure(one)[0]}" for one in hopeful[:1]]
-        missed = f"No profile has a run within its measurements that {best.goal}."
+        missed = f"No profile has a run within its {evidence_for(best.choices)} that {best.goal}."
         sentences = [missed, *might, f"The nearest is {run}."]
     if pick.is_clear:
         sentences.append("It is surely the better choice, even at the ends of the intervals.")

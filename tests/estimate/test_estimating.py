@@ -203,6 +203,8 @@ def test_advise_and_replay_take_an_estimated_profile_and_say_what_it_is(elastic,
     (same,) = [one for one in advice["choices"] if one["gpus"] == 32]
     assert same["time_s"] == pytest.approx(best["time_s"], rel=0.02)
     assert "are measured" not in Path("a.html").read_text()
+    late = elastic("advise", "mine", "--tokens", "15B", "--gpus", "32,512", "--deadline", "1h")
+    assert late.out.startswith("No run within the estimates meets the deadline")
 
     trace = write("t.csv", "job_id,submit_time,duration,gpus,profile\na,0,3600,8,mine\n")
     replayed = elastic("replay", trace, "--gpus", 32, "--policy", "greedy")

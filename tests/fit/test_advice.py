@@ -1,5 +1,7 @@
 """`chatty` takes 1 s a step on one GPU, 1.25 s on up to 4, and 2 s on two nodes of 4."""
 
+from pathlib import Path
+
 import pytest
 
 from elastic.fit import advise, advise_between, fit, side_by_side
@@ -364,6 +366,7 @@ def test_one_count_of_several_gpus_does_not_show_what_bounds_a_step(elastic, wri
     said = {}
     for name, table in (("one", rows), ("two", rows + "1,1,8,0.1\n")):
         elastic("fit", write(f"{name}.csv", header + table))
-        said[name] = elastic("advise", name).out
+        said[name] = elastic("advise", name, "--report", f"{name}.html").out
     assert ["one count alone" in text for text in said.values()] == [True, False]
     assert ["Communication takes" in text for text in said.values()] == [False, True]
+    assert ["time goes" in Path(f"{name}.html").read_text() for name in said] == [False, True]

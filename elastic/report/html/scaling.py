@@ -65,7 +65,7 @@ def write_fit_report(
             doubts.append(Diagnostic("report.assumed_network", DOUBT, name=profile.name))
         answer += [_headline(advice), accuracy_of(profile), *cautions(doubts)]
         own = [_speed_table(profile, advice), *_curve_sections(profile, advice)]
-        own += [_step_shares_section(advice), _speedup_section(advice, is_priced=False)]
+        own += [*_step_shares_section(profile, advice), _speedup_section(advice, is_priced=False)]
         prefix = f"{profile.name}: " if len(profiles) > 1 else ""
         sections += [replace(section, title=prefix + section.title) for section in own]
         assumptions += [f"{prefix}{one}" for one in (*profile.assumptions, *_assumptions(profile))]
@@ -90,7 +90,7 @@ def write_advice_report(
     sections = [
         _speedup_section(advice, is_priced=True),
         Section("The choices", wording.ADVICE_CAPTION, grids=wording.advice_grids(advice)),
-        _step_shares_section(advice),
+        *_step_shares_section(profile, advice),
         *_curve_sections(profile, advice),
     ]
     if advice.tips:
@@ -148,8 +148,10 @@ def _speed_table(profile: Profile, advice: Advice) -> Section:
     return Section("Speed at each count", caption, grids=[Grid.of(rows)])
 
 
-def _step_shares_section(advice: Advice) -> Section:
-    """Stacked bars of each count's compute, communication and waiting for data."""
+def _step_shares_section(profile: Profile, advice: Advice) -> Iterator[Section]:
+    """Stacked bars of each count's compute, communication and waiting for data, if known."""
+    if profile.hides_communication:
+        return
     choices = advice.choices
     compute = "compute"
     caption = (
@@ -174,7 +176,7 @@ def _step_shares_section(advice: Advice) -> Section:
             series.append(bars | charts.hover("%{y:.0%} of the step time", "%{customdata}"))
     x = axis(devices_heading(advice.device), type="category")
     y = axis("share of step time", tickformat=".0%", range=[0, 1])
-    return Section("Where a step's time goes", caption, [chart(series, x, y, barmode="stack")])
+    yield Section("Where a step's time goes", caption, [chart(series, x, y, barmode="stack")])
 
 
 def _speedup_section(advice: Advice, *, is_priced: bool) -> Section:
