@@ -137,7 +137,7 @@ def test_a_size_that_the_log_shows_is_not_blamed():
     log = full_beside_idle(quiet_waits=True)
     found = audited(replace(log, logged_wait_s=3 * log.logged_wait_s))
     assert found.baseline_check.cause.startswith("For 67% of their wait, enough GPUs stood idle")
-    assert "Add Eligible, Account and QOS to" in found.baseline_check.cause
+    assert "add Eligible, Account and QOS to" in found.baseline_check.cause
     assert "--gpus" not in box(found)
 
 

@@ -51,7 +51,7 @@ def print_audit(found: Audit) -> None:
         terminal.print_table(grid)
     terminal.print_notes("Waste", about_waste(found))
     fields = about_missing_fields(found)
-    terminal.print_notes("For more, add these fields to sacct's --format:", fields)
+    terminal.print_notes("For more, export these fields, as sacct names them:", fields)
     terminal.print_notes("Assumed:", found.select(ASSUMPTION))
 
 

@@ -113,7 +113,8 @@ def write_audit_report(
         drawn = [_time_limit_chart(use)] if use else []
         sections.append(Section("Waste", charts=drawn, notes=notes))
     if notes := about_missing_fields(found):
-        sections.append(Section("For more", "Add these fields to sacct's --format.", notes=notes))
+        caption = "Export these fields, as sacct names them."
+        sections.append(Section("For more", caption, notes=notes))
     title = f"Audit of {Path(found.source).name}"
     assumptions, notices = found.select(ASSUMPTION), found.select(NOTICE)
     page = Page(title, answer(found), basis_of(found), sections, assumptions, notices)
