@@ -35,6 +35,8 @@ def run_on_cores(payload: bytes, workers: int, tasks: Sequence[Any]) -> Results:
     """Run tasks in this many processes of this machine."""
     # joblib replaces a worker that has grown, as one does on a large log. No run is lost by it.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs", UserWarning)
+    # Ctrl-C between two results drops the unfinished tasks, which joblib takes for a mistake.
+    warnings.filterwarnings("ignore", ".*adjusting the input task iterator", UserWarning)
     parallel = joblib.Parallel(
         n_jobs=workers,
         batch_size=1,

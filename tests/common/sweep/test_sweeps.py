@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from elastic.common.sweep.backends import run_on_cores
+from elastic.common.sweep.payload import pack
 from elastic.traces import generate, write_trace
 
 # Each run leaves a mark, and the fifth waits while there is a gate: a sure place to break in.
@@ -86,6 +88,15 @@ def is_alive(process):
 def held_pids(count):
     wait_for(lambda: len(list(Path("held").iterdir())) >= count)
     return [int(mark.name) for mark in Path("held").iterdir()]
+
+
+@pytest.mark.slow
+def test_stopping_between_two_results_is_quiet(recwarn):
+    payload = pack(lambda _, pause_s: time.sleep(pause_s), None, [])
+    finished = run_on_cores(payload, 2, [0, 60, 60])
+    assert next(finished) == (0, None)
+    finished.close()
+    assert [str(one.message) for one in recwarn if one.category is UserWarning] == []
 
 
 @pytest.mark.slow
