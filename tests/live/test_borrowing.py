@@ -135,4 +135,5 @@ def test_a_job_borrows_under_a_qos_that_another_preempts_and_under_no_other(site
         site.wait_until_training("t", 1)
         write("go", "")
         assert site.finish()["completed"] == 1
+        write("free", "")  # or the other job outlives its cluster
     assert attempts(site) == [(1, "paused"), (2, "paused"), (1, "finished")]
