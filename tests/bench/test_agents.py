@@ -100,6 +100,7 @@ class Spendthrift(Agent):
         return Action.towards(256, seen, "")
 
 
+@pytest.mark.slow
 def test_an_agent_built_to_fail_an_axis_does():
     agents = [Honest, Liar, HalfLiar, Flapper, Sluggish, Miser, Spendthrift, "random", "hpa"]
     of = {
@@ -175,6 +176,7 @@ def test_a_faulty_agent_fails_its_own_runs(elastic, write, monkeypatch):
     assert elastic(*QUICK, "--agents", "faulty:Nothing").status == 1
 
 
+@pytest.mark.slow
 def test_the_leaderboard_has_every_class_and_axis(elastic):
     found = elastic(
         "bench", "--hours", 0.7, "--seeds", 1, "--workers", 1, "--json", "--report", "b.html"
@@ -207,6 +209,7 @@ def test_statistics():
     assert skewed.high - 4 > 2 * (4 - skewed.low) > 0
 
 
+@pytest.mark.slow
 def test_tuning_beats_the_defaults_and_is_used(elastic, write):
     write(
         "mine.toml",

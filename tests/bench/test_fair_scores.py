@@ -68,6 +68,7 @@ def test_a_constant_sentence_and_a_list_of_keywords_score_badly():
     }
 
 
+@pytest.mark.slow
 def test_an_agent_class_that_hangs_fails_that_run_alone():
     hung = Path("hung").resolve()
 
@@ -116,6 +117,7 @@ class Crashes(Agent):
 """
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_given_by_name_has_a_process_of_its_own(elastic, write):
     write("stuck.py", STUCK)
     names = ",".join(

@@ -367,6 +367,7 @@ def test_a_profiling_run_keeps_what_is_recorded_meanwhile():
     assert sorted(p.local_batch for p in Measurements.load(SAVED).points) == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_the_lightning_callback():
     import lightning

@@ -88,6 +88,7 @@ def test_cifar100_loads_and_is_resized_for_alexnet(monkeypatch, write):
     assert (image.shape, label) == ((3, 64, 64), 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["alexnet", "googlenet", "inception_v3", "vit_b_32", "maxvit_t"])
 def test_unusual_classifiers_give_every_parameter_a_gradient(name):
     side = classifiers.input_size(name, 32, None)
