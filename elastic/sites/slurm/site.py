@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime, tzinfo
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 from elastic.common.errors import InputError
@@ -94,15 +95,16 @@ def _fields_by_look(cells: list[str]) -> list[str]:
 
 def count_in(row: Row, field: str) -> int | None:
     """A field as a whole number, or None if it is absent or is anything else."""
-    text = row.get(field, "")
+    text = row.get(field, "").removesuffix(".0")
     return int(text) if text.isascii() and text.isdecimal() and len(text) < 12 else None
 
 
 def sacctmgr_rows(source: str, text: str) -> Iterator[Row]:
     """Parse one or more of sacctmgr's tables into rows, keyed by their normalised headings."""
-    lines = [line for line in text.splitlines() if line.strip()]
+    # A spreadsheet may have quoted the cells, or added empty rows.
+    lines = [line for line in text.replace('"', "").splitlines() if line.strip("| \t")]
     header, spans, roots = list[str](), list[slice](), 0
-    for line, below in zip(lines, [*lines[1:], ""], strict=True):
+    for line, below in pairwise([*lines, ""]):
         if re.fullmatch(r"[- ]+", line):
             continue
         if re.fullmatch(r"[- ]+", below):  # padded for the screen, with each heading underlined
