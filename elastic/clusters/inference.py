@@ -324,8 +324,9 @@ def _running_on_gpu_nodes(runs: LoggedRuns, spec: ClusterSpec) -> Steps:
     """How many jobs ran on the cluster's nodes over time, with those that had no GPU."""
     trace = runs.trace
     rows = np.concatenate([runs.rows[:0], *cpu_jobs_by_pools(trace, spec).values()])
-    rows = rows[trace.amounts("logged_wait_s")[rows] >= 0]
-    start_s = (trace.submit_time + trace.amounts("logged_wait_s"))[rows]
+    wait_s = trace.amounts("logged_wait_s")
+    rows = rows[wait_s[rows] >= 0]
+    start_s = trace.submit_time[rows] + wait_s[rows]
     starts_s = np.r_[runs.start_s, start_s]
     ends_s = np.r_[runs.end_s, start_s + trace.duration[rows]]
     return Steps.summing(starts_s, ends_s, np.ones(len(starts_s)))

@@ -47,9 +47,9 @@ def with_unstarted_jobs(trace: Trace) -> Trace:
     waited = trace.amounts("unstarted_wait_s") > 0
     if not waited.any():
         return trace
-    gpus, is_unknown = trace.gpus.copy(), waited & np.isnan(trace.amounts("cpus"))
-    if gpus[waited].any():  # so the log has such jobs' requests, and a 0 is no GPU
-        is_unknown[:] = False
+    gpus = trace.gpus.copy()
+    has_requests = gpus[waited].any()  # if the log has such jobs' requests, a 0 is no GPU
+    is_unknown = waited & np.isnan(trace.amounts("cpus")) & ~has_requests
     ran = trace.has_work()
     for columns in (("partition", "user"), ("partition",)):
         keys, sizes = list(zip(*map(trace.texts, columns), strict=True)), defaultdict(list)

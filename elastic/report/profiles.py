@@ -208,7 +208,8 @@ def _other_findings(profile: Profile) -> Iterator[str]:
         if largest := memory.largest_batch(profile.min_gpus):
             text += f"; the largest local batch on {fewest} is predicted to be {largest:,}"
         yield f"Peak memory: {text}."
-    for bandwidth in () if profile.hides_communication else profile.bandwidths:
+    known_bandwidths = () if profile.hides_communication else profile.bandwidths
+    for bandwidth in known_bandwidths:
         text = f"{bandwidth.fitted_gb_per_s:.3g} GB/s is fitted from the steps"
         if bandwidth.timed_gb_per_s:
             text += f"; an all-reduce alone got {bandwidth.timed_gb_per_s:.3g}"
