@@ -62,8 +62,9 @@ def test_the_three_commands_on_real_images(elastic, food101, write):
     for point in saved.points:
         assert point.weights_agree
         assert point.device == "cpu"
-        assert point.step_time == sustained(point.step_times).step_s
-        assert point.samples_per_s == point.gpus * point.local_batch / point.step_time
+        assert point.step_time == pytest.approx(sustained(point.step_times).step_s)
+        global_batch = point.gpus * point.local_batch
+        assert point.samples_per_s == pytest.approx(global_batch / point.step_time)
         assert point.data_time > 0
         parts_s = point.compute_time + point.sync_time + point.data_time
         assert parts_s == pytest.approx(point.step_time)
