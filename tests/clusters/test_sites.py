@@ -56,6 +56,11 @@ def test_a_qos_limit_replaces_the_associations(site):
     assert starts_h(*site(THREE, sacctmgr=assoc + "Name|MaxJobsPU\nnormal|2\n")) == [0, 0, 1]
 
 
+def test_an_account_is_below_its_parent_in_any_letter_case(site):
+    assoc = "Account|User|ParentName|GrpJobs\nScience||root|1\nbio||SCIENCE|\n"
+    assert starts_h(*site(THREE, sacctmgr=assoc)) == [0, 1, 2]
+
+
 def test_max_jobs_is_each_users_and_grp_jobs_is_shared(site):
     jobs = [job(1, 0, 0, 1), job(2, 0, 0, 1, user="bob")]
     assert starts_h(*site(jobs, sacctmgr="Account|User|MaxJobs\nbio||1\n")) == [0, 0]

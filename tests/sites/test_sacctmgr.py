@@ -13,6 +13,11 @@ from elastic.sites.slurm.site import count_in, sacctmgr_rows
         '"Name"|"MaxJobsPU"\n"sweep"|"10"\n',
         "Name|MaxJobsPU\nsweep|10.0\n",
         "|\nName|MaxJobsPU\nsweep|10\n|\n",
+        "NAME|MAXJOBSPU\nSweep|10\n",
+        'Name,GrpTRES,MaxJobsPU\nsweep,"cpu=8,gres/gpu=4",10\n',
+        "Our limits;;\nName;GrpTRES;MaxJobsPU\nsweep;cpu=8,gres/gpu=4;10\n;;\n",
+        "Name\tGrpTRES\tMaxJobsPU\nsweep\tcpu=8,gres/gpu=4\t10\n",
+        " Name MaxJobsPU\n----- ---------\nsweep        10\n$ sacctmgr show event\n",
     ],
 )
 def test_a_limit_is_read_however_it_was_saved(text):
@@ -23,3 +28,15 @@ def test_a_limit_is_read_however_it_was_saved(text):
 def test_an_empty_file_is_refused():
     with pytest.raises(InputError, match="there is no header"):
         list(sacctmgr_rows("qos.txt", ""))
+
+
+@pytest.mark.parametrize("count", ["ten", "1,000", "(jobs)", "2.5"])
+def test_a_limit_that_is_no_count_is_refused_and_not_dropped(count):
+    with pytest.raises(InputError, match="is no number of jobs") as refusal:
+        list(sacctmgr_rows("qos.txt", f"Name|MaxJobsPU\nsweep|{count}\n"))
+    assert count in str(refusal.value)
+
+
+def test_a_cell_too_long_for_a_spreadsheet_is_refused():
+    with pytest.raises(InputError, match="parsable2"):
+        list(sacctmgr_rows("qos.txt", "Name,MaxJobsPU\n" + "x" * 200_000))

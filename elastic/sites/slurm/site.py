@@ -3,6 +3,7 @@
 Each parser takes the saved `text`, and the name `source` by which its errors call the file.
 """
 
+import csv
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,7 @@ SINFO = "sinfo --Node --format '%N %P %G %c %m'"
 _MB_PER_GB = 1024
 _GRES = re.compile(r"\(null\)|[\w/-]+:\S*")
 _RECORD = re.compile(r"^[ \t]*(?:Partition|Reservation)Name=.*(?:\n[ \t]+\w+=.*)*", re.M | re.I)
+_UNDERLINE = re.compile(r" *-[- ]*")
 _SACCTMGR_SYNONYMS = {
     "parname": "parentname",
     "fairshare": "share",
@@ -38,6 +40,8 @@ _SACCTMGR_SYNONYMS = {
 _SACCTMGR_NAMES = {"account", "name", "user", "nodes"}
 _SACCTMGR_SETTINGS = {"grptres", "grpjobs", "maxtres", "maxjobs", "priority", "preempt"}
 _SACCTMGR_SETTINGS |= set(_SACCTMGR_SYNONYMS.values()) - _SACCTMGR_NAMES
+_SACCTMGR_JOB_COUNTS = ("grpjobs", "maxjobs", "maxjobsperuser", "maxjobsperaccount")
+_SACCTMGR_CASELESS = ("account", "parentname", "name", "preempt", "share")
 
 
 class GpuNode(NamedTuple):
@@ -101,24 +105,13 @@ def count_in(row: Row, field: str) -> int | None:
 
 def sacctmgr_rows(source: str, text: str) -> Iterator[Row]:
     """Parse one or more of sacctmgr's tables into rows, keyed by their normalised headings."""
-    # A spreadsheet may have quoted the cells, or added empty rows.
-    lines = [line for line in text.replace('"', "").splitlines() if line.strip("| \t")]
-    header, spans, roots = list[str](), list[slice](), 0
-    for line, below in pairwise([*lines, ""]):
-        if re.fullmatch(r"[- ]+", line):
-            continue
-        if re.fullmatch(r"[- ]+", below):  # padded for the screen, with each heading underlined
-            spans = [slice(*dashes.span()) for dashes in re.finditer("-+", below)]
-        cells = [line[span] for span in spans] if spans and "|" not in line else line.split("|")
+    header, roots = list[str](), 0
+    for cells in _sacctmgr_cells(_with_bars(source, text)):
         names = [_SACCTMGR_SYNONYMS.get(name, name) for name in map(plain, cells)]
         if _SACCTMGR_NAMES & set(names) and _SACCTMGR_SETTINGS & set(names):
             header, roots = names, 0
         elif header:
-            row = dict(zip(header, map(str.strip, cells), strict=False))
-            if any(
-                row.get(name, "").endswith("+") for name in _SACCTMGR_NAMES | _SACCTMGR_SETTINGS
-            ):
-                raise InputError(f"{source}: a value is cut short. Run sacctmgr with --parsable2.")
+            row = _sacctmgr_row(source, header, cells)
             if row.get("account") == "root" and row.get("user") == "" and "cluster" not in row:
                 roots += 1
             if roots > 1:
@@ -133,6 +126,50 @@ def sacctmgr_rows(source: str, text: str) -> Iterator[Row]:
             "Save `sacctmgr --parsable2 show assoc`, `qos`, `event` or `reservation`, "
             "with its header."
         )
+
+
+def _with_bars(source: str, text: str) -> str:
+    """sacctmgr's text as it was printed, if a spreadsheet has saved it with another separator."""
+    if "|" in text or any(map(_UNDERLINE.fullmatch, text.splitlines())):
+        return text
+    separator = next((one for one in "\t;" if one in text), ",")
+    try:
+        return "\n".join(map("|".join, csv.reader(text.splitlines(), delimiter=separator)))
+    except csv.Error as error:
+        raise InputError(f"{source}: {error}. Save `sacctmgr --parsable2` as it is.") from None
+
+
+def _sacctmgr_cells(text: str) -> Iterator[list[str]]:
+    """The cells of each line of a table, which is either split by bars or padded for the screen."""
+    # A spreadsheet may have quoted the cells, or added empty rows.
+    lines = [line for line in text.replace('"', "").splitlines() if line.strip("| \t")]
+    spans = list[slice]()
+    for line, below in pairwise([*lines, ""]):
+        if _UNDERLINE.fullmatch(line):
+            continue
+        if _UNDERLINE.fullmatch(below):
+            spans = [slice(*dashes.span()) for dashes in re.finditer("-+", below)]
+        if "|" in line or not spans:
+            yield line.split("|")
+        # Text that runs across the gaps between columns is a title or a prompt.
+        elif not any(line[span.stop : span.stop + 1].strip() for span in spans[:-1]):
+            yield [line[span] for span in spans]
+
+
+def _sacctmgr_row(source: str, header: list[str], cells: list[str]) -> Row:
+    """One line's cells under their headings. A value that would lose a limit is refused."""
+    row = dict(zip(header, map(str.strip, cells), strict=False))
+    if any(row.get(name, "").endswith("+") for name in _SACCTMGR_NAMES | _SACCTMGR_SETTINGS):
+        raise InputError(f"{source}: a value is cut short. Run sacctmgr with --parsable2.")
+    if "start" in row:  # an event or a reservation
+        return row
+    for name in _SACCTMGR_JOB_COUNTS:
+        if row.get(name, "") not in ("", "-1") and count_in(row, name) is None:
+            raise InputError(
+                f"{source}: {row[name]!r} is no number of jobs. Give a whole number, or nothing."
+            )
+    # Slurm ignores the case of accounts and QOSs, so rows must find each other without it.
+    return row | {name: row[name].lower() for name in _SACCTMGR_CASELESS if name in row}
 
 
 def parse_config(source: str, text: str) -> tuple[Row, list[Row]]:
