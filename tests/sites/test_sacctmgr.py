@@ -37,6 +37,18 @@ def test_a_limit_that_is_no_count_is_refused_and_not_dropped(count):
     assert count in str(refusal.value)
 
 
+@pytest.mark.parametrize("cell", ["gres/gpu=four", "gres/gpu = 4", "gres/gpu=4;cpu=8", "4"])
+def test_a_mistyped_limit_on_gpus_is_refused_and_not_dropped(cell):
+    with pytest.raises(InputError, match="is no list of TRES"):
+        list(sacctmgr_rows("qos.txt", f"Name|GrpTRES\nsweep|{cell}\n"))
+
+
+def test_every_kind_of_tres_may_stand_beside_the_gpus():
+    cell = "billing=100,gres/gpu:1g.10gb=7, license/matlab@db=2,mem=1.50T"
+    (row,) = sacctmgr_rows("qos.txt", f"Name|GrpTRES\nsweep|{cell}\n")
+    assert row["grptres"] == cell
+
+
 def test_a_cell_too_long_for_a_spreadsheet_is_refused():
     with pytest.raises(InputError, match="parsable2"):
         list(sacctmgr_rows("qos.txt", "Name,MaxJobsPU\n" + "x" * 200_000))

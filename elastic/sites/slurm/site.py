@@ -23,6 +23,7 @@ SINFO = "sinfo --Node --format '%N %P %G %c %m'"
 _MB_PER_GB = 1024
 _GRES = re.compile(r"\(null\)|[\w/-]+:\S*")
 _RECORD = re.compile(r"^[ \t]*(?:Partition|Reservation)Name=.*(?:\n[ \t]+\w+=.*)*", re.M | re.I)
+_TRES_COUNT = re.compile(r"[^\s=]+=-?\d[\d.]*[a-z]*", re.I)
 _UNDERLINE = re.compile(r" *-[- ]*")
 _SACCTMGR_SYNONYMS = {
     "parname": "parentname",
@@ -41,6 +42,7 @@ _SACCTMGR_NAMES = {"account", "name", "user", "nodes"}
 _SACCTMGR_SETTINGS = {"grptres", "grpjobs", "maxtres", "maxjobs", "priority", "preempt"}
 _SACCTMGR_SETTINGS |= set(_SACCTMGR_SYNONYMS.values()) - _SACCTMGR_NAMES
 _SACCTMGR_JOB_COUNTS = ("grpjobs", "maxjobs", "maxjobsperuser", "maxjobsperaccount")
+_SACCTMGR_TRES_LISTS = ("grptres", "maxtres", "maxtresperuser", "maxtresperaccount")
 _SACCTMGR_CASELESS = ("account", "parentname", "name", "preempt", "share")
 
 
@@ -168,6 +170,10 @@ def _sacctmgr_row(source: str, header: list[str], cells: list[str]) -> Row:
             raise InputError(
                 f"{source}: {row[name]!r} is no number of jobs. Give a whole number, or nothing."
             )
+    for name in _SACCTMGR_TRES_LISTS:
+        parts = [part.strip() for part in row.get(name, "").split(",")]
+        if not all(_TRES_COUNT.fullmatch(part) for part in parts if part):
+            raise InputError(f"{source}: {row[name]!r} is no list of TRES, as in cpu=8,gres/gpu=4.")
     # Slurm ignores the case of accounts and QOSs, so rows must find each other without it.
     return row | {name: row[name].lower() for name in _SACCTMGR_CASELESS if name in row}
 
