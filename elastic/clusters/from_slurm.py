@@ -20,6 +20,7 @@ from elastic.common.files import open_text, shown
 from elastic.common.records import first_error
 from elastic.sites.slurm import site
 from elastic.sites.slurm.hostlist import expand_hostlist
+from elastic.sites.slurm.sacctmgr import sacctmgr_rows
 from elastic.sites.slurm.settings import SlurmSettings
 from elastic.sites.slurm.site import Row, count_in
 from elastic.sites.slurm.unmodelled import unmodelled_settings
@@ -106,7 +107,7 @@ class Site:
             one for one in records if "partitionname" in one and "reservationname" not in one
         ]
 
-        rows = [row for path in sacctmgr for row in site.sacctmgr_rows(*_read(path))]
+        rows = [row for path in sacctmgr for row in sacctmgr_rows(*_read(path))]
         self.name, rows = _of_one_cluster(rows, name or self._config.get("clustername", ""))
         periods, rules = [r for r in rows if "start" in r], [r for r in rows if "start" not in r]
         self._events = [row for row in periods if "name" not in row]

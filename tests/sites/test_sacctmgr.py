@@ -3,7 +3,8 @@
 import pytest
 
 from elastic.common.errors import InputError
-from elastic.sites.slurm.site import count_in, sacctmgr_rows
+from elastic.sites.slurm.sacctmgr import sacctmgr_rows
+from elastic.sites.slurm.site import count_in
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
+from elastic.sites.slurm.sacctmgr import TRES_FIELDS
+
 _UNSET = re.compile(r"|0|[0:]+|none|no|off|\(null\)|n/a|unlimited|all|1\.0*", re.I)
 _CONFIG_KEYS = (
     *("PriorityWeightPartition", "PriorityWeightAssoc", "PriorityWeightTRES", "PriorityFlags"),
@@ -22,7 +24,6 @@ _SACCTMGR_FIELDS = (
     *("GrpTRESMins", "GrpTRESRunMins", "GrpWall", "GrpSubmit", "MaxTRESPerNode", "MaxTRESMins"),
     *("MaxSubmit", "MaxSubmitPU", "MaxSubmitPA", "GraceTime", "PreemptExemptTime", "UsageFactor"),
 )
-_TRES_FIELDS = ("GrpTRES", "MaxTRES", "MaxTRESPerUser", "MaxTRESPerAccount")
 _OTHER_TRES = re.compile(r"(?:^|,)(cpu|mem|node|billing)=")
 
 
@@ -40,7 +41,7 @@ def unmodelled_settings(
         found += [*_set_among(partition, _PARTITION_KEYS), *_suspension(partition)]
     for row in sacctmgr_rows:
         found += [*_set_among(row, _SACCTMGR_FIELDS), *_suspension(row)]
-        for field in _TRES_FIELDS:
+        for field in TRES_FIELDS:
             found += [
                 f"{field} on {kind}" for kind in _OTHER_TRES.findall(row.get(field.lower(), ""))
             ]
